@@ -1,0 +1,73 @@
+"""Device memory: host buffers with a margin on each side, in which a stray write shows and a stray read gives NaN."""
+
+import ctypes
+import weakref
+
+import numpy as np
+
+from . import devices, meter
+
+POISON = 0xFF  # NaN as a float of any width, and -1 as an integer
+ALIGNMENT = 256  # what cudaMalloc promises
+MARGIN = bytes([POISON]) * 512
+DEVICE_DTYPES = "?bhilqBHILQefdFD"
+
+_live = {}  # weak references to the allocations, by address
+
+
+class Allocation(bytearray):
+    """The bytes behind a device array and all its views."""
+
+    def __init__(self, nbytes):
+        super().__init__(nbytes + 2 * len(MARGIN) + ALIGNMENT)
+        address = ctypes.addressof(ctypes.c_char.from_buffer(self))
+        ctypes.memset(address, POISON, len(self))
+        self.start = len(MARGIN) + -(address + len(MARGIN)) % ALIGNMENT
+        self.nbytes = nbytes
+        self.device_id = devices.current_id()
+        _live[address] = weakref.ref(self)
+        meter.count_bytes(nbytes)
+        weakref.finalize(self, _release, address, nbytes).atexit = False
+
+    def margins_intact(self):
+        return self.endswith(MARGIN, 0, self.start) and self.startswith(MARGIN, self.start + self.nbytes)
+
+
+def _release(address, nbytes):
+    del _live[address]
+    meter.count_bytes(-nbytes)
+
+
+def upload(values, *, keep_layout=False):
+    """Copy a dense NumPy array to new memory on the current device, in C order unless `keep_layout`."""
+    if values.dtype.char not in DEVICE_DTYPES:
+        raise ValueError(f"Unsupported dtype {values.dtype}")
+    allocation = Allocation(values.nbytes)
+    strides = values.strides if keep_layout and values.size else None
+    copy = np.ndarray(values.shape, values.dtype.newbyteorder("="), allocation, allocation.start, strides)
+    copy[...] = values
+    return copy
+
+
+def poison(values):
+    """Overwrite the whole allocation behind `values`, as if it had never been written."""
+    np.frombuffer(allocation_of(values), np.uint8).fill(POISON)
+
+
+def allocation_of(values):
+    """The allocation that a NumPy array is a view of, or None if it is in host memory."""
+    while values is not None and not isinstance(values, Allocation):
+        values = getattr(values, "base", None)
+    return values
+
+
+def find_overrun():
+    """The size of an allocation whose margins were written, or None. The margins are repaired, to report it once."""
+    for reference in _live.copy().values():
+        allocation = reference()
+        if allocation is not None and not allocation.margins_intact():
+            end = allocation.start + allocation.nbytes
+            allocation[allocation.start - len(MARGIN) : allocation.start] = MARGIN
+            allocation[end : end + len(MARGIN)] = MARGIN
+            return allocation.nbytes
+    return None

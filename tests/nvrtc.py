@@ -1,0 +1,41 @@
+"""Compiles a kernel for a real GPU and reads the assembler's report. This needs NVRTC, but no driver."""
+
+import re
+from dataclasses import dataclass
+
+from cuda.bindings import nvrtc
+
+
+@dataclass(frozen=True)
+class CompileReport:
+    registers: int
+    stack_bytes: int  # the largest frame of the kernel and its callees; arrays that left the registers show here
+    spill_bytes: int  # stores plus loads
+    log: str
+
+
+def compile_report(code, name, options, arch):
+    """Compile the ``extern "C"`` kernel `name` for `arch`, such as ``"sm_90"``. Raises the log if that fails."""
+    log = _compile(code, name, (*options, f"--gpu-architecture={arch}", "--ptxas-options=-v", f"-Xptxas=-e={name}"))
+    frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
+    return CompileReport(
+        registers=int(re.search(r"Used (\d+) registers", log)[1]),
+        stack_bytes=max(int(stack) for stack, _, _ in frames),
+        spill_bytes=sum(int(stores) + int(loads) for _, stores, loads in frames),
+        log=log,
+    )
+
+
+def _compile(code, name, options):
+    _, program = nvrtc.nvrtcCreateProgram(code.encode(), f"{name}.cu".encode(), 0, [], [])
+    try:
+        (status,) = nvrtc.nvrtcCompileProgram(program, len(options), [option.encode() for option in options])
+        _, size = nvrtc.nvrtcGetProgramLogSize(program)
+        buffer = bytearray(size)
+        nvrtc.nvrtcGetProgramLog(program, buffer)
+    finally:
+        nvrtc.nvrtcDestroyProgram(program)
+    log = buffer.decode().rstrip("\0")
+    if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
+        raise RuntimeError(f"NVRTC could not compile {name} ({status.name}):\n{log}")
+    return log
