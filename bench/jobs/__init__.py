@@ -1,0 +1,5 @@
+"""Every job, in the order of the table."""
+
+from bench.jobs import cpu, latency, lstsq, options, qr
+
+JOBS = [*lstsq.JOBS, *options.JOBS, *qr.JOBS, *latency.JOBS, *cpu.JOBS]
