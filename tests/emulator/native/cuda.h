@@ -20,7 +20,7 @@ using emulator::blockDim, emulator::blockIdx, emulator::gridDim, emulator::threa
 constexpr int warpSize = 32;
 
 struct alignas(16) double2 { double x, y; };
-inline double2 make_double2(double x, double y) { return {x, y}; }
+struct alignas(8) float2 { float x, y; };
 
 namespace emulator {
 
@@ -51,6 +51,11 @@ inline void* check_aligned(const void* pointer, size_t alignment, int line = __b
 }  // namespace emulator
 
 #define __builtin_assume_aligned emulator::check_aligned
+
+template <typename T>
+T __ldg(const T* pointer, int line = __builtin_LINE()) {
+    return *static_cast<const T*>(emulator::check_aligned(pointer, alignof(T), line));
+}
 
 // Barriers, votes and shuffles.
 

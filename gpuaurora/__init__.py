@@ -1,0 +1,23 @@
+"""Fits millions of small statistical models at once, on the GPU or with NumPy."""
+
+from gpuaurora import linalg
+from gpuaurora._dispatch import devices
+from gpuaurora._lstsq import lstsq
+from gpuaurora._results.likelihood_ratio import lr_test
+from gpuaurora._results.linear import LinearFit
+from gpuaurora._status import DeviceError, DeviceWarning, FitError, FitWarning, Status
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "DeviceError",
+    "DeviceWarning",
+    "FitError",
+    "FitWarning",
+    "LinearFit",
+    "Status",
+    "devices",
+    "linalg",
+    "lr_test",
+    "lstsq",
+]

@@ -1,0 +1,96 @@
+"""Turns what callers pass into arrays, and checks their shapes."""
+
+import numbers
+import sys
+
+import numpy as np
+
+from gpuaurora._rows import Rows, batch_of
+from gpuaurora._types import Array, ArrayLike, Shape
+
+
+def is_cupy(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def _from_objects(array: Array, name: str) -> Array:
+    """Python numbers of mixed types, with None for a missing one."""
+    for item in array.flat:
+        is_real = isinstance(item, numbers.Real | np.bool_) or hasattr(item, "is_finite")  # the last is Decimal
+        if not (item is None or is_real):
+            mend = "; pass a dense array, such as its .toarray()" if hasattr(item, "toarray") else ""
+            raise TypeError(f"{name} must hold real numbers, but holds {type(item).__name__}{mend}")
+    return array.astype(float)
+
+
+def as_array(value: ArrayLike, name: str) -> Array:
+    """A NumPy or CuPy array of a dtype that the kernels read. Such an array is not copied."""
+    if type(value) is np.ndarray or is_cupy(value):
+        array = value
+    elif np.ma.isMaskedArray(value) or (isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value))):
+        masked = np.ma.asarray(value)
+        return np.where(np.ma.getmaskarray(masked), np.nan, as_array(masked.data, name))
+    else:
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} is not a rectangular array; pad short models with rows of weight 0") from error
+        if array.dtype == object and hasattr(value, "isna"):
+            array = np.where(np.asarray(value.isna()), None, array)
+    dtype = array.dtype
+    if dtype.kind == "O":
+        return _from_objects(array, name)
+    if dtype.kind not in "fiub":
+        kind = {"c": "complex", "U": "text", "S": "text", "T": "text"}.get(dtype.kind, "of another kind")
+        raise TypeError(f"{name} must hold real numbers, but is {kind} ({dtype})")
+    if dtype.kind == "f" and dtype.itemsize not in (4, 8):
+        return array.astype(np.float32 if dtype.itemsize < 4 else float)
+    return array if dtype.isnative else array.astype(dtype.newbyteorder())
+
+
+def as_matrix(value: ArrayLike, name: str = "X") -> Array:
+    array = as_array(value, name)
+    if array.ndim < 2:
+        mend = f"; for a single column, pass {name}[:, None]" if array.ndim else ""
+        raise ValueError(f"{name} must have shape (..., n, p), but has shape {array.shape}{mend}")
+    return array
+
+
+def as_vector(value: ArrayLike, name: str, X: Array, axis: int = -2, matrix: str = "X") -> Array:
+    """An array whose last axis matches the rows of X, or with ``axis=-1`` its columns."""
+    array = as_array(value, name)
+    length = X.shape[axis]
+    if array.shape[-1:] == (length,):
+        return array
+    mend = ""
+    if array.shape[-2:] == (length, 1):
+        mend = f": pass {name}.ravel()" if array.ndim == 2 else f": pass {name}[..., 0]"
+    elif array.shape[-2:-1] == (length,):
+        mend = f": pass {name}.T" if array.ndim == 2 else f": pass {name}.swapaxes(-1, -2)"
+    elif axis == -2 and array.shape[-1:] == X.shape[-1:]:
+        mend = f": pass {matrix}.T" if X.ndim == 2 else f": pass {matrix}.swapaxes(-1, -2)"
+    raise ValueError(
+        f"{name} has shape {array.shape} and {matrix} has shape {X.shape}, but the last axis of {name} must be the "
+        f"{length} {'rows' if axis == -2 else 'columns'} of {matrix}{mend}"
+    )
+
+
+def broadcast_batch(**operands: tuple[Array | None, int]) -> Shape:
+    """The batch shape of named ``(array, axes after the batch)`` pairs."""
+    try:
+        return batch_of(*operands.values())
+    except ValueError:
+        shapes = ", ".join(f"{name} {array.shape}" for name, (array, _) in operands.items() if array is not None)
+        raise ValueError(
+            f"the leading axes do not broadcast to one batch shape: {shapes}; "
+            "give each the same leading axes, or an axis of length 1 where it is shared"
+        ) from None
+
+
+def as_rows(X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, omit: bool) -> Rows:
+    X = as_matrix(X)
+    if X.shape[-1] == 0:
+        raise ValueError(f"X has shape {X.shape}, with no columns; for an intercept, pass a column of ones")
+    y = as_vector(y, "y", X)
+    weights = None if weights is None else as_vector(weights, "weights", X)
+    return Rows(X, y, weights, broadcast_batch(X=(X, 2), y=(y, 1), weights=(weights, 1)), omit)

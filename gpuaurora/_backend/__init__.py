@@ -1,0 +1,1 @@
+"""The primitives, once for NumPy and once for CUDA. `protocol` says what each does."""

@@ -1,0 +1,68 @@
+"""The primitives as CUDA kernels. Only this package imports CuPy."""
+
+from contextlib import AbstractContextManager
+from typing import Any
+
+import cupy
+
+from gpuaurora._backend.cuda import elementwise, householder, least_squares, products
+from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._records import Settings, Solution
+from gpuaurora._rows import Rows, collapse
+from gpuaurora._types import Array
+
+
+class CudaBackend(Backend):
+    xp = cupy
+    scratch_size = 2**25
+
+    def __init__(self, device: int) -> None:
+        self.device, self.name = device, f"cuda:{device}"
+        self.model = cupy.cuda.runtime.getDeviceProperties(device)["name"].decode()
+        # A missing compiler or header shows here, once, instead of in the middle of a fit.
+        with self.activate():
+            cupy.RawKernel('extern "C" __global__ void probe() {}', "probe")((1,), (1,), ())
+
+    def activate(self) -> AbstractContextManager[Any]:
+        return cupy.cuda.Device(self.device)
+
+    def holds(self, array: Array) -> bool:
+        return isinstance(array, cupy.ndarray) and array.device.id == self.device
+
+    def put(self, array: Array) -> Array:
+        if self.holds(array):
+            return array
+        stored = collapse(CPU.put(array))
+        copy = cupy.asarray(stored)
+        return copy if copy.shape == array.shape else cupy.broadcast_to(copy, array.shape)
+
+    def get(self, array: Array) -> Array:
+        return array.get()
+
+    fold = staticmethod(least_squares.fold)
+    gram = staticmethod(least_squares.gram)
+    solve = staticmethod(least_squares.solve)
+    gradient = staticmethod(least_squares.gradient)
+    correct = staticmethod(least_squares.correct)
+    dot = staticmethod(products.dot)
+    leverage = staticmethod(elementwise.leverage)
+    map = staticmethod(elementwise.apply)
+    qr = staticmethod(householder.qr)
+    apply_q = staticmethod(householder.apply_q)
+
+    def fit(self, rows: Rows, solution: Solution, settings: Settings, by_cholesky: bool = False) -> None:
+        if by_cholesky or not least_squares.fit_at_once(rows, solution, settings, False):
+            super().fit(rows, solution, settings, by_cholesky)
+
+    def fit_shared(self, rows: Rows, solution: Solution) -> None:
+        if not least_squares.fit_at_once(rows, solution, Settings(0.0), True):
+            super().fit_shared(rows, solution)
+
+
+def device_count() -> int:
+    return cupy.cuda.runtime.getDeviceCount()
+
+
+def current_device() -> int:
+    return cupy.cuda.runtime.getDevice()

@@ -1,0 +1,91 @@
+"""Compiles kernels, packs their arguments and launches them."""
+
+import struct
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import cupy
+import numpy as np
+
+from gpuaurora._backend.cuda.source import assemble
+from gpuaurora._types import Array, Shape
+
+_DEFAULT_SHARED = 48 * 1024
+
+
+class Kernel:
+    """A compiled kernel whose blocks hold whole teams, each with `team_doubles` of dynamic shared memory."""
+
+    def __init__(
+        self,
+        name: str,
+        config: Mapping[str, object],
+        team: int,
+        threads: int,
+        team_doubles: int = 0,
+        traced: str = "",
+    ) -> None:
+        self.threads, self.teams = threads, threads // team
+        self.shared = self.teams * (team_doubles | 1) * 8 if team_doubles else 0
+        self.raw = cupy.RawKernel(assemble(name, {**config, "THREADS": threads}, traced), name, ("-std=c++17",))
+        if self.shared > _DEFAULT_SHARED - 1024:
+            self.raw.max_dynamic_shared_size_bytes = self.shared
+
+    def blocks(self, jobs: int) -> int:
+        return -(-jobs // self.teams)
+
+    def __call__(self, jobs: int, *args: Any) -> None:
+        """Run one team for each job, on the current stream."""
+        if jobs:
+            self.raw((self.blocks(jobs),), (self.threads,), args, shared_mem=self.shared)
+
+
+@cache
+def shared_doubles(device: int) -> int:
+    """The dynamic shared memory that a block may ask for, less room for the kernels' static arrays."""
+    return (cupy.cuda.Device(device).attributes["MaxSharedMemoryPerBlockOptin"] - 2048) // 8
+
+
+def address(array: Array | None) -> int:
+    return 0 if array is None else array.data.ptr
+
+
+def by_value(form: str, *fields: float) -> Array:
+    """A struct argument. `form` is in the notation of the `struct` module."""
+    data = struct.pack(form, *fields)
+    return np.frombuffer(data, f"V{len(data)}")
+
+
+def integers(*fields: int) -> Array:
+    """A struct argument whose fields are all 64-bit integers or pointers."""
+    return by_value(f"{len(fields)}q", *fields)
+
+
+def describe(batch: Shape, operands: Sequence[tuple[Array | None, int]]) -> tuple[int, list[int]]:
+    """The fields of a Batch and its Operands, from ``(array, inner axes)`` pairs, and the number of batch axes.
+
+    Axes that every operand steps through evenly are merged, so that most batches have one.
+    """
+    extents: list[int] = []
+    steps: list[list[int]] = []
+    for back in range(1, len(batch) + 1):
+        if batch[-back] == 1:
+            continue
+        here = [
+            array.strides[-back - inner] if array is not None and array.ndim >= back + inner
+            and array.shape[-back - inner] != 1 else 0
+            for array, inner in operands
+        ]  # fmt: skip
+        if steps and here == [step * extents[0] for step in steps[0]]:
+            extents[0] *= batch[-back]
+        else:
+            extents.insert(0, batch[-back])
+            steps.insert(0, here)
+    if not steps:
+        extents, steps = [1], [[0] * len(operands)]
+    fields = extents.copy()
+    for which, (array, inner) in enumerate(operands):
+        row, column = (0, 0) if array is None or not inner else (*array.strides[-inner:], 0)[:2]
+        fields += [address(array), *[axis[which] for axis in steps], row, column]
+    return len(extents), fields

@@ -1,0 +1,98 @@
+"""How models are cut into segments and spread over lanes.
+
+All of it follows from a model's own shape, so its answer does not depend on its neighbours or on free memory.
+"""
+
+from functools import cache
+from math import ceil
+from typing import NamedTuple
+
+NARROW = 64  # the most columns that a warp folds; wider models get a block each
+FUSED = 38  # the most columns that are fitted in a single launch
+SEGMENT_ROWS, LONGEST_SEGMENT, MANY_SEGMENTS = 1024, 65536, 4096
+
+
+class Team(NamedTuple):
+    """Lanes across rows and across columns, and the rows that each lane holds at a time."""
+
+    rows: int
+    columns: int
+    depth: int = 1
+
+    @property
+    def size(self) -> int:
+        return self.rows * self.columns
+
+    @property
+    def spelled(self) -> str:
+        return f"Team<{self.rows}, {self.columns}>"
+
+
+def power_of_two(at_least: float) -> int:
+    return 1 << max(ceil(at_least) - 1, 0).bit_length()
+
+
+@cache
+def segments(n: int) -> tuple[int, int]:
+    """The length of a segment, and how many there are."""
+    length = min(max(SEGMENT_ROWS, n // MANY_SEGMENTS), LONGEST_SEGMENT)
+    if n <= length:
+        return n, 1
+    length = 64 * ceil(n / ceil(n / length) / 64)  # even shares, in whole tiles
+    return length, ceil(n / length)
+
+
+def _block_lanes(p: int, most: int) -> int:
+    """The fewest whole warps that take ``p + 2`` columns in as few turns as `most` lanes would."""
+    turns = ceil((p + 2) / most)
+    return 32 * ceil((p + 2) / (32 * turns))
+
+
+# The widest p that each shape serves.
+_FOLD = {
+    8: Team(4, 1, 8),
+    10: Team(4, 2, 8),
+    18: Team(2, 4, 16),
+    22: Team(4, 4, 8),
+    38: Team(4, 8, 16),
+    NARROW: Team(4, 8, 8),
+}
+
+
+def _shallow(team: Team, n: int) -> Team:
+    """No deeper than a short model needs."""
+    return team._replace(depth=min(team.depth, max(power_of_two(n / team.rows), 4)))
+
+
+def fold_team(n: int, p: int, weighted: bool) -> Team:
+    if p > NARROW:
+        lanes = _block_lanes(p, 512)
+        return Team(1, lanes, 32 if lanes <= 256 and not weighted else 16 if p < 511 else 4)
+    team = next(team for widest, team in _FOLD.items() if p <= widest)
+    return _shallow(team._replace(depth=8) if weighted else team, n)
+
+
+def gradient_team(n: int, p: int, size: int, fine: bool) -> Team:
+    """`size` lanes, each with at most 8 columns where the model is narrow."""
+    columns = min(power_of_two(p / 8), size)
+    slots = ceil(p / columns)
+    depth = max(1, min(8, (16 if fine else 32) // slots))
+    return _shallow(Team(size // columns, columns, depth), n)
+
+
+def solve_team(p: int) -> Team:
+    return Team(1, _block_lanes(p, 512) if p > 38 else min(max(power_of_two((p + 2) / 3), 4), 32) if p < 23 else 32)
+
+
+def gram_depth(p: int) -> int:
+    return 8 if p <= 16 else 4
+
+
+def merge_fan(p: int) -> int:
+    """Triangles folded at a time: enough to fill a few tiles, and few enough to keep the tree's levels short."""
+    return 16 if p <= 8 else 8 if p <= 18 else 4
+
+
+def resident_blocks(p: int, shared_design: bool) -> int:
+    """The 64-thread blocks of the fused kernel that should fit on a multiprocessor, which caps its registers."""
+    return 6 if shared_design or p <= 4 else 4

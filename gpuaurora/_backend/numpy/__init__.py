@@ -1,0 +1,49 @@
+"""The primitives in NumPy, vectorised over models. Each model's arithmetic is the same alone as in a batch."""
+
+import platform
+from contextlib import AbstractContextManager
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._backend.numpy import elementwise, householder, products, refine, solver, triangles
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._rows import collapse
+from gpuaurora._types import Array
+
+
+class NumpyBackend(Backend):
+    name = "cpu"
+    model = platform.machine()
+    xp = np
+    scratch_size = 2**19
+
+    def activate(self) -> AbstractContextManager[Any]:
+        # A bad model's NaN and overflow are reported through its status.
+        return np.errstate(all="ignore")
+
+    def holds(self, array: Array) -> bool:
+        return isinstance(array, np.ndarray | np.generic)
+
+    def put(self, array: Array) -> Array:
+        if self.holds(array):
+            return array
+        with array.device:
+            return np.broadcast_to(collapse(array).get(), array.shape)
+
+    def get(self, array: Array) -> Array:
+        return array
+
+    fold = staticmethod(triangles.fold)
+    solve = staticmethod(solver.solve)
+    gram = staticmethod(triangles.gram)
+    gradient = staticmethod(refine.gradient)
+    correct = staticmethod(refine.correct)
+    dot = staticmethod(products.dot)
+    leverage = staticmethod(elementwise.leverage)
+    map = staticmethod(elementwise.apply)
+    apply_q = staticmethod(householder.apply_q)
+    qr = staticmethod(householder.qr)
+
+
+CPU = NumpyBackend()

@@ -1,0 +1,107 @@
+"""The primitives that a device provides. Everything above them is written once."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from typing import Any
+
+from gpuaurora._records import Settings, Solution
+from gpuaurora._rows import Rows
+from gpuaurora._rules import Level
+from gpuaurora._types import Array
+
+
+class Backend(ABC):
+    """One device. Records are those of `_records.Layouts`; `models` are flat numbers in a Solution, or None for all."""
+
+    name: str  # as `fit.device` gives it
+    model: str  # the hardware
+    xp: Any  # its array library
+    scratch_size: int  # the doubles that one piece of chunked work should stay within
+
+    @abstractmethod
+    def activate(self) -> AbstractContextManager[Any]:
+        """The context that all work on this device runs in."""
+
+    @abstractmethod
+    def holds(self, array: Array) -> bool:
+        """Whether `array` is on this device."""
+
+    @abstractmethod
+    def put(self, array: Array) -> Array:
+        """`array` on this device, in its own dtype. It is not copied if it is here already."""
+
+    @abstractmethod
+    def get(self, array: Array) -> Array:
+        """One of this device's arrays, as NumPy's."""
+
+    @abstractmethod
+    def fold(self, rows: Rows) -> Array:
+        """Each model's triangle, by Householder QR."""
+
+    @abstractmethod
+    def gram(self, rows: Rows) -> Array | None:
+        """Each model's Gram matrix, or None if this device folds such rows instead."""
+
+    @abstractmethod
+    def solve(
+        self, triangles: Array, solution: Solution, models: Array | None, settings: Settings, from_gram: bool = False
+    ) -> None:
+        """Find the rank, the factor, the first coefficients and the status of each model."""
+
+    @abstractmethod
+    def gradient(self, rows: Rows, solution: Solution, level: Level) -> Array:
+        """Each model's sums at its current coefficients. Clears ``seen[REFINING]``, for `correct` to set anew."""
+
+    @abstractmethod
+    def correct(self, sums: Array, solution: Solution, models: Array | None, level: Level) -> None:
+        """Correct and judge the models that are REFINING. At PLAIN, start them all from zero."""
+
+    @abstractmethod
+    def dot(
+        self,
+        a: Array,
+        b: Array | None = None,
+        *,
+        b_low: Array | None = None,
+        minus_from: Array | None = None,
+        exact: bool = True,
+    ) -> Array:
+        """The sum over the last axis of ``a * (b + b_low)``, or `minus_from` less that sum. Leading axes broadcast.
+
+        If `exact`, it is within one ulp while the terms cancel by less than 1e25.
+        """
+
+    @abstractmethod
+    def leverage(self, X: Array, weights: Array | None, root: Array) -> Array:
+        """``w |x' root|^2`` for each row x, and 0 where w is. `root` is C-contiguous ``(..., p, p)``."""
+
+    @abstractmethod
+    def qr(self, A: Array, by_norm: bool, order: Array | None = None) -> tuple[Array, Array, Array]:
+        """LAPACK's reflectors and tau, and the column order: by remaining norm, as given, or unchanged."""
+
+    @abstractmethod
+    def apply_q(self, reflectors: Array, tau: Array, v: Array, transpose: bool) -> Array:
+        """``Q v`` or ``Q'v`` for vectors ``(..., n)``."""
+
+    @abstractmethod
+    def map(self, function: Callable[..., Any], *inputs: Array | float) -> Any:
+        """Apply a traced function to inputs that broadcast. Returns a float64 array, or a tuple of them."""
+
+    # Sequences of primitives, which a device may fuse.
+
+    def step(self, rows: Rows, solution: Solution, level: Level) -> None:
+        """One pass over the rows, and its correction."""
+        self.correct(self.gradient(rows, solution, level), solution, rows.models, level)
+
+    def fit(self, rows: Rows, solution: Solution, settings: Settings, by_cholesky: bool = False) -> None:
+        """Factor and solve, then take the first step of refinement if that is asked for."""
+        grams = self.gram(rows) if by_cholesky else None
+        self.solve(self.fold(rows) if grams is None else grams, solution, rows.models, settings, grams is not None)
+        if settings.refine:
+            self.step(rows, solution, Level.COARSE)
+
+    def fit_shared(self, rows: Rows, solution: Solution) -> None:
+        """Solve with the factor that `solution` already holds. Without Q, the start always needs a correction."""
+        self.step(rows, solution, Level.PLAIN)
+        self.step(rows, solution, Level.COARSE)

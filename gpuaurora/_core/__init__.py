@@ -1,0 +1,1 @@
+"""The algorithms of a fit, written once over the primitives."""

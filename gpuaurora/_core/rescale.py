@@ -1,0 +1,88 @@
+"""Brings models whose squares overflow or underflow into range, by powers of two, which change no digit."""
+
+import math
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuaurora import _rules as rules
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._records import Solution, layouts, unpack, upper_places
+from gpuaurora._rows import Rows
+from gpuaurora._status import Pending
+from gpuaurora._types import Array
+
+
+class Rescaled(NamedTuple):
+    """Copies of some models. Column j of the true weighted ``[X | y | 1]`` is the copy's times ``2^exponents[j]``."""
+
+    models: Array
+    rows: Rows
+    exponents: Array
+
+
+def _rescale(xp: Any, rows: Rows) -> Rescaled:
+    flat, p = rows.flat(xp), rows.p
+    values = xp.empty((rows.count, rows.n, p + 1))
+    values[..., :p], values[..., p] = flat.X, flat.y
+    weights = xp.ones(values.shape[:2]) if flat.weights is None else flat.weights.astype(float)
+    live = (weights > 0) & ~xp.isnan(values).any(axis=2)
+    values, weights = xp.where(live[..., None], values, 0.0), xp.where(live, weights, 0.0)
+
+    root_exponent = xp.frexp(weights.max(axis=1, keepdims=True))[1] // 2
+    weights = xp.where(live, xp.maximum(xp.ldexp(weights, -2 * root_exponent), 1e-300), 0.0)
+    exponents = root_exponent
+    for root in (1.0, xp.sqrt(weights)[..., None]):  # in two steps, since a weighted value may itself underflow
+        exponent = xp.frexp(abs(values * root).max(axis=1))[1]
+        values, exponents = xp.ldexp(values, -exponent[:, None]), exponents + exponent
+    copy = Rows(values[..., :p], values[..., p], weights, (rows.count,))
+    return Rescaled(rows.models, copy, xp.concatenate([exponents, root_exponent], axis=1))
+
+
+def rescaled(backend: Backend, rows: Rows, models: Array) -> Iterator[Rescaled]:
+    """These models in range, a few at a time."""
+    run = max(backend.scratch_size // (4 * rows.n * (rows.p + 1) + 1), 1)
+    for first in range(0, len(models), run):
+        yield _rescale(backend.xp, rows.only(models[first : first + run]))
+
+
+def restore(xp: Any, copy: Rescaled, scaled: Solution, solution: Solution) -> None:
+    """Write the solution of a rescaled copy into `solution`, in the true units."""
+    p = copy.rows.p
+    F, E = layouts(p).factor, layouts(p).estimate
+    columns, response, ones = copy.exponents[:, :p], copy.exponents[:, p], copy.exponents[:, p + 1]
+    per_coef = response[:, None] - columns
+    for records, field, exponent in (
+        (scaled.factor, F.inverse, -columns[:, xp.asarray(upper_places(p) // p)]),
+        (scaled.factor, F.scale, columns),
+        (scaled.factor, F.spread, -columns),
+        (scaled.factor, F.ones, ones),
+        (scaled.estimate, E.low, per_coef),
+        (scaled.estimate, E.center, response - ones),
+        (scaled.estimate, E.rss, 2 * response),
+        *((scaled.estimate, field, response) for field in (E.response, E.total, E.residual)),
+        (scaled.coef, np.s_[:], per_coef),
+        (scaled.stderr, np.s_[:], per_coef),
+    ):
+        records[:, field] = xp.ldexp(records[:, field], exponent)
+    scaled.factor[:, F.log_weights] += scaled.factor[:, F.nobs] * ones * math.log(4)
+    for name in ("coef", "stderr", "status", "estimate", "factor"):
+        getattr(solution, name)[copy.models] = getattr(scaled, name)
+    solution.seen |= scaled.seen
+
+
+def square_triangles(backend: Backend, rows: Rows) -> Array:
+    """The triangle of each model's ``[X | y | 1]`` as a square, at any range. Invalid data give zeros."""
+    xp, layout, width = backend.xp, layouts(rows.p).triangle, rows.p + 2
+    records = backend.fold(rows)
+    invalid = records[:, layout.invalid]
+    R = unpack(xp, records[:, layout.entries], width)
+    norms = xp.sqrt((R * R).sum(axis=1))
+    lowest = xp.where((norms > 0) | (records[:, layout.tiny, None] > 0), norms, np.inf).min(axis=1)
+    obstacle = backend.map(rules.judge_rows, records[:, layout.nobs], invalid, lowest, norms.sum(axis=1), 1.0, 0.0)
+    for copy in rescaled(backend, rows, xp.flatnonzero(obstacle == Pending.RESCALE.value)):
+        R[copy.models] = xp.ldexp(
+            unpack(xp, backend.fold(copy.rows)[:, layout.entries], width), copy.exponents[:, None]
+        )
+    return xp.where(invalid[:, None, None] > 0, 0.0, R)

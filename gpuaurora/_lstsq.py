@@ -1,0 +1,95 @@
+"""The public least-squares call."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from gpuaurora._arrays import as_rows
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._core.linear import LinearOptions, Outcome, factor_design, fit_linear
+from gpuaurora._core.robust import COV_TYPES
+from gpuaurora._results.linear import LinearFit
+from gpuaurora._rows import Rows
+from gpuaurora._run.call import Call, one_of, tolerance, whole_number
+from gpuaurora._types import ArrayLike
+
+
+def lstsq(
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    method: str = "qr",
+    pivoting: str = "order",
+    tol: float | None = None,
+    refine: bool = True,
+    cov_type: str = "nonrobust",
+    nan_policy: str = "propagate",
+    min_rows: int = 1,
+    keep: Iterable[str] | None = None,
+    on_status: str = "warn",
+    device: str | None = None,
+) -> LinearFit:
+    """Fit a batch of linear models by weighted least squares.
+
+    Parameters
+    ----------
+    X : (..., n, p) array
+        The designs. No intercept is added. Leading axes of `X`, `y` and `weights` broadcast to the batch shape.
+    y : (..., n) array
+        The responses. The last axis is always the rows.
+    weights : (..., n) array, optional
+        Precision weights. A row of weight 0 counts nowhere, whatever it holds.
+    method : {"qr", "cholesky", "svd"}
+        Householder QR; the normal equations, with QR for the models that are too ill-conditioned for them; or the
+        solution of least norm.
+    pivoting : {"order", "norm"}
+        Of dependent columns, drop the later, as R does; or take columns by largest remaining norm.
+    tol : float, optional
+        How nearly dependent a column, scaled to unit norm, may be. The default is 1e-12, and 1e-7 for float32 `X`.
+        With ``"svd"``, a given `tol` instead drops singular values of `X` under `tol` times the largest.
+    refine : bool
+        Iterate with exact residuals until `coef` is the exact solution of the data as stored, rounded.
+    cov_type : {"nonrobust", "HC0", "HC1", "HC2", "HC3"}
+    nan_policy : {"propagate", "omit", "raise"}
+        A NaN makes its model ``INVALID_DATA``; or that model drops the row; or the call raises `ValueError`.
+    min_rows : int
+        A model with fewer usable rows is ``TOO_FEW_ROWS``.
+    keep : names of fields, optional
+        Compute and hold only these and `status`.
+    on_status : {"warn", "ignore", "raise"}
+        What to do, once, if any model is not ``OK``: `FitWarning`, nothing, or `FitError`.
+    device : {"cpu", "cuda", "cuda:N"}, optional
+        By default, ``GPUAURORA_DEVICE``; else where the inputs are, and the GPU for large host inputs.
+
+    Returns
+    -------
+    LinearFit
+        In float64, as CuPy arrays if any input is one, else as NumPy arrays.
+
+    Examples
+    --------
+    >>> import gpuaurora as ga
+    >>> fit = ga.lstsq([[1, 0], [1, 1], [1, 2]], [[1, 3, 5], [4, 3, 2]])
+    >>> fit.coef
+    array([[ 1.,  2.],
+           [ 4., -1.]])
+    """
+    one_of("method", method, ("qr", "cholesky", "svd"))
+    one_of("pivoting", pivoting, ("order", "norm"))
+    one_of("cov_type", cov_type, COV_TYPES)
+    if not isinstance(refine, bool | np.bool_):
+        raise ValueError(f"refine must be True or False, not {refine!r}")
+    call = Call(LinearFit, nan_policy, keep, on_status, device)
+    tol = None if tol is None else tolerance(tol)
+    options = LinearOptions(method, pivoting, tol, bool(refine), cov_type, whole_number("min_rows", min_rows, 1))
+
+    def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
+        shared = None
+        # With norm pivoting, a model's own gaps can change which of the shared columns it keeps.
+        if rows.shares_design and not (rows.omit and pivoting == "norm"):
+            with backend.activate():
+                shared = factor_design(backend, rows, options)
+        return lambda part: fit_linear(backend, part, options, shared)
+
+    return call.run(as_rows(X, y, weights, nan_policy == "omit"), prepare, cov_type=cov_type)

@@ -1,0 +1,117 @@
+"""The per-model state of a fit. Each kind of record is a row of a float64 array, and a struct in the kernels."""
+
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._status import STATUS_CODES
+from gpuaurora._types import Array
+
+
+class Layout:
+    """Named fields of a record: vectors first, then scalars. ``records[..., layout.name]`` reads one."""
+
+    def __init__(self, name: str, vectors: dict[str, int], scalars: str) -> None:
+        self.size = 0
+        members = []
+        for field, length in vectors.items():
+            setattr(self, field, slice(self.size, self.size + length))
+            members.append(f"{field}[{length}]")
+            self.size += length
+        for field in scalars.split():
+            setattr(self, field, self.size)
+            members.append(field)
+            self.size += 1
+        self.struct = f"struct {name} {{ double {', '.join(members)}; }};\n"
+
+    def __getattr__(self, field: str) -> Any:
+        raise AttributeError(field)
+
+
+class Layouts:
+    """The records of a model with `p` columns.
+
+    triangle
+        The QR triangle of the weighted ``[X | y | 1]``, packed by rows; its last two columns keep only the norms of
+        what X leaves of them. A Gram matrix is stored alike. The scalars add up over segments: the usable rows, the
+        sum of their log weights, and whether any value is not finite (or a weight negative) or is tiny.
+    factor
+        What depends on the design alone: the packed inverse of R, with zeros for aliased columns; the columns' norms
+        (0 if aliased); the inverse's row norms; the norm of the column of ones, and whether X spans it; the
+        Frobenius norm of the inverse on unit-norm columns; the share of the error that a refinement step can leave.
+    estimate
+        The coefficients' low parts, and how far refinement has moved them; the norms of y, of y about `center` (its
+        mean, or 0 if X spans no constant), of the residuals (a bound, while refining) and of the last step.
+    sums
+        Over the rows, with weights: ``X'r``, ``r'r``, and the sums of ``y - center`` and of its square. Without
+        weights: the sum of ``|y|``, and the usable rows.
+    """
+
+    def __init__(self, p: int) -> None:
+        self.triangle = Layout("Triangle", {"entries": (p + 2) * (p + 3) // 2}, "nobs log_weights invalid tiny")
+        self.factor = Layout(
+            "Factor",
+            {"inverse": p * (p + 1) // 2, "scale": p, "spread": p},
+            "status rank nobs log_weights ones constant frobenius contraction",
+        )
+        self.estimate = Layout("Estimate", {"low": p, "moved": p}, "response center total residual rss step")
+        self.sums = Layout("Sums", {"gradient": p}, "squares shifted shifted_squares magnitude nobs")
+
+
+layouts = cache(Layouts)
+
+
+@cache
+def upper_places(width: int) -> Array:
+    """Where the entries of a packed triangle lie in the flattened square."""
+    return np.flatnonzero(np.triu(np.ones((width, width), bool)))
+
+
+def unpack(xp: Any, packed: Array, width: int) -> Array:
+    """Packed triangles ``(..., width (width + 1) / 2)`` as square matrices."""
+    square = xp.zeros((*packed.shape[:-1], width * width))
+    square[..., xp.asarray(upper_places(width))] = packed
+    return square.reshape(*packed.shape[:-1], width, width)
+
+
+@dataclass(slots=True)
+class Solution:
+    """A flat batch of fits. `factor` has one row while all models share a design."""
+
+    coef: Array
+    stderr: Array
+    status: Array
+    estimate: Array
+    factor: Array
+    seen: Array  # seen[code] is set by the primitive that gives any model that status
+
+    @classmethod
+    def allocate(cls, xp: Any, count: int, p: int, factor: Array | None = None) -> "Solution":
+        """Room for `count` models, with their own factors unless a shared one is given."""
+        layout = layouts(p)
+        return cls(
+            xp.empty((count, p)),
+            xp.empty((count, p)),
+            xp.empty(count, np.int8),
+            xp.empty((count, layout.estimate.size)),
+            xp.empty((count, layout.factor.size)) if factor is None else factor,
+            xp.zeros(STATUS_CODES, np.int8),
+        )
+
+    def unshare(self, xp: Any) -> None:
+        """Give every model a factor of its own."""
+        if len(self.factor) != len(self.coef) or len(self.coef) == 1:
+            self.factor = xp.broadcast_to(self.factor, (len(self.coef), self.factor.shape[1])).copy()
+
+
+@dataclass(slots=True)
+class Settings:
+    """How the `solve` primitive treats each model."""
+
+    tol: float
+    min_rows: int = 1
+    refine: bool = True
+    in_range: bool = False  # the rows have been rescaled, so their range is not to be checked again
+    dropped: Array | None = None  # (models, p) flags: columns to leave out whatever the data

@@ -1,0 +1,128 @@
+"""Arrays that a fit stores, and fields that it works out from them on first use."""
+
+import copy
+from collections.abc import Callable, Iterable, Iterator
+from functools import cache
+from typing import Any, Self
+
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._core.linear import Outcome
+from gpuaurora._dispatch import home_of
+from gpuaurora._types import Array, Shape
+
+
+class field:  # noqa: N801
+    """A public array with the batch shape in front. The method may return length-1 axes where models agree."""
+
+    def __init__(self, compute: Callable[[Any], Array]) -> None:
+        self.compute, self.name, self.__doc__ = compute, compute.__name__, compute.__doc__
+
+    def __get__(self, fit: "Batch | None", owner: type | None = None) -> Any:
+        if fit is None:
+            return self
+        values = fit._stored.get(self.name)
+        if values is None:
+            fit._need(self.name)
+            with fit._backend.activate():
+                values = self.compute(fit)
+        values = fit._whole(values)
+        # One model's numbers are NumPy scalars, which hash and format as numbers do.
+        fit.__dict__[self.name] = values = values[()] if not values.ndim else values
+        return values
+
+
+class Batch:
+    """Results of a batch of models.
+
+    Attributes
+    ----------
+    shape : tuple of int
+        The batch shape; ``()`` for one model.
+    device : str
+        Where the fit ran: ``"cpu"``, ``"cuda:0"``, ...
+    """
+
+    def __init__(self, stored: dict[str, Array], shape: Shape, p: int, device: str, kept: Iterable[str] | None) -> None:
+        self._stored, self.shape, self._p, self.device, self._kept = stored, shape, p, device, kept
+
+    @classmethod
+    def assemble(
+        cls, outcome: Outcome, shape: Shape, p: int, device: str, kept: Iterable[str] | None, **facts: Any
+    ) -> Self:
+        """From flat arrays. What all models share keeps axes of length 1."""
+        stored = dict(outcome.own)
+        if len(shape) != 1:
+            stored = {name: values.reshape(shape + values.shape[1:]) for name, values in stored.items()}
+        for name, values in outcome.common.items():
+            stored[name] = values.reshape((1,) * len(shape) + values.shape[1:])
+        fit = cls(stored, shape, p, device, kept)
+        fit.__dict__.update(facts)
+        return fit
+
+    @classmethod
+    @cache
+    def field_names(cls) -> tuple[str, ...]:
+        return tuple(name for name in dir(cls) if isinstance(getattr(cls, name), field))
+
+    @property
+    def _backend(self) -> Backend:
+        return home_of([self._stored["status"]])
+
+    @property
+    def _xp(self) -> Any:
+        return self._backend.xp
+
+    def _need(self, what: str) -> None:
+        if self._kept is not None:
+            raise AttributeError(
+                f"{what} is not available, because the fit was made with keep={self._kept!r}; "
+                f"fit again {'with it in keep, or ' if what in self.field_names() else ''}without keep"
+            )
+
+    def _has(self, name: str) -> bool:
+        return name in self.field_names() and (self._kept is None or name in self._kept)
+
+    def _whole(self, values: Array) -> Array:
+        """Spread over the batch. Matrices that all models share stay one matrix, in a broadcast view."""
+        axes = len(self.shape)
+        if values.shape[:axes] == self.shape:
+            return values
+        with self._backend.activate():
+            spread = self._xp.broadcast_to(values, self.shape + values.shape[axes:])
+            return spread if values.ndim - axes > 1 else spread.copy()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in self.__dict__.items() if name not in self.field_names()}
+
+    def __getitem__(self, index: Any) -> Self:
+        """The fit of some models, chosen as from an array of the batch shape."""
+        backend, axes = self._backend, len(self.shape)
+        xp = backend.xp
+        with backend.activate():
+            key = tuple(
+                backend.put(part) if getattr(part, "ndim", 0) else xp.asarray(part) if isinstance(part, list) and part
+                else part
+                for part in (index if isinstance(index, tuple) else (index,))
+            )  # fmt: skip
+            shape = xp.broadcast_to(self._stored["status"], self.shape)[key].shape
+
+            def choose(values: Array) -> Array:
+                inner = values.shape[axes:]
+                if values.shape[:axes] != self.shape:
+                    return values.reshape((1,) * len(shape) + inner)
+                return xp.asarray(values[key + (slice(None),) * len(inner)])
+
+            fit = copy.copy(self)
+            fit._stored, fit.shape = {name: choose(values) for name, values in self._stored.items()}, shape
+        return fit
+
+    def __len__(self) -> int:
+        if not self.shape:
+            raise TypeError("a fit of one model has no length")
+        return self.shape[0]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator[Self]:
+        return (self[index] for index in range(len(self)))

@@ -1,0 +1,221 @@
+"""What every regression fit has: coefficients, their covariance, and tests of them."""
+
+import math
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from gpuaurora._arrays import as_array, as_matrix, as_vector, broadcast_batch
+from gpuaurora._core.matrices import diagonal, inverse_factor, kept_first, transposed
+from gpuaurora._records import layouts
+from gpuaurora._results import frames, summary, wald
+from gpuaurora._results.fields import Batch, field
+from gpuaurora._status import Status
+from gpuaurora._tails import log_normal_tails, log_t_tails
+from gpuaurora._types import Array, ArrayLike
+
+
+def _largest_eigenvalue(xp: Any, A: Array) -> Array:
+    """Of positive semidefinite matrices, from below: the mean of the eigenvalues, weighted by their 8th powers."""
+    power = A / diagonal(A).sum(axis=-1)[..., None, None]
+    for _ in range(3):
+        power = power @ power
+    return (power * A).sum(axis=(-2, -1)) / diagonal(power).sum(axis=-1)
+
+
+class Fit(Batch):
+    """The fields and methods that linear and generalised linear fits share.
+
+    Every array has the batch shape in front. A model that is ``TOO_FEW_ROWS`` or ``INVALID_DATA`` has rank 0 and NaN
+    for every estimate.
+    """
+
+    cov_type: str
+    _known_dispersion = False  # tests are then normal and chi-squared, not t and F
+    _title: str
+    _measures: tuple[str, ...]  # the per-model fields that summaries and frames show
+
+    def _of_factor(self, name: str) -> Array:
+        return self._stored["factor"][..., getattr(layouts(self._p).factor, name)]
+
+    @property
+    def _failed(self) -> Array:
+        """Which designs have no fit."""
+        return self._of_factor("status") > Status.RANK_DEFICIENT.value
+
+    def _unless_failed(self, values: Array, otherwise: float = np.nan) -> Array:
+        failed = self._failed
+        return self._xp.where(failed[(..., *(None,) * (values.ndim - failed.ndim))], otherwise, values)
+
+    @property
+    def _root(self) -> Array:
+        """S with ``S S' = cov_unscaled``, but zeros for aliased columns."""
+        root = self._stored.get("root")
+        return self._unless_failed(inverse_factor(self._xp, self._stored["factor"], self._p) if root is None else root)
+
+    @property
+    def _sigma(self) -> Array:
+        """The root of the dispersion."""
+        raise NotImplementedError
+
+    @property
+    def _cov_root(self) -> Array:
+        root = self._stored.get("cov_root")
+        return self._root * self._sigma[..., None, None] if root is None else self._unless_failed(root)
+
+    @property
+    def _undefined(self) -> Array:
+        """The coefficients that have no row in `cov`."""
+        return self._of_factor("scale") == 0
+
+    def _square(self, root: Array, blank: Array) -> Array:
+        square = root @ transposed(root)
+        if "projector" in self._stored:
+            return square
+        return self._xp.where(blank[..., None] | blank[..., None, :], np.nan, square)
+
+    @field
+    def coef(self) -> Array:
+        """``(..., p)``: the coefficients; 0 where a column was dropped."""
+
+    @field
+    def stderr(self) -> Array:
+        """``(..., p)``: their standard errors, of kind `cov_type`; NaN where aliased."""
+
+    @field
+    def status(self) -> Array:
+        """The `Status` of each model, as integers."""
+
+    @field
+    def statistic(self) -> Array:
+        """``(..., p)``: ``coef / stderr``."""
+        return self.coef / self.stderr
+
+    def _log_pvalue(self) -> Array:
+        if self._known_dispersion:
+            return self._backend.map(log_normal_tails, self.statistic)
+        return self._backend.map(log_t_tails, self.statistic, self.df_resid[..., None])
+
+    @field
+    def pvalue(self) -> Array:
+        """``(..., p)``: two-sided, for each coefficient being 0."""
+        return self._xp.exp(self._log_pvalue())
+
+    @field
+    def log10_pvalue(self) -> Array:
+        """``(..., p)``: finite far beyond where `pvalue` underflows."""
+        return self._log_pvalue() / math.log(10)
+
+    @field
+    def aliased(self) -> Array:
+        """``(..., p)``: the columns that were dropped, or by ``"svd"`` the coefficients that are not estimable."""
+        return (self._of_factor("scale") == 0) & ~self._failed[..., None]
+
+    @field
+    def pivot(self) -> Array:
+        """``(..., p)``: the order in which the columns were taken; the first `rank` were kept."""
+        return kept_first(self._xp, (self._of_factor("scale") == 0) & ~self._failed[..., None])
+
+    @field
+    def cov_unscaled(self) -> Array:
+        """``(..., p, p)``: ``(X'WX)^-1``, with NaN rows and columns where a column was dropped."""
+        return self._square(self._root, self._of_factor("scale") == 0)
+
+    @field
+    def cov(self) -> Array:
+        """``(..., p, p)``: the covariance of `coef`, of kind `cov_type`."""
+        return self._square(self._cov_root, self._undefined)
+
+    @field
+    def rank(self) -> Array:
+        """The number of independent columns."""
+        return self._unless_failed(self._of_factor("rank"), 0).astype(np.int64)
+
+    @field
+    def nobs(self) -> Array:
+        """The rows used: those of non-zero weight that were not omitted."""
+        return self._of_factor("nobs").astype(np.int64)
+
+    @field
+    def df_resid(self) -> Array:
+        """``nobs - rank``."""
+        return self.nobs - self.rank
+
+    @field
+    def condition(self) -> Array:
+        """An estimate of the condition number of the kept, weighted columns, scaled to unit norm."""
+        xp, scale = self._xp, self._of_factor("scale")
+        inverse = inverse_factor(xp, self._stored["factor"], self._p) * scale[..., None]
+        inverse = xp.where(xp.isfinite(inverse).all(axis=(-2, -1), keepdims=True), inverse, 0.0)
+        padding = xp.eye(self._p) * (diagonal(inverse) == 0)[..., None]
+        R = xp.linalg.inv(inverse + padding) - padding
+        square = _largest_eigenvalue(xp, R @ transposed(R)) * _largest_eigenvalue(xp, inverse @ transposed(inverse))
+        return self._unless_failed(xp.sqrt(square))
+
+    def _design(self, X: ArrayLike, name: str = "X") -> Array:
+        """Rows for these models, on their device."""
+        X = as_matrix(X, name) if name == "X" else as_array(X, name)
+        if X.ndim < 2 or X.shape[-1] != self._p:
+            mend = f"; for a single row, pass {name}[None]" if X.shape == (self._p,) else ""
+            raise ValueError(f"{name} must have shape (..., n, {self._p}), but has shape {X.shape}{mend}")
+        broadcast_batch(**{name: (X, 2), "the fit": (self._stored["status"], 0)})
+        return self._backend.put(X)
+
+    def _along_rows(self, values: ArrayLike | None, name: str, X: Array) -> Array | None:
+        if values is None:
+            return None
+        values = as_vector(values, name, X)
+        broadcast_batch(**{name: (values, 1), "X": (X, 2), "the fit": (self._stored["status"], 0)})
+        return self._backend.put(values)
+
+    def _leverage(self, X: Array, weights: Array | None) -> Array:
+        values = self._backend.leverage(X, weights, self._xp.ascontiguousarray(self._root))
+        shape = (*np.broadcast_shapes(self.shape, values.shape[:-1]), values.shape[-1])
+        return values if values.shape == shape else self._xp.broadcast_to(values, shape).copy()
+
+    def conf_int(self, level: float = 0.95) -> Array:
+        """Two-sided confidence intervals, ``(..., p, 2)``, from the distribution that `pvalue` uses."""
+        if not isinstance(level, numbers.Real) or not 0 < level < 1:
+            raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level!r}")
+        backend, xp = self._backend, self._xp
+        with backend.activate():
+            if self._known_dispersion:
+                reach = self.stderr * -special.ndtri((1 - level) / 2)
+            else:  # a batch has few distinct degrees of freedom, so SciPy finds their quantiles
+                dfs = xp.unique(self.df_resid)
+                quantiles = backend.put(-special.stdtrit(backend.get(dfs), (1 - level) / 2))
+                reach = self.stderr * quantiles[xp.searchsorted(dfs, xp.asarray(self.df_resid))][..., None]
+            return xp.stack([self.coef - reach, self.coef + reach], axis=-1)
+
+    def wald_test(self, L: ArrayLike, value: ArrayLike = 0.0) -> wald.WaldTest:
+        """Test ``L @ coef == value`` in each model, with the covariance of kind `cov_type`.
+
+        Parameters
+        ----------
+        L : (p,) or (..., q, p) array
+            One contrast gives a t (or z) test. A matrix gives the joint F (or chi-squared) test of its rows, of
+            which redundant ones do not count. The result is NaN where a row is not estimable.
+        value : number or (..., q) array
+        """
+        self._need("wald_test")
+        with self._backend.activate():
+            return wald.test(self, L, value)
+
+    def summary(self, terms: Sequence[str] | None = None) -> str:
+        """R's table of coefficients for one model, or a digest of a batch. `terms` names the columns."""
+        return summary.describe(self, frames.term_names(terms, self._p))
+
+    def to_frame(self, terms: Sequence[str] | None = None, wide: bool = False) -> Any:
+        """A pandas frame with a row for each model and term, or if `wide` for each model. `terms` names the columns."""
+        return frames.to_frame(self, frames.term_names(terms, self._p), wide)
+
+    def _on_host(self, name: str) -> Array:
+        with self._backend.activate():
+            return np.asarray(self._backend.get(getattr(self, name)))
+
+    def __repr__(self) -> str:
+        models = f"{' x '.join(f'{size:,}' for size in self.shape)} models" if self.shape else "1 model"
+        return f"<{type(self).__name__}: {models}, {self._p} columns, on {self.device}; {summary.count_statuses(self)}>"

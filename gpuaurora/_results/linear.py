@@ -1,0 +1,78 @@
+"""The result of `lstsq`."""
+
+import math
+
+import numpy as np
+
+from gpuaurora._records import layouts
+from gpuaurora._results.fields import field
+from gpuaurora._results.fit import Fit
+from gpuaurora._types import Array, ArrayLike
+
+
+class LinearFit(Fit):
+    """A batch of least-squares fits. Fields are worked out on first use, on the device that holds `coef`."""
+
+    _title = "Linear least squares"
+    _measures = ("nobs", "rank", "df_resid", "rss", "dispersion", "r2", "loglik", "aic")
+
+    def _of_estimate(self, name: str) -> Array:
+        return self._unless_failed(self._stored["estimate"][..., getattr(layouts(self._p).estimate, name)])
+
+    def _given_df(self, values: Array) -> Array:
+        return self._xp.where(self.df_resid > 0, values, np.nan)
+
+    @property
+    def _sigma(self) -> Array:
+        return self._given_df(self._of_estimate("residual") / self._xp.sqrt(self.df_resid))
+
+    @property
+    def _root_deviance(self) -> Array:
+        return self._of_estimate("residual") if self._kept is None else self._xp.sqrt(self.rss)
+
+    @field
+    def rss(self) -> Array:
+        """The weighted residual sum of squares; 0 for an exact fit."""
+        return self._of_estimate("rss")
+
+    @field
+    def dispersion(self) -> Array:
+        """``rss / df_resid``."""
+        return self._given_df(self.rss / self.df_resid)
+
+    @field
+    def r2(self) -> Array:
+        """The share of y explained: about its mean if the columns span a constant, else about 0. NaN if y has none."""
+        total = self._of_estimate("total")
+        return self._xp.where(total > 0, self._xp.maximum(1 - (self._of_estimate("residual") / total) ** 2, 0), np.nan)
+
+    @field
+    def loglik(self) -> Array:
+        """The Gaussian log-likelihood at its maximum, as R's ``logLik``."""
+        xp, nobs = self._xp, self._of_factor("nobs")
+        per_row = 2 * xp.log(self._of_estimate("residual")) - xp.log(nobs) + math.log(2 * math.pi) + 1
+        return self._given_df((self._of_factor("log_weights") - nobs * per_row) / 2)
+
+    @field
+    def aic(self) -> Array:
+        """Counts `rank` and the variance as parameters."""
+        return 2 * (self.rank + 1) - 2 * self.loglik
+
+    def predict(self, X_new: ArrayLike) -> Array:
+        """``X_new @ coef`` for rows ``(..., m, p)``, whose leading axes broadcast with the batch."""
+        with self._backend.activate():
+            return self._backend.dot(self._design(X_new, "X_new"), self.coef[..., None, :], exact=False)
+
+    def residuals(self, X: ArrayLike, y: ArrayLike) -> Array:
+        """``y - X @ coef``, unweighted, without cancellation. NaN in the rows that have one."""
+        with self._backend.activate():
+            X = self._design(X)
+            low = None if self._kept else self._of_estimate("low")[..., None, :]
+            return self._backend.dot(X, self.coef[..., None, :], b_low=low, minus_from=self._along_rows(y, "y", X))
+
+    def leverage(self, X: ArrayLike, weights: ArrayLike | None = None) -> Array:
+        """``w x' cov_unscaled x`` for each row: the hat values, given the rows and weights that were fitted."""
+        self._need("leverage")
+        with self._backend.activate():
+            X = self._design(X)
+            return self._leverage(X, self._along_rows(weights, "weights", X))

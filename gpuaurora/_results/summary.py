@@ -1,0 +1,86 @@
+"""Fits as text."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._status import Status
+from gpuaurora._types import Array
+
+_STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
+
+
+def _number(value: float) -> str:
+    return "NA" if math.isnan(value) else f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e10 else f"{value:.5g}"
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return [
+        "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
+    ]  # fmt: skip
+
+
+def count_statuses(fit: Any) -> str:
+    counts = np.bincount(fit._on_host("status").ravel(), minlength=len(Status))
+    if not fit.shape:
+        return Status(counts.argmax()).name
+    return ", ".join(f"{counts[code]:,} {code.name}" for code in Status if counts[code]) or "empty"
+
+
+def _one_model(fit: Any, terms: list[str]) -> list[str]:
+    letter = "z" if fit._known_dispersion else "t"
+    titles = {"coef": "Estimate", "stderr": "Std. Error", "statistic": f"{letter} value", "pvalue": f"Pr(>|{letter}|)"}
+    columns = {name: fit._on_host(name) for name in titles if fit._has(name)}
+    aliased = fit._on_host("aliased") if fit._has("aliased") else np.zeros(len(terms), bool)
+    rows = [["", *(titles[name] for name in columns), ""]]
+    for j, term in enumerate(terms):
+        pvalue = columns["pvalue"][j] if "pvalue" in columns else math.nan
+        mark = "(aliased)" if aliased[j] else next((stars for level, stars in _STARS if pvalue < level), "")
+        rows.append([term, *(_number(values[j]) for values in columns.values()), ""])
+        rows[-1][-1] = mark.ljust(9 if aliased.any() else 3)
+    lines = ["Coefficients:", *_table(rows), "---", "Signif. codes: '***' 0.001, '**' 0.01, '*' 0.05, '.' 0.1", ""]
+    if fit._has("dispersion") and fit._has("df_resid") and fit._has("rss"):
+        sigma, df = math.sqrt(fit._on_host("dispersion")), fit._on_host("df_resid")
+        lines.append(f"Residual standard error: {_number(sigma)} on {df} degrees of freedom")
+    shown = [name for name in fit._measures if fit._has(name)]
+    return [*lines, ", ".join(f"{name} {_number(float(fit._on_host(name)))}" for name in shown)]
+
+
+def _quantiles(values: Array) -> list[str]:
+    known = values[np.isfinite(values)]
+    spread = np.quantile(known, (0, 0.25, 0.5, 0.75, 1)) if known.size else np.full(5, np.nan)
+    return [f"{known.size:,}", *map(_number, spread)]
+
+
+def _digest(fit: Any, terms: list[str]) -> list[str]:
+    """Quantiles over the models that have an answer, leaving out aliased coefficients."""
+    solved = fit._on_host("status").ravel() <= Status.RANK_DEFICIENT
+
+    def of_solved(name: str, *inner: int) -> Array:
+        return fit._on_host(name).reshape(len(solved), *inner)[solved]
+
+    p, lines = len(terms), []
+    heading = ["Models", "Min", "1Q", "Median", "3Q", "Max"]
+    if fit._has("coef"):
+        coef = np.where(of_solved("aliased", p) if fit._has("aliased") else False, np.nan, of_solved("coef", p))
+        rows = [["Coefficients", *heading], *([term, *_quantiles(coef[:, j])] for j, term in enumerate(terms))]
+        if fit._has("pvalue"):
+            counts = (f"{count:,}" for count in (of_solved("pvalue", p) < 0.05).sum(axis=0))
+            rows = [[*row, cell] for row, cell in zip(rows, ["p < 0.05", *counts], strict=True)]
+        lines += [*_table(rows), ""]
+    rows = [[name, *_quantiles(of_solved(name))] for name in fit._measures if fit._has(name)]
+    return lines + (_table([["Fits", *heading], *rows]) if rows else [])
+
+
+def describe(fit: Any, terms: list[str]) -> str:
+    size = f"{math.prod(fit.shape):,} models" if fit.shape else "1 model"
+    errors = "" if fit.cov_type == "nonrobust" else f", {fit.cov_type} standard errors"
+    head = [
+        f"{fit._title}: {size}, {len(terms)} columns{errors}, on {fit.device}",
+        f"Status: {count_statuses(fit)}",
+        "",
+    ]
+    with np.errstate(invalid="ignore"):
+        return "\n".join(head + (_digest(fit, terms) if fit.shape else _one_model(fit, terms))).rstrip()

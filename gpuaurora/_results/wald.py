@@ -1,0 +1,82 @@
+"""Tests of linear hypotheses about the coefficients."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._arrays import as_array, broadcast_batch
+from gpuaurora._core.matrices import inverse_factor, norm, transposed
+from gpuaurora._core.rank import aliased_in_order, default_tol, factor_columns
+from gpuaurora._records import Settings, layouts
+from gpuaurora._tails import KNOWN_DISPERSION, log_f_tail
+from gpuaurora._types import Array, ArrayLike
+
+
+@dataclass(frozen=True)
+class WaldTest:
+    """Arrays of the batch shape. For a matrix of q contrasts, `estimate` and `stderr` have a last axis of q."""
+
+    estimate: Array
+    stderr: Array
+    statistic: Array
+    pvalue: Array
+    log10_pvalue: Array
+    df: Array  # the number of independent contrasts
+
+
+def _contrasts(L: ArrayLike, p: int) -> Array:
+    L = as_array(L, "L")
+    if L.shape[-1:] != (p,) or L.shape[-2:-1] == (0,):
+        raise ValueError(f"L must have shape ({p},) or (..., q, {p}), a column for each coefficient, not {L.shape}")
+    if not bool((abs(L.astype(float)) < np.inf).all()):
+        raise ValueError("L contains NaN or infinity")
+    return L
+
+
+def _estimable(fit: Any, L: Array) -> Array:
+    xp = fit._xp
+    if "projector" in fit._stored:
+        return norm(xp, L - L @ fit._stored["projector"], axis=-1) <= 1e-7 * norm(xp, L, axis=-1)
+    return ~((L != 0) & fit._undefined[..., None, :]).any(axis=-1)
+
+
+def _joint(fit: Any, L: Array, spread: Array, distance: Array) -> tuple[Array, Array]:
+    """``distance' (spread spread')^-1 distance`` over the independent rows of L, and their number."""
+    backend, xp, q = fit._backend, fit._xp, L.shape[-2]
+    batch = spread.shape[:-2]
+    redundant = xp.broadcast_to(aliased_in_order(backend, transposed(L), default_tol(L)), (*batch, q))
+    df = (~redundant).sum(axis=-1)
+    settings = Settings(1e-14, dropped=xp.ascontiguousarray(redundant.reshape(-1, q)))
+    factor = factor_columns(backend, transposed(spread), settings).reshape(*batch, layouts(q).factor.size)
+    whitened = (distance[..., None, :] @ inverse_factor(xp, factor, q))[..., 0, :]
+    square = xp.where(factor[..., layouts(q).factor.rank] == df, (whitened**2).sum(axis=-1), np.nan)
+    # An exact fit leaves no doubt.
+    certain = (spread == 0).all(axis=(-2, -1)) & (distance != 0).any(axis=-1)
+    return xp.where(xp.isnan(spread).any(axis=(-2, -1)), np.nan, xp.where(certain, np.inf, square)), df
+
+
+def test(fit: Any, L: ArrayLike, value: ArrayLike) -> WaldTest:
+    backend, xp = fit._backend, fit._xp
+    given = backend.put(_contrasts(L, fit._p))
+    given = given[None] if (single := given.ndim == 1) else given
+    L = given.astype(float)
+    broadcast_batch(L=(L, 2), coef=(fit.coef, 1))
+    estimable = _estimable(fit, L)
+    estimate = xp.where(estimable, backend.dot(L, fit.coef[..., None, :]), np.nan)
+    value = backend.put(as_array(value, "value"))
+    value = value[..., None] if single else value
+    if broadcast_batch(value=(value, 0), estimate=(estimate, 0)) != estimate.shape:
+        raise ValueError(f"value must be a number, or have an entry for each contrast; it has shape {value.shape}")
+    spread = xp.where(estimable[..., None], L @ fit._cov_root, np.nan)
+    stderr = norm(xp, spread, axis=-1)
+    if single:
+        statistic = ((estimate - value) / stderr)[..., 0]
+        square, df = statistic**2, xp.ones(statistic.shape, np.int64)
+        estimate, stderr = estimate[..., 0], stderr[..., 0]
+    else:
+        square, df = _joint(fit, given, spread, estimate - value)
+        statistic = square if fit._known_dispersion else square / df
+    log_p = backend.map(log_f_tail, square / df, df, KNOWN_DISPERSION if fit._known_dispersion else fit.df_resid)
+    return WaldTest(*(x[()] for x in (estimate, stderr, statistic, xp.exp(log_p), log_p / math.log(10), df)))

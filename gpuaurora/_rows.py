@@ -1,0 +1,131 @@
+"""The rows of a batch of models, described without copying them."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._types import Array, Shape
+
+Window = tuple[slice, ...]  # a slice for each batch axis
+
+
+@dataclass(slots=True)
+class Rows:
+    """``X (..., n, p)``, ``y (..., n)`` and ``weights (..., n)``, whose leading axes broadcast to `batch`."""
+
+    X: Array
+    y: Array
+    weights: Array | None
+    batch: Shape
+    omit: bool = False  # whether a row with a NaN is dropped
+    models: Array | None = None  # flat numbers of the models meant, if not all
+    extras: dict[str, Array] = field(default_factory=dict)  # other inputs ``(..., k)`` that each model has its share of
+
+    @property
+    def n(self) -> int:
+        return self.X.shape[-2]
+
+    @property
+    def p(self) -> int:
+        return self.X.shape[-1]
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.batch) if self.models is None else len(self.models)
+
+    @property
+    def shares_design(self) -> bool:
+        """Whether several models have the same X and the same weights."""
+        return self.count > 1 and is_shared(self.X, 2) and (self.weights is None or is_shared(self.weights, 1))
+
+    def arrays(self) -> list[tuple[Array, int]]:
+        """Each array, with the number of its axes after the batch."""
+        vectors = (self.y, self.weights, *self.extras.values())
+        return [(self.X, 2), *((vector, 1) for vector in vectors if vector is not None)]
+
+    def only(self, models: Array) -> "Rows":
+        return replace(self, models=models)
+
+    def apply(self, change: Callable[[Array, int], Array], batch: Shape) -> "Rows":
+        """New rows from ``change(array, inner)``, where `inner` counts the array's axes after the batch."""
+        weights = None if self.weights is None else change(self.weights, 1)
+        extras = {name: change(array, 1) for name, array in self.extras.items()}
+        return Rows(change(self.X, 2), change(self.y, 1), weights, batch, self.omit, None, extras)
+
+    def within(self, window: Window) -> "Rows":
+        """A view of the models in `window`."""
+        return self.apply(lambda array, inner: cut(array, inner, window), window_shape(window))
+
+    def design(self, xp: Any) -> "Rows":
+        """The first model alone, with a response of zeros."""
+        first = self.within(tuple(slice(0, 1) for _ in self.batch))
+        return replace(first, y=xp.broadcast_to(xp.zeros(1), (self.n,)))
+
+    def between(self, start: int, stop: int) -> "Rows":
+        """A view of these rows of the same models."""
+        rows = self.apply(lambda array, inner: array[(..., slice(start, stop), slice(None))[: inner + 1]], self.batch)
+        return replace(rows, models=self.models, extras=self.extras)
+
+    def flat(self, xp: Any) -> "Rows":
+        """The models along one axis, which has length 1 in an array that they share. May copy."""
+
+        def flatten(array: Array, inner: int) -> Array:
+            tail = array.shape[array.ndim - inner :]
+            if is_shared(array, inner):
+                return array[(0,) * (array.ndim - inner)][None]
+            whole = xp.broadcast_to(array, self.batch + tail)
+            if self.models is None:
+                return whole.reshape(self.count, *tail)
+            return whole[xp.unravel_index(self.models, self.batch)]
+
+        return self.apply(flatten, (self.count,))
+
+
+def is_shared(array: Array, inner: int) -> bool:
+    """Whether every model reads the same memory of `array`."""
+    leading = array.ndim - inner
+    return all(size == 1 or (size > 1 and step == 0) for size, step in zip(array.shape[:leading], array.strides))  # noqa: B905
+
+
+def collapse(array: Array, inner: int = 0) -> Array:
+    """A view in which each broadcast batch axis has length 1."""
+    steps = array.strides[: array.ndim - inner]
+    return array[tuple(slice(None) if step else slice(0, 1) for step in steps)] if 0 in steps else array
+
+
+def cut(array: Array, inner: int, window: Window) -> Array:
+    """The part of `array` that the models in `window` read. Broadcast axes stay as they are."""
+    leading = array.ndim - inner
+    parts = window[len(window) - leading :]
+    return array[(*(slice(None) if size == 1 else part for size, part in zip(array.shape, parts, strict=False)), ...)]
+
+
+def window_shape(window: Window) -> Shape:
+    return tuple(part.stop - part.start for part in window)
+
+
+def windows(batch: Shape, limit: int) -> Iterator[tuple[slice, Window]]:
+    """Cut a batch into runs of at most `limit` models. Yields each run's flat range and its window."""
+    limit = max(limit, 1)
+    if math.prod(batch) <= limit:
+        yield slice(0, math.prod(batch)), tuple(slice(0, size) for size in batch)
+        return
+    axis = next(axis for axis in range(len(batch)) if math.prod(batch[axis + 1 :]) <= limit)
+    inner = math.prod(batch[axis + 1 :])
+    run = limit // inner
+    whole = tuple(slice(0, size) for size in batch[axis + 1 :])
+    for number, outer in enumerate(itertools.product(*map(range, batch[:axis]))):
+        for start in range(0, batch[axis], run):
+            stop = min(start + run, batch[axis])
+            flat = slice((number * batch[axis] + start) * inner, (number * batch[axis] + stop) * inner)
+            yield flat, (*(slice(i, i + 1) for i in outer), slice(start, stop), *whole)
+
+
+def batch_of(*operands: tuple[Array | None, int]) -> Shape:
+    """The batch shape of ``(array, inner)`` pairs."""
+    shapes = {array.shape[: array.ndim - inner] for array, inner in operands if array is not None}
+    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)

@@ -1,0 +1,1 @@
+"""Runs a fit over a whole batch, in pieces where that bounds memory or uses more cores."""

@@ -1,0 +1,127 @@
+"""What every fitting call does: checks the common options, picks the device, runs, and reports the statuses."""
+
+import numbers
+import warnings
+from collections.abc import Callable, Collection, Iterable
+from dataclasses import dataclass, replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._core.linear import Outcome
+from gpuaurora._dispatch import choose, home_of
+from gpuaurora._records import layouts
+from gpuaurora._results.fit import Fit
+from gpuaurora._rows import Rows, is_shared
+from gpuaurora._run import chunks
+from gpuaurora._status import FitError, FitWarning, Status
+
+FitType = TypeVar("FitType", bound=Fit)
+
+_ADVICE = {
+    Status.RANK_DEFICIENT: "fit.aliased marks the columns that the others explain",
+    Status.TOO_FEW_ROWS: "fit.nobs has the usable rows",
+    Status.INVALID_DATA: 'look for NaN (nan_policy="omit" drops those rows), infinity, negative weights, or y outside '
+    "the family's range",
+    Status.NOT_CONVERGED: "raise tol, or an iteration limit, or centre and scale the columns",
+    Status.SEPARATED: "no finite estimate exists; ga.lr_test still compares such models",
+}
+
+
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def tolerance(value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise ValueError(f"tol must be a number from 0 up to, but not including, 1; not {value!r}")
+    return float(value)
+
+
+@dataclass(slots=True)
+class Call:
+    """The options that all fitting calls take."""
+
+    kind: type[Fit]
+    nan_policy: str
+    keep: Iterable[str] | None
+    on_status: str
+    device: str | None
+
+    def __post_init__(self) -> None:
+        one_of("nan_policy", self.nan_policy, ("propagate", "omit", "raise"))
+        one_of("on_status", self.on_status, ("warn", "ignore", "raise"))
+        if self.keep is not None:
+            self.keep = tuple(dict.fromkeys([*([self.keep] if isinstance(self.keep, str) else self.keep), "status"]))
+            for name in self.keep:
+                one_of("each name in keep", name, self.kind.field_names())
+
+    def run(self, rows: Rows, prepare: Callable[[Backend, Rows], Callable[[Rows], Outcome]], **facts: Any) -> Any:
+        """Fit `rows` with the function that `prepare` returns. `facts` go to the fit's constructor."""
+        arrays = rows.arrays()
+        home = home_of(array for array, _ in arrays)
+        backend = choose(self.device, home, rows.count * rows.n * rows.p, rows.p)
+        resident = backend is not CPU and all(backend.holds(array) for array, _ in arrays)
+        if not resident:
+            rows = chunks.place_shared(backend, rows)
+        fit_rows = prepare(backend, rows)
+
+        def fit_run(part: Rows) -> Outcome:
+            outcome = fit_rows(part)
+            if self.nan_policy == "raise" and outcome.flagged:
+                _refuse_missing(backend, part, outcome)
+            if self.keep is None:
+                return outcome
+            fit = self.kind.assemble(outcome, (part.count,), rows.p, backend.name, None, **facts)
+            return Outcome({name: getattr(fit, name) for name in self.keep}, {}, outcome.flagged)
+
+        limit = rows.count if resident and self.keep is None else _run_length(backend, rows, resident)
+        outcome = chunks.run(backend, home, rows, limit, fit_run)
+        fit = self.kind.assemble(outcome, rows.batch, rows.p, backend.name, self.keep, **facts)
+        if outcome.flagged and self.on_status != "ignore":
+            with home.activate():
+                self._report(home, outcome.own["status"], rows.batch)
+        return fit
+
+    def _report(self, home: Backend, status: Any, batch: tuple[int, ...]) -> None:
+        counts = {code: int(home.xp.count_nonzero(status == code.value)) for code in _ADVICE}
+        if not any(counts.values()):
+            return
+        first = int((status != Status.OK.value).argmax())
+        place = ", ".join(map(str, np.unravel_index(first, batch)))
+        found = "; ".join(f"{count:,} {code.name} ({_ADVICE[code]})" for code, count in counts.items() if count)
+        message = f"{sum(counts.values()):,} of {len(status):,} models are not OK: {found}. "
+        if batch:
+            message += f"The first is fit[{place}], which is {Status(int(status[first])).name}. "
+        message += 'Read fit.status, and pass on_status="ignore" if this is expected.'
+        if self.on_status == "raise":
+            raise FitError(message)
+        warnings.warn(message, FitWarning, stacklevel=4)
+
+
+def _run_length(backend: Backend, rows: Rows, resident: bool) -> int:
+    """The models whose scratch and uploaded rows fill the backend's share of memory."""
+    width = rows.p + 2
+    if resident:
+        return 4 * backend.scratch_size // (2 * width * width)
+    read = 4 if rows.shares_design and not rows.omit else width if backend is CPU or not is_shared(rows.X, 2) else 3
+    return backend.scratch_size // (rows.n * read + 2 * width * width)
+
+
+def _refuse_missing(backend: Backend, rows: Rows, outcome: Outcome) -> None:
+    """Raise if any model's data are invalid because a row that counts has a NaN."""
+    invalid = rows.only(backend.xp.flatnonzero(outcome.own["status"] == Status.INVALID_DATA.value))
+    if invalid.count:
+        every, complete = (backend.fold(replace(invalid, omit=omit)) for omit in (False, True))
+        nobs = layouts(rows.p).triangle.nobs
+        if (complete[:, nobs] < every[:, nobs]).any():
+            raise ValueError('the data contain NaN, and nan_policy is "raise"; "omit" would drop those rows')

@@ -1,0 +1,41 @@
+"""What became of each model, and how a call reports it."""
+
+from enum import IntEnum
+
+
+class Status(IntEnum):
+    """The outcome for one model. Where two apply, the larger is reported."""
+
+    OK = 0
+    RANK_DEFICIENT = 1
+    TOO_FEW_ROWS = 2
+    INVALID_DATA = 3
+    NOT_CONVERGED = 4
+    SEPARATED = 5
+
+
+class Pending(IntEnum):
+    """Work that a model still needs. These share the status array, and never reach the caller."""
+
+    REFINING = 8
+    RESCALE = 9  # its squares overflow or underflow
+    RETRY = 10  # the Cholesky or shared-design route cannot take it; QR of its own rows can
+
+
+STATUS_CODES = 16
+
+
+class FitWarning(UserWarning):
+    """Some models in a call have a status other than ``OK``."""
+
+
+class FitError(RuntimeError):
+    """Raised in place of `FitWarning` under ``on_status="raise"``."""
+
+
+class DeviceError(RuntimeError):
+    """The GPU that was asked for cannot be used."""
+
+
+class DeviceWarning(UserWarning):
+    """A GPU is present but cannot be used, so the work runs on the CPU."""

@@ -1,0 +1,136 @@
+"""Batched QR, and sums that are right to one ulp.
+
+Leading axes are the batch. Results are float64, in the library and on the device of the inputs, and `device` means
+what it does in `gpuaurora.lstsq`.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from numpy.lib.array_utils import normalize_axis_index
+
+from gpuaurora._arrays import as_array, as_matrix, as_vector, broadcast_batch
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._core.matrices import kept_first, transposed
+from gpuaurora._core.rank import aliased_in_order, default_tol
+from gpuaurora._dispatch import choose, home_of
+from gpuaurora._run.call import one_of
+from gpuaurora._run.chunks import move
+from gpuaurora._types import Array, ArrayLike
+
+__all__ = ["QR", "exact_residual", "exact_xtr", "fsum", "qr"]
+
+
+def _compute(work: Callable[..., tuple[Array, ...]], device: str | None, *arrays: Array, columns: int = 1) -> Any:
+    """The results of ``work(backend, *arrays)``, from the device that suits to the one the arrays came from."""
+    home = home_of(arrays)
+    backend = choose(device, home, max(array.size for array in arrays), columns)
+    with backend.activate():
+        results = work(backend, *map(backend.put, arrays))
+    return [move(result, backend, home) for result in results]
+
+
+@dataclass(frozen=True)
+class QR:
+    """``A[..., pivot] = q @ r`` for each matrix, with ``k = min(n, p)``.
+
+    Attributes
+    ----------
+    reflectors : (..., n, p) array
+        As LAPACK's ``geqrf`` leaves it: R on and above the diagonal, and each reflector, less its leading 1, below.
+    tau : (..., k) array
+    pivot : (..., p) array of int
+    """
+
+    reflectors: Array
+    tau: Array
+    pivot: Array
+
+    @cached_property
+    def r(self) -> Array:
+        """``(..., k, p)``, upper triangular."""
+        backend = home_of([self.tau])
+        with backend.activate():
+            return backend.xp.triu(self.reflectors[..., : self.tau.shape[-1], :])
+
+    @cached_property
+    def q(self) -> Array:
+        """``(..., n, k)``, with orthonormal columns."""
+        backend = home_of([self.tau])
+        with backend.activate():
+            basis = backend.xp.eye(self.tau.shape[-1], self.reflectors.shape[-2])
+            return transposed(backend.apply_q(self.reflectors[..., None, :, :], self.tau[..., None, :], basis, False))
+
+    def apply_q(self, v: ArrayLike) -> Array:
+        """The full ``n x n`` Q times vectors ``(..., n)``."""
+        return self._apply(v, transpose=False)
+
+    def apply_qt(self, v: ArrayLike) -> Array:
+        """The full ``Q'`` times vectors ``(..., n)``. The entries after the first k are those of the residual."""
+        return self._apply(v, transpose=True)
+
+    def _apply(self, v: ArrayLike, transpose: bool) -> Array:
+        v = as_vector(v, "v", self.reflectors, matrix="A")
+        broadcast_batch(A=(self.reflectors, 2), v=(v, 1))
+        return _compute(lambda on, *arrays: (on.apply_q(*arrays, transpose),), None, self.reflectors, self.tau, v)[0]
+
+
+def qr(A: ArrayLike, pivoting: str | None = "norm", *, device: str | None = None) -> QR:
+    """Householder QR of matrices ``(..., n, p)``.
+
+    Parameters
+    ----------
+    pivoting : {"norm", "order", None}
+        ``"norm"`` takes the column of largest remaining norm, unscaled, with ties to the lower index. ``"order"``
+        moves to the end the columns that `lstsq` would find aliased. None keeps the order.
+
+    Examples
+    --------
+    >>> from gpuaurora import linalg
+    >>> factors = linalg.qr([[1, 3], [0, 4]])
+    >>> factors.pivot, abs(factors.r).round(12)
+    (array([1, 0]), array([[5. , 0.6],
+           [0. , 0.8]]))
+    """
+    one_of("pivoting", pivoting, ("norm", "order", None))
+    A = as_matrix(A, "A")
+
+    def factor(backend: Backend, A: Array) -> tuple[Array, ...]:
+        order = None
+        if pivoting == "order" and A.size:
+            order = kept_first(backend.xp, aliased_in_order(backend, A, default_tol(A)))
+        return backend.qr(A, pivoting == "norm", order)
+
+    return QR(*_compute(factor, device, A, columns=A.shape[-1] if pivoting == "order" else 1))
+
+
+def fsum(x: ArrayLike, axis: int = -1, *, device: str | None = None) -> Array:
+    """The sum along `axis`, within one ulp of the exact value while the terms cancel by less than 1e25.
+
+    Examples
+    --------
+    >>> from gpuaurora import linalg
+    >>> float(linalg.fsum([1e16, 1.0, -1e16]))
+    1.0
+    """
+    x = as_array(x, "x")
+    axis = normalize_axis_index(axis, x.ndim)
+    return _compute(lambda backend, x: (backend.dot(backend.xp.moveaxis(x, axis, -1)),), device, x)[0][()]
+
+
+def exact_residual(X: ArrayLike, y: ArrayLike, b: ArrayLike, *, device: str | None = None) -> Array:
+    """``y - X @ b`` for ``X (..., n, p)``, ``y (..., n)`` and ``b (..., p)``, as accurate as `fsum`."""
+    X = as_matrix(X)
+    y, b = as_vector(y, "y", X), as_vector(b, "b", X, axis=-1)
+    broadcast_batch(X=(X, 2), y=(y, 1), b=(b, 1))
+    return _compute(lambda backend, X, y, b: (backend.dot(X, b[..., None, :], minus_from=y),), device, X, y, b)[0]
+
+
+def exact_xtr(X: ArrayLike, r: ArrayLike, *, device: str | None = None) -> Array:
+    """``X' @ r`` for ``X (..., n, p)`` and ``r (..., n)``, as accurate as `fsum`."""
+    X = as_matrix(X)
+    r = as_vector(r, "r", X)
+    broadcast_batch(X=(X, 2), r=(r, 1))
+    return _compute(lambda backend, X, r: (backend.dot(transposed(X), r[..., None, :]),), device, X, r)[0]

@@ -1,0 +1,52 @@
+// The second half of a step of refinement: b += R^-1 R^-T g, and the verdict on it.
+#include "compensated.cuh"
+#include "solution.cuh"
+
+// Corrects a model that is REFINING, or at PLAIN starts one, and judges it. The whole team calls, and may read
+// `model` on return.
+template <class Team, int LEVEL>
+__device__ void correct(const Sums& sums, const Factor& factor, Model& model) {
+    const int lane = Team::lane();
+    const bool active = LEVEL == PLAIN || model.status == REFINING;
+    Estimate& estimate = model.estimate;
+    const double response = LEVEL == PLAIN ? sqrt(sums.squares) : estimate.response;
+    const double bound = LEVEL == PLAIN ? 0 : estimate.residual, previous = LEVEL == PLAIN ? 0 : estimate.step;
+    const double size = LEVEL == PLAIN ? response : size_of_terms<Team>(factor, model.coef, response);
+
+    double gain = 0;
+    for (int j = lane; j < P; j += Team::SIZE) {
+        double part = 0;
+#pragma unroll 8
+        for (int i = 0; i <= j; ++i) part += factor.inverse[row_start(P, i) + j] * sums.gradient[i];
+        model.spare[j] = part;
+        gain += part * part;
+    }
+    Team::sync();
+    double smallest = infinity();
+    for (int i = lane; active && i < P; i += Team::SIZE) {
+        double change = 0;
+#pragma unroll 8
+        for (int j = i; j < P; ++j) change += factor.inverse[row_start(P, i) + j] * model.spare[j];
+        const Pair coef = LEVEL == PLAIN ? Pair{change, 0} : two_sum(model.coef[i], estimate.low[i] + change);
+        model.coef[i] = coef.hi, estimate.low[i] = coef.lo;
+        estimate.moved[i] = LEVEL == PLAIN ? 0 : estimate.moved[i] + fabs(change);
+        if (factor.scale[i] > 0) smallest = fmin(smallest, fabs(coef.hi) / factor.spread[i]);
+    }
+    const double precision = LEVEL == PLAIN ? 1 : LEVEL == COARSE ? 0x1p-96 * sqrt(factor.nobs) : FINE_PRECISION;
+    auto verdict = judge_step(factor.status, sums.squares, Team::sum(gain), bound, previous, Team::least(smallest), size,
+                              factor.frobenius, factor.contraction, factor.nobs - factor.rank, precision);
+    if constexpr (LEVEL == PLAIN)
+        verdict.status = judge_response(verdict.status, factor.status, response, sums.magnitude, sums.nobs, factor.nobs);
+    const double total = sum_about_mean(sums.shifted_squares, sums.shifted, factor.ones, factor.constant);
+    Team::sync();
+    if (active) {
+        for (int i = lane; LEVEL == FINE && i < P; i += Team::SIZE)
+            if (is_noise(model.coef[i], estimate.moved[i], factor.spread[i] * verdict.noise))
+                model.coef[i] = estimate.low[i] = 0;
+        model.conclude<Team>(verdict, factor);
+        if (lane == 0) estimate.total = total;
+        if (lane == 0 && LEVEL == PLAIN)
+            estimate.response = response, estimate.center = mean_of(sums.shifted, factor.ones, factor.constant);
+    }
+    Team::sync();
+}

@@ -1,0 +1,14 @@
+// Applies each model's Sums to its coefficients. A model's Sums lie `step` records after the one before.
+#include "correct.cuh"
+
+extern "C" __global__ void __launch_bounds__(THREADS) correction(const Sums* sums, long long step,
+                                                                 const long long* models, long long count,
+                                                                 const Solution solution, double* overflow) {
+    const Job<SolveTeam> job(count);
+    const long long index = models ? models[job.index] : job.index;
+    Model& model = scratch<SolveTeam, Model, IN_SHARED>(overflow);
+    if constexpr (LEVEL != PLAIN) solution.load<SolveTeam>(index, model);
+    const bool active = LEVEL == PLAIN || model.status == REFINING;
+    correct<SolveTeam, LEVEL>(sums[job.index * step], solution.factor(index), model);
+    if (job.stores && active) solution.store<SolveTeam>(index, model);
+}

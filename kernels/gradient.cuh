@@ -1,0 +1,90 @@
+// The first half of a step of refinement: g = X'W(y - Xb), with the residual and the sums in two doubles.
+#include "rows.cuh"
+#include "compensated.cuh"
+#include "solution.cuh"
+
+template <int LEVEL> struct SumAt { using Type = OffsetSum; };
+template <> struct SumAt<FINE> { using Type = TwoDoubleSum; };
+
+// The Sums of a segment, as two records that add up to them. The team is at most a warp, and all of it calls.
+// At PLAIN the coefficients are taken as zero and not read. COARSE takes their low parts as zero.
+template <class Team, int T, int LEVEL>
+__device__ void sum_gradient(const Segment& segment, const Factor& factor, const double* coef, const Estimate& estimate,
+                             Sums* sums, bool stores) {
+    using Sum = typename SumAt<LEVEL>::Type;
+    using GradientTile = Tile<Team, T, P, P % (2 * Team::COLUMNS) == 0 ? 2 : 1>;
+    constexpr int SLOTS = GradientTile::SLOTS, GC = Team::COLUMNS;
+    GradientTile tile;
+
+    // By Cauchy-Schwarz these bound the terms of a weighted residual, and of an entry of the gradient.
+    const double residual_offset = LEVEL == COARSE ? 4 * size_of_terms<Team>(factor, coef, estimate.response) : 0;
+    const auto gradient_offset = [&](int slot) {
+        return LEVEL == COARSE && tile.in_X(slot) ? 4 * factor.scale[tile.column(slot)] * estimate.residual : 0;
+    };
+    const double center = LEVEL == PLAIN ? 0 : estimate.center;
+    Pair minus_b[SLOTS];
+    Sum gradient[SLOTS];
+#pragma unroll
+    for (int m = 0; m < SLOTS; ++m) {
+        minus_b[m].hi = LEVEL != PLAIN && tile.in_X(m) ? -coef[tile.column(m)] : 0;
+        minus_b[m].lo = LEVEL == FINE && tile.in_X(m) ? -estimate.low[tile.column(m)] : 0;
+        gradient[m].start(gradient_offset(m));
+    }
+    double squares = 0, shifted = 0, shifted_squares = 0, magnitude = 0;
+    int nobs = 0;
+    for (int first = 0; first < segment.rows.segment_rows; first += tile.HEIGHT) {
+        tile.load(segment, first);
+        nobs += __popc(tile.live);
+#pragma unroll
+        for (int t = 0; t < T; ++t) {
+            Pair residual = {tile.y[t], 0};
+            if constexpr (LEVEL != PLAIN) {
+                const double offset = WEIGHTED && tile.is_live(t) ? residual_offset * rsqrt(tile.w[t]) : residual_offset;
+                Sum sum;
+                sum.start(offset);
+                sum.add(Team::column() == 0 ? tile.y[t] : 0);
+#pragma unroll
+                for (int m = 0; m < SLOTS; ++m) {
+                    sum.add_product(tile.x[t][m], minus_b[m].hi);
+                    if constexpr (LEVEL == FINE) sum.add_small_product(tile.x[t][m], minus_b[m].lo);
+                }
+                residual = sum.template total<1, GC>(offset);
+            }
+            Pair weighed = residual;
+            if constexpr (WEIGHTED) {
+                weighed = two_product(tile.w[t], residual.hi);
+                weighed.lo += tile.w[t] * residual.lo;
+            }
+            squares += weighed.hi * residual.hi;
+            const double distance = tile.is_live(t) ? tile.y[t] - center : 0;
+            const double weighed_distance = WEIGHTED ? tile.w[t] * distance : distance;
+            shifted += weighed_distance;
+            if constexpr (LEVEL == PLAIN) magnitude += fabs(tile.y[t]);
+            else shifted_squares += weighed_distance * distance;
+#pragma unroll
+            for (int m = 0; m < SLOTS; ++m) {
+                if constexpr (LEVEL == PLAIN) {
+                    gradient[m].hi += tile.x[t][m] * weighed.hi;
+                } else {
+                    gradient[m].add_product(tile.x[t][m], weighed.hi);
+                    gradient[m].add_small_product(tile.x[t][m], weighed.lo);
+                }
+            }
+        }
+    }
+#pragma unroll
+    for (int m = 0; m < SLOTS; ++m) {
+        const Pair total = gradient[m].template total<GC, Team::SIZE>(gradient_offset(m));
+        if (stores && Team::row() == 0 && tile.in_X(m))
+            sums[0].gradient[tile.column(m)] = total.hi, sums[1].gradient[tile.column(m)] = total.lo;
+    }
+    squares = Team::sum_rows(squares), shifted = Team::sum_rows(shifted), nobs = Team::sum_rows(nobs);
+    if constexpr (LEVEL == PLAIN) magnitude = Team::sum_rows(magnitude);
+    else shifted_squares = Team::sum_rows(shifted_squares);
+    if (stores && Team::lane() == 0) {
+        sums[0].squares = squares, sums[0].shifted = shifted, sums[0].shifted_squares = shifted_squares;
+        sums[0].magnitude = magnitude, sums[0].nobs = nobs;
+        sums[1].squares = sums[1].shifted = sums[1].shifted_squares = sums[1].magnitude = sums[1].nobs = 0;
+    }
+    Team::sync();
+}

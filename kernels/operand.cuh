@@ -1,0 +1,29 @@
+// Strided arrays whose leading axes broadcast to one batch shape of AXES axes.
+#include "config.h"
+
+// Strides are in bytes, and 0 where broadcast. `row` and `column` belong to the axes after the batch.
+struct Operand {
+    const char* base;
+    long long stride[AXES], row, column;
+};
+
+struct Batch {
+    long long extent[AXES];
+
+    // Where item number `index` of the batch, in C order, starts in `operand`.
+    __device__ const char* locate(const Operand& operand, long long index) const {
+        const char* at = operand.base;
+#pragma unroll
+        for (int axis = AXES - 1; axis > 0; --axis) {
+            const long long outer = index / extent[axis];
+            at += (index - outer * extent[axis]) * operand.stride[axis];
+            index = outer;
+        }
+        return at + index * operand.stride[0];
+    }
+};
+
+template <class Stored>
+__device__ double read(const char* at) {
+    return double(__ldg((const Stored*)at));
+}

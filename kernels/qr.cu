@@ -1,0 +1,134 @@
+// Householder QR that keeps its reflectors, in LAPACK's form, with column pivoting.
+//
+// Lanes of one column sit side by side in a warp. Columns stay where they are and only their places change. Each is
+// scaled by a power of two on the way in, so that no square overflows or underflows.
+#include "team.cuh"
+#include "operand.cuh"
+#include "packed.cuh"
+#include "rules.h"
+
+struct Matrices {
+    Batch batch;
+    Operand A;
+    long long n, p, first, count;
+    const long long* order;  // p column numbers a matrix, or null for the order that they are in
+};
+
+struct Column {
+    double unit, original, remaining, diagonal;  // the scale, and true norms: whole, and below the finished rows
+    long long place;                             // in the result; -1 until it is chosen
+};
+
+// With HELD rows a lane, a matrix lives in registers, a column to each group of lanes, and `v` and the Columns in
+// shared memory. With HELD = 0 all three are in `overflow`.
+extern "C" __global__ void __launch_bounds__(THREADS) qr(const __grid_constant__ Matrices task, double* reflectors,
+                                                         double* taus, long long* pivots, double* overflow) {
+    constexpr int GR = QrTeam::ROWS, GC = QrTeam::COLUMNS, UNROLL = HELD ? HELD : 4;
+    using Index = IndexType;
+    Job<QrTeam> job(task.count);
+    job.index += task.first;
+    const Index n = task.n, depth = HELD ? HELD : (n + GR - 1) / GR, height = depth * GR;
+    const int p = task.p, r = QrTeam::row(), c = QrTeam::column(), steps = min(task.n, task.p);
+    const int width = HELD ? GC : ceil_div(p, GC) * GC;
+    const long long bookkeeping = height + width * (sizeof(Column) / 8);
+    double* v = HELD ? shared + QrTeam::in_block() * int(bookkeeping | 1)
+                     : overflow + QrTeam::in_grid() * (bookkeeping + (long long)height * width);
+    Column* columns = (Column*)(v + height);
+    double held[HELD ? HELD : 1];
+    const auto a = [&](Index t, int j) -> double& {
+        return HELD ? held[HELD ? t : 0] : v[bookkeeping + (long long)j * height + t * GR + r];
+    };
+    const auto square_below = [&](int j, int k) {
+        double square = 0;
+#pragma unroll UNROLL
+        for (Index t = 0; t < depth; ++t)
+            if (t * GR + r > k) square += a(t, j) * a(t, j);
+        return QrTeam::sum_rows(square);
+    };
+
+    const char* A = task.batch.locate(task.A, job.index);
+    for (int j = c; j < width; j += GC) {
+        double largest = 0;
+#pragma unroll UNROLL
+        for (Index t = 0; t < depth; ++t) {
+            const Index i = t * GR + r;
+            a(t, j) = i < n && j < p ? read<AType>(A + i * task.A.row + j * task.A.column) : 0;
+            largest = fmax(largest, fabs(a(t, j)));
+        }
+        const int exponent = min(max(__double2hiint(QrTeam::over_rows(largest, QrTeam::Greater())) >> 20, 1), 2045);
+        const double unit = __hiloint2double(exponent << 20, 0), shrink = __hiloint2double((2046 - exponent) << 20, 0);
+#pragma unroll UNROLL
+        for (Index t = 0; t < depth; ++t) a(t, j) *= shrink;
+        const double norm = BY_NORM ? unit * sqrt(square_below(j, -1)) : 0;
+        if (r == 0) columns[j] = {unit, norm, norm, 0, j < p ? -1 : p};
+    }
+    QrTeam::sync();
+
+    for (int k = 0; k < p; ++k) {
+        int pivot = task.order ? int(task.order[job.index * p + k]) : k;
+        if constexpr (BY_NORM) {
+            // Each warp of the team reaches the same choice by itself.
+            constexpr int LANES = QrTeam::SIZE < 32 ? QrTeam::SIZE : 32;
+            using Voters = Team<1, LANES>;
+            double most = -1, its_original = 0;
+            for (int j = Voters::lane(); j < p; j += LANES)
+                if (columns[j].place < 0 && columns[j].remaining > most)
+                    most = columns[j].remaining, its_original = columns[j].original;
+            const double best = Voters::greatest(most), best_original = Voters::greatest(most == best ? its_original : 0);
+            pivot = p;
+            for (int j = Voters::lane(); j < p && pivot == p; j += LANES)
+                if (columns[j].place < 0 && !is_behind(columns[j].remaining, columns[j].original, best, best_original))
+                    pivot = j;
+            pivot = Voters::least(pivot);
+            QrTeam::sync();
+        }
+        if (c == pivot % GC) {
+            if (r == 0) columns[pivot].place = k;
+#pragma unroll UNROLL
+            for (Index t = 0; t < depth; ++t) v[t * GR + r] = a(t, pivot);
+        }
+        if (job.stores && QrTeam::lane() == 0) pivots[job.index * p + k] = pivot;
+        QrTeam::sync();
+        if (k >= steps) continue;
+
+        // The reflector is (head, v below row k) / head. Its owner scales it when the matrix is written out.
+        const double alpha = v[k];
+        double below = 0;
+#pragma unroll UNROLL
+        for (Index t = 0; t < depth; ++t)
+            if (t * GR + r > k) below += v[t * GR + r] * v[t * GR + r];
+        below = QrTeam::sum_rows(below);
+        const bool skip = below < NEGLIGIBLE_SQUARE;
+        const double beta = skip ? alpha : -copysign(sqrt(alpha * alpha + below), alpha), head = alpha - beta;
+        const double scale = skip ? 0 : 1 / (beta * head);
+        if (job.stores && QrTeam::lane() == 0) taus[job.index * steps + k] = skip ? 0 : -head / beta;
+        for (int j = c; j < width; j += GC) {
+            const bool waiting = columns[j].place < 0;
+            if (!HELD && !waiting && j != pivot) continue;  // a column is a whole warp here
+            const auto reflector = [&](Index i) { return i > k ? v[i] : i == k ? head : 0; };
+            double dot = 0;
+#pragma unroll UNROLL
+            for (Index t = 0; t < depth; ++t) dot += reflector(t * GR + r) * a(t, j);
+            dot = QrTeam::sum_rows(dot);
+            if (waiting) {
+#pragma unroll UNROLL
+                for (Index t = 0; t < depth; ++t) a(t, j) += dot * scale * reflector(t * GR + r);
+            }
+            const double square = BY_NORM ? square_below(j, k) : 0;
+            if (r == 0 && waiting) columns[j].remaining = columns[j].unit * sqrt(square);
+            if (r == 0 && j == pivot) columns[j].diagonal = beta, columns[j].remaining = skip ? 0 : scale * beta;
+        }
+        QrTeam::sync();
+    }
+
+    for (int j = c; job.stores && j < p; j += GC) {
+        const Column column = columns[j];  // `remaining` is now 1 / head
+        double* out = reflectors + job.index * task.n * p + column.place;
+#pragma unroll UNROLL
+        for (Index t = 0; t < depth; ++t) {
+            const Index i = t * GR + r;
+            const double entry = i == column.place ? column.diagonal : a(t, j);
+            if (i < n) out[(long long)i * p] = entry * (i > column.place ? column.remaining : column.unit);
+        }
+    }
+}

@@ -1,0 +1,195 @@
+// From a triangle to the rank, the inverse factor and the first coefficients. Lanes take turns at columns.
+#include "solution.cuh"
+
+struct Settings {
+    double tol, min_rows, refine, in_range;
+    const bool* dropped;  // P flags a model: columns to leave out whatever the data. May be null.
+};
+
+// Turns a Gram matrix into the triangle that a fold would give. A row with no positive pivot becomes zero.
+template <class Team>
+__device__ void cholesky(double* G) {
+    for (int k = 0; k < P; ++k) {
+        double* row = G + row_start(Q, k);
+        for (int j = k + Team::lane(); j < Q; j += Team::SIZE) {
+            double entry = row[j];
+            const double* above = G;
+#pragma unroll 8
+            for (int i = 0; i < k; above += Q - ++i) entry -= above[k] * above[j];
+            row[j] = entry;
+        }
+        Team::sync();
+        const double scale = row[k] <= NEGLIGIBLE_SQUARE ? 0 : rsqrt(row[k]);
+        Team::sync();
+        for (int j = k + Team::lane(); j < Q; j += Team::SIZE) row[j] *= scale;
+        Team::sync();
+    }
+    for (int j = P + Team::lane(); j < Q; j += Team::SIZE) {
+        double left = G[row_start(Q, j) + j];
+        for (int i = 0; i < P; ++i) left -= G[row_start(Q, i) + j] * G[row_start(Q, i) + j];
+        G[row_start(Q, j) + j] = left < 0 ? 0 : sqrt(left);
+    }
+    Team::sync();
+}
+
+// A column that is left out has scale 0, and zeros in its row and column of the inverse.
+template <class Team>
+struct Solver {
+    Triangle& triangle;
+    Factor& factor;
+    Model& model;
+
+    __device__ double& R(int i, int j) const { return triangle.entries[row_start(Q, i) + j]; }
+
+    // Column j of R^-1; for j = P the coefficients, and for j = P + 1 those of the column of ones.
+    __device__ double& solved(int i, int j) const {
+        return j < P ? factor.inverse[row_start(P, i) + j] : j == P ? model.coef[i] : model.spare[i];
+    }
+
+    __device__ double column_norm(int j) const {
+        double square = 0;
+#pragma unroll 8
+        for (int i = 0; i <= j; ++i) square += R(i, j) * R(i, j);
+        return sqrt(square);
+    }
+
+    // Leaves column j out, by rotating its row into those below. Teams with j = P only keep step.
+    __device__ void drop(int j) const {
+        for (int k = 1; k < P; ++k) {
+            const bool rotates = k > j && factor.scale[k] > 0 && R(j, k) * R(j, k) >= NEGLIGIBLE_SQUARE;
+            if (!Team::anyone(rotates)) continue;
+            double cosine = 0, sine = 0;
+            if (rotates) {
+                const double inverse_norm = rsqrt(R(k, k) * R(k, k) + R(j, k) * R(j, k));
+                cosine = R(k, k) * inverse_norm, sine = R(j, k) * inverse_norm;
+            }
+            Team::sync();
+            for (int m = k + Team::lane(); rotates && m < Q; m += Team::SIZE) {
+                const double kept = R(k, m), leaving = R(j, m);
+                R(k, m) = cosine * kept + sine * leaving, R(j, m) = cosine * leaving - sine * kept;
+            }
+            Team::sync();
+        }
+        for (int m = P + Team::lane(); j < P && m < Q; m += Team::SIZE)
+            R(m, m) = sqrt(R(m, m) * R(m, m) + R(j, m) * R(j, m)), R(j, m) = 0;
+        Team::sync();
+        if (j < P && Team::lane() == 0) factor.scale[j] = 0;
+        Team::sync();
+    }
+
+    // Back substitution for column j. Returns its squared length on unit-norm columns.
+    __device__ __forceinline__ double substitute(int j, const double* reciprocal) const {
+        double held[NARROW ? P : 1], length = 0;
+        const auto x = [&](int i) -> double& { return NARROW ? held[NARROW ? i : 0] : solved(i, j); };
+        const int last = NARROW ? P - 1 : min(j, P - 1);
+#pragma unroll UNROLL
+        for (int i = P - 1; i >= 0; --i) {
+            if (i > last) continue;
+            double value = j < P ? i == j : R(i, j);
+            if constexpr (NARROW) {
+#pragma unroll
+                for (int k = P - 1; k >= 0; --k)
+                    if (k > i) value -= R(i, k) * x(k);
+            } else {
+#pragma unroll 8
+                for (int k = last; k > i; --k) value -= R(i, k) * x(k);
+            }
+            x(i) = value *= reciprocal[i];
+            length += (value * factor.scale[i]) * (value * factor.scale[i]);
+        }
+#pragma unroll UNROLL
+        for (int i = 0; NARROW && i < P; ++i)
+            if (i <= j) solved(i, j) = x(i);
+        return length;
+    }
+
+    // Inverts R, leaving out, first to last, each column that the ones before it explain to within `tol`.
+    // Returns the squared Frobenius norm of the inverse on unit-norm columns.
+    __device__ double invert(double tol, bool usable) const {
+        double* reciprocal = factor.spread;  // free until the inverse is known
+#pragma unroll 1
+        for (;;) {
+            for (int j = Team::lane(); j < P; j += Team::SIZE)
+                reciprocal[j] = factor.scale[j] > 0 && R(j, j) * R(j, j) >= NEGLIGIBLE_SQUARE ? 1 / R(j, j) : 0;
+            Team::sync();
+            double frobenius = 0;
+            int first_aliased = P, first_surplus = P;
+#pragma unroll 1
+            for (int j = Team::lane(); j < Q; j += Team::SIZE) {
+                const double length = substitute(j, reciprocal);
+                if (j >= P || !(factor.scale[j] > 0) || !usable) continue;
+                frobenius += length;
+                if (reciprocal[j] == 0 || is_aliased(length, tol)) first_aliased = min(first_aliased, j);
+            }
+            first_aliased = Team::least(first_aliased);
+            if (usable && triangle.nobs < P) {
+                int kept = 0;
+                for (int j = 0; j < P && first_surplus == P; ++j)
+                    if (factor.scale[j] > 0 && kept++ == triangle.nobs) first_surplus = j;
+            }
+            Team::sync();
+            if (!Team::anyone(min(first_aliased, first_surplus) < P)) return Team::sum(frobenius);
+            // Once there are as many columns as rows, all the rest go at once.
+            const bool saturated = first_surplus <= first_aliased;
+            for (int j = first_surplus + Team::lane(); saturated && j < P; j += Team::SIZE) factor.scale[j] = 0;
+            Team::sync();
+            drop(saturated ? P : first_aliased);
+        }
+    }
+
+    // Fills `factor` and `model`, and destroys the triangle. The whole team calls, and may read them on return.
+    __device__ void solve(const Settings& settings, long long index, bool from_gram) const {
+        const int lane = Team::lane();
+        double lowest = infinity(), highest = 0;
+        for (int j = lane; j < Q; j += Team::SIZE) {
+            const double norm = column_norm(j);
+            (j < P ? factor.scale[j] : j == P ? model.estimate.response : factor.ones) = norm;
+            highest += norm;
+            if (norm > 0 || triangle.tiny > 0) lowest = fmin(lowest, norm);
+        }
+        const double obstacle = judge_rows(triangle.nobs, triangle.invalid, Team::least(lowest), Team::sum(highest),
+                                           settings.min_rows, settings.in_range);
+        Team::sync();
+        for (int j = 0; settings.dropped && j < P; ++j) {
+            const bool leaves = settings.dropped[index * P + j];
+            if (Team::anyone(leaves)) drop(leaves ? j : P);
+        }
+        const double frobenius = sqrt(invert(settings.tol, obstacle == OK));
+
+        const double response = model.estimate.response, ones = factor.ones;
+        double rank = 0, ones_size = 0, cross = 0;
+        for (int i = lane; i < P; i += Team::SIZE) {
+            double square = 0;
+#pragma unroll 8
+            for (int j = i; j < P; ++j) square += solved(i, j) * solved(i, j);
+            factor.spread[i] = sqrt(square);
+            model.estimate.low[i] = model.estimate.moved[i] = 0;
+            rank += factor.scale[i] > 0;
+            ones_size += fabs(model.spare[i]) * factor.scale[i];
+            cross += R(i, P) * R(i, P + 1);
+        }
+        rank = Team::sum(rank);
+        const auto design = judge_design(obstacle, P, rank, frobenius, ones, R(P + 1, P + 1), Team::sum(ones_size),
+                                         settings.tol, from_gram);
+        cross = Team::sum(cross);
+        const double center = design.constant ? cross / (ones * ones) : 0;
+        double explained = 0;
+        for (int i = lane; i < P; i += Team::SIZE) {
+            const double part = R(i, P) - center * R(i, P + 1);
+            explained += part * part;
+        }
+        explained = Team::sum(explained);
+        const double size = size_of_terms<Team>(factor, model.coef, response);
+        const auto verdict = judge_solve(design.status, R(P, P), size, design.contraction, triangle.nobs - rank,
+                                         settings.refine, from_gram);
+        model.conclude<Team>(verdict, factor);
+        if (lane == 0) {
+            factor.status = design.status, factor.constant = design.constant, factor.contraction = design.contraction;
+            factor.rank = rank, factor.frobenius = frobenius;
+            factor.nobs = triangle.nobs, factor.log_weights = triangle.log_weights;
+            model.estimate.center = center;
+            model.estimate.total = total_norm(explained + R(P, P) * R(P, P), response * response, FIRST_PASS_NOISE);
+        }
+        Team::sync();
+    }
+};
