@@ -1,0 +1,44 @@
+"""Views are read as their copies are, and nothing is written to them."""
+
+import numpy as np
+import pytest
+
+import gpuaurora as ga
+from tests.checks import assert_equal, assert_same_fit
+from tests.fitting import METHODS, OnHost, assert_matches_lapack, fit_on, problem
+
+# Each takes the array module, X (5, 80, 6) and y (5, 80), and gives views of three columns.
+VIEWS = {
+    "leading columns": lambda xp, X, y: (X[..., :3], y),
+    "alternate rows and columns": lambda xp, X, y: (X[:, ::2, ::2], y[:, 1::2]),
+    "fortran order": lambda xp, X, y: (xp.asfortranarray(X[..., :3]), xp.asfortranarray(y)),
+    "reversed rows": lambda xp, X, y: (X[:, ::-1, :3], y[:, ::-1]),
+    "reversed models and columns": lambda xp, X, y: (X[::-1, :, 2::-1], y[::-1]),
+    "broadcast design": lambda xp, X, y: (xp.broadcast_to(X[0, :, :3], (5, 80, 3)), y),
+    "broadcast response": lambda xp, X, y: (X[..., :3], xp.broadcast_to(y[0], (5, 80))),
+    "response inside the design": lambda xp, X, y: (X[..., :3], X[..., 5]),
+}
+
+
+@pytest.mark.parametrize("view", VIEWS)
+def test_a_view_fits_as_its_copy(backend, view):
+    X, y, _ = problem(n=80, p=6)
+    fit = OnHost(backend, ga.lstsq(*VIEWS[view](backend.xp, backend.put(X), backend.put(y))))
+    X, y = VIEWS[view](np, X, y)
+    assert_matches_lapack(fit, X, y)
+    assert_same_fit(fit, fit_on(backend, X, y), ["coef", "stderr", "rss", "r2"], rtol=1e-13)
+
+
+def test_rows_that_start_between_two_aligned_pairs(backend):
+    X, y, _ = problem(p=6)
+    shifted = backend.put(np.append(0.0, X))[1:].reshape(X.shape)
+    assert_matches_lapack(OnHost(backend, ga.lstsq(shifted, backend.put(y))), X, y)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_fortran_ordered_inputs_are_not_overwritten(backend, method):
+    originals = problem(batch=())
+    X, y, weights = inputs = [backend.xp.asfortranarray(backend.put(array)) for array in originals]
+    assert_matches_lapack(OnHost(backend, ga.lstsq(X, y, weights=weights, method=method)), *originals)
+    for array, original in zip(inputs, originals, strict=True):
+        assert_equal(backend.get(array), original)
