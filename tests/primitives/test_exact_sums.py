@@ -1,0 +1,90 @@
+"""Sums and inner products are within one ulp while their terms cancel by less than 1e25."""
+
+import math
+
+import numpy as np
+import pytest
+
+from gpuaurora import linalg
+from tests import emulator
+from tests.checks import assert_equal, assert_within_ulp
+from tests.oracles import fractions
+
+CANCELLATIONS = np.array([1, 1e8, 1e16, 1e20, 9e24])
+LENGTHS = [5, 12, 13, 97, 2500]
+
+
+def cancelling(rng, factors):
+    """A row of terms for each cancellation: their products with `factors` add up to that share of their sizes."""
+    terms = rng.normal(size=(len(CANCELLATIONS), len(factors))) * 10 ** rng.uniform(-6, 6, len(factors))
+    places = rng.permutation(len(factors))[:3]
+    terms[:, places] = 0
+    exact = fractions(factors)
+    sums = fractions(terms) @ exact
+    sizes = abs(terms) @ abs(factors) + abs(sums.astype(float))
+    left = fractions(sizes / CANCELLATIONS) - sums
+    for place in places:
+        terms[:, place] = left / exact[place]
+        left -= fractions(terms[:, place]) * exact[place]
+    return terms, (fractions(terms) @ exact).astype(float)
+
+
+@pytest.mark.parametrize("length", LENGTHS)
+def test_fsum(backend, length):
+    terms, want = cancelling(np.random.default_rng(length), np.ones(length))
+    assert_within_ulp(backend.get(linalg.fsum(backend.put(terms))), want)
+    assert_within_ulp(backend.get(linalg.fsum(backend.put(terms.T.copy()), axis=0)), want)
+
+
+@pytest.mark.parametrize("length", LENGTHS)
+def test_exact_residual(backend, length):
+    rng = np.random.default_rng(length)
+    b = rng.normal(size=length - 1)
+    terms, want = cancelling(rng, np.append(-b, 1))
+    X, y = backend.put(terms[:, :-1]), backend.put(terms[:, -1])
+    assert_within_ulp(backend.get(linalg.exact_residual(X, y, backend.put(b))), want)
+
+
+@pytest.mark.parametrize("length", LENGTHS)
+def test_exact_xtr(backend, length):
+    rng = np.random.default_rng(length)
+    r = rng.normal(size=length)
+    terms, want = cancelling(rng, r)
+    assert_within_ulp(backend.get(linalg.exact_xtr(backend.put(terms.T.copy()), backend.put(r))), want)
+
+
+def test_products_stay_exact_when_the_compiler_fuses_them(gpu):
+    rng = np.random.default_rng(0)
+    r = rng.normal(size=97)
+    terms, want = cancelling(rng, r)
+    with emulator.configured(fused=True):
+        assert_within_ulp(gpu.get(linalg.exact_xtr(gpu.put(terms).T, gpu.put(r))), want)
+
+
+def test_a_long_sum(backend):
+    rng = np.random.default_rng(0)
+    large = rng.normal(size=100_000) * 10 ** rng.uniform(0, 20, 100_000)
+    terms = rng.permutation(np.concatenate([large, -large, rng.uniform(size=1000)]))
+    assert_within_ulp(backend.get(linalg.fsum(backend.put(terms))), math.fsum(terms))
+
+
+def test_batch_axes_broadcast_and_float32_is_exact(backend):
+    rng = np.random.default_rng(0)
+    X, y, b = rng.normal(size=(2, 1, 7, 3)).astype(np.float32), rng.normal(size=(4, 7)), rng.normal(size=3)
+    residual, xtr = fractions(y) - fractions(X) @ fractions(b), (fractions(y)[:, None] @ fractions(X))[..., 0, :]
+    assert_within_ulp(backend.get(linalg.exact_residual(backend.put(X), y, b)), residual.astype(float))
+    assert_within_ulp(backend.get(linalg.exact_xtr(backend.put(X), y)), xtr.astype(float))
+
+
+@pytest.mark.parametrize("exponent", [-900, 1000])
+def test_factors_near_the_ends_of_the_range(backend, exponent):
+    X, r = np.ldexp([[0.1], [0.2], [-0.3]], exponent), np.full(3, 0.7)
+    want = (fractions(r) @ fractions(X)).astype(float)
+    assert_within_ulp(backend.get(linalg.exact_xtr(backend.put(X), r)), want)
+
+
+def test_infinity_nan_and_empty_sums(backend):
+    terms = np.array([[1, np.inf], [-np.inf, 1], [np.inf, -np.inf], [np.nan, 1], [1e308, 1e308], [1, 2]])
+    assert_equal(backend.get(linalg.fsum(backend.put(terms))), [np.inf, -np.inf, np.nan, np.nan, np.inf, 3])
+    assert_equal(backend.get(linalg.fsum(backend.put(np.empty((2, 0))))), [0, 0])
+    assert linalg.fsum(backend.put(np.empty((0, 2)))).shape == (0,)
