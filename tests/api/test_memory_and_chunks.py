@@ -20,7 +20,7 @@ def limit_scratch(monkeypatch, backend, doubles):
     monkeypatch.setattr(dispatch.CPU if backend.xp is np else dispatch.gpu(), "scratch_size", doubles)
 
 
-@pytest.mark.parametrize("options", [*ROUTES, {"nan_policy": "omit"}], ids=str)
+@pytest.mark.parametrize("options", [*ROUTES, {"nan_policy": "omit"}, {"method": "svd", "tol": 1e-9}], ids=str)
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
 def test_chunked_host_inputs_give_the_same_bits(backend, monkeypatch, options, shared):
     X, y, _ = problem((3, 5))

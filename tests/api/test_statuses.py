@@ -5,7 +5,7 @@ import pytest
 
 from gpuaurora import FitError, FitWarning, Status
 from tests.checks import FIELDS, assert_close, assert_equal, assert_same_fit
-from tests.fitting import METHODS, fit_on, problem
+from tests.fitting import fit_on, problem
 from tests.oracles import exact_fit
 
 ROUTES = [{}, {"method": "cholesky"}, {"method": "svd"}, {"pivoting": "norm"}, {"cov_type": "HC3"}, {"refine": False}]
@@ -43,15 +43,15 @@ def test_neighbours_never_change_a_models_bits(backend, options):
         assert_same_fit(fit_on(backend, X[i], y[i], weights[i], **options), clean[i], ["coef", "stderr", "rss"])
 
 
-@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("options", [*ROUTES, {"method": "svd", "pivoting": "norm"}], ids=str)
 @pytest.mark.parametrize("nan_policy", ["propagate", "omit"])
-def test_responses_of_a_shared_design_do_not_disturb_each_other(backend, method, nan_policy):
-    X, y, _ = problem((6,))
-    clean = fit_on(backend, X[0], y, method=method, nan_policy=nan_policy)
-    y[1, 0], y[3, 0], y[5] = np.nan, np.inf, 1e200 * y[5]
-    fit = fit_on(backend, X[0], y, method=method, nan_policy=nan_policy)
+def test_responses_of_a_shared_design_do_not_disturb_each_other(backend, options, nan_policy):
+    X, y, _ = problem((6, 1))
+    clean = fit_on(backend, X[0], y, nan_policy=nan_policy, **options)
+    y[1, 0, 0], y[3, 0, 0], y[5] = np.nan, np.inf, 1e200 * y[5]
+    fit = fit_on(backend, X[0], y, nan_policy=nan_policy, **options)
     gap = Status.OK if nan_policy == "omit" else Status.INVALID_DATA
-    assert_equal(fit.status[1::2], [gap, Status.INVALID_DATA, Status.OK])
+    assert_equal(fit.status[1::2, 0], [gap, Status.INVALID_DATA, Status.OK])
     assert_same_fit(fit[::2], clean[::2])
 
 
