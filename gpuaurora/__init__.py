@@ -1,8 +1,10 @@
 """Fits millions of small statistical models at once, on the GPU or with NumPy."""
 
-from gpuaurora import linalg
+from gpuaurora import families, linalg, links
 from gpuaurora._dispatch import devices
+from gpuaurora._glm import glm
 from gpuaurora._lstsq import lstsq
+from gpuaurora._results.generalised import GLMFit
 from gpuaurora._results.likelihood_ratio import lr_test
 from gpuaurora._results.linear import LinearFit
 from gpuaurora._status import DeviceError, DeviceWarning, FitError, FitWarning, Status
@@ -14,10 +16,14 @@ __all__ = [
     "DeviceWarning",
     "FitError",
     "FitWarning",
+    "GLMFit",
     "LinearFit",
     "Status",
     "devices",
+    "families",
+    "glm",
     "linalg",
+    "links",
     "lr_test",
     "lstsq",
 ]

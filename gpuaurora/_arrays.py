@@ -1,7 +1,9 @@
-"""Turns what callers pass into arrays, and checks their shapes."""
+"""Turns what callers pass into arrays, and checks their shapes and the options beside them."""
 
 import numbers
 import sys
+from collections.abc import Collection
+from typing import Any
 
 import numpy as np
 
@@ -36,7 +38,7 @@ def as_array(value: ArrayLike, name: str) -> Array:
         except ValueError as error:
             raise ValueError(f"{name} is not a rectangular array; pad short models with rows of weight 0") from error
         if array.dtype == object and hasattr(value, "isna"):
-            array = np.where(np.asarray(value.isna()), None, array)
+            array = np.where(np.asarray(value.isna()), np.nan, array)
     dtype = array.dtype
     if dtype.kind == "O":
         return _from_objects(array, name)
@@ -87,10 +89,29 @@ def broadcast_batch(**operands: tuple[Array | None, int]) -> Shape:
         ) from None
 
 
-def as_rows(X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, omit: bool) -> Rows:
+def as_rows(X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, omit: bool, offset: ArrayLike | None = None) -> Rows:
     X = as_matrix(X)
     if X.shape[-1] == 0:
         raise ValueError(f"X has shape {X.shape}, with no columns; for an intercept, pass a column of ones")
     y = as_vector(y, "y", X)
     weights = None if weights is None else as_vector(weights, "weights", X)
-    return Rows(X, y, weights, broadcast_batch(X=(X, 2), y=(y, 1), weights=(weights, 1)), omit)
+    offset = None if offset is None else as_vector(offset, "offset", X)
+    batch = broadcast_batch(X=(X, 2), y=(y, 1), weights=(weights, 1), offset=(offset, 1))
+    return Rows(X, y, weights, batch, omit, offset=offset)
+
+
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
+    if not isinstance(value, str | None) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def tolerance(value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise ValueError(f"tol must be a number from 0 up to, but not including, 1; not {value!r}")
+    return float(value)

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from gpuaurora._arrays import as_rows
+from gpuaurora._arrays import as_rows, one_of, tolerance, whole_number
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import LinearOptions, Outcome, factor_design, fit_linear
 from gpuaurora._core.robust import COV_TYPES
 from gpuaurora._results.linear import LinearFit
 from gpuaurora._rows import Rows
-from gpuaurora._run.call import Call, one_of, tolerance, whole_number
+from gpuaurora._run.call import Call
 from gpuaurora._types import ArrayLike
 
 
@@ -92,4 +92,6 @@ def lstsq(
                 shared = factor_design(backend, rows, options)
         return lambda part: fit_linear(backend, part, options, shared)
 
-    return call.run(as_rows(X, y, weights, nan_policy == "omit"), prepare, cov_type=cov_type)
+    return call.run(
+        as_rows(X, y, weights, nan_policy == "omit"), prepare, cov_type=cov_type, _weighted=weights is not None
+    )

@@ -88,14 +88,16 @@ class Solution:
     seen: Array  # seen[code] is set by the primitive that gives any model that status
 
     @classmethod
-    def allocate(cls, xp: Any, count: int, p: int, factor: Array | None = None) -> "Solution":
+    def allocate(
+        cls, xp: Any, count: int, p: int, factor: Array | None = None, estimate: Array | None = None
+    ) -> "Solution":
         """Room for `count` models, with their own factors unless a shared one is given."""
         layout = layouts(p)
         return cls(
             xp.empty((count, p)),
             xp.empty((count, p)),
             xp.empty(count, np.int8),
-            xp.empty((count, layout.estimate.size)),
+            xp.empty((count, layout.estimate.size)) if estimate is None else estimate,
             xp.empty((count, layout.factor.size)) if factor is None else factor,
             xp.zeros(STATUS_CODES, np.int8),
         )

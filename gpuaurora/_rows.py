@@ -24,6 +24,7 @@ class Rows:
     omit: bool = False  # whether a row with a NaN is dropped
     models: Array | None = None  # flat numbers of the models meant, if not all
     extras: dict[str, Array] = field(default_factory=dict)  # other inputs ``(..., k)`` that each model has its share of
+    offset: Array | None = None  # (..., n): a known part of each row's linear predictor
 
     @property
     def n(self) -> int:
@@ -38,23 +39,28 @@ class Rows:
         return math.prod(self.batch) if self.models is None else len(self.models)
 
     @property
+    def target(self) -> Array:
+        """What least squares fits: y less the offset."""
+        return self.y if self.offset is None else self.y.astype(float) - self.offset
+
+    @property
     def shares_design(self) -> bool:
         """Whether several models have the same X and the same weights."""
         return self.count > 1 and is_shared(self.X, 2) and (self.weights is None or is_shared(self.weights, 1))
 
     def arrays(self) -> list[tuple[Array, int]]:
         """Each array, with the number of its axes after the batch."""
-        vectors = (self.y, self.weights, *self.extras.values())
+        vectors = (self.y, self.weights, self.offset, *self.extras.values())
         return [(self.X, 2), *((vector, 1) for vector in vectors if vector is not None)]
 
-    def only(self, models: Array) -> "Rows":
+    def only(self, models: Array | None) -> "Rows":
         return replace(self, models=models)
 
     def apply(self, change: Callable[[Array, int], Array], batch: Shape) -> "Rows":
         """New rows from ``change(array, inner)``, where `inner` counts the array's axes after the batch."""
-        weights = None if self.weights is None else change(self.weights, 1)
+        weights, offset = (None if array is None else change(array, 1) for array in (self.weights, self.offset))
         extras = {name: change(array, 1) for name, array in self.extras.items()}
-        return Rows(change(self.X, 2), change(self.y, 1), weights, batch, self.omit, None, extras)
+        return Rows(change(self.X, 2), change(self.y, 1), weights, batch, self.omit, None, extras, offset)
 
     def within(self, window: Window) -> "Rows":
         """A view of the models in `window`."""

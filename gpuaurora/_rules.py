@@ -4,6 +4,7 @@ Each is a traced function of one model's scalars, so NumPy and the kernels decid
 the quantities.
 """
 
+from collections.abc import Callable
 from enum import IntEnum
 from typing import NamedTuple
 
@@ -18,6 +19,7 @@ LOWEST_NORM, HIGHEST_NORM = 1e-100, 1e100
 TINY_VALUE = 1e-90  # with no value or weight under this, a column whose norm comes out as 0 is truly zero
 FINE_PRECISION = 2.0**-100  # of a FINE pass, relative to the size of the terms
 FIRST_PASS_NOISE = 1e-28  # of a sum of squares read off the triangle, relative to |y|^2
+GRAM_NOISE = 2e-7  # of a norm that is the root of a difference of squares
 CHOLESKY_LIMIT = 1e4  # of the inverse's Frobenius norm; the normal equations then keep 8 digits
 
 
@@ -61,6 +63,11 @@ def judge_rows(nobs: Value, invalid: Value, lowest: Value, highest: Value, min_r
     return np.where(invalid > 0, Status.INVALID_DATA, np.where(nobs < min_rows, Status.TOO_FEW_ROWS, status))
 
 
+def spans_constant(ones: Value, ones_left: Value, ones_size: Value, noise: Value) -> Value:
+    """From the norms of the column of ones, of what X leaves of it, and of the terms that explain the rest."""
+    return ones_left <= np.fmin(noise * (ones + ones_size), 1e-3 * ones)
+
+
 def judge_design(
     obstacle: Value,
     p: Value,
@@ -75,10 +82,10 @@ def judge_design(
     """The status that a model will have once it is refined, and whether its columns span a constant."""
     status = np.where(rank < p, Status.RANK_DEFICIENT, Status.OK)
     status = np.where((from_gram > 0) & ((rank < p) | ~(frobenius <= CHOLESKY_LIMIT)), Pending.RETRY, status)
-    noise = np.where(from_gram > 0, 2e-7, np.fmin(np.fmax(tol, 1e-13), 1e-7))
+    noise = np.where(from_gram > 0, GRAM_NOISE, np.fmin(np.fmax(tol, 1e-13), 1e-7))
     return Design(
         np.where(obstacle == Status.OK, status, obstacle),
-        ones_left <= np.fmin(noise * (ones + ones_size), 1e-3 * ones),
+        spans_constant(ones, ones_left, ones_size, noise),
         np.fmin(64 * EPS * np.fmax(frobenius, 1) * np.where(from_gram > 0, frobenius, 1), 1),
     )
 
@@ -176,7 +183,13 @@ def sum_about_mean(shifted_squares: Value, shifted: Value, ones: Value, constant
     return total_norm(shifted_squares - shifted * mean_of(shifted, ones, constant), shifted_squares, 1e-11)
 
 
-KERNEL_RULES = (
+def discount(leverage: Value, power: Value) -> Value:
+    """``(1 - leverage)^-power`` for a power of 0, 1 or 2. Infinite for a row that is fitted by force."""
+    once = np.where(leverage > 1 - 1e-10, np.inf, 1 / (1 - leverage))
+    return np.where(power > 1, once * once, np.where(power > 0, once, 1.0))
+
+
+KERNEL_RULES: tuple[Callable[..., Value], ...] = (
     is_aliased,
     is_behind,
     judge_rows,

@@ -3,18 +3,11 @@
 import numpy as np
 from scipy.special import erfcx, gammaln
 
+from gpuaurora._special import stirling_error
 from gpuaurora._trace import Value, iterate
 
 # F with this many denominator degrees of freedom is chi-squared over its own, to rounding.
 KNOWN_DISPERSION = 1e40
-LOG_ROOT_TWO_PI = 0.9189385332046728
-
-
-def stirling_error(x: Value) -> Value:
-    """``lgamma(x)`` less Stirling's formula, ``(x - 1/2) log x - x + log sqrt(2 pi)``."""
-    z = 1 / (x * x)
-    series = (1 / 12 - z * (1 / 360 - z * (1 / 1260 - z * (1 / 1680 - z * (1 / 1188 - z * 691 / 360360))))) / x
-    return np.where(x < 14, gammaln(x) - (x - 0.5) * np.log(x) + x - LOG_ROOT_TWO_PI, series)
 
 
 def _log_beta(a: Value, b: Value) -> Value:

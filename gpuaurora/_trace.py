@@ -1,12 +1,13 @@
 """Runs scalar formulas on NumPy arrays, or prints them as CUDA.
 
 A traced function is ordinary NumPy code that treats every entry alike: operators, the ufuncs in `_CUDA_FORMS`,
-`np.where` and `iterate`. Called on `Symbol`s, it records a C++ statement for each operation.
+`np.where`, `branch` and `iterate`. Called on `Symbol`s, it records a C++ statement for each operation.
 """
 
 import inspect
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -38,21 +39,45 @@ _CUDA_FORMS = {
     "fmin": "fmin({}, {})",
     "fmax": "fmax({}, {})",
     "gammaln": "lgamma({})",
-    **{name: name + "({})" for name in ("sqrt", "exp", "expm1", "log", "log1p", "erfcx")},
+    "ndtri": "normcdfinv({})",
+    "arctan2": "atan2({}, {})",
+    "copysign": "copysign({}, {})",
+    **{name: name + "({})" for name in ("sqrt", "exp", "expm1", "log", "log1p", "erfcx", "tan")},
 }
+
+
+class Body(list[str]):
+    """The statements of the function that is being printed."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.known: dict[str, Symbol] = {}  # the expressions that have a variable in the present scope
+
+    @contextmanager
+    def scope(self, opening: str) -> Iterator[None]:
+        outer, self.known = self.known, dict(self.known)
+        self.append(opening + " {")
+        yield
+        self.append("}")
+        self.known = outer
+
+    def variable(self, expression: str, kind: str = "double") -> "Symbol":
+        name = f"v{len(self)}"
+        self.append(f"{kind} {name} = {expression};")
+        return Symbol(name, kind, self)
 
 
 class Symbol(NDArrayOperatorsMixin):
     """A double or a bool in the function that is being printed."""
 
-    def __init__(self, name: str, kind: str, lines: list[str]) -> None:
+    def __init__(self, name: str, kind: str, lines: Body) -> None:
         self.name, self.kind, self.lines = name, kind, lines
 
     def define(self, expression: str, kind: str = "double") -> "Symbol":
-        """Add a variable to the same function."""
-        name = f"v{len(self.lines)}"
-        self.lines.append(f"{kind} {name} = {expression};")
-        return Symbol(name, kind, self.lines)
+        """The variable that holds `expression`, which is computed once."""
+        if expression not in self.lines.known:
+            self.lines.known[expression] = self.lines.variable(expression, kind)
+        return self.lines.known[expression]
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Symbol":
         form = _CUDA_FORMS[ufunc.__name__]
@@ -77,6 +102,34 @@ def spell(value: Value) -> str:
     return f"({number!r})".replace("inf", "infinity()")
 
 
+class lazy:  # noqa: N801
+    """A property that is computed once for arrays. A Symbol is traced anew, as its variable may be out of scope."""
+
+    def __init__(self, compute: Callable[[Any], Value]) -> None:
+        self.compute, self.__doc__ = compute, compute.__doc__
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Value:
+        value = self.compute(instance)
+        if not isinstance(value, Symbol):
+            instance.__dict__[self.compute.__name__] = value
+        return value
+
+
+def branch(condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
+    """``np.where(condition, then(), otherwise())``, without the work of a side that is not needed."""
+    if isinstance(condition, Symbol):
+        body = condition.lines
+        result = body.variable("0")
+        for opening, side in ((f"if ({condition.name})", then), ("else", otherwise)):
+            with body.scope(opening):
+                value = spell(side())
+                body.append(f"{result.name} = {value};")
+        return result
+    if np.all(condition):
+        return then()
+    return np.where(condition, then(), otherwise()) if np.any(condition) else otherwise()
+
+
 def iterate(step: Callable[..., Sequence[Value]], state: Sequence[Value], limit: int) -> Sequence[Value]:
     """Repeat ``done, *state = step(k, *state)`` for k = 1, 2, ..., each entry until it is done or k is `limit`.
 
@@ -84,13 +137,14 @@ def iterate(step: Callable[..., Sequence[Value]], state: Sequence[Value], limit:
     """
     symbol = next((value for value in state if isinstance(value, Symbol)), None)
     if symbol is not None:
-        variables = [symbol.define(spell(value)) for value in state]
-        counter = Symbol(f"k{len(symbol.lines)}", "double", symbol.lines)
-        symbol.lines.append(f"for (double {counter.name} = 1; {counter.name} <= {limit}; ++{counter.name}) {{")
-        done, *updated = step(counter, *variables)
-        copies = [symbol.define(spell(value)) for value in updated]
-        symbol.lines.extend(f"{old.name} = {new.name};" for old, new in zip(variables, copies, strict=True))
-        symbol.lines.append(f"if ({spell(done)}) break; }}")
+        body = symbol.lines
+        variables = [body.variable(spell(value)) for value in state]
+        counter = Symbol(f"k{len(body)}", "double", body)
+        with body.scope(f"for (double {counter.name} = 1; {counter.name} <= {limit}; ++{counter.name})"):
+            done, *updated = step(counter, *variables)
+            copies = [body.variable(spell(value)) for value in updated]
+            body.extend(f"{old.name} = {new.name};" for old, new in zip(variables, copies, strict=True))
+            body.append(f"if ({spell(done)}) break;")
         return variables
 
     results = np.array(np.broadcast_arrays(*state), float)
@@ -111,21 +165,40 @@ def iterate(step: Callable[..., Sequence[Value]], state: Sequence[Value], limit:
 
 def trace(function: Callable[..., Any], inputs: Sequence[str]) -> tuple[list[str], Any]:
     """The statements that compute `function` from doubles with these names, and what it returned."""
-    lines: list[str] = []
+    lines = Body()
     return lines, function(*(Symbol(name, "double", lines) for name in inputs))
 
 
+def struct(kind: Any) -> str:
+    """The declaration of a named tuple class, whose fields are doubles or named tuples. It may be repeated."""
+    members = {name: member for name, member in kind.__annotations__.items() if hasattr(member, "_fields")}
+    fields = " ".join(f"{members[name].__name__ if name in members else 'double'} {name};" for name in kind._fields)
+    name = kind.__name__
+    guarded = f"#ifndef HAS_STRUCT_{name}\n#define HAS_STRUCT_{name}\nstruct {name} {{ {fields} }};\n#endif\n"
+    return "".join(map(struct, members.values())) + guarded
+
+
+def _initialiser(value: Value) -> str:
+    return f"{{{', '.join(map(_initialiser, value))}}}" if isinstance(value, tuple) else f"double({spell(value)})"
+
+
 def device_function(function: Callable[..., Any], name: str | None = None) -> str:
-    """`function` as a CUDA function of doubles. A named tuple comes back as a struct with the same fields."""
-    name = name or function.__name__
-    parameters = [p.name for p in inspect.signature(function).parameters.values() if p.default is p.empty]
-    lines, result = trace(function, parameters)
+    """`function` as a CUDA function of doubles. Named tuples, as results or as annotated parameters, are structs."""
+    body, declarations, parameters, arguments = Body(), [], [], []
+    for parameter in inspect.signature(function).parameters.values():
+        kind = parameter.annotation
+        if hasattr(kind, "_fields"):
+            declarations.append(struct(kind))
+            parameters.append(f"const {kind.__name__}& {parameter.name}")
+            arguments.append(kind(*(Symbol(f"{parameter.name}.{field}", "double", body) for field in kind._fields)))
+        elif parameter.default is parameter.empty:
+            parameters.append(f"double {parameter.name}")
+            arguments.append(Symbol(parameter.name, "double", body))
+    result = function(*arguments)
     if isinstance(result, tuple):
-        kind = f"{name}_result"
-        declaration = f"struct {kind} {{ double {', '.join(result._fields)}; }};\n"  # type: ignore[attr-defined]
-        lines.append(f"return {{{', '.join(f'double({spell(value)})' for value in result)}}};")
+        declarations.append(struct(type(result)))
+        returns, value = type(result).__name__, _initialiser(result)
     else:
-        kind, declaration = getattr(result, "kind", "double"), ""
-        lines.append(f"return {spell(result)};")
-    head = f"__device__ inline {kind} {name}({', '.join(f'double {parameter}' for parameter in parameters)}) {{"
-    return declaration + "\n    ".join([head, *lines]) + "\n}\n"
+        returns, value = getattr(result, "kind", "double"), spell(result)
+    head = f"__device__ __forceinline__ {returns} {name or function.__name__}({', '.join(parameters)}) {{"
+    return "".join(declarations) + "\n    ".join([head, *body, f"return {value};"]) + "\n}\n"

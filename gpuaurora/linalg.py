@@ -11,12 +11,11 @@ from typing import Any
 
 from numpy.lib.array_utils import normalize_axis_index
 
-from gpuaurora._arrays import as_array, as_matrix, as_vector, broadcast_batch
+from gpuaurora._arrays import as_array, as_matrix, as_vector, broadcast_batch, one_of
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.matrices import kept_first, transposed
 from gpuaurora._core.rank import aliased_in_order, default_tol
 from gpuaurora._dispatch import choose, home_of
-from gpuaurora._run.call import one_of
 from gpuaurora._run.chunks import move
 from gpuaurora._types import Array, ArrayLike
 

@@ -1,34 +1,14 @@
-// The Gram matrix of [X | y | 1] for each segment, on the float64 tensor cores where there are any.
+// The Gram matrix of [X | y | 1] for each segment.
 #include "rows.cuh"
 #include "packed.cuh"
-
-// The lanes of a warp as an 8 x 4 x 8 product wants them: both factors are then the values that a lane has loaded.
-using GramTeam = Team<4, 8, true>;
-
-// With one entry of the 4 x 8 blocks A and B in each lane, adds A'B. The lane holds entries (column, 2 row) and
-// (column, 2 row + 1) of the sum.
-__device__ inline void add_block_product(double (&sum)[2], double a, double b) {
-#if __CUDA_ARCH__ >= 800
-    asm("mma.sync.aligned.m8n8k4.row.col.f64.f64.f64.f64 {%0, %1}, {%2}, {%3}, {%0, %1};"
-        : "+d"(sum[0]), "+d"(sum[1])
-        : "d"(a), "d"(b));
-#else
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        const double left = __shfl_sync(WHOLE_WARP, a, i, 4);
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-            sum[half] += left * __shfl_sync(WHOLE_WARP, b, (2 * GramTeam::row() + half) * 4 + i);
-    }
-#endif
-}
+#include "tensor.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) gram(const __grid_constant__ Rows rows, Triangle* grams) {
-    const Job<GramTeam> job(rows.count * rows.segments);
+    const Job<BlockTeam> job(rows.count * rows.segments);
     if (!job.stores) return;
     const Segment segment(rows, job.index / rows.segments, job.index % rows.segments);
     constexpr int RUN = P % 16 == 0 ? 2 : 1;
-    using GramTile = Tile<GramTeam, GRAM_ROWS, P, RUN>;
+    using GramTile = Tile<BlockTeam, GRAM_ROWS, P, RUN>;
     constexpr int SLOTS = GramTile::SLOTS;
     GramTile tile;
     Tally tally;
@@ -54,23 +34,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) gram(const __grid_constant
     }
 
     Triangle& result = grams[job.index];
-    tally.store<GramTeam>(result, true);
+    tally.store<BlockTeam>(result, true);
     double* G = result.entries;
-    yy = GramTeam::sum_rows(yy), total_weight = GramTeam::sum_rows(total_weight);
-    if (GramTeam::lane() == 0) {
+    yy = BlockTeam::sum_rows(yy), total_weight = BlockTeam::sum_rows(total_weight);
+    if (BlockTeam::lane() == 0) {
         G[row_start(Q, P) + P] = yy, G[row_start(Q, P) + P + 1] = 0;
         G[row_start(Q, P + 1) + P + 1] = total_weight;
     }
 #pragma unroll
     for (int m = 0; m < SLOTS; ++m) {
         const int i = tile.column(m);
-        const double with_y = GramTeam::sum_rows(xy[m]), with_one = GramTeam::sum_rows(x1[m]);
-        if (i < P && GramTeam::row() < 2) G[row_start(Q, i) + P + GramTeam::row()] = GramTeam::row() ? with_one : with_y;
+        const double with_y = BlockTeam::sum_rows(xy[m]), with_one = BlockTeam::sum_rows(x1[m]);
+        if (i < P && BlockTeam::row() < 2) G[row_start(Q, i) + P + BlockTeam::row()] = BlockTeam::row() ? with_one : with_y;
 #pragma unroll
         for (int k = 0; k < SLOTS; ++k) {
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
-                const int j = tile.first_column(k) + (2 * GramTeam::row() + half) * RUN;
+                const int j = tile.first_column(k) + (2 * BlockTeam::row() + half) * RUN;
                 if (k < m || i >= P || j >= P || (k == m && j < i)) continue;
                 G[row_start(Q, min(i, j)) + max(i, j)] = xx[m][k][half];
             }

@@ -7,7 +7,7 @@
 // Each of `count` models is cut into `segments` runs of `segment_rows` rows; the last run may be shorter.
 struct Rows {
     Batch batch;
-    Operand X, y, weights;
+    Operand X, y, weights, offset;
     long long n, segment_rows, segments, count;
     const long long* models;  // their numbers in the batch, or null for all of it
 
@@ -18,7 +18,7 @@ struct Segment {
     const Rows& rows;
     long long model;
     int length;
-    const char *X, *y, *weights;
+    const char *X, *y, *weights, *offset;
 
     __device__ Segment(const Rows& rows, long long item, long long part) : rows(rows), model(rows.model(item)) {
         const long long first = part * rows.segment_rows;
@@ -26,11 +26,29 @@ struct Segment {
         X = rows.batch.locate(rows.X, model) + first * rows.X.row;
         y = rows.batch.locate(rows.y, model) + first * rows.y.row;
         weights = rows.batch.locate(rows.weights, model) + first * rows.weights.row;
+        offset = rows.batch.locate(rows.offset, model) + first * rows.offset.row;
     }
+
+    __device__ double response(int i) const { return read<YType>(y + i * rows.y.row); }
+    __device__ double weight(int i) const { return WEIGHTED ? read<WeightType>(weights + i * rows.weights.row) : 1; }
+    __device__ double known(int i) const { return HAS_OFFSET ? read<OffsetType>(offset + i * rows.offset.row) : 0; }
+    __device__ double target(int i) const { return HAS_OFFSET ? response(i) - known(i) : response(i); }
 
     __device__ const char* entry(int i, int j) const {
         if constexpr (DENSE) return X + ((long long)i * P + j) * sizeof(XType);
         else return X + i * rows.X.row + j * rows.X.column;
+    }
+
+    // RUN adjacent entries of row i, from column j, which is a multiple of RUN.
+    template <int RUN>
+    __device__ void load_run(double* to, int i, int j) const {
+        if constexpr (RUN == 2 && PAIRS_ALIGNED) {
+            const XPair pair = __ldg((const XPair*)entry(i, j));
+            to[0] = pair.x, to[1] = pair.y;
+        } else {
+#pragma unroll
+            for (int k = 0; k < RUN; ++k) to[k] = read<XType>(entry(i, j + k));
+        }
     }
 };
 
@@ -66,16 +84,15 @@ struct Tile {
             for (int slot = 0; slot < SLOTS; ++slot) x[t][slot] = 0;
 #pragma unroll
             for (int slot = 0; slot < SLOTS; slot += RUN)
-                if (inside && in_X(slot)) load_run(&x[t][slot], segment, i, column(slot));
-            const char* response = segment.y + i * segment.rows.y.row;
-            y[t] = !AUGMENTED && inside ? read<YType>(response) : 0;
+                if (inside && in_X(slot)) segment.load_run<RUN>(&x[t][slot], i, column(slot));
+            y[t] = !AUGMENTED && inside ? segment.target(i) : 0;
 #pragma unroll
             for (int slot = 0; slot < SLOTS; ++slot) {
                 if (!AUGMENTED || last_column(slot) < P) continue;
-                if (inside && column(slot) == P) x[t][slot] = read<YType>(response);
+                if (inside && column(slot) == P) x[t][slot] = segment.target(i);
                 if (inside && column(slot) == P + 1) x[t][slot] = 1;
             }
-            w[t] = WEIGHTED && inside ? read<WeightType>(segment.weights + i * segment.rows.weights.row) : 0;
+            w[t] = WEIGHTED && inside ? segment.weight(i) : 0;
         }
         if constexpr (WEIGHTED || OMIT) clear_unused_rows();
     }
@@ -94,16 +111,6 @@ struct Tile {
     }
 
   private:
-    __device__ static void load_run(double* to, const Segment& segment, int i, int j) {
-        if constexpr (RUN == 2 && PAIRS_ALIGNED) {
-            const XPair pair = __ldg((const XPair*)segment.entry(i, j));
-            to[0] = pair.x, to[1] = pair.y;
-        } else {
-#pragma unroll
-            for (int k = 0; k < RUN; ++k) to[k] = read<XType>(segment.entry(i, j + k));
-        }
-    }
-
     __device__ void clear_unused_rows() {
         unsigned unused = 0;
 #pragma unroll

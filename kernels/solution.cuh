@@ -52,7 +52,10 @@ struct Solution {
             standard_error[index * P + j] = failed ? not_a_number() : model.standard_error[j];
         }
         Team::copy(estimates[index], model.estimate);
-        if (Team::lane() > 0) return;
+        if (Team::lane() == 0) report(index, code);
+    }
+
+    __device__ void report(long long index, int code) const {
         status[index] = code;
         if (code != OK && !seen[code]) seen[code] = 1;
     }

@@ -7,7 +7,8 @@ struct Settings {
 };
 
 // Turns a Gram matrix into the triangle that a fold would give. A row with no positive pivot becomes zero.
-template <class Team>
+// TAILS asks for the last two diagonal entries as well.
+template <class Team, bool TAILS = true>
 __device__ void cholesky(double* G) {
     for (int k = 0; k < P; ++k) {
         double* row = G + row_start(Q, k);
@@ -24,7 +25,7 @@ __device__ void cholesky(double* G) {
         for (int j = k + Team::lane(); j < Q; j += Team::SIZE) row[j] *= scale;
         Team::sync();
     }
-    for (int j = P + Team::lane(); j < Q; j += Team::SIZE) {
+    for (int j = P + Team::lane(); TAILS && j < Q; j += Team::SIZE) {
         double left = G[row_start(Q, j) + j];
         for (int i = 0; i < P; ++i) left -= G[row_start(Q, i) + j] * G[row_start(Q, i) + j];
         G[row_start(Q, j) + j] = left < 0 ? 0 : sqrt(left);

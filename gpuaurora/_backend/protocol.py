@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from gpuaurora._irls.state import Limits, Phase, Scheme, records
 from gpuaurora._records import Settings, Solution
 from gpuaurora._rows import Rows
 from gpuaurora._rules import Level
@@ -88,6 +89,20 @@ class Backend(ABC):
     def map(self, function: Callable[..., Any], *inputs: Array | float) -> Any:
         """Apply a traced function to inputs that broadcast. Returns a float64 array, or a tuple of them."""
 
+    @abstractmethod
+    def sweep(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
+        """Each model's sums over its working rows. `solution.estimate` holds the records of `_irls.state`."""
+
+    @abstractmethod
+    def advance(
+        self, sweeps: Array, solution: Solution, models: Array | None, scheme: Scheme, limits: Limits, phase: Phase
+    ) -> None:
+        """Solve, decide and update each model. One that is not done gets the status RETRY."""
+
+    @abstractmethod
+    def cholesky(self, grams: Array, p: int) -> Array:
+        """The square Cholesky factors of records that start with a Gram matrix, and may be overwritten."""
+
     # Sequences of primitives, which a device may fuse.
 
     def step(self, rows: Rows, solution: Solution, level: Level) -> None:
@@ -105,3 +120,16 @@ class Backend(ABC):
         """Solve with the factor that `solution` already holds. Without Q, the start always needs a correction."""
         self.step(rows, solution, Level.PLAIN)
         self.step(rows, solution, Level.COARSE)
+
+    def iterate(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> None:
+        """Run IRLS on the models that are on the scheme's route, until each is done or leaves that route."""
+        layout = records(solution.coef.shape[1]).iterate
+        while True:
+            waiting = solution.estimate[:, layout.careful] == float(scheme.careful)
+            phases = self.xp.where(waiting, solution.estimate[:, layout.phase], float(Phase.DONE))
+            phase = Phase(int(phases.min()))
+            if phase == Phase.DONE:
+                return
+            models = self.xp.flatnonzero(phases == float(phase))
+            due = rows.only(None if len(models) == len(phases) else models)
+            self.advance(self.sweep(due, solution, scheme, limits, phase), solution, due.models, scheme, limits, phase)

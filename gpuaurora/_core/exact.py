@@ -1,5 +1,6 @@
 """Takes a batch of least-squares models from rows to exact coefficients."""
 
+import math
 from dataclasses import replace
 
 from gpuaurora._backend.protocol import Backend
@@ -7,7 +8,7 @@ from gpuaurora._core.rescale import rescaled, restore
 from gpuaurora._records import Settings, Solution
 from gpuaurora._rows import Rows
 from gpuaurora._rules import Level
-from gpuaurora._status import Pending
+from gpuaurora._status import Pending, Status
 from gpuaurora._types import Array
 
 
@@ -20,7 +21,9 @@ def solve_exactly(
     part in the later steps.
     """
     xp = backend.xp
-    solution = Solution.allocate(xp, rows.count, rows.p, shared_factor)
+    solution = Solution.allocate(xp, math.prod(rows.batch), rows.p, shared_factor)
+    if rows.models is not None:
+        solution.status[...] = Status.OK.value  # the others have nothing pending
     if shared_factor is None:
         backend.fit(rows, solution, settings, by_cholesky)
     else:

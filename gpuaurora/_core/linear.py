@@ -67,6 +67,8 @@ def fit_linear(backend: Backend, rows: Rows, options: LinearOptions, shared: Sha
             settings = replace(settings, dropped=xp.repeat(settings.dropped, rows.count, axis=0))
         solution, flagged = solve_exactly(backend, rows, settings, shared_factor=shared.factor)
     still_shared = shared is not None and solution.factor is shared.factor
+    if shared is not None and not still_shared:
+        by_design = {name: xp.repeat(values, rows.count, axis=0) for name, values in by_design.items()}
 
     if options.method == "svd":
         by_design |= minimum_norm(backend, rows, solution, options.tol)

@@ -25,7 +25,7 @@ class Rescaled(NamedTuple):
 def _rescale(xp: Any, rows: Rows) -> Rescaled:
     flat, p = rows.flat(xp), rows.p
     values = xp.empty((rows.count, rows.n, p + 1))
-    values[..., :p], values[..., p] = flat.X, flat.y
+    values[..., :p], values[..., p] = flat.X, flat.target
     weights = xp.ones(values.shape[:2]) if flat.weights is None else flat.weights.astype(float)
     live = (weights > 0) & ~xp.isnan(values).any(axis=2)
     values, weights = xp.where(live[..., None], values, 0.0), xp.where(live, weights, 0.0)

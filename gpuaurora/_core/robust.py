@@ -9,6 +9,7 @@ from gpuaurora._core.matrices import transposed
 from gpuaurora._core.rescale import square_triangles
 from gpuaurora._records import Solution, layouts
 from gpuaurora._rows import Rows, windows
+from gpuaurora._rules import discount
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
 
@@ -19,16 +20,16 @@ LEVERAGE_POWERS = {"HC2": 1.0, "HC3": 2.0}
 def meat_weight(residual: Value, weight: Value, leverage: Value, unit: Value, power: Value) -> Value:
     """``(w r / unit)^2 / (1 - h)^power``: 0 for a row that counts nowhere, infinite for one that is fitted by force."""
     scaled = np.sqrt(weight) * residual / unit
-    room = np.where(power > 1, (1 - leverage) * (1 - leverage), 1 - leverage)
+    factor = discount(leverage, power)
     counts = (weight > 0) & (unit > 0) & ~np.isnan(residual)
-    return np.where(counts, np.where(leverage > 1 - 1e-10, np.inf, weight * scaled * scaled / room), 0)
+    return np.where(counts, np.where(factor < np.inf, weight * scaled * scaled * factor, np.inf), 0)
 
 
 def sandwich_root(backend: Backend, root: Array, meat: Array, nobs: Array, rank: Array, cov_type: str) -> Array:
-    """S with ``S S'`` the sandwich, from the bread ``root root'`` and the triangle of the weighted rows."""
+    """S with ``S S'`` the sandwich, from the bread ``root root'`` and the meat's triangle in the basis of `root`."""
     xp = backend.xp
     inflation = xp.where(nobs > rank, xp.sqrt(nobs / (nobs - rank)) if cov_type == "HC1" else 1.0, np.nan)
-    return root @ transposed(meat @ root) * inflation[:, None, None]
+    return root @ transposed(meat) * inflation[:, None, None]
 
 
 def robust_root(backend: Backend, rows: Rows, solution: Solution, root: Array, cov_type: str) -> Array:
@@ -51,4 +52,4 @@ def robust_root(backend: Backend, rows: Rows, solution: Solution, root: Array, c
         undefined = ~xp.isfinite(weights.sum(axis=-1)).reshape(-1, 1, 1)
         meat[flat] = xp.where(undefined, np.nan, R[:, :p, :p])
     nobs, rank = solution.factor[:, F.nobs], solution.factor[:, F.rank]
-    return sandwich_root(backend, root, meat, nobs, rank, cov_type) * unit[:, None, None]
+    return sandwich_root(backend, root, meat @ root, nobs, rank, cov_type) * unit[:, None, None]

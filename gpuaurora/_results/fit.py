@@ -35,7 +35,9 @@ class Fit(Batch):
 
     cov_type: str
     _known_dispersion = False  # tests are then normal and chi-squared, not t and F
+    _weighted: bool
     _title: str
+    _likelihood: str  # the same for fits that can be nested
     _measures: tuple[str, ...]  # the per-model fields that summaries and frames show
 
     def _of_factor(self, name: str) -> Array:
@@ -147,11 +149,13 @@ class Fit(Batch):
     @field
     def condition(self) -> Array:
         """An estimate of the condition number of the kept, weighted columns, scaled to unit norm."""
-        xp, scale = self._xp, self._of_factor("scale")
-        inverse = inverse_factor(xp, self._stored["factor"], self._p) * scale[..., None]
+        xp = self._xp
+        inverse = inverse_factor(xp, self._stored["factor"], self._p) * self._of_factor("scale")[..., None]
         inverse = xp.where(xp.isfinite(inverse).all(axis=(-2, -1), keepdims=True), inverse, 0.0)
         padding = xp.eye(self._p) * (diagonal(inverse) == 0)[..., None]
         R = xp.linalg.inv(inverse + padding) - padding
+        norms = xp.sqrt((R * R).sum(axis=-2))  # 1, unless the weights have changed since the scale was taken
+        R, inverse = R / xp.where(norms > 0, norms, 1.0)[..., None, :], inverse * norms[..., None]
         square = _largest_eigenvalue(xp, R @ transposed(R)) * _largest_eigenvalue(xp, inverse @ transposed(inverse))
         return self._unless_failed(xp.sqrt(square))
 
@@ -170,6 +174,10 @@ class Fit(Batch):
         values = as_vector(values, name, X)
         broadcast_batch(**{name: (values, 1), "X": (X, 2), "the fit": (self._stored["status"], 0)})
         return self._backend.put(values)
+
+    def _need_weights(self, weights: ArrayLike | None, method: str) -> None:
+        if weights is None and self._weighted:
+            raise ValueError(f"the fit had weights, so {method} needs them too: pass weights=, with ones for none")
 
     def _leverage(self, X: Array, weights: Array | None) -> Array:
         values = self._backend.leverage(X, weights, self._xp.ascontiguousarray(self._root))

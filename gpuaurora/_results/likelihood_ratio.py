@@ -7,8 +7,9 @@ import numpy as np
 
 from gpuaurora._arrays import broadcast_batch
 from gpuaurora._dispatch import home_of
-from gpuaurora._results.linear import LinearFit
-from gpuaurora._tails import log_f_tail
+from gpuaurora._results.fit import Fit
+from gpuaurora._status import Status
+from gpuaurora._tails import KNOWN_DISPERSION, log_f_tail
 from gpuaurora._types import Array
 
 
@@ -22,14 +23,19 @@ class LikelihoodRatioTest:
     df: Array  # the difference in rank
 
 
-def lr_test(full: LinearFit, reduced: LinearFit) -> LikelihoodRatioTest:
-    """Compare nested fits of the same data, model by model, with the F test of R's ``anova``.
+def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
+    """Compare nested fits of the same data, model by model, as R's ``anova`` does.
 
-    The result is NaN where the two used different numbers of rows, where either has no fit, where their ranks are
-    equal, and where the reduced model fits better, which shows that it is not nested in the full one.
+    Where the dispersion is known, the statistic is twice the gain in `loglik`, which is chi-squared; this holds under
+    separation too. Otherwise it is F: the fall in the deviance, for each degree of freedom, over `full.dispersion`.
+
+    The result is NaN where the two used different numbers of rows, where either has no fit or did not converge, where
+    their ranks are equal, and where the reduced model fits better, which shows that it is not nested in the full one.
     """
-    if not isinstance(full, LinearFit) or not isinstance(reduced, LinearFit):
+    if not isinstance(full, Fit) or not isinstance(reduced, Fit):
         raise TypeError(f"lr_test compares two fits, not {type(full).__name__} and {type(reduced).__name__}")
+    if full._likelihood != reduced._likelihood:
+        raise ValueError(f"the fits are not nested: one is {full._likelihood} and the other {reduced._likelihood}")
     if full._p < reduced._p:
         raise ValueError(f"full has {full._p} columns and reduced has {reduced._p}: pass the larger model first")
     broadcast_batch(full=(full.status, 0), reduced=(reduced.status, 0))
@@ -40,10 +46,17 @@ def lr_test(full: LinearFit, reduced: LinearFit) -> LikelihoodRatioTest:
         return [backend.put(getattr(fit, name)) for fit in (full, reduced)]
 
     with backend.activate():
-        (rank, lesser_rank), (nobs, other_nobs), (less, more) = both("rank"), both("nobs"), both("_root_deviance")
-        df, df_resid = rank - lesser_rank, nobs - rank
-        gain = (more - less) / less * ((more + less) / less)
-        comparable = (nobs == other_nobs) & (df > 0) & (df_resid > 0) & (gain > -1e-7)
-        statistic = xp.where(comparable, xp.maximum(gain, 0) * df_resid / df, np.nan)
-        log_p = backend.map(log_f_tail, statistic, df, df_resid)
+        (rank, lesser_rank), (nobs, other_nobs), (status, other_status) = both("rank"), both("nobs"), both("status")
+        df = rank - lesser_rank
+        if full._known_dispersion:
+            more, less = both("loglik")
+            gain, slack, df_resid = 2 * (more - less), 1e-6 + 1e-12 * abs(more), KNOWN_DISPERSION
+        else:
+            (less, more), sigma = both("_root_deviance"), backend.put(full._sigma)
+            gain, df_resid = (more - less) / sigma * ((more + less) / sigma), nobs - rank
+            slack = 1e-7 * df_resid
+        converged = (status != Status.NOT_CONVERGED.value) & (other_status != Status.NOT_CONVERGED.value)
+        gain = xp.where((nobs == other_nobs) & (df > 0) & (gain > -slack) & converged, xp.maximum(gain, 0), np.nan)
+        log_p = backend.map(log_f_tail, gain / df, df, df_resid)
+        statistic = gain if full._known_dispersion else gain / df
         return LikelihoodRatioTest(*(x[()] for x in (statistic, xp.exp(log_p), log_p / math.log(10), df)))

@@ -14,6 +14,7 @@ class LinearFit(Fit):
     """A batch of least-squares fits. Fields are worked out on first use, on the device that holds `coef`."""
 
     _title = "Linear least squares"
+    _likelihood = "gaussian with the identity link"
     _measures = ("nobs", "rank", "df_resid", "rss", "dispersion", "r2", "loglik", "aic")
 
     def _of_estimate(self, name: str) -> Array:
@@ -24,7 +25,8 @@ class LinearFit(Fit):
 
     @property
     def _sigma(self) -> Array:
-        return self._given_df(self._of_estimate("residual") / self._xp.sqrt(self.df_resid))
+        df = self.nobs - self.rank
+        return self._xp.where(df > 0, self._root_deviance / self._xp.sqrt(df), np.nan)
 
     @property
     def _root_deviance(self) -> Array:
@@ -73,6 +75,7 @@ class LinearFit(Fit):
     def leverage(self, X: ArrayLike, weights: ArrayLike | None = None) -> Array:
         """``w x' cov_unscaled x`` for each row: the hat values, given the rows and weights that were fitted."""
         self._need("leverage")
+        self._need_weights(weights, "leverage")
         with self._backend.activate():
             X = self._design(X)
             return self._leverage(X, self._along_rows(weights, "weights", X))

@@ -25,7 +25,7 @@ def _table(rows: list[list[str]]) -> list[str]:
 def count_statuses(fit: Any) -> str:
     counts = np.bincount(fit._on_host("status").ravel(), minlength=len(Status))
     if not fit.shape:
-        return Status(counts.argmax()).name
+        return Status(int(counts.argmax())).name
     return ", ".join(f"{counts[code]:,} {code.name}" for code in Status if counts[code]) or "empty"
 
 

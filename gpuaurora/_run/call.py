@@ -1,13 +1,13 @@
 """What every fitting call does: checks the common options, picks the device, runs, and reports the statuses."""
 
-import numbers
 import warnings
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import numpy as np
 
+from gpuaurora._arrays import one_of
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
@@ -28,23 +28,6 @@ _ADVICE = {
     Status.NOT_CONVERGED: "raise tol, or an iteration limit, or centre and scale the columns",
     Status.SEPARATED: "no finite estimate exists; ga.lr_test still compares such models",
 }
-
-
-def one_of(name: str, value: object, choices: Collection[object]) -> None:
-    if not isinstance(value, str | None) or value not in choices:
-        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
-
-
-def whole_number(name: str, value: Any, least: int) -> int:
-    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
-        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
-    return int(value)
-
-
-def tolerance(value: Any) -> float:
-    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
-        raise ValueError(f"tol must be a number from 0 up to, but not including, 1; not {value!r}")
-    return float(value)
 
 
 @dataclass(slots=True)

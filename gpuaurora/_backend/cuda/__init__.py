@@ -5,9 +5,10 @@ from typing import Any
 
 import cupy
 
-from gpuaurora._backend.cuda import elementwise, householder, least_squares, products
+from gpuaurora._backend.cuda import elementwise, householder, irls, least_squares, products
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._irls.state import Limits, Scheme
 from gpuaurora._records import Settings, Solution
 from gpuaurora._rows import Rows, collapse
 from gpuaurora._types import Array
@@ -45,6 +46,9 @@ class CudaBackend(Backend):
     solve = staticmethod(least_squares.solve)
     gradient = staticmethod(least_squares.gradient)
     correct = staticmethod(least_squares.correct)
+    sweep = staticmethod(irls.sweep)
+    advance = staticmethod(irls.advance)
+    cholesky = staticmethod(irls.cholesky_factors)
     dot = staticmethod(products.dot)
     leverage = staticmethod(elementwise.leverage)
     map = staticmethod(elementwise.apply)
@@ -58,6 +62,10 @@ class CudaBackend(Backend):
     def fit_shared(self, rows: Rows, solution: Solution) -> None:
         if not least_squares.fit_at_once(rows, solution, Settings(0.0), True):
             super().fit_shared(rows, solution)
+
+    def iterate(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> None:
+        if not irls.iterate_at_once(rows, solution, scheme, limits):
+            super().iterate(rows, solution, scheme, limits)
 
 
 def device_count() -> int:

@@ -8,6 +8,7 @@ from math import ceil
 from typing import NamedTuple
 
 NARROW = 64  # the most columns that a warp folds; wider models get a block each
+HELD_COLUMNS = 10  # the most columns whose information IRLS sums in one lane's registers
 FUSED = 38  # the most columns that are fitted in a single launch
 SEGMENT_ROWS, LONGEST_SEGMENT, MANY_SEGMENTS = 1024, 65536, 4096
 
@@ -86,6 +87,16 @@ def solve_team(p: int) -> Team:
 
 def gram_depth(p: int) -> int:
     return 8 if p <= 16 else 4
+
+
+def sweep_team(n: int, p: int) -> Team:
+    """Lanes that each take whole rows. Fewer lanes waste less on the solve, and more keep the rows in cache."""
+    return Team(32 if p > HELD_COLUMNS else 4 if n <= 64 else 8 if n <= 256 else 16, 1)
+
+
+def sweep_blocks(p: int, careful: bool) -> int:
+    """As `resident_blocks`, for the fused IRLS kernel."""
+    return 4 if careful or 8 < p <= HELD_COLUMNS or p > 16 else 6
 
 
 def merge_fan(p: int) -> int:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._backend.numpy import elementwise, householder, products, refine, solver, triangles
+from gpuaurora._backend.numpy import elementwise, householder, irls, products, refine, solver, triangles
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._rows import collapse
 from gpuaurora._types import Array
@@ -39,6 +39,9 @@ class NumpyBackend(Backend):
     gram = staticmethod(triangles.gram)
     gradient = staticmethod(refine.gradient)
     correct = staticmethod(refine.correct)
+    sweep = staticmethod(irls.sweep)
+    advance = staticmethod(irls.advance)
+    cholesky = staticmethod(solver.cholesky_factors)
     dot = staticmethod(products.dot)
     leverage = staticmethod(elementwise.leverage)
     map = staticmethod(elementwise.apply)

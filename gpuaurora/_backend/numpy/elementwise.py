@@ -13,14 +13,13 @@ from gpuaurora._types import Array
 def apply(function: Callable[..., Any], *inputs: Array | float) -> Any:
     arrays = [np.asarray(value) for value in inputs]
     batch = batch_of(*((array, 0) for array in arrays))
-    out = None
+    out: Array = None
     for _, window in windows(batch, 2**14):
         result = function(*(cut(array, 0, window).astype(float, copy=False) for array in arrays))
         parts = result if isinstance(result, tuple) else (result,)
         out = np.empty((len(parts), *batch)) if out is None else out
         for index, part in enumerate(parts):
             out[(index, *window)] = part
-    assert out is not None
     return tuple(out[index, ...] for index in range(len(out))) if isinstance(result, tuple) else out[0, ...]
 
 

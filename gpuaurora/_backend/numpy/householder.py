@@ -61,7 +61,7 @@ def qr(A: Array, by_norm: bool, order: Array | None = None) -> tuple[Array, Arra
 
 def apply_q(reflectors: Array, tau: Array, v: Array, transpose: bool) -> Array:
     batch = batch_of((reflectors, 2), (v, 1))
-    out = np.array(np.broadcast_to(v, (*batch, v.shape[-1])), float, order="C")
+    out: Array = np.array(np.broadcast_to(v, (*batch, v.shape[-1])), float, order="C")
     steps = range(tau.shape[-1])
     for _, window in windows(batch, 2**17 // max(v.shape[-1], 1)):
         z, columns, scales = out[(*window, ...)], cut(reflectors, 2, window), cut(tau, 1, window)

@@ -27,7 +27,7 @@ def _tiles(rows: Rows, shared: bool) -> tuple[Array, Array, Array | None]:
     """``X'``, y and the weights, with unused rows zeroed. A shared design is loaded once."""
     X = np.empty((1 if shared else rows.count, rows.p, rows.n))
     y = np.empty((rows.count, 1, rows.n))
-    X[...], y[:, 0] = rows.X.mT, rows.y
+    X[...], y[:, 0] = rows.X.mT, rows.target
     if shared and rows.omit:
         # A gap in a response stays NaN, which sends that model on to a factor of its own.
         gaps = np.isnan(X).any(axis=1) if rows.weights is None else np.isnan(X).any(axis=1) | np.isnan(rows.weights)

@@ -10,7 +10,7 @@ from gpuaurora._types import Array
 NEGLIGIBLE_SQUARE = 1e-280  # a remainder under this counts as zero, as in the kernels
 
 
-def _cholesky(G: Array) -> None:
+def cholesky(G: Array) -> None:
     """Turn Gram matrices into the triangles that a fold would give. A row with no positive pivot becomes zero."""
     p = G.shape[-1] - 2
     for k in range(p):
@@ -18,6 +18,12 @@ def _cholesky(G: Array) -> None:
         G[:, k, k:] = row * np.where(row[:, :1] <= NEGLIGIBLE_SQUARE, 0, 1 / np.sqrt(row[:, :1]))
     for j in (p, p + 1):
         G[:, j, j] = np.sqrt(np.maximum(G[:, j, j] - np.vecdot(G[:, :p, j], G[:, :p, j]), 0))
+
+
+def cholesky_factors(grams: Array, p: int) -> Array:
+    G = unpack(np, grams[:, layouts(p).triangle.entries], p + 2)
+    cholesky(G)
+    return G[:, :p, :p]
 
 
 def _drop(R: Array, scale: Array, models: Array, columns: Array) -> None:
@@ -38,7 +44,7 @@ def _drop(R: Array, scale: Array, models: Array, columns: Array) -> None:
         R[models, j, j] = np.hypot(R[models, j, j], leaving[:, j])
 
 
-def _substitute(R: Array, scale: Array) -> tuple[Array, Array]:
+def substitute(R: Array, scale: Array) -> tuple[Array, Array]:
     """``[R^-1 | coef | coef of the ones]`` with zeros for columns of scale 0, and the reciprocal diagonal."""
     count, p = scale.shape
     diagonal = np.diagonal(R, axis1=1, axis2=2)[:, :p]
@@ -55,14 +61,14 @@ def _substitute(R: Array, scale: Array) -> tuple[Array, Array]:
 def _invert(R: Array, scale: Array, nobs: Array, usable: Array, tol: float) -> tuple[Array, Array]:
     """Invert, leaving out, first to last, each column that the ones before it explain to within `tol`.
 
-    Returns what `_substitute` solves, and the Frobenius norm of the inverse on unit-norm columns.
+    Returns what `substitute` solves, and the Frobenius norm of the inverse on unit-norm columns.
     """
     count, p = scale.shape
     result, frobenius = np.empty((count, p, p + 2)), np.empty(count)
     models: Array = slice(None)
     while True:
         norms = scale[models]
-        solved, reciprocal = _substitute(R[models], norms)
+        solved, reciprocal = substitute(R[models], norms)
         kept = (norms > 0) & usable[models, None]
         lengths = np.where(kept, (norms[:, None] ** 2 @ solved[:, :, :p] ** 2)[:, 0], 0)
         result[models], frobenius[models] = solved, np.sqrt(lengths.sum(axis=1))
@@ -99,9 +105,9 @@ def solve(
     at = slice(None) if models is None else models
     R = unpack(np, triangles[:, layout.triangle.entries], p + 2)
     if from_gram:
-        _cholesky(R)
+        cholesky(R)
     nobs = triangles[:, layout.triangle.nobs]
-    norms = np.sqrt(np.vecdot(R, R, axis=1))
+    norms = np.sqrt(np.vecdot(R.mT, R.mT))
     counted = (norms > 0) | (triangles[:, layout.triangle.tiny, None] > 0)
     lowest = np.where(counted, norms, np.inf).min(axis=1)
     invalid = triangles[:, layout.triangle.invalid]

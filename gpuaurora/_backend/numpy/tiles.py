@@ -41,6 +41,6 @@ def load(rows: Rows, ones: bool) -> tuple[Array, Array | None]:
     p = rows.p
     tile = np.empty((rows.count, p + 1 + ones, rows.n))
     tile[:, :p] = rows.X.mT
-    tile[:, p] = rows.y
+    tile[:, p] = rows.target
     tile[:, p + 1 :] = 1
     return tile, clear_unused([tile], rows)

@@ -94,6 +94,8 @@ inline double __drcp_rn(double x) { return 1 / x; }
 
 // Bits.
 
+#define memcpy __builtin_memcpy
+
 inline long long __double_as_longlong(double x) { return __builtin_bit_cast(long long, x); }
 inline double __longlong_as_double(long long bits) { return __builtin_bit_cast(double, bits); }
 inline int __double2hiint(double x) { return int(__double_as_longlong(x) >> 32); }

@@ -1,0 +1,90 @@
+"""Hands rows, solutions and scratch to the kernels that work model by model."""
+
+from typing import NamedTuple
+
+import cupy
+import numpy as np
+
+from gpuaurora._backend.cuda import teams
+from gpuaurora._backend.cuda.launch import Kernel, address, describe, integers, shared_doubles
+from gpuaurora._backend.cuda.source import c_type
+from gpuaurora._records import Solution
+from gpuaurora._rows import Rows
+from gpuaurora._types import Array
+
+FLOAT64 = np.dtype(float)
+
+
+class Form(NamedTuple):
+    """All that a kernel which reads rows is compiled for."""
+
+    device: int
+    p: int
+    height: int  # the rows of a segment, rounded up to a power of two and capped where it stops mattering
+    axes: int
+    X: np.dtype
+    y: np.dtype
+    weights: np.dtype | None
+    offset: np.dtype | None
+    omit: bool
+    dense: bool
+    pairs_aligned: bool
+
+    @property
+    def config(self) -> dict[str, object]:
+        return {
+            "P": self.p,
+            "AXES": self.axes,
+            "XType": c_type(self.X),
+            "XPair": "float2" if np.float32 == self.X else "double2",
+            "YType": c_type(self.y),
+            "WeightType": c_type(FLOAT64 if self.weights is None else self.weights),
+            "WEIGHTED": self.weights is not None,
+            "OffsetType": c_type(FLOAT64 if self.offset is None else self.offset),
+            "HAS_OFFSET": self.offset is not None,
+            "OMIT": self.omit,
+            "DENSE": self.dense,
+            "PAIRS_ALIGNED": self.pairs_aligned,
+        }
+
+    @property
+    def fold_team(self) -> teams.Team:
+        return teams.fold_team(self.height, self.p, self.weights is not None)
+
+    def gradient_team(self, fine: bool) -> teams.Team:
+        return teams.gradient_team(self.height, self.p, min(self.fold_team.size, 32), fine)
+
+
+def bind(rows: Rows) -> tuple[Form, Array, int]:
+    """The form of these rows, their Rows struct, and the number of segments in a model."""
+    X, y, weights, offset = rows.X, rows.y, rows.weights, rows.offset
+    n, p = X.shape[-2:]
+    length, segments = teams.segments(n)
+    axes, fields = describe(rows.batch, ((X, 2), (y, 1), (weights, 1), (offset, 1)))
+    size = X.itemsize
+    dense = X.strides[-2:] == (p * size, size)
+    aligned = dense and p % 2 == 0 and X.dtype.kind == "f"
+    aligned = aligned and not any(step % (2 * size) for step in fields[axes : 2 * axes + 1])
+    dtypes = X.dtype, y.dtype, None if weights is None else weights.dtype, None if offset is None else offset.dtype
+    height = 16 if n <= 16 else 32 if n <= 32 else 64
+    form = Form(X.device.id, p, height, axes, *dtypes, rows.omit, dense, aligned)
+    return form, integers(*fields, n, length, segments, rows.count, address(rows.models)), segments
+
+
+def solution_struct(solution: Solution) -> Array:
+    arrays = solution.coef, solution.stderr, solution.estimate, solution.status, solution.seen, solution.factor
+    return integers(*[array.data.ptr for array in arrays], len(solution.factor) > 1)
+
+
+def team_kernel(
+    name: str, config: dict[str, object], device: int, team: teams.Team, doubles: int, traced: str = ""
+) -> Kernel:
+    """A kernel whose teams each have `doubles` of scratch, in shared memory where that fits."""
+    room = shared_doubles(device) // (doubles | 1) * team.size
+    threads = team.size if team.size > 32 else 64 if room >= 64 else 32
+    in_shared = room >= threads and (team.size <= 32 or doubles <= 6000)
+    return Kernel(name, {**config, "IN_SHARED": in_shared}, team.size, threads, doubles if in_shared else 0, traced)
+
+
+def overflow(kernel: Kernel, jobs: int, doubles: int) -> Array | None:
+    return None if kernel.shared else cupy.empty((kernel.blocks(jobs) * kernel.teams, doubles | 1))

@@ -1,0 +1,132 @@
+"""Launches the kernels of IRLS."""
+
+from functools import cache, partial
+
+import cupy
+
+from gpuaurora._backend.cuda import teams
+from gpuaurora._backend.cuda.binding import Form, bind, overflow, solution_struct, team_kernel
+from gpuaurora._backend.cuda.launch import Kernel, by_value, shared_doubles
+from gpuaurora._backend.cuda.least_squares import add_up, model_doubles
+from gpuaurora._irls import steps
+from gpuaurora._irls.rows import ROWS
+from gpuaurora._irls.state import MOST_TOTALS, Limits, Observation, Phase, Progress, Scheme, records
+from gpuaurora._records import Solution, layouts, unpack
+from gpuaurora._rows import Rows
+from gpuaurora._rules import GRAM_NOISE, spans_constant
+from gpuaurora._trace import Symbol, device_function, spell, trace
+from gpuaurora._types import Array
+
+
+def _sums_used(scheme: Scheme, phase: Phase) -> int:
+    """A bit for each of a row's sums that is not the constant 0."""
+
+    def row(x: Symbol) -> tuple:
+        return ROWS[phase](scheme, *(kind(*[x] * len(kind._fields)) for kind in (Observation, Progress, Limits)))
+
+    return sum((isinstance(value, Symbol) or value != 0) << k for k, value in enumerate(trace(row, ["x"])[1]))
+
+
+@cache
+def _traced(scheme: Scheme) -> str:
+    constants = {phase.name: phase.value for phase in Phase} | {"MOST_TOTALS": MOST_TOTALS, "CAREFUL": scheme.careful}
+    constants |= {f"{phase.name}_USED": _sums_used(scheme, phase) for phase in ROWS}
+    numbers = {"CHOLESKY_SHIFT": steps.CHOLESKY_SHIFT, "GRAM_NOISE": GRAM_NOISE}
+    return "".join(
+        [
+            *(f"constexpr int {name} = {int(value)};\n" for name, value in constants.items()),
+            *(f"constexpr double {name} = {spell(value)};\n" for name, value in numbers.items()),
+            *(device_function(partial(f, scheme), f.__name__) for f in (*ROWS.values(), *steps.DECISIONS.values())),
+            *map(device_function, (steps.is_pivot, steps.is_growing, spans_constant)),
+        ]
+    )
+
+
+def _limits(limits: Limits) -> Array:
+    return by_value(f"{len(limits)}d", *limits)
+
+
+def _sweep_config(form: Form, lanes: int, scheme: Scheme) -> tuple[dict[str, object], int, int]:
+    """The configuration of a kernel that sweeps, the columns that it fits, and the size of its RowTile."""
+    config = form.config | {"SweepTeam": f"Team<{lanes}, 1>", "HELD_COLUMNS": teams.HELD_COLUMNS}
+    config |= {"INTERCEPT_ONLY": scheme.intercept_only, "MASK_COLUMNS": 0}
+    if scheme.intercept_only:
+        config |= {"P": 1, "DENSE": False, "PAIRS_ALIGNED": False, "MASK_COLUMNS": form.p * form.omit}
+    p = 1 if scheme.intercept_only else form.p
+    entries = 32 * (-(-p // 8) * 8 + 1) if p > teams.HELD_COLUMNS else 1
+    return config, p, entries + (entries if scheme.careful else 1) + (64 if entries > 1 else 2)
+
+
+def _bind(rows: Rows, scheme: Scheme) -> tuple[Form, int, Array, int]:
+    form, argument, segments = bind(rows)
+    lanes = teams.sweep_team(rows.n, 1 if scheme.intercept_only else rows.p).size
+    return form._replace(height=0), lanes, argument, segments
+
+
+def _state_doubles(p: int) -> tuple[int, int]:
+    """The size of a Sweep, an Iterate and a Factor together, and that of an Advancer."""
+    factor = layouts(p).factor.size
+    return records(p).sweep.size + records(p).iterate.size + factor, factor + model_doubles(p)
+
+
+@cache
+def _sweep_kernel(form: Form, lanes: int, scheme: Scheme, phase: Phase) -> tuple[Kernel, int]:
+    config, _, tile = _sweep_config(form, lanes, scheme)
+    team = teams.Team(lanes, 1)
+    return team_kernel("sweep", config | {"PHASE": phase}, form.device, team, tile, _traced(scheme)), tile
+
+
+def sweep(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
+    form, lanes, argument, segments = _bind(rows, scheme)
+    kernel, tile = _sweep_kernel(form, lanes, scheme, phase)
+    layout, jobs = records(solution.coef.shape[1]).sweep, rows.count * segments
+    sweeps = cupy.empty((rows.count, segments, layout.size))
+    kernel(jobs, argument, solution_struct(solution), _limits(limits), sweeps, overflow(kernel, jobs, tile))
+    return add_up(sweeps)
+
+
+@cache
+def _advance_kernel(device: int, p: int, scheme: Scheme, phase: Phase) -> Kernel:
+    team = teams.solve_team(p)
+    config = {"P": p, "SolveTeam": team.spelled, "PHASE": phase}
+    return team_kernel("advance", config, device, team, sum(_state_doubles(p)), _traced(scheme))
+
+
+def advance(
+    sweeps: Array, solution: Solution, models: Array | None, scheme: Scheme, limits: Limits, phase: Phase
+) -> None:
+    count, p = len(sweeps), solution.coef.shape[1]
+    kernel = _advance_kernel(sweeps.device.id, p, scheme, phase)
+    scratch = overflow(kernel, count, sum(_state_doubles(p)))
+    kernel(count, sweeps, models, count, solution_struct(solution), _limits(limits), scratch)
+
+
+@cache
+def _irls_kernel(form: Form, lanes: int, scheme: Scheme) -> Kernel | None:
+    config, p, tile = _sweep_config(form, lanes, scheme)
+    state, advancer = _state_doubles(p)
+    doubles = state + max(advancer, tile)
+    if p > teams.FUSED or doubles * (32 // lanes) >= shared_doubles(form.device):
+        return None
+    config["BLOCKS"] = teams.sweep_blocks(p, scheme.careful)
+    return team_kernel("irls", config, form.device, teams.Team(lanes, 1), doubles, _traced(scheme))
+
+
+def iterate_at_once(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> bool:
+    """Iterate in one launch if the models are small enough. Returns whether they were."""
+    form, lanes, argument, segments = _bind(rows, scheme)
+    kernel = _irls_kernel(form, lanes, scheme) if segments == 1 else None
+    if kernel is not None:
+        kernel(rows.count, argument, solution_struct(solution), _limits(limits))
+    return kernel is not None
+
+
+@cache
+def _factor_kernel(device: int, p: int) -> Kernel:
+    lanes = max(teams.solve_team(p).size, 32)
+    return Kernel("factor", {"P": p, "SolveTeam": f"Team<1, {lanes}>"}, lanes, lanes if lanes > 32 else 128)
+
+
+def cholesky_factors(grams: Array, p: int) -> Array:
+    _factor_kernel(grams.device.id, p)(len(grams), grams, grams.shape[1], len(grams))
+    return unpack(cupy, grams[:, layouts(p).triangle.entries], p + 2)[:, :p, :p]

@@ -1,0 +1,95 @@
+"""A whole generalised linear fit of rows that are on the device."""
+
+from dataclasses import dataclass, replace
+
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._core.exact import solve_exactly
+from gpuaurora._core.linear import Outcome
+from gpuaurora._core.matrices import inverse_factor, norm
+from gpuaurora._core.rank import default_tol
+from gpuaurora._core.robust import LEVERAGE_POWERS, sandwich_root
+from gpuaurora._irls.state import Limits, Phase, Scheme, records
+from gpuaurora._records import Settings, Solution, layouts
+from gpuaurora._rows import Rows
+from gpuaurora._status import Pending, Status
+from gpuaurora._types import Array
+
+
+@dataclass(slots=True)
+class GeneralisedOptions:
+    scheme: Scheme
+    limits: Limits
+    cov_type: str
+    wants_null: bool  # whether the null deviance is to be kept
+
+
+def _per_model(backend: Backend, rows: Rows, name: str) -> Array:
+    values = rows.extras[name]
+    return backend.xp.broadcast_to(values, (*rows.batch, values.shape[-1])).reshape(rows.count, values.shape[-1])
+
+
+def _decide_aliasing(backend: Backend, rows: Rows, solution: Solution) -> None:
+    """Give these models the factor of their columns by QR, with the prior weights, as the basis to start from."""
+    solved, _ = solve_exactly(backend, rows, Settings(default_tol(rows.X), refine=False))
+    solution.factor[rows.models] = solved.factor[rows.models]
+
+
+def _iterate(
+    backend: Backend, rows: Rows, scheme: Scheme, limits: Limits, alpha: Array | None
+) -> tuple[Solution, bool]:
+    """Every model by the fast route, then those that left it by the careful one."""
+    xp, p = backend.xp, 1 if scheme.intercept_only else rows.p
+    layout = records(p).iterate
+    iterate = xp.zeros((rows.count, layout.size))
+    if alpha is not None:
+        iterate[:, layout.alpha] = alpha
+    if limits.has_start:
+        iterate[:, layout.step] = _per_model(backend, rows, "start")
+    solution = Solution.allocate(xp, rows.count, p, xp.zeros((rows.count, layouts(p).factor.size)), iterate)
+    if rows.count:
+        backend.iterate(rows, solution, scheme, limits)
+    seen = backend.get(solution.seen).tobytes()
+    if seen[Pending.RETRY] and len(left := xp.flatnonzero(solution.status == Pending.RETRY.value)):
+        unstarted = left[iterate[left, layout.phase] == float(Phase.START)]
+        if scheme.intercept_only:
+            solution.factor[unstarted] = 1.0
+        elif len(unstarted):
+            _decide_aliasing(backend, rows.only(unstarted), solution)
+        backend.iterate(rows.only(left), solution, replace(scheme, careful=True), limits)
+        seen = backend.get(solution.seen).tobytes()
+    return solution, any(seen[1 : min(Pending)])
+
+
+def _null_deviance(backend: Backend, rows: Rows, scheme: Scheme, solution: Solution) -> None:
+    """With an offset, the null model of columns that span a constant is a fit of its own, at the same theta."""
+    xp, layout, null_layout = backend.xp, records(rows.p).iterate, records(1).iterate
+    iterate = solution.estimate
+    null_scheme = replace(scheme, estimates_theta=False, intercept_only=True)
+    null, _ = _iterate(backend, rows, null_scheme, Limits(100, 1e-6, 1, False, 0), iterate[:, layout.alpha])
+    deviance = xp.where(null.status == Status.NOT_CONVERGED.value, xp.nan, null.estimate[:, null_layout.deviance])
+    iterate[:, layout.null_deviance] = xp.where(
+        iterate[:, layout.constant] > 0, deviance, iterate[:, layout.null_deviance]
+    )
+
+
+def _robust_root(backend: Backend, rows: Rows, solution: Solution, options: GeneralisedOptions) -> Array:
+    F = layouts(rows.p).factor
+    limits = options.limits._replace(leverage_power=LEVERAGE_POWERS.get(options.cov_type, 0.0))
+    sweeps = backend.sweep(rows, solution, replace(options.scheme, careful=True), limits, Phase.SANDWICH)
+    root, factor = inverse_factor(backend.xp, solution.factor, rows.p), solution.factor
+    meat = backend.cholesky(sweeps, rows.p)
+    return sandwich_root(backend, root, meat, factor[:, F.nobs], factor[:, F.rank], options.cov_type)
+
+
+def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -> Outcome:
+    xp, scheme = backend.xp, options.scheme
+    own = {"theta": _per_model(backend, rows, "theta")[:, 0].astype(float)} if "theta" in rows.extras else {}
+    alpha = 1 / own["theta"] if own else None
+    solution, flagged = _iterate(backend, rows, scheme, options.limits, alpha)
+    if scheme.has_offset and options.wants_null:
+        _null_deviance(backend, rows, scheme, solution)
+    own |= {name: getattr(solution, name) for name in ("coef", "stderr", "status", "estimate", "factor")}
+    if options.cov_type != "nonrobust":
+        own["cov_root"] = _robust_root(backend, rows, solution, options)
+        own["stderr"] = xp.where(xp.isnan(solution.stderr), xp.nan, norm(xp, own["cov_root"], axis=2))
+    return Outcome(own, {}, flagged)

@@ -1,0 +1,119 @@
+"""What each kind of sweep takes from a row."""
+
+import numpy as np
+
+from gpuaurora._distributions import Normal, OverdispersedCount
+from gpuaurora._irls.state import (
+    CloseSums,
+    Limits,
+    Observation,
+    Phase,
+    Progress,
+    SandwichSums,
+    Scheme,
+    StartSums,
+    StepSums,
+)
+from gpuaurora._means import IdentityMean, Mean
+from gpuaurora._rules import discount
+from gpuaurora._trace import Value, branch
+
+
+def _mean(scheme: Scheme, row: Observation, linear: Value) -> Mean:
+    return scheme.link(linear + row.offset if scheme.has_offset else linear)
+
+
+def _rounding(scheme: Scheme, mean: Mean, weight: Value, prior: Value, alpha: Value) -> Value:
+    return prior * scheme.distribution.signal(mean, alpha) + weight * mean.eta * mean.eta
+
+
+def start_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) -> StartSums:
+    family, prior = scheme.distribution, row.prior
+    guess = family.guess(row.y, prior)
+    eta = scheme.link.link(guess)
+    if isinstance(family, Normal):  # the only family whose y can be outside the range of a usual link
+        eta = np.where(np.isfinite(eta), eta, scheme.link.link(abs(guess)))
+    eta = np.where(np.isfinite(eta), eta, 0.0)
+    valid = family.supports(row.y) & (prior > 0) & np.isfinite(prior) & np.isfinite(row.linear + row.offset)
+    square = row.offset * row.offset
+    return StartSums(
+        prior,
+        prior * (eta - row.offset),
+        nobs=1.0,
+        invalid=np.where(valid, 0.0, 1.0),
+        prior=prior,
+        response=prior * row.y,
+        signal=prior * family.signal(IdentityMean(guess), model.alpha),
+        offset=prior * row.offset,
+        offset_power=(square * square) * (square * square),
+    )
+
+
+def step_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) -> StepSums:
+    family, y, prior, alpha = scheme.distribution, row.y, row.prior, model.alpha
+    mean = _mean(scheme, row, row.linear)
+    slopes, loss = family.slopes(y, mean, alpha), family.loss(y, mean, alpha)
+    expected = prior * slopes.expected
+
+    def null_loss() -> Value:
+        null = _mean(scheme, row, model.level)
+        return np.where(family.admits(null), prior * family.loss(y, null, alpha), np.nan)
+
+    forward = astray = 0.0
+    if scheme.careful:
+        side = family.side(y, scheme.link)
+        forward = np.fmax(side * row.change, 0)
+        astray = abs(row.change) - forward
+    return StepSums(
+        expected if scheme.canonical else np.where(model.observed > 0, prior * slopes.observed, expected),
+        prior * slopes.score,
+        loss=np.where(family.admits(mean), prior * loss, np.nan),
+        loss_size=prior * family.loss_size(y, mean, loss),
+        null_loss=branch(model.first > 0, null_loss, lambda: 0.0),
+        rounding=_rounding(scheme, mean, expected, prior, alpha),
+        pearson=0.0 if family.known_dispersion else prior * family.pearson(y, mean, alpha),
+        forward=forward,
+        astray=astray,
+    )
+
+
+def close_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) -> CloseSums:
+    family, y, prior, alpha = scheme.distribution, row.y, row.prior, model.alpha
+    mean = _mean(scheme, row, row.linear)
+    slopes, signal = family.slopes(y, mean, alpha), family.signal(mean, alpha)
+    expected = prior * slopes.expected
+    null_deviance = branch(
+        model.constant > 0,
+        # With an offset as well, the null model needs a fit of its own.
+        lambda: np.nan if scheme.has_offset else family.deviance(y, IdentityMean(model.mean), alpha),
+        lambda: family.deviance(y, _mean(scheme, row, 0 * y), alpha),
+    )
+    edge: Value = 0.0
+    if not (isinstance(family, Normal) and scheme.canonical):
+        pull = family.pull(mean)
+        edge = row.reach * pull * pull if scheme.careful else 1 / (prior * signal)
+    alpha_score = alpha_information = 0.0
+    if scheme.estimates_theta and isinstance(family, OverdispersedCount):
+        alpha_score, alpha_information = prior * family.alpha_score(y, mean, alpha), prior * signal * signal / 2
+    return CloseSums(
+        expected,
+        prior * slopes.score,
+        deviance=np.where(family.admits(mean), prior * family.deviance(y, mean, alpha), np.nan),
+        null_deviance=prior * null_deviance,
+        constant=0.0 if scheme.intercept_only else family.constant(y, prior, alpha),
+        rounding=_rounding(scheme, mean, expected, prior, alpha),
+        pearson=prior * family.pearson(y, mean, alpha),
+        edge=edge,
+        alpha_score=alpha_score,
+        alpha_information=alpha_information,
+    )
+
+
+def sandwich_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) -> SandwichSums:
+    slopes = scheme.distribution.slopes(row.y, _mean(scheme, row, row.linear), model.alpha)
+    score = row.prior * slopes.score
+    weight = score * score * discount(row.prior * slopes.expected * row.reach, limits.leverage_power)
+    return SandwichSums(np.where(model.dispersion == 0, 0.0, weight), 0.0)
+
+
+ROWS = {Phase.START: start_row, Phase.STEP: step_row, Phase.CLOSE: close_row, Phase.SANDWICH: sandwich_row}

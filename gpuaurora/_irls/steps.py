@@ -1,0 +1,178 @@
+"""The decision that follows each kind of sweep: step, halve, stop, or change route."""
+
+import numpy as np
+
+from gpuaurora._irls.state import Action, CloseSums, Limits, Move, Phase, Progress, Scheme, Solved, StartSums, StepSums
+from gpuaurora._irls.theta import next_alpha
+from gpuaurora._rules import EPS, HIGHEST_NORM, LOWEST_NORM
+from gpuaurora._status import Status
+from gpuaurora._trace import Value
+
+FAST_LIMIT = 1e3  # of the inverse factor's norm; the Gram matrix then leaves the standard errors 9 digits
+CAREFUL_LIMIT = 1e6
+MOST_HALVINGS = 60
+CHOLESKY_SHIFT = 2e-14  # on the careful route, so that a factor exists however far the weights have moved
+
+
+def is_pivot(diagonal: Value, norm: Value) -> Value:
+    """Whether a column of the information has a place in its Cholesky factor."""
+    return (diagonal > 0) & (norm >= LOWEST_NORM) & (norm <= HIGHEST_NORM)
+
+
+def is_growing(ratio: Value) -> Value:
+    """Whether a standard error that a step multiplied by `ratio` is on its way to infinity."""
+    return ratio > 1.01
+
+
+def _floor(rounding: Value, pearson: Value, solved: Solved) -> Value:
+    """The decrement that rounding alone would give."""
+    return 8 * EPS * (np.sqrt(rounding) + solved.size + solved.frobenius * np.sqrt(pearson))
+
+
+def _scale(scheme: Scheme, model: Progress, pearson: Value) -> Value:
+    """The decrement of a step of one standard error, or less if the weights are so small that all errors are large."""
+    return (
+        model.unit if scheme.distribution.known_dispersion else np.sqrt(pearson / np.fmax(model.nobs - model.rank, 1))
+    )
+
+
+def after_start(scheme: Scheme, sums: StartSums, solved: Solved, model: Progress, limits: Limits) -> Move:
+    """The base becomes `level` times the coefficients of the constant, and the trial point the start."""
+    invalid = (sums.invalid > 0) | ~(model.alpha < np.inf) | (model.alpha < 0)
+    failed = invalid | (sums.nobs < limits.min_rows)
+    sound = (solved.rank == solved.full_rank) & (solved.frobenius <= FAST_LIMIT)
+    retries = ~failed & ~sound & (not scheme.careful)
+
+    mean = sums.response / sums.prior
+    # A response that is all on the edge of its range has no finite null model; start a little way in.
+    level = scheme.link.link(mean)
+    level = np.where(np.isfinite(level), level, scheme.link.link(scheme.distribution.guess(mean, sums.prior)))
+    if scheme.has_offset:
+        inward = scheme.distribution.inward(scheme.link)
+        level = level + (inward * np.exp(np.log(sums.offset_power) / 8) if inward else -sums.offset / sums.prior)
+    unit = np.sqrt(sums.signal / sums.nobs)
+    outcome = np.where(solved.rank < solved.columns, Status.RANK_DEFICIENT, Status.OK)
+    progress = model._replace(
+        phase=np.where(failed, Phase.DONE, np.where(retries, Phase.START, Phase.STEP)),
+        careful=np.where(retries, 1.0, model.careful),
+        outcome=np.where(invalid, Status.INVALID_DATA, np.where(failed, Status.TOO_FEW_ROWS, outcome)),
+        first=1.0,
+        loss=np.inf,
+        decrement=np.nan,
+        nobs=sums.nobs,
+        weight=sums.prior,
+        rank=solved.rank,
+        constant=solved.constant,
+        mean=mean,
+        level=np.where(np.isfinite(level), level, 0.0),
+        unit=np.fmin(unit, 1) if scheme.distribution.known_dispersion else unit,
+        dispersion=np.nan,
+    )
+    return Move(progress, Action(0.0, 0.0, ~retries, ~retries, 0.0, 0.0))
+
+
+def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, limits: Limits) -> Move:
+    decrement = solved.decrement
+    spread = sums.loss_size if scheme.distribution.known_dispersion else sums.pearson
+    floor = _floor(sums.rounding, 0.0 if scheme.distribution.known_dispersion else sums.pearson, solved)
+
+    # Is the trial point better? Where rounding hides the change in the loss, the slopes at the two ends tell.
+    noise = 16 * EPS * sums.loss_size + np.where(np.isfinite(floor), floor * np.sqrt(spread), 0.0)
+    level_off = (solved.slope >= -0.9 * model.slope) | (decrement <= floor)
+    better = (sums.loss < model.loss - noise) | ((sums.loss <= model.loss + noise) & level_off)
+    poor_start = (model.first > 0) & (model.constant > 0) & (sums.loss > sums.null_loss + noise)
+    better = better & np.isfinite(sums.loss) & ~poor_start
+
+    # Did its information give a step? The observed may be indefinite, and then the expected is summed instead.
+    factored = (solved.rank == model.rank) & np.isfinite(decrement)
+    sound = factored & (solved.frobenius <= (CAREFUL_LIMIT if scheme.careful else FAST_LIMIT))
+    observed = (model.observed > 0) & (not scheme.canonical)
+    again = better & ~sound & (observed | (not scheme.careful))
+    moves = better & ~again & factored
+    retreats = ~moves & ~again
+    stuck = retreats & (model.first == 0) & ((model.loss == np.inf) | (model.halvings >= MOST_HALVINGS))
+
+    # Newton's method squares the error, so the point after this step may already be the answer.
+    scale = _scale(scheme, model, sums.pearson)
+    wanted, ratio = limits.tol * scale, decrement / model.decrement
+    newton = (observed & (model.alike > 0)) | scheme.canonical
+    foreseen = newton & (decrement <= 1e-3 * scale) & (decrement * ratio * ratio <= 0.25 * wanted)
+    near = sound & ((decrement <= np.fmax(wanted, floor)) | foreseen) & (model.wait <= 0)
+
+    # A step that takes rows towards a perfect fit at infinity, and moves no other row, proves separation.
+    exhausted = model.steps >= limits.max_iter
+    faded = decrement <= np.fmax(1e-6 * model.unit, floor)
+    was_separated = model.outcome == Status.SEPARATED
+    proof = (sums.forward > 0) & (sums.astray <= np.where(faded, 1e-6, 1e-12) * sums.forward)
+    separates = moves & proof & (model.loss < np.inf) & ((model.alike > 0) | scheme.canonical) & (faded | exhausted)
+    finishes = moves & (near | separates | (was_separated & faded))
+    gives_up = stuck | (moves & exhausted & ~finishes)
+    creeping = moves & ~near & (decrement <= 1e-3 * model.unit) & (ratio > 0.3)
+    takes = moves & ~exhausted
+
+    outcome = np.where(gives_up & ~was_separated, Status.NOT_CONVERGED, model.outcome)
+    progress = model._replace(
+        phase=np.where(finishes | gives_up, Phase.CLOSE, Phase.STEP),
+        careful=np.where((again & ~observed) | creeping, 1.0, model.careful),
+        outcome=np.where(separates, Status.SEPARATED, outcome),
+        n_iter=model.n_iter + np.where(takes, 1.0, 0.0),
+        steps=model.steps + np.where(takes, 1.0, 0.0),
+        halvings=np.where(retreats & ~stuck, model.halvings + 1, 0.0),
+        first=0.0,
+        loss=np.where(moves, sums.loss, np.where(again, np.inf, model.loss)),
+        slope=np.where(moves, decrement * decrement, model.slope / 2),
+        decrement=np.where(moves, decrement, np.where(again, model.decrement, np.nan)),
+        observed=np.where(again, 0.0, np.where(moves, 1.0, model.observed)),
+        alike=np.where(moves, observed, np.where(again, 0.0, model.alike)),
+        wait=np.where(moves, model.wait - 1, model.wait),
+    )
+    # Halve a few times, then cut faster: a step from where the weights have vanished can be 1e100 too long.
+    keep = np.where(stuck | (model.first > 0), 0.0, np.where(model.halvings < 10, 0.5, 1 / 64))
+    return Move(progress, Action(~retreats, keep, takes, moves, separates & ~was_separated, 0.0))
+
+
+def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress, limits: Limits) -> Move:
+    family, decrement = scheme.distribution, solved.decrement
+    floor = _floor(sums.rounding, sums.pearson, solved)
+    wanted = limits.tol * _scale(scheme, model, sums.pearson)
+    valid = np.isfinite(sums.deviance)
+    factored = valid & (solved.rank == model.rank) & np.isfinite(decrement)
+    sound = factored & (solved.frobenius <= FAST_LIMIT)
+    # At a finite estimate the next step would hardly move any mean. Near an edge it moves some by a fixed share.
+    interior = (decrement * decrement * sums.edge <= 1e-4) | (decrement == 0)
+    settled = decrement <= np.fmax(wanted, floor) if scheme.careful else decrement + floor <= wanted
+    verified = sound & settled & interior
+    decided = model.outcome >= Status.NOT_CONVERGED
+    careful = np.where(~sound | ~interior | (floor > wanted / 2), 1.0, model.careful)
+
+    # The last step was never tried. If it left the valid means, go back and close there.
+    steps_back = ~valid & (model.halvings == 0)
+    last_chance = (model.steps >= limits.max_iter) & (careful == model.careful)
+    fails = ~verified & ~decided & ~steps_back & (last_chance | ~valid)
+    ends = ~steps_back & (verified | decided | fails)
+
+    exact = sums.pearson <= floor * floor
+    deviance = np.where(exact, 0.0, np.fmax(sums.deviance, 0) + 0 * sums.deviance)
+    df = model.nobs - model.rank
+    dispersion = 1.0 if family.known_dispersion else np.where(df > 0, np.where(exact, 0.0, sums.pearson / df), np.nan)
+    progress = model._replace(
+        phase=np.where(ends, Phase.DONE, np.where(steps_back, Phase.CLOSE, Phase.STEP)),
+        careful=np.where(ends, model.careful, careful),
+        outcome=np.where(fails, Status.NOT_CONVERGED, model.outcome),
+        halvings=np.where(steps_back, 1.0, 0.0),
+        loss=np.inf,
+        decrement=np.nan,
+        alike=0.0,
+        wait=np.where(interior | (not scheme.careful), 0.0, 4.0),
+        deviance=deviance,
+        null_deviance=sums.null_deviance,
+        loglik=family.loglik(deviance, sums.constant, model.nobs, model.weight),
+        dispersion=dispersion,
+    )
+    if scheme.estimates_theta:
+        progress = next_alpha(progress, sums, limits)
+    noise = np.where(ends & exact & (model.outcome <= Status.RANK_DEFICIENT), floor, 0.0)
+    return Move(progress, Action(~steps_back, 0.0, 0.0, factored, 0.0, noise))
+
+
+DECISIONS = {Phase.START: after_start, Phase.STEP: after_step, Phase.CLOSE: after_close}

@@ -1,0 +1,165 @@
+"""The result of `glm`."""
+
+from collections.abc import Callable
+from functools import cache
+
+import numpy as np
+
+from gpuaurora._arrays import one_of
+from gpuaurora._distributions import Normal, OverdispersedCount, Passage, Waiting
+from gpuaurora._irls.state import Scheme, records
+from gpuaurora._results.fields import field
+from gpuaurora._results.fit import Fit
+from gpuaurora._trace import Value
+from gpuaurora._types import Array, ArrayLike
+
+
+@cache
+def _per_row(scheme: Scheme, kind: str) -> Callable[..., Value]:
+    """The traced function that gives a row's working weight or one of its residuals."""
+    family = scheme.distribution
+
+    def of_row(eta: Value, y: Value, prior: Value, alpha: Value) -> Value:
+        mean = scheme.link(eta)
+        if kind == "weight":
+            return np.where(prior == 0, 0.0, prior * family.slopes(mean.mu, mean, alpha).expected)
+        residual = family.residual(y, mean)
+        if kind == "response":
+            return residual
+        square = family.pearson(y, mean, alpha) if kind == "pearson" else family.deviance(y, mean, alpha)
+        scaled = np.where(family.supports(y), np.copysign(np.sqrt(prior * abs(square)), residual), np.nan)
+        return np.where(prior == 0, 0.0, scaled)
+
+    return of_row
+
+
+class GLMFit(Fit):
+    """A batch of generalised linear fits. Every statistic is defined as in R.
+
+    Attributes
+    ----------
+    family, link : str
+    """
+
+    family: str
+    _scheme: Scheme
+
+    @property
+    def link(self) -> str:
+        return self._scheme.link.name
+
+    @property
+    def _known_dispersion(self) -> bool:  # type: ignore[override]
+        return self._scheme.distribution.known_dispersion
+
+    @property
+    def _likelihood(self) -> str:  # type: ignore[override]
+        power = getattr(self._scheme.distribution, "power", None)
+        return f"{self.family}{'' if power is None else f' of power {power:g}'} with the {self.link} link"
+
+    @property
+    def _title(self) -> str:  # type: ignore[override]
+        return f"Generalised linear model, {self._likelihood}"
+
+    @property
+    def _has_theta(self) -> bool:
+        return isinstance(self._scheme.distribution, OverdispersedCount)
+
+    @property
+    def _measures(self) -> tuple[str, ...]:  # type: ignore[override]
+        theta = ("theta",) if self._has_theta else ()
+        return "nobs", "rank", "df_resid", "deviance", "null_deviance", "dispersion", *theta, "loglik", "aic", "n_iter"
+
+    def _of_iterate(self, name: str) -> Array:
+        return self._unless_failed(self._stored["estimate"][..., getattr(records(self._p).iterate, name)])
+
+    @property
+    def _sigma(self) -> Array:
+        return self._xp.sqrt(self.dispersion)
+
+    @property
+    def _root_deviance(self) -> Array:
+        return self._xp.sqrt(self.deviance)
+
+    @property
+    def _undefined(self) -> Array:
+        return super()._undefined | (self._of_iterate("diverges") > 0)
+
+    @field
+    def deviance(self) -> Array:
+        """Twice the log-likelihood that a perfect fit would gain, at dispersion 1."""
+        return self._of_iterate("deviance")
+
+    @field
+    def null_deviance(self) -> Array:
+        """Of an intercept and the offset, at the same `theta`; of the offset alone if X spans no constant."""
+        return self._of_iterate("null_deviance")
+
+    @field
+    def dispersion(self) -> Array:
+        """1 for the binomial, Poisson and negative binomial; otherwise Pearson's chi-squared over `df_resid`."""
+        return self._of_iterate("dispersion")
+
+    @field
+    def loglik(self) -> Array:
+        """With all its constants. NaN for the quasi families and Tweedie's."""
+        return self._xp.where(self._xp.isnan(self.dispersion), np.nan, self._of_iterate("loglik"))
+
+    @field
+    def aic(self) -> Array:
+        """Counts `rank`, and 1 more for an estimated dispersion or `theta`."""
+        extra = self._scheme.estimates_theta or isinstance(self._scheme.distribution, Normal | Waiting | Passage)
+        return 2 * (self.rank + int(extra)) - 2 * self.loglik
+
+    @field
+    def theta(self) -> Array:
+        """The negative binomial's; infinite if the data vary no more than Poisson's. NaN for other families."""
+        return 1 / self._of_iterate("alpha") if self._has_theta else self._xp.full(self.shape, np.nan)
+
+    @field
+    def n_iter(self) -> Array:
+        """The steps taken from the start, over every `theta` that was tried."""
+        return self._unless_failed(self._of_iterate("n_iter"), 0).astype(np.int64)
+
+    def _linear(self, X: Array, offset: ArrayLike | None, method: str) -> Array:
+        if offset is None and self._scheme.has_offset:
+            raise ValueError(f"the fit had an offset, so {method} needs one too: pass offset=, with zeros for none")
+        linear = self._backend.dot(X, self.coef[..., None, :], exact=method != "predict")
+        return linear if offset is None else linear + self._along_rows(offset, "offset", X)
+
+    def _map_rows(self, kind: str, X: Array, y: Array, weights: ArrayLike | None, eta: Array) -> Array:
+        prior = 1.0 if weights is None else self._along_rows(weights, "weights", X)
+        alpha = 1 / self.theta[..., None] if self._has_theta and kind != "response" else 0.0
+        return self._backend.map(_per_row(self._scheme, kind), eta, y, prior, alpha)
+
+    def predict(self, X_new: ArrayLike, offset: ArrayLike | None = None, which: str = "mean") -> Array:
+        """The ``"mean"`` or the ``"linear"`` predictor of rows ``(..., m, p)``. Needs `offset` if the fit had one."""
+        one_of("which", which, ("mean", "linear"))
+        with self._backend.activate():
+            eta = self._linear(self._design(X_new, "X_new"), offset, "predict")
+            return eta if which == "linear" else self._backend.map(self._scheme.link.inverse, eta)
+
+    def residuals(
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        kind: str = "response",
+        *,
+        weights: ArrayLike | None = None,
+        offset: ArrayLike | None = None,
+    ) -> Array:
+        """``"response"``, ``"pearson"`` or ``"deviance"`` residuals. The last two need the weights that were fitted."""
+        one_of("kind", kind, ("response", "pearson", "deviance"))
+        if kind != "response":
+            self._need_weights(weights, "residuals")
+        with self._backend.activate():
+            X = self._design(X)
+            return self._map_rows(kind, X, self._along_rows(y, "y", X), weights, self._linear(X, offset, "residuals"))
+
+    def leverage(self, X: ArrayLike, weights: ArrayLike | None = None, *, offset: ArrayLike | None = None) -> Array:
+        """The hat values, in the working weights, given the rows, prior weights and offset that were fitted."""
+        self._need("leverage")
+        self._need_weights(weights, "leverage")
+        with self._backend.activate():
+            X = self._design(X)
+            return self._leverage(X, self._map_rows("weight", X, 0.0, weights, self._linear(X, offset, "leverage")))

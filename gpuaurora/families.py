@@ -1,0 +1,111 @@
+"""The families of `gpuaurora.glm`: how a row's variance depends on its mean."""
+
+import numbers
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from gpuaurora import _distributions as distributions
+from gpuaurora._arrays import as_array
+from gpuaurora._types import ArrayLike
+
+__all__ = [
+    "Binomial",
+    "Family",
+    "Gamma",
+    "Gaussian",
+    "InverseGaussian",
+    "NegativeBinomial",
+    "Poisson",
+    "QuasiBinomial",
+    "QuasiPoisson",
+    "Tweedie",
+]
+
+
+@dataclass(frozen=True, eq=False)
+class Family:
+    """The base of the families that `gpuaurora.glm` takes."""
+
+    name: ClassVar[str]
+    default_link: ClassVar[str]
+    _formulas: ClassVar[distributions.Distribution]
+
+    @property
+    def _distribution(self) -> distributions.Distribution:
+        return self._formulas
+
+
+class Gaussian(Family):
+    """Constant variance, with an estimated dispersion."""
+
+    name, default_link, _formulas = "gaussian", "identity", distributions.Normal()
+
+
+class Binomial(Family):
+    """Variance ``mu (1 - mu)``. y is a proportion, and its weight the number of trials."""
+
+    name, default_link, _formulas = "binomial", "logit", distributions.Proportion(known_dispersion=True)
+
+
+class QuasiBinomial(Family):
+    """The binomial, with an estimated dispersion and no likelihood."""
+
+    name, default_link, _formulas = "quasibinomial", "logit", distributions.Proportion()
+
+
+class Poisson(Family):
+    """Variance ``mu``, for ``y >= 0``."""
+
+    name, default_link, _formulas = "poisson", "log", distributions.Count(known_dispersion=True)
+
+
+class QuasiPoisson(Family):
+    """Poisson's, with an estimated dispersion and no likelihood."""
+
+    name, default_link, _formulas = "quasipoisson", "log", distributions.Count()
+
+
+class Gamma(Family):
+    """Variance ``mu^2``, for ``y > 0``, with an estimated dispersion."""
+
+    name, default_link, _formulas = "gamma", "inverse", distributions.Waiting()
+
+
+class InverseGaussian(Family):
+    """Variance ``mu^3``, for ``y > 0``, with an estimated dispersion."""
+
+    name, default_link, _formulas = "inverse_gaussian", "inverse_squared", distributions.Passage()
+
+
+@dataclass(frozen=True, eq=False)
+class NegativeBinomial(Family):
+    """Variance ``mu + mu^2 / theta``, for ``y >= 0``.
+
+    `theta` is a positive number, or an array with one for each model; infinity gives Poisson's. If it is None, each
+    model's is estimated by maximum likelihood.
+    """
+
+    theta: ArrayLike | None = None
+    name, default_link, _formulas = "negative_binomial", "log", distributions.OverdispersedCount(known_dispersion=True)
+
+    def __post_init__(self) -> None:
+        if self.theta is not None and (theta := as_array(self.theta, "theta")).ndim == 0 and not theta > 0:
+            raise ValueError(f"theta must be positive, not {self.theta!r}")
+
+
+@dataclass(frozen=True, eq=False)
+class Tweedie(Family):
+    """Variance ``mu^power``, with an estimated dispersion and no likelihood. y may be 0 if ``power < 2``."""
+
+    power: float = 1.5
+    name, default_link = "tweedie", "log"
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.power, numbers.Real) or not 1 <= self.power < np.inf:
+            raise ValueError(f'power must be a number of at least 1, not {self.power!r}; for 0, use "gaussian"')
+
+    @property
+    def _distribution(self) -> distributions.Distribution:
+        return distributions.PowerVariance(power=float(self.power))
