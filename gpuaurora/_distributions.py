@@ -179,7 +179,7 @@ class Proportion(Distribution):
             successes = divergence(y, mean.mu, residual, mean.log_mu)
             return successes + divergence(1 - y, mean.complement, -residual, mean.log_complement)
 
-        return 2 * branch((y > 0) & (y < 1), between, lambda: -np.where(y > 0, mean.log_mu, mean.log_complement))
+        return 2 * branch((y > 0) & (y < 1), between, lambda: np.where(y > 0, -mean.log_mu, -mean.log_complement))
 
     def constant(self, y: Value, weight: Value, alpha: Value) -> Value:
         def saturated() -> Value:

@@ -1,10 +1,14 @@
 """What each kind of sweep takes from a row."""
 
+from collections.abc import Callable
+from typing import Any
+
 import numpy as np
 
 from gpuaurora._distributions import Normal, OverdispersedCount
 from gpuaurora._irls.state import (
     CloseSums,
+    Information,
     Limits,
     Observation,
     Phase,
@@ -59,13 +63,17 @@ def step_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) 
         null = _mean(scheme, row, model.level)
         return np.where(family.admits(null), prior * family.loss(y, null, alpha), np.nan)
 
+    weight = expected
+    if not scheme.canonical:
+        least = np.where(model.information == Information.FLOORED, 0.2 * expected, -np.inf)
+        weight = np.where(model.information == Information.EXPECTED, expected, np.fmax(prior * slopes.observed, least))
     forward = astray = 0.0
     if scheme.careful:
         side = family.side(y, scheme.link)
         forward = np.fmax(side * row.change, 0)
         astray = abs(row.change) - forward
     return StepSums(
-        expected if scheme.canonical else np.where(model.observed > 0, prior * slopes.observed, expected),
+        weight,
         prior * slopes.score,
         loss=np.where(family.admits(mean), prior * loss, np.nan),
         loss_size=prior * family.loss_size(y, mean, loss),
@@ -74,6 +82,7 @@ def step_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) 
         pearson=0.0 if family.known_dispersion else prior * family.pearson(y, mean, alpha),
         forward=forward,
         astray=astray,
+        reach=row.reach if scheme.careful else 0.0,
     )
 
 
@@ -116,4 +125,9 @@ def sandwich_row(scheme: Scheme, row: Observation, model: Progress, limits: Limi
     return SandwichSums(np.where(model.dispersion == 0, 0.0, weight), 0.0)
 
 
-ROWS = {Phase.START: start_row, Phase.STEP: step_row, Phase.CLOSE: close_row, Phase.SANDWICH: sandwich_row}
+ROWS: dict[Phase, Callable[..., Any]] = {
+    Phase.START: start_row,
+    Phase.STEP: step_row,
+    Phase.CLOSE: close_row,
+    Phase.SANDWICH: sandwich_row,
+}

@@ -23,6 +23,12 @@ class Phase(IntEnum):
     SANDWICH = 4  # the meat of a robust covariance, for a model that is done
 
 
+class Information(IntEnum):
+    EXPECTED = 0  # Fisher scoring, which can converge very slowly for a non-canonical link
+    FLOORED = 1  # the observed, but no row below a share of its expected: that bounds a step from far away
+    OBSERVED = 2
+
+
 @dataclass(frozen=True)
 class Scheme:
     """All that the traced functions depend on besides their arguments.
@@ -65,7 +71,7 @@ class Progress(NamedTuple):
     loss: Value  # at the base point; infinite if the trial point needs no comparison
     slope: Value  # of the log-likelihood along the step, at the base point
     decrement: Value  # Newton's, at the base point: the length of the step in standard errors
-    observed: Value  # whether the next sweep takes the observed information
+    information: Value  # the kind that the next sweep sums
     alike: Value  # whether it takes the same kind as the last
     wait: Value  # the steps to take before closing again
     nobs: Value
@@ -122,6 +128,7 @@ class StepSums(NamedTuple):
     pearson: Value
     forward: Value  # how far the step took rows towards a perfect fit at infinity
     astray: Value  # and how far it moved them otherwise
+    reach: Value
 
 
 class CloseSums(NamedTuple):

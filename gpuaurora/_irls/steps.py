@@ -1,8 +1,22 @@
 """The decision that follows each kind of sweep: step, halve, stop, or change route."""
 
+from collections.abc import Callable
+
 import numpy as np
 
-from gpuaurora._irls.state import Action, CloseSums, Limits, Move, Phase, Progress, Scheme, Solved, StartSums, StepSums
+from gpuaurora._irls.state import (
+    Action,
+    CloseSums,
+    Information,
+    Limits,
+    Move,
+    Phase,
+    Progress,
+    Scheme,
+    Solved,
+    StartSums,
+    StepSums,
+)
 from gpuaurora._irls.theta import next_alpha
 from gpuaurora._rules import EPS, HIGHEST_NORM, LOWEST_NORM
 from gpuaurora._status import Status
@@ -86,7 +100,7 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
     # Did its information give a step? The observed may be indefinite, and then the expected is summed instead.
     factored = (solved.rank == model.rank) & np.isfinite(decrement)
     sound = factored & (solved.frobenius <= (CAREFUL_LIMIT if scheme.careful else FAST_LIMIT))
-    observed = (model.observed > 0) & (not scheme.canonical)
+    observed = (model.information != Information.EXPECTED) & (not scheme.canonical)
     again = better & ~sound & (observed | (not scheme.careful))
     moves = better & ~again & factored
     retreats = ~moves & ~again
@@ -95,16 +109,20 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
     # Newton's method squares the error, so the point after this step may already be the answer.
     scale = _scale(scheme, model, sums.pearson)
     wanted, ratio = limits.tol * scale, decrement / model.decrement
-    newton = (observed & (model.alike > 0)) | scheme.canonical
+    alike = (model.alike > 0) | scheme.canonical
+    newton = (alike & (model.information == Information.OBSERVED)) | scheme.canonical
+    far = (decrement > scale) & (model.steps < 8)
+    information = np.where(far, Information.FLOORED, Information.OBSERVED)
     foreseen = newton & (decrement <= 1e-3 * scale) & (decrement * ratio * ratio <= 0.25 * wanted)
     near = sound & ((decrement <= np.fmax(wanted, floor)) | foreseen) & (model.wait <= 0)
 
     # A step that takes rows towards a perfect fit at infinity, and moves no other row, proves separation.
     exhausted = model.steps >= limits.max_iter
-    faded = decrement <= np.fmax(1e-6 * model.unit, floor)
+    # Its weights are left to fade, so that the deviance is the limit's, but not so far that the basis loses its digits.
+    faded = (decrement <= np.fmax(1e-6 * model.unit, floor)) | (sums.reach * model.unit * model.unit > 1e22)
     was_separated = model.outcome == Status.SEPARATED
     proof = (sums.forward > 0) & (sums.astray <= np.where(faded, 1e-6, 1e-12) * sums.forward)
-    separates = moves & proof & (model.loss < np.inf) & ((model.alike > 0) | scheme.canonical) & (faded | exhausted)
+    separates = moves & proof & (model.loss < np.inf) & alike & (faded | exhausted)
     finishes = moves & (near | separates | (was_separated & faded))
     gives_up = stuck | (moves & exhausted & ~finishes)
     creeping = moves & ~near & (decrement <= 1e-3 * model.unit) & (ratio > 0.3)
@@ -122,8 +140,8 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
         loss=np.where(moves, sums.loss, np.where(again, np.inf, model.loss)),
         slope=np.where(moves, decrement * decrement, model.slope / 2),
         decrement=np.where(moves, decrement, np.where(again, model.decrement, np.nan)),
-        observed=np.where(again, 0.0, np.where(moves, 1.0, model.observed)),
-        alike=np.where(moves, observed, np.where(again, 0.0, model.alike)),
+        information=np.where(again, Information.EXPECTED, np.where(moves, information, model.information)),
+        alike=np.where(moves, information == model.information, np.where(again, 0.0, model.alike)),
         wait=np.where(moves, model.wait - 1, model.wait),
     )
     # Halve a few times, then cut faster: a step from where the weights have vanished can be 1e100 too long.
@@ -175,4 +193,8 @@ def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress
     return Move(progress, Action(~steps_back, 0.0, 0.0, factored, 0.0, noise))
 
 
-DECISIONS = {Phase.START: after_start, Phase.STEP: after_step, Phase.CLOSE: after_close}
+DECISIONS: dict[Phase, Callable[..., Move]] = {
+    Phase.START: after_start,
+    Phase.STEP: after_step,
+    Phase.CLOSE: after_close,
+}

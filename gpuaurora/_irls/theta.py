@@ -2,8 +2,9 @@
 
 import numpy as np
 
-from gpuaurora._irls.state import CloseSums, Limits, Phase, Progress
+from gpuaurora._irls.state import CloseSums, Information, Limits, Phase, Progress
 from gpuaurora._status import Status
+from gpuaurora._trace import Value
 
 MOST_ROUNDS = 80
 
@@ -20,8 +21,8 @@ def next_alpha(model: Progress, sums: CloseSums, limits: Limits) -> Progress:
     opening = model.rounds == 0
     rises = gap > 0
     rival = np.where(opening, np.where(rises, -np.inf, model.loglik), model.rival)
-    lower = np.where(rises, alpha, model.lower)
-    upper = np.where(opening, np.inf, np.where(rises, model.upper, alpha))
+    lower: Value = np.where(rises, alpha, model.lower)
+    upper: Value = np.where(opening, np.inf, np.where(rises, model.upper, alpha))
 
     secant = alpha - gap * (alpha - model.last_alpha) / (gap - model.last_gap)
     proposal = np.where((secant - alpha) * gap > 0, secant, alpha + gap)
@@ -49,7 +50,7 @@ def next_alpha(model: Progress, sums: CloseSums, limits: Limits) -> Progress:
         outcome=np.where(lost & (model.outcome != Status.SEPARATED), Status.NOT_CONVERGED, model.outcome),
         steps=np.where(refits, 0.0, model.steps),
         wait=np.where(refits, 0.0, model.wait),
-        observed=np.where(refits, 1.0, model.observed),
+        information=np.where(refits, Information.FLOORED, model.information),
         alpha=np.where(to_poisson, 0.0, np.where(refits, proposal, alpha)),
         rounds=np.where(to_poisson, -1.0, np.where(refits, model.rounds + 1, model.rounds)),
         lower=np.where(refits, lower, model.lower),

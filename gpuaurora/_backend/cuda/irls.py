@@ -1,6 +1,8 @@
 """Launches the kernels of IRLS."""
 
+from collections.abc import Callable
 from functools import cache, partial
+from typing import Any
 
 import cupy
 
@@ -16,6 +18,8 @@ from gpuaurora._rows import Rows
 from gpuaurora._rules import GRAM_NOISE, spans_constant
 from gpuaurora._trace import Symbol, device_function, spell, trace
 from gpuaurora._types import Array
+
+_SMALL_RULES: tuple[Callable[..., Any], ...] = (steps.is_pivot, steps.is_growing, spans_constant)
 
 
 def _sums_used(scheme: Scheme, phase: Phase) -> int:
@@ -37,7 +41,7 @@ def _traced(scheme: Scheme) -> str:
             *(f"constexpr int {name} = {int(value)};\n" for name, value in constants.items()),
             *(f"constexpr double {name} = {spell(value)};\n" for name, value in numbers.items()),
             *(device_function(partial(f, scheme), f.__name__) for f in (*ROWS.values(), *steps.DECISIONS.values())),
-            *map(device_function, (steps.is_pivot, steps.is_growing, spans_constant)),
+            *map(device_function, _SMALL_RULES),
         ]
     )
 

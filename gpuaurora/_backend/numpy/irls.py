@@ -140,7 +140,7 @@ def advance(
     sums = _SUMS[phase](*sweeps[:, records_of(p).sweep.totals].T[: len(_SUMS[phase]._fields)])
     solved, columns, scale = _solve(sweeps, iterate, factor, p, scheme, sums.prior if phase == Phase.START else 0.0)
     model = Progress(*iterate[:, records_of(p).progress].T.copy())
-    progress, action = steps.DECISIONS[phase](scheme, sums, solved, model, limits)  # type: ignore[operator]
+    progress, action = steps.DECISIONS[phase](scheme, sums, solved, model, limits)
     accept, keep, take, commit, mark, noise = (np.reshape(flag, (-1, 1)) for flag in action)
 
     base, step, change = iterate[:, V.base], iterate[:, V.step], columns[:, :, p]
