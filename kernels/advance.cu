@@ -8,9 +8,9 @@ struct Workspace {
     Advancer advancer;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) advance(const Sweep* sweeps, const long long* models,
-                                                              long long count, const Solution solution,
-                                                              const Limits limits, double* overflow) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) advance(const Sweep* sweeps, const long long* models,
+                                                                 long long count, const Solution solution,
+                                                                 const Limits limits, double* overflow) {
     const Job<SolveTeam> job(count);
     const long long index = models ? models[job.index] : job.index;
     Workspace& work = scratch<SolveTeam, Workspace, IN_SHARED>(overflow);

@@ -7,9 +7,9 @@ struct Workspace {
     Model model;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) solve(const Triangle* triangles, const long long* models,
-                                                            long long count, const Solution solution,
-                                                            const Settings settings, double* overflow) {
+extern "C" __global__ void __launch_bounds__(THREADS, 1) solve(const Triangle* triangles, const long long* models,
+                                                               long long count, const Solution solution,
+                                                               const Settings settings, double* overflow) {
     const Job<SolveTeam> job(count);
     const long long index = models ? models[job.index] : job.index;
     Workspace& work = scratch<SolveTeam, Workspace, IN_SHARED>(overflow);

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from unittest import mock
 
 from cuda.bindings import nvrtc
 
@@ -12,6 +13,16 @@ class CompileReport:
     stack_bytes: int  # the largest frame of the kernel and its callees; arrays that left the registers show here
     spill_bytes: int  # stores plus loads
     log: str
+
+
+def kernels_launched_by(calls):
+    """The ``(code, name, options)`` of each kernel that `calls()` launches, on the real or the emulated GPU."""
+    from gpuaurora._backend.cuda.launch import Kernel  # after conftest has chosen which CuPy that imports
+
+    with mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launch:
+        calls()
+    raws = (call.args[0].raw for call in launch.call_args_list)
+    return list(dict.fromkeys((raw.code, raw.name, tuple(raw.options)) for raw in raws))
 
 
 def compile_report(code, name, options, arch):

@@ -1,0 +1,75 @@
+"""The kernels that real calls launch compile for every supported GPU, and the tuned ones stay in registers."""
+
+import numpy as np
+import pytest
+
+import gpuaurora as ga
+from tests.nvrtc import compile_report, kernels_launched_by
+
+ENDS = ["sm_75", "sm_90", "sm_120"]  # without float64 tensor cores; the one tuned for; the newest
+BETWEEN = ["sm_80", "sm_86", "sm_89", "sm_100"]
+
+
+def problem(n, p):
+    rng = np.random.default_rng(0)
+    return rng.standard_normal((2, n, p)), rng.integers(0, 2, (2, n)).astype(float)
+
+
+def every_least_squares_route(gpu):
+    X, y = problem(1100, 3)
+    ga.lstsq(X.astype(np.float32), y, weights=y + 1, nan_policy="omit", cov_type="HC3")
+    ga.lstsq(X, y, method="cholesky", refine=False)
+    ga.lstsq(X[0, :20], X[:, :20, 0] * [[1], [2]] + X[0, :20, 1])
+    ga.lstsq(*problem(80, 70), refine=False)
+    assert ga.linalg.qr(gpu.put(X[:, :20])).q.shape == (2, 20, 3)
+    ga.linalg.qr(X, None)
+
+
+def every_glm_route(gpu):
+    X, y = problem(1100, 11)
+    ga.glm(X, y, "binomial", "probit", cov_type="HC0")
+    ga.glm(X[:, :20, :2], [[0, 7] * 10, [3] * 20], "negative_binomial", on_status="ignore")
+
+
+@pytest.mark.parametrize("arch", ENDS)
+@pytest.mark.parametrize(
+    ("calls", "names"),
+    [
+        (
+            every_least_squares_route,
+            {
+                "fold",
+                "merge",
+                "gram",
+                "solve",
+                "gradient",
+                "correction",
+                "fit",
+                "dot",
+                "map",
+                "leverage",
+                "qr",
+                "apply_q",
+            },
+        ),
+        (every_glm_route, {"sweep", "advance", "irls", "factor"}),
+    ],
+)
+def test_every_kernel_compiles(gpu, calls, names, arch):
+    kernels = kernels_launched_by(lambda: calls(gpu))
+    assert names <= {name for _, name, _ in kernels}
+    for kernel in kernels:
+        assert compile_report(*kernel, arch).registers > 0
+
+
+@pytest.mark.parametrize(
+    ("n", "p", "arch"),
+    [(64, 8, arch) for arch in ENDS + BETWEEN] + [(n, p, "sm_90") for n, p in [(32, 4), (256, 16), (64, 32), (80, 64)]],
+)
+def test_tuned_shapes_stay_in_registers(gpu, n, p, arch):
+    X, y = problem(n, p)
+    kernels = kernels_launched_by(lambda: (ga.lstsq(X, y), ga.lstsq(X, y, method="cholesky", refine=False)))
+    assert len(kernels) >= 3
+    for kernel in kernels:
+        report = compile_report(*kernel, arch)
+        assert (report.stack_bytes, report.spill_bytes) == (0, 0), kernel[1]
