@@ -128,3 +128,13 @@ def test_raise_passes_over_infinity_and_rows_of_weight_zero(backend):
     y[:, 0], weights[0, 0] = (np.nan, np.inf), 0
     fit = fit_on(backend, X, y, weights, nan_policy="raise")
     assert_close(fit.coef, [exact_fit(X[0, 1:], y[0, 1:], weights[0, 1:]).coef, [np.nan] * 3])
+
+
+def test_refinement_that_stalls_is_not_converged(backend):
+    """With tol=0 a column that differs from another only by rounding is kept, and no digit of the answer is right."""
+    X, y, _ = problem((4,))
+    X[:3, :, 2] = 3.3 * X[:3, :, 1] + 1e-16 * X[:3, :, 2]
+    with pytest.warns(FitWarning, match="NOT_CONVERGED"):
+        fit = fit_on(backend, X, y, tol=0, on_status="warn")
+    assert_equal(fit.status, [Status.NOT_CONVERGED] * 3 + [Status.OK])
+    assert np.isfinite(fit.coef).all()
