@@ -25,13 +25,23 @@ def _from_objects(array: Array, name: str) -> Array:
     return array.astype(float)
 
 
+def _hides_a_mask(value: object) -> bool:
+    """Whether nested lists hold a masked array, whose mask `np.asarray` would drop."""
+    if not isinstance(value, list | tuple):
+        return False
+    kinds = set(map(type, value))
+    nested = any(issubclass(kind, list | tuple) for kind in kinds)
+    return any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) or (nested and any(map(_hides_a_mask, value)))
+
+
 def as_array(value: ArrayLike, name: str) -> Array:
     """A NumPy or CuPy array of a dtype that the kernels read. Such an array is not copied."""
     if type(value) is np.ndarray or is_cupy(value):
         array = value
-    elif np.ma.isMaskedArray(value) or (isinstance(value, list | tuple) and any(map(np.ma.isMaskedArray, value))):
-        masked = np.ma.asarray(value)
-        return np.where(np.ma.getmaskarray(masked), np.nan, as_array(masked.data, name))
+    elif np.ma.isMaskedArray(value):
+        return np.where(np.ma.getmaskarray(value), np.nan, as_array(value.data, name))
+    elif _hides_a_mask(value):
+        return as_array([as_array(part, name) for part in value], name)
     else:
         try:
             array = np.asarray(value)

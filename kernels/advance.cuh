@@ -67,21 +67,24 @@ struct Advancer {
                 return sum;
             };
             const double change = in_columns(model.coef);
-            double &base = iterate.base[i], &step = iterate.step[i];
+            Pair base = {iterate.base[i], iterate.base_low[i]};
+            double step = 0;
             if constexpr (PHASE == START) {
-                if (action.take) {
-                    base = move.progress.level * in_columns(model.spare);
-                    step = (limits.has_start && local.scale[i] > 0 ? step : change) - base;
-                }
+                iterate.null[i] = move.progress.level * in_columns(model.spare);
+                if (action.take && !(limits.has_start && local.scale[i] > 0)) base.hi = change;
             } else if (action.accept) {
-                const Pair reached = two_sum(base, step);
-                base = reached.hi, step = reached.lo + (action.take ? change : 0);
-            } else {
-                step = action.keep ? step * action.keep : 0;
+                base = {iterate.point[i], iterate.point_low[i]};
+                if (action.take) step = action.take * change;
+            } else if (action.restart) {
+                base = {iterate.null[i], 0};
+            } else if (action.keep) {
+                step = action.keep * iterate.step[i];
             }
-            if (action.commit) commit<PHASE>(i, iterate, factor, action.mark);
-            if (action.noise > 0 && fabs(base + step) <= factor.spread[i] * action.noise) base = step = 0;
-            iterate.point[i] = base + step;
+            if (action.commit) commit(i, iterate, factor, action.mark);
+            if (action.noise > 0 && fabs(base.hi) <= factor.spread[i] * action.noise) base = {0, 0};
+            const Pair sum = two_sum(base.hi, step), point = two_sum(sum.hi, sum.lo + base.lo);
+            iterate.base[i] = base.hi, iterate.base_low[i] = base.lo, iterate.step[i] = step;
+            iterate.point[i] = point.hi, iterate.point_low[i] = point.lo;
         }
         if (active && lane == 0) {
             iterate.progress = move.progress;
@@ -92,7 +95,6 @@ struct Advancer {
     }
 
     // Row i of the new factor.
-    template <int PHASE>
     __device__ void commit(int i, Iterate& iterate, Factor& factor, bool mark) const {
         double* row = factor.inverse + row_start(P, i);
         double square = 0, peak = CAREFUL ? factor.spread[i] : 1;

@@ -3,7 +3,7 @@
 #include "traced.h"
 
 struct Iterate {
-    double point[P], base[P], step[P], diverges[P];  // point = base + step, rounded
+    double point[P], point_low[P], base[P], base_low[P], step[P], null[P], diverges[P];  // point = base + step
     Progress progress;
 };
 

@@ -44,15 +44,19 @@ struct Sweeper {
     // Adds row x to the totals and returns its working values. The careful route also writes it, in the basis of the
     // factor, to `q`.
     __device__ __forceinline__ Sums work(const double* x, double* q, const Response& response, const Progress& model) {
-        Observation row = {response.y, response.prior, response.offset, 0, 0, 0};
+        Observation row = {response.y, response.prior, response.offset};
         if constexpr (PHASE == START || !CAREFUL) {
 #pragma unroll UNROLL
             for (int j = 0; j < P; ++j) row.linear += x[j] * (PHASE == START ? 0 : iterate.point[j]);
         } else {
             TwoDoubleSum linear = {0, 0};
 #pragma unroll UNROLL
-            for (int j = 0; j < P; ++j) linear.add_product(x[j], iterate.base[j]), row.change += x[j] * iterate.step[j];
-            row.linear = linear.hi + (linear.lo + row.change);
+            for (int j = 0; j < P; ++j) {
+                linear.add_product(x[j], iterate.point[j]);
+                linear.add_small_product(x[j], iterate.point_low[j]);
+                row.change += x[j] * iterate.step[j], row.extent += fabs(x[j]) * factor.spread[j];
+            }
+            row.linear = linear.hi + linear.lo;
         }
         if constexpr (CAREFUL) {
 #pragma unroll (TILED ? 1 : P)

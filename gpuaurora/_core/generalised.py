@@ -44,7 +44,7 @@ def _iterate(
     if alpha is not None:
         iterate[:, layout.alpha] = alpha
     if limits.has_start:
-        iterate[:, layout.step] = _per_model(backend, rows, "start")
+        iterate[:, layout.base] = _per_model(backend, rows, "start")
     solution = Solution.allocate(xp, rows.count, p, xp.zeros((rows.count, layouts(p).factor.size)), iterate)
     if rows.count:
         backend.iterate(rows, solution, scheme, limits)
@@ -77,7 +77,7 @@ def _robust_root(backend: Backend, rows: Rows, solution: Solution, options: Gene
     limits = options.limits._replace(leverage_power=LEVERAGE_POWERS.get(options.cov_type, 0.0))
     sweeps = backend.sweep(rows, solution, replace(options.scheme, careful=True), limits, Phase.SANDWICH)
     root, factor = inverse_factor(backend.xp, solution.factor, rows.p), solution.factor
-    meat = backend.cholesky(sweeps, rows.p)
+    meat = backend.cholesky(sweeps, rows.p) * solution.estimate[:, records(rows.p).iterate.unit, None, None]
     return sandwich_root(backend, root, meat, factor[:, F.nobs], factor[:, F.rank], options.cov_type)
 
 
@@ -85,6 +85,8 @@ def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -
     xp, scheme = backend.xp, options.scheme
     own = {"theta": _per_model(backend, rows, "theta")[:, 0].astype(float)} if "theta" in rows.extras else {}
     alpha = 1 / own["theta"] if own else None
+    if own:
+        own["theta"] = xp.where(own["theta"] > 0, own["theta"], xp.nan)
     solution, flagged = _iterate(backend, rows, scheme, options.limits, alpha)
     if scheme.has_offset and options.wants_null:
         _null_deviance(backend, rows, scheme, solution)

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._distributions import Normal, OverdispersedCount
+from gpuaurora._distributions import Normal, OverdispersedCount, Slopes
 from gpuaurora._irls.state import (
     CloseSums,
     Information,
@@ -27,8 +27,12 @@ def _mean(scheme: Scheme, row: Observation, linear: Value) -> Mean:
     return scheme.link(linear + row.offset if scheme.has_offset else linear)
 
 
-def _rounding(scheme: Scheme, mean: Mean, weight: Value, prior: Value, alpha: Value) -> Value:
-    return prior * scheme.distribution.signal(mean, alpha) + weight * mean.eta * mean.eta
+def _rounding(scheme: Scheme, row: Observation, mean: Mean, slopes: Slopes, alpha: Value) -> dict[str, Value]:
+    score = row.prior * slopes.score
+    return {
+        "rounding": row.prior * (scheme.distribution.signal(mean, alpha) + slopes.expected * mean.eta * mean.eta),
+        "score_rounding": score * (score * row.reach) if scheme.careful else 0.0,
+    }
 
 
 def start_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) -> StartSums:
@@ -67,22 +71,29 @@ def step_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) 
     if not scheme.canonical:
         least = np.where(model.information == Information.FLOORED, 0.2 * expected, -np.inf)
         weight = np.where(model.information == Information.EXPECTED, expected, np.fmax(prior * slopes.observed, least))
+    score, signal = prior * slopes.score, prior * family.signal(mean, alpha)
     forward = astray = 0.0
     if scheme.careful:
-        side = family.side(y, scheme.link)
-        forward = np.fmax(side * row.change, 0)
-        astray = abs(row.change) - forward
+        # No row counts for more than 1, so that a far one cannot drown the others.
+        moved = np.fmin(abs(row.change) * family.pull(mean), 1)
+        forward = np.where(family.side(y, scheme.link) * row.change > 0, moved, 0.0)
+        astray = moved - forward
+    if scheme.careful and scheme.estimates_theta:
+        # Refits at a new theta must not go on towards infinity, or the basis would lose its digits.
+        resting = (signal < model.faded) & (y == 0)
+        score, loss = np.where(resting, 0.0, score), np.where(resting, 0.0, loss)
     return StepSums(
         weight,
-        prior * slopes.score,
+        score,
         loss=np.where(family.admits(mean), prior * loss, np.nan),
         loss_size=prior * family.loss_size(y, mean, loss),
         null_loss=branch(model.first > 0, null_loss, lambda: 0.0),
-        rounding=_rounding(scheme, mean, expected, prior, alpha),
+        **_rounding(scheme, row, mean, slopes, alpha),
         pearson=0.0 if family.known_dispersion else prior * family.pearson(y, mean, alpha),
+        signal=signal,
         forward=forward,
         astray=astray,
-        reach=row.reach if scheme.careful else 0.0,
+        stretch=expected * row.extent * row.extent if scheme.careful else 0.0,
     )
 
 
@@ -110,7 +121,7 @@ def close_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits)
         deviance=np.where(family.admits(mean), prior * family.deviance(y, mean, alpha), np.nan),
         null_deviance=prior * null_deviance,
         constant=0.0 if scheme.intercept_only else family.constant(y, prior, alpha),
-        rounding=_rounding(scheme, mean, expected, prior, alpha),
+        **_rounding(scheme, row, mean, slopes, alpha),
         pearson=prior * family.pearson(y, mean, alpha),
         edge=edge,
         alpha_score=alpha_score,
@@ -120,7 +131,7 @@ def close_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits)
 
 def sandwich_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) -> SandwichSums:
     slopes = scheme.distribution.slopes(row.y, _mean(scheme, row, row.linear), model.alpha)
-    score = row.prior * slopes.score
+    score = row.prior * slopes.score / model.unit  # keeps the square in range
     weight = score * score * discount(row.prior * slopes.expected * row.reach, limits.leverage_power)
     return SandwichSums(np.where(model.dispersion == 0, 0.0, weight), 0.0)
 

@@ -10,7 +10,7 @@ from gpuaurora._means import Mean
 from gpuaurora._records import Layout, layouts
 from gpuaurora._trace import Value
 
-MOST_TOTALS = 10
+MOST_TOTALS = 12
 
 
 class Phase(IntEnum):
@@ -67,7 +67,7 @@ class Progress(NamedTuple):
     n_iter: Value
     steps: Value  # at the present alpha
     halvings: Value  # of the present step
-    first: Value  # whether the trial point is the start, which must beat the null model
+    first: Value  # whether the trial point is a start, which must beat the null model
     loss: Value  # at the base point; infinite if the trial point needs no comparison
     slope: Value  # of the log-likelihood along the step, at the base point
     decrement: Value  # Newton's, at the base point: the length of the step in standard errors
@@ -81,6 +81,7 @@ class Progress(NamedTuple):
     mean: Value  # of y
     level: Value  # the null model's eta, less the offset
     unit: Value  # the size of a typical row's information, against which a decrement is small
+    faded: Value  # under separation, the information below which a row pulls no further
     alpha: Value
     rounds: Value  # of the search for alpha; negative once it has settled on Poisson's
     lower: Value
@@ -101,6 +102,7 @@ class Observation(NamedTuple):
     linear: Value  # x'b at the trial point. At START it is 0, or NaN if x is not finite.
     change: Value  # x'step; careful route only
     reach: Value  # the variance of eta at dispersion 1; careful route only
+    extent: Value  # sum |x_j| spread_j, which bounds the root of `reach`; careful route only
 
 
 # A row's weight in the information, its factor in the score, and then its share of the totals.
@@ -125,10 +127,12 @@ class StepSums(NamedTuple):
     loss_size: Value
     null_loss: Value
     rounding: Value  # the square of what one unit of rounding in eta and mu does to the decrement
+    score_rounding: Value  # the same for each row's score; careful route only
     pearson: Value
-    forward: Value  # how far the step took rows towards a perfect fit at infinity
+    signal: Value
+    forward: Value  # how far the step took the means, in relative terms, towards a perfect fit at infinity
     astray: Value  # and how far it moved them otherwise
-    reach: Value
+    stretch: Value  # the squared size of the terms that cancel as rows are put in the basis
 
 
 class CloseSums(NamedTuple):
@@ -138,6 +142,7 @@ class CloseSums(NamedTuple):
     null_deviance: Value
     constant: Value
     rounding: Value
+    score_rounding: Value
     pearson: Value
     edge: Value  # bounds the squared relative change in any mean for a step of one standard error
     alpha_score: Value
@@ -166,8 +171,9 @@ class Action(NamedTuple):
     """What to do with a model's vectors. The trial point is always ``base + step``."""
 
     accept: Value  # move the base to the trial point
+    restart: Value  # or move it to the null model
     keep: Value  # else, the share of the step to keep
-    take: Value  # add the newly solved step
+    take: Value  # the share of the newly solved step to add
     commit: Value  # adopt the new factor
     mark: Value  # flag the coefficients whose standard errors are still growing
     noise: Value  # of an exact fit, in its fitted values
@@ -182,15 +188,16 @@ class Records:
     """Layouts for `p` columns, which mirror the structs in kernels/irls.cuh.
 
     iterate
-        The trial point, the base and the step; flags for the coefficients that diverge; and the Progress.
+        The trial point and the base, each in two doubles, and the step between them; the null model; flags for the
+        coefficients that diverge; and the Progress.
     sweep
         A triangle record, with the information, the score and X'W1 as its columns; the score's low parts; the totals.
     """
 
     def __init__(self, p: int) -> None:
-        vectors = dict.fromkeys(("point", "base", "step", "diverges"), p)
+        vectors = dict.fromkeys(("point", "point_low", "base", "base_low", "step", "null", "diverges"), p)
         self.iterate = Layout("Iterate", vectors, " ".join(Progress._fields))
-        self.progress = slice(4 * p, self.iterate.size)
+        self.progress = slice(len(vectors) * p, self.iterate.size)
         self.sweep = Layout("Sweep", {"triangle": layouts(p).triangle.size, "low": p, "totals": MOST_TOTALS}, "")
 
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
+from gpuaurora._distributions import Normal
 from gpuaurora._irls.state import (
     Action,
     CloseSums,
@@ -18,6 +19,7 @@ from gpuaurora._irls.state import (
     StepSums,
 )
 from gpuaurora._irls.theta import next_alpha
+from gpuaurora._means import IdentityMean
 from gpuaurora._rules import EPS, HIGHEST_NORM, LOWEST_NORM
 from gpuaurora._status import Status
 from gpuaurora._trace import Value
@@ -25,6 +27,7 @@ from gpuaurora._trace import Value
 FAST_LIMIT = 1e3  # of the inverse factor's norm; the Gram matrix then leaves the standard errors 9 digits
 CAREFUL_LIMIT = 1e6
 MOST_HALVINGS = 60
+LONGEST_STEP = 4.0  # in the logarithms of the means, as a weighted root mean square
 CHOLESKY_SHIFT = 2e-14  # on the careful route, so that a factor exists however far the weights have moved
 
 
@@ -38,21 +41,22 @@ def is_growing(ratio: Value) -> Value:
     return ratio > 1.01
 
 
-def _floor(rounding: Value, pearson: Value, solved: Solved) -> Value:
-    """The decrement that rounding alone would give."""
-    return 8 * EPS * (np.sqrt(rounding) + solved.size + solved.frobenius * np.sqrt(pearson))
+def _floors(sums: StepSums | CloseSums, solved: Solved) -> tuple[Value, Value]:
+    """What rounding alone would give as the norm of the Pearson residuals, and as the decrement."""
+    of_means = 8 * EPS * (np.sqrt(sums.rounding) + solved.size)
+    return of_means, of_means + 8 * EPS * np.sqrt(sums.score_rounding)
 
 
 def _scale(scheme: Scheme, model: Progress, pearson: Value) -> Value:
-    """The decrement of a step of one standard error, or less if the weights are so small that all errors are large."""
-    return (
-        model.unit if scheme.distribution.known_dispersion else np.sqrt(pearson / np.fmax(model.nobs - model.rank, 1))
-    )
+    """The decrement of a step of one standard error, or less where that would move the means beyond recognition."""
+    if scheme.distribution.known_dispersion:
+        return model.unit
+    return np.fmin(np.sqrt(pearson / np.fmax(model.nobs - model.rank, 1)), model.unit)
 
 
 def after_start(scheme: Scheme, sums: StartSums, solved: Solved, model: Progress, limits: Limits) -> Move:
-    """The base becomes `level` times the coefficients of the constant, and the trial point the start."""
-    invalid = (sums.invalid > 0) | ~(model.alpha < np.inf) | (model.alpha < 0)
+    """The null model becomes `level` times the coefficients of the constant."""
+    invalid = (sums.invalid > 0) | ~(model.alpha < np.inf) | (np.copysign(1.0, model.alpha) < 0)
     failed = invalid | (sums.nobs < limits.min_rows)
     sound = (solved.rank == solved.full_rank) & (solved.frobenius <= FAST_LIMIT)
     retries = ~failed & ~sound & (not scheme.careful)
@@ -64,8 +68,13 @@ def after_start(scheme: Scheme, sums: StartSums, solved: Solved, model: Progress
     if scheme.has_offset:
         inward = scheme.distribution.inward(scheme.link)
         level = level + (inward * np.exp(np.log(sums.offset_power) / 8) if inward else -sums.offset / sums.prior)
-    unit = np.sqrt(sums.signal / sums.nobs)
+    # A guess is kept off zero by a fixed amount, which must not set the unit of a response that is far smaller.
+    at_mean = sums.prior * scheme.distribution.signal(IdentityMean(mean), model.alpha)
+    positive = (at_mean > 0) & (not isinstance(scheme.distribution, Normal))
+    unit = np.sqrt(np.where(positive, np.fmin(at_mean, sums.signal), sums.signal) / sums.nobs)
     outcome = np.where(solved.rank < solved.columns, Status.RANK_DEFICIENT, Status.OK)
+    underflows = (sums.signal < LOWEST_NORM**2) & (sums.response != 0)
+    outcome = np.where(underflows, Status.NOT_CONVERGED, outcome)
     progress = model._replace(
         phase=np.where(failed, Phase.DONE, np.where(retries, Phase.START, Phase.STEP)),
         careful=np.where(retries, 1.0, model.careful),
@@ -82,16 +91,15 @@ def after_start(scheme: Scheme, sums: StartSums, solved: Solved, model: Progress
         unit=np.fmin(unit, 1) if scheme.distribution.known_dispersion else unit,
         dispersion=np.nan,
     )
-    return Move(progress, Action(0.0, 0.0, ~retries, ~retries, 0.0, 0.0))
+    return Move(progress, Action(0.0, 0.0, 0.0, ~retries, ~retries, 0.0, 0.0))
 
 
 def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, limits: Limits) -> Move:
     decrement = solved.decrement
-    spread = sums.loss_size if scheme.distribution.known_dispersion else sums.pearson
-    floor = _floor(sums.rounding, 0.0 if scheme.distribution.known_dispersion else sums.pearson, solved)
+    blur, floor = _floors(sums, solved)
 
     # Is the trial point better? Where rounding hides the change in the loss, the slopes at the two ends tell.
-    noise = 16 * EPS * sums.loss_size + np.where(np.isfinite(floor), floor * np.sqrt(spread), 0.0)
+    noise = 16 * EPS * sums.loss_size + np.where(np.isfinite(blur), blur * np.sqrt(sums.loss_size), 0.0)
     level_off = (solved.slope >= -0.9 * model.slope) | (decrement <= floor)
     better = (sums.loss < model.loss - noise) | ((sums.loss <= model.loss + noise) & level_off)
     poor_start = (model.first > 0) & (model.constant > 0) & (sums.loss > sums.null_loss + noise)
@@ -118,40 +126,47 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
 
     # A step that takes rows towards a perfect fit at infinity, and moves no other row, proves separation.
     exhausted = model.steps >= limits.max_iter
-    # Its weights are left to fade, so that the deviance is the limit's, but not so far that the basis loses its digits.
-    faded = (decrement <= np.fmax(1e-6 * model.unit, floor)) | (sums.reach * model.unit * model.unit > 1e22)
+    # Their weights are left to fade, so that the deviance is the limit's, but not so far that the basis loses its
+    # digits. Near a finite estimate, however large, the decrement does not creep: its ratio tends to 0.
+    creeping = (decrement <= 1e-2 * model.unit) & (ratio > 0.3)
+    stretched = creeping & (sums.stretch > 1e26)
+    faded = decrement <= np.fmax(1e-6 * model.unit, floor)
     was_separated = model.outcome == Status.SEPARATED
-    proof = (sums.forward > 0) & (sums.astray <= np.where(faded, 1e-6, 1e-12) * sums.forward)
-    separates = moves & proof & (model.loss < np.inf) & alike & (faded | exhausted)
+    leeway = np.where(stretched, 1e-3, np.where(faded & creeping, 1e-6, np.where(exhausted | faded, 1e-12, -1.0)))
+    proof = (sums.forward > 0.01) & (sums.astray <= leeway * sums.forward)
+    separates = moves & proof & (model.loss < np.inf) & alike & ~was_separated
     finishes = moves & (near | separates | (was_separated & faded))
     gives_up = stuck | (moves & exhausted & ~finishes)
-    creeping = moves & ~near & (decrement <= 1e-3 * model.unit) & (ratio > 0.3)
     takes = moves & ~exhausted
+    # Where the mean is exponential in eta, a long step can lower the loss and yet land where the way back is slow.
+    share = np.fmin(LONGEST_STEP * np.sqrt(sums.signal) / decrement, 1) if scheme.link.ends[0] < 0 else 1.0
 
     outcome = np.where(gives_up & ~was_separated, Status.NOT_CONVERGED, model.outcome)
     progress = model._replace(
         phase=np.where(finishes | gives_up, Phase.CLOSE, Phase.STEP),
-        careful=np.where((again & ~observed) | creeping, 1.0, model.careful),
+        careful=np.where((again & ~observed) | (moves & ~near & creeping), 1.0, model.careful),
         outcome=np.where(separates, Status.SEPARATED, outcome),
         n_iter=model.n_iter + np.where(takes, 1.0, 0.0),
         steps=model.steps + np.where(takes, 1.0, 0.0),
         halvings=np.where(retreats & ~stuck, model.halvings + 1, 0.0),
         first=0.0,
+        faded=np.where(separates, 100 * decrement * decrement, model.faded),
         loss=np.where(moves, sums.loss, np.where(again, np.inf, model.loss)),
-        slope=np.where(moves, decrement * decrement, model.slope / 2),
+        slope=np.where(moves, share * decrement * decrement, model.slope / 2),
         decrement=np.where(moves, decrement, np.where(again, model.decrement, np.nan)),
         information=np.where(again, Information.EXPECTED, np.where(moves, information, model.information)),
         alike=np.where(moves, information == model.information, np.where(again, 0.0, model.alike)),
         wait=np.where(moves, model.wait - 1, model.wait),
     )
     # Halve a few times, then cut faster: a step from where the weights have vanished can be 1e100 too long.
-    keep = np.where(stuck | (model.first > 0), 0.0, np.where(model.halvings < 10, 0.5, 1 / 64))
-    return Move(progress, Action(~retreats, keep, takes, moves, separates & ~was_separated, 0.0))
+    keep = np.where(stuck, 0.0, np.where(model.halvings < 10, 0.5, 1 / 64))
+    restart, take = retreats & (model.first > 0), np.where(takes, share, 0.0)
+    return Move(progress, Action(~retreats, restart, keep, take, moves, separates, 0.0))
 
 
 def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress, limits: Limits) -> Move:
     family, decrement = scheme.distribution, solved.decrement
-    floor = _floor(sums.rounding, sums.pearson, solved)
+    blur, floor = _floors(sums, solved)
     wanted = limits.tol * _scale(scheme, model, sums.pearson)
     valid = np.isfinite(sums.deviance)
     factored = valid & (solved.rank == model.rank) & np.isfinite(decrement)
@@ -161,7 +176,7 @@ def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress
     settled = decrement <= np.fmax(wanted, floor) if scheme.careful else decrement + floor <= wanted
     verified = sound & settled & interior
     decided = model.outcome >= Status.NOT_CONVERGED
-    careful = np.where(~sound | ~interior | (floor > wanted / 2), 1.0, model.careful)
+    careful = np.where(verified, model.careful, 1.0)
 
     # The last step was never tried. If it left the valid means, go back and close there.
     steps_back = ~valid & (model.halvings == 0)
@@ -169,7 +184,7 @@ def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress
     fails = ~verified & ~decided & ~steps_back & (last_chance | ~valid)
     ends = ~steps_back & (verified | decided | fails)
 
-    exact = sums.pearson <= floor * floor
+    exact = (sums.pearson <= blur * blur) & (model.outcome != Status.NOT_CONVERGED)
     deviance = np.where(exact, 0.0, np.fmax(sums.deviance, 0) + 0 * sums.deviance)
     df = model.nobs - model.rank
     dispersion = 1.0 if family.known_dispersion else np.where(df > 0, np.where(exact, 0.0, sums.pearson / df), np.nan)
@@ -189,8 +204,8 @@ def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress
     )
     if scheme.estimates_theta:
         progress = next_alpha(progress, sums, limits)
-    noise = np.where(ends & exact & (model.outcome <= Status.RANK_DEFICIENT), floor, 0.0)
-    return Move(progress, Action(~steps_back, 0.0, 0.0, factored, 0.0, noise))
+    noise = np.where(ends & exact & (model.outcome <= Status.RANK_DEFICIENT), blur, 0.0)
+    return Move(progress, Action(~steps_back, 0.0, 0.0, 0.0, factored, 0.0, noise))
 
 
 DECISIONS: dict[Phase, Callable[..., Move]] = {

@@ -36,7 +36,7 @@ def next_alpha(model: Progress, sums: CloseSums, limits: Limits) -> Progress:
 
     error = 1 / np.sqrt(sums.alpha_information)
     found = ~opening & (abs(proposal - alpha) <= np.fmax(limits.tol, 1e-12) * np.fmax(alpha, 0.1 * error))
-    overdispersed = (sums.pearson > model.nobs - model.rank) & (sums.pearson > 1e-6)
+    overdispersed = ~(sums.pearson <= np.fmax(model.nobs - model.rank, 1e-6))
     is_poisson = opening & (~(rises | overdispersed) | (rises & (gap <= 1e-6 * error)))
     to_poisson = (
         ~opening & (rival > -np.inf) & np.where(found, model.loglik < rival, (lower == 0) & (alpha < 0.1 * error))
@@ -49,6 +49,7 @@ def next_alpha(model: Progress, sums: CloseSums, limits: Limits) -> Progress:
         phase=np.where(refits, Phase.STEP, model.phase),
         outcome=np.where(lost & (model.outcome != Status.SEPARATED), Status.NOT_CONVERGED, model.outcome),
         steps=np.where(refits, 0.0, model.steps),
+        first=np.where(refits, 1.0, model.first),
         wait=np.where(refits, 0.0, model.wait),
         information=np.where(refits, Information.FLOORED, model.information),
         alpha=np.where(to_poisson, 0.0, np.where(refits, proposal, alpha)),

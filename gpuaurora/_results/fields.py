@@ -5,6 +5,9 @@ from collections.abc import Callable, Iterable, Iterator
 from functools import cache
 from typing import Any, Self
 
+import numpy as np
+
+from gpuaurora._arrays import is_cupy
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._dispatch import home_of
@@ -29,6 +32,15 @@ class field:  # noqa: N801
         # One model's numbers are NumPy scalars, which hash and format as numbers do.
         fit.__dict__[self.name] = values = values[()] if not values.ndim else values
         return values
+
+
+def _as_index(backend: Backend, part: Any) -> Any:
+    """Lists, series and arrays of either library become the fit's kind of array."""
+    if is_cupy(part):
+        return backend.put(part)
+    if isinstance(part, list) or getattr(part, "ndim", 0):
+        return backend.put(np.asarray(part) if len(part) else np.zeros(0, int))
+    return part
 
 
 class Batch:
@@ -99,11 +111,7 @@ class Batch:
         backend, axes = self._backend, len(self.shape)
         xp = backend.xp
         with backend.activate():
-            key = tuple(
-                backend.put(part) if getattr(part, "ndim", 0) else xp.asarray(part) if isinstance(part, list) and part
-                else part
-                for part in (index if isinstance(index, tuple) else (index,))
-            )  # fmt: skip
+            key = tuple(_as_index(backend, part) for part in (index if isinstance(index, tuple) else (index,)))
             shape = xp.broadcast_to(self._stored["status"], self.shape)[key].shape
 
             def choose(values: Array) -> Array:

@@ -46,7 +46,8 @@ class Fit(Batch):
     @property
     def _failed(self) -> Array:
         """Which designs have no fit."""
-        return self._of_factor("status") > Status.RANK_DEFICIENT.value
+        status = self._of_factor("status")
+        return (status == Status.TOO_FEW_ROWS.value) | (status == Status.INVALID_DATA.value)
 
     def _unless_failed(self, values: Array, otherwise: float = np.nan) -> Array:
         failed = self._failed
@@ -72,6 +73,14 @@ class Fit(Batch):
     def _undefined(self) -> Array:
         """The coefficients that have no row in `cov`."""
         return self._of_factor("scale") == 0
+
+    @property
+    def _total_weight(self) -> Array:
+        raise NotImplementedError
+
+    def _premises(self, other: "Fit") -> tuple[str, ...]:
+        """What nested fits must agree in, as far as these two can tell."""
+        return () if self._kept or other._kept else ("_total_weight",)
 
     def _square(self, root: Array, blank: Array) -> Array:
         square = root @ transposed(root)
@@ -205,7 +214,8 @@ class Fit(Batch):
         ----------
         L : (p,) or (..., q, p) array
             One contrast gives a t (or z) test. A matrix gives the joint F (or chi-squared) test of its rows, of
-            which redundant ones do not count. The result is NaN where a row is not estimable.
+            which redundant ones do not count. The result is NaN where a row involves a dropped or diverging column
+            (by ``"svd"``, where it is not estimable), and where the hypotheses contradict one another.
         value : number or (..., q) array
         """
         self._need("wald_test")

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import cache
+from typing import Any
 
 import numpy as np
 
@@ -84,6 +85,14 @@ class GLMFit(Fit):
     @property
     def _undefined(self) -> Array:
         return super()._undefined | (self._of_iterate("diverges") > 0)
+
+    @property
+    def _total_weight(self) -> Array:
+        return self._of_iterate("weight")
+
+    def _premises(self, other: Any) -> tuple[str, ...]:
+        both_free = not self._has_theta or (self._scheme.estimates_theta and other._scheme.estimates_theta)
+        return super()._premises(other) + (() if both_free else ("theta",))
 
     @field
     def deviance(self) -> Array:

@@ -29,8 +29,9 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     Where the dispersion is known, the statistic is twice the gain in `loglik`, which is chi-squared; this holds under
     separation too. Otherwise it is F: the fall in the deviance, for each degree of freedom, over `full.dispersion`.
 
-    The result is NaN where the two used different numbers of rows, where either has no fit or did not converge, where
-    their ranks are equal, and where the reduced model fits better, which shows that it is not nested in the full one.
+    The result is NaN where the two differ in their number of rows, their weights or a fixed theta; where either has no
+    fit or did not converge; where their ranks are equal; and where the reduced model fits better, which shows that it
+    is not nested in the full one.
     """
     if not isinstance(full, Fit) or not isinstance(reduced, Fit):
         raise TypeError(f"lr_test compares two fits, not {type(full).__name__} and {type(reduced).__name__}")
@@ -56,7 +57,11 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
             gain, df_resid = (more - less) / sigma * ((more + less) / sigma), nobs - rank
             slack = 1e-7 * df_resid
         converged = (status != Status.NOT_CONVERGED.value) & (other_status != Status.NOT_CONVERGED.value)
-        gain = xp.where((nobs == other_nobs) & (df > 0) & (gain > -slack) & converged, xp.maximum(gain, 0), np.nan)
+        comparable = (nobs == other_nobs) & (df > 0) & (gain > -slack) & converged
+        for name in full._premises(reduced):
+            one, other = both(name)
+            comparable = comparable & ((one == other) | (abs(one - other) <= 1e-9 * abs(one)))
+        gain = xp.where(comparable, xp.maximum(gain, 0), np.nan)
         log_p = backend.map(log_f_tail, gain / df, df, df_resid)
         statistic = gain if full._known_dispersion else gain / df
         return LikelihoodRatioTest(*(x[()] for x in (statistic, xp.exp(log_p), log_p / math.log(10), df)))

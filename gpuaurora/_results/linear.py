@@ -32,6 +32,10 @@ class LinearFit(Fit):
     def _root_deviance(self) -> Array:
         return self._of_estimate("residual") if self._kept is None else self._xp.sqrt(self.rss)
 
+    @property
+    def _total_weight(self) -> Array:
+        return self._of_factor("ones") ** 2
+
     @field
     def rss(self) -> Array:
         """The weighted residual sum of squares; 0 for an exact fit."""

@@ -38,15 +38,26 @@ def _contrasts(L: ArrayLike, p: int) -> Array:
 def _estimable(fit: Any, L: Array) -> Array:
     xp = fit._xp
     if "projector" in fit._stored:
+        L = xp.where(fit.aliased[..., None, :], L, 0.0)  # the other coefficients are estimable, whatever their units
         return norm(xp, L - L @ fit._stored["projector"], axis=-1) <= 1e-7 * norm(xp, L, axis=-1)
     return ~((L != 0) & fit._undefined[..., None, :]).any(axis=-1)
 
 
-def _joint(fit: Any, L: Array, spread: Array, distance: Array) -> tuple[Array, Array]:
+def _redundant(fit: Any, L: Array) -> Array:
+    """Flags for the rows that those before them imply, judged whatever the units of the columns."""
+    units = norm(fit._xp, L.astype(float), axis=-2)[..., None, :]
+    return aliased_in_order(fit._backend, transposed(L / fit._xp.where(units > 0, units, 1.0)), default_tol(L))
+
+
+def _joint(fit: Any, L: Array, value: Array, spread: Array, distance: Array) -> tuple[Array, Array]:
     """``distance' (spread spread')^-1 distance`` over the independent rows of L, and their number."""
     backend, xp, q = fit._backend, fit._xp, L.shape[-2]
     batch = spread.shape[:-2]
-    redundant = xp.broadcast_to(aliased_in_order(backend, transposed(L), default_tol(L)), (*batch, q))
+    redundant = xp.broadcast_to(_redundant(fit, L), (*batch, q))
+    if bool(redundant.any()) and bool((value != 0).any()):
+        sides = xp.broadcast_to(L, (*batch, *L.shape[-2:])), xp.broadcast_to(value, (*batch, q))[..., None]
+        contradicts = (_redundant(fit, xp.concatenate(sides, axis=-1).astype(float)) != redundant).any(axis=-1)
+        spread = xp.where(contradicts[..., None, None], np.nan, spread)
     df = (~redundant).sum(axis=-1)
     settings = Settings(1e-14, dropped=xp.ascontiguousarray(redundant.reshape(-1, q)))
     factor = factor_columns(backend, transposed(spread), settings).reshape(*batch, layouts(q).factor.size)
@@ -76,7 +87,7 @@ def test(fit: Any, L: ArrayLike, value: ArrayLike) -> WaldTest:
         square, df = statistic**2, xp.ones(statistic.shape, np.int64)
         estimate, stderr = estimate[..., 0], stderr[..., 0]
     else:
-        square, df = _joint(fit, given, spread, estimate - value)
+        square, df = _joint(fit, given, value, spread, estimate - value)
         statistic = square if fit._known_dispersion else square / df
     log_p = backend.map(log_f_tail, square / df, df, KNOWN_DISPERSION if fit._known_dispersion else fit.df_resid)
     return WaldTest(*(x[()] for x in (estimate, stderr, statistic, xp.exp(log_p), log_p / math.log(10), df)))

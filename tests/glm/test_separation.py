@@ -118,7 +118,7 @@ def test_rows_that_are_fitted_to_the_last_bit_are_not_separation(backend):
     X[:2, 1] *= 1e6
     far = glm_on(backend, X, y, "binomial")
     assert far.status == Status.OK
-    assert_close(far.coef, fit.coef, 1e-6)
+    assert_close(far.coef, glm_on(backend, X[2:], y[2:], "binomial").coef, 1e-6)
 
 
 @pytest.mark.parametrize(

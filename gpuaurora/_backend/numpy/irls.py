@@ -14,6 +14,7 @@ from gpuaurora._irls.state import records as records_of
 from gpuaurora._records import Solution, layouts, unpack, upper_places
 from gpuaurora._rows import Rows
 from gpuaurora._rules import GRAM_NOISE, spans_constant
+from gpuaurora._special import times
 from gpuaurora._status import Pending, Status
 from gpuaurora._types import Array
 
@@ -47,7 +48,8 @@ def _add_segment(
     p = low.shape[1]
     layout = records_of(p).iterate
     X, y, prior, offset, live = _load(rows, scheme)
-    in_basis, change, reach = X, np.float64(0), np.float64(0)
+    in_basis = X
+    change = reach = extent = np.float64(0)
     if scheme.careful:
         in_basis = basis.mT @ X
         reach = np.einsum("bjn,bjn->bn", in_basis, in_basis)
@@ -57,14 +59,15 @@ def _add_segment(
     if phase == Phase.START:
         linear = np.float64(0) if np.isfinite(X).all() else (0 * X).sum(axis=1)
     elif scheme.careful:
-        base, change = iterate[:, layout.base] * unit, (iterate[:, None, layout.step] @ X)[:, 0]
-        hi, lo = split_product(pieces, (base, 0.0), power_above(abs(base).max(axis=1))[:, None], _BITS)
-        linear = hi + (lo + change)
+        point = iterate[:, layout.point] * unit, iterate[:, layout.point_low] * unit
+        linear = np.add(*split_product(pieces, point, power_above(abs(point[0]).max(axis=1))[:, None], _BITS))
+        change = (iterate[:, None, layout.step] @ X)[:, 0]
+        extent = (np.sqrt(np.vecdot(basis, basis))[:, None] @ abs(X))[:, 0]
     else:
         linear = (iterate[:, None, layout.point] @ X)[:, 0]
 
     model = Progress(*iterate[:, records_of(p).progress].T[:, :, None])
-    values: Any = ROWS[phase](scheme, Observation(y, prior, offset, linear, change, reach), model, limits)
+    values: Any = ROWS[phase](scheme, Observation(y, prior, offset, linear, change, reach, extent), model, limits)
     shape = (len(iterate), rows.n)
     weight, score, *shares = (
         value if live is None or (np.ndim(value) == 0 and value == 0) else np.where(live, value, 0.0)
@@ -141,18 +144,18 @@ def advance(
     solved, columns, scale = _solve(sweeps, iterate, factor, p, scheme, sums.prior if phase == Phase.START else 0.0)
     model = Progress(*iterate[:, records_of(p).progress].T.copy())
     progress, action = steps.DECISIONS[phase](scheme, sums, solved, model, limits)
-    accept, keep, take, commit, mark, noise = (np.reshape(flag, (-1, 1)) for flag in action)
+    accept, restart, keep, take, commit, mark, noise = (np.reshape(flag, (-1, 1)) for flag in action)
 
-    base, step, change = iterate[:, V.base], iterate[:, V.step], columns[:, :, p]
+    base, low, change = iterate[:, V.base], iterate[:, V.base_low], columns[:, :, p]
+    step: Array = 0.0
     if phase == Phase.START:
-        null = progress.level[:, None] * columns[:, :, p + 1]
-        start = np.where((scale > 0) & bool(limits.has_start), step, change)
-        base, step = np.where(take, null, base), np.where(take, start - null, step)
+        iterate[:, V.null] = progress.level[:, None] * columns[:, :, p + 1]
+        base = np.where(take & ~((scale > 0) & bool(limits.has_start)), change, base)
         factor[:, F.rank], factor[:, F.nobs], factor[:, F.status] = solved.rank, progress.nobs, progress.outcome
     else:
-        reached, low = two_sum(base, step)
-        retreat = np.where(keep != 0, step * keep, 0)
-        base, step = np.where(accept, reached, base), np.where(accept, low + np.where(take, change, 0), retreat)
+        step = np.where(accept, times(take, change), np.where(restart, 0, times(keep, iterate[:, V.step])))
+        base = np.where(accept, iterate[:, V.point], np.where(restart, iterate[:, V.null], base))
+        low = np.where(accept, iterate[:, V.point_low], np.where(restart, 0, low))
 
     inverse = columns[:, :, :p]
     peak = np.where(factor[:, F.spread] > 0, factor[:, F.spread], 1) if scheme.careful else np.ones((1, 1))
@@ -162,9 +165,11 @@ def advance(
     for field, values in adopted if scheme.careful else [*adopted, (F.scale, scale)]:
         np.copyto(factor[:, field], values, where=commit)
     np.copyto(iterate[:, V.diverges], steps.is_growing(ratio), where=mark != 0)
-    is_noise = (noise > 0) & (abs(base + step) <= factor[:, F.spread] * noise)
-    iterate[:, V.base], iterate[:, V.step] = np.where(is_noise, 0, base), np.where(is_noise, 0, step)
-    iterate[:, V.point] = iterate[:, V.base] + iterate[:, V.step]
+    is_noise = (noise > 0) & (abs(base) <= factor[:, F.spread] * noise)
+    base, low = np.where(is_noise, 0, base), np.where(is_noise, 0, low)
+    reached, lost = two_sum(base, step)
+    iterate[:, V.point], iterate[:, V.point_low] = two_sum(reached, lost + low)
+    iterate[:, V.base], iterate[:, V.base_low], iterate[:, V.step] = base, low, step
     for field, values in enumerate(progress, records_of(p).progress.start):
         iterate[:, field] = values
     solution.estimate[at], solution.factor[at] = iterate, factor
