@@ -3,10 +3,13 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
+
 from gpuaurora import families, links
 from gpuaurora._arrays import as_array, as_rows, as_vector, broadcast_batch, one_of, tolerance, whole_number
 from gpuaurora._core.generalised import GeneralisedOptions, fit_generalised
 from gpuaurora._core.robust import COV_TYPES
+from gpuaurora._distributions import Proportion
 from gpuaurora._irls.state import Limits, Scheme
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._run.call import Call
@@ -90,6 +93,8 @@ def glm(
     most_steps, least_rows = whole_number("max_iter", max_iter, 1), whole_number("min_rows", min_rows, 1)
     limits = Limits(most_steps, tolerance(tol), least_rows, start is not None, 0)
 
+    if isinstance(chosen._distribution, Proportion) and np.shape(y)[-1:] == (2,) != np.shape(X)[-2:-1]:
+        raise ValueError("y has two columns: pass the proportion of successes as y, and the trials as weights")
     rows = as_rows(X, y, weights, nan_policy == "omit", offset)
     if start is not None:
         rows.extras["start"] = as_vector(start, "start", rows.X, axis=-1)

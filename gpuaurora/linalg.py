@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
 from gpuaurora._arrays import as_array, as_matrix, as_vector, broadcast_batch, one_of
@@ -105,8 +106,8 @@ def qr(A: ArrayLike, pivoting: str | None = "norm", *, device: str | None = None
     return QR(*_compute(factor, device, A, columns=A.shape[-1] if pivoting == "order" else 1))
 
 
-def fsum(x: ArrayLike, axis: int = -1, *, device: str | None = None) -> Array:
-    """The sum along `axis`, within one ulp of the exact value while the terms cancel by less than 1e25.
+def fsum(x: ArrayLike, axis: int | None = -1, *, device: str | None = None) -> Array:
+    """The sum along `axis` (None for all), within one ulp of the exact value while the terms cancel by less than 1e25.
 
     Examples
     --------
@@ -115,8 +116,8 @@ def fsum(x: ArrayLike, axis: int = -1, *, device: str | None = None) -> Array:
     1.0
     """
     x = as_array(x, "x")
-    axis = normalize_axis_index(axis, x.ndim)
-    return _compute(lambda backend, x: (backend.dot(backend.xp.moveaxis(x, axis, -1)),), device, x)[0][()]
+    x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
+    return _compute(lambda backend, x: (backend.dot(x),), device, np.moveaxis(x, axis, -1))[0][()]
 
 
 def exact_residual(X: ArrayLike, y: ArrayLike, b: ArrayLike, *, device: str | None = None) -> Array:

@@ -26,7 +26,7 @@ from gpuaurora._trace import Value
 
 FAST_LIMIT = 1e3  # of the inverse factor's norm; the Gram matrix then leaves the standard errors 9 digits
 CAREFUL_LIMIT = 1e6
-MOST_HALVINGS = 60
+MOST_HALVINGS = 40
 LONGEST_STEP = 4.0  # in the logarithms of the means, as a weighted root mean square
 CHOLESKY_SHIFT = 2e-14  # on the careful route, so that a factor exists however far the weights have moved
 
@@ -105,14 +105,17 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
     poor_start = (model.first > 0) & (model.constant > 0) & (sums.loss > sums.null_loss + noise)
     better = better & np.isfinite(sums.loss) & ~poor_start
 
-    # Did its information give a step? The observed may be indefinite, and then the expected is summed instead.
+    # Did its information give a step? The observed may be indefinite, and then the expected is summed instead. If that
+    # has collapsed, the step threw rows so far that nothing holds them, and a shorter one is better.
     factored = (solved.rank == model.rank) & np.isfinite(decrement)
-    sound = factored & (solved.frobenius <= (CAREFUL_LIMIT if scheme.careful else FAST_LIMIT))
+    intact = factored & (solved.frobenius <= CAREFUL_LIMIT)
+    sound = intact if scheme.careful else factored & (solved.frobenius <= FAST_LIMIT)
     observed = (model.information != Information.EXPECTED) & (not scheme.canonical)
+    tested = model.loss < np.inf
     again = better & ~sound & (observed | (not scheme.careful))
-    moves = better & ~again & factored
+    moves = better & ~again & (intact | (factored & ~tested))
     retreats = ~moves & ~again
-    stuck = retreats & (model.first == 0) & ((model.loss == np.inf) | (model.halvings >= MOST_HALVINGS))
+    stuck = retreats & (model.first == 0) & (~tested | (model.halvings >= MOST_HALVINGS))
 
     # Newton's method squares the error, so the point after this step may already be the answer.
     scale = _scale(scheme, model, sums.pearson)
@@ -134,34 +137,36 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
     was_separated = model.outcome == Status.SEPARATED
     leeway = np.where(stretched, 1e-3, np.where(faded & creeping, 1e-6, np.where(exhausted | faded, 1e-12, -1.0)))
     proof = (sums.forward > 0.01) & (sums.astray <= leeway * sums.forward)
-    separates = moves & proof & (model.loss < np.inf) & alike & ~was_separated
+    separates = moves & proof & tested & alike & ~was_separated
     finishes = moves & (near | separates | (was_separated & faded))
     gives_up = stuck | (moves & exhausted & ~finishes)
     takes = moves & ~exhausted
     # Where the mean is exponential in eta, a long step can lower the loss and yet land where the way back is slow.
     share = np.fmin(LONGEST_STEP * np.sqrt(sums.signal) / decrement, 1) if scheme.link.ends[0] < 0 else 1.0
 
-    outcome = np.where(gives_up & ~was_separated, Status.NOT_CONVERGED, model.outcome)
+    # Halve a few times, then cut faster: a step from where the weights have vanished can be 1e50 too long.
+    keep = np.where(again, 1.0, np.where(stuck, 0.0, np.where(model.halvings < 10, 0.5, 1 / 64)))
+
+    outcome = np.where(gives_up, Status.NOT_CONVERGED, model.outcome)
+    leaves = ((again & (intact | ~observed)) | (moves & ~near & creeping)) & (not scheme.careful)
     progress = model._replace(
         phase=np.where(finishes | gives_up, Phase.CLOSE, Phase.STEP),
-        careful=np.where((again & ~observed) | (moves & ~near & creeping), 1.0, model.careful),
+        careful=np.where(leaves, 1.0, model.careful),
         outcome=np.where(separates, Status.SEPARATED, outcome),
         n_iter=model.n_iter + np.where(takes, 1.0, 0.0),
         steps=model.steps + np.where(takes, 1.0, 0.0),
-        halvings=np.where(retreats & ~stuck, model.halvings + 1, 0.0),
-        first=0.0,
+        halvings=np.where(moves | stuck, 0.0, model.halvings + 1),
+        first=np.where(again, model.first, 0.0),
         faded=np.where(separates, 100 * decrement * decrement, model.faded),
-        loss=np.where(moves, sums.loss, np.where(again, np.inf, model.loss)),
-        slope=np.where(moves, share * decrement * decrement, model.slope / 2),
+        loss=np.where(moves, sums.loss, model.loss) + np.where(leaves, noise, 0.0),  # the other route rounds otherwise
+        slope=np.where(moves, share * decrement * decrement, model.slope * keep),
         decrement=np.where(moves, decrement, np.where(again, model.decrement, np.nan)),
-        information=np.where(again, Information.EXPECTED, np.where(moves, information, model.information)),
+        information=np.where(again & ~intact, Information.EXPECTED, np.where(moves, information, model.information)),
         alike=np.where(moves, information == model.information, np.where(again, 0.0, model.alike)),
         wait=np.where(moves, model.wait - 1, model.wait),
     )
-    # Halve a few times, then cut faster: a step from where the weights have vanished can be 1e100 too long.
-    keep = np.where(stuck, 0.0, np.where(model.halvings < 10, 0.5, 1 / 64))
     restart, take = retreats & (model.first > 0), np.where(takes, share, 0.0)
-    return Move(progress, Action(~retreats, restart, keep, take, moves, separates, 0.0))
+    return Move(progress, Action(moves, restart, keep, take, moves, separates, 0.0))
 
 
 def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress, limits: Limits) -> Move:

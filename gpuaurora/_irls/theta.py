@@ -6,7 +6,7 @@ from gpuaurora._irls.state import CloseSums, Information, Limits, Phase, Progres
 from gpuaurora._status import Status
 from gpuaurora._trace import Value
 
-MOST_ROUNDS = 80
+MOST_ROUNDS = 60
 
 
 def next_alpha(model: Progress, sums: CloseSums, limits: Limits) -> Progress:
@@ -47,7 +47,7 @@ def next_alpha(model: Progress, sums: CloseSums, limits: Limits) -> Progress:
     refits = (goes_on & ~lost) | to_poisson
     return model._replace(
         phase=np.where(refits, Phase.STEP, model.phase),
-        outcome=np.where(lost & (model.outcome != Status.SEPARATED), Status.NOT_CONVERGED, model.outcome),
+        outcome=np.where(lost, Status.NOT_CONVERGED, model.outcome),
         steps=np.where(refits, 0.0, model.steps),
         first=np.where(refits, 1.0, model.first),
         wait=np.where(refits, 0.0, model.wait),
