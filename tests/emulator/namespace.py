@@ -7,7 +7,7 @@ from types import ModuleType
 import cupy as real_cupy
 import numpy as np
 
-from . import arrays, devices, memory
+from . import arrays, cupyx, devices, memory
 from .kernel import RawKernel
 
 _modules = {}
@@ -82,3 +82,4 @@ cupy = _module(
 def install():
     """Make ``import cupy`` give the stand-in, for the rest of this process."""
     sys.modules.update(_modules)
+    cupyx.install()

@@ -85,6 +85,13 @@ T __shfl_xor_sync(unsigned mask, T value, int flip, int width = warpSize, int li
     return emulator::shuffle(mask, value, partner <= (lane | (width - 1)) ? partner : lane, line);
 }
 
+// Fibers take turns, so nothing comes between the read and the write.
+inline double atomicAdd(double* address, double value) {
+    const double old = *address;
+    *address = old + value;
+    return old;
+}
+
 // Arithmetic that is never fused.
 
 inline double __dadd_rn(double a, double b) { return emulator::opaque(a) + emulator::opaque(b); }

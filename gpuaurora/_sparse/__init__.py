@@ -1,0 +1,1 @@
+"""One large penalised system: its assembly, and its direct and iterative solution."""

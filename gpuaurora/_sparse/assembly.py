@@ -1,0 +1,83 @@
+"""Forms the normal equations ``(B'WB + lambda S) beta = B'Wz``, and checks the numbers that go into them."""
+
+import math
+
+import numpy as np
+
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._matrices import Csr, Diagonals, Symmetric
+from gpuaurora._sparse.formats import by_diagonals, from_library, rows_of, to_library
+from gpuaurora._types import Array
+
+WIDEST_STENCIL = 64  # a cubic spline in three variables
+ASYMMETRY = 1e-12  # of the penalty's largest entry: what rounding may leave
+_PADDING = 4  # storage by diagonals may be this many times the entries
+
+
+def drop_unweighted(backend: Backend, B: Csr, weights: Array, z: Array) -> tuple[Csr, Array]:
+    """Check the weights, and clear the rows of weight 0, so that what they hold counts nowhere."""
+    xp = backend.xp
+    least, most = backend.get(xp.stack([weights.min(), weights.max()])) if len(weights) else (0, 0)
+    if not (least >= 0 and most < math.inf):
+        row = int((~((weights >= 0) & (weights < math.inf))).argmax())
+        raise ValueError(f"weights must be finite and not negative, but weights[{row}] is {float(weights[row])}")
+    if most == 0:
+        raise ValueError("there are no data to fit: no row has a positive weight")
+    if least > 0:
+        return B, z
+    if not xp.isfinite(B.data).all():
+        B = B._replace(data=xp.where(weights[rows_of(backend, B)] > 0, B.data, 0.0))
+    return B, xp.where(weights > 0, z, 0.0)
+
+
+def normal_matrix(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Symmetric:
+    """By diagonals if it has few, as those of curves and surfaces do."""
+    matrix = _from_stencil(backend, B, weights, penalty, lam)
+    return _from_product(backend, B, weights, penalty, lam) if matrix is None else matrix
+
+
+def _from_stencil(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Diagonals | None:
+    """In one pass and with no sorting, if every row of B is a shift of the same pattern."""
+    (n, k), (width, ragged) = B.shape, divmod(len(B.data), B.shape[0])
+    if ragged or not 0 < width <= WIDEST_STENCIL:
+        return None
+    stencil = backend.get(B.indices[:width]).astype(np.int64)
+    stencil -= stencil[0]
+    if (np.diff(stencil) <= 0).any():
+        return None
+    distances = abs(stencil - stencil[:, None])
+    room = _PADDING * (min(n, k) * width**2 + len(penalty.data) + k)
+    halves = by_diagonals(backend, penalty, distances.ravel(), room)
+    if halves is None:
+        return None
+    (upper, offsets), lower = halves
+    _check_penalty(backend, upper, upper - lower)
+    gram = backend.sparse.stencil_gram(B, weights, stencil, np.searchsorted(offsets, distances), len(offsets))
+    return None if gram is None else Diagonals(gram + lam * upper, offsets)
+
+
+def _from_product(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Symmetric:
+    S = to_library(backend, penalty)
+    _check_penalty(backend, penalty.data, (S - S.T.tocsr()).data)
+    rooted = B.apply(lambda array: array.copy())
+    rooted.data[...] *= backend.xp.sqrt(weights)[rows_of(backend, B)]
+    A = to_library(backend, rooted, copy=False)
+    matrix = from_library(backend, A.T.tocsr() @ A + S * lam)
+    halves = by_diagonals(backend, matrix, np.zeros(1, int), _PADDING * (len(matrix.data) // 2 + B.shape[1]))
+    return matrix if halves is None else halves[0]
+
+
+def _check_penalty(backend: Backend, entries: Array, differences: Array) -> None:
+    if not entries.size:
+        return
+    largest = abs(entries).max()
+    largest, asymmetry = backend.get(
+        backend.xp.stack([largest, abs(differences).max() if differences.size else 0 * largest])
+    )
+    if not math.isfinite(largest + asymmetry):
+        raise ValueError("penalty contains NaN or infinity")
+    if asymmetry > ASYMMETRY * largest:
+        raise ValueError(
+            f"penalty must be symmetric, but differs from its transpose by {asymmetry:.3g}; "
+            "for a difference matrix D, pass D.T @ D"
+        )

@@ -1,0 +1,102 @@
+"""Solves by factorisation: a band on its device if that takes it, and anything else on the host."""
+
+import math
+
+import numpy as np
+import scipy
+
+from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.sparse_protocol import Operator
+from gpuaurora._core.matrices import norm
+from gpuaurora._matrices import Diagonals
+from gpuaurora._sparse.formats import entries_of, on_host
+from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError
+from gpuaurora._types import Array
+
+NARROW = 32  # diagonals above the main one: such a band is always fastest to factor
+MOST_WORK = 2e12  # floating-point operations
+MOST_FILL = 16  # a band may hold this many times the entries; past that, sparse elimination needs less
+BACKWARD_ERROR = 1e-12
+_SPARSE_SLOWNESS = 4  # of sparse elimination, against a band of the same envelope
+
+
+def band_reach(system: System) -> int | None:
+    """The farthest diagonal, if the matrix is best factored as a band."""
+    matrix = system.matrix
+    if not isinstance(matrix, Diagonals):
+        return None
+    reach = int(matrix.offsets[-1])
+    return reach if reach <= NARROW or reach * system.k <= MOST_FILL * entries_of(matrix) else None
+
+
+def is_narrow(system: System) -> bool:
+    reach = band_reach(system)
+    return reach is not None and reach <= NARROW
+
+
+def work(system: System, count: int) -> float:
+    """About the floating-point operations of a factorisation and `count` solves."""
+    reach = band_reach(system)
+    if reach is not None:
+        return float(system.k) * reach * (reach + 4 * count)
+    # Elimination stays within the envelope of a good ordering.
+    matrix = on_host(system.backend, system.matrix)
+    place = np.argsort(scipy.sparse.csgraph.reverse_cuthill_mckee(matrix, symmetric_mode=True))
+    heights = (place - np.minimum.reduceat(place[matrix.indices], matrix.indptr[:-1])).astype(float)
+    return _SPARSE_SLOWNESS * float(heights @ (heights + 4 * count))
+
+
+def _factor_on_host(system: System) -> Operator | None:
+    backend, matrix = system.backend, system.matrix
+    if isinstance(matrix, Diagonals) and band_reach(system) is not None:
+        return CPU.sparse.band_factor(matrix._replace(data=backend.get(matrix.data)))
+    try:
+        # With every pivot taken from the diagonal this is Cholesky's method, and the pivots show definiteness.
+        factor = scipy.sparse.linalg.splu(
+            on_host(backend, matrix), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
+        )
+    except RuntimeError:  # SuperLU's way to report a pivot of zero
+        return None
+    definite = np.array_equal(factor.perm_r, factor.perm_c) and (factor.U.diagonal() > 0).all()
+    return (lambda b: factor.solve(b.T).T) if definite else None
+
+
+def solve(system: System, d: Array) -> Array:
+    """The solutions for right-hand sides ``(m, k)``. Raises `UnsolvableError` unless the matrix is definite."""
+    backend, xp = system.backend, system.backend.xp
+    reach = band_reach(system)
+    probe = system.probe()
+    right = xp.concatenate([d, (probe / system.scale)[None]])
+    if isinstance(system.matrix, Diagonals) and reach is not None and reach <= backend.sparse.WIDEST_BAND:
+        solver = backend.sparse.band_factor(system.matrix)
+        solved = None if solver is None else solver(right)
+    else:
+        solver = _factor_on_host(system)
+        solved = None if solver is None else backend.put(np.ascontiguousarray(solver(backend.get(right))))
+    if solved is None:
+        raise UnsolvableError(NOT_DEFINITE)
+    # Rounding can leave a singular matrix with positive pivots of any size. One step of inverse iteration shows it.
+    image = solved[-1] / system.scale
+    if not float((probe * image).sum() / (image * image).sum()) > system.noise:
+        raise UnsolvableError(NOT_DEFINITE)
+    return solved[:-1]
+
+
+def refuse_if_large(system: System) -> None:
+    if system.k**3 > MOST_WORK and not is_narrow(system) and (needed := work(system, 0)) > MOST_WORK:
+        raise ValueError(
+            f'method="direct" would take some {needed:.0e} operations on this matrix, and the limit is '
+            f'{MOST_WORK:.0e}: pass method="cg" or "auto"'
+        )
+
+
+def answer(system: System, d: Array) -> Answer:
+    """Success is a small backward error: at a large lambda even the exact answer, once rounded, leaves a residual."""
+    xp, scale = system.backend.xp, system.scale
+    beta = solve(system, d)
+    r = d - system.times(beta)
+    norms = system.backend.get(norm(xp, xp.stack([r, d, r * scale, d * scale, beta / scale]), -1))
+    residual = np.where(norms[1] == 0, 0.0, norms[0] / norms[1])
+    success = (norms[2] <= BACKWARD_ERROR * (norms[3] + norms[4])) & (norms[4] < math.inf)
+    message = "" if success.all() else "the solution overflows, or the factorisation lost its accuracy"
+    return Answer("direct", beta, success, np.zeros(len(d), int), residual, message)

@@ -1,0 +1,98 @@
+"""Converts between the callers' matrices, the libraries' and ours."""
+
+import sys
+from typing import Any
+
+import numpy as np
+import scipy
+
+from gpuaurora._arrays import as_array
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._dispatch import home_of
+from gpuaurora._matrices import Csr, Diagonals, Symmetric
+from gpuaurora._types import Array, ArrayLike
+
+
+def is_sparse(value: object) -> bool:
+    on_gpu = sys.modules.get("cupyx.scipy.sparse")
+    return scipy.sparse.issparse(value) or (on_gpu is not None and on_gpu.issparse(value))
+
+
+def as_csr(value: ArrayLike, name: str) -> Csr:
+    """Any sparse or dense matrix, on the device where it is. Float64 compressed rows are not copied."""
+    matrix: Any = value if is_sparse(value) else as_array(value, name)
+    if len(matrix.shape) != 2:
+        raise ValueError(f"{name} must be a matrix, but has shape {matrix.shape}")
+    if matrix.dtype.kind not in "fiub":
+        raise TypeError(f"{name} must hold real numbers, but is {matrix.dtype}")
+    backend = home_of([getattr(matrix, "data", None) if is_sparse(matrix) else matrix])
+    with backend.activate():
+        if not is_sparse(matrix):
+            matrix = backend.sparse.library().csr_array(matrix.astype(float, copy=False))
+        return from_library(backend, matrix)
+
+
+def from_library(backend: Backend, matrix: Any) -> Csr:
+    rows = matrix.tocsr()
+    contiguous = backend.xp.ascontiguousarray
+    return Csr(contiguous(rows.data, float), contiguous(rows.indices), contiguous(rows.indptr), rows.shape)
+
+
+def to_library(backend: Backend, matrix: Csr, copy: bool = True) -> Any:
+    return backend.sparse.library().csr_array(matrix[:3], shape=matrix.shape, copy=copy)
+
+
+def rows_of(backend: Backend, matrix: Csr) -> Array:
+    return backend.sparse.row_numbers(matrix.indptr, len(matrix.data))
+
+
+def size_of(matrix: Symmetric) -> int:
+    return matrix.shape[0] if isinstance(matrix, Csr) else matrix.data.shape[1]
+
+
+def entries_of(matrix: Symmetric) -> int:
+    return len(matrix.data) if isinstance(matrix, Csr) else 2 * matrix.data.size
+
+
+def by_diagonals(backend: Backend, matrix: Csr, also: Array, room: int) -> tuple[Diagonals, Array] | None:
+    """The upper triangle of a square matrix, and the data of its lower one, or None if they need over `room` numbers.
+
+    The offsets include those in `also`.
+    """
+    xp, k = backend.xp, matrix.shape[0]
+    rows, columns = rows_of(backend, matrix), matrix.indices
+    distance = abs(columns - rows)
+    used = xp.zeros(k, bool)
+    used[distance] = True
+    offsets = np.union1d(np.flatnonzero(backend.get(used)), also)
+    count = len(offsets)
+    if count * k > room:
+        return None
+    if not len(matrix.data):
+        return Diagonals(xp.zeros((count, k)), offsets), xp.zeros((count, k))
+    slots = xp.searchsorted(backend.put(offsets), distance) + count * (columns < rows)
+    upper, lower = xp.bincount(slots * k + xp.minimum(rows, columns), matrix.data, 2 * count * k).reshape(2, count, k)
+    lower[0] = upper[0]
+    return Diagonals(upper, offsets), lower
+
+
+def main_diagonal(backend: Backend, matrix: Symmetric) -> Array:
+    if isinstance(matrix, Diagonals):
+        return matrix.data[0]
+    return to_library(backend, matrix, copy=False).diagonal()  # assembled matrices are canonical, and ours
+
+
+def scaled(backend: Backend, matrix: Symmetric, scale: Array) -> Symmetric:
+    """``diag(scale) A diag(scale)``."""
+    if isinstance(matrix, Csr):
+        return matrix._replace(data=matrix.data * scale[rows_of(backend, matrix)] * scale[matrix.indices])
+    columns = backend.xp.arange(len(scale)) + backend.put(matrix.offsets)[:, None]
+    return matrix._replace(data=matrix.data * scale * scale[backend.xp.minimum(columns, len(scale) - 1)])
+
+
+def on_host(backend: Backend, matrix: Symmetric) -> Any:
+    """The whole matrix, as SciPy's compressed columns."""
+    if isinstance(matrix, Csr):
+        return scipy.sparse.csc_array(matrix.apply(backend.get)[:3], matrix.shape)  # its own transpose
+    lower = scipy.sparse.dia_array((backend.get(matrix.data), -matrix.offsets), (size_of(matrix),) * 2)
+    return (lower + scipy.sparse.tril(lower, -1).T).tocsc()

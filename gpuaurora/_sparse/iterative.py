@@ -1,0 +1,151 @@
+"""Solves by the device library's CG or MINRES, and believes only the residual that it recomputes."""
+
+import math
+
+import numpy as np
+
+from gpuaurora._core.matrices import norm
+from gpuaurora._sparse import direct
+from gpuaurora._sparse.formats import scaled
+from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError
+from gpuaurora._types import Array
+
+_FINEST = 1e-15  # asked of one run of the library's solver
+_IDLE_RESTARTS = 4  # in a row, without halving the residual, before it is taken to be at its floor
+# A null vector escapes the probe if it holds under this share of an average direction's part: about as rarely.
+_PROBE_SHARE = 1e-3
+
+
+def default_limit(k: int) -> int:
+    """In exact arithmetic k iterations are enough. Rounding delays ill-conditioned systems many times over."""
+    return 1000 + 100 * k
+
+
+class Krylov:
+    """Iterations on A, the matrix scaled to a unit diagonal."""
+
+    def __init__(self, system: System) -> None:
+        self.system, self.backend = system, system.backend
+        sparse = self.backend.sparse
+        matrix = scaled(self.backend, system.matrix, system.scale)
+        self.times = sparse.product(matrix)
+        magnitudes = sparse.product(matrix._replace(data=abs(matrix.data)))
+        self.bound = float(magnitudes(self.backend.xp.ones(system.k)).max())  # Gershgorin's, on the eigenvalues
+        self.zeros = self.backend.xp.zeros(system.k)
+        # A nearly diagonal matrix needs no help.
+        self.first_gain, self.steps = _chebyshev(1 if self.bound < 1.5 else sparse.POLYNOMIAL_DEGREE, self.bound)
+
+    def precondition(self, r: Array) -> Array:
+        """A polynomial in A, times r. It is positive up to `bound`, so it is definite whether or not A is."""
+        previous, x = self.zeros, self.first_gain * r
+        for momentum, gain in self.steps:
+            previous, x = x, self.times.relax(x, previous, r, momentum, gain)
+        return x
+
+    def is_definite(self, limit: int) -> bool:
+        """Whether that was shown within `limit` iterations. Raises `UnsolvableError` if the opposite was.
+
+        While CG meets only positive curvature, it cannot shrink the residual along an eigenvector whose eigenvalue is
+        not positive. So convergence from a vector that has a part along every eigenvector is the proof.
+        """
+        system = self.system
+        if self.bound < 2 - 1e-6:  # the diagonal dominates
+            return True
+        if direct.is_narrow(system):
+            direct.solve(system, self.zeros[None][:0])
+            return True
+        count = 0
+
+        def checked(p: Array) -> Array:
+            image = self.times(p)
+            if not p.dot(image) >= system.noise * p.dot(p):
+                raise UnsolvableError(NOT_DEFINITE)
+            return image
+
+        def step(_: Array) -> None:
+            nonlocal count
+            count += 1
+
+        tol = _PROBE_SHARE / math.sqrt(system.k)
+        self.backend.sparse.krylov("cg", checked, system.probe(), self.precondition, tol, limit + 1, step)
+        return count <= limit
+
+    def solve(self, method: str, d: Array, tol: float, limit: int) -> tuple[Array, int, float]:
+        """The best solution found, the iterations taken, and its residual.
+
+        Each run solves for a correction. The libraries stop on a running estimate of the residual, which drifts, and
+        MINRES on a looser test altogether, so a run that falls short makes the next one stricter.
+        """
+        xp, scale = self.backend.xp, self.system.scale
+        size = float(norm(xp, d, 0))
+        if size == 0:
+            return self.zeros, 0, 0.0
+        beta, r, residual = self.zeros, d, 1.0
+        best, least = beta, residual
+        count, idle, caution = 0, 0, 0.5 if method == "cg" else 0.01
+
+        def step(_: Array) -> None:
+            nonlocal count
+            count += 1
+
+        while least > tol and count < limit and idle < _IDLE_RESTARTS:
+            b = r * scale
+            unit = norm(xp, b, 0)
+            wanted = max(caution * tol / residual, _FINEST)
+            change = self.backend.sparse.krylov(
+                method, self.times, b / unit, self.precondition, wanted, limit - count, step
+            )
+            beta = beta + change * unit * scale
+            r = d - self.system.times(beta)
+            residual = float(norm(xp, r, 0)) / size
+            if not math.isfinite(residual):
+                break
+            idle = 0 if residual < least / 2 else idle + 1
+            if residual < least:
+                best, least = beta, residual
+            if residual > tol:
+                caution *= max(tol / residual, 1e-4)
+        return best, count, least
+
+
+def _chebyshev(degree: int, bound: float) -> tuple[float, list[tuple[float, float]]]:
+    """The first gain, and each later momentum and gain, of Chebyshev's iteration on ``[low, bound]``.
+
+    A polynomial of this degree can flatten the spectrum down to about ``bound / degree^2``. CG deals with the rest.
+    """
+    high = 1.001 * bound  # room for the rounding of A to float32
+    low = high / degree**2
+    centre, radius = (high + low) / 2, (high - low) / 2
+    steps, rho = [], radius / centre
+    for _ in range(degree - 1):
+        before, rho = rho, 1 / (2 * centre / radius - rho)
+        steps.append((rho * before, 2 * rho / radius))
+    return 1 / centre, steps
+
+
+def answer(
+    system: System, d: Array, method: str, tol: float, maxiter: int | None, give_up: int | None = None
+) -> Answer:
+    """With `give_up`, stop at the first run that takes more iterations than that, or that fails."""
+    count, limit = len(d), default_limit(system.k) if give_up is None else give_up
+    beta = system.backend.xp.zeros(d.shape)
+    success, iterations, residual = np.zeros(count, bool), np.zeros(count, int), np.ones(count)
+    krylov = Krylov(system)
+    message = ""
+    if not krylov.is_definite(limit):
+        if give_up is None:
+            raise UnsolvableError(NOT_DEFINITE)
+        return Answer(method, beta, success, iterations, residual, "gave up")
+    limit = limit if maxiter is None else maxiter
+    for which in range(count):
+        beta[which], iterations[which], residual[which] = krylov.solve(method, d[which], tol, limit)
+        success[which] = limit > 0 and residual[which] <= tol
+        if not success[which] and not message:
+            cause = "the limit: raise maxiter" if iterations[which] >= limit else "where rounding stops it: raise tol"
+            message = (
+                f"the residual is {residual[which]:.2g} for tol={tol:g} after {iterations[which]} iterations, "
+                f'{cause}, or pass method="direct"'
+            )
+            if give_up is not None:
+                break
+    return Answer(method, beta, success, iterations, residual, message)

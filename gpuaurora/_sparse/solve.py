@@ -1,0 +1,68 @@
+"""A whole solve of arrays that are on the device: assembly, the choice of method, and the verdict."""
+
+import numpy as np
+
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._matrices import Csr
+from gpuaurora._sparse import direct, iterative
+from gpuaurora._sparse.assembly import drop_unweighted, normal_matrix
+from gpuaurora._sparse.formats import entries_of
+from gpuaurora._sparse.system import Answer, System, UnsolvableError
+from gpuaurora._types import Array
+
+TYPICAL_PRODUCTS = 300  # that an iterative solve takes
+SMALL = 200  # coefficients: any such matrix is factored in no time
+
+
+def solve(
+    backend: Backend,
+    B: Csr,
+    z: Array,
+    weights: Array,
+    penalty: Csr,
+    lam: float,
+    method: str,
+    tol: float,
+    maxiter: int | None,
+) -> Answer:
+    """For responses ``z (m, n)``. One that is not finite fails alone."""
+    xp, count, k = backend.xp, len(z), B.shape[1]
+    B, z = drop_unweighted(backend, B, weights, z)
+    matrix = normal_matrix(backend, B, weights, penalty, lam)
+    d = backend.sparse.moments(B, weights, z)
+    try:
+        system = System(backend, matrix, len(B.data) / k)
+        finite = xp.isfinite(d).all(axis=1)
+        valid = backend.get(finite)
+        answer = _by_method(system, d if valid.all() else xp.where(finite[:, None], d, 0.0), method, tol, maxiter)
+    except UnsolvableError as cause:
+        failed = np.zeros(count, bool), np.zeros(count, int), np.full(count, np.nan)
+        return Answer("direct" if method == "auto" else method, xp.full((count, k), np.nan), *failed, str(cause))
+    if valid.all():
+        return answer
+    return answer._replace(
+        beta=xp.where(finite[:, None], answer.beta, np.nan),
+        success=answer.success & valid,
+        residual=np.where(valid, answer.residual, np.nan),
+        message="z contains NaN or infinity, or B'Wz overflows; a row of weight 0 is left out, whatever it holds",
+    )
+
+
+def _by_method(system: System, d: Array, method: str, tol: float, maxiter: int | None) -> Answer:
+    if method in ("cg", "minres"):
+        return iterative.answer(system, d, method, tol, maxiter)
+    if method == "direct":
+        direct.refuse_if_large(system)
+    elif system.k > SMALL and not direct.is_narrow(system):
+        sparse = system.backend.sparse
+        work = direct.work(system, len(d))
+        if work > direct.MOST_WORK:
+            return iterative.answer(system, d, "cg", tol, maxiter)
+        # CG may run until it has cost what the factorisation would, so a wrong guess costs a small multiple at most.
+        products = work / (max(len(d), 1) * sparse.product_cost(entries_of(system.matrix)))
+        if products > TYPICAL_PRODUCTS:
+            give_up = min(int(products / sparse.POLYNOMIAL_DEGREE), iterative.default_limit(system.k))
+            answer = iterative.answer(system, d, "cg", tol, maxiter, give_up)
+            if answer.success.all():
+                return answer
+    return direct.answer(system, d)

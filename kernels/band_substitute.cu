@@ -1,0 +1,53 @@
+// Solves U'DU x = b in place, with the factor of band_factor.cu, for `count` right-hand sides. x is (k, count).
+#include "config.h"
+
+constexpr int WIDTH = REACH + 1, TILE = 32;
+
+// A lane takes one right-hand side. Each step waits for the last, so a tile of rows is fetched at once: the factor's
+// by the whole warp, into shared memory, and the lane's own into registers.
+template <bool FORWARD>
+__device__ void substitute(const double* factor, long long k, long long count, double* x, bool active, double* rows) {
+    const int lane = threadIdx.x % 32;
+    const long long tiles = (k + TILE - 1) / TILE;
+    double window[WIDTH] = {};  // forward: what is owed by rows j, j + 1, ...; backward: x[j + 1], x[j + 2], ...
+    for (long long turn = 0; turn < tiles; ++turn) {
+        const long long start = (FORWARD ? turn : tiles - 1 - turn) * TILE;
+        const int length = int(min(k - start, (long long)TILE));
+        double mine[TILE];
+#pragma unroll
+        for (int j = 0; j < TILE; ++j) mine[j] = active && j < length ? x[(start + j) * count] : 0;
+        __syncwarp();
+#pragma unroll
+        for (int part = 0; part < WIDTH; ++part) {
+            const int i = part * 32 + lane;
+            rows[i] = i < length * WIDTH ? __ldg(factor + start * WIDTH + i) : 0;
+        }
+        __syncwarp();
+#pragma unroll
+        for (int step = 0; step < TILE; ++step) {
+            const int j = FORWARD ? step : TILE - 1 - step;
+            const double* row = rows + j * WIDTH;
+            double value = mine[j];
+            if constexpr (FORWARD) {
+                value -= window[0];
+#pragma unroll
+                for (int b = 1; b < WIDTH; ++b) window[b - 1] = fma(row[b], value, window[b]);
+                value *= row[0];
+            } else {
+#pragma unroll
+                for (int b = REACH; b > 0; --b) value -= row[b] * window[b - 1], window[b] = window[b - 1];
+                window[0] = value;
+            }
+            if (active && j < length) x[(start + j) * count] = value;
+        }
+    }
+}
+
+extern "C" __global__ void __launch_bounds__(THREADS) band_substitute(const double* factor, long long k,
+                                                                      long long count, double* x) {
+    __shared__ double rows[THREADS / 32][TILE * WIDTH];
+    const long long mine = blockIdx.x * (long long)THREADS + threadIdx.x;
+    if (mine - threadIdx.x % 32 >= count) return;
+    substitute<true>(factor, k, count, x + mine, mine < count, rows[threadIdx.x / 32]);
+    substitute<false>(factor, k, count, x + mine, mine < count, rows[threadIdx.x / 32]);
+}

@@ -1,0 +1,10 @@
+// A matrix in compressed rows.
+#include "config.h"
+
+template <class Stored>
+struct Csr {
+    const Stored* data;
+    const Index* indices;
+    const Start* indptr;
+    long long rows, columns;
+};
