@@ -1,12 +1,14 @@
 """Fits millions of small statistical models at once, on the GPU or with NumPy."""
 
-from gpuaurora import families, linalg, links
+from gpuaurora import families, linalg, links, splines
 from gpuaurora._dispatch import devices
 from gpuaurora._glm import glm
 from gpuaurora._lstsq import lstsq
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._results.likelihood_ratio import lr_test
 from gpuaurora._results.linear import LinearFit
+from gpuaurora._results.smooth import SmoothFit
+from gpuaurora._smooth import smooth
 from gpuaurora._status import DeviceError, DeviceWarning, FitError, FitWarning, Status
 
 __version__ = "0.1.0"
@@ -18,6 +20,7 @@ __all__ = [
     "FitWarning",
     "GLMFit",
     "LinearFit",
+    "SmoothFit",
     "Status",
     "devices",
     "families",
@@ -26,4 +29,6 @@ __all__ = [
     "links",
     "lr_test",
     "lstsq",
+    "smooth",
+    "splines",
 ]

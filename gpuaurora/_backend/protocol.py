@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
+from gpuaurora._backend.band_protocol import BandPrimitives
 from gpuaurora._backend.sparse_protocol import SparsePrimitives
 from gpuaurora._irls.state import Limits, Phase, Scheme, records
 from gpuaurora._records import Settings, Solution
@@ -20,6 +21,7 @@ class Backend(ABC):
     model: str  # the hardware
     xp: Any  # its array library
     scratch_size: int  # the doubles that one piece of chunked work should stay within
+    bands: BandPrimitives
     sparse: SparsePrimitives
 
     @abstractmethod

@@ -13,6 +13,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._dispatch import choose, home_of
 from gpuaurora._records import layouts
+from gpuaurora._results.fields import Batch
 from gpuaurora._results.fit import Fit
 from gpuaurora._rows import Rows, is_shared
 from gpuaurora._run import chunks
@@ -34,7 +35,7 @@ _ADVICE = {
 class Call:
     """The options that all fitting calls take."""
 
-    kind: type[Fit]
+    kind: type[Batch]
     nan_policy: str
     keep: Iterable[str] | None
     on_status: str
@@ -48,8 +49,17 @@ class Call:
             for name in self.keep:
                 one_of("each name in keep", name, self.kind.field_names())
 
-    def run(self, rows: Rows, prepare: Callable[[Backend, Rows], Callable[[Rows], Outcome]], **facts: Any) -> Any:
-        """Fit `rows` with the function that `prepare` returns. `facts` go to the fit's constructor."""
+    def run(
+        self,
+        rows: Rows,
+        prepare: Callable[[Backend, Rows], Callable[[Rows], Outcome]],
+        run_length: Callable[[Backend], int] | None = None,
+        **facts: Any,
+    ) -> Any:
+        """Fit `rows` with the function that `prepare` returns. `facts` go to the fit's constructor.
+
+        `run_length` gives the most models to fit at a time, where that is not as for a regression.
+        """
         arrays = rows.arrays()
         home = home_of(array for array, _ in arrays)
         backend = choose(self.device, home, rows.count * rows.n * rows.p, rows.p)
@@ -68,7 +78,7 @@ class Call:
             return Outcome({name: getattr(fit, name) for name in self.keep}, {}, outcome.flagged)
 
         limit = rows.count if resident and self.keep is None else _run_length(backend, rows, resident)
-        outcome = chunks.run(backend, home, rows, limit, fit_run)
+        outcome = chunks.run(backend, home, rows, run_length(backend) if run_length else limit, fit_run)
         fit = self.kind.assemble(outcome, rows.batch, rows.p, backend.name, self.keep, **facts)
         if outcome.flagged and self.on_status != "ignore":
             with home.activate():

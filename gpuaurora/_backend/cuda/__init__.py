@@ -5,7 +5,7 @@ from typing import Any
 
 import cupy
 
-from gpuaurora._backend.cuda import elementwise, householder, irls, least_squares, products, sparse
+from gpuaurora._backend.cuda import bands, elementwise, householder, irls, least_squares, products, sparse
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._irls.state import Limits, Scheme
@@ -17,6 +17,7 @@ from gpuaurora._types import Array
 class CudaBackend(Backend):
     xp = cupy
     scratch_size = 2**25
+    bands = bands
     sparse = sparse
 
     def __init__(self, device: int) -> None:

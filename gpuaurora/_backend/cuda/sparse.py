@@ -37,7 +37,7 @@ def _compiled(device: int, name: str, team: int, **config: object) -> Kernel:
     return Kernel(name, config, team, 128)
 
 
-def _kernel(name: str, team: int = 1, **config: object) -> Kernel:
+def _kernel(name: str, team: int, **config: object) -> Kernel:
     return _compiled(cupy.cuda.runtime.getDevice(), name, team, **config)
 
 
@@ -57,7 +57,7 @@ def stencil_gram(B: Csr, weights: Array, stencil: Array, slots: Array, diagonals
     (n, k), (a, b) = B.shape, np.triu_indices(len(stencil))
     pairs = cupy.asarray(np.column_stack([a, b, slots[a, b], stencil[a]]).astype(np.int64))
     sums = cupy.zeros(k * diagonals + 1)  # the last counts the rows that break the pattern
-    kernel = _kernel("stencil_gram", RUN=_RUN, **_index_types(B))
+    kernel = _kernel("stencil_gram", 1, RUN=_RUN, **_index_types(B))
     sizes = integers(len(stencil), len(a), diagonals)
     kernel(-(-n // _RUN) * len(a), integers(*_fields(B)), sizes, pairs, weights, sums)
     return None if sums[-1] else sums[:-1].reshape(k, diagonals).T.copy()

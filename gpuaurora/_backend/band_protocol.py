@@ -1,0 +1,25 @@
+"""The primitives of splines. Each device has a module that provides them, as ``backend.bands``."""
+
+from typing import Any, Protocol
+
+from gpuaurora._bands import Basis, Solved, Sweep, Triangles
+from gpuaurora._types import Array
+
+
+class BandPrimitives(Protocol):
+    """Arrays have the series along their first axis, which has length 1 where they share it."""
+
+    def design_matrix(self, x: Array, knots: Array, degree: int) -> Any:
+        """The library's B-spline matrix, with ``degree + 1`` entries in every row. `x` is in range, and not empty."""
+
+    def fold(self, basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit: bool) -> Triangles:
+        """The triangle of each series' rows, which are in order of `first`. With `omit`, a NaN drops its row."""
+
+    def sweep(self, triangles: Triangles, lam: Array, order: int, rates: bool) -> Sweep:
+        """Rotate in the rows of ``sqrt(lam) D``, for ``lam (trials, count)``. A NaN there costs nothing."""
+
+    def solve(self, triangles: Triangles, lam: Array, order: int, rates: bool) -> Solved:
+        """`sweep` for ``lam (count,)``, and then substitute back."""
+
+    def evaluate(self, basis: Basis, coef: Array) -> Array:
+        """``(count, n)``: the sum over i of ``values[i] coef[first + i]``."""

@@ -1,0 +1,195 @@
+"""The result of `smooth`."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from gpuaurora._arrays import as_array, broadcast_batch
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._bands import NOBS, PEAK, WEIGHT, Basis, Triangles
+from gpuaurora._dispatch import home_of
+from gpuaurora._results.fields import Batch, field
+from gpuaurora._rows import cut, is_shared, window_shape, windows
+from gpuaurora._run.call import whole_number
+from gpuaurora._spline.basis import Grid
+from gpuaurora._spline.search import noise_floor
+from gpuaurora._spline.variance import unscaled_stderr
+from gpuaurora._trace import Value
+from gpuaurora._types import Array, ArrayLike
+
+_NO_DF = 1e-9  # residual degrees of freedom that are only the rounding of `edf`
+
+
+def _resolved(rss: Value, weight: Value, peak: Value) -> Value:
+    return np.where(rss <= noise_floor(weight, peak), 0, rss)
+
+
+def _variance(rss: Value, df: Value) -> Value:
+    return np.where(df > _NO_DF, rss / df, np.nan)
+
+
+class SmoothFit(Batch):
+    """A batch of P-splines.
+
+    Every array has the batch shape in front. A series that is ``TOO_FEW_ROWS`` or ``INVALID_DATA`` has NaN for every
+    estimate. ``fit[i]`` is the fit of some of the series.
+
+    Attributes
+    ----------
+    degree, order : int
+        Of the B-splines, and of the differences that are penalised.
+    """
+
+    order: int
+    _grid: Grid
+
+    @property
+    def degree(self) -> int:
+        return self._grid.degree
+
+    @field
+    def coef(self) -> Array:
+        """``(..., n_basis)``: the coefficients of the B-splines; 0 where aliased."""
+
+    @field
+    def fitted(self) -> Array:
+        """``(..., n)``: the spline at every x, gaps included."""
+
+    @field
+    def lam(self) -> Array:
+        """The smoothing parameter, as given or as chosen."""
+
+    @field
+    def status(self) -> Array:
+        """The `Status` of each series, as integers."""
+
+    @field
+    def nobs(self) -> Array:
+        """The rows that were used."""
+        return self._stored["tally"][..., NOBS].astype(np.int64)
+
+    @field
+    def knots(self) -> Array:
+        """``(..., n_basis + degree + 1)``: all of them, as `BSplineBasis` and SciPy take them."""
+        origin, span = self._stored["origin"][..., None], self._stored["span"][..., None]
+        return origin + span * (self._backend.put(self._grid.knots) / self._grid.stretch)
+
+    @field
+    def aliased(self) -> Array:
+        """``(..., n_basis)``: the coefficients that neither the data nor the penalty determine."""
+        factor = self._backend.bands.solve(*self._problem(), self.order, False).factor
+        return (factor[..., 0] == 0).reshape(*self.shape, self._grid.n_basis)
+
+    @field
+    def edf(self) -> Array:
+        """The effective degrees of freedom: the trace of the hat matrix."""
+        return self._rate("edf")
+
+    @field
+    def rss(self) -> Array:
+        """The weighted sum of squared residuals."""
+        return self._in_units(self._inner_rss())
+
+    @field
+    def dispersion(self) -> Array:
+        """``rss / (nobs - edf)``; NaN where the spline interpolates."""
+        return self._in_units(self._inner_variance())
+
+    def predict(self, x_new: ArrayLike, derivative: int = 0) -> Array:
+        """The splines, or a derivative of them. Beyond the ends they go on as straight lines.
+
+        Parameters
+        ----------
+        x_new : number, or (..., m) array
+            Leading axes broadcast with the batch shape.
+        derivative : int
+
+        Returns
+        -------
+        (..., m) array, or (...) for a number
+        """
+        self._need("predict")
+        derivative = whole_number("derivative", derivative, 0)
+        coef = self._stored["coef"]
+        return self._at(x_new, derivative, lambda backend, basis, coef: backend.bands.evaluate(basis, coef), (coef, 1))
+
+    def stderr(self, x_new: ArrayLike) -> Array:
+        """The standard error of ``predict(x_new)``, from the covariance ``dispersion (B'WB + lam D'D)^-1``.
+
+        That is the Bayesian covariance, which mgcv reports too. It takes `lam` as known.
+        """
+        self._need("stderr")
+        with self._backend.activate():
+            sigma = self._xp.sqrt(self._inner_variance()) * self._stored["units"][..., 0]
+
+        def compute(backend: Backend, basis: Basis, rows: Array, tally: Array, lam: Array, sigma: Array) -> Array:
+            factor = backend.bands.solve(Triangles(rows, tally), lam, self.order, False).factor
+            return unscaled_stderr(backend, factor, basis) * sigma[:, None]
+
+        stored = self._stored
+        return self._at(
+            x_new, 0, compute, (stored["rows"], 2), (stored["tally"], 1), (stored["inner_lam"], 0), (sigma, 0)
+        )
+
+    def __repr__(self) -> str:
+        basis = f"{self._grid.n_basis} B-splines of degree {self.degree}"
+        return f"<SmoothFit of shape {self.shape}: {basis}, on {self.device}>"
+
+    # A series whose y or weights are near the ends of the floating-point range was fitted in units of its own.
+
+    def _in_units(self, squares: Array) -> Array:
+        units = self._stored["units"]
+        return squares * units[..., 0] * (units[..., 1] * units[..., 0])
+
+    def _problem(self) -> tuple[Triangles, Array]:
+        count, rows = math.prod(self.shape), self._stored["rows"]
+        triangles = Triangles(rows.reshape(count, *rows.shape[-2:]), self._stored["tally"].reshape(count, 5))
+        return triangles, self._stored["inner_lam"].reshape(count)
+
+    def _rate(self, name: str) -> Array:
+        if name not in self._stored:
+            triangles, lam = self._problem()
+            swept = self._backend.bands.sweep(triangles, lam[None], self.order, True)
+            rates = {"edf": swept.edf.reshape(self.shape), "inner_rss": swept.rss.reshape(self.shape)}
+            self._stored = self._stored | rates
+        return self._stored[name]
+
+    def _inner_rss(self) -> Array:
+        tally = self._stored["tally"]
+        return self._backend.map(_resolved, self._rate("inner_rss"), tally[..., WEIGHT], tally[..., PEAK])
+
+    def _inner_variance(self) -> Array:
+        return self._backend.map(_variance, self._inner_rss(), self._stored["tally"][..., NOBS] - self._rate("edf"))
+
+    def _at(
+        self, x_new: ArrayLike, derivative: int, compute: Callable[..., Array], *inputs: tuple[Array, int]
+    ) -> Array:
+        """``compute(backend, basis, *inputs)`` for runs of series. Each input comes with its axes after the batch."""
+        given = as_array(x_new, "x_new")
+        x = given.reshape(1) if given.ndim == 0 else given
+        batch, m = broadcast_batch(x_new=(x, 1), fit=(self._stored["status"], 0)), x.shape[-1]
+        backend = home_of([self._stored["status"], x])
+        with backend.activate():
+            xp = backend.xp
+            points = [(backend.put(x), 1), *((backend.put(self._stored[name]), 0) for name in ("origin", "span"))]
+            own = [(backend.put(array), inner) for array, inner in inputs]
+
+            def flat(array: Array, inner: int, window: tuple[slice, ...]) -> Array:
+                shape, tail = window_shape(window), array.shape[array.ndim - inner :]
+                return xp.broadcast_to(cut(array, inner, window), shape + tail).reshape(math.prod(shape), *tail)
+
+            def basis_of(window: tuple[slice, ...]) -> Basis:
+                x, origin, span = (flat(*operand, window) for operand in points)
+                return self._grid.basis(backend, x.astype(float, copy=False), origin, span, derivative)
+
+            out = xp.empty((math.prod(batch), m))
+            if out.size:
+                one = tuple(slice(0, 1) for _ in batch)
+                shared = basis_of(one) if all(is_shared(*operand) for operand in points) else None
+                limit = 8 * backend.scratch_size // (m * (2 if shared else 16) + 16 * self._grid.n_basis)
+                for run, window in windows(batch, limit):
+                    out[run] = compute(
+                        backend, shared or basis_of(window), *(flat(*operand, window) for operand in own)
+                    )
+            return out.reshape(batch + given.shape[-1:])[()]

@@ -1,0 +1,147 @@
+"""The public smoothing call."""
+
+from collections.abc import Callable, Iterable
+
+from gpuaurora._arrays import as_array, broadcast_batch
+from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._core.linear import Outcome
+from gpuaurora._results.smooth import SmoothFit
+from gpuaurora._rows import Rows, is_shared
+from gpuaurora._run.call import Call, one_of, whole_number
+from gpuaurora._spline.basis import Design, Grid, checked_knots
+from gpuaurora._spline.fit import SmoothOptions, fit_smooth
+from gpuaurora._types import Array, ArrayLike
+
+HIGHEST_DEGREE = 5  # and order: a thread holds the triangle of that many coefficients in registers
+MOST_FUNCTIONS = 100_000  # a series' columns are taken one after another
+
+
+def smooth(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    n_basis: int = 20,
+    degree: int = 3,
+    order: int = 2,
+    lam: str | ArrayLike = "reml",
+    knots: ArrayLike | None = None,
+    nan_policy: str = "omit",
+    min_rows: int = 1,
+    keep: Iterable[str] | None = None,
+    on_status: str = "warn",
+    device: str | None = None,
+) -> SmoothFit:
+    """Fit a P-spline to each series: minimise ``sum(w (y - B b)^2) + lam |D b|^2``.
+
+    Parameters
+    ----------
+    x : (n,) or (..., n) array
+        The points, in any order. Leading axes of `x`, `y`, `weights` and `lam` broadcast to the batch shape.
+    y : (..., n) array
+        The series, with NaN for gaps.
+    weights : (..., n) array, optional
+        Precision weights. A row of weight 0 is a gap.
+    n_basis : int
+        The number of B-splines. Their knots are equally spaced, with those numbered `degree` and `n_basis` at the
+        least and the greatest finite `x` of the series, gaps included.
+    degree, order : int
+        Of the B-splines, and of the differences D. Each is at most 5.
+    lam : "reml", "gcv", number, or (...) array
+        The criterion whose lowest minimum chooses it for each series; or its value, from 0 to infinity.
+    knots : (n_basis + degree + 1,) array, optional
+        All the knots, for every series. `n_basis` then follows from them.
+    nan_policy : {"omit", "propagate", "raise"}
+        A series drops its rows with a NaN; or is ``INVALID_DATA``; or the call raises `ValueError`.
+    min_rows, keep, on_status, device
+        As for `lstsq`.
+
+    Returns
+    -------
+    SmoothFit
+        In float64, as CuPy arrays if any input is one, else as NumPy arrays.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpuaurora as ga
+    >>> fit = ga.smooth([0, 1, 2, 3, 4], [[1, 3, np.nan, 7, 9], [4, np.nan, 2, 1, 0]])
+    >>> fit.fitted[:, 1:3].round(9)
+    array([[3., 5.],
+           [3., 2.]])
+    """
+    call = Call(SmoothFit, nan_policy, keep, on_status, device)
+    grid, order = _grid(n_basis, degree, knots), _small("order", order)
+    if order >= grid.n_basis:
+        raise ValueError(f"differences of order {order} need more than {grid.n_basis} functions: raise n_basis")
+    if isinstance(lam, str):
+        one_of("lam, if it is not a number,", lam := lam.lower(), ("reml", "gcv"))
+    else:
+        lam = _lambdas(lam)
+    each = None if isinstance(lam, str | float) else lam
+    rows = _as_rows(x, y, weights, each, nan_policy == "omit")
+    fitted = call.keep is None or "fitted" in call.keep
+    options = SmoothOptions(grid, order, lam if each is None else None, whole_number("min_rows", min_rows, 1), fitted)
+    shares_x = is_shared(rows.X, 2)
+
+    def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
+        with backend.activate():
+            first = (0,) * (rows.X.ndim - 2)
+            shared = Design.of(backend, rows.X[first].T, grid) if shares_x else None
+        return lambda part: fit_smooth(backend, part, options, shared)
+
+    def run_length(backend: Backend) -> int:
+        # NumPy takes a hundred calls for each column, so it needs thousands of series at a time.
+        doubles = rows.n * (2 if shares_x else 20) + grid.n_basis * 16 + 300 * isinstance(lam, str)
+        return 2**23 // doubles if backend is CPU else 12 * backend.scratch_size // doubles
+
+    return call.run(rows, prepare, run_length, order=order, _grid=grid)
+
+
+def _small(name: str, value: int) -> int:
+    if whole_number(name, value, 0) > HIGHEST_DEGREE:
+        raise ValueError(f"{name} must be at most {HIGHEST_DEGREE}, not {value}")
+    return int(value)
+
+
+def _grid(n_basis: int, degree: int, knots: ArrayLike | None) -> Grid:
+    degree = _small("degree", degree)
+    given = None if knots is None else Grid(checked_knots(knots, degree), degree, 1, False)
+    count = whole_number("n_basis", n_basis, degree + 1) if given is None else given.n_basis
+    if count > MOST_FUNCTIONS:
+        raise ValueError(
+            f"smooth takes at most {MOST_FUNCTIONS:,} functions, not {count:,}; "
+            "gpuaurora.optimization.solve_sparse_penalized_ls takes any number"
+        )
+    return given or Grid.uniform(count, degree)
+
+
+def _lambdas(value: ArrayLike) -> Array | float:
+    """A NaN among many marks only its own series, so that another fit's `lam` can be passed on."""
+    lam = as_array(value, "lam")
+    if (lam < 0).any() if lam.ndim else not float(lam) >= 0:
+        found = "has a negative entry" if lam.ndim else f"is {value!r}"
+        raise ValueError(f'lam must be "reml", "gcv" or at least 0, but {found}')
+    return lam if lam.ndim else float(lam)
+
+
+def _as_rows(x: ArrayLike, y: ArrayLike, weights: ArrayLike | None, lam: Array | None, omit: bool) -> Rows:
+    x, y = as_array(x, "x"), as_array(y, "y")
+    weights = None if weights is None else as_array(weights, "weights")
+    if not x.ndim:
+        raise ValueError("x must have shape (n,) or (..., n), but is a single number")
+    for name, array in ("y", y), ("weights", weights):
+        if array is not None and array.shape[-1:] != x.shape[-1:]:
+            mend = ""
+            if x.shape == (*array.shape[-1:], 1):
+                mend = ": pass x.ravel()"
+            elif array.shape[-2:-1] == x.shape[-1:]:
+                mend = f": pass {name}.ravel()" if array.shape[1:] == (1,) else f": pass {name}.swapaxes(-1, -2)"
+                mend = mend.replace("swapaxes(-1, -2)", "T") if array.ndim == 2 else mend
+            raise ValueError(
+                f"{name} has shape {array.shape} and x has shape {x.shape}, but the last axis of both must be the "
+                f"points{mend}"
+            )
+    batch = broadcast_batch(x=(x, 1), y=(y, 1), weights=(weights, 1), lam=(lam, 0))
+    return Rows(x[..., None], y, weights, batch, omit, extras={} if lam is None else {"lam": lam[..., None]})

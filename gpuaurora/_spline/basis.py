@@ -1,0 +1,133 @@
+"""Knots, and B-splines at points: their values and derivatives, continued as straight lines beyond the ends."""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuaurora._arrays import as_array
+from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._bands import Basis
+from gpuaurora._types import Array, ArrayLike
+
+FEW_POINTS = 4096  # the host sets up this many sooner than the GPU's launches would
+
+
+def checked_knots(knots: ArrayLike, degree: int) -> Array:
+    """A copy on the host."""
+    t = np.array(CPU.put(as_array(knots, "knots")), float)
+    if t.ndim != 1 or len(t) < 2 * degree + 2:
+        raise ValueError(
+            f"knots has shape {t.shape}, but degree {degree} needs a vector of at least {2 * degree + 2}: "
+            "n_basis + degree + 1, with those beyond the ends"
+        )
+    if not (np.isfinite(t).all() and (t[1:] >= t[:-1]).all()):
+        raise ValueError("knots must be finite and in rising order")
+    if t[-degree - 2] == t[-degree - 1]:
+        raise ValueError(f"the last interval of the knots is empty: an end may be repeated at most {degree + 1} times")
+    return t
+
+
+class Grid(NamedTuple):
+    """The knots that all series share, in the coordinate ``(x - origin) / span * stretch``."""
+
+    knots: Array  # on the host
+    degree: int
+    stretch: int
+    follows_x: bool  # whether `origin` and `span` are those of each series' x, and not 0 and 1
+
+    @classmethod
+    def uniform(cls, n_basis: int, degree: int) -> "Grid":
+        return cls(np.arange(-degree, n_basis + 1.0), degree, n_basis - degree, True)
+
+    @property
+    def n_basis(self) -> int:
+        return len(self.knots) - self.degree - 1
+
+    def frame(self, backend: Backend, x: Array) -> tuple[Array, Array]:
+        """The origin and the span of each row of ``x (sets, n)``."""
+        xp = backend.xp
+        if not (self.follows_x and x.size):
+            return xp.zeros(len(x)), xp.ones(len(x))
+        finite = xp.isfinite(x)
+        low, high = xp.where(finite, x, math.inf).min(axis=1), xp.where(finite, x, -math.inf).max(axis=1)
+        return xp.where(high >= low, low, 0.0), xp.where(high > low, high - low, 1.0)
+
+    def basis(self, backend: Backend, x: Array, origin: Array, span: Array, derivative: int = 0) -> Basis:
+        """At ``x (sets, n)``. Derivatives are with respect to x."""
+        u = (x - origin[:, None]) / span[:, None] * self.stretch
+        basis = basis_at(backend, u, self.knots, self.degree, derivative)
+        if derivative:
+            basis.values[...] *= (self.stretch / span[:, None]) ** min(derivative, self.degree)
+        return basis
+
+
+def basis_at(backend: Backend, x: Array, knots: Array, degree: int, derivative: int = 0) -> Basis:
+    """At float64 ``x (sets, n)``. A point that is not finite takes the interval where it would be sorted."""
+    xp, shape = backend.xp, x.shape
+    x = x.ravel()
+    low, high = float(knots[degree]), float(knots[-degree - 1])
+    inside = xp.fmax(xp.fmin(x, high), low)
+    knots = backend.put(knots)
+    first, values = _within(backend, inside, knots, degree, derivative)
+    beyond = xp.flatnonzero(x != inside)
+    if len(beyond):
+        distance = (x - inside)[beyond]
+        continued = values[:, beyond] * (derivative < 2)
+        if derivative == 0:
+            continued += distance * _within(backend, inside[beyond], knots, degree, 1)[1]
+        values[:, beyond] = xp.where(xp.isfinite(distance), continued, distance)
+    return Basis(first.reshape(shape), values.reshape(degree + 1, *shape))
+
+
+def _within(backend: Backend, x: Array, knots: Array, degree: int, derivative: int) -> tuple[Array, Array]:
+    xp, n = backend.xp, len(x)
+    if not n:
+        return xp.zeros(0, np.int32), xp.zeros((degree + 1, 0))
+    steps = min(derivative, degree)
+    lower = degree - steps
+    matrix = backend.bands.design_matrix(x, knots[steps : len(knots) - steps], lower)
+    first, values = matrix.indices[:: lower + 1].astype(np.int32), matrix.data.reshape(n, lower + 1).T.copy()
+    for p in range(lower + 1, degree + 1):
+        # The slope of a B-spline of degree p is the difference of two of degree p - 1, each over its own support.
+        starts = first + (degree - p + 1 + xp.arange(p))[:, None]
+        shares = p * values / (knots[starts + p] - knots[starts])
+        values = xp.zeros((p + 1, n))
+        values[1:] += shares
+        values[:-1] -= shares
+    return first, values if derivative <= degree else xp.zeros_like(values)
+
+
+class Design(NamedTuple):
+    """Points ``(sets, n)``, put in rising order."""
+
+    basis: Basis
+    order: Array | None  # None if they were in order
+    origin: Array
+    span: Array
+
+    @classmethod
+    def of(cls, backend: Backend, x: Array, grid: Grid) -> "Design":
+        if backend is not CPU and x.size <= FEW_POINTS:
+            with CPU.activate():
+                basis, order, origin, span = cls.of(CPU, CPU.put(x), grid)
+            put = backend.put
+            return cls(Basis(*map(put, basis)), None if order is None else put(order), put(origin), put(span))
+        xp, x, order = backend.xp, x.astype(float, copy=False), None
+        if not (x[:, 1:] >= x[:, :-1]).all():
+            order = xp.argsort(x, axis=1)
+            x = xp.take_along_axis(x, order, 1)
+        origin, span = grid.frame(backend, x)
+        return cls(grid.basis(backend, x, origin, span), order, origin, span)
+
+    def in_order(self, backend: Backend, values: Array) -> Array:
+        return values if self.order is None else backend.xp.take_along_axis(values, self.order, 1)
+
+    def as_given(self, backend: Backend, values: Array) -> Array:
+        """Undo `in_order`."""
+        if self.order is None:
+            return values
+        out = backend.xp.empty_like(values)
+        out[backend.xp.arange(len(values))[:, None], self.order] = values
+        return out

@@ -1,0 +1,93 @@
+"""A whole P-spline fit of series that are on the device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._bands import INVALID, NOBS, PEAK, WEIGHT
+from gpuaurora._core.linear import Outcome
+from gpuaurora._rows import Rows
+from gpuaurora._spline.basis import Design, Grid
+from gpuaurora._spline.search import choose_lambda
+from gpuaurora._status import Pending, Status
+from gpuaurora._trace import Value
+from gpuaurora._types import Array
+
+LOWEST, HIGHEST = 1e-40, 1e40  # of the weights and of y: within these, no product in a rotation leaves the range
+STIFFEST = 1e80  # a lambda of this many times the total weight is infinite, to rounding, for any number of functions
+
+
+@dataclass(slots=True)
+class SmoothOptions:
+    grid: Grid
+    order: int
+    lam: str | float | None  # None: the rows carry one for each series
+    min_rows: int
+    fitted: bool
+
+
+def _admit(
+    nobs: Value, invalid: Value, weight: Value, peak: Value, lam: Value, min_rows: Value, scaled: Value
+) -> Value:
+    """The status that stops a series before it is solved, or OK; and if OK, the lambda to solve with."""
+    in_range = (weight >= LOWEST) & (weight <= HIGHEST) & (peak <= HIGHEST) & ((peak >= LOWEST) | (peak == 0))
+    status = np.where(in_range | (scaled > 0), Status.OK, Pending.RESCALE)
+    status = np.where(nobs < min_rows, Status.TOO_FEW_ROWS, status)
+    status = np.where((invalid > 0) | np.isnan(lam), Status.INVALID_DATA, status)
+    return status, np.where(status == Status.OK, np.fmin(lam, STIFFEST * weight), np.nan)
+
+
+def _conclude(status: Value, rank: Value, k: Value, lam: Value) -> Value:
+    solved = status == Status.OK
+    return np.where(solved & (rank < k), Status.RANK_DEFICIENT, status), np.where(solved, lam, np.nan)
+
+
+def _unit(size: Value, status: Value) -> Value:
+    return np.where((status == Pending.RESCALE) & (size > 0), np.fmin(size, 1e308), 1)
+
+
+def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Design | None) -> Outcome:
+    """`shared` is the design of an x that all series of the call have."""
+    xp, count, rows = backend.xp, rows.count, rows.flat(backend.xp)
+    design = Design.of(backend, rows.X[..., 0], options.grid) if shared is None else shared
+    y = design.in_order(backend, rows.y)
+    weights = None if rows.weights is None else design.in_order(backend, rows.weights)
+    lam = rows.extras["lam"][:, 0] if options.lam is None else options.lam
+
+    def attempt(y: Array, weights: Array | None, units: tuple[Array, Array] | None) -> dict[str, Array]:
+        k = options.grid.n_basis
+        triangles = backend.bands.fold(design.basis, y, weights, count, k, rows.omit)
+        nobs, invalid, weight, peak = (triangles.tally[:, column] for column in (NOBS, INVALID, WEIGHT, PEAK))
+        wanted = weight / k if isinstance(lam, str) else lam if units is None else lam / units[1]
+        status, inner = backend.map(_admit, nobs, invalid, weight, peak, wanted, options.min_rows, units is not None)
+        reported = lam
+        if isinstance(lam, str):
+            inner = choose_lambda(backend, triangles, inner, options.order, lam)
+            reported = inner if units is None else inner * units[1]
+        # On the GPU the edf and the rss come almost free. On the CPU they would double the time, and wait for a use.
+        swept, coef, _ = backend.bands.solve(triangles, inner, options.order, rates=backend is not CPU)
+        status, reported = backend.map(_conclude, status, swept.rank, k, reported)
+        own = {"coef": coef if units is None else coef * units[0][:, None], "lam": reported}
+        own |= {"status": status.astype(np.int8), "rows": triangles.rows, "tally": triangles.tally, "inner_lam": inner}
+        if swept.edf is not None:
+            own |= {"edf": swept.edf, "inner_rss": swept.rss}
+        if options.fitted:
+            own["fitted"] = design.as_given(backend, backend.bands.evaluate(design.basis, own["coef"]))
+        return own
+
+    own = attempt(y, weights, None)
+    units = xp.ones((count, 2))
+    worst = int(own["status"].max()) if count else Status.OK
+    if worst == Pending.RESCALE:
+        # The other series are divided by 1, and so come out as they did.
+        y_unit, weight_unit = (backend.map(_unit, own["tally"][:, column], own["status"]) for column in (PEAK, WEIGHT))
+        weights = (1 if weights is None else weights) / xp.broadcast_to(weight_unit[:, None], (count, rows.n))
+        own = attempt(y / y_unit[:, None], weights, (y_unit, weight_unit))
+        units = xp.stack([y_unit, weight_unit], axis=1)
+    own["units"] = units
+    frame = {"origin": design.origin, "span": design.span}
+    if shared is None:
+        own |= {name: xp.broadcast_to(values, (count,)) for name, values in frame.items()}
+    return Outcome(own, {} if shared is None else frame, worst != Status.OK)

@@ -1,0 +1,161 @@
+"""Chooses each series' lambda: a grid over every scale that can matter, then Brent's method in the best valleys.
+
+All series search in step, on the device, in ``rho = log(lambda / unit)``. The unit is the weight that a coefficient
+carries on average. A search that has ended asks for a lambda of NaN, which costs nothing.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._bands import NOBS, PEAK, WEIGHT, Triangles
+from gpuaurora._trace import Value
+from gpuaurora._types import Array
+
+VALLEYS = 3
+MOST_STEPS = 40
+LEAST_STEP = 5e-4  # in rho; nearer trials would differ by little more than rounding
+TILT = 1e-9  # towards the smoother fit, where the criterion is flat
+ROUNDING = 1e-28  # of a sum of squares, relative to that of the data
+LEAST_DF = 1e-5  # below this, GCV is one rounding error over another
+
+
+def grid(k: int, order: int) -> Array:
+    """Falling values of rho, with NaN at both ends.
+
+    The criteria are sums of logistic steps in rho, one for each eigenvalue of the penalty, so they have no features
+    narrower than about 1. Beyond the eigenvalues they are nearly straight, and wider steps do.
+    """
+    top = math.ceil(max(2 * order, 1) * math.log(max(k / math.pi, 1))) + 2
+    above, below = top + np.array([14, 8, 4, 1.5]), [-10.5, -12.5, -15, -18, -22, -27, -32]
+    return np.concatenate([[np.nan], above, np.arange(top, -10, -1), below, [np.nan]])
+
+
+def noise_floor(weight: Value, peak: Value) -> Value:
+    return np.fmax(ROUNDING * weight * peak * peak, 1e-300)
+
+
+def _lambda(rho: Value, unit: Value) -> Value:
+    return np.exp(rho) * unit
+
+
+def _usable(score: Value, rho: Value, sound: Value) -> Value:
+    return np.where(sound & np.isfinite(score), score - TILT * rho, np.inf)
+
+
+def _reml(
+    log_det: Value, penalised: Value, rank: Value, rho: Value, nobs: Value, floor: Value, k: Value, order: Value
+) -> Value:
+    score = (nobs - order) * np.log(np.fmax(penalised, floor)) + log_det - (k - order) * rho
+    return _usable(score, rho, rank == k)
+
+
+def _gcv(edf: Value, rss: Value, rank: Value, rho: Value, nobs: Value, floor: Value, k: Value) -> Value:
+    """n times its logarithm, which is on the scale of REML."""
+    df = nobs - edf
+    return _usable(nobs * np.log(np.fmax(rss, floor) / (df * df)), rho, (rank == k) & (df > LEAST_DF))
+
+
+def _valley(before: Value, here: Value, after: Value, ratio: Value, best: Value) -> Value:
+    """A grid point's score, if it is the bottom of a valley that may hold the lowest minimum; else infinity.
+
+    `ratio` is the step after it over the step before. A convex function stays above its chords' extensions.
+    """
+    dip = np.fmax((before - here) * ratio, (after - here) / ratio)
+    promising = (here < before) & (here <= after) & (here - np.where(np.isfinite(dip), dip, 0) <= best)
+    return np.where(promising, here, np.inf)
+
+
+class _Search(NamedTuple):
+    """A bracket, the three best points so far with their scores, and the next trial: NaN once it has ended."""
+
+    low: Value
+    high: Value
+    x: Value
+    w: Value
+    v: Value
+    fx: Value
+    fw: Value
+    fv: Value
+    trial: Value
+
+
+def _propose(search: _Search, cautious: Value) -> _Search:
+    """Aim at the vertex of the parabola through the points, or else cut the longer side at its golden section."""
+    low, high, x, w, v, fx, fw, fv, going = search
+    slope = (fw - fx) / (w - x)
+    curvature = ((fv - fx) / (v - x) - slope) / (v - w)
+    step = 0.5 * (w - x - slope / curvature)
+    trusted = (curvature > 0) & (x + step > low) & (x + step < high)
+    # The vertex is off by about the product of its distances to the other two points.
+    found = trusted & (abs(step) < 2 * LEAST_STEP) & (abs((w - x) * (v - x)) < 2e-4)
+    flat = np.fmax(fw, fv) - fx <= 1e-14 * abs(fx)
+    running = ~np.isnan(going)
+    ended = ~running | found | flat | (high - low < 4 * LEAST_STEP)
+    longer = np.where(high - x > x - low, high - x, low - x)
+    move = np.where(trusted & (cautious == 0), step, 0.381966 * longer)
+    move = np.where(abs(move) < LEAST_STEP, np.where(longer > 0, LEAST_STEP, -LEAST_STEP), move)
+    settled = np.where(running & ended & trusted & ~flat, x + step, x)
+    return search._replace(x=settled, trial=np.where(ended, np.nan, x + move))
+
+
+def _begin(high: Value, x: Value, low: Value, f_high: Value, fx: Value, f_low: Value) -> _Search:
+    """From three neighbours of the grid. A valley at an end of the usable range is left as it is."""
+    high_next = f_high < f_low
+    w, v = np.where(high_next, high, low), np.where(high_next, low, high)
+    going = np.where(np.isfinite(f_high + fx + f_low), x, np.nan)
+    return _propose(_Search(low, high, x, w, v, fx, np.fmin(f_high, f_low), np.fmax(f_high, f_low), going), 0)
+
+
+def _advance(score: Value, cautious: Value, *state: Value) -> _Search:
+    """Take in the score of the trial. Where the search has ended, every comparison with its NaN fails."""
+    low, high, x, w, v, fx, fw, fv, u = state
+    fu = np.where(np.isnan(u), np.nan, score)
+    first, second, third = fu < fx, fu < fw, fu < fv
+    low = np.where(first, np.where(u > x, x, low), np.where(u < x, u, low))
+    high = np.where(first, np.where(u < x, x, high), np.where(u > x, u, high))
+
+    def ranked(new: Value, a: Value, b: Value, c: Value) -> tuple[Value, ...]:
+        return (
+            np.where(first, new, a),
+            np.where(first, a, np.where(second, new, b)),
+            np.where(second, b, np.where(third, new, c)),
+        )
+
+    return _propose(_Search._make((low, high, *ranked(u, x, w, v), *ranked(fu, fx, fw, fv), u)), cautious)
+
+
+def choose_lambda(backend: Backend, triangles: Triangles, unit: Array, order: int, criterion: str) -> Array:
+    """The lambda of each series, or NaN where `unit` is. Where no lambda is better than another, the largest."""
+    xp, (count, k, _) = backend.xp, triangles.rows.shape
+    nobs, floor = (
+        triangles.tally[:, NOBS],
+        backend.map(noise_floor, triangles.tally[:, WEIGHT], triangles.tally[:, PEAK]),
+    )
+
+    def score(rho: Array) -> Array:
+        swept = backend.bands.sweep(triangles, backend.map(_lambda, rho, unit), order, criterion == "gcv")
+        if criterion == "gcv":
+            return backend.map(_gcv, swept.edf, swept.rss, swept.rank, rho, nobs, floor, k)
+        return backend.map(_reml, swept.log_det, swept.penalised, swept.rank, rho, nobs, floor, k, order)
+
+    points = grid(k, order)
+    rho, ratio = backend.put(points), backend.put(np.diff(points[1:]) / np.diff(points[:-1]))
+    scores = score(rho[:, None])
+    valleys = backend.map(_valley, scores[:-2], scores[1:-1], scores[2:], ratio[:, None], scores.min(axis=0))
+    series, places, depths = xp.arange(count), [], []
+    for _ in range(VALLEYS):
+        places.append(valleys.argmin(axis=0))
+        depths.append(valleys[places[-1], series])
+        valleys[places[-1], series] = np.inf
+    at = xp.stack(places)
+    around = rho[at], rho[at + 1], rho[at + 2], scores[at, series], xp.stack(depths), scores[at + 2, series]
+    search = _Search(*backend.map(_begin, *around))
+    for step in range(MOST_STEPS):
+        # Few searches end in under four steps, so the host does not wait to ask. Slow ones are made to shrink.
+        if step >= 4 and xp.isnan(search.trial).all():
+            break
+        search = _Search(*backend.map(_advance, score(search.trial), step >= 10 and step % 2, *search))
+    return backend.map(_lambda, search.x[search.fx.argmin(axis=0), series], unit)

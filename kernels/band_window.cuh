@@ -1,0 +1,77 @@
+// The rows of a banded triangle that can still change, held by one thread, and Gentleman's rotations without square
+// roots. `_bands.py` describes the form of a row.
+#include "config.h"
+#include "traced.h"
+
+// A number and its derivative.
+struct Dual {
+    double value, rate;
+    __device__ Dual(double value = 0, double rate = 0) : value(value), rate(rate) {}
+};
+__device__ inline Dual operator+(Dual a, Dual b) { return {a.value + b.value, a.rate + b.rate}; }
+__device__ inline Dual operator-(Dual a, Dual b) { return {a.value - b.value, a.rate - b.rate}; }
+__device__ inline Dual operator*(Dual a, Dual b) { return {a.value * b.value, a.value * b.rate + a.rate * b.value}; }
+
+__device__ inline double value_of(double a) { return a; }
+__device__ inline double value_of(Dual a) { return a.value; }
+__device__ inline double rate_of(double) { return 0; }
+__device__ inline double rate_of(Dual a) { return a.rate; }
+
+// Divides by one number several times. The derivative is formed from quotients, since 1 / EMPTY cannot be squared.
+template <class Number>
+struct Divisor {
+    double inverse, growth;
+    __device__ explicit Divisor(Number by) : inverse(__drcp_rn(value_of(by))), growth(rate_of(by) * inverse) {}
+    __device__ double operator()(double a) const { return a * inverse; }
+    __device__ Dual operator()(Dual a) const { return {a.value * inverse, (a.rate - a.value * growth) * inverse}; }
+};
+
+// Row i starts at the window's column i, and u[i][m] is its entry in column m > i.
+template <class Number, int SIZE>
+struct Window {
+    Number d[SIZE], u[SIZE][SIZE], z[SIZE];
+    Number squares = 0;  // of what is left of the responses
+
+    __device__ Window() {
+#pragma unroll
+        for (int i = 0; i < SIZE; ++i) {
+            d[i] = EMPTY, z[i] = 0;
+#pragma unroll
+            for (int m = 0; m < SIZE; ++m) u[i][m] = 0;
+        }
+    }
+
+    // Rotates in a row. It and the window must be zero from column REACH on. `x` is used up.
+    template <int REACH>
+    __device__ void insert(Number weight, Number (&x)[SIZE], Number y) {
+#pragma unroll
+        for (int i = 0; i < REACH; ++i) {
+            const Number weighted = weight * x[i], sum = d[i] + weighted * x[i];
+            const Divisor<Number> over_sum(sum);
+            const Number kept = over_sum(d[i]), taken = over_sum(weighted);
+            d[i] = sum, weight = weight * kept;
+            // Updating from the new entry would save a product, but fails where the row outweighs the pivot.
+            const auto rotate = [&](Number& ours, Number& theirs) {
+                const Number left = theirs - x[i] * ours;
+                ours = kept * ours + taken * theirs, theirs = left;
+            };
+#pragma unroll
+            for (int m = 0; m < REACH; ++m)
+                if (m > i) rotate(u[i][m], x[m]);
+            rotate(z[i], y);
+        }
+        squares = squares + weight * y * y;
+    }
+
+    // Lets go of the first row, and moves on by one column.
+    __device__ void shift() {
+#pragma unroll
+        for (int i = 0; i + 1 < SIZE; ++i) {
+            d[i] = d[i + 1], z[i] = z[i + 1];
+#pragma unroll
+            for (int m = 0; m < SIZE; ++m)
+                if (m > i) u[i][m] = m + 1 < SIZE ? u[i + 1][m + 1 < SIZE ? m + 1 : m] : Number(0);
+        }
+        d[SIZE - 1] = EMPTY, z[SIZE - 1] = 0;
+    }
+};
