@@ -44,6 +44,25 @@ struct LogProduct {
     __device__ double logarithm() const { return log(fraction) + exponent * 0.6931471805599453; }
 };
 
+// With no penalty, a chain of small pivots can magnify rounding until a dependent column seems to have a pivot. This
+// estimates that growth as LINPACK does: it solves U't = the columns' norms, with the signs that make t largest.
+struct Growth {
+    double squares[SIZE + 1] = {}, owed[SIZE + 1] = {}, t = 0;
+
+    // Takes the data's next row, and gives the least pivot that its column needs.
+    __device__ double needed(double weight, const Number (&data)[SIZE]) {
+#pragma unroll
+        for (int m = 0; m < SIZE; ++m) squares[m] = squares[m + 1] + weight * value_of(data[m]) * value_of(data[m]);
+        t = -copysign(sqrt(squares[0]) + fabs(owed[0]), owed[0]);
+        return ALIASED * t * t;
+    }
+
+    __device__ void advance(bool kept, const Number (&u)[SIZE]) {
+#pragma unroll
+        for (int m = 0; m + 1 < SIZE; ++m) owed[m] = owed[m + 1] + (kept ? t * value_of(u[m]) : 0);
+    }
+};
+
 // `factor` is (k, SIZE + 1, count).
 __device__ inline void substitute(const double* factor, long long k, long long count, double* coef) {
     double later[SIZE] = {};
@@ -81,14 +100,19 @@ extern "C" __global__ void __launch_bounds__(THREADS) band_sweep(const __grid_co
 
     Window<Number, SIZE> window;
     LogProduct determinant;
+    Growth growth;
+    // A search for lambda never comes this low, and its kernel saves the registers.
+    const bool unpenalised = (RATES || SOLVE) && lam <= least_pivot;
     double edf = 0;
     int rank = 0;
     for (int j = 0; j < k; ++j, row += triangles.rows.row) {
         Number data[SIZE], penalty[SIZE];
 #pragma unroll
-        for (int m = 0; m < SIZE; ++m) data[m] = m == 0 ? 1 : m < WIDTH ? read<double>(row + m * triangles.rows.column) : 0;
+        for (int m = 0; m < SIZE; ++m)
+            data[m] = m == 0 ? 1 : m < WIDTH ? read<double>(row + m * triangles.rows.column) : 0;
         const Number weight = data_weight(read<double>(row), Number());
         const Number z = read<double>(row + WIDTH * triangles.rows.column);
+        const double needed = unpenalised ? fmax(least_pivot, growth.needed(value_of(weight), data)) : least_pivot;
         fill_difference(penalty);
         // The window's last column is still empty, so the narrower row goes first and does not reach it.
         constexpr int SHORT = SIZE > 1 && WIDTH != ORDER + 1 ? SIZE - 1 : SIZE;
@@ -97,7 +121,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) band_sweep(const __grid_co
         if constexpr (WIDTH == SIZE) window.insert<SIZE>(weight, data, z);
 
         const Number pivot = window.d[0], response = window.z[0];
-        const bool kept = value_of(pivot) > least_pivot;
+        const bool kept = value_of(pivot) > needed;
         Number rest[SIZE];
 #pragma unroll
         for (int m = 1; m < SIZE; ++m) rest[m - 1] = window.u[0][m];
@@ -107,6 +131,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) band_sweep(const __grid_co
 #pragma unroll
             for (int m = 1; m < SIZE; ++m) to[m * count] = kept ? value_of(rest[m - 1]) : 0;
         }
+        if (unpenalised) growth.advance(kept, rest);
         window.shift();
         if (kept) {
             determinant.times(value_of(pivot)), ++rank;

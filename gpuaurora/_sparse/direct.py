@@ -96,7 +96,7 @@ def answer(system: System, d: Array) -> Answer:
     beta = solve(system, d)
     r = d - system.times(beta)
     norms = system.backend.get(norm(xp, xp.stack([r, d, r * scale, d * scale, beta / scale]), -1))
-    residual = np.where(norms[1] == 0, 0.0, norms[0] / norms[1])
+    residual = norms[0] / np.where(norms[1] == 0, 1.0, norms[1])
     success = (norms[2] <= BACKWARD_ERROR * (norms[3] + norms[4])) & (norms[4] < math.inf)
     message = "" if success.all() else "the solution overflows, or the factorisation lost its accuracy"
     return Answer("direct", beta, success, np.zeros(len(d), int), residual, message)

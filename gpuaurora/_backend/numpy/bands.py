@@ -27,6 +27,29 @@ def design_matrix(x: Array, knots: Array, degree: int) -> Any:
     return build(x[order], knots, degree, extrapolate=True)[place]
 
 
+class _Growth:
+    """With no penalty, a chain of small pivots can magnify rounding until a dependent column seems to have a pivot.
+
+    This estimates that growth as LINPACK does: it solves U't = the columns' norms, with the signs that make t largest.
+    """
+
+    def __init__(self, size: int, lanes: int) -> None:
+        self.squares, self.owed = np.zeros((2, size + 1, lanes))
+
+    def needed(self, row: Array) -> Array:
+        """Take the data's next row, and give the least pivot that its column needs."""
+        self.squares[:-1] = self.squares[1:]
+        self.squares[0] += row[0]
+        self.squares[1 : len(row) - 1] += row[0] * row[1:-1] * row[1:-1]
+        self.t = -np.copysign(np.sqrt(self.squares[0]) + abs(self.owed[0]), self.owed[0])
+        return ALIASED * self.t * self.t
+
+    def advance(self, u: list[Array]) -> None:
+        self.owed[:-1] = self.owed[1:]
+        for m, entry in enumerate(u):
+            self.owed[m] += self.t * entry.real
+
+
 def _sweep(rows: Array, tally: Array, series: Any, lam: Array, order: int, rates: bool, factor: Array | None) -> Array:
     """The fields of a Sweep, for these `series` of ``rows (k, fields, count)``."""
     k, width = len(rows), rows.shape[1] - 1
@@ -34,6 +57,8 @@ def _sweep(rows: Array, tally: Array, series: Any, lam: Array, order: int, rates
     penalty = (difference * difference[0]).tolist()  # leads with 1
     window, least_pivot = Window(max(width, order + 1)), ALIASED * tally[series, WEIGHT]
     out = np.zeros((5, len(lam)))
+    unpenalised = lam <= least_pivot
+    growth = _Growth(len(window.rows), len(lam)) if unpenalised.any() else None
     lam = lam.astype(complex) if rates else lam
     for j in range(k):
         row = rows[j][:, series]
@@ -48,9 +73,13 @@ def _sweep(rows: Array, tally: Array, series: Any, lam: Array, order: int, rates
             window.insert(*data)
         pivot, *rest, response = done = window.shift()
         kept = pivot.real > least_pivot
+        if growth:
+            kept &= ~unpenalised | (pivot.real > growth.needed(row.real))
         if not kept.all():
             window.insert(np.where(kept, 0.0, pivot), rest, response)  # the row still bears on the later columns
             done, pivot = [np.where(kept, entry, 0.0) for entry in done], np.where(kept, pivot, 1.0)
+        if growth:
+            growth.advance(done[1:-1])
         out[0] += np.log(pivot.real)
         out[2] += kept
         if rates:

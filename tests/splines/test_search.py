@@ -1,0 +1,84 @@
+"""REML and GCV find the lowest minimum of their criterion."""
+
+import numpy as np
+import pytest
+import scipy.optimize
+
+import gpuaurora as ga
+from tests.checks import assert_close, assert_equal
+from tests.splines.helpers import dense_fit, series, smooth_on
+
+CRITERIA = ("reml", "gcv")
+RHO = np.arange(-14, 20, 0.2)
+
+
+def profile(x, y, criterion, rho=RHO, **options):
+    return np.array([getattr(dense_fit(x, y, np.exp(point), **options), criterion) for point in rho])
+
+
+def valleys(scores):
+    return np.flatnonzero((scores[1:-1] < scores[:-2] - 1e-7) & (scores[1:-1] < scores[2:] - 1e-7)) + 1
+
+
+@pytest.mark.parametrize("criterion", CRITERIA)
+@pytest.mark.parametrize("order", [1, 2])
+def test_lambda_is_the_minimiser(backend, criterion, order):
+    x, y, w = series((3,), 100)
+    fit = smooth_on(backend, x, y, weights=w, lam=criterion.upper(), order=order)
+    for i, rho in enumerate(np.log(fit.lam)):
+
+        def slope(point, i=i):
+            return np.diff(profile(x, y[i], criterion, [point - 1e-4, point + 1e-4], weights=w[i], order=order))[0]
+
+        assert_close(rho, scipy.optimize.brentq(slope, rho - 0.2, rho + 0.2), 0, 1e-4)
+    assert_equal(smooth_on(backend, x, y, weights=w, lam=fit.lam, order=order).fitted, fit.fitted)
+
+
+@pytest.mark.parametrize("criterion", CRITERIA)
+def test_the_lower_of_two_valleys_as_they_change_places(backend, criterion):
+    """A slow wave, and a fast one that grows until it is worth fitting."""
+    x = np.linspace(0, 1, 120)
+    noise = 0.3 * np.random.default_rng(0).normal(size=120)
+    sizes = np.linspace(0.25, 0.55, 13) if criterion == "reml" else np.linspace(0.14, 0.2, 13)
+    y = np.sin(5 * x) + sizes[:, None] * np.sin(55 * x) + noise
+    fit = smooth_on(backend, x, y, n_basis=30, lam=criterion)
+    rho, winners = np.arange(-8, 8, 0.2), set()
+    for values, lam in zip(y, fit.lam, strict=True):
+        scores = profile(x, values, criterion, rho, k=30)
+        assert profile(x, values, criterion, [np.log(lam)], k=30) <= scores.min() + 1e-7
+        if len(found := valleys(scores)) == 2:
+            winners.add(scores[found].argmin())
+    assert winners == {0, 1}
+
+
+@pytest.mark.parametrize("criterion", CRITERIA)
+def test_no_lambda_does_better_on_varied_series(backend, criterion):
+    rng = np.random.default_rng(5)
+    x = np.sort(rng.random((24, 40)) ** rng.uniform(1, 4, (24, 1)))
+    y = np.sin(x * rng.uniform(0, 30, (24, 1))) + 10 ** rng.uniform(-3, 1, (24, 1)) * rng.normal(size=x.shape)
+    y[rng.random(x.shape) < rng.uniform(0, 0.7, (24, 1))] = np.nan
+    w = np.exp(rng.normal(size=x.shape) * rng.uniform(0, 2, (24, 1)))
+    fit = smooth_on(backend, x, y, weights=w, n_basis=10, lam=criterion)
+    assert_equal(fit.status, ga.Status.OK)
+    for i in range(24):
+        options = {"weights": w[i], "k": 10}
+        best = profile(x[i], y[i], criterion, RHO[::2], **options).min()
+        assert profile(x[i], y[i], criterion, [np.log(fit.lam[i])], **options) <= best + 1e-4
+
+
+@pytest.mark.parametrize("criterion", CRITERIA)
+def test_a_flat_criterion_gives_the_straight_line(backend, criterion):
+    x = np.linspace(0, 1, 50)
+    y = np.stack([0 * x, 7 + 0 * x, 1 - x, x + 0.1 * (-1) ** np.arange(50), x**2, x**2])
+    y[4, 2:] = y[5, 3:] = np.nan  # with two or three points, the criteria do not depend on lambda
+    fit = smooth_on(backend, x, y, lam=criterion)
+    assert_equal(fit.status, ga.Status.OK)
+    assert_close(fit.edf, 2, 1e-4)
+    assert np.isfinite(fit.lam).all()
+    assert_equal(fit.dispersion[[0, 1, 2, 4]], [0, 0, 0, np.nan])
+
+
+@pytest.mark.parametrize("criterion", CRITERIA)
+def test_data_without_noise_are_followed(backend, criterion):
+    x = np.linspace(0, 1, 80)
+    assert_close(smooth_on(backend, x, x**3, lam=criterion).fitted, x**3, 0, 1e-10)
