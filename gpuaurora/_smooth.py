@@ -92,9 +92,13 @@ def smooth(
         return lambda part: fit_smooth(backend, part, options, shared)
 
     def run_length(backend: Backend) -> int:
-        # NumPy takes a hundred calls for each column, so it needs thousands of series at a time.
-        doubles = rows.n * (2 if shares_x else 20) + grid.n_basis * 16 + 300 * isinstance(lam, str)
-        return 2**23 // doubles if backend is CPU else 12 * backend.scratch_size // doubles
+        doubles = rows.n * (1 if shares_x else 16) + grid.n_basis * 16 + 300 * isinstance(lam, str)
+        if backend is not CPU:
+            return 8 * backend.scratch_size // doubles
+        # NumPy makes a hundred calls for each column, and threads gain only while those are long. An even number of
+        # equal runs keeps the threads equally busy.
+        runs = 2 * -(-rows.count * doubles // (128 * backend.scratch_size))
+        return max(-(-rows.count // max(runs, 1)), 16 * backend.scratch_size // doubles)
 
     return call.run(rows, prepare, run_length, order=order, _grid=grid)
 

@@ -50,8 +50,9 @@ class Grid(NamedTuple):
         xp = backend.xp
         if not (self.follows_x and x.size):
             return xp.zeros(len(x)), xp.ones(len(x))
-        finite = xp.isfinite(x)
-        low, high = xp.where(finite, x, math.inf).min(axis=1), xp.where(finite, x, -math.inf).max(axis=1)
+        finite, axis = xp.isfinite(x), 1 if len(x) > 1 else None  # along an axis, CuPy gives each row one block
+        low = xp.where(finite, x, math.inf).min(axis=axis).reshape(-1)
+        high = xp.where(finite, x, -math.inf).max(axis=axis).reshape(-1)
         return xp.where(high >= low, low, 0.0), xp.where(high > low, high - low, 1.0)
 
     def basis(self, backend: Backend, x: Array, origin: Array, span: Array, derivative: int = 0) -> Basis:

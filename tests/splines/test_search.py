@@ -39,8 +39,8 @@ def test_the_lower_of_two_valleys_as_they_change_places(backend, criterion):
     """A slow wave, and a fast one that grows until it is worth fitting."""
     x = np.linspace(0, 1, 120)
     noise = 0.3 * np.random.default_rng(0).normal(size=120)
-    sizes = np.linspace(0.25, 0.55, 13) if criterion == "reml" else np.linspace(0.14, 0.2, 13)
-    y = np.sin(5 * x) + sizes[:, None] * np.sin(55 * x) + noise
+    sizes = np.linspace(0.25, 0.55, 13) if criterion == "reml" else np.linspace(0.1, 0.22, 13)
+    y = np.sin(3 * x) + sizes[:, None] * np.sin(55 * x) + noise
     fit = smooth_on(backend, x, y, n_basis=30, lam=criterion)
     rho, winners = np.arange(-8, 8, 0.2), set()
     for values, lam in zip(y, fit.lam, strict=True):

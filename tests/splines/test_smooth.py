@@ -222,7 +222,7 @@ def test_runs_of_series_and_host_arrays_give_the_same(backend, own_x, monkeypatc
     want = smooth_on(backend, x, y, lam=1)
     stderr = want.stderr(x)
     for kind in NumpyBackend.__base__.__subclasses__():
-        monkeypatch.setattr(kind, "scratch_size", 200)
+        monkeypatch.setattr(kind, "scratch_size", 100)
     fit = ga.smooth(x, y, lam=1)
     assert (fit.device, type(fit.coef)) == (want.device, np.ndarray)
     assert_same_fit(fit, want, FIELDS)

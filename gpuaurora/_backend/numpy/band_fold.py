@@ -11,7 +11,7 @@ from gpuaurora._backend.numpy.band_window import Window
 from gpuaurora._bands import EMPTY, INVALID, NOBS, PEAK, RSS, WEIGHT, Basis, Triangles
 from gpuaurora._types import Array
 
-_TILE = 2**15  # points that stay in the cache
+_TILE = 2**16  # points that stay in the cache
 # Cholesky's method serves while it keeps some 10 digits of the coefficients and of the sum of squares.
 _MOST_GROWTH = 1e6
 _LEAST_UNEXPLAINED = 1e-5

@@ -12,7 +12,7 @@ from gpuaurora._types import Array
 
 __all__ = ["design_matrix", "evaluate", "fold", "solve", "sweep"]
 
-_LANES = 8192  # sweeps that run side by side
+_LANES = 2**15  # sweeps that run side by side
 _STEP = 2.0**-70  # an imaginary part this small carries a derivative exactly, with no difference taken
 
 
@@ -123,7 +123,7 @@ def solve(triangles: Triangles, lam: Array, order: int, rates: bool) -> Solved:
 
 def evaluate(basis: Basis, coef: Array) -> Array:
     (width, sets, n), (count, k) = basis.values.shape, coef.shape
-    out, run = np.empty((count, n)), max(2**15 // max(n, 1), 1)
+    out, run = np.empty((count, n)), max(2**16 // max(n, 1), 1)
 
     def matrix(first: Array, values: Array) -> Any:
         columns = (first + k * np.arange(len(first))[:, None])[..., None] + np.arange(width)
