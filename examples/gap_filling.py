@@ -13,7 +13,7 @@ from fertility import load
 
 import gpuaurora as ga
 
-PANELS = 6
+PANELS = 4
 FEWEST_YEARS = 8
 
 
@@ -41,7 +41,7 @@ def plot(names, years, rates, fit, path):
     inner_gaps = (within & ~seen).sum(axis=1) * (fit.status == ga.Status.OK)
 
     plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "axes.titlelocation": "left"})
-    figure, panels = plt.subplots(2, PANELS // 2, figsize=(11, 6), layout="constrained")
+    figure, panels = plt.subplots(2, PANELS // 2, figsize=(10, 6), layout="constrained")
     for panel, i in zip(panels.flat, np.argsort(-inner_gaps, kind="stable"), strict=False):
         grid = np.linspace(*years[seen[i]][[0, -1]], 200)
         middle, margin = fit[i].predict(grid), 1.96 * fit[i].stderr(grid)

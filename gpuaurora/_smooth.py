@@ -2,13 +2,13 @@
 
 from collections.abc import Callable, Iterable
 
-from gpuaurora._arrays import as_array, broadcast_batch
+from gpuaurora._arrays import as_array, broadcast_batch, one_of, whole_number
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._results.smooth import SmoothFit
 from gpuaurora._rows import Rows, is_shared
-from gpuaurora._run.call import Call, one_of, whole_number
+from gpuaurora._run.call import Call
 from gpuaurora._spline.basis import Design, Grid, checked_knots
 from gpuaurora._spline.fit import SmoothOptions, fit_smooth
 from gpuaurora._types import Array, ArrayLike

@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 import scipy
 
-from gpuaurora._arrays import as_array
+from gpuaurora._arrays import as_array, one_of, whole_number
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._dispatch import home_of
 from gpuaurora._matrices import Csr
-from gpuaurora._run.call import one_of, whole_number
 from gpuaurora._sparse.formats import as_csr, to_library
 from gpuaurora._spline.basis import basis_at, checked_knots
 from gpuaurora._types import Array, ArrayLike

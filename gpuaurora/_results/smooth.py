@@ -5,13 +5,12 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuaurora._arrays import as_array, broadcast_batch
+from gpuaurora._arrays import as_array, broadcast_batch, whole_number
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._bands import NOBS, PEAK, WEIGHT, Basis, Triangles
 from gpuaurora._dispatch import home_of
 from gpuaurora._results.fields import Batch, field
 from gpuaurora._rows import cut, is_shared, window_shape, windows
-from gpuaurora._run.call import whole_number
 from gpuaurora._spline.basis import Grid
 from gpuaurora._spline.search import noise_floor
 from gpuaurora._spline.variance import unscaled_stderr

@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._arrays import as_array, as_vector
+from gpuaurora._arrays import as_array, as_vector, one_of, tolerance, whole_number
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._dispatch import choose, home_of
-from gpuaurora._run.call import one_of, tolerance, whole_number
 from gpuaurora._run.chunks import move
 from gpuaurora._sparse.formats import as_csr
 from gpuaurora._sparse.solve import solve

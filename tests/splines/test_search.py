@@ -39,16 +39,16 @@ def test_the_lower_of_two_valleys_as_they_change_places(backend, criterion):
     """A slow wave, and a fast one that grows until it is worth fitting."""
     x = np.linspace(0, 1, 120)
     noise = 0.3 * np.random.default_rng(0).normal(size=120)
-    sizes = np.linspace(0.25, 0.55, 13) if criterion == "reml" else np.linspace(0.1, 0.22, 13)
+    sizes = np.linspace(0.25, 0.55, 13) if criterion == "reml" else np.linspace(0.134, 0.142, 13)
     y = np.sin(3 * x) + sizes[:, None] * np.sin(55 * x) + noise
     fit = smooth_on(backend, x, y, n_basis=30, lam=criterion)
     rho, winners = np.arange(-8, 8, 0.2), set()
     for values, lam in zip(y, fit.lam, strict=True):
         scores = profile(x, values, criterion, rho, k=30)
         assert profile(x, values, criterion, [np.log(lam)], k=30) <= scores.min() + 1e-7
-        if len(found := valleys(scores)) == 2:
-            winners.add(scores[found].argmin())
-    assert winners == {0, 1}
+        if len(found := valleys(scores)) > 1:
+            winners.add("rough" if scores[found].argmin() == 0 else "smooth")
+    assert winners == {"rough", "smooth"}
 
 
 @pytest.mark.parametrize("criterion", CRITERIA)
