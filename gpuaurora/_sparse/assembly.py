@@ -1,6 +1,7 @@
 """Forms the normal equations ``(B'WB + lambda S) beta = B'Wz``, and checks the numbers that go into them."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
@@ -12,6 +13,15 @@ from gpuaurora._types import Array
 WIDEST_STENCIL = 64  # a cubic spline in three variables
 ASYMMETRY = 1e-12  # of the penalty's largest entry: what rounding may leave
 _PADDING = 4  # storage by diagonals may be this many times the entries
+
+
+class Normal(NamedTuple):
+    """``matrix = gram + lam penalty``, rounded."""
+
+    matrix: Symmetric
+    gram: Symmetric
+    lam: float
+    penalty: Csr
 
 
 def drop_unweighted(backend: Backend, B: Csr, weights: Array, z: Array) -> tuple[Csr, Array]:
@@ -30,13 +40,12 @@ def drop_unweighted(backend: Backend, B: Csr, weights: Array, z: Array) -> tuple
     return B, xp.where(weights > 0, z, 0.0)
 
 
-def normal_matrix(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Symmetric:
+def normal_matrix(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Normal:
     """By diagonals if it has few, as those of curves and surfaces do."""
-    matrix = _from_stencil(backend, B, weights, penalty, lam)
-    return _from_product(backend, B, weights, penalty, lam) if matrix is None else matrix
+    return _from_stencil(backend, B, weights, penalty, lam) or _from_product(backend, B, weights, penalty, lam)
 
 
-def _from_stencil(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Diagonals | None:
+def _from_stencil(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Normal | None:
     """In one pass and with no sorting, if every row of B is a shift of the same pattern."""
     (n, k), (width, ragged) = B.shape, divmod(len(B.data), B.shape[0])
     if ragged or not 0 < width <= WIDEST_STENCIL:
@@ -53,18 +62,21 @@ def _from_stencil(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: f
     (upper, offsets), lower = halves
     _check_penalty(backend, upper, upper - lower)
     gram = backend.sparse.stencil_gram(B, weights, stencil, np.searchsorted(offsets, distances), len(offsets))
-    return None if gram is None else Diagonals(gram + lam * upper, offsets)
+    if gram is None:
+        return None
+    return Normal(Diagonals(gram + lam * upper, offsets), Diagonals(gram, offsets), lam, penalty)
 
 
-def _from_product(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Symmetric:
+def _from_product(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Normal:
     S = to_library(backend, penalty)
     _check_penalty(backend, penalty.data, (S - S.T.tocsr()).data)
     rooted = B.apply(lambda array: array.copy())
     rooted.data[...] *= backend.xp.sqrt(weights)[rows_of(backend, B)]
     A = to_library(backend, rooted, copy=False)
-    matrix = from_library(backend, A.T.tocsr() @ A + S * lam)
+    gram = A.T.tocsr() @ A
+    matrix = from_library(backend, gram + S * lam)
     halves = by_diagonals(backend, matrix, np.zeros(1, int), _PADDING * (len(matrix.data) // 2 + B.shape[1]))
-    return matrix if halves is None else halves[0]
+    return Normal(matrix if halves is None else halves[0], from_library(backend, gram), lam, penalty)
 
 
 def _check_penalty(backend: Backend, entries: Array, differences: Array) -> None:

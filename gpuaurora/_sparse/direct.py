@@ -9,7 +9,7 @@ from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.sparse_protocol import Operator
 from gpuaurora._core.matrices import norm
 from gpuaurora._matrices import Diagonals
-from gpuaurora._sparse.formats import entries_of, on_host
+from gpuaurora._sparse.formats import entries_of, on_host, padded_rows
 from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError
 from gpuaurora._types import Array
 
@@ -17,6 +17,8 @@ NARROW = 32  # diagonals above the main one: such a band is always fastest to fa
 MOST_WORK = 2e12  # floating-point operations
 MOST_FILL = 16  # a band may hold this many times the entries; past that, sparse elimination needs less
 BACKWARD_ERROR = 1e-12
+ILL_CONDITIONED = 1e-5  # a least eigenvalue, at a unit diagonal, that costs five digits
+MOST_REFINEMENTS = 20
 _SPARSE_SLOWNESS = 4  # of sparse elimination, against a band of the same envelope
 
 
@@ -61,25 +63,50 @@ def _factor_on_host(system: System) -> Operator | None:
     return (lambda b: factor.solve(b.T).T) if definite else None
 
 
+def _factor(system: System) -> Operator | None:
+    backend, reach = system.backend, band_reach(system)
+    if isinstance(system.matrix, Diagonals) and reach is not None and reach <= backend.sparse.WIDEST_BAND:
+        return backend.sparse.band_factor(system.matrix)
+    solver = _factor_on_host(system)
+    return None if solver is None else lambda b: backend.put(np.ascontiguousarray(solver(backend.get(b))))
+
+
 def solve(system: System, d: Array) -> Array:
     """The solutions for right-hand sides ``(m, k)``. Raises `UnsolvableError` unless the matrix is definite."""
-    backend, xp = system.backend, system.backend.xp
-    reach = band_reach(system)
-    probe = system.probe()
-    right = xp.concatenate([d, (probe / system.scale)[None]])
-    if isinstance(system.matrix, Diagonals) and reach is not None and reach <= backend.sparse.WIDEST_BAND:
-        solver = backend.sparse.band_factor(system.matrix)
-        solved = None if solver is None else solver(right)
-    else:
-        solver = _factor_on_host(system)
-        solved = None if solver is None else backend.put(np.ascontiguousarray(solver(backend.get(right))))
-    if solved is None:
+    solver, probe = _factor(system), system.probe()
+    if solver is None:
         raise UnsolvableError(NOT_DEFINITE)
+    solved = solver(system.backend.xp.concatenate([d, (probe / system.scale)[None]]))
     # Rounding can leave a singular matrix with positive pivots of any size. One step of inverse iteration shows it.
     image = solved[-1] / system.scale
-    if not float((probe * image).sum() / (image * image).sum()) > system.noise:
+    least_eigenvalue = float((probe * image).sum() / (image * image).sum())
+    if not least_eigenvalue > system.noise:
         raise UnsolvableError(NOT_DEFINITE)
-    return solved[:-1]
+    return _refined(system, solver, d, solved[:-1]) if least_eigenvalue < ILL_CONDITIONED and len(d) else solved[:-1]
+
+
+def _refined(system: System, solver: Operator, d: Array, beta: Array) -> Array:
+    """Win back the digits of B'WB that were rounded away when a large penalty was added to it.
+
+    The residual is formed from the two terms apart. That of the penalty cancels, so its sums are exact.
+    """
+    backend, xp, (_, gram, lam, penalty) = system.backend, system.backend.xp, system.normal
+    if lam == 0 or not len(penalty.data):
+        return beta
+    gram_times, groups = backend.sparse.product(gram), padded_rows(backend, penalty)
+    penalised, last = xp.zeros(beta.shape), math.inf
+    for _ in range(MOST_REFINEMENTS):
+        for rows, columns, entries in groups:
+            penalised[:, rows] = backend.dot(beta[:, columns], entries)
+        change = solver(d - gram_times(beta) - lam * penalised)
+        size = abs(beta).max(axis=1)
+        moved = float((abs(change).max(axis=1) / xp.where(size > 0, size, 1.0)).max())
+        if not moved < last:
+            break
+        beta, last = beta + change, moved
+        if moved < 1e-13:
+            break
+    return beta
 
 
 def refuse_if_large(system: System) -> None:

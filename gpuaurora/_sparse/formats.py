@@ -76,6 +76,20 @@ def by_diagonals(backend: Backend, matrix: Csr, also: Array, room: int) -> tuple
     return Diagonals(upper, offsets), lower
 
 
+def padded_rows(backend: Backend, matrix: Csr) -> list[tuple[Array, Array, Array]]:
+    """Groups of rows of like length, as their numbers and rectangles of columns and entries, at most half padding."""
+    xp, lengths, groups = backend.xp, backend.xp.diff(matrix.indptr), []
+    width = int(lengths.max())
+    while width:
+        rows = xp.flatnonzero((lengths <= width) & (lengths > width // 2))
+        if len(rows):
+            real = xp.arange(width) < lengths[rows][:, None]
+            places = xp.where(real, matrix.indptr[rows][:, None] + xp.arange(width), 0)
+            groups.append((rows, matrix.indices[places], xp.where(real, matrix.data[places], 0.0)))
+        width //= 2
+    return groups
+
+
 def main_diagonal(backend: Backend, matrix: Symmetric) -> Array:
     if isinstance(matrix, Diagonals):
         return matrix.data[0]

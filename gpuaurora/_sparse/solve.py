@@ -12,6 +12,7 @@ from gpuaurora._types import Array
 
 TYPICAL_PRODUCTS = 300  # that an iterative solve takes
 SMALL = 200  # coefficients: any such matrix is factored in no time
+LARGE, FEW = 5000, 4  # coefficients, and responses
 
 
 def solve(
@@ -28,10 +29,10 @@ def solve(
     """For responses ``z (m, n)``. One that is not finite fails alone."""
     xp, count, k = backend.xp, len(z), B.shape[1]
     B, z = drop_unweighted(backend, B, weights, z)
-    matrix = normal_matrix(backend, B, weights, penalty, lam)
+    normal = normal_matrix(backend, B, weights, penalty, lam)
     d = backend.sparse.moments(B, weights, z)
     try:
-        system = System(backend, matrix, len(B.data) / k)
+        system = System(backend, normal, len(B.data) / k)
         finite = xp.isfinite(d).all(axis=1)
         valid = backend.get(finite)
         answer = _by_method(system, d if valid.all() else xp.where(finite[:, None], d, 0.0), method, tol, maxiter)
@@ -53,16 +54,27 @@ def _by_method(system: System, d: Array, method: str, tol: float, maxiter: int |
         return iterative.answer(system, d, method, tol, maxiter)
     if method == "direct":
         direct.refuse_if_large(system)
-    elif system.k > SMALL and not direct.is_narrow(system):
-        sparse = system.backend.sparse
-        work = direct.work(system, len(d))
-        if work > direct.MOST_WORK:
-            return iterative.answer(system, d, "cg", tol, maxiter)
-        # CG may run until it has cost what the factorisation would, so a wrong guess costs a small multiple at most.
-        products = work / (max(len(d), 1) * sparse.product_cost(entries_of(system.matrix)))
-        if products > TYPICAL_PRODUCTS:
-            give_up = min(int(products / sparse.POLYNOMIAL_DEGREE), iterative.default_limit(system.k))
-            answer = iterative.answer(system, d, "cg", tol, maxiter, give_up)
-            if answer.success.all():
-                return answer
+    elif system.k > SMALL and not direct.is_narrow(system) and (answer := _iterate_if_cheaper(system, d, tol, maxiter)):
+        return answer
     return direct.answer(system, d)
+
+
+def _iterate_if_cheaper(system: System, d: Array, tol: float, maxiter: int | None) -> Answer | None:
+    """CG's answer, or None if the matrix is better factored."""
+    sparse = system.backend.sparse
+
+    def within(products: float) -> Answer | None:
+        give_up = min(int(products / sparse.POLYNOMIAL_DEGREE), iterative.default_limit(system.k))
+        answer = iterative.answer(system, d, "cg", tol, maxiter, give_up)
+        return answer if answer.success.all() else None
+
+    # On a large matrix that is no band, even estimating the factorisation takes longer than CG usually does.
+    irregular = system.k > LARGE and len(d) <= FEW and direct.band_reach(system) is None
+    if irregular and (answer := within(3 * TYPICAL_PRODUCTS)):
+        return answer
+    work = direct.work(system, len(d))
+    if work > direct.MOST_WORK:
+        return iterative.answer(system, d, "cg", tol, maxiter)
+    # CG may run until it has cost what the factorisation would, so a wrong guess costs a small multiple at most.
+    products = work / (max(len(d), 1) * sparse.product_cost(entries_of(system.matrix)))
+    return within(products) if products > TYPICAL_PRODUCTS else None

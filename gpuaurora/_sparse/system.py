@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._backend.sparse_protocol import Product
-from gpuaurora._matrices import Symmetric
 from gpuaurora._rules import EPS
+from gpuaurora._sparse.assembly import Normal
 from gpuaurora._sparse.formats import main_diagonal
 from gpuaurora._types import Array
 
@@ -36,10 +36,10 @@ class Answer(NamedTuple):
 class System:
     """A symmetric matrix C with a positive diagonal. Definiteness is judged on ``diag(scale) C diag(scale)``."""
 
-    def __init__(self, backend: Backend, matrix: Symmetric, terms: float) -> None:
+    def __init__(self, backend: Backend, normal: Normal, terms: float) -> None:
         """`terms` is the number of products that were summed into a typical entry."""
-        self.backend, self.matrix = backend, matrix
-        diagonal = main_diagonal(backend, matrix)
+        self.backend, self.normal, self.matrix = backend, normal, normal.matrix
+        diagonal = main_diagonal(backend, self.matrix)
         least, most = backend.get(backend.xp.stack([diagonal.min(), diagonal.max()]))
         if not math.isfinite(least + most):
             raise ValueError("B contains NaN or infinity, or B'WB + lambda_ S overflows")

@@ -26,10 +26,11 @@ def grid(k: int, order: int) -> Array:
     """Falling values of rho, with NaN at both ends.
 
     The criteria are sums of logistic steps in rho, one for each eigenvalue of the penalty, so they have no features
-    narrower than about 1. Beyond the eigenvalues they are nearly straight, and wider steps do.
+    narrower than about 1. Beyond the eigenvalues they are nearly straight, and wider steps do. The last
+    step is short, to show whether the criterion is still falling there.
     """
     top = math.ceil(max(2 * order, 1) * math.log(max(k / math.pi, 1))) + 2
-    above, below = top + np.array([14, 8, 4, 1.5]), [-10.5, -12.5, -15, -18, -22, -27, -32]
+    above, below = top + np.array([14, 8, 4, 1.5]), [-10.5, -12.5, -15, -18, -22, -26, -29.5, -31.7, -32]
     return np.concatenate([[np.nan], above, np.arange(top, -10, -1), below, [np.nan]])
 
 

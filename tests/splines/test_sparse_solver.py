@@ -145,6 +145,21 @@ def test_units_do_not_matter(backend, method, z_unit, w_unit):
     assert_close(beta / z_unit, np.linalg.solve(*normal_equations(B, z, w, S, 1)), 0, 1e-6)
 
 
+@pytest.mark.parametrize("lam", [1e8, 1e11, 1e14])
+@pytest.mark.parametrize("make", [curve, surface])
+@pytest.mark.parametrize("stencil", [True, False], ids=["stencil", "ragged"])
+def test_a_large_penalty_costs_no_digits(backend, make, stencil, lam):
+    """The data come from coefficients that the penalty leaves alone, so those are the answer at any lambda."""
+    B, _, w, S = make()
+    want = 1 + np.arange(50) / 7 if make is curve else np.outer(1 + np.arange(9) / 7, np.arange(14) - 3.3).ravel()
+    if not stencil:
+        B.data[0] = 0
+        B.eliminate_zeros()
+    beta, info = solve_on(backend, B, np.stack([B @ want, np.zeros(len(w))]), 3 * w, S, lam)
+    assert info.success.all()
+    assert_close(beta, [want, 0 * want], 0, 1e-12 * abs(want).max())
+
+
 def singular_systems():
     B, z, w, S = curve()
     yield "an empty column", (B[:, [*range(49), 0]] @ scipy.sparse.diags_array([1.0] * 49 + [0]), z, w, S, 0.0)
