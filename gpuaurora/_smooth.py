@@ -15,6 +15,7 @@ from gpuaurora._types import Array, ArrayLike
 
 HIGHEST_DEGREE = 5  # and order: a thread holds the triangle of that many coefficients in registers
 MOST_FUNCTIONS = 100_000  # a series' columns are taken one after another
+WORST_PENALTY = 1e12  # n_basis^order, the condition number of D: a very stiff fit then keeps five or six digits
 
 
 def smooth(
@@ -47,7 +48,7 @@ def smooth(
         The number of B-splines. Their knots are equally spaced, with those numbered `degree` and `n_basis` at the
         least and the greatest finite `x` of the series, gaps included.
     degree, order : int
-        Of the B-splines, and of the differences D. Each is at most 5.
+        Of the B-splines, and of the differences D. Each is at most 5, and ``n_basis ** order`` at most 1e12.
     lam : "reml", "gcv", number, or (...) array
         The criterion whose lowest minimum chooses it for each series; or its value, from 0 to infinity.
     knots : (n_basis + degree + 1,) array, optional
@@ -75,6 +76,11 @@ def smooth(
     grid, order = _grid(n_basis, degree, knots), _small("order", order)
     if order >= grid.n_basis:
         raise ValueError(f"differences of order {order} need more than {grid.n_basis} functions: raise n_basis")
+    if grid.n_basis**order > WORST_PENALTY:
+        raise ValueError(
+            f"differences of order {order} take at most {int(WORST_PENALTY ** (1 / order) + 1e-6):,} functions, since "
+            f"rounding would swamp them, and there are {grid.n_basis:,}: lower order or n_basis"
+        )
     if isinstance(lam, str):
         one_of("lam, if it is not a number,", lam := lam.lower(), ("reml", "gcv"))
     else:

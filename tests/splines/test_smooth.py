@@ -244,6 +244,7 @@ def test_runs_of_series_and_host_arrays_give_the_same(backend, own_x, monkeypatc
         ({"lam": [1, -1]}, "negative entry"),
         ({"n_basis": 3}, "n_basis must be a whole number of at least 4"),
         ({"n_basis": 10**9}, "at most 100,000"),
+        ({"n_basis": 1001, "order": 4}, "at most 1,000 functions"),
         ({"degree": 6}, "at most 5"),
         ({"order": 4, "n_basis": 4}, "raise n_basis"),
         ({"knots": np.arange(7)}, "at least 8"),
