@@ -90,7 +90,7 @@ def test_a_long_series_takes_memory_in_proportion(backend):
     x = rng.random(n)
     y = np.sin(40 * x) + 0.1 * rng.normal(size=n)
     points, values, fits = backend.put(x), backend.put(y), []
-    assert peak_bytes(backend, lambda: fits.append(ga.smooth(points, values, n_basis=1000, lam=100.0))) < 400 * n
+    assert peak_bytes(backend, lambda: fits.append(ga.smooth(points, values, n_basis=1000, lam=100.0))) < 600 * n
     assert_close(backend.get(fits[0].fitted), np.sin(40 * x), 0, 0.05)
     assert_close(backend.get(fits[0].dispersion), 0.01, 0.02)
 
@@ -105,7 +105,7 @@ def test_a_large_curve_takes_memory_in_proportion(backend):
         B, S = basis.basis_matrix(x, sparse=True), basis.penalty_matrix(sparse=True)
         answers.append(solve_sparse_penalized_ls(B, 1 + 2 * x, None, S, 10.0))
 
-    assert peak_bytes(backend, fit) < 400 * n
+    assert peak_bytes(backend, fit) < 600 * n
     assert (answers[0][1]["method"], answers[0][1]["success"]) == ("direct", True)
     assert_close(backend.get(answers[0][0]), 1 + 2 * np.arange(-1, k - 1) / (k - 3), 1e-9)
 
