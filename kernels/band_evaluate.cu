@@ -7,7 +7,8 @@ struct Splines {
     long long n, count, spans;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) band_evaluate(const __grid_constant__ Splines splines, double* out) {
+extern "C" __global__ void __launch_bounds__(THREADS) band_evaluate(const __grid_constant__ Splines splines,
+                                                                    double* out) {
     const long long job = Team<1, 32>::in_grid(), series = job / splines.spans, start = job % splines.spans * SPAN;
     if (series >= splines.count) return;
     const char *firsts = splines.batch.locate(splines.first, series), *coef = splines.batch.locate(splines.coef, series);

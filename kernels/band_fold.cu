@@ -12,8 +12,9 @@ struct BandRows {
     long long n, k, count, segment_length, segments, omit;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS) band_fold(const __grid_constant__ BandRows rows, double* out,
-                                                                int* out_first, double* tally) {
+// Without a number of blocks, the assembler spills a register to reach an occupancy of its own choosing.
+extern "C" __global__ void __launch_bounds__(THREADS, WIDTH <= 4 ? 4 : 2)
+    band_fold(const __grid_constant__ BandRows rows, double* out, int* out_first, double* tally) {
     const long long job = blockIdx.x * (long long)THREADS + threadIdx.x, count = rows.count;
     if (job >= count * rows.segments) return;
     const long long segment = WHOLE ? 0 : job / count, series = job - segment * count;

@@ -40,7 +40,9 @@ def test_links_lead_to_files(page):
     assert [target for target in targets if not (page.parent / target).exists()] == []
 
 
-@pytest.mark.parametrize("function", [ga.lstsq, ga.glm, ga.linalg.qr, ga.linalg.fsum], ids=lambda f: f.__name__)
+@pytest.mark.parametrize(
+    "function", [ga.lstsq, ga.glm, ga.linalg.qr, ga.linalg.fsum, ga.smooth], ids=lambda f: f.__name__
+)
 def test_docstring_examples(function):
     (test,) = doctest.DocTestFinder().find(function, globs={})
     result = doctest.DocTestRunner().run(test)
@@ -48,7 +50,13 @@ def test_docstring_examples(function):
 
 
 @pytest.mark.parametrize(
-    ("script", "arguments", "plot"), [("fertility.py", [], "fertility.png"), ("genes.py", ["300"], "volcano.png")]
+    ("script", "arguments", "plot"),
+    [
+        ("fertility.py", [], "fertility.png"),
+        ("genes.py", ["300"], "volcano.png"),
+        ("gap_filling.py", [], "gap_filling.png"),
+        ("surface.py", ["--points=9000"], "surface.png"),
+    ],
 )
 def test_an_example_saves_its_plot(script, arguments, plot, tmp_path):
     environment = {**os.environ, "PYTHONPATH": str(ROOT), "MPLBACKEND": "Agg"}

@@ -9,35 +9,37 @@ import numpy as np
 import pytest
 import scipy.sparse
 
-from gpuaurora._backend.cuda.bands import _CONSTANTS
-from gpuaurora._backend.cuda.source import assemble
 from tests.emulator import arrays, cupyx
-from tests.nvrtc import compile_report
+from tests.nvrtc import compile_report, kernels_launched_by
+from tests.splines.helpers import curve, scattered, series, smooth_on, solve_on
 
-INDICES = {"Index": "int", "Start": "int"}
-FOLD = {"WIDTH": 4, "YType": "double", "WeightType": "double"}
-SWEEP = {"WIDTH": 4, "ORDER": 2}
-KERNELS = [
-    ("stencil_gram", {"RUN": 32, **INDICES}),
-    ("moments", {"LANES": 4, **INDICES}),
-    ("sparse_product", {"COMPRESSED": False, "RELAX": True, "LANES": 1, "Value": "float", **INDICES}),
-    ("sparse_product", {"COMPRESSED": True, "RELAX": False, "LANES": 8, "Value": "double", **INDICES}),
-    ("band_factor", {"REACH": 3}),
-    ("band_substitute", {"REACH": 3}),
-    ("band_fold", {**FOLD, "WHOLE": True, "WEIGHTED": False}),
-    ("band_fold", {**FOLD, "WHOLE": False, "WEIGHTED": True}),
-    ("band_sweep", {**SWEEP, "RATES": False, "SOLVE": False}),
-    ("band_sweep", {**SWEEP, "RATES": True, "SOLVE": True}),
-    ("band_evaluate", {"WIDTH": 4, "SPAN": 512}),
-]
+
+def every_smoothing_route(gpu):
+    x, y, w = series((2,), 1100)
+    fit = smooth_on(gpu, x, y, weights=w)
+    assert np.isfinite(fit.stderr(x[:3])).all()
+    smooth_on(gpu, x[:60], 1e99 * y[:, :60], lam="gcv")
+
+
+def every_sparse_route(gpu):
+    for problem, method in (curve(), "direct"), (curve(), "cg"), (scattered(), "cg"):
+        assert solve_on(gpu, *problem, 1.0, method)[1].success
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_90", "sm_120"])
-@pytest.mark.parametrize(("name", "config"), KERNELS, ids=[name for name, _ in KERNELS])
-def test_kernels_compile_and_stay_in_registers(name, config, arch):
-    code = assemble(name, {"AXES": 1, "THREADS": 128, **config}, _CONSTANTS)
-    report = compile_report(code, name, ("-std=c++17",), arch)
-    assert (report.stack_bytes, report.spill_bytes) == (0, 0), report.log
+@pytest.mark.parametrize(
+    ("calls", "names"),
+    [
+        (every_smoothing_route, {"band_fold", "band_sweep", "band_evaluate", "map"}),
+        (every_sparse_route, {"stencil_gram", "moments", "sparse_product", "band_factor", "band_substitute"}),
+    ],
+)
+def test_every_kernel_compiles_and_stays_in_registers(gpu, calls, names, arch):
+    kernels = kernels_launched_by(lambda: calls(gpu))
+    assert names <= {name for _, name, _ in kernels}
+    for kernel in kernels:
+        report = compile_report(*kernel, arch)
+        assert (report.stack_bytes, report.spill_bytes) == (0, 0), kernel[1]
 
 
 @pytest.mark.parametrize(
