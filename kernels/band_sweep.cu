@@ -78,9 +78,9 @@ __device__ inline void substitute(const double* factor, long long k, long long c
 
 // A warp takes one trial of 32 series, and the next warps their other trials, so that the triangles stay in cache.
 // `lams` is (trials, count), `out` (3 or 5, trials, count) and `coef` (k, count).
-extern "C" __global__ void __launch_bounds__(THREADS) band_sweep(const __grid_constant__ Triangles triangles,
-                                                                 const double* lams, double* out, double* factor,
-                                                                 double* coef) {
+extern "C" __global__ void __launch_bounds__(THREADS, RATES || SOLVE || SIZE > 4 ? 2 : 5)
+    band_sweep(const __grid_constant__ Triangles triangles, const double* lams, double* out, double* factor,
+               double* coef) {
     const long long warp = Team<1, 32>::in_grid(), count = triangles.count, k = triangles.k;
     const long long series = warp / triangles.trials * 32 + threadIdx.x % 32, size = triangles.trials * count;
     if (series >= count) return;
