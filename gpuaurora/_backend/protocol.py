@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from gpuaurora._backend.band_protocol import BandPrimitives
+from gpuaurora._backend.descent_protocol import DescentPrimitives
 from gpuaurora._backend.sparse_protocol import SparsePrimitives
 from gpuaurora._irls.state import Limits, Phase, Scheme, records
 from gpuaurora._records import Settings, Solution
@@ -22,6 +23,7 @@ class Backend(ABC):
     xp: Any  # its array library
     scratch_size: int  # the doubles that one piece of chunked work should stay within
     bands: BandPrimitives
+    descent: DescentPrimitives
     sparse: SparsePrimitives
 
     @abstractmethod

@@ -5,7 +5,7 @@ from typing import Any
 
 import cupy
 
-from gpuaurora._backend.cuda import bands, elementwise, householder, irls, least_squares, products, sparse
+from gpuaurora._backend.cuda import bands, descent, elementwise, householder, irls, least_squares, products, sparse
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._irls.state import Limits, Scheme
@@ -18,6 +18,7 @@ class CudaBackend(Backend):
     xp = cupy
     scratch_size = 2**25
     bands = bands
+    descent = descent
     sparse = sparse
 
     def __init__(self, device: int) -> None:

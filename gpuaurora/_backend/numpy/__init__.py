@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._backend.numpy import bands, elementwise, householder, irls, products, refine, solver, sparse, triangles
+from gpuaurora._backend.numpy import bands, descent, elementwise, householder, irls, products, refine, solver, sparse, triangles
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._rows import collapse
 from gpuaurora._types import Array
@@ -18,6 +18,7 @@ class NumpyBackend(Backend):
     xp = np
     scratch_size = 2**19
     bands = bands
+    descent = descent
     sparse = sparse
 
     def activate(self) -> AbstractContextManager[Any]:

@@ -1,0 +1,99 @@
+"""Launches the minimisers' kernels, and prints the decisions that they share with NumPy."""
+
+import inspect
+from collections.abc import Callable
+from functools import cache
+from typing import Any
+
+import cupy
+
+from gpuaurora import _descent_rules as rules
+from gpuaurora._backend.cuda.launch import Kernel, address, by_value, integers, shared_doubles
+from gpuaurora._descent_rules import Limits, Problems, Search, Shift, Trial, TrialRule
+from gpuaurora._trace import spell, trace
+from gpuaurora._types import Array
+
+_RECORDS = (Search, Limits, Trial, Shift)
+_NEWTON_RULES = (rules.is_stationary, rules.margin, rules.first_shift, rules.next_shift, rules.safe_shift)
+
+
+def _device_function(rule: Callable[..., Any], name: str) -> str:
+    """`rule` as a CUDA function, which takes and returns structs where the rule has records."""
+    signature = inspect.signature(rule)
+    kinds = {key: parameter.annotation for key, parameter in signature.parameters.items()}
+    names = {key: [f"{key}.{field}" for field in kind._fields] for key, kind in kinds.items() if kind in _RECORDS}
+
+    def regrouped(*symbols: Any) -> Any:
+        rest = iter(symbols)
+        return rule(*(kinds[key](*(next(rest) for _ in names[key])) if key in names else next(rest) for key in kinds))
+
+    lines, result = trace(regrouped, [field for key in kinds for field in names.get(key, [key])])
+    returned = f"{{{', '.join(map(spell, result))}}}" if isinstance(result, tuple) else spell(result)
+    kind = type(result).__name__ if isinstance(result, tuple) else "double"
+    parameters = (f"const {kinds[key].__name__}& {key}" if key in names else f"double {key}" for key in kinds)
+    head = f"__device__ inline {kind} {name}({', '.join(parameters)}) {{"
+    return "\n    ".join([head, *lines, f"return {returned};"]) + "\n}\n"
+
+
+def _header(*functions: Callable[..., Any], **renamed: Callable[..., Any]) -> str:
+    structs = (f"struct {record.__name__} {{ double {', '.join(record._fields)}; }};\n" for record in _RECORDS)
+    named = {function.__name__: function for function in functions} | renamed
+    constants = f"constexpr double TURNING = {rules.TURNING};\nconstexpr int MOST_SHIFTS = {rules.MOST_SHIFTS};\n"
+    return "".join([constants, *structs, *(_device_function(rule, name) for name, rule in named.items())])
+
+
+def _vector_kernel(name: str, p: int, m: int, header: str) -> Kernel:
+    """About three entries a lane, up to a warp; a block for long vectors."""
+    lanes = min(1 << ((p - 1) // 3).bit_length(), 32) if p <= 256 else 256 if p <= 2**14 else 512
+    config = {"WIDTH": p, "MEMORY": m, "VectorTeam": f"Team<1, {lanes}>"}
+    return Kernel(name, config, lanes, max(lanes, 128), traced=header)
+
+
+@cache
+def _line_search_kernel(device: int, p: int, m: int, rule: TrialRule) -> Kernel:
+    return _vector_kernel("line_search", p, m, _header(judge_trial=rule))
+
+
+@cache
+def _two_loop_kernel(device: int, p: int, m: int) -> Kernel:
+    return _vector_kernel("two_loop", p, m, _header(rules.first_scale, rules.lbfgs_turn))
+
+
+@cache
+def _newton_kernel(device: int, p: int) -> tuple[Kernel, int]:
+    """The kernel, and the doubles of global memory that a team needs if its factor does not fit in shared memory."""
+    lanes, threads = (1, 32) if p <= 12 else (32, 64) if p <= 48 else (256, 256)
+    doubles = p * (p + 2) | 1
+    fits = threads // lanes * doubles <= shared_doubles(device)
+    config = {"WIDTH": p, "MEMORY": 1, "VectorTeam": f"Team<1, {lanes}>", "IN_SHARED": fits}
+    header = _header(*_NEWTON_RULES, rules.newton_turn)
+    return Kernel("newton_step", config, lanes, threads, doubles if fits else 0, header), 0 if fits else doubles
+
+
+def _describe(problems: Problems, limits: Limits) -> tuple[int, int, int, tuple[Array, Array]]:
+    """The numbers of problems, parameters and pairs, and the arguments that every kernel begins with."""
+    p, history = problems.x.shape[-1], problems.history
+    count = problems.x.size // p
+    arrays = problems.table, problems.x, problems.gradient, problems.direction, history
+    arguments = integers(*map(address, arrays), count), by_value(f"{len(limits)}d", *limits)
+    return count, p, 1 if history is None else history.shape[-3], arguments
+
+
+def line_search(problems: Problems, rule: TrialRule, limits: Limits, value: Array, gradient: Array) -> None:
+    count, p, m, arguments = _describe(problems, limits)
+    _line_search_kernel(problems.x.device.id, p, m, rule)(count, *arguments, value, gradient)
+
+
+def two_loop(problems: Problems, limits: Limits) -> Array:
+    count, p, m, arguments = _describe(problems, limits)
+    trials = cupy.empty(problems.x.shape)
+    _two_loop_kernel(trials.device.id, p, m)(count, *arguments, trials)
+    return trials
+
+
+def newton_step(problems: Problems, limits: Limits, hessian: Array) -> Array:
+    count, p, _, arguments = _describe(problems, limits)
+    kernel, doubles = _newton_kernel(problems.x.device.id, p)
+    trials, overflow = cupy.empty(problems.x.shape), cupy.empty(kernel.blocks(count) * kernel.teams * doubles)
+    kernel(count, *arguments, hessian, trials, overflow)
+    return trials

@@ -1,0 +1,83 @@
+"""A loss's derivatives: from the caller's functions, else from its library, else by differences."""
+
+import numpy as np
+
+from gpuaurora._trace import Value
+from gpuaurora._types import Array
+from gpuaurora.optimization._differences import Differences, hessian_from_gradients
+from gpuaurora.optimization._objective import Function, Objective
+
+
+class Derivatives:
+    def __init__(self, objective: Objective, grad_fn: Function | None, hess_fn: Function | None) -> None:
+        self.objective, self.grad_fn, self.hess_fn = objective, grad_fn, hess_fn
+        self.njev = self.nhev = 0
+        library, bound = objective.library, (objective.loss_fn, objective.args, objective.kwargs)
+        # With grad_fn, the loss need not be one that its library can differentiate.
+        self.automatic = library.differentiates and grad_fn is None
+        if self.automatic:
+            self._gradient, self._hessian = library.gradient_of(*bound), library.hessian_of(*bound)
+        self.differences = None if self.automatic or grad_fn is not None else Differences(objective)
+        self.exact_hessian = self.automatic or hess_fn is not None
+        self.hessian_error = 1e-14 if self.exact_hessian else 1e-7 if self.differences else 1e-9
+
+    def evaluate(self, x: Array, value: Value = None) -> tuple[Value, Array]:
+        """The loss, unless its `value` is known, and the gradient. The caller's functions may keep or change `x`."""
+        objective = self.objective
+        if self.automatic:
+            objective.nfev += 1
+            self.njev += 1
+            value, gradient = self._gradient(objective.library.give(x))
+            return objective.as_value(value), objective.receive(gradient, "loss_fn's gradient", x.shape)
+        if value is None:
+            value = objective.value(x.copy())
+        if self.differences and not isinstance(value, float):
+            value = value.copy()  # the loss may return the same buffer every time
+        return value, self.gradient(x)
+
+    def gradient(self, x: Array) -> Array:
+        if self.automatic:
+            return self.evaluate(x)[1]
+        self.njev += 1
+        if self.differences:
+            return self.differences.gradient(x)
+        assert self.grad_fn is not None
+        return self.objective.receive(self.objective.call(self.grad_fn, x), "grad_fn", x.shape)
+
+    def hessian(self, x: Array, value: Array) -> Array:
+        objective, shape = self.objective, (*x.shape, x.shape[-1])
+        self.nhev += 1
+        if self.hess_fn is not None:
+            hessian = objective.receive(objective.call(self.hess_fn, x.copy()), "hess_fn", shape)
+        elif self.automatic:
+            objective.nfev += 1
+            hessian = objective.receive(self._hessian(objective.library.give(x.copy())), "loss_fn's Hessian", shape)
+        elif self.differences:
+            hessian = self.differences.hessian(x, value)
+        else:
+            hessian = hessian_from_gradients(objective, self.gradient, x)
+        return objective.xp.ascontiguousarray(objective.backend.map(_mean, hessian, hessian.swapaxes(-1, -2)))
+
+    def rounding(self, x: Array, gradient: Array) -> Array:
+        """The rounding error of each entry of an exact gradient, measured at points very near x.
+
+        So near, a smooth gradient is linear, and whatever bends it is rounding. At a kink it bends as much as it
+        changes, which counts for nothing here.
+        """
+        xp = self.objective.xp
+        patterns = np.random.default_rng(0).uniform(0.5, 1, (4, x.shape[-1]))
+        patterns[1:] *= np.random.default_rng(1).choice([-1, 1], patterns[1:].shape)
+        found = xp.zeros(x.shape)
+        # The second size is for a parameter near 0 that is added to larger numbers.
+        for size, ulps in ((abs(x), 2.0**-52 / 1e-10), (xp.maximum(abs(x), 1), 0.0)):
+            change, bend = xp.zeros(x.shape), xp.zeros(x.shape)
+            for pattern in xp.asarray(patterns):
+                above = self.gradient(x + 1e-10 * size * pattern) - gradient
+                below = self.gradient(x - 1e-10 * size * pattern) - gradient
+                change, bend = xp.maximum(change, abs(above - below) / 2), xp.maximum(bend, abs(above + below))
+            found = xp.maximum(found, xp.where((bend <= 1e-3 * change) & xp.isfinite(change), bend + ulps * change, 0))
+        return found
+
+
+def _mean(a: Value, b: Value) -> Value:
+    return 0.5 * a + 0.5 * b

@@ -1,0 +1,141 @@
+"""Newton's method, plain and with Levenberg-Marquardt damping."""
+
+from typing import Any
+
+import numpy as np
+
+from gpuaurora import _descent_rules as rules
+from gpuaurora._run.call import whole_number
+from gpuaurora._types import Array, ArrayLike
+from gpuaurora.optimization._derivatives import Derivatives
+from gpuaurora.optimization._descent import Descent
+from gpuaurora.optimization._objective import Function, Objective, check_functions, number
+from gpuaurora.optimization.result import OptimizationResult
+
+MOST_PARAMETERS = 2048
+
+
+class _Newton(Descent):
+    def __init__(
+        self, objective: Objective, derivatives: Derivatives, limits: rules.Limits, callback: Any, damping: float
+    ) -> None:
+        limits = limits._replace(hessian_error=derivatives.hessian_error)
+        super().__init__(objective, derivatives, rules.halving_trial, limits, callback)
+        shape = self.problems.x.shape
+        if shape[-1] > MOST_PARAMETERS:
+            raise ValueError(f"Newton's methods take at most {MOST_PARAMETERS} parameters, not {shape[-1]}: use lbfgs")
+        if not derivatives.exact_hessian:
+            self.ahead = 1
+        if derivatives.differences:
+            self.checkpoint = 25.0  # on a Hessian from steps of the wrong size, a search creeps but never stalls
+        self.scalars.damping[...] = damping
+        self.hessian = self.xp.full((*shape, shape[-1]), np.nan)
+        self.condition: float | None = None
+
+    def turn(self) -> Array:
+        # To skip the Hessian of a round in which no problem moved, the host has to look.
+        if self.ahead > 1 or (turning := self.scalars.stage == rules.TURNING).any():
+            hessian = self.derivatives.hessian(self.problems.x, self.scalars.value)
+            # Differences are recalibrated for some problems only, so the others keep the Hessian that they stopped on.
+            keeps = self.derivatives.differences and self.objective.batch
+            self.hessian = self.xp.where(turning[:, None, None], hessian, self.hessian) if keeps else hessian
+            if not self.objective.batch:
+                self._monitor(self.backend.get(hessian))
+        return self.backend.newton_step(self.problems, self.limits, self.hessian)
+
+    def _monitor(self, hessian: Array) -> None:
+        if np.isfinite(hessian).all():
+            sizes = abs(np.linalg.eigvalsh(hessian)).tolist()
+            self.condition = max(self.condition or 1.0, max(sizes) / min(sizes) if min(sizes) else np.inf)
+
+    def run(self) -> OptimizationResult:
+        result = super().run()
+        result.hess, result.condition_number = self.objective.deliver(self.hessian), self.condition
+        return result
+
+
+def newton_raphson(
+    loss_fn: Function,
+    init_params: ArrayLike,
+    *,
+    backend: Any = None,
+    args: tuple = (),
+    kwargs: dict | None = None,
+    max_iter: int = 100,
+    tol: float = 1e-6,
+    callback: Function | None = None,
+    grad_fn: Function | None = None,
+    hess_fn: Function | None = None,
+) -> OptimizationResult:
+    """Minimise a smooth loss, or a batch of them, by Newton's method.
+
+    A step that does not lower the loss is halved, and an indefinite Hessian is shifted so that the step goes downhill.
+    A singular Hessian ends the search with `success` false; `modified_newton` goes on.
+
+    Parameters
+    ----------
+    loss_fn, init_params, backend, args, kwargs, max_iter, tol, callback, grad_fn
+        As for `lbfgs`. Success also needs the point to be no saddle or maximum.
+    hess_fn : function, optional
+        Takes the arguments of `loss_fn`, and returns the Hessian: ``(p, p)``, or ``(B, p, p)`` for a batch.
+
+    Examples
+    --------
+    >>> from gpuaurora.optimization import newton_raphson
+    >>> newton_raphson(lambda x: (x[0] - 1) ** 2 + (x[0] + x[1]) ** 2, [0, 0]).x.round(6)
+    array([ 1., -1.])
+    """
+    check_functions(loss_fn=loss_fn, grad_fn=grad_fn, hess_fn=hess_fn, callback=callback)
+    limits = rules.Limits(number("tol", tol, 0), float(whole_number("max_iter", max_iter, 0)))
+    objective = Objective(loss_fn, init_params, backend, args, kwargs)
+    with objective.activate():
+        return _Newton(objective, Derivatives(objective, grad_fn, hess_fn), limits, callback, 0.0).run()
+
+
+def modified_newton(
+    loss_fn: Function,
+    init_params: ArrayLike,
+    *,
+    backend: Any = None,
+    args: tuple = (),
+    kwargs: dict | None = None,
+    max_iter: int = 100,
+    tol: float = 1e-6,
+    lambda_init: float = 1e-3,
+    lambda_factor: float = 10.0,
+    lambda_max: float = 1e8,
+    callback: Function | None = None,
+    grad_fn: Function | None = None,
+    hess_fn: Function | None = None,
+) -> OptimizationResult:
+    """Minimise a smooth loss, or a batch of them, by steps that solve ``(H + lambda I) step = -gradient``.
+
+    Parameters
+    ----------
+    loss_fn, init_params, backend, args, kwargs, max_iter, tol, callback, grad_fn, hess_fn
+        As for `newton_raphson`.
+    lambda_init : float
+        Each problem's first lambda.
+    lambda_factor : float
+        Lambda is divided by this after a whole step. It is multiplied by it after a step that had to be halved, and
+        until the matrix is positive definite.
+    lambda_max : float
+        The largest lambda. Where that is too little, the step turns towards the gradient, scaled by H's diagonal.
+
+    Examples
+    --------
+    >>> from gpuaurora.optimization import modified_newton
+    >>> modified_newton(lambda x: (1 - x[0]) ** 2 + 100 * (x[1] - x[0] ** 2) ** 2, [-1.2, 1]).x.round(5)
+    array([1., 1.])
+    """
+    check_functions(loss_fn=loss_fn, grad_fn=grad_fn, hess_fn=hess_fn, callback=callback)
+    limits = rules.Limits(
+        number("tol", tol, 0),
+        float(whole_number("max_iter", max_iter, 0)),
+        number("lambda_factor", lambda_factor, 1, strict=True),
+        number("lambda_max", lambda_max, 0, strict=True),
+    )
+    damping = number("lambda_init", lambda_init, 0)
+    objective = Objective(loss_fn, init_params, backend, args, kwargs)
+    with objective.activate():
+        return _Newton(objective, Derivatives(objective, grad_fn, hess_fn), limits, callback, damping).run()
