@@ -8,6 +8,7 @@ for a batch, and as CUDA in the kernels. A round of a minimiser evaluates every 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -96,12 +97,17 @@ class Problems:
     x: Array  # (*batch, p)
     gradient: Array
     direction: Array
-    history: Array | None  # (*batch, m, 2, p): a ring of pairs (s, y), scaled so that s'y = 1
+    history: Array  # (*batch, m, 2, p): a ring of pairs (s, y), scaled so that s'y = 1; Newton's m is 0
 
     @property
     def scalars(self) -> Search:
         """Views of the table's rows, which may be written to."""
         return Search._make(self.table[field, ...] for field in range(len(self.table)))
+
+    @cached_property
+    def ring(self) -> list[tuple[Array, Array]]:
+        """Views of a single problem's pairs."""
+        return [(move, change) for move, change in self.history]
 
 
 # NumPy takes a microsecond over any operation, so these keep a single problem in Python's floats and bools.

@@ -26,7 +26,7 @@ struct Problems {
 
     // The move s of the pair with this number. Its change of gradient y follows.
     __device__ double* pair(long long problem, int number) const {
-        return history + (problem * MEMORY + number % MEMORY) * 2 * WIDTH;
+        return history + (problem * MEMORY + number % max(MEMORY, 1)) * 2 * WIDTH;
     }
 };
 

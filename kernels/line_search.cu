@@ -28,7 +28,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (VectorTeam::lane() == 0) problems.store(job.index, after);
     if (after.moved == 0) return;
     for (int i = VectorTeam::lane(); i < WIDTH; i += VectorTeam::SIZE) {
-        if (problems.history && after.pair_scale > 0) {
+        if (MEMORY > 0 && after.pair_scale > 0) {
             double* pair = problems.pair(job.index, int(before.pairs));
             pair[i] = after.pair_scale * (before.step * direction[i]);
             pair[WIDTH + i] = after.pair_scale * (found[i] - gradient[i]);

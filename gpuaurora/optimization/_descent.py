@@ -54,7 +54,7 @@ class Descent(ABC):
         xp, batch, x = self.xp, objective.batch, objective.start()
         table = xp.empty((len(Search._fields), *batch))
         table.T[...] = xp.asarray(np.array(Search()))
-        history = xp.zeros((*batch, memory, 2, x.shape[-1])) if memory else None
+        history = xp.zeros((*batch, memory, 2, x.shape[-1]))
         self.problems = Problems(table, x, xp.full(x.shape, np.nan), xp.zeros(x.shape), history)
         self.scalars = self.problems.scalars
         self.scalars.stage[...] = xp.where(xp.isfinite(x).all(-1), rules.STARTING, rules.BAD_START)
@@ -131,7 +131,6 @@ class Descent(ABC):
             self.limits = self.limits._replace(max_iter=min(self.max_iter, checkpoint))
             self._search(self.turn())
 
-        self.problems.history = None  # makes room for the results
         success = s.stage == rules.CONVERGED
         stage = xp.where(success & (s.norm >= self.limits.tol), rules.AT_ROUNDING, s.stage)
         return OptimizationResult(

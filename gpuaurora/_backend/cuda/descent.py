@@ -65,7 +65,7 @@ def _newton_kernel(device: int, p: int) -> tuple[Kernel, int]:
     lanes, threads = (1, 32) if p <= 12 else (32, 64) if p <= 48 else (256, 256)
     doubles = p * (p + 2) | 1
     fits = threads // lanes * doubles <= shared_doubles(device)
-    config = {"WIDTH": p, "MEMORY": 1, "VectorTeam": f"Team<1, {lanes}>", "IN_SHARED": fits}
+    config = {"WIDTH": p, "MEMORY": 0, "VectorTeam": f"Team<1, {lanes}>", "IN_SHARED": fits}
     header = _header(*_NEWTON_RULES, rules.newton_turn)
     return Kernel("newton_step", config, lanes, threads, doubles if fits else 0, header), 0 if fits else doubles
 
@@ -76,7 +76,7 @@ def _describe(problems: Problems, limits: Limits) -> tuple[int, int, int, tuple[
     count = problems.x.size // p
     arrays = problems.table, problems.x, problems.gradient, problems.direction, history
     arguments = integers(*map(address, arrays), count), by_value(f"{len(limits)}d", *limits)
-    return count, p, 1 if history is None else history.shape[-3], arguments
+    return count, p, history.shape[-3], arguments
 
 
 def line_search(problems: Problems, rule: TrialRule, limits: Limits, value: Array, gradient: Array) -> None:

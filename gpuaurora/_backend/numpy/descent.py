@@ -1,9 +1,11 @@
 """The vector work of the minimisers. A single problem has no batch axis, and its scalars are Python floats."""
 
+from collections.abc import Sequence
 from types import EllipsisType
 from typing import TypeAlias
 
 import numpy as np
+from scipy.linalg.blas import daxpy, ddot, dscal
 
 from gpuaurora import _descent_rules as rules
 from gpuaurora._descent_rules import Limits, Problems, Search, Shift, Trial, TrialRule
@@ -46,12 +48,12 @@ def _column(scalars: Value) -> Value:
 
 def _dot(a: Array, b: Array) -> Value:
     # Both are BLAS's dot product, so they round alike.
-    return float(a.dot(b)) if a.ndim == 1 else np.vecdot(a, b)
+    return ddot(a, b) if a.ndim == 1 else np.vecdot(a, b)
 
 
 def _slot(problems: Problems, chosen: Chosen, number: Value) -> tuple:
     """Where the history holds each problem's pair with this number."""
-    m = problems.history.shape[-3]  # type: ignore[union-attr]
+    m = problems.history.shape[-3]
     return (int(number) % m,) if chosen is ... else (chosen, number.astype(int) % m)
 
 
@@ -59,7 +61,8 @@ def _trial_points(problems: Problems) -> Array:
     table = problems.table
     if table.ndim == 1:
         return problems.x + table[_STEP] * problems.direction if table[0] < rules.TURNING else problems.x.copy()
-    return np.where(_column(table[0] < rules.TURNING), problems.x + _column(table[_STEP]) * problems.direction, problems.x)
+    trials = problems.x + _column(table[_STEP]) * problems.direction
+    return np.where(_column(table[0] < rules.TURNING), trials, problems.x)
 
 
 def line_search(problems: Problems, rule: TrialRule, limits: Limits, value: Value, gradient: Array) -> None:
@@ -73,44 +76,52 @@ def line_search(problems: Problems, rule: TrialRule, limits: Limits, value: Valu
     _store(problems, chosen, after)
     if (moved := _choose(after.moved > 0)) is None:
         return
-    move = _column(before.step) * direction
-    problems.x[_within(chosen, moved)] += move[moved]
-    problems.gradient[_within(chosen, moved)] = gradient[moved]
-    if problems.history is not None and (paired := _choose(after.pair_scale > 0)) is not None:
+    move, movers = _column(before.step) * direction, _within(chosen, moved)
+    problems.x[movers] += move[moved]
+    problems.gradient[movers] = gradient[moved]
+    if problems.history.size and (paired := _choose(after.pair_scale > 0)) is not None:
         slot = _slot(problems, _within(chosen, paired), _pick(before.pairs, paired))
         scale = _column(_pick(after.pair_scale, paired))
         problems.history[(*slot, 0)] = scale * move[paired]
         problems.history[(*slot, 1)] = scale * change[paired]
 
 
-def _newest_first(problems: Problems, chosen: Chosen, pairs: Value) -> list[tuple[Array, Array]]:
+def _newest_first(problems: Problems, chosen: Chosen, pairs: Value) -> list[Sequence[Array]]:
     """The stored pairs. A problem with fewer than others is padded with zeros, which change nothing."""
     history = problems.history
-    assert history is not None
     m = history.shape[-3]
     if chosen is ...:
-        ring, count = history.reshape(2 * m, -1), int(pairs)
-        return [(ring[2 * (k % m)], ring[2 * (k % m) + 1]) for k in range(count - 1, max(count - m, 0) - 1, -1)]
+        end, ring = int(pairs) % m, problems.ring
+        return (ring[:end] if pairs < m else ring[end:] + ring[:end])[::-1]
     found = []
     for age in range(1, int(min(pairs.max(), m)) + 1):
         pair = history[_slot(problems, chosen, pairs - age)]
         pair[pairs < age] = 0
-        found.append((pair[:, 0], pair[:, 1]))
+        found.append(pair.swapaxes(0, 1))
     return found
+
+
+def _add_to_rows(total: Array, share: Array, vector: Array) -> None:
+    total += share[:, None] * vector
+
+
+def _add_to_one(total: Array, share: float, vector: Array) -> None:
+    # Half the time of NumPy's operators. One daxpy would fuse the product, and round unlike a batch.
+    daxpy(dscal(share, vector.copy()), total)
 
 
 def _two_loop(problems: Problems, chosen: Chosen, limits: Limits) -> None:
     s, gradient = _load(problems, chosen), problems.gradient[chosen]
-    dot = np.ndarray.dot if chosen is ... else lambda a, b: np.vecdot(a, b, keepdims=True)
+    dot, add = (ddot, _add_to_one) if chosen is ... else (np.vecdot, _add_to_rows)
     pairs, shares, direction = _newest_first(problems, chosen, s.pairs), [], -gradient
     for move, change in pairs:
         shares.append(dot(move, direction))
-        direction -= change * shares[-1]
+        add(direction, -shares[-1], change)
     direction *= _column(rules.first_scale(s))
     for move, change in reversed(pairs):
-        direction += move * (shares.pop() - dot(change, direction))
+        add(direction, shares.pop() - dot(change, direction), move)
     problems.direction[chosen] = direction
-    _store(problems, chosen, rules.lbfgs_turn(s, limits, _dot(gradient, direction)))
+    _store(problems, chosen, rules.lbfgs_turn(s, limits, dot(gradient, direction)))
 
 
 def _pieces(problems: Problems, doubles: int) -> list[Chosen]:
@@ -123,7 +134,6 @@ def _pieces(problems: Problems, doubles: int) -> list[Chosen]:
 
 
 def two_loop(problems: Problems, limits: Limits) -> Array:
-    assert problems.history is not None
     m, _, p = problems.history.shape[-3:]
     for chosen in _pieces(problems, 2 * m * p):
         _two_loop(problems, chosen, limits)
