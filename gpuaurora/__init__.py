@@ -1,6 +1,6 @@
 """Fits millions of small statistical models at once, on the GPU or with NumPy."""
 
-from gpuaurora import families, linalg, links, splines
+from gpuaurora import families, linalg, links, optimization, splines
 from gpuaurora._dispatch import devices
 from gpuaurora._glm import glm
 from gpuaurora._lstsq import lstsq
@@ -29,6 +29,7 @@ __all__ = [
     "links",
     "lr_test",
     "lstsq",
+    "optimization",
     "smooth",
     "splines",
 ]

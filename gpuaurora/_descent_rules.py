@@ -299,6 +299,17 @@ def safe_shift(shift: Shift) -> Shift:
     return Shift(2 * shift.relative, 2 * shift.damping)
 
 
+def detour(slope: Value, weight: Value, bent_slope: Value, bent_weight: Value) -> Value:
+    """How much of a direction of negative curvature to add to a shifted Newton step.
+
+    A gradient with little of that direction in it would lead the steps to the saddle. The weights are squared
+    lengths, in units that give the Hessian a diagonal of ones.
+    """
+    share = root(ratio(weight, bent_weight))
+    is_needed = share * abs(bent_slope) < -0.5 * slope
+    return where(is_needed, where(bent_slope > 0, -share, share), 0.0)
+
+
 def newton_turn(
     s: Search, limits: Limits, shift: Shift, firm: Value, convex: Value, slope: Value, square: Value, x_square: Value
 ) -> Search:
@@ -314,7 +325,7 @@ def newton_turn(
     stage = where(stationary, where(length == 0, CONVERGED, PROBING), stage)
     # A step far beyond the size of x comes from a Hessian with next to no curvature, which says nothing of that far.
     size = 1 + root(x_square)
-    step = where(stationary, where(firm > 0, 32.0, ratio(size, length)), clip(ratio(1e3 * size, length), 0.0, 1.0))
+    step = where(stationary, where(firm > 0, 32.0, ratio(size, length)), clip(ratio(1e3 * size, length), 0.0, s.reach))
     return s._replace(
         stage=where(length < INF, stage, BAD_DERIVATIVE),
         damping=where(stationary, s.damping, shift.damping),

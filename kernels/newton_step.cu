@@ -14,6 +14,10 @@ struct Factor {
     double column[WIDTH][WIDTH + 1], solution[WIDTH];
 };
 
+struct Measures {
+    double slope, weight;
+};
+
 struct System {
     const double *hessian, *gradient;
     Factor& L;
@@ -55,32 +59,54 @@ struct System {
             for (int i = VectorTeam::lane(); i < j; i += SIZE) L.solution[i] -= L.column[i][j] * L.solution[j];
         }
     }
+
+    __device__ Measures measure() const {
+        double slope = 0, weight = 0;
+        for (int i = VectorTeam::lane(); i < WIDTH; i += SIZE) {
+            slope += gradient[i] * L.solution[i];
+            weight += diagonal(i) * L.solution[i] * L.solution[i];
+        }
+        return {VectorTeam::sum(slope), VectorTeam::sum(weight)};
+    }
 };
 
-__device__ Search turn(const Search& s, const Limits& limits, const System& system, const double* x, double* direction) {
+__device__ Search turn(const Search& s, const Limits& limits, const System& system, const double* x,
+                       double* direction) {
     double bad = 0, least = infinity();
     for (int i = VectorTeam::lane(); i < WIDTH * WIDTH; i += SIZE) bad += !isfinite(system.hessian[i]);
     for (int j = VectorTeam::lane(); j < WIDTH; j += SIZE) least = fmin(least, system.diagonal(j));
     const bool finite = VectorTeam::sum(bad) == 0;
     least = VectorTeam::least(least);
 
-    const Shift weakened = {-margin(s, limits), 0};
+    const Shift weakened = {-margin(s, limits), 0}, strengthened = {margin(s, limits), 0};
     const bool firm = system.factor(weakened) == WIDTH;
-    const bool convex = firm || system.factor({-weakened.relative, 0}) == WIDTH;
     const bool probes = !firm && is_stationary(s, limits);
+    int good = firm ? WIDTH : system.factor(strengthened);
+    const bool convex = good == WIDTH, bends = !convex && !probes;
+    Measures bent = {};
+    if (bends) {  // `direction` holds one of negative curvature for now
+        system.substitute(good);
+        bent = system.measure();
+        for (int i = VectorTeam::lane(); i < WIDTH; i += SIZE) direction[i] = system.L.solution[i];
+    }
+
     Shift shift = first_shift(s, limits);
-    int good = system.factor(probes ? weakened : shift);
+    good = system.factor(probes ? weakened : shift);
     if (good < WIDTH && finite && !probes) {
         for (int tries = 0; tries < MOST_SHIFTS && good < WIDTH; ++tries)
             good = system.factor(shift = next_shift(shift, limits, least));
         good = system.factor(safe_shift(shift));
     }
     system.substitute(good);
+    const Measures plain = system.measure();
+    const double share = detour(plain.slope, plain.weight, bent.slope, bent.weight);
 
     const bool solved = finite && (probes || good == WIDTH);
     double slope = 0, square = 0, x_square = 0;
     for (int i = VectorTeam::lane(); i < WIDTH; i += SIZE) {
-        const double entry = direction[i] = solved ? system.L.solution[i] : not_a_number();
+        double entry = solved ? system.L.solution[i] : not_a_number();
+        if (bends) entry += share * direction[i];
+        direction[i] = entry;
         slope += system.gradient[i] * entry;
         square += entry * entry;
         x_square += x[i] * x[i];

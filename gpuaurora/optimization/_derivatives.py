@@ -44,7 +44,7 @@ class Derivatives:
         assert self.grad_fn is not None
         return self.objective.receive(self.objective.call(self.grad_fn, x), "grad_fn", x.shape)
 
-    def hessian(self, x: Array, value: Array) -> Array:
+    def hessian(self, x: Array, value: Array, gradient: Array) -> Array:
         objective, shape = self.objective, (*x.shape, x.shape[-1])
         self.nhev += 1
         if self.hess_fn is not None:
@@ -55,7 +55,7 @@ class Derivatives:
         elif self.differences:
             hessian = self.differences.hessian(x, value)
         else:
-            hessian = hessian_from_gradients(objective, self.gradient, x)
+            hessian = hessian_from_gradients(objective.xp, self.gradient, x, gradient)
         return objective.xp.ascontiguousarray(objective.backend.map(_mean, hessian, hessian.swapaxes(-1, -2)))
 
     def rounding(self, x: Array, gradient: Array) -> Array:

@@ -80,7 +80,7 @@ class Descent(ABC):
                 nit = self.scalars.nit.copy() if self.callback else None
                 # The last round's arrays live until this round's exist, since its kernels may still be reading them.
                 found = self.derivatives.evaluate(trials, value)
-                self.backend.line_search(self.problems, self.rule, self.limits, *found)
+                self.backend.descent.line_search(self.problems, self.rule, self.limits, *found)
                 if self.callback:
                     self._report(self.callback, nit)
                 trials, value = self.turn(), None

@@ -5,7 +5,7 @@ steps are chosen anew for each parameter from how the loss behaves, and the sear
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from gpuaurora.optimization._objective import Objective
 
 EPS = 2.0**-52
 RATIO = 3.7  # between steps; with a power of two, their rounding errors would often agree
+MOST_CUTS = 4
 RUNGS = 31  # steps from RATIO^-RUNGS, which is 2e-18, to 1, times the size of the parameter
 
 
@@ -52,11 +53,78 @@ def _extrapolate(near: Array, far: Array) -> Array:
     return near + (near - far) / (RATIO**2 - 1)
 
 
-def hessian_from_gradients(objective: Objective, gradient: Callable[[Array], Array], x: Array) -> Array:
-    xp = objective.xp
-    step = _exact(x, xp.maximum(EPS ** (1 / 3) * abs(x), EPS**0.5))
-    above, below = _sides(gradient, x, step, xp.empty((2, x.shape[-1], *x.shape)))
-    return xp.moveaxis(above - below, 0, -2) / (2 * step[..., None])
+def hessian_from_gradients(xp: Any, function: Callable[[Array], Array], x: Array, gradient: Array) -> Array:
+    """`gradient` is `function` at x. A step over which that is far from linear is too long, and is cut."""
+    step = xp.maximum(EPS ** (1 / 3) * abs(x), EPS**0.5)
+    for cuts in range(MOST_CUTS + 1):
+        exact = _exact(x, step)
+        sides = xp.moveaxis(_sides(function, x, exact, xp.empty((2, x.shape[-1], *x.shape))), 1, -2)
+        above, below = xp.diagonal(sides, axis1=-2, axis2=-1) - gradient
+        is_linear = abs(above + below) <= 1e-3 * abs(above - below) + 1e-6 * abs(gradient)
+        is_long = ~(is_linear & xp.isfinite(above - below)) & xp.isfinite(gradient) & (step > 1e-9 * abs(x))
+        if cuts == MOST_CUTS or not is_long.any():
+            break
+        step = xp.where(is_long, 1e-3 * step, step)
+    return (sides[0] - sides[1]) / (2 * exact[..., None])
+
+
+class _Ladder:
+    """The best step for each parameter among those tried so far, in rising order.
+
+    Going up, rounding shrinks and truncation grows. An estimate's error is its distance from its neighbours.
+    """
+
+    def __init__(self, xp: Any, size: Array, wanted: Array) -> None:
+        self.xp, self.size = xp, size
+        self.rungs: list[_Rung] = []
+        self.climbing, self.level = xp.broadcast_to(wanted[..., None], size.shape), xp.ones(size.shape, bool)
+        self.best = Estimate(xp.full(size.shape, np.nan), xp.full(size.shape, np.inf), xp.zeros(size.shape))
+        self.steps, self.least = EPS ** (1 / 3) * size, self.best.error
+        self.bend_steps, self.bend_error = size, xp.full(size.shape, np.inf)
+
+    def add(self, rung: _Rung, usable: Array) -> None:
+        self.level &= rung.level
+        rung = rung._replace(slope=self.xp.where(usable & ~self.level, rung.slope, np.nan))
+        self.rungs = [*self.rungs[-3:], rung]
+        if len(self.rungs) == 4:
+            self._judge_bend()
+            self._judge_slope()
+
+    def _error(self, shorter: Array, middle: Array, longer: Array) -> Array:
+        # Most of the distance to the longer estimate is that one's own truncation.
+        return self.xp.maximum(abs(middle - shorter), abs(middle - longer) / RATIO**2)
+
+    def _judge_slope(self) -> None:
+        xp, rungs, best = self.xp, self.rungs, self.best
+        slopes = [_extrapolate(rungs[k].slope, rungs[k + 1].slope) for k in range(3)]
+        found = Estimate(slopes[1], self._error(*slopes) + rungs[1].rounding, abs(rungs[1].bend))
+        # Far steps can agree with one another, on a plateau say, and yet not with the near ones.
+        consistent = ~(abs(found.gradient - best.gradient) > 30 * (best.error + found.error))
+        better = self.climbing & consistent & (found.error <= 3 * self.least)
+        self.best = Estimate._make(xp.where(better, *both) for both in zip(found, best, strict=True))
+        self.steps = xp.where(better, rungs[1].step, self.steps)
+        self.least = xp.where(better, xp.minimum(found.error, self.least), self.least)
+        # The Hessian's best step is the longer one, so the climb goes on until both are past theirs.
+        passed = ~(found.error <= 1e4 * self.least) & ~self.bend_improved
+        self.climbing = self.climbing & ~(xp.isfinite(self.least) & passed)
+
+    def _judge_bend(self) -> None:
+        xp, middle = self.xp, self.rungs[2]
+        curvatures = [rung.bend / rung.step for rung in self.rungs[1:]]
+        # The step must also serve at points where the loss is not near 0, and so is rounded more coarsely.
+        rounding = (middle.rounding + EPS / middle.step) / middle.step
+        error = xp.maximum((self._error(*curvatures) + rounding) / abs(curvatures[1]), 1e-9)
+        self.bend_improved = self.climbing & (error < self.bend_error)
+        self.bend_steps = xp.where(self.bend_improved, middle.step, self.bend_steps)
+        self.bend_error = xp.where(self.bend_improved, error, self.bend_error)
+
+    def hessian_steps(self) -> Array:
+        otherwise = self.xp.minimum(self.steps, EPS**0.25 * self.size)
+        return self.xp.where(self.bend_error < 0.01, self.bend_steps, otherwise)
+
+    def estimate(self) -> Estimate:
+        """The loss does not depend on a parameter that no step made any difference to."""
+        return Estimate._make(self.xp.where(self.level, 0, part) for part in self.best)
 
 
 class Differences:
@@ -65,6 +133,7 @@ class Differences:
     def __init__(self, objective: Objective) -> None:
         self.objective, self.xp = objective, objective.xp
         self.steps: Array | None = None  # once calibrated
+        self.hessian_steps: Array | None = None
 
     def _size(self, x: Array) -> Array:
         return self.xp.maximum(abs(x), 1)
@@ -81,9 +150,9 @@ class Differences:
     def _rung(self, x: Array, value: Array, step: Array) -> _Rung:
         step, centre = _exact(x, step), value[..., None]
         above, below = self._values(x, step)
-        bend = abs((above - centre) + (below - centre)) / step
+        bend = ((above - centre) + (below - centre)) / step
         # The loss is rounded, and so is x: the gradient can come no nearer 0 than one ulp of x takes it.
-        rounding = EPS * (self.xp.maximum(abs(above), abs(below)) + bend * abs(x)) / step
+        rounding = EPS * (self.xp.maximum(abs(above), abs(below)) + abs(bend * x)) / step
         return _Rung(step, (above - below) / (2 * step), bend, rounding, (above == centre) & (below == centre))
 
     def gradient(self, x: Array) -> Array:
@@ -95,12 +164,9 @@ class Differences:
         return self.xp.ascontiguousarray(slope)
 
     def hessian(self, x: Array, value: Array) -> Array:
-        xp, step = self.xp, EPS**0.25 * self._size(x)
-        if self.steps is None:
-            return self._second_differences(x, value, step)
-        # A large loss hides small differences; but a step calibrated where the loss is symmetric can be any length.
-        step = xp.minimum(self.steps, 4 * step * xp.maximum(abs(value), 1)[..., None] ** (1 / 6))
-        step = xp.maximum(step, 64 * EPS * abs(x))
+        if self.hessian_steps is None:
+            return self._second_differences(x, value, EPS**0.25 * self._size(x))
+        step = self.xp.maximum(self.hessian_steps, 64 * EPS * abs(x))
         return _extrapolate(*(self._second_differences(x, value, length) for length in (step, RATIO * step)))
 
     def _second_differences(self, x: Array, value: Array, step: Array) -> Array:
@@ -126,39 +192,19 @@ class Differences:
         return is_small & (norm(better - gradient, axis=-1) < tol) & ~far.level.any(-1)
 
     def calibrate(self, x: Array, value: Array, wanted: Array) -> Estimate:
-        """Give the `wanted` problems the longest steps that lose nothing, by climbing from far too short a step.
-
-        Going up, rounding shrinks and truncation grows. Each estimate's error is its distance from its neighbours.
-        """
+        """Give the `wanted` problems the longest steps that lose nothing, by climbing from far too short a step."""
         xp, size = self.xp, self._size(x)
-        best = Estimate(xp.full(x.shape, np.nan), xp.full(x.shape, np.inf), xp.zeros(x.shape))
-        steps, least = EPS ** (1 / 3) * size, best.error
-        climbing = xp.broadcast_to(wanted[..., None], x.shape)
-        level = xp.ones(x.shape, bool)
-        rungs: list[_Rung] = []
+        ladder = _Ladder(xp, size, wanted)
         for power in range(-RUNGS, 3):
-            step = xp.where(climbing, size * RATIO**power, 0)
-            if not rungs and not (step > 8 * EPS * abs(x)).any():
-                continue
-            rung = self._rung(x, value, step)
-            level &= rung.level
-            usable = (step > 8 * EPS * abs(x)) & ~level
-            rungs = [*rungs[-3:], rung._replace(slope=xp.where(usable, rung.slope, np.nan))]
-            if len(rungs) < 4:
-                continue
-            shorter, slope, longer = (_extrapolate(rungs[k].slope, rungs[k + 1].slope) for k in range(3))
-            # Truncation grows RATIO^4-fold a rung, so most of the distance to the longer estimate is that one's error.
-            error = xp.maximum(abs(slope - shorter), abs(slope - longer) / RATIO**2) + rungs[1].rounding
-            # Far steps can agree with one another, on a plateau say, and yet not with the near ones.
-            consistent = ~(abs(slope - best.gradient) > 30 * (best.error + error))
-            better = climbing & consistent & (error <= 3 * least)
-            best = Estimate._make(
-                xp.where(better, new, old) for new, old in zip((slope, error, rungs[1].bend), best, strict=True)
-            )
-            steps, least = xp.where(better, rungs[1].step, steps), xp.where(better, xp.minimum(error, least), least)
-            climbing = climbing & ~(xp.isfinite(least) & ~(error <= 1e4 * least))
-            if not climbing.any():
+            step = xp.where(ladder.climbing, size * RATIO**power, 0)
+            usable = step > 8 * EPS * abs(x)
+            if ladder.rungs or usable.any():
+                ladder.add(self._rung(x, value, step), usable)
+            if not ladder.climbing.any():
                 break
-        self.steps = steps if self.steps is None else xp.where(wanted[..., None], steps, self.steps)
-        # The loss does not depend on a parameter that no step made any difference to.
-        return Estimate(xp.where(level, 0, best.gradient), xp.where(level, 0, best.error), best.bend)
+        steps, hessian_steps = ladder.steps, ladder.hessian_steps()
+        if self.steps is not None:
+            steps = xp.where(wanted[..., None], steps, self.steps)
+            hessian_steps = xp.where(wanted[..., None], hessian_steps, self.hessian_steps)
+        self.steps, self.hessian_steps = steps, hessian_steps
+        return ladder.estimate()

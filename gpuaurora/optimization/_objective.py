@@ -20,7 +20,9 @@ Function = Callable[..., Any]
 def number(name: str, value: Any, least: float, strict: bool = False) -> float:
     """A finite number of at least `least`, or if `strict` above it."""
     if not isinstance(value, numbers.Real) or not least <= float(value) < math.inf or (strict and value == least):
-        raise ValueError(f"{name} must be a finite number {'above' if strict else 'of at least'} {least}, not {value!r}")
+        raise ValueError(
+            f"{name} must be a finite number {'above' if strict else 'of at least'} {least}, not {value!r}"
+        )
     return float(value)
 
 

@@ -16,7 +16,7 @@ _LINE_SEARCHES = {"strong-wolfe": rules.wolfe_trial, "backtracking": rules.halvi
 
 class _LimitedMemory(Descent):
     def turn(self) -> Array:
-        return self.backend.two_loop(self.problems, self.limits)
+        return self.backend.descent.two_loop(self.problems, self.limits)
 
 
 def lbfgs(

@@ -10,7 +10,7 @@ from gpuaurora._types import Array, ArrayLike
 from gpuaurora.optimization._derivatives import Derivatives
 from gpuaurora.optimization._descent import Descent
 from gpuaurora.optimization._objective import Function, Objective, check_functions, number
-from gpuaurora.optimization.result import OptimizationResult
+from gpuaurora.optimization.result import OptimizationResult, worst_condition
 
 MOST_PARAMETERS = 2048
 
@@ -35,18 +35,13 @@ class _Newton(Descent):
     def turn(self) -> Array:
         # To skip the Hessian of a round in which no problem moved, the host has to look.
         if self.ahead > 1 or (turning := self.scalars.stage == rules.TURNING).any():
-            hessian = self.derivatives.hessian(self.problems.x, self.scalars.value)
+            hessian = self.derivatives.hessian(self.problems.x, self.scalars.value, self.problems.gradient)
             # Differences are recalibrated for some problems only, so the others keep the Hessian that they stopped on.
             keeps = self.derivatives.differences and self.objective.batch
             self.hessian = self.xp.where(turning[:, None, None], hessian, self.hessian) if keeps else hessian
             if not self.objective.batch:
-                self._monitor(self.backend.get(hessian))
-        return self.backend.newton_step(self.problems, self.limits, self.hessian)
-
-    def _monitor(self, hessian: Array) -> None:
-        if np.isfinite(hessian).all():
-            sizes = abs(np.linalg.eigvalsh(hessian)).tolist()
-            self.condition = max(self.condition or 1.0, max(sizes) / min(sizes) if min(sizes) else np.inf)
+                self.condition = worst_condition(self.condition, self.backend.get(hessian))
+        return self.backend.descent.newton_step(self.problems, self.limits, self.hessian)
 
     def run(self) -> OptimizationResult:
         result = super().run()

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 
 @dataclass
 class OptimizationResult:
@@ -42,3 +44,9 @@ class OptimizationResult:
     nhev: int = 0
     backtrack_iterations: int = 0
     condition_number: float | None = None
+
+
+def worst_condition(so_far: float | None, symmetric: np.ndarray) -> float:
+    """The larger of `so_far` and a matrix's condition number, which is infinite if an entry is not finite."""
+    sizes = abs(np.linalg.eigvalsh(symmetric)).tolist() if np.isfinite(symmetric).all() else [0.0]
+    return max(so_far or 1.0, max(sizes) / min(sizes) if min(sizes) else np.inf)

@@ -188,3 +188,14 @@ def valley_gradient(x):
     gradient[..., :-1] = -400 * x[..., :-1] * gap - 2 * (1 - x[..., :-1])
     gradient[..., 1:] += 200 * gap
     return gradient
+
+
+class Counted:
+    """A function that counts its calls."""
+
+    def __init__(self, function):
+        self.function, self.calls = function, 0
+
+    def __call__(self, *args, **kwargs):
+        self.calls += 1
+        return self.function(*args, **kwargs)

@@ -66,7 +66,7 @@ def _newton_kernel(device: int, p: int) -> tuple[Kernel, int]:
     doubles = p * (p + 2) | 1
     fits = threads // lanes * doubles <= shared_doubles(device)
     config = {"WIDTH": p, "MEMORY": 0, "VectorTeam": f"Team<1, {lanes}>", "IN_SHARED": fits}
-    header = _header(*_NEWTON_RULES, rules.newton_turn)
+    header = _header(*_NEWTON_RULES, rules.detour, rules.newton_turn)
     return Kernel("newton_step", config, lanes, threads, doubles if fits else 0, header), 0 if fits else doubles
 
 

@@ -186,7 +186,8 @@ def _newton_step(problems: Problems, chosen: Chosen, limits: Limits, hessian: Ar
     weak, weak_good = _factor(hessian, gradient, -margin)
     firm = convex = weak_good == p
     if not firm.all():
-        convex = firm | (_factor(hessian, gradient, margin)[1] == p)
+        strong, strong_good = _factor(hessian, gradient, margin)
+        convex = firm | (strong_good == p)
 
     def factor(shift: Shift) -> tuple[Array, Array]:
         return _factor(hessian, gradient, _column(shift.relative) * diagonal + _column(shift.damping))
@@ -210,6 +211,10 @@ def _newton_step(problems: Problems, chosen: Chosen, limits: Limits, hessian: Ar
     if probes.any():
         L, good = np.where(probes[..., None, None], weak, L), np.where(probes, weak_good, good)
     direction = np.where(solved[..., None], _substitute(L, good), np.nan)
+    if (bends := ~convex & ~probes).any():
+        bent = _substitute(strong, strong_good)
+        measures = (measure for v in (direction, bent) for measure in (_dot(gradient, v), _dot(diagonal * v, v)))
+        direction = np.where(bends[..., None], direction + _column(rules.detour(*measures)) * bent, direction)
     problems.direction[chosen] = direction
     sums = _dot(gradient, direction), _dot(direction, direction), _dot(x, x)
     _store(problems, chosen, rules.newton_turn(s, limits, shift, plain(firm), plain(convex), *sums))

@@ -1,0 +1,111 @@
+"""The minimisers by name, and as objects."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any
+
+from gpuaurora._run.call import one_of
+from gpuaurora._types import ArrayLike
+from gpuaurora.optimization._objective import Function
+from gpuaurora.optimization.irls import irls
+from gpuaurora.optimization.lbfgs import lbfgs
+from gpuaurora.optimization.newton import modified_newton, newton_raphson
+from gpuaurora.optimization.result import OptimizationResult
+
+_METHODS: dict[str, Callable[..., OptimizationResult]] = {
+    "newton": newton_raphson,
+    "newton-raphson": newton_raphson,
+    "modified-newton": modified_newton,
+    "levenberg-marquardt": modified_newton,
+    "irls": irls,
+    "lbfgs": lbfgs,
+    "l-bfgs": lbfgs,
+}
+
+
+def optimize(
+    loss_fn: Function, init_params: ArrayLike, method: str = "lbfgs", backend: Any = None, **kwargs: Any
+) -> OptimizationResult:
+    """Minimise by the method with this name, to which the other arguments go.
+
+    Parameters
+    ----------
+    method : {"lbfgs", "l-bfgs", "newton", "newton-raphson", "modified-newton", "levenberg-marquardt", "irls"}
+        In any letter case, with "-" or "_".
+
+    Examples
+    --------
+    >>> from gpuaurora.optimization import optimize
+    >>> optimize(lambda x: ((x - 3) ** 2).sum(), [0, 0], method="Newton", tol=1e-8).x.round(6)
+    array([3., 3.])
+    """
+    name = method.lower().replace("_", "-") if isinstance(method, str) else method
+    one_of("method", name, _METHODS)
+    return _METHODS[name](loss_fn, init_params, backend=backend, **kwargs)
+
+
+class Optimizer(ABC):
+    """A minimiser as an object."""
+
+    @abstractmethod
+    def minimize(
+        self,
+        loss_fn: Function,
+        init_params: ArrayLike,
+        *,
+        callback: Function | None = None,
+        max_iter: int = 100,
+        tol: float = 1e-6,
+        **kwargs: Any,
+    ) -> OptimizationResult:
+        """Minimise `loss_fn` from `init_params`."""
+
+
+class _Method(Optimizer):
+    """Holds a method's own options. Those given to `minimize` take their place."""
+
+    _name: str
+
+    def __init__(self, **options: Any) -> None:
+        if shared := sorted(options.keys() & {"callback", "max_iter", "tol"}):
+            raise TypeError(f"pass {' and '.join(shared)} to minimize, not to {type(self).__name__}")
+        inspect.signature(_METHODS[self._name]).bind(None, None, **options)  # refuses a misspelt option now
+        self.options = options
+
+    def minimize(
+        self,
+        loss_fn: Function,
+        init_params: ArrayLike,
+        *,
+        callback: Function | None = None,
+        max_iter: int = 100,
+        tol: float = 1e-6,
+        **kwargs: Any,
+    ) -> OptimizationResult:
+        options = self.options | kwargs
+        return _METHODS[self._name](loss_fn, init_params, callback=callback, max_iter=max_iter, tol=tol, **options)
+
+
+class Newton(_Method):
+    """`newton_raphson`, with options given in advance."""
+
+    _name = "newton"
+
+
+class ModifiedNewton(_Method):
+    """`modified_newton`, with options given in advance, such as ``ModifiedNewton(lambda_init=1)``."""
+
+    _name = "modified-newton"
+
+
+class LBFGS(_Method):
+    """`lbfgs`, with options given in advance, such as ``LBFGS(m=20)``."""
+
+    _name = "lbfgs"
+
+
+class IRLS(_Method):
+    """`irls`, with options given in advance, such as ``IRLS(link=link, variance_fn=variance)``."""
+
+    _name = "irls"

@@ -1,0 +1,150 @@
+"""The model behind `irls`: its working rows at given coefficients, and the weighted least-squares step from them."""
+
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuaurora._arrays import as_matrix, as_vector, broadcast_batch
+from gpuaurora._lstsq import lstsq
+from gpuaurora._matrices import Csr
+from gpuaurora._sparse.formats import as_csr, is_sparse, to_library
+from gpuaurora._trace import Value
+from gpuaurora._types import Array, ArrayLike
+from gpuaurora.optimization._library import plain
+from gpuaurora.optimization._objective import Function, Objective
+from gpuaurora.optimization.result import worst_condition
+from gpuaurora.optimization.sparse_solvers import solve_sparse_penalized_ls
+
+MOST_RETREATS = 16
+
+
+class Working(NamedTuple):
+    """Each is ``(*batch, n)``."""
+
+    eta: Array
+    weights: Array  # NaN where the mean is outside the model's range
+    residuals: Array
+    borrowed: Array  # whether the last two come from a smaller eta
+
+
+class DenseDesign:
+    def __init__(self, objective: Objective, X: Array) -> None:
+        self.backend, self.X, self.single = objective.backend, objective.backend.put(X), not objective.batch
+        self.condition: float | None = None
+
+    def times(self, coef: Array) -> Array:
+        return self.backend.dot(self.X, coef[..., None, :], exact=False)
+
+    def _fit(self, y: Array, weights: Array | None, *keep: str) -> Any:
+        return lstsq(self.X, y, weights=weights, keep=keep, on_status="ignore", device=self.backend.name)
+
+    def _rank(self, weights: Array | None) -> Array:
+        return self._fit(self.backend.xp.zeros(self.X.shape[-2]), weights, "rank").rank
+
+    @cached_property
+    def _full_rank(self) -> Array:
+        return self._rank(None)
+
+    def solve(self, z: Array, weights: Array, wanted: Array) -> Array:
+        """The weighted least-squares coefficients of at least the `wanted` problems, or NaN where there are none.
+
+        A column that is aliased under any weights gets 0. One that only these weights alias leaves no answer.
+        """
+        fit = self._fit(z, weights, "coef", "rank", *["cov_unscaled"] * self.single)
+        if self.single:
+            self.condition = worst_condition(self.condition, self.backend.get(fit.cov_unscaled))
+        if not (fit.rank < self.X.shape[-1]).any():
+            return fit.coef
+        return self.backend.xp.where((fit.rank < self._full_rank)[..., None], np.nan, fit.coef)
+
+    def is_spanned(self, rows: Array, wanted: Array) -> Array:
+        """Whether the marked rows alone determine all that the design does."""
+        return self._rank(rows) == self._full_rank
+
+
+class SparseDesign:
+    condition = None
+
+    def __init__(self, objective: Objective, X: Csr) -> None:
+        backend, xp, p = objective.backend, objective.xp, X.shape[1]
+        self.backend, self.xp, self.X = backend, xp, to_library(backend, X.apply(backend.put))
+        self.no_penalty = to_library(backend, Csr(xp.zeros(0), xp.zeros(0, "i4"), xp.zeros(p + 1, "i4"), (p, p)))
+
+    def times(self, coef: Array) -> Array:
+        # Each problem has weights of its own, and so its own solve. Beside that, a loop here costs nothing.
+        products = self.xp.empty((*coef.shape[:-1], self.X.shape[0]))
+        for problem in np.ndindex(coef.shape[:-1]):
+            products[problem] = self.X @ coef[problem]
+        return products
+
+    def solve(self, z: Array, weights: Array, wanted: Array) -> Array:
+        coef = self.xp.full((*wanted.shape, self.X.shape[1]), np.nan)
+        for problem in map(tuple, np.argwhere(self.backend.get(wanted & (weights > 0).any(-1)))):
+            system = self.X, z[problem], weights[problem], self.no_penalty, 0
+            beta, info = solve_sparse_penalized_ls(*system, device=self.backend.name)
+            if info["success"]:
+                coef[problem] = beta
+        return coef
+
+    def is_spanned(self, rows: Array, wanted: Array) -> Array:
+        return self.xp.isfinite(self.solve(self.xp.ones(rows.shape), rows, wanted)).all(-1)
+
+
+def _working_row(y: Value, mu: Value, slope: Value, variance: Value) -> tuple[Value, Value]:
+    """The weight and the working residual. A mean that has rounded to the edge of its range has neither.
+
+    If y is on that same edge the row is fitted, and counts for nothing. Otherwise its weight is NaN.
+    """
+    weight, residual = 1 / (variance * slope * slope), (y - mu) * slope
+    usable = (weight > 0) & np.isfinite(weight) & np.isfinite(residual)
+    fitted = abs(y - mu) < 1e-300
+    return np.where(usable, weight, np.where(fitted, 0, np.nan)), np.where(usable, residual, 0)
+
+
+class Model:
+    def __init__(
+        self, objective: Objective, X: ArrayLike, y: ArrayLike, link: Any, variance_fn: Function, offset: ArrayLike
+    ) -> None:
+        self.objective, self.xp, self.link, self.variance_fn = objective, objective.xp, link, variance_fn
+        name, sparse = "design_matrix", is_sparse(X)
+        X = as_csr(X, name) if sparse else as_matrix(plain(X, name), name)
+        if not X.shape[-2]:
+            raise ValueError(f"{name} has shape {X.shape}, with no rows")
+        y = as_vector(plain(y, "response"), "response", X, matrix=name)
+        offset = None if offset is None else as_vector(plain(offset, "offset"), "offset", X, matrix=name)
+        start = as_vector(objective.start(), "init_params", X, axis=-1, matrix=name)
+        operands = {name: (None if sparse else X, 2), "response": (y, 1), "offset": (offset, 1)}
+        if (batch := broadcast_batch(**operands, init_params=(start, 1))) != objective.batch:
+            raise ValueError(
+                f"the data are a batch of shape {batch}, but init_params has shape {start.shape}: "
+                "give it one row for each problem"
+            )
+        self.design = SparseDesign(objective, X) if sparse else DenseDesign(objective, X)
+        self.y = objective.backend.put(y)
+        self.offset = 0.0 if offset is None else objective.backend.put(offset)
+
+    def _apply(self, function: Function, name: str, values: Array) -> Array:
+        """One of the caller's functions of each row. A number stands for every row."""
+        objective = self.objective
+        returned = function(objective.library.give(values.copy()))
+        return objective.receive(returned, name, values.shape if np.ndim(returned) else ())
+
+    def _rows(self, eta: Array) -> tuple[Array, Array]:
+        mu = self._apply(self.link.inverse, "link.inverse", eta)
+        slope = self._apply(self.link.derivative, "link.derivative", mu)
+        return self.objective.backend.map(
+            _working_row, self.y, mu, slope, self._apply(self.variance_fn, "variance_fn", mu)
+        )
+
+    def working(self, coef: Array) -> Working:
+        """A row that is far out on the wrong side must still pull the fit back, so it borrows from a smaller eta."""
+        xp, eta = self.xp, self.design.times(coef) + self.offset
+        weights, residuals = self._rows(eta)
+        borrowed = xp.isnan(weights) & xp.isfinite(eta) & xp.isfinite(self.y)
+        for retreats in range(1, MOST_RETREATS + 1):
+            if not (lost := borrowed & xp.isnan(weights)).any():
+                break
+            nearer = self._rows(eta * 0.5**retreats)
+            weights, residuals = xp.where(lost, nearer[0], weights), xp.where(lost, nearer[1], residuals)
+        return Working(eta, weights, residuals, borrowed)

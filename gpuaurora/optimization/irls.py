@@ -1,0 +1,184 @@
+"""Iteratively reweighted least squares, for any link and variance function."""
+
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._run.call import whole_number
+from gpuaurora._types import Array, ArrayLike
+from gpuaurora.optimization._objective import Function, Objective, check_functions, number
+from gpuaurora.optimization._working import Model, Working
+from gpuaurora.optimization.result import OptimizationResult
+
+MOST_HALVINGS = 100
+RUNNING, CONVERGED, LIMIT, BAD_START, STALLED, SINGULAR, SATURATED = range(7)
+_MESSAGES = np.array(
+    [
+        None,
+        "Converged: the change in the parameters is below tol, or down to rounding error",
+        "Maximum iterations reached: raise max_iter, unless the parameters are growing without bound",
+        "At the start the loss, the data or the mean is not finite, or the variance is not positive",
+        "No step lowers the loss: check that loss_fn is the deviance or negative log-likelihood of this model",
+        "The weighted normal equations are singular: the columns are dependent, or no finite estimate exists",
+        "Some fitted means have reached the edge of their range: no finite estimate exists, or it cannot be resolved",
+    ],
+    object,
+)
+
+
+class _Scoring:
+    """Fisher scoring of a batch, made and run within its objective's context."""
+
+    def __init__(self, objective: Objective, model: Model, tol: float) -> None:
+        self.objective, self.model, self.tol, self.xp = objective, model, tol, objective.xp
+        xp, batch = self.xp, objective.batch
+        self.x = objective.start()
+        first = objective.first_value
+        self.value = xp.array(objective.value(self.x.copy()) if first is None else first)
+        self.rows = model.working(self.x)
+        self.stage = xp.where(self._is_valid(self.value, self.rows) & xp.isfinite(self.x).all(-1), RUNNING, BAD_START)
+        self.nit, self.halvings = xp.zeros(batch, int), 0
+        self.least, self.idle = xp.full(batch, np.inf), xp.zeros(batch, int)
+
+    def _is_valid(self, value: Array, rows: Working) -> Array:
+        return self.xp.isfinite(value) & self.xp.isfinite(rows.weights).all(-1)
+
+    def _is_last(self, change: Array, shift: Array) -> Array:
+        """Whether a whole step, which adds `shift` to eta, is under `tol` or has stopped shrinking at rounding.
+
+        It must be small beside eta too, or parameters in small units would pass from the start.
+        """
+        xp, rows = self.xp, self.rows
+        size = (rows.weights * (abs(rows.eta) + abs(rows.residuals)) ** 2).sum(-1)
+        moved = (rows.weights * shift * shift).sum(-1)
+        share, length = xp.where(moved > 0, xp.sqrt(moved / size), 0), xp.linalg.norm(change, axis=-1)
+        self.idle = xp.where(share < self.least, 0, self.idle + 1)
+        self.least = xp.minimum(share, self.least)
+        is_tiny = (share < 1e-8) & (length <= 1e-6 * xp.maximum(xp.linalg.norm(self.x, axis=-1), 1))
+        return ((length < self.tol) & (share < self.tol)) | (is_tiny & (self.idle >= 2))
+
+    def _halve(self, change: Array, shift: Array, wanted: Array, last: Array) -> Array:
+        """Move the `wanted` problems by the first of `change`, its half, and so on, that is better. Which moved."""
+        xp, waiting = self.xp, wanted
+        gain = (self.rows.weights * self.rows.residuals * shift).sum(-1)
+        for halvings in range(MOST_HALVINGS + 1):
+            if not (count := int(waiting.sum())):
+                break
+            self.halvings += count if halvings else 0
+            x = xp.where(waiting[..., None], self.x + 0.5**halvings * change, self.x)
+            value, rows = xp.array(self.objective.value(x.copy())), self.model.working(x)
+            # Near the optimum the loss changes by less than its rounding, but the score still shows an overshoot.
+            blurred = abs(value - self.value) <= 1e-10 * (abs(self.value) + 1)
+            left = (rows.weights * rows.residuals * shift).sum(-1) / gain
+            # A step that was halved until it is lost in the loss, and barely changes the score, goes against the loss.
+            helps = ~(left < -0.5) & ~((left > 0.99) & (halvings > 10))
+            taken = waiting & self._is_valid(value, rows) & (last | xp.where(blurred, helps, value < self.value))
+            self.x, self.value = xp.where(taken[..., None], x, self.x), xp.where(taken, value, self.value)
+            self.rows = Working._make(xp.where(taken[..., None], *both) for both in zip(rows, self.rows, strict=True))
+            waiting = waiting & ~taken
+        return wanted & ~waiting
+
+    def iterate(self) -> bool:
+        """One step of every running problem. Whether any moved."""
+        xp, running = self.xp, self.stage == RUNNING
+        change = self.model.design.solve(self.rows.residuals, self.rows.weights, running)
+        solved = xp.isfinite(change).all(-1)
+        shift = self.model.design.times(change)
+        last = self._is_last(change, shift)
+        moved = self._halve(change, shift, running & solved, last)
+        self.nit += moved
+        stage = xp.where(moved, xp.where(last, CONVERGED, RUNNING), xp.where(solved, STALLED, SINGULAR))
+        self.stage = xp.where(running, stage, self.stage)
+        return bool(moved.any())
+
+    def _is_saturated(self) -> Array:
+        """Whether a problem seems to have converged only because rounding hides the rows that would move it on."""
+        weights, converged = self.rows.weights, self.stage == CONVERGED
+        counts = weights > 1e-20 * weights.max(-1, keepdims=True)
+        doubtful = converged & ~counts.all(-1)
+        if doubtful.any():
+            doubtful &= ~self.model.design.is_spanned(counts, doubtful)
+        return doubtful | (converged & self.rows.borrowed.any(-1))
+
+    def run(self, max_iter: int, callback: Function | None) -> OptimizationResult:
+        deliver = self.objective.deliver
+        for iteration in range(max_iter):
+            if not (self.stage == RUNNING).any():
+                break
+            if self.iterate() and callback:
+                callback(iteration, deliver(self.x), deliver(self.value))
+        stage = self.xp.where(self.stage == RUNNING, LIMIT, self.xp.where(self._is_saturated(), SATURATED, self.stage))
+        return OptimizationResult(
+            x=deliver(self.x),
+            fun=deliver(self.value),
+            success=deliver(stage == CONVERGED),
+            message=_MESSAGES[self.objective.backend.get(stage)],
+            nit=deliver(self.nit),
+            nfev=self.objective.nfev,
+            backtrack_iterations=self.halvings,
+            condition_number=self.model.design.condition,
+        )
+
+
+def irls(
+    loss_fn: Function,
+    init_params: ArrayLike,
+    *,
+    backend: Any = None,
+    args: tuple = (),
+    kwargs: dict | None = None,
+    max_iter: int = 100,
+    tol: float = 1e-6,
+    callback: Function | None = None,
+    design_matrix: ArrayLike | None = None,
+    response: ArrayLike | None = None,
+    link: Any = None,
+    variance_fn: Function | None = None,
+    offset: ArrayLike | None = None,
+) -> OptimizationResult:
+    """Fit a generalised linear model, or a batch of them, with any link and variance function.
+
+    For the usual families, `gpuaurora.glm` is faster, and gives standard errors too.
+
+    Parameters
+    ----------
+    loss_fn : function
+        The model's deviance or negative log-likelihood. A step that raises it is halved.
+    init_params, backend, args, kwargs, max_iter, callback
+        As for `lbfgs`.
+    tol : float
+        A problem has converged when a whole step's norm is below this, and so is its relative change to eta.
+    design_matrix : (n, p) or (B, n, p) array, or an (n, p) sparse matrix
+        A sparse one stays sparse, and must have full rank. In a dense one, a column that depends on those before it
+        keeps its starting coefficient.
+    response, offset : (n,) or (B, n) array
+    link : object
+        One of `gpuaurora.links`, or any object with ``inverse(eta)`` and ``derivative(mu)``, which is d eta / d mu.
+    variance_fn : function
+        The variance at each mean, up to a constant. Divide it by prior weights, if there are any.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpuaurora as ga
+    >>> from gpuaurora.optimization import irls
+    >>> X, y = np.array([[1, 0], [1, 1], [1, 2]]), np.array([1, 2, 4])
+    >>> def loss(b):
+    ...     return (np.exp(X @ b) - y * (X @ b)).sum()
+    >>> fit = irls(loss, [0, 0], design_matrix=X, response=y, link=ga.links.Log(), variance_fn=lambda mu: mu)
+    >>> np.exp(fit.x).round(6)
+    array([1., 2.])
+    """
+    needed = {"design_matrix": design_matrix, "response": response, "link": link, "variance_fn": variance_fn}
+    if missing := [name for name, value in needed.items() if value is None]:
+        raise ValueError(f"irls needs {', '.join(missing)}")
+    check_functions(loss_fn=loss_fn, variance_fn=variance_fn, callback=callback)
+    if not all(callable(getattr(link, name, None)) for name in ("inverse", "derivative")):
+        raise TypeError(
+            f"link must have the methods inverse(eta) and derivative(mu), as ga.links.Log() has; not {link!r}"
+        )
+    tol, max_iter = number("tol", tol, 0), whole_number("max_iter", max_iter, 0)
+    objective = Objective(loss_fn, init_params, backend, args, kwargs)
+    with objective.activate():
+        model = Model(objective, design_matrix, response, link, variance_fn, offset)  # type: ignore[arg-type]
+        return _Scoring(objective, model, tol).run(max_iter, callback)

@@ -1,0 +1,212 @@
+"""`irls`, against statsmodels and closed forms."""
+
+import tracemalloc
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import scipy.sparse
+import scipy.special
+import statsmodels.api as sm
+
+from gpuaurora.optimization import IRLS, irls, optimize
+from tests.checks import assert_close, assert_equal
+from tests.optimization.problems import Counted
+
+LOG = SimpleNamespace(inverse=np.exp, derivative=lambda mu: 1 / mu)
+LOGIT = SimpleNamespace(inverse=lambda eta: 1 / (1 + np.exp(-eta)), derivative=lambda mu: 1 / (mu * (1 - mu)))
+INVERSE = SimpleNamespace(inverse=lambda eta: 1 / eta, derivative=lambda mu: -1 / mu**2)
+IDENTITY = SimpleNamespace(inverse=lambda eta: eta, derivative=lambda mu: 1)
+
+# The link, the variance, and each row's loss from its response and eta.
+MODELS = {
+    "poisson": (LOG, lambda mu: mu, lambda y, eta: np.exp(eta) - y * eta),
+    "logit": (LOGIT, lambda mu: mu * (1 - mu), lambda y, eta: np.logaddexp(0, eta) - y * eta),
+    "gamma": (INVERSE, lambda mu: mu**2, lambda y, eta: y * eta - np.log(eta)),
+    "log-gamma": (LOG, lambda mu: mu**2, lambda y, eta: y * np.exp(-eta) + eta),
+    "gaussian": (IDENTITY, lambda mu: 1, lambda y, eta: (y - eta) ** 2),
+}
+FAMILIES = {
+    "poisson": sm.families.Poisson(),
+    "logit": sm.families.Binomial(),
+    "log-gamma": sm.families.Gamma(sm.families.links.Log()),
+    "gaussian": sm.families.Gaussian(),
+}
+
+
+def fit(backend, model, X, y, start, offset=None, sparse=False, **options):
+    link, variance, row_loss = MODELS[model]
+    dense, y = backend.put(np.array(X, float)), backend.put(np.array(y, float))
+    offset = None if offset is None else backend.put(offset)
+
+    def loss(b):
+        return row_loss(y, (dense * b[..., None, :]).sum(-1) + (0 if offset is None else offset)).sum(-1)
+
+    data = {"design_matrix": scipy.sparse.coo_matrix(X) if sparse else dense, "response": y, "offset": offset}
+    return irls(loss, backend.put(np.array(start)), **data, **{"link": link, "variance_fn": variance} | options)
+
+
+def simulate(model, batch=(), n=60):
+    rng = np.random.default_rng(0)
+    X = np.column_stack([np.ones(n), rng.standard_normal((n, 2))])
+    mu = np.broadcast_to(MODELS[model][0].inverse(X @ [0.5, -0.7, 0.3]), (*batch, n))
+    draw = {"poisson": rng.poisson, "logit": lambda mu: rng.binomial(1, mu), "gaussian": rng.normal}
+    return X, draw.get(model, lambda mu: rng.gamma(2, mu / 2))(mu)
+
+
+def with_ones(x):
+    return np.column_stack([np.ones(len(x)), x])
+
+
+both_designs = pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
+
+
+@both_designs
+@pytest.mark.parametrize("model", FAMILIES)
+def test_fits_agree_with_statsmodels(backend, model, sparse):
+    (X, y), offset = simulate(model), np.linspace(0, 0.5, 60)
+    result = fit(backend, model, X, y, [0, 0, 0], offset, sparse, tol=1e-10)
+    assert result.success, result.message
+    want = sm.GLM(y, X, FAMILIES[model], offset=offset).fit(tol=1e-13, tol_criterion="params").params
+    assert_close(backend.get(result.x), want, 1e-9)
+
+
+@both_designs
+def test_a_batch_matches_its_problems_alone_and_survives_a_bad_one(backend, sparse):
+    X, y = simulate("poisson", (4,))
+    y = y * np.array([1, np.nan, 1000, 3])[:, None]
+    batch = fit(backend, "poisson", X, y, np.zeros((4, 3)), sparse=sparse)
+    assert_equal(backend.get(batch.success), [1, 0, 1, 1])
+    for i in range(4):
+        alone = fit(backend, "poisson", X, y[i], np.zeros(3), sparse=sparse)
+        assert_close(backend.get(batch.x)[i], backend.get(alone.x), 1e-13)
+        assert (batch.nit[i], batch.message[i]) == (alone.nit, alone.message)
+
+
+def test_a_design_for_each_problem(backend):
+    rng = np.random.default_rng(1)
+    X, y = rng.standard_normal((3, 20, 3)), rng.standard_normal((3, 20))
+    result = fit(backend, "gaussian", X, y, np.zeros((3, 3)))
+    assert_close(backend.get(result.x), [np.linalg.lstsq(*pair)[0] for pair in zip(X, y, strict=True)])
+
+
+@both_designs
+@pytest.mark.parametrize(("model", "scale", "start"), [("poisson", 1e4, 0), ("logit", 1, 10), ("logit", 1, -200)])
+def test_a_far_start_is_halved_into_the_optimum(backend, model, scale, start, sparse):
+    X, y = simulate(model)
+    result = fit(backend, model, X, scale * y, [start] * 3, sparse=sparse)
+    assert result.success, result.message
+    assert result.backtrack_iterations > 0
+    assert_close(backend.get(result.x), sm.GLM(scale * y, X, FAMILIES[model]).fit(tol=1e-12).params, 1e-7)
+
+
+@pytest.mark.parametrize("unit", [1, 1e7, 1e-12])
+def test_gamma_stays_in_its_domain_in_any_unit(backend, unit):
+    result = fit(backend, "gamma", with_ones(np.arange(4)), unit * np.array([1, 1, 50, 2]), [0.07 / unit, 0])
+    assert result.success, result.message
+    assert_close(backend.get(result.x) * unit, [0.135043400323, -0.030769566518], 1e-9)
+
+
+@both_designs
+@pytest.mark.parametrize(
+    ("model", "x", "y"),
+    [
+        ("logit", [-2, -1, 0, 0, 1, 2], [0, 0, 0, 1, 1, 1]),
+        ("logit", [-3, -2, -1, 1, 2, 3], [0, 0, 0, 1, 1, 1]),
+        ("logit", [0, 0, 0, 1, 1, 1], [0, 1, 0, 1, 1, 1]),
+        ("poisson", [0, 0, 0, 1, 1, 1], [2, 3, 4, 0, 0, 0]),
+        ("poisson", [1, 1, 1, 0, 0, 0], [2, 3, 4, 0, 0, 0]),
+    ],
+)
+def test_separation_is_no_success(model, x, y, sparse):
+    on_cpu = SimpleNamespace(put=np.asarray)
+    assert not fit(on_cpu, model, with_ones(x), y, [0, 0], sparse=sparse, max_iter=1000).success
+
+
+def test_dependent_columns(backend):
+    X, y = simulate("poisson")
+    twice = X[:, [0, 1, 1]]
+    dense, sparse = (fit(backend, "poisson", twice, y, [0, 0, 0], sparse=sparse) for sparse in (False, True))
+    assert dense.success
+    assert_close(backend.get(dense.x), [*sm.GLM(y, X[:, :2], FAMILIES["poisson"]).fit().params, 0], 1e-7)
+    assert dense.condition_number == np.inf
+    assert not sparse.success
+    assert "singular" in sparse.message
+
+
+def test_a_cubic_in_the_year_stops_at_rounding(backend):
+    year = np.arange(1990.0, 2020)
+    y = np.random.default_rng(0).poisson(20, len(year))
+    result = fit(backend, "poisson", year[:, None] ** np.arange(4), y, [3, 0, 0, 0], tol=1e-12)
+    assert result.success, result.message
+    centred = sm.GLM(y, (year[:, None] - 2005) ** np.arange(4), FAMILIES["poisson"]).fit()
+    assert_close(np.exp(year[:, None] ** np.arange(4) @ backend.get(result.x)), centred.mu, 1e-7)
+
+
+def test_counts_callbacks_and_the_condition_number():
+    (X, y), seen = simulate("gaussian"), []
+    link, variance, _ = MODELS["gaussian"]
+    loss = Counted(lambda b, power: ((y - X @ b) ** power).sum())
+    data = {"design_matrix": X.tolist(), "response": y, "link": link, "variance_fn": variance, "args": (2,)}
+    result = irls(loss, [0, 0, 0], callback=lambda *found: seen.append(found), **data)
+    assert [iteration for iteration, _, _ in seen] == list(range(result.nit)) == [0, 1]
+    assert (result.nfev, result.fun) == (loss.calls, seen[-1][2])
+    assert_close(result.condition_number, np.linalg.cond(X.T @ X))
+    assert_equal(optimize(loss, [0, 0, 0], "IRLS", **data).x, result.x)
+    assert "Maximum iterations" in IRLS(**data).minimize(loss, [0, 0, 0], max_iter=1).message
+
+
+def test_a_loss_of_another_model_is_no_success():
+    X, y = simulate("poisson")
+    result = irls(lambda b: 1 + abs(b).sum(), [0, 0, 0], design_matrix=X, response=y, link=LOG, variance_fn=abs)
+    assert not result.success
+    assert "check that loss_fn" in result.message
+
+
+@both_designs
+@pytest.mark.parametrize("bad", ["X", "y", "start", "variance"])
+def test_bad_data_are_no_success(backend, bad, sparse):
+    X, y = simulate("gaussian")
+    data = {"X": X, "y": y, "start": np.zeros(3), "variance": np.ones(1)}
+    data[bad].flat[0] = -1 if bad == "variance" else np.nan
+    result = fit(backend, "gaussian", X, y, data["start"], sparse=sparse, variance_fn=lambda mu: data["variance"][0])
+    assert (result.success, result.nit) == (False, 0)
+
+
+@pytest.mark.parametrize(
+    ("change", "kind", "message"),
+    [
+        ({"response": None, "link": None}, ValueError, "irls needs response, link"),
+        ({"link": np.log}, TypeError, "link must have the methods"),
+        ({"response": np.ones(4)}, ValueError, "must be the 3 rows of design_matrix"),
+        ({"offset": np.ones(4)}, ValueError, "offset has shape"),
+        ({"init_params": [0]}, ValueError, "must be the 2 columns of design_matrix"),
+        ({"response": np.ones((5, 3))}, ValueError, "one row for each problem"),
+        ({"variance_fn": lambda mu: mu[:2]}, ValueError, "variance_fn must return shape"),
+    ],
+)
+def test_bad_arguments_are_named(change, kind, message):
+    good = {"init_params": [0, 0], "design_matrix": np.ones((3, 2)), "response": np.ones(3), "variance_fn": abs}
+    with pytest.raises(kind, match=message):
+        irls(np.sum, **good | {"link": LOG} | change)
+
+
+def test_a_sparse_design_stays_sparse(monkeypatch):
+    monkeypatch.setenv("GPUAURORA_DEVICE", "cpu")
+    rng = np.random.default_rng(0)
+    X = scipy.sparse.random_array((50_000, 500), density=0.02, format="csr", rng=rng)
+    y = rng.poisson(np.exp(X @ rng.normal(0, 0.2, 500)))
+    tracemalloc.start()
+    result = irls(
+        lambda b: (np.exp(X @ b) - y * (X @ b)).sum(),
+        np.zeros(500),
+        design_matrix=X,
+        response=y,
+        link=LOG,
+        variance_fn=lambda mu: mu,
+    )
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.success
+    assert abs(X.T @ (y - np.exp(X @ result.x))).max() < 1e-8
+    assert peak < 100e6
