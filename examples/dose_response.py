@@ -1,6 +1,6 @@
 """Fit a four-parameter dose-response curve to each of 100,000 simulated compounds, in one call.
 
-    python examples/dose_response.py [plot.png] [--compounds N]
+    python examples/dose_response.py [compounds] [plot.png]
 
 Uses the GPU if there is a usable one, else the CPU. The loss and its gradient are the same code on both.
 """
@@ -67,8 +67,8 @@ def plot(truth, responses, estimates, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("compounds", nargs="?", type=int, default=100_000)
     parser.add_argument("plot", nargs="?", default="dose_response.png", help="where to save the plot")
-    parser.add_argument("--compounds", type=int, default=100_000)
     options = parser.parse_args()
 
     if len(ga.devices()) > 1:

@@ -11,6 +11,7 @@ from gpuaurora._matrices import Csr
 from gpuaurora._sparse.formats import as_csr, is_sparse, to_library
 from gpuaurora._trace import Value
 from gpuaurora._types import Array, ArrayLike
+from gpuaurora.links import Link
 from gpuaurora.optimization._library import plain
 from gpuaurora.optimization._objective import Function, Objective
 from gpuaurora.optimization.result import worst_condition
@@ -125,17 +126,18 @@ class Model:
         self.offset = 0.0 if offset is None else objective.backend.put(offset)
 
     def _apply(self, function: Function, name: str, values: Array) -> Array:
-        """One of the caller's functions of each row. A number stands for every row."""
+        """One of the caller's functions of each row, on the arrays of the loss's library. A number serves every row."""
         objective = self.objective
+        if isinstance(getattr(function, "__self__", None), Link):  # ours take NumPy's and CuPy's arrays
+            return objective.receive(function(values), name, values.shape)
         returned = function(objective.library.give(values.copy()))
         return objective.receive(returned, name, values.shape if np.ndim(returned) else ())
 
     def _rows(self, eta: Array) -> tuple[Array, Array]:
         mu = self._apply(self.link.inverse, "link.inverse", eta)
         slope = self._apply(self.link.derivative, "link.derivative", mu)
-        return self.objective.backend.map(
-            _working_row, self.y, mu, slope, self._apply(self.variance_fn, "variance_fn", mu)
-        )
+        variance = self._apply(self.variance_fn, "variance_fn", mu)
+        return self.objective.backend.map(_working_row, self.y, mu, slope, variance)
 
     def working(self, coef: Array) -> Working:
         """A row that is far out on the wrong side must still pull the fit back, so it borrows from a smaller eta."""

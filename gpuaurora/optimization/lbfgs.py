@@ -3,7 +3,7 @@
 from typing import Any
 
 from gpuaurora import _descent_rules as rules
-from gpuaurora._run.call import one_of, whole_number
+from gpuaurora._arrays import one_of, whole_number
 from gpuaurora._types import Array, ArrayLike
 from gpuaurora.optimization._derivatives import Derivatives
 from gpuaurora.optimization._descent import Descent

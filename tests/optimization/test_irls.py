@@ -9,6 +9,7 @@ import scipy.sparse
 import scipy.special
 import statsmodels.api as sm
 
+import gpuaurora as ga
 from gpuaurora.optimization import IRLS, irls, optimize
 from tests.checks import assert_close, assert_equal
 from tests.optimization.problems import Counted
@@ -69,6 +70,20 @@ def test_fits_agree_with_statsmodels(backend, model, sparse):
     assert result.success, result.message
     want = sm.GLM(y, X, FAMILIES[model], offset=offset).fit(tol=1e-13, tol_criterion="params").params
     assert_close(backend.get(result.x), want, 1e-9)
+
+
+@pytest.mark.parametrize("link", [ga.links.Logit(), ga.links.Probit(), ga.links.CLogLog()], ids=lambda link: link.name)
+def test_our_links_give_the_fits_of_glm(backend, link):
+    X, y = map(backend.put, simulate("logit"))
+
+    def loss(b):
+        mu = link.inverse(X @ b)
+        return -np.log(np.where(y > 0, mu, 1 - mu)).sum()
+
+    data = {"design_matrix": X, "response": y, "link": link, "variance_fn": lambda mu: mu * (1 - mu)}
+    result = irls(loss, backend.put(np.zeros(3)), tol=1e-10, **data)
+    assert result.success, result.message
+    assert_close(backend.get(result.x), ga.glm(*simulate("logit"), "binomial", link, device="cpu").coef, 1e-7)
 
 
 @both_designs

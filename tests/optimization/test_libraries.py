@@ -12,6 +12,7 @@ import pytest
 import scipy.optimize
 import scipy.sparse
 
+import gpuaurora as ga
 from gpuaurora.optimization import irls, lbfgs, modified_newton, optimize
 from tests.checks import assert_close, assert_equal
 from tests.conftest import GPU
@@ -124,7 +125,8 @@ def test_a_given_gradient_is_used(library, minimise):
     assert result.njev == gradient.calls
 
 
-def test_irls_hands_the_librarys_arrays_to_the_link(library):
+@pytest.mark.parametrize("ours", [False, True])
+def test_irls_hands_each_link_the_arrays_that_it_takes(library, ours):
     xp, X, y = library.xp, library.put([[1, 0], [1, 1], [1, 2]]), library.put([1, 2, 4])
     result = irls(
         lambda b, X: xp.sum(xp.exp(X @ b) - y * (X @ b)),
@@ -132,7 +134,7 @@ def test_irls_hands_the_librarys_arrays_to_the_link(library):
         args=(X,),
         design_matrix=X,
         response=y,
-        link=SimpleNamespace(inverse=xp.exp, derivative=xp.reciprocal),
+        link=ga.links.Log() if ours else SimpleNamespace(inverse=xp.exp, derivative=xp.reciprocal),
         variance_fn=xp.abs,
     )
     assert_close(host(result.x), [0, np.log(2)], atol=1e-12)

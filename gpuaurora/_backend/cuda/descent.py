@@ -1,6 +1,5 @@
 """Launches the minimisers' kernels, and prints the decisions that they share with NumPy."""
 
-import inspect
 from collections.abc import Callable
 from functools import cache
 from typing import Any
@@ -9,37 +8,17 @@ import cupy
 
 from gpuaurora import _descent_rules as rules
 from gpuaurora._backend.cuda.launch import Kernel, address, by_value, integers, shared_doubles
-from gpuaurora._descent_rules import Limits, Problems, Search, Shift, Trial, TrialRule
-from gpuaurora._trace import spell, trace
+from gpuaurora._descent_rules import Limits, Problems, TrialRule
+from gpuaurora._trace import device_function
 from gpuaurora._types import Array
 
-_RECORDS = (Search, Limits, Trial, Shift)
 _NEWTON_RULES = (rules.is_stationary, rules.margin, rules.first_shift, rules.next_shift, rules.safe_shift)
 
 
-def _device_function(rule: Callable[..., Any], name: str) -> str:
-    """`rule` as a CUDA function, which takes and returns structs where the rule has records."""
-    signature = inspect.signature(rule)
-    kinds = {key: parameter.annotation for key, parameter in signature.parameters.items()}
-    names = {key: [f"{key}.{field}" for field in kind._fields] for key, kind in kinds.items() if kind in _RECORDS}
-
-    def regrouped(*symbols: Any) -> Any:
-        rest = iter(symbols)
-        return rule(*(kinds[key](*(next(rest) for _ in names[key])) if key in names else next(rest) for key in kinds))
-
-    lines, result = trace(regrouped, [field for key in kinds for field in names.get(key, [key])])
-    returned = f"{{{', '.join(map(spell, result))}}}" if isinstance(result, tuple) else spell(result)
-    kind = type(result).__name__ if isinstance(result, tuple) else "double"
-    parameters = (f"const {kinds[key].__name__}& {key}" if key in names else f"double {key}" for key in kinds)
-    head = f"__device__ inline {kind} {name}({', '.join(parameters)}) {{"
-    return "\n    ".join([head, *lines, f"return {returned};"]) + "\n}\n"
-
-
 def _header(*functions: Callable[..., Any], **renamed: Callable[..., Any]) -> str:
-    structs = (f"struct {record.__name__} {{ double {', '.join(record._fields)}; }};\n" for record in _RECORDS)
     named = {function.__name__: function for function in functions} | renamed
     constants = f"constexpr double TURNING = {rules.TURNING};\nconstexpr int MOST_SHIFTS = {rules.MOST_SHIFTS};\n"
-    return "".join([constants, *structs, *(_device_function(rule, name) for name, rule in named.items())])
+    return constants + "".join(device_function(rule, name) for name, rule in named.items())
 
 
 def _vector_kernel(name: str, p: int, m: int, header: str) -> Kernel:

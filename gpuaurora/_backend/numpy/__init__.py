@@ -6,7 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._backend.numpy import bands, descent, elementwise, householder, irls, products, refine, solver, sparse, triangles
+from gpuaurora._backend.numpy import (
+    bands,
+    descent,
+    elementwise,
+    householder,
+    irls,
+    products,
+    refine,
+    solver,
+    sparse,
+    triangles,
+)
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._rows import collapse
 from gpuaurora._types import Array

@@ -86,7 +86,7 @@ def line_search(problems: Problems, rule: TrialRule, limits: Limits, value: Valu
         problems.history[(*slot, 1)] = scale * change[paired]
 
 
-def _newest_first(problems: Problems, chosen: Chosen, pairs: Value) -> list[Sequence[Array]]:
+def _newest_first(problems: Problems, chosen: Chosen, pairs: Value) -> Sequence[Array]:
     """The stored pairs. A problem with fewer than others is padded with zeros, which change nothing."""
     history = problems.history
     m = history.shape[-3]

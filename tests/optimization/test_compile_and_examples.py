@@ -1,0 +1,46 @@
+"""The minimisers' kernels compile for every supported GPU, and the examples run."""
+
+import doctest
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from gpuaurora.optimization import irls, lbfgs, modified_newton, newton_raphson, optimize
+from tests.nvrtc import compile_report, kernels_launched_by
+from tests.optimization.problems import valley, valley_gradient
+
+ROOT = Path(__file__).parents[2]
+
+
+@pytest.mark.parametrize(("p", "arch"), [(10, "sm_75"), (10, "sm_90"), (10, "sm_120"), (300, "sm_75"), (300, "sm_120")])
+def test_the_kernels_compile_and_lbfgs_stays_in_registers(gpu, p, arch):
+    def calls():
+        lbfgs(valley, gpu.put(np.zeros(p)), grad_fn=valley_gradient, max_iter=10)
+        newton_raphson(
+            valley, gpu.put(np.ones(p)), grad_fn=valley_gradient, hess_fn=lambda x: np.full((p, p), np.nan)
+        )
+
+    reports = [(kernel[1], compile_report(*kernel, arch)) for kernel in kernels_launched_by(calls)]
+    assert {name for name, _ in reports} >= {"line_search", "two_loop", "newton_step"}
+    for name, report in reports:
+        assert name == "newton_step" or (report.stack_bytes, report.spill_bytes) == (0, 0), name
+
+
+@pytest.mark.parametrize("function", [irls, lbfgs, modified_newton, newton_raphson, optimize], ids=lambda f: f.__name__)
+def test_docstring_examples(function):
+    (test,) = doctest.DocTestFinder().find(function, globs={})
+    result = doctest.DocTestRunner().run(test)
+    assert (result.failed, result.attempted > 0) == (0, True)
+
+
+def test_the_dose_response_example(backend, tmp_path):
+    python = [sys.executable, *(["-m", "tests.emulator"] if backend.name == "emulated" else [])]
+    command = [*python, ROOT / "examples" / "dose_response.py", "200"]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "MPLBACKEND": "Agg"}
+    printed = subprocess.run(command, check=True, env=environment, cwd=tmp_path, capture_output=True, text=True).stdout
+    assert "200 of 200 curves converged" in printed
+    assert (tmp_path / "dose_response.png").read_bytes().startswith(b"\x89PNG")
