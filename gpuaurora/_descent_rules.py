@@ -193,6 +193,9 @@ def wolfe_trial(s: Search, limits: Limits, t: Trial) -> Search:
     fell, noise, blur = _decrease(s, t)
     searching = s.stage == SEARCHING
     taken = searching & fell & ((abs(t.slope) <= -CURVATURE * s.slope) | (s.step == s.low))
+    if taken is True:  # a single problem can skip the choice of a step that it will not need
+        concluded = _conclude(s, t, taken, False, noise, blur, SEARCHING)
+        return Search._make(concluded + s[len(concluded) :])
 
     short = fell & (t.slope < 0) & (t.value <= s.low_value + blur)
     low, high = where(short, s.step, s.low), where(short, s.high, s.step)
@@ -232,7 +235,7 @@ def halving_trial(s: Search, limits: Limits, t: Trial) -> Search:
     concluded = _conclude(s, t, taken, failed, where(searching, noise, s.noise), blur, where(probing, probed, s.stage))
     # Halving never lengthens a step, so one that ends as steep as it began makes the next search start further out.
     steep = searching & taken & (s.trials == 0) & (t.slope < CURVATURE * s.slope)
-    return Search(*concluded, *s[len(concluded) :])._replace(
+    return Search._make(concluded + s[len(concluded) :])._replace(
         halvings=where(searching & no(taken | failed), s.halvings + 1, s.halvings),
         reach=where(steep, 4 * s.step, 1.0),
         step=s.step * where(probing, -0.4, 0.5),
