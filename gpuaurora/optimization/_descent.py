@@ -15,7 +15,7 @@ from gpuaurora.optimization._objective import Function, Objective
 from gpuaurora.optimization.result import OptimizationResult
 
 ROUNDS_AHEAD = 6  # that the host queues on a GPU before it looks whether any problem is left
-MOST_AUDITS = 8
+MOST_AUDITS = 12
 
 MESSAGES = {
     rules.CONVERGED: "Converged: the gradient norm is below tol",
@@ -131,6 +131,8 @@ class Descent(ABC):
             self.limits = self.limits._replace(max_iter=min(self.max_iter, checkpoint))
             self._search(self.turn())
 
+        if self.derivatives.differences:  # which count for nothing until they are audited
+            s.stage[...] = xp.where((s.stage == rules.CONVERGED) & (s.nit > audited_at), rules.STALLED, s.stage)
         success = s.stage == rules.CONVERGED
         stage = xp.where(success & (s.norm >= self.limits.tol), rules.AT_ROUNDING, s.stage)
         return OptimizationResult(

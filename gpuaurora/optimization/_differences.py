@@ -76,19 +76,18 @@ class _Ladder:
 
     def __init__(self, xp: Any, size: Array, wanted: Array) -> None:
         self.xp, self.size = xp, size
-        self.rungs: list[_Rung] = []
+        self.rungs = [_Rung._make([xp.full(size.shape, np.nan)] * len(_Rung._fields))] * 3
         self.climbing, self.level = xp.broadcast_to(wanted[..., None], size.shape), xp.ones(size.shape, bool)
         self.best = Estimate(xp.full(size.shape, np.nan), xp.full(size.shape, np.inf), xp.zeros(size.shape))
         self.steps, self.least = EPS ** (1 / 3) * size, self.best.error
         self.bend_steps, self.bend_error = size, xp.full(size.shape, np.inf)
 
     def add(self, rung: _Rung, usable: Array) -> None:
-        self.level &= rung.level
-        rung = rung._replace(slope=self.xp.where(usable & ~self.level, rung.slope, np.nan))
-        self.rungs = [*self.rungs[-3:], rung]
-        if len(self.rungs) == 4:
-            self._judge_bend()
-            self._judge_slope()
+        self.level &= rung.level | ~usable
+        slope, bend = (self.xp.where(usable & ~self.level, part, np.nan) for part in (rung.slope, rung.bend))
+        self.rungs = [*self.rungs[-3:], rung._replace(slope=slope, bend=bend)]
+        self._judge_bend()
+        self._judge_slope()
 
     def _error(self, shorter: Array, middle: Array, longer: Array) -> Array:
         # Most of the distance to the longer estimate is that one's own truncation.
@@ -100,7 +99,7 @@ class _Ladder:
         found = Estimate(slopes[1], self._error(*slopes) + rungs[1].rounding, abs(rungs[1].bend))
         # Far steps can agree with one another, on a plateau say, and yet not with the near ones.
         consistent = ~(abs(found.gradient - best.gradient) > 30 * (best.error + found.error))
-        better = self.climbing & consistent & (found.error <= 3 * self.least)
+        better = self.climbing & consistent & (found.error <= 3 * self.least) & xp.isfinite(found.error)
         self.best = Estimate._make(xp.where(better, *both) for both in zip(found, best, strict=True))
         self.steps = xp.where(better, rungs[1].step, self.steps)
         self.least = xp.where(better, xp.minimum(found.error, self.least), self.least)
@@ -198,7 +197,7 @@ class Differences:
         for power in range(-RUNGS, 3):
             step = xp.where(ladder.climbing, size * RATIO**power, 0)
             usable = step > 8 * EPS * abs(x)
-            if ladder.rungs or usable.any():
+            if usable.any():
                 ladder.add(self._rung(x, value, step), usable)
             if not ladder.climbing.any():
                 break
