@@ -41,7 +41,8 @@ def on_gpu(shape):
 
         with jax.enable_x64(True):
             start, compiled = jax.dlpack.from_dlpack(x0), jax.jit(loss)
-        ours.append(Ours(solve(compiled, start, back=cp.from_dlpack), {"L-BFGS": 2, "BFGS": 1}, "JAX loss"))
+        for function, label in ((compiled, "JAX loss"), (loss, "JAX loss without jit")):
+            ours.append(Ours(solve(function, start, back=cp.from_dlpack), {"L-BFGS": 2, "BFGS": 1}, label))
         ours.append(Ours(solve(compiled, start, modified_newton, cp.from_dlpack), {"BFGS": None}, "JAX loss, Newton"))
     ours.append(Ours(solve(loss, x0, grad_fn=gradient), compare, "CuPy loss and gradient"))
     if find_spec("torch"):

@@ -104,8 +104,7 @@ class Descent(ABC):
             return False
 
         if differences:
-            gradient, error, bend = differences.calibrate(problems.x, s.value, due)
-            is_known = ((error < tol / 4) | (error <= 1e-3 * bend)).all(-1)
+            gradient, error, is_known = differences.calibrate(problems.x, s.value, due, tol)
         else:
             gradient, error = problems.gradient, self.derivatives.rounding(problems.x, problems.gradient)
             is_known = xp.ones(due.shape, bool)

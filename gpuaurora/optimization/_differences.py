@@ -15,11 +15,18 @@ from gpuaurora.optimization._objective import Objective
 
 EPS = 2.0**-52
 RATIO = 3.7  # between steps; with a power of two, their rounding errors would often agree
+RESOLVED = 1e-3  # of a step: an error that moves the minimum by less than this is rounding, not noise
 MOST_CUTS = 4
 RUNGS = 31  # steps from RATIO^-RUNGS, which is 2e-18, to 1, times the size of the parameter
 
 
-class Estimate(NamedTuple):
+class Measurement(NamedTuple):
+    gradient: Array
+    error: Array
+    is_known: Array  # for each problem, whether the errors are those of rounding, and not of noise or a kink
+
+
+class _Estimate(NamedTuple):
     gradient: Array
     error: Array
     bend: Array  # the second derivative times the step: what the error must be small against
@@ -31,6 +38,7 @@ class _Rung(NamedTuple):
     bend: Array
     rounding: Array  # of `slope`
     level: Array  # whether the loss is the same at all three points
+    falls: Array  # whether it is lower on either side
 
 
 def _exact(x: Array, step: Array) -> Array:
@@ -78,12 +86,15 @@ class _Ladder:
         self.xp, self.size = xp, size
         self.rungs = [_Rung._make([xp.full(size.shape, np.nan)] * len(_Rung._fields))] * 3
         self.climbing, self.level = xp.broadcast_to(wanted[..., None], size.shape), xp.ones(size.shape, bool)
-        self.best = Estimate(xp.full(size.shape, np.nan), xp.full(size.shape, np.inf), xp.zeros(size.shape))
+        self.flat, self.falls = xp.zeros(size.shape, bool), xp.zeros(size.shape, bool)
+        self.best = _Estimate(xp.full(size.shape, np.nan), xp.full(size.shape, np.inf), xp.zeros(size.shape))
         self.steps, self.least = EPS ** (1 / 3) * size, self.best.error
         self.bend_steps, self.bend_error = size, xp.full(size.shape, np.inf)
 
     def add(self, rung: _Rung, usable: Array) -> None:
         self.level &= rung.level | ~usable
+        self.flat |= self.level & (rung.step > EPS**0.5 * self.size)
+        self.falls |= rung.falls & usable
         slope, bend = (self.xp.where(usable & ~self.level, part, np.nan) for part in (rung.slope, rung.bend))
         self.rungs = [*self.rungs[-3:], rung._replace(slope=slope, bend=bend)]
         self._judge_bend()
@@ -96,11 +107,11 @@ class _Ladder:
     def _judge_slope(self) -> None:
         xp, rungs, best = self.xp, self.rungs, self.best
         slopes = [_extrapolate(rungs[k].slope, rungs[k + 1].slope) for k in range(3)]
-        found = Estimate(slopes[1], self._error(*slopes) + rungs[1].rounding, abs(rungs[1].bend))
+        found = _Estimate(slopes[1], self._error(*slopes) + rungs[1].rounding, abs(rungs[1].bend))
         # Far steps can agree with one another, on a plateau say, and yet not with the near ones.
         consistent = ~(abs(found.gradient - best.gradient) > 30 * (best.error + found.error))
         better = self.climbing & consistent & (found.error <= 3 * self.least) & xp.isfinite(found.error)
-        self.best = Estimate._make(xp.where(better, *both) for both in zip(found, best, strict=True))
+        self.best = _Estimate._make(xp.where(better, *both) for both in zip(found, best, strict=True))
         self.steps = xp.where(better, rungs[1].step, self.steps)
         self.least = xp.where(better, xp.minimum(found.error, self.least), self.least)
         # The Hessian's best step is the longer one, so the climb goes on until both are past theirs.
@@ -121,9 +132,18 @@ class _Ladder:
         otherwise = self.xp.minimum(self.steps, EPS**0.25 * self.size)
         return self.xp.where(self.bend_error < 0.01, self.bend_steps, otherwise)
 
-    def estimate(self) -> Estimate:
-        """The loss does not depend on a parameter that no step made any difference to."""
-        return Estimate._make(self.xp.where(self.level, 0, part) for part in self.best)
+    def measurement(self, value: Array, tol: float) -> Measurement:
+        xp, (gradient, error, bend) = self.xp, self.best
+        resolved = error <= RESOLVED * bend
+        # The search cannot place one parameter better than the errors in the others allow. That excuses a slope only
+        # while the loss could not show the gain from following it.
+        stiffness = xp.where(resolved, xp.sqrt(bend / self.steps), 0)
+        worst = xp.where(stiffness > 0, error / stiffness, 0).max(-1)
+        shared = stiffness * xp.minimum(worst, xp.sqrt(EPS * abs(value)) / 4)[..., None]
+        # A loss that is flat near x and nowhere lower, as a hinge is, has no slope, whatever far steps make of it.
+        is_flat = self.flat & ~self.falls & ~resolved
+        is_known = (resolved | is_flat | (error < tol / 4)).all(-1)
+        return Measurement(xp.where(is_flat, 0, gradient), xp.where(is_flat, 0, xp.maximum(error, shared)), is_known)
 
 
 class Differences:
@@ -152,7 +172,8 @@ class Differences:
         bend = ((above - centre) + (below - centre)) / step
         # The loss is rounded, and so is x: the gradient can come no nearer 0 than one ulp of x takes it.
         rounding = EPS * (self.xp.maximum(abs(above), abs(below)) + abs(bend * x)) / step
-        return _Rung(step, (above - below) / (2 * step), bend, rounding, (above == centre) & (below == centre))
+        level, falls = (above == centre) & (below == centre), (above < centre) | (below < centre)
+        return _Rung(step, (above - below) / (2 * step), bend, rounding, level, falls)
 
     def gradient(self, x: Array) -> Array:
         if self.steps is None:
@@ -190,7 +211,7 @@ class Differences:
         is_small = norm(abs(better) + RATIO * far.rounding, axis=-1) < tol
         return is_small & (norm(better - gradient, axis=-1) < tol) & ~far.level.any(-1)
 
-    def calibrate(self, x: Array, value: Array, wanted: Array) -> Estimate:
+    def calibrate(self, x: Array, value: Array, wanted: Array, tol: float) -> Measurement:
         """Give the `wanted` problems the longest steps that lose nothing, by climbing from far too short a step."""
         xp, size = self.xp, self._size(x)
         ladder = _Ladder(xp, size, wanted)
@@ -206,4 +227,4 @@ class Differences:
             steps = xp.where(wanted[..., None], steps, self.steps)
             hessian_steps = xp.where(wanted[..., None], hessian_steps, self.hessian_steps)
         self.steps, self.hessian_steps = steps, hessian_steps
-        return ladder.estimate()
+        return ladder.measurement(value, tol)

@@ -2,8 +2,9 @@
 
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager
-from functools import cache, partial
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field
+from functools import cache, lru_cache, partial
 from typing import Any
 
 import jax
@@ -14,6 +15,8 @@ from gpuaurora._backend.numpy import CPU
 from gpuaurora._dispatch import gpu
 from gpuaurora._types import Array
 from gpuaurora.optimization._library import Library
+
+WORTH_COMPILING = 1000  # problems
 
 _compiled: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
@@ -38,10 +41,49 @@ def _compile(loss: Callable[..., Any]) -> Callable[..., Any]:
     return jax.jit(derive, static_argnums=(0, 1, 2))
 
 
+@dataclass(frozen=True)
+class _Program:
+    """Equal programs do the same to the same arguments."""
+
+    text: str
+    device: Any
+    lowered: Any = field(compare=False)
+
+
+@lru_cache(16)
+def _executable(program: _Program) -> Callable[..., Any]:
+    return program.lowered.compile()
+
+
+def _compile_afresh(function: Callable[[Any], Any], x: Any) -> Callable[[Any], Any]:
+    """`function` as it is now. `jax.jit` would keep the first values of the variables that it reads."""
+    traced, shapes = jax.make_jaxpr(function, return_shape=True)(x)
+    data, tree = jax.device_put(traced.consts, x.device), jax.tree.structure(shapes)
+    lowered = jax.jit(partial(jax.core.eval_jaxpr, traced.jaxpr)).lower(data, x)
+    text = lowered.as_text()
+    # Host callbacks, and constants that JAX passes for itself, belong to the executable but are not in its text.
+    is_whole = "callback" not in text and "jax.const" not in text
+    executable = _executable(_Program(text, x.device, lowered)) if is_whole else lowered.compile()
+    return lambda x: tree.unflatten(executable(data, x))
+
+
+class _Uncompiled:
+    """The derivative of a plain function: called as it is, unless the batch is large and it can be traced."""
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self.function, self.is_new = function, True
+
+    def __call__(self, x: Any) -> Any:
+        if self.is_new and x.ndim == 2 and len(x) >= WORTH_COMPILING:
+            with suppress(jax.errors.JAXTypeError, jax.errors.JAXIndexError):  # it branches on its values
+                self.function = _compile_afresh(self.function, x)
+        self.is_new = False
+        return self.function(x)
+
+
 def _derive(derivative: Callable[..., Any], loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable[..., Any]:
-    """Compiled only if the loss is: any other may branch on its values, or read variables that change between calls."""
     if not isinstance(loss, jax.stages.Wrapped):
-        return partial(derivative, lambda x: loss(x, *args, **kwargs))
+        return _Uncompiled(partial(derivative, lambda x: loss(x, *args, **kwargs)))
     if loss not in _compiled:
         _compiled[loss] = _compile(loss)
     # What is not an array may be a static argument of the loss. Its type tells 1 from 1.0 and True.

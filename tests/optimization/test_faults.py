@@ -179,6 +179,14 @@ def test_a_loss_without_a_lower_bound_is_no_success(backend, minimise, given):
     assert not minimise(lambda x: x.sum(), backend.put(np.zeros(2)), grad_fn=given(lambda x: 0 * x + 1)).success
 
 
+@pytest.mark.parametrize("method", [lbfgs, modified_newton], ids=lambda method: method.__name__)
+@pytest.mark.parametrize("start", [[3, 0.5], [-0.01, -0.5], [-20, 1]])
+def test_a_hinge_is_minimised_anywhere_on_its_floor(method, given, start):
+    result = method(lambda x: (np.maximum(x, 0) ** 2).sum(), start, grad_fn=given(lambda x: 2 * np.maximum(x, 0)))
+    assert result.success, result.message
+    assert result.fun < 1e-12
+
+
 def test_a_noisy_loss_is_no_success(minimise):
     rng = np.random.default_rng(3)
     assert not minimise(lambda x: valley(x) + rng.standard_normal(), [-1.2, 1], max_iter=30).success

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import weakref
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -170,6 +171,27 @@ def test_a_plain_jax_loss_is_never_stale(jax):
 
     for centre[0] in (1.0, 2.0):
         assert_close(lbfgs(loss, [0, 0]).x, centre[0], 1e-7)
+
+
+@pytest.mark.parametrize("place", PLACES)
+@pytest.mark.parametrize("held", ["number", "array", "within jit"])
+def test_a_large_batch_is_compiled_and_never_stale(jax, place, held):
+    x0, calls = load("jax", place).put(np.zeros((1000, 2))), []
+    for centre in (1.0, 1 + 1e-9):
+        data = centre if held == "number" else np.full((1000, 2), centre)
+        shift = partial(lambda data, x: x - data, data)
+        shift = jax.jit(shift) if held == "within jit" else shift
+        loss = Counted(partial(lambda shift, x: jax.numpy.cosh(shift(x)).sum(1), shift))
+        assert_close(host(modified_newton(loss, x0, tol=1e-13).x), centre, 1e-12)
+        calls.append(loss.calls)
+    assert calls == [3, 3]  # to find the library, and to trace the gradient and the Hessian
+
+
+def test_a_large_batch_may_still_branch(jax):
+    def loss(x):
+        return ((x - 1) ** 2).sum(1) if x[0, 0] > -5 else x.sum(1)
+
+    assert_close(lbfgs(loss, np.zeros((1000, 2)), backend="jax").x, 1, 1e-7)
 
 
 def test_pytorchs_settings_are_left_alone_and_do_no_harm(torch):

@@ -41,6 +41,18 @@ def test_a_search_that_is_cut_short_claims_no_success_away_from_the_minimum(mini
         assert problem.is_solved(result.fun) if result.success else "Maximum iterations" in result.message
 
 
+@pytest.mark.parametrize("name", ["beale", "gaussian", "kowalik_osborne", "wood"])
+def test_a_large_loss_in_other_units_is_solved_as_well(minimise, given, name):
+    (problem,) = (problem for problem in PROBLEMS if problem.name == name)
+    units = np.array([30, 0.01, 1, 0.2])[: len(problem.start)]
+    gradient = given(lambda x: 1e6 * problem.gradient(x / units) / units)
+    result = minimise(
+        lambda x: 1e6 * problem.loss(x / units) + 1e9, problem.start * units, grad_fn=gradient, max_iter=999
+    )
+    assert result.success, result.message
+    assert problem.is_solved(problem.loss(result.x / units))
+
+
 def test_lbfgs_needs_no_more_evaluations_than_scipy():
     ours = theirs = 0
     for problem in PROBLEMS:
