@@ -140,7 +140,7 @@ class Descent(ABC):
             grad=objective.deliver(self.problems.gradient),
             success=objective.deliver(success),
             message=_MESSAGES[self.backend.get(stage.astype(np.int8))],
-            nit=objective.deliver(s.nit.astype(int)),
+            nit=objective.deliver(s.nit.astype(np.int32)),
             nfev=objective.nfev,
             njev=self.derivatives.njev,
             nhev=self.derivatives.nhev,

@@ -37,7 +37,7 @@ class _Scoring:
         self.value = xp.array(objective.value(self.x.copy()) if first is None else first)
         self.rows = model.working(self.x)
         self.stage = xp.where(self._is_valid(self.value, self.rows) & xp.isfinite(self.x).all(-1), RUNNING, BAD_START)
-        self.nit, self.halvings = xp.zeros(batch, int), 0
+        self.nit, self.halvings = xp.zeros(batch, np.int32), 0
         self.least, self.idle = xp.full(batch, np.inf), xp.zeros(batch, int)
 
     def _is_valid(self, value: Array, rows: Working) -> Array:

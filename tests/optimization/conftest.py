@@ -3,6 +3,16 @@ import pytest
 from gpuaurora.optimization import lbfgs, modified_newton, newton_raphson
 
 
+def pytest_collection_modifyitems(items):
+    """The emulator is slow, and the two Newton methods share their kernels: it leaves one to the tests of its own."""
+
+    def is_repeat(item):
+        params = item.callspec.params if hasattr(item, "callspec") else {}
+        return params.get("minimise") is newton_raphson and getattr(params.get("backend"), "name", "") == "emulated"
+
+    items[:] = [item for item in items if not is_repeat(item)]
+
+
 @pytest.fixture(params=[lbfgs, modified_newton, newton_raphson], ids=lambda method: method.__name__)
 def minimise(request):
     return request.param

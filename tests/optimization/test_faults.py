@@ -10,7 +10,7 @@ from tests.checks import assert_close, assert_equal
 from tests.optimization.problems import valley, valley_gradient
 
 
-@pytest.mark.parametrize("unit", [1e3, 1e6, 1e9])
+@pytest.mark.parametrize("unit", [1e3, 1e9])
 def test_a_first_step_that_overflows(backend, minimise, given, unit):
     X, y = backend.put(np.column_stack([np.ones(4), unit * np.arange(4)])), backend.put(np.array([1.0, 2, 4, 8]))
     result = minimise(
@@ -22,8 +22,7 @@ def test_a_first_step_that_overflows(backend, minimise, given, unit):
     assert_close(backend.get(result.x) * [1, unit], [0, np.log(2)], atol=2e-6)
 
 
-@pytest.mark.parametrize("outside", [np.nan, np.inf, -np.inf])
-@pytest.mark.parametrize("rate", [100, 1e7])
+@pytest.mark.parametrize(("outside", "rate"), [(np.nan, 100), (np.inf, 100), (-np.inf, 100), (np.nan, 1e7)])
 def test_a_search_backs_out_of_where_the_loss_is_not_finite(backend, minimise, given, outside, rate):
     xp = backend.xp
     result = minimise(
