@@ -70,7 +70,8 @@ class SparseDesign:
     def __init__(self, objective: Objective, X: Csr) -> None:
         backend, xp, p = objective.backend, objective.xp, X.shape[1]
         self.backend, self.xp, self.X = backend, xp, to_library(backend, X.apply(backend.put))
-        self.no_penalty = to_library(backend, Csr(xp.zeros(0), xp.zeros(0, "i4"), xp.zeros(p + 1, "i4"), (p, p)))
+        places = xp.arange(p + 1, dtype=np.int32)
+        self.identity = to_library(backend, Csr(xp.ones(p), places[:p], places, (p, p)))  # a penalty, for lambda 0
 
     def times(self, coef: Array) -> Array:
         # Each problem has weights of its own, and so its own solve. Beside that, a loop here costs nothing.
@@ -82,7 +83,7 @@ class SparseDesign:
     def solve(self, z: Array, weights: Array, wanted: Array) -> Array:
         coef = self.xp.full((*wanted.shape, self.X.shape[1]), np.nan)
         for problem in map(tuple, np.argwhere(self.backend.get(wanted & (weights > 0).any(-1)))):
-            system = self.X, z[problem], weights[problem], self.no_penalty, 0
+            system = self.X, z[problem], weights[problem], self.identity, 0
             beta, info = solve_sparse_penalized_ls(*system, device=self.backend.name)
             if info["success"]:
                 coef[problem] = beta
