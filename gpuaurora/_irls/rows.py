@@ -72,7 +72,8 @@ def step_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) 
         least = np.where(model.information == Information.FLOORED, 0.2 * expected, -np.inf)
         weight = np.where(model.information == Information.EXPECTED, expected, np.fmax(prior * slopes.observed, least))
     score, signal = prior * slopes.score, prior * family.signal(mean, alpha)
-    forward = astray = 0.0
+    forward: Value = 0.0
+    astray: Value = 0.0
     if scheme.careful:
         # No row counts for more than 1, so that a far one cannot drown the others.
         moved = np.fmin(abs(row.change) * family.pull(mean), 1)

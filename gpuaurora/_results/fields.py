@@ -39,7 +39,8 @@ def _as_index(backend: Backend, part: Any) -> Any:
     if is_cupy(part):
         return backend.put(part)
     if isinstance(part, list) or getattr(part, "ndim", 0):
-        return backend.put(np.asarray(part) if len(part) else np.zeros(0, int))
+        numbers = np.asarray(part)
+        return backend.put(numbers if numbers.size or numbers.dtype == bool else numbers.astype(int))
     return part
 
 
