@@ -10,7 +10,7 @@ from gpuaurora._backend.sparse_protocol import Operator
 from gpuaurora._core.matrices import norm
 from gpuaurora._matrices import Diagonals
 from gpuaurora._sparse.formats import entries_of, on_host, padded_rows
-from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError
+from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError, least_eigenvalue
 from gpuaurora._types import Array
 
 NARROW = 32  # diagonals above the main one: such a band is always fastest to factor
@@ -71,18 +71,20 @@ def _factor(system: System) -> Operator | None:
     return None if solver is None else lambda b: backend.put(np.ascontiguousarray(solver(backend.get(b))))
 
 
-def solve(system: System, d: Array) -> Array:
-    """The solutions for right-hand sides ``(m, k)``. Raises `UnsolvableError` unless the matrix is definite."""
+def solve(system: System, d: Array) -> tuple[Array, float]:
+    """The solutions for right-hand sides ``(m, k)``, and about the least eigenvalue at a unit diagonal.
+
+    Raises `UnsolvableError` unless the matrix is definite.
+    """
     solver, probe = _factor(system), system.probe()
     if solver is None:
         raise UnsolvableError(NOT_DEFINITE)
     solved = solver(system.backend.xp.concatenate([d, (probe / system.scale)[None]]))
     # Rounding can leave a singular matrix with positive pivots of any size. One step of inverse iteration shows it.
-    image = solved[-1] / system.scale
-    least_eigenvalue = float((probe * image).sum() / (image * image).sum())
-    if not least_eigenvalue > system.noise:
+    least = least_eigenvalue(probe, solved[-1] / system.scale)
+    if not least > system.noise:
         raise UnsolvableError(NOT_DEFINITE)
-    return _refined(system, solver, d, solved[:-1]) if least_eigenvalue < ILL_CONDITIONED and len(d) else solved[:-1]
+    return _refined(system, solver, d, solved[:-1]) if least < ILL_CONDITIONED and len(d) else solved[:-1], least
 
 
 def _refined(system: System, solver: Operator, d: Array, beta: Array) -> Array:
@@ -120,7 +122,7 @@ def refuse_if_large(system: System) -> None:
 def answer(system: System, d: Array) -> Answer:
     """Success is a small backward error: at a large lambda even the exact answer, once rounded, leaves a residual."""
     xp, scale = system.backend.xp, system.scale
-    beta = solve(system, d)
+    beta, _ = solve(system, d)
     r = d - system.times(beta)
     norms = system.backend.get(norm(xp, xp.stack([r, d, r * scale, d * scale, beta / scale]), -1))
     residual = norms[0] / np.where(norms[1] == 0, 1.0, norms[1])

@@ -1,19 +1,30 @@
 """Solves by the device library's CG or MINRES, and believes only the residual that it recomputes."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuaurora._core.matrices import norm
 from gpuaurora._sparse import direct
 from gpuaurora._sparse.formats import scaled
-from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError
+from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError, least_eigenvalue
 from gpuaurora._types import Array
 
 _FINEST = 1e-15  # asked of one run of the library's solver
+_UNREACHABLE = 1e-100  # stands for a tol of 0, as a divisor
 _IDLE_RESTARTS = 4  # in a row, without halving the residual, before it is taken to be at its floor
 # A null vector escapes the probe if it holds under this share of an average direction's part: about as rarely.
 _PROBE_SHARE = 1e-3
+# A few heavy rows can fill |d|, so that the residual meets tol while the other rows are not fitted at all. The bound on
+# the error, which is seldom nearly reached, must therefore be within this many times tol, or times the default tol.
+_SLACK, _DEFAULT_TOL = 1e4, 1e-8
+
+
+class _Iterate(NamedTuple):
+    beta: Array
+    residual: float
+    error: float  # about the most that a coefficient can be off, relative to the largest
 
 
 def default_limit(k: int) -> int:
@@ -42,18 +53,17 @@ class Krylov:
             previous, x = x, self.times.relax(x, previous, r, momentum, gain)
         return x
 
-    def is_definite(self, limit: int) -> bool:
-        """Whether that was shown within `limit` iterations. Raises `UnsolvableError` if the opposite was.
+    def least_eigenvalue(self, limit: int) -> float | None:
+        """An estimate, if A was shown definite within `limit` iterations. Raises `UnsolvableError` if the opposite was.
 
         While CG meets only positive curvature, it cannot shrink the residual along an eigenvector whose eigenvalue is
         not positive. So convergence from a vector that has a part along every eigenvector is the proof.
         """
         system = self.system
         if self.bound < 2 - 1e-6:  # the diagonal dominates
-            return True
+            return 2 - self.bound
         if direct.is_narrow(system):
-            direct.solve(system, self.zeros[None][:0])
-            return True
+            return direct.solve(system, self.zeros[None][:0])[1]
         count = 0
 
         def checked(p: Array) -> Array:
@@ -66,12 +76,12 @@ class Krylov:
             nonlocal count
             count += 1
 
-        tol = _PROBE_SHARE / math.sqrt(system.k)
-        self.backend.sparse.krylov("cg", checked, system.probe(), self.precondition, tol, limit + 1, step)
-        return count <= limit
+        probe, tol = system.probe(), _PROBE_SHARE / math.sqrt(system.k)
+        solution = self.backend.sparse.krylov("cg", checked, probe, self.precondition, tol, limit + 1, step)
+        return least_eigenvalue(probe, solution) if count <= limit else None
 
-    def solve(self, method: str, d: Array, tol: float, limit: int) -> tuple[Array, int, float]:
-        """The best solution found, the iterations taken, and its residual.
+    def solve(self, method: str, d: Array, tol: float, limit: int, eigenvalue: float) -> tuple[_Iterate, int]:
+        """The best solution found, and the iterations taken.
 
         Each run solves for a correction. The libraries stop on a running estimate of the residual, which drifts, and
         MINRES on a looser test altogether, so a run that falls short makes the next one stricter.
@@ -79,33 +89,40 @@ class Krylov:
         xp, scale = self.backend.xp, self.system.scale
         size = float(norm(xp, d, 0))
         if size == 0:
-            return self.zeros, 0, 0.0
-        beta, r, residual = self.zeros, d, 1.0
-        best, least = beta, residual
+            return _Iterate(self.zeros, 0.0, 0.0), 0
+        beta, r, shortfall = self.zeros, d, 1 / max(tol, _UNREACHABLE)
+        best, least = _Iterate(beta, 1.0, math.inf), math.inf
         count, idle, caution = 0, 0, 0.5 if method == "cg" else 0.01
 
         def step(_: Array) -> None:
             nonlocal count
             count += 1
 
-        while least > tol and count < limit and idle < _IDLE_RESTARTS:
+        while least > 1 and count < limit and idle < _IDLE_RESTARTS:
             b = r * scale
             unit = norm(xp, b, 0)
-            wanted = max(caution * tol / residual, _FINEST)
+            wanted = max(caution / shortfall, _FINEST)
             change = self.backend.sparse.krylov(
                 method, self.times, b / unit, self.precondition, wanted, limit - count, step
             )
             beta = beta + change * unit * scale
             r = d - self.system.times(beta)
-            residual = float(norm(xp, r, 0)) / size
-            if not math.isfinite(residual):
+            jacobi_step = abs(r * scale * scale).max() / abs(beta).max()
+            length, relative_step = self.backend.get(xp.stack([norm(xp, r, 0), jacobi_step])).tolist()
+            found = _Iterate(beta, length / size, relative_step / eigenvalue)
+            if not math.isfinite(found.residual + found.error):
                 break
-            idle = 0 if residual < least / 2 else idle + 1
-            if residual < least:
-                best, least = beta, residual
-            if residual > tol:
-                caution *= max(tol / residual, 1e-4)
-        return best, count, least
+            shortfall = max(found.residual / max(tol, _UNREACHABLE), found.error / _most_error(tol))
+            idle = 0 if shortfall < least / 2 else idle + 1
+            if shortfall < least:
+                best, least = found, shortfall
+            if shortfall > 1:
+                caution *= max(1 / shortfall, 1e-4)
+        return best, count
+
+
+def _most_error(tol: float) -> float:
+    return _SLACK * max(tol, _DEFAULT_TOL)
 
 
 def _chebyshev(degree: int, bound: float) -> tuple[float, list[tuple[float, float]]]:
@@ -132,20 +149,28 @@ def answer(
     success, iterations, residual = np.zeros(count, bool), np.zeros(count, int), np.ones(count)
     krylov = Krylov(system)
     message = ""
-    if not krylov.is_definite(limit):
+    if (eigenvalue := krylov.least_eigenvalue(limit)) is None:
         if give_up is None:
             raise UnsolvableError(NOT_DEFINITE)
         return Answer(method, beta, success, iterations, residual, "gave up")
     limit = limit if maxiter is None else maxiter
     for which in range(count):
-        beta[which], iterations[which], residual[which] = krylov.solve(method, d[which], tol, limit)
-        success[which] = limit > 0 and residual[which] <= tol
+        found, iterations[which] = krylov.solve(method, d[which], tol, limit, eigenvalue)
+        beta[which], residual[which] = found.beta, found.residual
+        success[which] = limit > 0 and found.residual <= tol and found.error <= _most_error(tol)
         if not success[which] and not message:
             cause = "the limit: raise maxiter" if iterations[which] >= limit else "where rounding stops it: raise tol"
             message = (
                 f"the residual is {residual[which]:.2g} for tol={tol:g} after {iterations[which]} iterations, "
                 f'{cause}, or pass method="direct"'
             )
+            if limit > 0 and found.residual <= tol:
+                message = (
+                    f"the residual meets tol, but after {iterations[which]} iterations beta may still be off by "
+                    f"{found.error:.1g} of its size, since the system is ill conditioned: "
+                    + ("raise maxiter, or " if iterations[which] >= limit else "")
+                    + 'pass method="direct"'
+                )
             if give_up is not None:
                 break
     return Answer(method, beta, success, iterations, residual, message)

@@ -33,6 +33,11 @@ class Answer(NamedTuple):
     message: str  # why the first of those that failed did
 
 
+def least_eigenvalue(probe: Array, solution: Array) -> float:
+    """Rayleigh's quotient after one step of inverse iteration: an estimate from above."""
+    return float((probe * solution).sum() / (solution * solution).sum())
+
+
 class System:
     """A symmetric matrix C with a positive diagonal. Definiteness is judged on ``diag(scale) C diag(scale)``."""
 

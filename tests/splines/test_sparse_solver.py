@@ -254,3 +254,26 @@ def test_empty_matrices(backend):
     assert_close(solve_on(backend, np.tri(8), np.arange(1.0, 9), np.ones(8), nothing, 1.0)[0], 1.0)
     assert_equal(solve_on(backend, nothing, np.ones(8), np.ones(8), B8, 1.0)[0], 0)
     assert solve_on(backend, nothing, np.ones(8), np.ones(8), nothing, 1.0)[1].success is False
+
+
+@pytest.mark.parametrize("method", ["cg", "minres"])
+@pytest.mark.parametrize("pin", [1e9, 1e13])
+def test_a_heavy_row_does_not_hide_the_others(backend, method, pin):
+    """It fills |d|, so the residual meets tol as soon as that one row is fitted."""
+    B, z, w, S = curve(200, 15)
+    want = np.linalg.solve(*normal_equations(B, z, np.append(1e8, w[1:]), S, 1))
+    beta, info = solve_on(backend, B, z, np.append(pin, w[1:]), S, 1, method)
+    if pin < 1e12 or info.success:
+        assert info.success
+        assert_close(beta, want, 0, 1e-4)
+    else:
+        assert "ill conditioned" in info.message
+
+
+def test_auto_is_right_on_a_pinned_surface(monkeypatch):
+    monkeypatch.setattr(direct, "work", lambda *_: direct.MOST_WORK)  # so that CG is tried first
+    B, z, w, S = surface(900, 12, 20)
+    want = np.linalg.solve(*normal_equations(B, z, np.append(1e8, w[1:]), S, 1))
+    beta, info = solve_sparse_penalized_ls(B, z, np.append(1e11, w[1:]), S, 1, device="cpu")
+    assert info["success"]
+    assert_close(beta, want, 0, 1e-4)
