@@ -15,6 +15,7 @@ _TILE = 2**16  # points that stay in the cache
 # Cholesky's method serves while it keeps some 10 digits of the coefficients and of the sum of squares.
 _MOST_GROWTH = 1e6
 _LEAST_UNEXPLAINED = 1e-5
+_UNEVEN = 1e8  # of a series' weights, the largest over the least
 
 
 def _part(array: Array, series: Array | slice) -> Array:
@@ -102,12 +103,22 @@ def _orthogonalise(first: Array, values: Array, rows: _Rows, k: int) -> tuple[Ar
     columns.append(np.where(rows.weights > 0, rows.y, 0.0).ravel())
     weights = rows.weights.ravel()
     blocks = np.zeros((width, width + 1, k * count))
+    uneven = np.zeros(count, bool)
+    if rows.weighted:
+        least = rows.weights.min(axis=1, where=rows.weights > 0, initial=np.inf)
+        uneven = rows.weights.max(axis=1, initial=0) > _UNEVEN * least
     for i in range(width):
         weighted = weights * columns[i]
         blocks[i, i] = np.bincount(keys, weighted * columns[i], k * count) + EMPTY
         for m in range(i + 1, width + 1):
             blocks[i, m] = np.bincount(keys, weighted * columns[m], k * count) / blocks[i, i]
             columns[m] -= blocks[i, m][keys] * columns[i]
+            # That leaves a heavy row its rounding, which can outweigh the other rows. Projecting again takes it out.
+            for j in range(i + 1 if uneven.any() else 0):
+                share = np.bincount(keys, weights * columns[j] * columns[m], k * count) / blocks[j, j]
+                share *= np.tile(uneven, k)
+                blocks[j, m] += share
+                columns[m] -= share[keys] * columns[j]
     left = (weights * columns[width] * columns[width]).reshape(count, n).sum(axis=1)
     return blocks.reshape(width, width + 1, k, count), left
 
