@@ -98,7 +98,8 @@ def smooth(
         return lambda part: fit_smooth(backend, part, options, shared)
 
     def run_length(backend: Backend) -> int:
-        doubles = rows.n * (1 if shares_x else 16) + grid.n_basis * 16 + 300 * isinstance(lam, str)
+        search = isinstance(lam, str) * (300 if weights is None else 600 + rows.n)
+        doubles = rows.n * (1 if shares_x else 16) + grid.n_basis * 16 + search
         if backend is not CPU:
             return 8 * backend.scratch_size // doubles
         # NumPy makes a hundred calls for each column, and threads gain only while those are long. An even number of

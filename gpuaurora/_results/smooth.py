@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuaurora._arrays import as_array, broadcast_batch, whole_number
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._bands import NOBS, PEAK, WEIGHT, Basis, Triangles
+from gpuaurora._bands import NOBS, PEAK, Basis, Triangles
 from gpuaurora._dispatch import home_of
 from gpuaurora._results.fields import Batch, field
 from gpuaurora._rows import cut, is_shared, window_shape, windows
@@ -108,7 +108,8 @@ class SmoothFit(Batch):
         -------
         (..., m) array, or (...) for a number
         """
-        self._need("predict")
+        if not (self._has("coef") and self._has("knots")):
+            self._need("predict, which reads coef and knots,")
         derivative = whole_number("derivative", derivative, 0)
         coef = self._stored["coef"]
         return self._at(x_new, derivative, lambda backend, basis, coef: backend.bands.evaluate(basis, coef), (coef, 1))
@@ -155,11 +156,20 @@ class SmoothFit(Batch):
         return self._stored[name]
 
     def _inner_rss(self) -> Array:
-        tally = self._stored["tally"]
-        return self._backend.map(_resolved, self._rate("inner_rss"), tally[..., WEIGHT], tally[..., PEAK])
+        weight, peak = self._stored["floor_weight"], self._stored["tally"][..., PEAK]
+        return self._backend.map(_resolved, self._rate("inner_rss"), weight, peak)
 
     def _inner_variance(self) -> Array:
         return self._backend.map(_variance, self._inner_rss(), self._stored["tally"][..., NOBS] - self._rate("edf"))
+
+    def _frame(self) -> tuple[Array, Array]:
+        """The origin and the span of each series. A fit that was made with `keep` has them only in its knots."""
+        if self._kept is None:
+            return self._stored["origin"], self._stored["span"]
+        with self._backend.activate():
+            ends = self._stored["knots"][..., [self.degree, self._grid.n_basis]]
+            origin, span = self._grid.frame(self._backend, ends.reshape(-1, 2))
+            return origin.reshape(ends.shape[:-1]), span.reshape(ends.shape[:-1])
 
     def _at(
         self, x_new: ArrayLike, derivative: int, compute: Callable[..., Array], *inputs: tuple[Array, int]
@@ -171,7 +181,7 @@ class SmoothFit(Batch):
         backend = home_of([self._stored["status"], x])
         with backend.activate():
             xp = backend.xp
-            points = [(backend.put(x), 1), *((backend.put(self._stored[name]), 0) for name in ("origin", "span"))]
+            points = [(backend.put(x), 1), *((backend.put(part), 0) for part in self._frame())]
             own = [(backend.put(array), inner) for array, inner in inputs]
 
             def flat(array: Array, inner: int, window: tuple[slice, ...]) -> Array:

@@ -53,7 +53,9 @@ class Grid(NamedTuple):
         finite, axis = xp.isfinite(x), 1 if len(x) > 1 else None  # along an axis, CuPy gives each row one block
         low = xp.where(finite, x, math.inf).min(axis=axis).reshape(-1)
         high = xp.where(finite, x, -math.inf).max(axis=axis).reshape(-1)
-        return xp.where(high >= low, low, 0.0), xp.where(high > low, high - low, 1.0)
+        span = xp.where(high > low, high - low, 1.0)
+        # A span that overflows would turn the far points into gaps. With 0 they are infinite, and so invalid.
+        return xp.where(high >= low, low, 0.0), xp.where(span < math.inf, span, 0.0)
 
     def basis(self, backend: Backend, x: Array, origin: Array, span: Array, derivative: int = 0) -> Basis:
         """At ``x (sets, n)``. Derivatives are with respect to x."""

@@ -10,7 +10,7 @@ from gpuaurora._bands import INVALID, NOBS, PEAK, WEIGHT
 from gpuaurora._core.linear import Outcome
 from gpuaurora._rows import Rows
 from gpuaurora._spline.basis import Design, Grid
-from gpuaurora._spline.search import choose_lambda
+from gpuaurora._spline.search import choose_lambda, out_of_reach, typical_total
 from gpuaurora._status import Pending, Status
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
@@ -44,6 +44,11 @@ def _conclude(status: Value, rank: Value, k: Value, lam: Value) -> Value:
     return np.where(solved & (rank < k), Status.RANK_DEFICIENT, status), np.where(solved, lam, np.nan)
 
 
+def _doubt(status: Value, lam: Value, weight: Value, typical: Value, k: Value) -> Value:
+    solved = (status == Status.OK) | (status == Status.RANK_DEFICIENT)
+    return np.where(solved & out_of_reach(lam, weight, typical, k), Status.NOT_CONVERGED, status)
+
+
 def _unit(size: Value, status: Value) -> Value:
     return np.where((status == Pending.RESCALE) & (size > 0), np.fmin(size, 1e308), 1)
 
@@ -62,15 +67,20 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
         nobs, invalid, weight, peak = (triangles.tally[:, column] for column in (NOBS, INVALID, WEIGHT, PEAK))
         wanted = weight / k if isinstance(lam, str) else lam if units is None else lam / units[1]
         status, inner = backend.map(_admit, nobs, invalid, weight, peak, wanted, options.min_rows, units is not None)
-        reported = lam
+        reported, typical = lam, None
         if isinstance(lam, str):
-            inner = choose_lambda(backend, triangles, inner, options.order, lam)
+            typical = None if weights is None else typical_total(backend, design.basis, y, weights, triangles.tally)
+            inner = choose_lambda(backend, triangles, inner, typical, options.order, lam)
             reported = inner if units is None else inner * units[1]
         # On the GPU the edf and the rss come almost free. On the CPU they would double the time, and wait for a use.
         swept, coef, _ = backend.bands.solve(triangles, inner, options.order, rates=backend is not CPU)
         status, reported = backend.map(_conclude, status, swept.rank, k, reported)
+        if typical is not None:
+            status = backend.map(_doubt, status, inner, weight, typical, k)
         own = {"coef": coef if units is None else coef * units[0][:, None], "lam": reported}
         own |= {"status": status.astype(np.int8), "rows": triangles.rows, "tally": triangles.tally, "inner_lam": inner}
+        # The weight under whose rounding an rss is 0. A total may be that of one heavy row, so it serves only for ones.
+        own["floor_weight"] = typical if typical is not None else weight * (rows.weights is None)
         if swept.edf is not None:
             own |= {"edf": swept.edf, "inner_rss": swept.rss}
         if options.fitted:

@@ -10,7 +10,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._bands import NOBS, PEAK, WEIGHT, Triangles
+from gpuaurora._bands import ALIASED, NOBS, PEAK, WEIGHT, Basis, Triangles
+from gpuaurora._rules import EPS
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
 
@@ -20,18 +21,60 @@ LEAST_STEP = 5e-4  # in rho; nearer trials would differ by little more than roun
 TILT = 1e-9  # towards the smoother fit, where the criterion is flat
 ROUNDING = 1e-28  # of a sum of squares, relative to that of the data
 LEAST_DF = 1e-5  # below this, GCV is one rounding error over another
+LEAST_LAMBDA = 4 * ALIASED  # of the total weight: under this, a coefficient in a gap would be dropped
+EVEN = 3  # the logarithm of the mean weight over the typical one, up to which the usual grid serves
+DEEPEST = 48  # further steps of 1 that reach LEAST_LAMBDA for any number of functions
 
 
-def grid(k: int, order: int) -> Array:
-    """Falling values of rho, with NaN at both ends.
+def grid(k: int, order: int, depth: int = 0) -> Array:
+    """Falling values of rho, with NaN at both ends. The steps of 1 go on for `depth` more than usual.
 
     The criteria are sums of logistic steps in rho, one for each eigenvalue of the penalty, so they have no features
     narrower than about 1. Beyond the eigenvalues they are nearly straight, and wider steps do. The last
     step is short, to show whether the criterion is still falling there.
     """
     top = math.ceil(max(2 * order, 1) * math.log(max(k / math.pi, 1))) + 2
-    above, below = top + np.array([14, 8, 4, 1.5]), [-10.5, -12.5, -15, -18, -22, -26, -29.5, -31.7, -32]
-    return np.concatenate([[np.nan], above, np.arange(top, -10, -1), below, [np.nan]])
+    above, below = top + np.array([14, 8, 4, 1.5]), np.array([-10.5, -12.5, -15, -18, -22, -26, -29.5, -31.7, -32])
+    points, bottom = np.concatenate([above, np.arange(top, -10 - depth, -1), below - depth]), math.log(LEAST_LAMBDA * k)
+    if points[-1] < bottom:
+        points = np.append(points[points > bottom + 0.6], [bottom + 0.3, bottom])
+    return np.concatenate([[np.nan], points, [np.nan]])
+
+
+def _log_share(weight: Value, total: Value, y: Value, spline: Value) -> Value:
+    """Rounded, so that a sum is the same in any order. Shares that are lost in rounding all count alike."""
+    usable = (weight > 0) & ~np.isnan(y) & ~np.isnan(spline)
+    return np.where(usable, (np.log(np.fmax(weight / total, EPS**2)) + 2.0**44) - 2.0**44, 0)
+
+
+def typical_total(backend: Backend, basis: Basis, y: Array, weights: Array, tally: Array) -> Array:
+    """The total weight if each usable row had their geometric mean, which a few extreme ones hardly move."""
+    total, nobs = tally[:, WEIGHT], tally[:, NOBS]
+    logs = backend.map(_log_share, weights, total[:, None], y, basis.values[0])
+    return nobs * total * backend.xp.exp(logs.sum(axis=1) / nobs)
+
+
+def _grids(backend: Backend, k: int, order: int, unevenness: Array | None) -> Array:
+    """``(points, 1 or count)``, padded with NaN.
+
+    A few heavy rows, such as pin a curve to a point, raise the unit far above the lambda that suits the others. The
+    grid of such a series goes that much deeper.
+    """
+    xp, depth, deepest = backend.xp, 0, 0
+    if unevenness is not None and unevenness.size:
+        depth = xp.fmin(xp.fmax(xp.ceil(xp.log(unevenness)) - EVEN, 0), DEEPEST).astype(int)
+        deepest = int(xp.max(depth))
+    grids = [grid(k, order, steps) for steps in range(deepest + 1)]
+    table = np.full((max(map(len, grids)), len(grids)), np.nan)
+    for column, points in zip(table.T, grids, strict=True):
+        column[: len(points)] = points
+    return backend.put(table)[:, depth] if deepest else backend.put(table)
+
+
+def out_of_reach(lam: Value, weight: Value, typical: Value, k: Value) -> Value:
+    """Whether heavy rows kept the search from the lambdas that would suit the others."""
+    least, unit = LEAST_LAMBDA * weight, typical / k
+    return (least > 1e-2 * unit) | ((least > 1e-9 * unit) & (lam < 2 * least))
 
 
 def noise_floor(weight: Value, peak: Value) -> Value:
@@ -128,13 +171,16 @@ def _advance(score: Value, cautious: Value, *state: Value) -> _Search:
     return _propose(_Search._make((low, high, *ranked(u, x, w, v), *ranked(fu, fx, fw, fv), u)), cautious)
 
 
-def choose_lambda(backend: Backend, triangles: Triangles, unit: Array, order: int, criterion: str) -> Array:
-    """The lambda of each series, or NaN where `unit` is. Where no lambda is better than another, the largest."""
+def choose_lambda(
+    backend: Backend, triangles: Triangles, unit: Array, typical: Array | None, order: int, criterion: str
+) -> Array:
+    """The lambda of each series, or NaN where `unit` is. Where no lambda is better than another, the largest.
+
+    `typical` is from `typical_total`, or None if there are no weights.
+    """
     xp, (count, k, _) = backend.xp, triangles.rows.shape
-    nobs, floor = (
-        triangles.tally[:, NOBS],
-        backend.map(noise_floor, triangles.tally[:, WEIGHT], triangles.tally[:, PEAK]),
-    )
+    nobs, weight, peak = (triangles.tally[:, column] for column in (NOBS, WEIGHT, PEAK))
+    floor = backend.map(noise_floor, weight if typical is None else typical, peak)
 
     def score(rho: Array) -> Array:
         swept = backend.bands.sweep(triangles, backend.map(_lambda, rho, unit), order, criterion == "gcv")
@@ -142,18 +188,17 @@ def choose_lambda(backend: Backend, triangles: Triangles, unit: Array, order: in
             return backend.map(_gcv, swept.edf, swept.rss, swept.rank, rho, nobs, floor, k)
         return backend.map(_reml, swept.log_det, swept.penalised, swept.rank, rho, nobs, floor, k, order)
 
-    points = grid(k, order)
-    rho, ratio = backend.put(points), backend.put(np.diff(points[1:]) / np.diff(points[:-1]))
-    scores = score(rho[:, None])
-    valleys = backend.map(_valley, scores[:-2], scores[1:-1], scores[2:], ratio[:, None], scores.min(axis=0))
+    rho = _grids(backend, k, order, None if typical is None else weight / typical)
+    scores, steps = score(rho), rho[1:] - rho[:-1]
+    valleys = backend.map(_valley, scores[:-2], scores[1:-1], scores[2:], steps[1:] / steps[:-1], scores.min(axis=0))
     series, places, depths = xp.arange(count), [], []
     for _ in range(VALLEYS):
         places.append(valleys.argmin(axis=0))
         depths.append(valleys[places[-1], series])
         valleys[places[-1], series] = np.inf
-    at = xp.stack(places)
-    around = rho[at], rho[at + 1], rho[at + 2], scores[at, series], xp.stack(depths), scores[at + 2, series]
-    search = _Search(*backend.map(_begin, *around))
+    at, rho = xp.stack(places), xp.broadcast_to(rho, scores.shape)
+    around = (rho[at + offset, series] for offset in range(3))
+    search = _Search(*backend.map(_begin, *around, scores[at, series], xp.stack(depths), scores[at + 2, series]))
     for step in range(MOST_STEPS):
         # Few searches end in under four steps, so the host does not wait to ask. Slow ones are made to shrink.
         if step >= 4 and xp.isnan(search.trial).all():

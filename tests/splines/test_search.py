@@ -82,3 +82,32 @@ def test_a_flat_criterion_gives_the_straight_line(backend, criterion):
 def test_data_without_noise_are_followed(backend, criterion):
     x = np.linspace(0, 1, 80)
     assert_close(smooth_on(backend, x, x**3, lam=criterion).fitted, x**3, 0, 1e-10)
+
+
+@pytest.mark.parametrize("criterion", CRITERIA)
+@pytest.mark.parametrize("level", [0, 1e6])
+def test_a_row_pinned_by_a_huge_weight(backend, criterion, level):
+    """Past 1e8 the pin is as good as exact, and more weight changes nothing until it hides the other rows."""
+    x, y, _ = series((), 60, 0)
+    w = np.ones((7, 60))
+    w[:, 30] = [1, 1e8, 1e12, 1e16, 1e20, 1e24, 1e60]
+    fit = smooth_on(backend, x, y + level, weights=w, lam=criterion)
+    assert fit.status.tolist() == [ga.Status.OK] * 5 + [ga.Status.NOT_CONVERGED] * 2
+    assert profile(x, y, criterion, np.log(fit.lam[1:2]), weights=w[1]) <= profile(x, y, criterion, weights=w[1]).min()
+    want = dense_fit(x, y, fit.lam[1], w[1])
+    assert_close(fit.lam[1:5], fit.lam[1], 1e-3)
+    assert_close(fit.fitted[1:5] - level, np.tile(want.fitted, (4, 1)), 0, 1e-4)
+    assert_close(fit.rss[1:5], want.rss, 1e-4)
+    assert_close(smooth_on(backend, x, y + level, weights=w, lam=fit.lam).rss[1:5], want.rss, 1e-4)
+    for i in 0, 2:
+        assert_equal(smooth_on(backend, x, y + level, weights=w[i], lam=criterion).coef, fit.coef[i])
+
+
+@pytest.mark.parametrize("dtype", [np.float64, np.float32, bool])
+def test_negligible_weights_and_those_of_gaps_do_not_hinder_the_search(backend, dtype):
+    x, y, _ = series((2,))
+    w = np.where(np.isnan(y), 1e30, np.where(np.arange(60) % 4, 1, 1e-300)).astype(dtype)
+    fit = smooth_on(backend, x, y, weights=w)
+    assert_equal(fit.status, ga.Status.OK)
+    options = {"weights": w[0].astype(float)}
+    assert profile(x, y[0], "reml", np.log(fit.lam[:1]), **options) <= profile(x, y[0], "reml", **options).min()

@@ -60,6 +60,13 @@ def test_hard_series_against_80_digits(backend, kind, lam):
     assert_close(fit.stderr(x), want.stderr, 1e-8)
 
 
+def test_the_rounding_of_heavy_rows_stays_out_of_the_rss(backend):
+    x, y, _ = series((), 60, 0)
+    pinned = np.isin(np.arange(60), [0, 30, 31, 59])
+    fit = smooth_on(backend, x, y + 1e6 * x, weights=np.where(pinned, 1e20, 1), lam=1)
+    assert_close(fit.rss, dense_fit(x, y, 1, np.where(pinned, 1e10, 1)).rss, 1e-5)
+
+
 @pytest.mark.parametrize("shape", [(60,), (3, 60), (2, 1, 60), (3, 1500)], ids=str)
 def test_points_in_any_order_shared_or_not(backend, shape):
     rng = np.random.default_rng(1)
@@ -213,6 +220,22 @@ def test_indexing_pickling_and_keep(backend):
     for ask in lambda: kept.fitted, lambda: kept.predict(x), lambda: kept.stderr(x):
         with pytest.raises(AttributeError, match="keep="):
             ask()
+
+
+@pytest.mark.parametrize("knots", [None, np.linspace(-3, 14, 12)], ids=["even", "given"])
+def test_kept_coefficients_and_knots_predict(backend, knots):
+    x, y, _ = series((2, 3))
+    x, beyond = x * np.array([[1], [0.9], [0.5]]), np.linspace(-2, 12, 9)
+    fit, kept = (smooth_on(backend, x, y, lam=1, knots=knots, keep=keep) for keep in (None, ("coef", "knots")))
+    assert_close(kept.predict(beyond), fit.predict(beyond), 1e-12, 1e-12)
+    assert_close(part(kept, (1, 2)).predict(beyond, 1), fit.predict(beyond, 1)[1, 2], 1e-12, 1e-12)
+    with pytest.raises(AttributeError, match="coef and knots"):
+        smooth_on(backend, x, y, lam=1, keep="coef").predict(beyond)
+
+
+def test_a_range_that_overflows_is_invalid(backend):
+    x = np.linspace(-1, 1, 9) * np.array([[1.5e308], [5e307]])
+    assert smooth_on(backend, x, np.arange(9), lam=1).status.tolist() == [INVALID, OK]
 
 
 @pytest.mark.parametrize("own_x", [False, True])
