@@ -262,18 +262,11 @@ def lbfgs_turn(s: Search, limits: Limits, slope: Value) -> Search:
     """Stop, or begin a search along the new direction. If rounding has spoilt that, clear the history."""
     stage = where(is_stationary(s, limits), CONVERGED, _obstacle(s, limits))
     spoilt = (stage == SEARCHING) & no((slope < 0) & (slope > -INF))
-    return s._replace(
-        stage=where(spoilt, TURNING, stage),
-        idle=where(spoilt, s.idle + PATIENCE / 2, s.idle),
-        pairs=where(spoilt, 0.0, s.pairs),
-        slope=slope,
-        step=s.reach,
-        trials=0.0,
-        low=0.0,
-        low_value=s.value,
-        low_slope=slope,
-        high=INF,
-    )
+    if spoilt is not False:  # `_replace` is slow, and a single problem seldom needs this one
+        stage = where(spoilt, TURNING, stage)
+        s = s._replace(idle=where(spoilt, s.idle + PATIENCE / 2, s.idle), pairs=where(spoilt, 0.0, s.pairs))
+    begun = slope, s.reach, 0.0, 0.0, s.value, slope, INF, s.high_value, s.high_slope  # the fields from `slope` on
+    return Search._make((stage, *s[1 : -len(begun)], *begun))
 
 
 def margin(s: Search, limits: Limits) -> Value:
@@ -302,15 +295,15 @@ def safe_shift(shift: Shift) -> Shift:
     return Shift(2 * shift.relative, 2 * shift.damping)
 
 
-def detour(slope: Value, weight: Value, bent_slope: Value, bent_weight: Value) -> Value:
+def detour(weight: Value, bent_slope: Value, bent_weight: Value) -> Value:
     """How much of a direction of negative curvature to add to a shifted Newton step.
 
-    A gradient with little of that direction in it would lead the steps to the saddle. The weights are squared
-    lengths, in units that give the Hessian a diagonal of ones.
+    As much as the step itself, even where the gradient has some of that direction: shifted steps keep any symmetry
+    of the start, and creep towards the saddle on it. The weights are squared lengths, in units that give the Hessian
+    a diagonal of ones.
     """
     share = root(ratio(weight, bent_weight))
-    is_needed = share * abs(bent_slope) < -0.5 * slope
-    return where(is_needed, where(bent_slope > 0, -share, share), 0.0)
+    return where(bent_slope > 0, -share, share)
 
 
 def newton_turn(

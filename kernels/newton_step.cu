@@ -98,8 +98,7 @@ __device__ Search turn(const Search& s, const Limits& limits, const System& syst
         good = system.factor(safe_shift(shift));
     }
     system.substitute(good);
-    const Measures plain = system.measure();
-    const double share = detour(plain.slope, plain.weight, bent.slope, bent.weight);
+    const double share = detour(system.measure().weight, bent.slope, bent.weight);
 
     const bool solved = finite && (probes || good == WIDTH);
     double slope = 0, square = 0, x_square = 0;

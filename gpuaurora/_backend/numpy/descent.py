@@ -1,5 +1,6 @@
 """The vector work of the minimisers. A single problem has no batch axis, and its scalars are Python floats."""
 
+import struct
 from collections.abc import Sequence
 from types import EllipsisType
 from typing import TypeAlias
@@ -14,6 +15,7 @@ from gpuaurora._types import Array
 
 Chosen: TypeAlias = Array | EllipsisType  # the numbers of some problems of a batch, or the single problem
 _STEP = Search._fields.index("step")
+_ROW = struct.Struct(f"{len(Search._fields)}d")
 
 
 def _choose(mask: Value) -> Chosen | None:
@@ -22,17 +24,13 @@ def _choose(mask: Value) -> Chosen | None:
     return np.flatnonzero(mask) if mask.any() else None
 
 
-def _within(outer: Chosen, inner: Chosen) -> Chosen:
-    return ... if outer is ... else outer[inner]
-
-
 def _load(problems: Problems, chosen: Chosen) -> Search:
     return Search._make(problems.table.tolist() if chosen is ... else problems.table.take(chosen, axis=1))
 
 
 def _store(problems: Problems, chosen: Chosen, s: Search) -> None:
     if chosen is ...:
-        problems.table[:] = s
+        _ROW.pack_into(problems.table.data, 0, *s)  # several times faster than an assignment
     else:
         for row, values in zip(problems.table, s, strict=True):
             row[chosen] = values
@@ -51,10 +49,9 @@ def _dot(a: Array, b: Array) -> Value:
     return ddot(a, b) if a.ndim == 1 else np.vecdot(a, b)
 
 
-def _slot(problems: Problems, chosen: Chosen, number: Value) -> tuple:
+def _slot(problems: Problems, chosen: Array, number: Array) -> tuple:
     """Where the history holds each problem's pair with this number."""
-    m = problems.history.shape[-3]
-    return (int(number) % m,) if chosen is ... else (chosen, number.astype(int) % m)
+    return chosen, number.astype(int) % problems.history.shape[-3]
 
 
 def _trial_points(problems: Problems) -> Array:
@@ -63,6 +60,16 @@ def _trial_points(problems: Problems) -> Array:
         return problems.x + table[_STEP] * problems.direction if table[0] < rules.TURNING else problems.x.copy()
     trials = problems.x + _column(table[_STEP]) * problems.direction
     return np.where(_column(table[0] < rules.TURNING), trials, problems.x)
+
+
+def _move_one(problems: Problems, before: Search, after: Search, gradient: Array, change: Array) -> None:
+    move = before.step * problems.direction
+    problems.x += move
+    problems.gradient[:] = gradient
+    if after.pair_scale > 0 and (ring := problems.ring):
+        stored_move, stored_change = ring[int(before.pairs) % len(ring)]
+        np.multiply(move, after.pair_scale, stored_move)
+        np.multiply(change, after.pair_scale, stored_change)
 
 
 def line_search(problems: Problems, rule: TrialRule, limits: Limits, value: Value, gradient: Array) -> None:
@@ -76,12 +83,15 @@ def line_search(problems: Problems, rule: TrialRule, limits: Limits, value: Valu
     _store(problems, chosen, after)
     if (moved := _choose(after.moved > 0)) is None:
         return
-    move, movers = _column(before.step) * direction, _within(chosen, moved)
+    if chosen is ...:
+        _move_one(problems, before, after, gradient, change)
+        return
+    move, movers = _column(before.step) * direction, chosen[moved]
     problems.x[movers] += move[moved]
     problems.gradient[movers] = gradient[moved]
     if problems.history.size and (paired := _choose(after.pair_scale > 0)) is not None:
-        slot = _slot(problems, _within(chosen, paired), _pick(before.pairs, paired))
-        scale = _column(_pick(after.pair_scale, paired))
+        slot = _slot(problems, chosen[paired], before.pairs[paired])
+        scale = _column(after.pair_scale[paired])
         problems.history[(*slot, 0)] = scale * move[paired]
         problems.history[(*slot, 1)] = scale * change[paired]
 
@@ -101,25 +111,26 @@ def _newest_first(problems: Problems, chosen: Chosen, pairs: Value) -> Sequence[
     return found
 
 
-def _add_to_rows(total: Array, share: Array, vector: Array) -> None:
-    total += share[:, None] * vector
+def _scale_rows(shares: Array, vectors: Array) -> Array:
+    vectors *= shares[:, None]
+    return vectors
 
 
-def _add_to_one(total: Array, share: float, vector: Array) -> None:
-    # Half the time of NumPy's operators. One daxpy would fuse the product, and round unlike a batch.
-    daxpy(dscal(share, vector.copy()), total)
+def _add_rows(vectors: Array, total: Array) -> None:
+    total += vectors
 
 
 def _two_loop(problems: Problems, chosen: Chosen, limits: Limits) -> None:
     s, gradient = _load(problems, chosen), problems.gradient[chosen]
-    dot, add = (ddot, _add_to_one) if chosen is ... else (np.vecdot, _add_to_rows)
+    # BLAS takes half the time of NumPy's operators. One daxpy would fuse the product, and round unlike a batch.
+    dot, scale, add = (ddot, dscal, daxpy) if chosen is ... else (np.vecdot, _scale_rows, _add_rows)
     pairs, shares, direction = _newest_first(problems, chosen, s.pairs), [], -gradient
     for move, change in pairs:
-        shares.append(dot(move, direction))
-        add(direction, -shares[-1], change)
+        shares.append(share := dot(move, direction))
+        add(scale(-share, change.copy()), direction)
     direction *= _column(rules.first_scale(s))
     for move, change in reversed(pairs):
-        add(direction, shares.pop() - dot(change, direction), move)
+        add(scale(shares.pop() - dot(change, direction), move.copy()), direction)
     problems.direction[chosen] = direction
     _store(problems, chosen, rules.lbfgs_turn(s, limits, dot(gradient, direction)))
 
@@ -213,7 +224,7 @@ def _newton_step(problems: Problems, chosen: Chosen, limits: Limits, hessian: Ar
     direction = np.where(solved[..., None], _substitute(L, good), np.nan)
     if (bends := ~convex & ~probes).any():
         bent = _substitute(strong, strong_good)
-        measures = (measure for v in (direction, bent) for measure in (_dot(gradient, v), _dot(diagonal * v, v)))
+        measures = _dot(diagonal * direction, direction), _dot(gradient, bent), _dot(diagonal * bent, bent)
         direction = np.where(bends[..., None], direction + _column(rules.detour(*measures)) * bent, direction)
     problems.direction[chosen] = direction
     sums = _dot(gradient, direction), _dot(direction, direction), _dot(x, x)
