@@ -111,6 +111,8 @@ class Objective:
         single = self.backend is CPU and not self.batch
         if single and isinstance(returned, float):
             return float(returned)
+        if isinstance(returned, tuple):
+            raise TypeError("loss_fn must return the loss alone, not a tuple: pass a gradient as grad_fn")
         value = self.receive(returned, "loss_fn", self.batch)
         return float(value) if single else value
 

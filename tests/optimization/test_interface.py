@@ -223,3 +223,8 @@ def test_bad_arguments_are_named(change, kind, message):
 def test_a_float32_loss_is_no_success_away_from_the_minimum(minimise):
     result = minimise(lambda x: np.float32(1000 + ((x - 3) ** 2).sum()), [2.5, 2.5])
     assert not result.success or abs(result.x - 3).max() < 1e-3
+
+
+def test_a_loss_that_also_returns_its_gradient_is_told_of_grad_fn(minimise):
+    with pytest.raises(TypeError, match="not a tuple: pass a gradient as grad_fn"):
+        minimise(lambda x: (x @ x, 2 * x), START)
