@@ -11,6 +11,7 @@ from gpuaurora._descent_rules import Limits, Problems, Search, TrialRule
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
 from gpuaurora.optimization._derivatives import Derivatives
+from gpuaurora.optimization._escape import way_down
 from gpuaurora.optimization._objective import Function, Objective
 from gpuaurora.optimization.result import OptimizationResult
 
@@ -34,6 +35,8 @@ _MESSAGES = np.array([MESSAGES.get(stage) for stage in range(int(max(MESSAGES)) 
 
 class Descent(ABC):
     """One call of a minimiser, made and run within its objective's context. A subclass says where to search."""
+
+    suspect: float  # the stage in which the method may have stopped though there is a way down
 
     def __init__(
         self,
@@ -98,7 +101,7 @@ class Descent(ABC):
             due |= (s.stage == rules.CONVERGED) | (s.stage >= rules.SINGULAR) | (s.stage == rules.BAD_DERIVATIVE)
         due &= s.nit > audited_at
         audited_at[...] = xp.where(due, s.nit, audited_at)
-        if differences and differences.steps is None and (converged := s.stage == rules.CONVERGED).any():
+        if differences and (converged := due & (s.stage == rules.CONVERGED) & ~differences.calibrated).any():
             due &= ~(converged & differences.confirms(problems.x, s.value, problems.gradient, tol))
         if not due.any():
             return False
@@ -118,11 +121,12 @@ class Descent(ABC):
             field[...] = xp.where(due, new, field)
         return True
 
-    def run(self) -> OptimizationResult:
-        xp, s, objective = self.xp, self.scalars, self.objective
+    def _descend(self, wanted: Array, value: Value = None) -> None:
+        """Take the `wanted` problems from their start to an audited stop."""
+        xp, s = self.xp, self.scalars
         self.limits = self.limits._replace(max_iter=min(self.max_iter, self.checkpoint))
-        self._search(self.problems.x.copy(), objective.first_value)
-        audited_at = xp.full(objective.batch, -1.0)
+        self._search(self.problems.x.copy(), value)
+        audited_at = xp.where(wanted, -1.0, np.inf)
         for audits in range(1, MOST_AUDITS + 1):
             if not self._audit(audited_at):
                 break
@@ -132,6 +136,34 @@ class Descent(ABC):
 
         if self.derivatives.differences:  # which count for nothing until they are audited
             s.stage[...] = xp.where((s.stage == rules.CONVERGED) & (s.nit > audited_at), rules.STALLED, s.stage)
+
+    def _escape(self, wanted: Array) -> Array:
+        """Start again lower down, where one of the `wanted` problems has stopped at no minimum. Which did."""
+        xp, s, problems = self.xp, self.scalars, self.problems
+        suspects = wanted & (s.stage == self.suspect)
+        if not suspects.any():
+            return suspects
+        found, x, value = way_down(self.derivatives, problems, suspects)
+        if not found.any():
+            return found
+        nit = s.nit.copy()
+        moves = found & (nit < self.max_iter)
+        problems.x[...] = xp.where(moves[..., None], x, problems.x)
+        problems.direction[...] = xp.where(moves[..., None], 0, problems.direction)
+        s.stage[...] = xp.where(found, rules.SADDLE, s.stage)
+        for field, new in ((s.stage, rules.STARTING), (s.nit, nit + 1), (s.value, value), (s.pairs, 0), (s.step, 0)):
+            field[...] = xp.where(moves, new, field)
+        if self.callback:
+            self._report(self.callback, nit)
+        return moves
+
+    def run(self) -> OptimizationResult:
+        xp, s, objective = self.xp, self.scalars, self.objective
+        wanted = xp.ones(objective.batch, bool)
+        self._descend(wanted, objective.first_value)
+        while (wanted := self._escape(wanted)).any():
+            self._descend(wanted)
+
         success = s.stage == rules.CONVERGED
         stage = xp.where(success & (s.norm >= self.limits.tol), rules.AT_ROUNDING, s.stage)
         return OptimizationResult(

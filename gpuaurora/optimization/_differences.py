@@ -151,7 +151,9 @@ class Differences:
 
     def __init__(self, objective: Objective) -> None:
         self.objective, self.xp = objective, objective.xp
-        self.steps: Array | None = None  # once calibrated
+        # A problem keeps the usual steps until it is calibrated itself, so that it goes the same way in any batch.
+        self.calibrated = self.xp.zeros(objective.batch, bool)
+        self.steps: Array | None = None  # once any is calibrated
         self.hessian_steps: Array | None = None
 
     def _size(self, x: Array) -> Array:
@@ -176,12 +178,13 @@ class Differences:
         return _Rung(step, (above - below) / (2 * step), bend, rounding, level, falls)
 
     def gradient(self, x: Array) -> Array:
+        xp, step = self.xp, EPS ** (1 / 3) * self._size(x)
         if self.steps is None:
-            slope = self._slope(x, EPS ** (1 / 3) * self._size(x))
-        else:
-            step = self.xp.maximum(self.steps, 64 * EPS * abs(x))
-            slope = _extrapolate(self._slope(x, step), self._slope(x, RATIO * step))
-        return self.xp.ascontiguousarray(slope)
+            return xp.ascontiguousarray(self._slope(x, step))
+        calibrated = self.calibrated[..., None]
+        step = xp.where(calibrated, xp.maximum(self.steps, 64 * EPS * abs(x)), step)
+        near = self._slope(x, step)
+        return xp.ascontiguousarray(xp.where(calibrated, _extrapolate(near, self._slope(x, RATIO * step)), near))
 
     def hessian(self, x: Array, value: Array) -> Array:
         if self.hessian_steps is None:
@@ -226,5 +229,5 @@ class Differences:
         if self.steps is not None:
             steps = xp.where(wanted[..., None], steps, self.steps)
             hessian_steps = xp.where(wanted[..., None], hessian_steps, self.hessian_steps)
-        self.steps, self.hessian_steps = steps, hessian_steps
+        self.steps, self.hessian_steps, self.calibrated = steps, hessian_steps, self.calibrated | wanted
         return ladder.measurement(value, tol)

@@ -15,6 +15,8 @@ _LINE_SEARCHES = {"strong-wolfe": rules.wolfe_trial, "backtracking": rules.halvi
 
 
 class _LimitedMemory(Descent):
+    suspect = rules.CONVERGED
+
     def turn(self) -> Array:
         return self.backend.descent.two_loop(self.problems, self.limits)
 

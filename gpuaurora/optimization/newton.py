@@ -16,6 +16,8 @@ MOST_PARAMETERS = 2048
 
 
 class _Newton(Descent):
+    suspect = rules.SADDLE  # its own probes follow a pivot, which is level where the Hessian's diagonal is 0
+
     def __init__(
         self, objective: Objective, derivatives: Derivatives, limits: rules.Limits, callback: Any, damping: float
     ) -> None:

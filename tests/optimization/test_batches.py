@@ -137,3 +137,13 @@ def test_a_round_is_two_launches_and_the_host_seldom_waits(gpu, monkeypatch):
     assert meter.launches == ["line_search", "two_loop"] * result.njev
     assert waits.calls <= result.njev / 4 + 2
     assert meter.peak_bytes < (2 * 10 + 16) * x0.nbytes
+
+
+def test_the_look_for_a_saddle_holds_only_a_few_vectors():
+    x0, curvature = starts(2000, 100), np.linspace(1, 2, 100)
+    tracemalloc.start()
+    result = lbfgs(lambda x: np.vecdot(x * curvature, x) / 2, x0, grad_fn=lambda x: x * curvature, m=10)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert result.success.all()
+    assert peak / x0.nbytes < 2 * 10 + 16

@@ -55,15 +55,15 @@ def test_a_gradient_that_is_not_finite_fails(backend, minimise):
 
 @pytest.mark.parametrize("start", [0.0, 1.0])
 @pytest.mark.parametrize("power", [2, 3, 4])
-def test_newton_claims_no_maximum_or_inflection(backend, newton, given, start, power):
+def test_a_maximum_or_an_inflection_is_no_success(backend, minimise, given, start, power):
     loss, gradient = (lambda x: -(x**power).sum()), (lambda x: -power * x ** (power - 1))
-    assert not newton(loss, backend.put(np.array([-start])), grad_fn=given(gradient), max_iter=30).success
+    assert not minimise(loss, backend.put(np.array([-start])), grad_fn=given(gradient), max_iter=30).success
 
 
 @pytest.mark.parametrize("start", [(1, 0), (0, 0)])
 @pytest.mark.parametrize("scale", [1, 1e12])
-def test_newton_leaves_a_saddle(backend, newton, given, start, scale):
-    result = newton(
+def test_a_search_leaves_a_saddle(backend, minimise, given, start, scale):
+    result = minimise(
         lambda x: scale * (x[0] ** 2 - x[1] ** 2 + x[1] ** 4),
         backend.put(np.array(start)),
         grad_fn=given(lambda x: scale * backend.xp.stack([2 * x[0], 4 * x[1] ** 3 - 2 * x[1]])),
@@ -72,8 +72,8 @@ def test_newton_leaves_a_saddle(backend, newton, given, start, scale):
     assert_close(abs(backend.get(result.x)), [0, 0.5**0.5], atol=1e-6)
 
 
-def test_a_saddle_is_no_success_when_no_update_is_allowed(backend, newton):
-    assert not newton(lambda x: x[0] * x[1], backend.put(np.zeros(2)), max_iter=0).success
+def test_a_saddle_is_no_success_when_no_update_is_allowed(backend, minimise):
+    assert not minimise(lambda x: x[0] * x[1], backend.put(np.zeros(2)), max_iter=0).success
 
 
 @pytest.mark.parametrize("loss", [lambda x: (x[0] + x[1] - 1) ** 2, lambda x: (x[0] - 1) ** 2], ids=["ridge", "unused"])

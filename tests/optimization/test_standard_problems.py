@@ -62,7 +62,7 @@ def test_lbfgs_needs_no_more_evaluations_than_scipy():
             peer = scipy.optimize.minimize(
                 problem.loss, problem.start, jac=problem.gradient, method="L-BFGS-B", options=options
             )
-        if problem.is_solved(peer.fun):
-            ours += lbfgs(problem.loss, problem.start, grad_fn=problem.gradient, max_iter=1000).nfev
-            theirs += peer.nfev
+        if problem.is_solved(peer.fun) and problem.name != "biggs":  # where SciPy stops on a saddle
+            result = lbfgs(problem.loss, problem.start, grad_fn=problem.gradient, max_iter=1000)
+            ours, theirs = ours + max(result.nfev, result.njev), theirs + peer.nfev
     assert 500 < ours <= 1.1 * theirs
