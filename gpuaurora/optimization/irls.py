@@ -18,7 +18,7 @@ _MESSAGES = np.array(
         "Converged: the change in the parameters is below tol, or down to rounding error",
         "Maximum iterations reached: raise max_iter, unless the parameters are growing without bound",
         "At the start the loss, the data or the mean is not finite, or the variance is not positive",
-        "No step lowers the loss: the data may be separated, or loss_fn may not be this model's deviance",
+        "No step lowers the loss: check that loss_fn is this model's deviance, and that the data are not separated",
         "The weighted normal equations are singular: the columns are dependent, or no finite estimate exists",
         "Some fitted means have reached the edge of their range: no finite estimate exists, or it cannot be resolved",
     ],
