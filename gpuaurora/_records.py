@@ -9,6 +9,8 @@ import numpy as np
 from gpuaurora._status import STATUS_CODES
 from gpuaurora._types import Array
 
+LEAF_ROWS = 8  # in a node at the bottom of a tree of cross products
+
 
 class Layout:
     """Named fields of a record: vectors first, then scalars. ``records[..., layout.name]`` reads one."""
@@ -37,6 +39,8 @@ class Layouts:
         The QR triangle of the weighted ``[X | y | 1]``, packed by rows; its last two columns keep only the norms of
         what X leaves of them. A Gram matrix is stored alike. The scalars add up over segments: the usable rows, the
         sum of their log weights, and whether any value is not finite (or a weight negative) or is tiny.
+    cross
+        A Gram matrix in two doubles: a triangle record of the high parts, then the low parts.
     factor
         What depends on the design alone: the packed inverse of R, with zeros for aliased columns; the columns' norms
         (0 if aliased); the inverse's row norms; the norm of the column of ones, and whether X spans it; the
@@ -51,6 +55,7 @@ class Layouts:
 
     def __init__(self, p: int) -> None:
         self.triangle = Layout("Triangle", {"entries": (p + 2) * (p + 3) // 2}, "nobs log_weights invalid tiny")
+        self.cross = Layout("Cross", {"hi": self.triangle.size, "lo": (p + 2) * (p + 3) // 2}, "")
         self.factor = Layout(
             "Factor",
             {"inverse": p * (p + 1) // 2, "scale": p, "spread": p},

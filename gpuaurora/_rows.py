@@ -15,7 +15,11 @@ Window = tuple[slice, ...]  # a slice for each batch axis
 
 @dataclass(slots=True)
 class Rows:
-    """``X (..., n, p)``, ``y (..., n)`` and ``weights (..., n)``, whose leading axes broadcast to `batch`."""
+    """``X (..., n, p)``, ``y (..., n)`` and ``weights (..., n)``, whose leading axes broadcast to `batch`.
+
+    With a `height`, the models are ragged: each has the rows at places ``extras["begin"]`` up to ``extras["end"]`` of
+    `order`, or of the arrays themselves. With a `column`, each has that as one more column of X.
+    """
 
     X: Array
     y: Array
@@ -25,14 +29,23 @@ class Rows:
     models: Array | None = None  # flat numbers of the models meant, if not all
     extras: dict[str, Array] = field(default_factory=dict)  # other inputs ``(..., k)`` that each model has its share of
     offset: Array | None = None  # (..., n): a known part of each row's linear predictor
+    height: int | None = None  # at least the rows of any of these models
+    order: Array | None = None  # (n,) row numbers
+    column: Array | None = None  # (..., n)
+    missing: float = math.nan  # the value that stands for NaN in `column`
 
     @property
     def n(self) -> int:
-        return self.X.shape[-2]
+        return self.X.shape[-2] if self.height is None else self.height
 
     @property
     def p(self) -> int:
-        return self.X.shape[-1]
+        return self.X.shape[-1] + (self.column is not None)
+
+    @property
+    def plain(self) -> bool:
+        """Whether X is each model's whole design."""
+        return self.height is None and self.column is None
 
     @property
     def count(self) -> int:
@@ -46,11 +59,12 @@ class Rows:
     @property
     def shares_design(self) -> bool:
         """Whether several models have the same X and the same weights."""
-        return self.count > 1 and is_shared(self.X, 2) and (self.weights is None or is_shared(self.weights, 1))
+        same = is_shared(self.X, 2) and (self.weights is None or is_shared(self.weights, 1))
+        return self.plain and self.count > 1 and same
 
     def arrays(self) -> list[tuple[Array, int]]:
         """Each array, with the number of its axes after the batch."""
-        vectors = (self.y, self.weights, self.offset, *self.extras.values())
+        vectors = (self.y, self.weights, self.offset, self.order, self.column, *self.extras.values())
         return [(self.X, 2), *((vector, 1) for vector in vectors if vector is not None)]
 
     def only(self, models: Array | None) -> "Rows":
@@ -58,9 +72,12 @@ class Rows:
 
     def apply(self, change: Callable[[Array, int], Array], batch: Shape) -> "Rows":
         """New rows from ``change(array, inner)``, where `inner` counts the array's axes after the batch."""
-        weights, offset = (None if array is None else change(array, 1) for array in (self.weights, self.offset))
+        weights, offset, order, column = (
+            None if array is None else change(array, 1) for array in (self.weights, self.offset, self.order, self.column)
+        )
         extras = {name: change(array, 1) for name, array in self.extras.items()}
-        return Rows(change(self.X, 2), change(self.y, 1), weights, batch, self.omit, None, extras, offset)
+        X, y = change(self.X, 2), change(self.y, 1)
+        return Rows(X, y, weights, batch, self.omit, None, extras, offset, self.height, order, column, self.missing)
 
     def within(self, window: Window) -> "Rows":
         """A view of the models in `window`."""
@@ -73,22 +90,59 @@ class Rows:
 
     def between(self, start: int, stop: int) -> "Rows":
         """A view of these rows of the same models."""
+        if self.height is not None:
+            begin, end = self.extras["begin"], self.extras["end"]
+            spans = {"begin": begin + start, "end": end}
+            return replace(self, extras=self.extras | spans, height=min(stop, self.height) - start)
         rows = self.apply(lambda array, inner: array[(..., slice(start, stop), slice(None))[: inner + 1]], self.batch)
         return replace(rows, models=self.models, extras=self.extras)
 
+    def per_model(self, xp: Any, array: Array, inner: int = 1) -> Array:
+        """`array` with the models meant along one axis. May copy."""
+        tail = array.shape[array.ndim - inner :]
+        whole = xp.broadcast_to(array, self.batch + tail)
+        if self.models is None:
+            return whole.reshape(self.count, *tail)
+        return whole[xp.unravel_index(self.models, self.batch)]
+
+    def at_places(self, xp: Any, array: Array, places: Array, inner: int = 1) -> Array:
+        """Each model's entries at its own ``(models, k)`` places on the first axis of `array` after the batch."""
+        if is_shared(array, inner):
+            return array[(0,) * (array.ndim - inner)].take(places, axis=0)
+        numbers = xp.arange(self.count) if self.models is None else self.models
+        whole = xp.broadcast_to(array, self.batch + array.shape[array.ndim - inner :])
+        return whole[(*xp.unravel_index(numbers[:, None], self.batch), places)]
+
+    def gather(self, xp: Any, places: Array, live: Array) -> "Rows":
+        """Plain copies of ragged models' rows at ``(models, k)`` places. Those that are not `live` get weight 0."""
+        if not self.X.shape[-2]:
+            return Rows(xp.zeros((*live.shape, self.p)), live, live, (self.count,))
+        places = xp.where(live, places, 0)
+        places = places if self.order is None else self.order.take(places)
+        y, weights, offset = (
+            None if array is None else self.at_places(xp, array, places) for array in (self.y, self.weights, self.offset)
+        )
+        if not live.all():
+            weights = live.astype(float) if weights is None else xp.where(live, weights, 0.0)
+        return Rows(self.at_places(xp, self.X, places, 2), y, weights, (self.count,), self.omit, offset=offset)
+
     def flat(self, xp: Any) -> "Rows":
-        """The models along one axis, which has length 1 in an array that they share. May copy."""
+        """Plain rows of the models along one axis, which has length 1 in an array that they share. May copy."""
+        if self.height is not None:
+            places = self.per_model(xp, self.extras["begin"]) + xp.arange(self.height)
+            return self.gather(xp, places, places < self.per_model(xp, self.extras["end"]))
 
         def flatten(array: Array, inner: int) -> Array:
-            tail = array.shape[array.ndim - inner :]
             if is_shared(array, inner):
                 return array[(0,) * (array.ndim - inner)][None]
-            whole = xp.broadcast_to(array, self.batch + tail)
-            if self.models is None:
-                return whole.reshape(self.count, *tail)
-            return whole[xp.unravel_index(self.models, self.batch)]
+            return self.per_model(xp, array, inner)
 
-        return self.apply(flatten, (self.count,))
+        rows = self.apply(flatten, (self.count,))
+        if rows.column is not None:
+            X = xp.empty((self.count, self.n, self.p))
+            X[..., :-1], X[..., -1] = rows.X, xp.where(rows.column == self.missing, math.nan, rows.column)
+            rows.X, rows.column = X, None
+        return rows
 
 
 def is_shared(array: Array, inner: int) -> bool:

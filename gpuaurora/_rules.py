@@ -18,6 +18,7 @@ EPS = 2.0**-53
 LOWEST_NORM, HIGHEST_NORM = 1e-100, 1e100
 TINY_VALUE = 1e-90  # with no value or weight under this, a column whose norm comes out as 0 is truly zero
 FINE_PRECISION = 2.0**-100  # of a FINE pass, relative to the size of the terms
+CROSS_PRECISION = 2.0**-92  # of a two-double Gram matrix, relative to the norms of the two columns
 FIRST_PASS_NOISE = 1e-28  # of a sum of squares read off the triangle, relative to |y|^2
 GRAM_NOISE = 2e-7  # of a norm that is the root of a difference of squares
 CHOLESKY_LIMIT = 1e4  # of the inverse's Frobenius norm; the normal equations then keep 8 digits
@@ -29,6 +30,7 @@ class Level(IntEnum):
     PLAIN = 0  # in one double, at zero coefficients: the start of a shared-design fit
     COARSE = 1  # cheap, and enough for a well-conditioned model to finish
     FINE = 2  # in two doubles throughout
+    CROSS = 3  # with no pass: from the rows' cross products, summed in two doubles
 
 
 class Design(NamedTuple):
@@ -125,13 +127,14 @@ def judge_step(
     contraction: Value,
     df: Value,
     precision: Value,
+    level: Value,
 ) -> Verdict:
     """After a correction that lowered the residual sum of `squares` by `gain`.
 
     Errors are measured in the fitted values. An error e there moves coefficient j by at most ``spread[j] * e``, so
     every coefficient is right to rounding once e is under eps times `smallest`, the least ``|coef| / spread``.
     """
-    fine = precision <= FINE_PRECISION
+    fine = level >= Level.FINE
     step = np.sqrt(gain)
     rss = np.fmax(squares - gain, 0)
     left = contraction * step
@@ -140,7 +143,7 @@ def judge_step(
     coef_known = at_floor | (left + noise <= EPS / 2 * smallest)
 
     hidden = np.where(fine, 0, precision * size)  # what this pass cannot see of the residuals
-    exact = (df <= 0) | (np.sqrt(rss + left * step) + hidden <= FINE_PRECISION * size)
+    exact = (df <= 0) | (np.sqrt(rss + left * step) + hidden <= np.where(fine, precision, FINE_PRECISION) * size)
     rss_known = exact | ((left * step <= 64 * EPS * rss) & (hidden <= 8 * EPS * np.sqrt(rss)))
     stalled = fine & ~(step < previous / 2)
     done = (coef_known & rss_known) | (at_floor & stalled)
@@ -161,6 +164,21 @@ def judge_response(
     """A shared factor serves a response that is in range and has no gaps of its own."""
     in_range = ((response >= LOWEST_NORM) & (response <= HIGHEST_NORM)) | (magnitude == 0)
     return np.where(in_range & (nobs == design_nobs) & (design_status <= Status.RANK_DEFICIENT), status, Pending.RETRY)
+
+
+def judge_cross(status: Value, rss: Value, size: Value, response: Value, frobenius: Value, nobs: Value) -> Value:
+    """Cross products lose digits with the square of the condition number, and of the size of y over its residuals.
+
+    Such a model is fitted again from its rows. A long one that is plainly exact is not, or a series of them would take
+    quadratic time.
+    """
+    resolved = (rss >= 1e-17 * size * size) | ((rss == 0) & (size <= 1e3 * response) & (nobs > 1024)) | (size == 0)
+    return np.where((status <= Status.RANK_DEFICIENT) & (frobenius <= 1e7) & resolved, status, Pending.RETRY)
+
+
+def resolved_square(square: Value, size: Value) -> Value:
+    """A sum of squares formed from cross products of terms of this size, or 0 if it is only their rounding."""
+    return np.where(square <= CROSS_PRECISION * size * size, 0, square)
 
 
 def is_noise(coef: Value, moved: Value, error: Value) -> Value:
@@ -197,9 +215,11 @@ KERNEL_RULES: tuple[Callable[..., Value], ...] = (
     judge_solve,
     judge_step,
     judge_response,
+    judge_cross,
+    resolved_square,
     is_noise,
     mean_of,
     total_norm,
     sum_about_mean,
 )
-KERNEL_CONSTANTS = {"TINY_VALUE": TINY_VALUE, "FINE_PRECISION": FINE_PRECISION, "FIRST_PASS_NOISE": FIRST_PASS_NOISE}
+KERNEL_CONSTANTS = {"CROSS_PRECISION": CROSS_PRECISION, "TINY_VALUE": TINY_VALUE, "FINE_PRECISION": FINE_PRECISION, "FIRST_PASS_NOISE": FIRST_PASS_NOISE}

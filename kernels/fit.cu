@@ -44,7 +44,7 @@ struct Workspace<false> {
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) fit(const __grid_constant__ Rows rows,
                                                                   const Solution solution, const Settings settings) {
     const Job<GradientTeam> job(rows.count);
-    const Segment segment(rows, job.index, 0);
+    const Segment segment = Segment::of(rows, job.index, 0);
     auto& work = scratch<GradientTeam, Workspace<SHARED_DESIGN>, true>(nullptr);
     const Factor& factor = work.start(segment, solution, settings, job.stores);
     if (settings.refine) take_step<COARSE>(segment, factor, work.model, work.sums);

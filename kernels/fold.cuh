@@ -110,7 +110,7 @@ __device__ void fold_rows(const Segment& segment, Triangle& triangle) {
     Folder<Team, T> folder(triangle);
     Tile<Team, T, Q, Team::COLUMNS == 1 && P % 2 == 0 ? 2 : 1> tile;
     Tally tally;
-    for (int first = 0; first < segment.rows.segment_rows; first += tile.HEIGHT) {
+    for (int first = 0, end = segment.longest(); first < end; first += tile.HEIGHT) {
         tile.load(segment, first);
         tally.add(tile);
         tile.weigh();

@@ -32,7 +32,7 @@ __device__ void sum_gradient(const Segment& segment, const Factor& factor, const
     }
     double squares = 0, shifted = 0, shifted_squares = 0, magnitude = 0;
     int nobs = 0;
-    for (int first = 0; first < segment.rows.segment_rows; first += tile.HEIGHT) {
+    for (int first = 0, end = segment.longest(); first < end; first += tile.HEIGHT) {
         tile.load(segment, first);
         nobs += __popc(tile.live);
 #pragma unroll

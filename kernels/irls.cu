@@ -28,7 +28,7 @@ struct Workspace {
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) irls(const __grid_constant__ Rows rows,
                                                                    const Solution solution, const Limits limits) {
     const Job<SweepTeam> job(rows.count);
-    const Segment segment(rows, job.index, 0);
+    const Segment segment = Segment::of(rows, job.index, 0);
     Workspace& work = scratch<SweepTeam, Workspace, true>(nullptr);
     SweepTeam::copy(work.iterate, iterate_of(solution, segment.model));
     if constexpr (CAREFUL) SweepTeam::copy(work.factor, solution.factor(segment.model));

@@ -1,53 +1,85 @@
-// Reads the rows of a model into register tiles. Dtypes, strides, weights and omitted rows end here.
+// Reads the rows of a model into register tiles. Layouts, dtypes, strides, weights and omitted rows end here.
 #include "team.cuh"
 #include "operand.cuh"
 #include "records.h"
 #include "rules.h"
 
-// Each of `count` models is cut into `segments` runs of `segment_rows` rows; the last run may be shorter.
+// Each of `count` models is cut into `segments` runs of `segment_rows` rows; later runs may be short, or empty.
 struct Rows {
     Batch batch;
     Operand X, y, weights, offset;
+    Operand column;      // if HAS_COLUMN, the last column of the design; `missing` stands for NaN in it
+    Operand begin, end;  // if RAGGED, the model's places in `order`, or in the arrays themselves unless ORDERED
     long long n, segment_rows, segments, count;
     const long long* models;  // their numbers in the batch, or null for all of it
+    const long long* order;
+    double missing;
 
     __device__ long long model(long long item) const { return models ? models[item] : item; }
+    __device__ long long place(const Operand& operand, long long model) const {
+        return __ldg((const long long*)batch.locate(operand, model));
+    }
 };
 
 struct Segment {
     const Rows& rows;
     long long model;
     int length;
-    const char *X, *y, *weights, *offset;
+    const char *X, *y, *weights, *offset, *column;
+    const long long* order;
 
-    __device__ Segment(const Rows& rows, long long item, long long part) : rows(rows), model(rows.model(item)) {
-        const long long first = part * rows.segment_rows;
-        length = int(min(rows.segment_rows, rows.n - first));
+    // Up to `most` rows of a model, from a place in its arrays.
+    __device__ Segment(const Rows& rows, long long model, long long first, long long most)
+        : rows(rows), model(model), length(int(max(most, 0ll))), order(rows.order + first) {
+        if constexpr (ORDERED) first = 0;
         X = rows.batch.locate(rows.X, model) + first * rows.X.row;
         y = rows.batch.locate(rows.y, model) + first * rows.y.row;
         weights = rows.batch.locate(rows.weights, model) + first * rows.weights.row;
         offset = rows.batch.locate(rows.offset, model) + first * rows.offset.row;
+        column = rows.batch.locate(rows.column, model) + first * rows.column.row;
     }
 
-    __device__ double response(int i) const { return read<YType>(y + i * rows.y.row); }
-    __device__ double weight(int i) const { return WEIGHTED ? read<WeightType>(weights + i * rows.weights.row) : 1; }
-    __device__ double known(int i) const { return HAS_OFFSET ? read<OffsetType>(offset + i * rows.offset.row) : 0; }
+    // Run number `part` of the model that is job number `item`.
+    __device__ static Segment of(const Rows& rows, long long item, long long part) {
+        const long long model = rows.model(item);
+        const long long first = (RAGGED ? rows.place(rows.begin, model) : 0) + part * rows.segment_rows;
+        return {rows, model, first, min(rows.segment_rows, (RAGGED ? rows.place(rows.end, model) : rows.n) - first)};
+    }
+
+    // How far the teams of a warp must all loop. Every lane of the warp calls.
+    __device__ int longest() const { return RAGGED ? Team<1, 32>::greatest(length) : int(rows.segment_rows); }
+
+    __device__ long long row(int i) const { return ORDERED ? __ldg(order + i) : i; }
+    __device__ double response(int i) const { return read<YType>(y + row(i) * rows.y.row); }
+    __device__ double weight(int i) const {
+        return WEIGHTED ? read<WeightType>(weights + row(i) * rows.weights.row) : 1;
+    }
+    __device__ double known(int i) const { return HAS_OFFSET ? read<OffsetType>(offset + row(i) * rows.offset.row) : 0; }
     __device__ double target(int i) const { return HAS_OFFSET ? response(i) - known(i) : response(i); }
 
-    __device__ const char* entry(int i, int j) const {
-        if constexpr (DENSE) return X + ((long long)i * P + j) * sizeof(XType);
-        else return X + i * rows.X.row + j * rows.X.column;
+    __device__ double scanned(int i) const {
+        const double value = read<ColumnType>(column + row(i) * rows.column.row);
+        return value == rows.missing ? not_a_number() : value;
+    }
+
+    __device__ const char* address(int i, int j) const {
+        if constexpr (DENSE) return X + (row(i) * STORED_COLUMNS + j) * sizeof(XType);
+        else return X + row(i) * rows.X.row + j * rows.X.column;
+    }
+
+    __device__ double entry(int i, int j) const {
+        return HAS_COLUMN && j == STORED_COLUMNS ? scanned(i) : read<XType>(address(i, j));
     }
 
     // RUN adjacent entries of row i, from column j, which is a multiple of RUN.
     template <int RUN>
     __device__ void load_run(double* to, int i, int j) const {
         if constexpr (RUN == 2 && PAIRS_ALIGNED) {
-            const XPair pair = __ldg((const XPair*)entry(i, j));
+            const XPair pair = __ldg((const XPair*)address(i, j));
             to[0] = pair.x, to[1] = pair.y;
         } else {
 #pragma unroll
-            for (int k = 0; k < RUN; ++k) to[k] = read<XType>(entry(i, j + k));
+            for (int k = 0; k < RUN; ++k) to[k] = entry(i, j + k);
         }
     }
 };

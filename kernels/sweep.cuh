@@ -22,7 +22,7 @@ struct Response {
     __device__ void load(const Segment& segment, int i) {
         y = segment.response(i), prior = segment.weight(i), offset = segment.known(i);
         omitted = OMIT && (y != y || prior != prior || offset != offset);
-        for (int j = 0; j < MASK_COLUMNS; ++j) omitted |= isnan(read<XType>(segment.entry(i, j)));
+        for (int j = 0; j < MASK_COLUMNS; ++j) omitted |= isnan(segment.entry(i, j));
     }
 
     __device__ bool counts(const double* x) const {
@@ -177,7 +177,7 @@ struct Sweeper {
 #pragma unroll (NARROW ? P : 8)
             for (int at = lane; at < 32 * P; at += 32) {
                 const int i = at / P, j = at % P;
-                tile.x[i][j] = first + i < segment.length ? read<XType>(segment.entry(first + i, j)) : 0;
+                tile.x[i][j] = first + i < segment.length ? segment.entry(first + i, j) : 0;
             }
             __syncwarp();
             double* x = tile.x[lane];

@@ -21,6 +21,7 @@ class Backend(ABC):
     name: str  # as `fit.device` gives it
     model: str  # the hardware
     xp: Any  # its array library
+    size_classes: tuple[int, int]  # of ragged models: the rows of the smallest, and the classes to a doubling
     scratch_size: int  # the doubles that one piece of chunked work should stay within
     bands: BandPrimitives
     descent: DescentPrimitives
@@ -96,6 +97,28 @@ class Backend(ABC):
         """Apply a traced function to inputs that broadcast. Returns a float64 array, or a tuple of them."""
 
     @abstractmethod
+    def span_cross(self, rows: Rows, fan: int, levels: int) -> Array:
+        """The cross record of each ragged model, from its odd rows and `levels` levels of ``rows.extras["tree"]``.
+
+        The nodes of the first level sum `_records.LEAF_ROWS` rows each, and those of the next `fan` nodes each.
+        """
+
+    @abstractmethod
+    def scan_cross(self, rows: Rows, others: Array, weights: Array | None, shared: Array) -> Array:
+        """The cross record of each model of a scan, given the `shared` one of the other columns.
+
+        `others` is ``[X | y | 1]'``, and it and `weights` are float64, with zeros for the rows that count nowhere.
+        """
+
+    @abstractmethod
+    def factor_cross(self, cross: Array, p: int) -> Array:
+        """Triangles, by Cholesky in two doubles, which is as accurate as Householder QR in one."""
+
+    @abstractmethod
+    def cross_gradient(self, cross: Array, solution: Solution) -> Array:
+        """What `gradient` would give, from cross records."""
+
+    @abstractmethod
     def sweep(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
         """Each model's sums over its working rows. `solution.estimate` holds the records of `_irls.state`."""
 
@@ -130,12 +153,13 @@ class Backend(ABC):
     def iterate(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> None:
         """Run IRLS on the models that are on the scheme's route, until each is done or leaves that route."""
         layout = records(solution.coef.shape[1]).iterate
+        at = slice(None) if rows.models is None else rows.models
         while True:
-            waiting = solution.estimate[:, layout.careful] == float(scheme.careful)
-            phases = self.xp.where(waiting, solution.estimate[:, layout.phase], float(Phase.DONE))
+            waiting = solution.estimate[at, layout.careful] == float(scheme.careful)
+            phases = self.xp.where(waiting, solution.estimate[at, layout.phase], float(Phase.DONE))
             phase = Phase(int(phases.min()))
             if phase == Phase.DONE:
                 return
-            models = self.xp.flatnonzero(phases == float(phase))
-            due = rows.only(None if len(models) == len(phases) else models)
+            chosen = self.xp.flatnonzero(phases == float(phase))
+            due = rows if len(chosen) == len(phases) else rows.only(chosen if rows.models is None else rows.models[chosen])
             self.advance(self.sweep(due, solution, scheme, limits, phase), solution, due.models, scheme, limits, phase)

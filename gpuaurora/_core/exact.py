@@ -1,52 +1,76 @@
 """Takes a batch of least-squares models from rows to exact coefficients."""
 
 import math
+from collections.abc import Callable
 from dataclasses import replace
 
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.rescale import rescaled, restore
+from gpuaurora._core.sizes import by_size
 from gpuaurora._records import Settings, Solution
 from gpuaurora._rows import Rows
 from gpuaurora._rules import Level
-from gpuaurora._status import Pending, Status
+from gpuaurora._status import STATUS_CODES, Pending, Status
 from gpuaurora._types import Array
 
 
 def solve_exactly(
-    backend: Backend, rows: Rows, settings: Settings, by_cholesky: bool = False, shared_factor: Array | None = None
+    backend: Backend,
+    rows: Rows,
+    settings: Settings,
+    by_cholesky: bool = False,
+    shared_factor: Array | None = None,
+    cross: Array | None = None,
 ) -> tuple[Solution, bool]:
     """The solution of every model, and whether any status is other than OK.
 
-    Most batches finish in the first step, and the host waits for the device once. Only the models that need more take
-    part in the later steps.
+    The first step starts from a `shared_factor` or from each model's `cross` products, if either is given. Most batches
+    finish in it, and the host waits for the device once. Only the models that need more take part in the later steps.
     """
     xp = backend.xp
     solution = Solution.allocate(xp, math.prod(rows.batch), rows.p, shared_factor)
     if rows.models is not None:
         solution.status[...] = Status.OK.value  # the others have nothing pending
-    if shared_factor is None:
-        backend.fit(rows, solution, settings, by_cholesky)
-    else:
-        backend.fit_shared(rows, solution)
-    seen = backend.get(solution.seen).tobytes()
-    refining = seen[Pending.REFINING]
+    seen = bytes(STATUS_CODES)
 
     def having(code: Pending) -> Array:
         return xp.flatnonzero(solution.status == code.value)
 
+    def look() -> bool:
+        """Waits for the device. Returns whether the last step left any model refining."""
+        nonlocal seen
+        seen = backend.get(solution.seen).tobytes()
+        return seen[Pending.REFINING] > 0
+
+    def for_each_size(chosen: Rows, work: Callable[..., None], *arguments: object) -> bool:
+        refining = False
+        for part in by_size(backend, chosen):
+            work(part, solution, *arguments)
+            refining |= look()
+        return refining
+
+    if cross is not None:
+        backend.solve(backend.factor_cross(cross, rows.p), solution, None, replace(settings, refine=True))
+        backend.correct(backend.cross_gradient(cross, solution), solution, None, Level.CROSS)
+        look()
+        refining = False
+        if seen[Pending.RESCALE]:  # or a scanned column has gaps: its rows will tell
+            solution.status[having(Pending.RESCALE)] = solution.seen[Pending.RETRY] = Pending.RETRY.value
+            look()
+    elif shared_factor is not None:
+        refining = for_each_size(rows, backend.fit_shared)
+    else:
+        refining = for_each_size(rows, backend.fit, settings, by_cholesky)
+
     if seen[Pending.RETRY]:
         solution.unshare(xp)
-        backend.fit(rows.only(having(Pending.RETRY)), solution, settings)
-        seen = backend.get(solution.seen).tobytes()
-        refining |= seen[Pending.REFINING]
+        refining |= for_each_size(rows.only(having(Pending.RETRY)), backend.fit, settings)
     if seen[Pending.RESCALE]:
         for copy in rescaled(backend, rows, having(Pending.RESCALE)):
             dropped = None if settings.dropped is None else settings.dropped[copy.models]
             scaled, _ = solve_exactly(backend, copy.rows, replace(settings, in_range=True, dropped=dropped))
             restore(xp, copy, scaled, solution)
-        seen = backend.get(solution.seen).tobytes()
+        look()
     while refining:  # each step must halve the last, or the model ends as NOT_CONVERGED
-        backend.step(rows.only(having(Pending.REFINING)), solution, Level.FINE)
-        seen = backend.get(solution.seen).tobytes()
-        refining = seen[Pending.REFINING]
+        refining = for_each_size(rows.only(having(Pending.REFINING)), backend.step, Level.FINE)
     return solution, any(seen[1 : min(Pending)])

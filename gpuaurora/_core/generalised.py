@@ -8,6 +8,7 @@ from gpuaurora._core.linear import Outcome
 from gpuaurora._core.matrices import inverse_factor, norm
 from gpuaurora._core.rank import default_tol
 from gpuaurora._core.robust import LEVERAGE_POWERS, sandwich_root
+from gpuaurora._core.sizes import by_size, collect
 from gpuaurora._irls.state import Limits, Phase, Scheme, records
 from gpuaurora._records import Settings, Solution, layouts
 from gpuaurora._rows import Rows
@@ -21,11 +22,6 @@ class GeneralisedOptions:
     limits: Limits
     cov_type: str
     wants_null: bool  # whether the null deviance is to be kept
-
-
-def _per_model(backend: Backend, rows: Rows, name: str) -> Array:
-    values = rows.extras[name]
-    return backend.xp.broadcast_to(values, (*rows.batch, values.shape[-1])).reshape(rows.count, values.shape[-1])
 
 
 def _decide_aliasing(backend: Backend, rows: Rows, solution: Solution) -> None:
@@ -44,10 +40,10 @@ def _iterate(
     if alpha is not None:
         iterate[:, layout.alpha] = alpha
     if limits.has_start:
-        iterate[:, layout.base] = _per_model(backend, rows, "start")
+        iterate[:, layout.base] = rows.per_model(xp, rows.extras["start"])
     solution = Solution.allocate(xp, rows.count, p, xp.zeros((rows.count, layouts(p).factor.size)), iterate)
-    if rows.count:
-        backend.iterate(rows, solution, scheme, limits)
+    for part in by_size(backend, rows) if rows.count else ():
+        backend.iterate(part, solution, scheme, limits)
     seen = backend.get(solution.seen).tobytes()
     if seen[Pending.RETRY] and len(left := xp.flatnonzero(solution.status == Pending.RETRY.value)):
         unstarted = left[iterate[left, layout.phase] == float(Phase.START)]
@@ -55,7 +51,8 @@ def _iterate(
             solution.factor[unstarted] = 1.0
         elif len(unstarted):
             _decide_aliasing(backend, rows.only(unstarted), solution)
-        backend.iterate(rows.only(left), solution, replace(scheme, careful=True), limits)
+        for part in by_size(backend, rows.only(left)):
+            backend.iterate(part, solution, replace(scheme, careful=True), limits)
         seen = backend.get(solution.seen).tobytes()
     return solution, any(seen[1 : min(Pending)])
 
@@ -75,7 +72,8 @@ def _null_deviance(backend: Backend, rows: Rows, scheme: Scheme, solution: Solut
 def _robust_root(backend: Backend, rows: Rows, solution: Solution, options: GeneralisedOptions) -> Array:
     F = layouts(rows.p).factor
     limits = options.limits._replace(leverage_power=LEVERAGE_POWERS.get(options.cov_type, 0.0))
-    sweeps = backend.sweep(rows, solution, replace(options.scheme, careful=True), limits, Phase.SANDWICH)
+    scheme, size = replace(options.scheme, careful=True), records(rows.p).sweep.size
+    sweeps = collect(backend, rows, size, lambda part: backend.sweep(part, solution, scheme, limits, Phase.SANDWICH))
     root, factor = inverse_factor(backend.xp, solution.factor, rows.p), solution.factor
     meat = backend.cholesky(sweeps, rows.p) * solution.estimate[:, records(rows.p).iterate.unit, None, None]
     return sandwich_root(backend, root, meat, factor[:, F.nobs], factor[:, F.rank], options.cov_type)
@@ -83,7 +81,7 @@ def _robust_root(backend: Backend, rows: Rows, solution: Solution, options: Gene
 
 def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -> Outcome:
     xp, scheme = backend.xp, options.scheme
-    own = {"theta": _per_model(backend, rows, "theta")[:, 0].astype(float)} if "theta" in rows.extras else {}
+    own = {"theta": rows.per_model(xp, rows.extras["theta"])[:, 0].astype(float)} if "theta" in rows.extras else {}
     alpha = 1 / own["theta"] if own else None
     if own:
         own["theta"] = xp.where(own["theta"] > 0, own["theta"], xp.nan)

@@ -32,14 +32,14 @@ class LinearOptions:
     min_rows: int
 
 
-def _settings(backend: Backend, rows: Rows, options: LinearOptions) -> tuple[Settings, dict[str, Array]]:
+def _settings(backend: Backend, rows: Rows, options: LinearOptions, cross: Array | None = None) -> tuple[Settings, dict[str, Array]]:
     tol = default_tol(rows.X) if options.tol is None else options.tol
     if options.method == "svd" and options.tol is not None:
         # The singular values decide, so QR must keep whatever they might.
         return Settings(min(default_tol(rows.X), tol / rows.p), options.min_rows, options.refine), {}
     if options.pivoting == "order":
         return Settings(tol, options.min_rows, options.refine), {}
-    pivot, dropped = pivot_by_norm(backend, rows, tol)
+    pivot, dropped = pivot_by_norm(backend, rows, tol, cross)
     return Settings(0.0, options.min_rows, options.refine, dropped=dropped), {"pivot": pivot}
 
 
@@ -56,11 +56,14 @@ def factor_design(backend: Backend, rows: Rows, options: LinearOptions) -> Share
     return SharedDesign(settings, fields, solve_exactly(backend, design, replace(settings, refine=False))[0].factor)
 
 
-def fit_linear(backend: Backend, rows: Rows, options: LinearOptions, shared: SharedDesign | None) -> Outcome:
+def fit_linear(backend: Backend, rows: Rows, options: LinearOptions, shared: SharedDesign | None, cross: Array | None = None) -> Outcome:
+    """`cross` holds each model's cross products, if its layout has a cheap way to them."""
     xp = backend.xp
+    # A scanned column with gaps has none, which only the main solve is ready for.
+    whole = cross if rows.column is None else None
     if shared is None:
-        settings, by_design = _settings(backend, rows, options)
-        solution, flagged = solve_exactly(backend, rows, settings, options.method == "cholesky")
+        settings, by_design = _settings(backend, rows, options, whole)
+        solution, flagged = solve_exactly(backend, rows, settings, options.method == "cholesky", cross=cross)
     else:
         settings, by_design = shared.settings, dict(shared.fields)
         if settings.dropped is not None:
@@ -71,7 +74,7 @@ def fit_linear(backend: Backend, rows: Rows, options: LinearOptions, shared: Sha
         by_design = {name: xp.repeat(values, rows.count, axis=0) for name, values in by_design.items()}
 
     if options.method == "svd":
-        by_design |= minimum_norm(backend, rows, solution, options.tol)
+        by_design |= minimum_norm(backend, rows, solution, options.tol, whole)
         flagged |= options.tol is not None
     own = {"coef": solution.coef, "stderr": solution.stderr, "status": solution.status, "estimate": solution.estimate}
     if options.cov_type != "nonrobust":

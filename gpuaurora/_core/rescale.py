@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuaurora import _rules as rules
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._core.sizes import collect, in_copies
 from gpuaurora._records import Solution, layouts, unpack, upper_places
 from gpuaurora._rows import Rows
 from gpuaurora._status import Pending
@@ -42,9 +43,8 @@ def _rescale(xp: Any, rows: Rows) -> Rescaled:
 
 def rescaled(backend: Backend, rows: Rows, models: Array) -> Iterator[Rescaled]:
     """These models in range, a few at a time."""
-    run = max(backend.scratch_size // (4 * rows.n * (rows.p + 1) + 1), 1)
-    for first in range(0, len(models), run):
-        yield _rescale(backend.xp, rows.only(models[first : first + run]))
+    for part in in_copies(backend, rows.only(models)):
+        yield _rescale(backend.xp, part)
 
 
 def restore(xp: Any, copy: Rescaled, scaled: Solution, solution: Solution) -> None:
@@ -72,10 +72,13 @@ def restore(xp: Any, copy: Rescaled, scaled: Solution, solution: Solution) -> No
     solution.seen |= scaled.seen
 
 
-def square_triangles(backend: Backend, rows: Rows) -> Array:
+def square_triangles(backend: Backend, rows: Rows, cross: Array | None = None) -> Array:
     """The triangle of each model's ``[X | y | 1]`` as a square, at any range. Invalid data give zeros."""
     xp, layout, width = backend.xp, layouts(rows.p).triangle, rows.p + 2
-    records = backend.fold(rows)
+    if cross is None:
+        records = collect(backend, rows, layout.size, backend.fold)
+    else:
+        records = backend.factor_cross(cross, rows.p)
     invalid = records[:, layout.invalid]
     R = unpack(xp, records[:, layout.entries], width)
     norms = xp.sqrt((R * R).sum(axis=1))

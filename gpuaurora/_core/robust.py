@@ -1,5 +1,6 @@
 """Heteroskedasticity-consistent covariances."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
@@ -7,6 +8,7 @@ import numpy as np
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.matrices import transposed
 from gpuaurora._core.rescale import square_triangles
+from gpuaurora._core.sizes import in_copies
 from gpuaurora._records import Solution, layouts
 from gpuaurora._rows import Rows, windows
 from gpuaurora._rules import discount
@@ -32,13 +34,22 @@ def sandwich_root(backend: Backend, root: Array, meat: Array, nobs: Array, rank:
     return root @ transposed(meat) * inflation[:, None, None]
 
 
+def _plain_runs(backend: Backend, rows: Rows) -> Iterator[tuple[Array, Rows]]:
+    """A few models at a time, with their flat numbers: views of plain rows, and copies of the others."""
+    if rows.plain:
+        for flat, window in windows(rows.batch, backend.scratch_size // (8 * max(rows.n, 1))):
+            yield flat, rows.within(window)
+    else:
+        for part in in_copies(backend, rows):
+            yield part.models, part.flat(backend.xp)
+
+
 def robust_root(backend: Backend, rows: Rows, solution: Solution, root: Array, cov_type: str) -> Array:
     """The root of each model's robust covariance. The meat is folded, not summed, so small variances keep digits."""
     xp, p = backend.xp, rows.p
     F, E = layouts(p).factor, layouts(p).estimate
     meat, unit = xp.empty((rows.count, p, p)), solution.estimate[:, E.residual]
-    for flat, window in windows(rows.batch, backend.scratch_size // (8 * max(rows.n, 1))):
-        part = rows.within(window)
+    for flat, part in _plain_runs(backend, rows):
         coef, low = (a[flat].reshape(*part.batch, 1, p) for a in (solution.coef, solution.estimate[:, E.low]))
         residual = backend.dot(part.X, coef, b_low=low, minus_from=part.y)
         leverage: Array = 0.0

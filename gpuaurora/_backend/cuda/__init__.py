@@ -7,6 +7,7 @@ import cupy
 
 from gpuaurora._backend.cuda import bands, descent, elementwise, householder, irls, least_squares, products, sparse
 from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.cuda import cross
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._irls.state import Limits, Scheme
 from gpuaurora._records import Settings, Solution
@@ -16,6 +17,7 @@ from gpuaurora._types import Array
 
 class CudaBackend(Backend):
     xp = cupy
+    size_classes = (1024, 1)
     scratch_size = 2**25
     bands = bands
     descent = descent
@@ -49,6 +51,10 @@ class CudaBackend(Backend):
     solve = staticmethod(least_squares.solve)
     gradient = staticmethod(least_squares.gradient)
     correct = staticmethod(least_squares.correct)
+    span_cross = staticmethod(cross.span_cross)
+    scan_cross = staticmethod(cross.scan_cross)
+    factor_cross = staticmethod(cross.factor_cross)
+    cross_gradient = staticmethod(cross.cross_gradient)
     sweep = staticmethod(irls.sweep)
     advance = staticmethod(irls.advance)
     cholesky = staticmethod(irls.cholesky_factors)

@@ -6,7 +6,7 @@ import cupy
 import numpy as np
 
 from gpuaurora._backend.cuda import teams
-from gpuaurora._backend.cuda.launch import Kernel, address, describe, integers, shared_doubles
+from gpuaurora._backend.cuda.launch import Kernel, address, by_value, describe, integers, shared_doubles
 from gpuaurora._backend.cuda.source import c_type
 from gpuaurora._records import Solution
 from gpuaurora._rows import Rows
@@ -29,6 +29,9 @@ class Form(NamedTuple):
     omit: bool
     dense: bool
     pairs_aligned: bool
+    column: np.dtype | None = None
+    ragged: bool = False
+    ordered: bool = False
 
     @property
     def config(self) -> dict[str, object]:
@@ -42,6 +45,11 @@ class Form(NamedTuple):
             "WEIGHTED": self.weights is not None,
             "OffsetType": c_type(FLOAT64 if self.offset is None else self.offset),
             "HAS_OFFSET": self.offset is not None,
+            "ColumnType": c_type(FLOAT64 if self.column is None else self.column),
+            "HAS_COLUMN": self.column is not None,
+            "STORED_COLUMNS": self.p - (self.column is not None),
+            "RAGGED": self.ragged,
+            "ORDERED": self.ordered,
             "OMIT": self.omit,
             "DENSE": self.dense,
             "PAIRS_ALIGNED": self.pairs_aligned,
@@ -57,18 +65,21 @@ class Form(NamedTuple):
 
 def bind(rows: Rows) -> tuple[Form, Array, int]:
     """The form of these rows, their Rows struct, and the number of segments in a model."""
-    X, y, weights, offset = rows.X, rows.y, rows.weights, rows.offset
-    n, p = X.shape[-2:]
+    X, n, p, ragged = rows.X, rows.n, rows.p, rows.height is not None
+    vectors = rows.y, rows.weights, rows.offset, rows.column
+    spans = (rows.extras["begin"], rows.extras["end"]) if ragged else (None, None)
     length, segments = teams.segments(n)
-    axes, fields = describe(rows.batch, ((X, 2), (y, 1), (weights, 1), (offset, 1)))
+    axes, fields = describe(rows.batch, [(X, 2), *[(vector, 1) for vector in vectors + spans]])
     size = X.itemsize
-    dense = X.strides[-2:] == (p * size, size)
-    aligned = dense and p % 2 == 0 and X.dtype.kind == "f"
+    dense = X.strides[-2:] == (X.shape[-1] * size, size)
+    aligned = dense and p % 2 == 0 and X.dtype.kind == "f" and rows.column is None
     aligned = aligned and not any(step % (2 * size) for step in fields[axes : 2 * axes + 1])
-    dtypes = X.dtype, y.dtype, None if weights is None else weights.dtype, None if offset is None else offset.dtype
+    y, weights, offset, column = [None if vector is None else vector.dtype for vector in vectors]
     height = 16 if n <= 16 else 32 if n <= 32 else 64
-    form = Form(X.device.id, p, height, axes, *dtypes, rows.omit, dense, aligned)
-    return form, integers(*fields, n, length, segments, rows.count, address(rows.models)), segments
+    layout = column, ragged, rows.order is not None
+    form = Form(X.device.id, p, height, axes, X.dtype, y, weights, offset, rows.omit, dense, aligned, *layout)
+    fields += n, length, segments, rows.count, address(rows.models), address(rows.order)
+    return form, by_value(f"{len(fields)}qd", *fields, rows.missing), segments
 
 
 def solution_struct(solution: Solution) -> Array:

@@ -55,7 +55,7 @@ def _sweep_config(form: Form, lanes: int, scheme: Scheme) -> tuple[dict[str, obj
     config = form.config | {"SweepTeam": f"Team<{lanes}, 1>", "HELD_COLUMNS": teams.HELD_COLUMNS}
     config |= {"INTERCEPT_ONLY": scheme.intercept_only, "MASK_COLUMNS": 0}
     if scheme.intercept_only:
-        config |= {"P": 1, "DENSE": False, "PAIRS_ALIGNED": False, "MASK_COLUMNS": form.p * form.omit}
+        config |= {"P": 1, "MASK_COLUMNS": form.p * form.omit}
     p = 1 if scheme.intercept_only else form.p
     entries = 32 * (-(-p // 8) * 8 + 1) if p > teams.HELD_COLUMNS else 1
     return config, p, entries + (entries if scheme.careful else 1) + (64 if entries > 1 else 2)

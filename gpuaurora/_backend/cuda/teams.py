@@ -49,6 +49,8 @@ def _block_lanes(p: int, most: int) -> int:
     return 32 * ceil((p + 2) / (32 * turns))
 
 
+SCAN_TEAM = Team(8, 1, 16)
+
 # The widest p that each shape serves.
 _FOLD = {
     8: Team(4, 1, 8),

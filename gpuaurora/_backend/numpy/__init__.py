@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuaurora._backend.numpy import (
     bands,
+    cross,
     descent,
     elementwise,
     householder,
@@ -27,6 +28,7 @@ class NumpyBackend(Backend):
     name = "cpu"
     model = platform.machine()
     xp = np
+    size_classes = (8, 2)
     scratch_size = 2**19
     bands = bands
     descent = descent
@@ -53,6 +55,10 @@ class NumpyBackend(Backend):
     gram = staticmethod(triangles.gram)
     gradient = staticmethod(refine.gradient)
     correct = staticmethod(refine.correct)
+    span_cross = staticmethod(cross.span_cross)
+    scan_cross = staticmethod(cross.scan_cross)
+    factor_cross = staticmethod(cross.factor_cross)
+    cross_gradient = staticmethod(cross.cross_gradient)
     sweep = staticmethod(irls.sweep)
     advance = staticmethod(irls.advance)
     cholesky = staticmethod(solver.cholesky_factors)

@@ -110,7 +110,8 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
     step = sums[:, None, S.gradient] @ inverse
     change = (step @ inverse.mT)[:, 0]
     coef, low = two_sum(coef, estimate[:, E.low] + change)
-    coarse = 2.0**-77 * np.sqrt(nobs)
+    precisions = {Level.PLAIN: 1.0, Level.COARSE: 2.0**-77 * np.sqrt(nobs), Level.FINE: rules.FINE_PRECISION}
+    precision = precisions.get(level, rules.CROSS_PRECISION * np.fmax(factor[:, F.frobenius], 1))
     verdict = rules.judge_step(
         factor[:, F.status],
         sums[:, S.squares],
@@ -122,8 +123,12 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
         factor[:, F.frobenius],
         factor[:, F.contraction],
         nobs - factor[:, F.rank],
-        {Level.PLAIN: np.float64(1), Level.COARSE: coarse, Level.FINE: np.float64(rules.FINE_PRECISION)}[level],
+        precision,
+        np.float64(level),
     )
+    if level == Level.CROSS:
+        facts = verdict.rss, size, estimate[:, E.response], factor[:, F.frobenius], nobs
+        verdict = verdict._replace(status=rules.judge_cross(verdict.status, *facts))
     centring = sums[:, S.shifted], factor[:, F.ones], factor[:, F.constant]
     if level == Level.PLAIN:
         response = estimate[:, E.response], sums[:, S.magnitude], sums[:, S.nobs]

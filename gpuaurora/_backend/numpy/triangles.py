@@ -15,8 +15,8 @@ def _is_tiny(values: Array) -> Array:
     return ((values != 0) & (abs(values) < TINY_VALUE)).any(axis=-1)
 
 
-def _weighed_tile(rows: Rows, records: Array) -> Array:
-    """The weighted ``[X | y | 1]'`` of a segment, whose tallies are added to `records`."""
+def tallied_tile(rows: Rows, records: Array) -> tuple[Array, Array | None]:
+    """``[X | y | 1]'`` and the weights of a segment, whose tallies are added to `records`."""
     layout = layouts(rows.p).triangle
     tile, weights = load(rows, ones=True)
     # Only a model with an odd column needs a look at every value.
@@ -34,6 +34,11 @@ def _weighed_tile(rows: Rows, records: Array) -> Array:
         values = tile[odd].reshape(np.count_nonzero(odd), -1)
         records[odd, layout.invalid] += ~np.isfinite(values).all(axis=1)
         records[odd, layout.tiny] += _is_tiny(values)
+    return tile, weights
+
+
+def _weighed_tile(rows: Rows, records: Array) -> Array:
+    tile, weights = tallied_tile(rows, records)
     if weights is not None:
         tile *= np.sqrt(weights)[:, None]
     return tile

@@ -1,0 +1,67 @@
+"""Cross products in two doubles, for layouts whose models have most of their rows or columns in common.
+
+They are only ever added. A window takes whole blocks of rows from a tree, so a row that has left it leaves no trace.
+"""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._records import LEAF_ROWS, layouts
+from gpuaurora._rows import Rows, batch_of, cut, window_shape, windows
+from gpuaurora._types import Array
+
+SHORT_WINDOW = 256  # rows; up to here it is faster to read each window's own
+WIDEST_SCAN = 30  # columns; beyond, a lane cannot hold the sums of a scanned one
+_WINDOW_FAN, _SCAN_FAN = 3, 64
+
+
+def _plant(backend: Backend, rows: Rows, fan: int) -> tuple[Array, int]:
+    """The tree of each series of rows, with its nodes along the last axis, and its number of levels."""
+    xp, size = backend.xp, layouts(rows.p).cross.size
+    series = batch_of((rows.X, 2), (rows.y, 1), (rows.weights, 1))[:-1]
+    counts = []
+    while count := rows.X.shape[-2] // (LEAF_ROWS * fan ** len(counts)):
+        counts.append(count)
+    tree = xp.empty((*series, 1, max(sum(counts), 1) * size))
+    nodes, done = tree.reshape(*series, max(sum(counts), 1), size), 0
+    for level, count in enumerate(counts):
+        length = LEAF_ROWS * fan**level
+        begin = xp.arange(0, count * length, length)[:, None]
+        spans = replace(rows, batch=(*series, count), extras={"begin": begin, "end": begin + length, "tree": tree})
+        for _, window in windows(spans.batch, backend.scratch_size // (2 * size)):
+            sums = backend.span_cross(spans.within(window), fan, level)
+            cut(nodes[..., done : done + count, :], 1, window)[...] = sums.reshape(*window_shape(window), size)
+        done += count
+    return tree, len(counts)
+
+
+def _of_scan(backend: Backend, rows: Rows) -> Callable[[Rows], Array]:
+    xp, n = backend.xp, rows.n
+    span = {"begin": xp.zeros((1, 1), "int64"), "end": xp.full((1, 1), n, "int64")}
+    covariates = replace(rows, X=rows.X[None], column=None, batch=(1,), height=n, extras=span)
+    span["tree"], levels = _plant(backend, covariates, _SCAN_FAN)
+    shared = backend.span_cross(covariates, _SCAN_FAN, levels)
+
+    others = xp.ones((rows.p + 1, n))
+    others[:-2], others[-2] = rows.X.T, rows.y
+    weights = None
+    if rows.weights is not None or rows.omit:
+        weights = xp.ones(n) if rows.weights is None else rows.weights.astype(float)
+        if rows.omit:
+            weights = xp.where(xp.isnan(others).any(axis=0) | xp.isnan(weights), 0.0, weights)
+        others = xp.where(weights == 0, 0.0, others)
+    return lambda part: backend.scan_cross(part, others, weights, shared)
+
+
+def cross_products(backend: Backend, rows: Rows, overlapping: bool) -> Callable[[Rows], Array] | None:
+    """What gives the cross records of a run of these models, if that is the faster way. May add to `rows.extras`."""
+    if not math.prod(rows.batch) or not rows.n:
+        return None
+    if rows.column is not None and rows.p <= WIDEST_SCAN:
+        return _of_scan(backend, rows)
+    if overlapping and rows.n > SHORT_WINDOW:
+        rows.extras["tree"], levels = _plant(backend, rows, _WINDOW_FAN)
+        return lambda part: backend.span_cross(part, _WINDOW_FAN, levels)
+    return None

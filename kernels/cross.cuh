@@ -1,0 +1,32 @@
+// Gram matrices of [X | y | 1] in two doubles. A Cross holds a Triangle of the high parts, then the low parts.
+#include "team.cuh"
+#include "compensated.cuh"
+#include "packed.cuh"
+#include "records.h"
+
+constexpr int ENTRIES = Q * (Q + 1) / 2, TALLIES = sizeof(Triangle) / 8 - ENTRIES;
+
+__device__ inline int symmetric_place(int width, int i, int j) { return row_start(width, min(i, j)) + max(i, j); }
+
+// The row and column of a place in a packed triangle.
+__device__ inline void unpack_place(int place, int& i, int& j) {
+    for (i = 0; row_start(Q, i + 1) + i + 1 <= place;) ++i;
+    j = place - row_start(Q, i);
+}
+
+__device__ inline Pair entry_of(const Cross& cross, int i, int j) {
+    const int place = symmetric_place(Q, i, j);
+    return {cross.hi[place], cross.lo[place]};
+}
+
+__device__ inline void add_pair_product(TwoDoubleSum& sum, Pair a, Pair b) {
+    sum.add_product(a.hi, b.hi);
+    sum.add_small_product(a.hi, b.lo);
+    sum.add_small_product(a.lo, b.hi);
+}
+
+__device__ inline Pair pair_product(Pair a, Pair b) {
+    TwoDoubleSum product = {0, 0};
+    add_pair_product(product, a, b);
+    return two_sum(product.hi, product.lo);
+}
