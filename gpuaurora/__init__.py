@@ -3,6 +3,9 @@
 from gpuaurora import families, linalg, links, optimization, splines
 from gpuaurora._dispatch import devices
 from gpuaurora._glm import glm
+from gpuaurora._layouts.groups import Groups
+from gpuaurora._layouts.rolling import Rolling
+from gpuaurora._layouts.scan import Scan
 from gpuaurora._lstsq import lstsq
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._results.likelihood_ratio import lr_test
@@ -19,7 +22,10 @@ __all__ = [
     "FitError",
     "FitWarning",
     "GLMFit",
+    "Groups",
     "LinearFit",
+    "Rolling",
+    "Scan",
     "SmoothFit",
     "Status",
     "devices",

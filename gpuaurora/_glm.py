@@ -1,19 +1,23 @@
 """The public call for generalised linear models."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from gpuaurora import families, links
-from gpuaurora._arrays import as_array, as_rows, as_vector, broadcast_batch, one_of, tolerance, whole_number
+from gpuaurora._arrays import as_array, as_rows, broadcast_batch, one_of, tolerance, whole_number
+from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.generalised import GeneralisedOptions, fit_generalised
+from gpuaurora._core.linear import Outcome
 from gpuaurora._core.robust import COV_TYPES
 from gpuaurora._distributions import Proportion
 from gpuaurora._irls.state import Limits, Scheme
+from gpuaurora._layouts.base import Layout
 from gpuaurora._results.generalised import GLMFit
+from gpuaurora._rows import Rows
 from gpuaurora._run.call import Call
-from gpuaurora._types import ArrayLike
+from gpuaurora._types import ArrayLike, Shape
 
 _FAMILIES = {kind.name: kind for kind in families.Family.__subclasses__() if kind is not families.Tweedie}
 _LINKS = {kind._mean.name: kind for kind in links.Link.__subclasses__()}
@@ -31,6 +35,17 @@ def _resolve(name: str, value: Any, base: type, by_name: dict[str, Any]) -> Any:
     )
 
 
+def _batch_with_extras(rows: Rows) -> Shape:
+    """A start or a theta for each model counts in the batch shape."""
+    start, theta = rows.extras.get("start"), rows.extras.get("theta")
+    if start is not None and start.shape[-1:] != (rows.p,):
+        raise ValueError(f"start has shape {start.shape}, but its last axis must be the {rows.p} columns of the design")
+    models = np.broadcast_to(0, rows.batch)
+    return broadcast_batch(
+        **{"the models": (models, 0)}, start=(start, 1), theta=(theta if theta is None else theta[..., 0], 0)
+    )
+
+
 def glm(
     X: ArrayLike,
     y: ArrayLike,
@@ -39,12 +54,13 @@ def glm(
     *,
     weights: ArrayLike | None = None,
     offset: ArrayLike | None = None,
+    over: Layout | None = None,
     start: ArrayLike | None = None,
     max_iter: int = 100,
     tol: float = 1e-8,
     cov_type: str = "nonrobust",
     nan_policy: str = "propagate",
-    min_rows: int = 1,
+    min_rows: int | None = None,
     keep: Iterable[str] | None = None,
     on_status: str = "warn",
     device: str | None = None,
@@ -72,7 +88,7 @@ def glm(
         The most steps for each model, and for each theta that is tried.
     tol : float
         Bounds the remaining error of each coefficient, in standard errors, down to rounding.
-    cov_type, nan_policy, min_rows, keep, on_status, device
+    over, cov_type, nan_policy, min_rows, keep, on_status, device
         As in `lstsq`.
 
     Returns
@@ -89,25 +105,26 @@ def glm(
     chosen = _resolve("family", family, families.Family, _FAMILIES)
     mean = _resolve("link", chosen.default_link if link is None else link, links.Link, _LINKS)._mean
     one_of("cov_type", cov_type, COV_TYPES)
-    call = Call(GLMFit, nan_policy, keep, on_status, device)
-    most_steps, least_rows = whole_number("max_iter", max_iter, 1), whole_number("min_rows", min_rows, 1)
-    limits = Limits(most_steps, tolerance(tol), least_rows, start is not None, 0)
-
+    call = Call(GLMFit, nan_policy, keep, on_status, device, over)
     if isinstance(chosen._distribution, Proportion) and np.shape(y)[-1:] == (2,) != np.shape(X)[-2:-1]:
         raise ValueError("y has two columns: pass the proportion of successes as y, and the trials as weights")
     rows = as_rows(X, y, weights, nan_policy == "omit", offset)
+    most_steps = whole_number("max_iter", max_iter, 1)
+    limits = Limits(most_steps, tolerance(tol), call.least_rows(min_rows, rows.p), start is not None, 0)
     if start is not None:
-        rows.extras["start"] = as_vector(start, "start", rows.X, axis=-1)
+        rows.extras["start"] = as_array(start, "start")
     if getattr(chosen, "theta", None) is not None:
         rows.extras["theta"] = as_array(chosen.theta, "theta")[..., None]
-    if rows.extras:
-        extras = {name: (values[..., 0], 0) if name == "theta" else (values, 1) for name, values in rows.extras.items()}
-        rows.batch = broadcast_batch(
-            X=(rows.X, 2), y=(rows.y, 1), weights=(rows.weights, 1), offset=(rows.offset, 1), **extras
-        )
+    if over is None and rows.extras:
+        rows.batch = _batch_with_extras(rows)
+
+    def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
+        if over is not None and _batch_with_extras(rows) != rows.batch:
+            raise ValueError(f"start and theta must be the same for all models, or have the batch shape {rows.batch}")
+        return lambda part: fit_generalised(backend, part, options)
 
     estimates_theta = isinstance(chosen, families.NegativeBinomial) and chosen.theta is None
     scheme = Scheme(chosen._distribution, mean, offset is not None, estimates_theta)
     options = GeneralisedOptions(scheme, limits, cov_type, call.keep is None or "null_deviance" in call.keep)
     facts = {"cov_type": cov_type, "family": chosen.name, "_scheme": scheme, "_weighted": weights is not None}
-    return call.run(rows, lambda backend, _: lambda part: fit_generalised(backend, part, options), **facts)
+    return call.run(rows, prepare, **facts)

@@ -4,10 +4,12 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from gpuaurora._arrays import as_rows, one_of, tolerance, whole_number
+from gpuaurora._arrays import as_rows, one_of, tolerance
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._core.cross import cross_products
 from gpuaurora._core.linear import LinearOptions, Outcome, factor_design, fit_linear
 from gpuaurora._core.robust import COV_TYPES
+from gpuaurora._layouts.base import Layout
 from gpuaurora._results.linear import LinearFit
 from gpuaurora._rows import Rows
 from gpuaurora._run.call import Call
@@ -19,13 +21,14 @@ def lstsq(
     y: ArrayLike,
     *,
     weights: ArrayLike | None = None,
+    over: Layout | None = None,
     method: str = "qr",
     pivoting: str = "order",
     tol: float | None = None,
     refine: bool = True,
     cov_type: str = "nonrobust",
     nan_policy: str = "propagate",
-    min_rows: int = 1,
+    min_rows: int | None = None,
     keep: Iterable[str] | None = None,
     on_status: str = "warn",
     device: str | None = None,
@@ -40,6 +43,8 @@ def lstsq(
         The responses. The last axis is always the rows.
     weights : (..., n) array, optional
         Precision weights. A row of weight 0 counts nowhere, whatever it holds.
+    over : Groups, Rolling or Scan, optional
+        Makes the models from the groups of a long table, from windows, or from many candidate columns.
     method : {"qr", "cholesky", "svd"}
         Householder QR; the normal equations, with QR for the models that are too ill-conditioned for them; or the
         solution of least norm.
@@ -53,8 +58,8 @@ def lstsq(
     cov_type : {"nonrobust", "HC0", "HC1", "HC2", "HC3"}
     nan_policy : {"propagate", "omit", "raise"}
         A NaN makes its model ``INVALID_DATA``; or that model drops the row; or the call raises `ValueError`.
-    min_rows : int
-        A model with fewer usable rows is ``TOO_FEW_ROWS``.
+    min_rows : int, optional
+        A model with fewer usable rows is ``TOO_FEW_ROWS``. The default is 1, or the layout's.
     keep : names of fields, optional
         Compute and hold only these and `status`.
     on_status : {"warn", "ignore", "raise"}
@@ -80,11 +85,16 @@ def lstsq(
     one_of("cov_type", cov_type, COV_TYPES)
     if not isinstance(refine, bool | np.bool_):
         raise ValueError(f"refine must be True or False, not {refine!r}")
-    call = Call(LinearFit, nan_policy, keep, on_status, device)
+    call = Call(LinearFit, nan_policy, keep, on_status, device, over)
     tol = None if tol is None else tolerance(tol)
-    options = LinearOptions(method, pivoting, tol, bool(refine), cov_type, whole_number("min_rows", min_rows, 1))
+    rows = as_rows(X, y, weights, nan_policy == "omit")
+    options = LinearOptions(method, pivoting, tol, bool(refine), cov_type, call.least_rows(min_rows, rows.p))
 
     def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
+        if over is not None:
+            with backend.activate():
+                cross = cross_products(backend, rows, over.overlapping)
+            return lambda part: fit_linear(backend, part, options, None, cross(part) if cross else None)
         shared = None
         # With norm pivoting, a model's own gaps can change which of the shared columns it keeps.
         if rows.shares_design and not (rows.omit and pivoting == "norm"):
@@ -92,6 +102,4 @@ def lstsq(
                 shared = factor_design(backend, rows, options)
         return lambda part: fit_linear(backend, part, options, shared)
 
-    return call.run(
-        as_rows(X, y, weights, nan_policy == "omit"), prepare, cov_type=cov_type, _weighted=weights is not None
-    )
+    return call.run(rows, prepare, cov_type=cov_type, _weighted=weights is not None)

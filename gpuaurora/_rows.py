@@ -73,7 +73,8 @@ class Rows:
     def apply(self, change: Callable[[Array, int], Array], batch: Shape) -> "Rows":
         """New rows from ``change(array, inner)``, where `inner` counts the array's axes after the batch."""
         weights, offset, order, column = (
-            None if array is None else change(array, 1) for array in (self.weights, self.offset, self.order, self.column)
+            None if array is None else change(array, 1)
+            for array in (self.weights, self.offset, self.order, self.column)
         )
         extras = {name: change(array, 1) for name, array in self.extras.items()}
         X, y = change(self.X, 2), change(self.y, 1)
@@ -120,7 +121,8 @@ class Rows:
         places = xp.where(live, places, 0)
         places = places if self.order is None else self.order.take(places)
         y, weights, offset = (
-            None if array is None else self.at_places(xp, array, places) for array in (self.y, self.weights, self.offset)
+            None if array is None else self.at_places(xp, array, places)
+            for array in (self.y, self.weights, self.offset)
         )
         if not live.all():
             weights = live.astype(float) if weights is None else xp.where(live, weights, 0.0)

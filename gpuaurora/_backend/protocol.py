@@ -161,5 +161,9 @@ class Backend(ABC):
             if phase == Phase.DONE:
                 return
             chosen = self.xp.flatnonzero(phases == float(phase))
-            due = rows if len(chosen) == len(phases) else rows.only(chosen if rows.models is None else rows.models[chosen])
+            due = (
+                rows
+                if len(chosen) == len(phases)
+                else rows.only(chosen if rows.models is None else rows.models[chosen])
+            )
             self.advance(self.sweep(due, solution, scheme, limits, phase), solution, due.models, scheme, limits, phase)

@@ -71,6 +71,7 @@ def solve_exactly(
             scaled, _ = solve_exactly(backend, copy.rows, replace(settings, in_range=True, dropped=dropped))
             restore(xp, copy, scaled, solution)
         look()
-    while refining:  # each step must halve the last, or the model ends as NOT_CONVERGED
-        refining = for_each_size(rows.only(having(Pending.REFINING)), backend.step, Level.FINE)
+    # Each step must halve the last, or the model ends as NOT_CONVERGED.
+    while refining and len(models := having(Pending.REFINING)):
+        refining = for_each_size(rows.only(models), backend.step, Level.FINE)
     return solution, any(seen[1 : min(Pending)])

@@ -26,7 +26,7 @@ class GeneralisedOptions:
 
 def _decide_aliasing(backend: Backend, rows: Rows, solution: Solution) -> None:
     """Give these models the factor of their columns by QR, with the prior weights, as the basis to start from."""
-    solved, _ = solve_exactly(backend, rows, Settings(default_tol(rows.X), refine=False))
+    solved, _ = solve_exactly(backend, rows, Settings(default_tol(rows.X, rows.column), refine=False))
     solution.factor[rows.models] = solved.factor[rows.models]
 
 

@@ -32,11 +32,13 @@ class LinearOptions:
     min_rows: int
 
 
-def _settings(backend: Backend, rows: Rows, options: LinearOptions, cross: Array | None = None) -> tuple[Settings, dict[str, Array]]:
-    tol = default_tol(rows.X) if options.tol is None else options.tol
+def _settings(
+    backend: Backend, rows: Rows, options: LinearOptions, cross: Array | None = None
+) -> tuple[Settings, dict[str, Array]]:
+    tol = default_tol(rows.X, rows.column) if options.tol is None else options.tol
     if options.method == "svd" and options.tol is not None:
         # The singular values decide, so QR must keep whatever they might.
-        return Settings(min(default_tol(rows.X), tol / rows.p), options.min_rows, options.refine), {}
+        return Settings(min(default_tol(rows.X, rows.column), tol / rows.p), options.min_rows, options.refine), {}
     if options.pivoting == "order":
         return Settings(tol, options.min_rows, options.refine), {}
     pivot, dropped = pivot_by_norm(backend, rows, tol, cross)
@@ -56,7 +58,9 @@ def factor_design(backend: Backend, rows: Rows, options: LinearOptions) -> Share
     return SharedDesign(settings, fields, solve_exactly(backend, design, replace(settings, refine=False))[0].factor)
 
 
-def fit_linear(backend: Backend, rows: Rows, options: LinearOptions, shared: SharedDesign | None, cross: Array | None = None) -> Outcome:
+def fit_linear(
+    backend: Backend, rows: Rows, options: LinearOptions, shared: SharedDesign | None, cross: Array | None = None
+) -> Outcome:
     """`cross` holds each model's cross products, if its layout has a cheap way to them."""
     xp = backend.xp
     # A scanned column with gaps has none, which only the main solve is ready for.

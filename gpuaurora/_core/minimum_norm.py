@@ -95,7 +95,9 @@ def _by_singular_values(backend: Backend, R: Array, solution: Solution, tol: flo
     return {"root": root, "aliased": norm(xp, null, axis=1) > 1e-7, "projector": xp.eye(p) - transposed(null) @ null}
 
 
-def minimum_norm(backend: Backend, rows: Rows, solution: Solution, tol: float | None, cross: Array | None) -> dict[str, Array]:
+def minimum_norm(
+    backend: Backend, rows: Rows, solution: Solution, tol: float | None, cross: Array | None
+) -> dict[str, Array]:
     """Move `solution` to the least norm, at QR's rank or else cutting singular values at `tol`.
 
     Returns, for each design: `root`, with ``root root'`` the pseudo-inverse of ``X'WX``; `aliased`, the coefficients

@@ -11,8 +11,8 @@ from gpuaurora._rows import Rows
 from gpuaurora._types import Array
 
 
-def default_tol(X: Array) -> float:
-    return 1e-7 if X.dtype == "float32" else 1e-12
+def default_tol(*columns: Array | None) -> float:
+    return 1e-7 if any(part is not None and part.dtype == "float32" for part in columns) else 1e-12
 
 
 def pivot_by_norm(backend: Backend, rows: Rows, tol: float, cross: Array | None = None) -> tuple[Array, Array]:

@@ -11,6 +11,7 @@ from gpuaurora._arrays import is_cupy
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._dispatch import home_of
+from gpuaurora._results.pairing import Pairing
 from gpuaurora._types import Array, Shape
 
 
@@ -38,7 +39,7 @@ def _as_index(backend: Backend, part: Any) -> Any:
     """Lists, series and arrays of either library become the fit's kind of array."""
     if is_cupy(part):
         return backend.put(part)
-    if isinstance(part, list) or getattr(part, "ndim", 0):
+    if isinstance(part, list) or np.ndim(part) > 0:
         numbers = np.asarray(part)
         return backend.put(numbers if numbers.size or numbers.dtype == bool else numbers.astype(int))
     return part
@@ -54,6 +55,8 @@ class Batch:
     device : str
         Where the fit ran: ``"cpu"``, ``"cuda:0"``, ...
     """
+
+    _pairing = Pairing()
 
     def __init__(self, stored: dict[str, Array], shape: Shape, p: int, device: str, kept: Iterable[str] | None) -> None:
         self._stored, self.shape, self._p, self.device, self._kept = stored, shape, p, device, kept
@@ -109,20 +112,26 @@ class Batch:
 
     def __getitem__(self, index: Any) -> Self:
         """The fit of some models, chosen as from an array of the batch shape."""
-        backend, axes = self._backend, len(self.shape)
-        xp = backend.xp
-        with backend.activate():
-            key = tuple(_as_index(backend, part) for part in (index if isinstance(index, tuple) else (index,)))
-            shape = xp.broadcast_to(self._stored["status"], self.shape)[key].shape
+        with self._backend.activate():
+            key = tuple(_as_index(self._backend, part) for part in (index if isinstance(index, tuple) else (index,)))
+            fit = self._take(*key)
+            fit._pairing = self._pairing.select(self, key, fit.shape)
+        return fit
 
-            def choose(values: Array) -> Array:
-                inner = values.shape[axes:]
-                if values.shape[:axes] != self.shape:
-                    return values.reshape((1,) * len(shape) + inner)
-                return xp.asarray(values[key + (slice(None),) * len(inner)])
+    def _take(self, *key: Any) -> Self:
+        """These models, as a plain stack."""
+        xp, axes = self._xp, len(self.shape)
+        shape = self._stored["status"][key].shape
 
-            fit = copy.copy(self)
-            fit._stored, fit.shape = {name: choose(values) for name, values in self._stored.items()}, shape
+        def choose(values: Array) -> Array:
+            inner = values.shape[axes:]
+            if values.shape[:axes] != self.shape:
+                return values.reshape((1,) * len(shape) + inner)
+            return xp.asarray(values[key + (slice(None),) * len(inner)])
+
+        fit = copy.copy(self)
+        fit._stored, fit.shape = {name: choose(values) for name, values in self._stored.items()}, shape
+        fit._pairing = Pairing()
         return fit
 
     def __len__(self) -> int:

@@ -13,6 +13,7 @@ from gpuaurora._core.matrices import diagonal, inverse_factor, kept_first, trans
 from gpuaurora._records import layouts
 from gpuaurora._results import frames, summary, wald
 from gpuaurora._results.fields import Batch, field
+from gpuaurora._results.pairing import ByGroup
 from gpuaurora._status import Status
 from gpuaurora._tails import log_normal_tails, log_t_tails
 from gpuaurora._types import Array, ArrayLike
@@ -39,6 +40,13 @@ class Fit(Batch):
     _title: str
     _likelihood: str  # the same for fits that can be nested
     _measures: tuple[str, ...]  # the per-model fields that summaries and frames show
+
+    @property
+    def groups(self) -> Array:
+        """The label of each model, for a fit over `Groups`."""
+        if not isinstance(self._pairing, ByGroup):
+            raise AttributeError("only a fit made with over=ga.Groups(...) has groups")
+        return self._pairing.labels.reshape(self.shape)[()]
 
     def _of_factor(self, name: str) -> Array:
         return self._stored["factor"][..., getattr(layouts(self._p).factor, name)]

@@ -11,6 +11,7 @@ from gpuaurora._distributions import Normal, OverdispersedCount, Passage, Waitin
 from gpuaurora._irls.state import Scheme, records
 from gpuaurora._results.fields import field
 from gpuaurora._results.fit import Fit
+from gpuaurora._results.pairing import paired
 from gpuaurora._trace import Value
 from gpuaurora._types import Array, ArrayLike
 
@@ -141,13 +142,23 @@ class GLMFit(Fit):
         alpha = 1 / self.theta[..., None] if self._has_theta and kind != "response" else 0.0
         return self._backend.map(_per_row(self._scheme, kind), eta, y, prior, alpha)
 
-    def predict(self, X_new: ArrayLike, offset: ArrayLike | None = None, which: str = "mean") -> Array:
+    @paired
+    def predict(
+        self,
+        X_new: ArrayLike,
+        offset: ArrayLike | None = None,
+        which: str = "mean",
+        *,
+        groups: ArrayLike | None = None,
+        columns: ArrayLike | None = None,
+    ) -> Array:
         """The ``"mean"`` or the ``"linear"`` predictor of rows ``(..., m, p)``. Needs `offset` if the fit had one."""
         one_of("which", which, ("mean", "linear"))
         with self._backend.activate():
             eta = self._linear(self._design(X_new, "X_new"), offset, "predict")
             return eta if which == "linear" else self._backend.map(self._scheme.link.inverse, eta)
 
+    @paired
     def residuals(
         self,
         X: ArrayLike,
@@ -156,6 +167,8 @@ class GLMFit(Fit):
         *,
         weights: ArrayLike | None = None,
         offset: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        columns: ArrayLike | None = None,
     ) -> Array:
         """``"response"``, ``"pearson"`` or ``"deviance"`` residuals. The last two need the weights that were fitted."""
         one_of("kind", kind, ("response", "pearson", "deviance"))
@@ -165,7 +178,16 @@ class GLMFit(Fit):
             X = self._design(X)
             return self._map_rows(kind, X, self._along_rows(y, "y", X), weights, self._linear(X, offset, "residuals"))
 
-    def leverage(self, X: ArrayLike, weights: ArrayLike | None = None, *, offset: ArrayLike | None = None) -> Array:
+    @paired
+    def leverage(
+        self,
+        X: ArrayLike,
+        weights: ArrayLike | None = None,
+        *,
+        offset: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        columns: ArrayLike | None = None,
+    ) -> Array:
         """The hat values, in the working weights, given the rows, prior weights and offset that were fitted."""
         self._need("leverage")
         self._need_weights(weights, "leverage")

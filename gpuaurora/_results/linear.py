@@ -7,6 +7,7 @@ import numpy as np
 from gpuaurora._records import layouts
 from gpuaurora._results.fields import field
 from gpuaurora._results.fit import Fit
+from gpuaurora._results.pairing import paired
 from gpuaurora._types import Array, ArrayLike
 
 
@@ -64,19 +65,31 @@ class LinearFit(Fit):
         """Counts `rank` and the variance as parameters."""
         return 2 * (self.rank + 1) - 2 * self.loglik
 
-    def predict(self, X_new: ArrayLike) -> Array:
+    @paired
+    def predict(self, X_new: ArrayLike, *, groups: ArrayLike | None = None, columns: ArrayLike | None = None) -> Array:
         """``X_new @ coef`` for rows ``(..., m, p)``, whose leading axes broadcast with the batch."""
         with self._backend.activate():
             return self._backend.dot(self._design(X_new, "X_new"), self.coef[..., None, :], exact=False)
 
-    def residuals(self, X: ArrayLike, y: ArrayLike) -> Array:
+    @paired
+    def residuals(
+        self, X: ArrayLike, y: ArrayLike, *, groups: ArrayLike | None = None, columns: ArrayLike | None = None
+    ) -> Array:
         """``y - X @ coef``, unweighted, without cancellation. NaN in the rows that have one."""
         with self._backend.activate():
             X = self._design(X)
             low = None if self._kept else self._of_estimate("low")[..., None, :]
             return self._backend.dot(X, self.coef[..., None, :], b_low=low, minus_from=self._along_rows(y, "y", X))
 
-    def leverage(self, X: ArrayLike, weights: ArrayLike | None = None) -> Array:
+    @paired
+    def leverage(
+        self,
+        X: ArrayLike,
+        weights: ArrayLike | None = None,
+        *,
+        groups: ArrayLike | None = None,
+        columns: ArrayLike | None = None,
+    ) -> Array:
         """``w x' cov_unscaled x`` for each row: the hat values, given the rows and weights that were fitted."""
         self._need("leverage")
         self._need_weights(weights, "leverage")

@@ -7,14 +7,17 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from gpuaurora._arrays import one_of
+from gpuaurora._arrays import one_of, whole_number
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
+from gpuaurora._core.sizes import collect
 from gpuaurora._dispatch import choose, home_of
+from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._records import layouts
 from gpuaurora._results.fields import Batch
 from gpuaurora._results.fit import Fit
+from gpuaurora._results.pairing import Pairing
 from gpuaurora._rows import Rows, is_shared
 from gpuaurora._run import chunks
 from gpuaurora._status import FitError, FitWarning, Status
@@ -40,14 +43,36 @@ class Call:
     keep: Iterable[str] | None
     on_status: str
     device: str | None
+    over: Layout | None = None
+    min_rows: int = 1
 
     def __post_init__(self) -> None:
         one_of("nan_policy", self.nan_policy, ("propagate", "omit", "raise"))
         one_of("on_status", self.on_status, ("warn", "ignore", "raise"))
+        if not isinstance(self.over, Layout | None):
+            raise TypeError(
+                f"over must be ga.Groups(...), ga.Rolling(...) or ga.Scan(...), not {type(self.over).__name__}"
+            )
         if self.keep is not None:
             self.keep = tuple(dict.fromkeys([*([self.keep] if isinstance(self.keep, str) else self.keep), "status"]))
             for name in self.keep:
                 one_of("each name in keep", name, self.kind.field_names())
+
+    def least_rows(self, min_rows: int | None, p: int) -> int:
+        given = None if min_rows is None else whole_number("min_rows", min_rows, 1)
+        self.min_rows = (given or 1) if self.over is None else self.over.least_rows(given, p)
+        return self.min_rows
+
+    def _arrange(self, rows: Rows) -> tuple[Backend, Backend, Arrangement]:
+        """The device that computes, the one that results go to, and the models' rows."""
+        over = self.over
+        home = home_of([*(array for array, _ in rows.arrays()), *(over.arrays() if over else ())])
+        if over is None:
+            return choose(self.device, home, rows.count * rows.n * rows.p, rows.p), home, Arrangement(rows, Pairing())
+        over.check(rows)
+        backend = choose(self.device, home, over.work(rows), rows.p)
+        with backend.activate():
+            return backend, home, over.arrange(backend, home, rows, self.min_rows)
 
     def run(
         self,
@@ -60,12 +85,10 @@ class Call:
 
         `run_length` gives the most models to fit at a time, where that is not as for a regression.
         """
-        arrays = rows.arrays()
-        home = home_of(array for array, _ in arrays)
-        backend = choose(self.device, home, rows.count * rows.n * rows.p, rows.p)
-        resident = backend is not CPU and all(backend.holds(array) for array, _ in arrays)
-        if not resident:
+        backend, home, (rows, pairing, quiet) = self._arrange(rows)
+        if not _is_resident(backend, rows):
             rows = chunks.place_shared(backend, rows)
+        resident = _is_resident(backend, rows)
         fit_rows = prepare(backend, rows)
 
         def fit_run(part: Rows) -> Outcome:
@@ -77,12 +100,15 @@ class Call:
             fit = self.kind.assemble(outcome, (part.count,), rows.p, backend.name, None, **facts)
             return Outcome({name: getattr(fit, name) for name in self.keep}, {}, outcome.flagged)
 
-        limit = rows.count if resident and self.keep is None else _run_length(backend, rows, resident)
+        limit = rows.count if resident and self.keep is None and not self.over else _run_length(backend, rows, resident)
         outcome = chunks.run(backend, home, rows, run_length(backend) if run_length else limit, fit_run)
-        fit = self.kind.assemble(outcome, rows.batch, rows.p, backend.name, self.keep, **facts)
+        fit = self.kind.assemble(outcome, rows.batch, rows.p, backend.name, self.keep, _pairing=pairing, **facts)
         if outcome.flagged and self.on_status != "ignore":
             with home.activate():
-                self._report(home, outcome.own["status"], rows.batch)
+                status = outcome.own["status"]
+                if quiet is not None:
+                    status = (status.reshape(rows.batch) * ~home.put(quiet)).ravel()
+                self._report(home, status, rows.batch)
         return fit
 
     def _report(self, home: Backend, status: Any, batch: tuple[int, ...]) -> None:
@@ -101,20 +127,36 @@ class Call:
         warnings.warn(message, FitWarning, stacklevel=4)
 
 
+def _is_resident(backend: Backend, rows: Rows) -> bool:
+    return backend is not CPU and all(backend.holds(array) for array, _ in rows.arrays())
+
+
 def _run_length(backend: Backend, rows: Rows, resident: bool) -> int:
     """The models whose scratch and uploaded rows fill the backend's share of memory."""
     width = rows.p + 2
     if resident:
         return 4 * backend.scratch_size // (2 * width * width)
-    read = 4 if rows.shares_design and not rows.omit else width if backend is CPU or not is_shared(rows.X, 2) else 3
+    if rows.height is not None:  # primitives take ragged rows in bounded pieces of their own
+        return backend.scratch_size // (2 * width * width)
+    read = (
+        4
+        if rows.column is not None or (rows.shares_design and not rows.omit)
+        else width
+        if backend is CPU or not is_shared(rows.X, 2)
+        else 3
+    )
     return backend.scratch_size // (rows.n * read + 2 * width * width)
 
 
 def _refuse_missing(backend: Backend, rows: Rows, outcome: Outcome) -> None:
     """Raise if any model's data are invalid because a row that counts has a NaN."""
-    invalid = rows.only(backend.xp.flatnonzero(outcome.own["status"] == Status.INVALID_DATA.value))
-    if invalid.count:
-        every, complete = (backend.fold(replace(invalid, omit=omit)) for omit in (False, True))
-        nobs = layouts(rows.p).triangle.nobs
-        if (complete[:, nobs] < every[:, nobs]).any():
+    invalid = backend.xp.flatnonzero(outcome.own["status"] == Status.INVALID_DATA.value)
+    layout, done = layouts(rows.p).triangle, 0
+    while done < len(invalid):  # in growing runs, as the first model usually tells
+        part = rows.only(invalid[done : 8 * done + 8])
+        every, complete = (
+            collect(backend, replace(part, omit=omit), layout.size, backend.fold) for omit in (False, True)
+        )
+        if (complete[:, layout.nobs] < every[:, layout.nobs]).any():
             raise ValueError('the data contain NaN, and nan_policy is "raise"; "omit" would drop those rows')
+        done += part.count

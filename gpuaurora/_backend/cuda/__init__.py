@@ -5,9 +5,18 @@ from typing import Any
 
 import cupy
 
-from gpuaurora._backend.cuda import bands, descent, elementwise, householder, irls, least_squares, products, sparse
+from gpuaurora._backend.cuda import (
+    bands,
+    cross,
+    descent,
+    elementwise,
+    householder,
+    irls,
+    least_squares,
+    products,
+    sparse,
+)
 from gpuaurora._backend.numpy import CPU
-from gpuaurora._backend.cuda import cross
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._irls.state import Limits, Scheme
 from gpuaurora._records import Settings, Solution

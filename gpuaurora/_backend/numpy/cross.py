@@ -108,7 +108,9 @@ def scan_cross(rows: Rows, others: Array, weights: Array | None, shared: Array) 
     cross, places = np.empty((rows.count, layout.cross.size)), _packed_places(p + 2)
     rest, known = np.delete(np.arange(p + 2), p - 1), layouts(p - 1)
     inherited = places[np.ix_(rest, rest)].flat[upper_places(p + 1)]
-    cross[:, layout.triangle.entries.stop : layout.triangle.size] = shared[:, known.triangle.entries.stop : known.triangle.size]
+    cross[:, layout.triangle.entries.stop : layout.triangle.size] = shared[
+        :, known.triangle.entries.stop : known.triangle.size
+    ]
     for half, source in enumerate(_entries(shared, p - 1)):
         start = layout.cross.lo.start * half
         cross[:, start + inherited] = source.T

@@ -1,0 +1,104 @@
+"""Sorts the rows of a long table by their labels."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuaurora._arrays import is_cupy
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._types import Array, ArrayLike
+
+
+class Labels(NamedTuple):
+    """Numbers that sort as the labels do. If there are `names`, the numbers are places in them, and -1 is no label."""
+
+    keys: Array
+    names: Array | None
+
+
+class Sorted(NamedTuple):
+    distinct: Array  # the labels, in order
+    order: Array | None  # the rows by label, each label's in their own order; None if they are so already
+    bounds: Array  # label g has places bounds[g] up to bounds[g + 1]; rows without a label are outside them all
+
+
+def _is_missing(label: Any) -> bool:
+    return label is None or type(label).__name__ == "NAType" or label != label
+
+
+def _number(labels: Array) -> Labels:
+    """Through a dictionary, which is far faster than sorting Python objects."""
+    places: dict[Any, int] = {}
+    first_seen = np.fromiter((places.setdefault(label, len(places)) for label in labels), np.int64, len(labels))
+    try:
+        present = sorted(label for label in places if not _is_missing(label))
+    except TypeError:
+        kinds = sorted({type(label).__name__ for label in places if not _is_missing(label)})
+        raise TypeError(f"the labels cannot be sorted, as they mix {' and '.join(kinds)}") from None
+    ranks = np.full(len(places), -1)
+    ranks[[places[label] for label in present]] = np.arange(len(present))
+    return Labels(ranks[first_seen], np.fromiter(present, object, len(present)))
+
+
+def as_labels(values: ArrayLike, name: str) -> Labels:
+    if np.ma.isMaskedArray(values):
+        values = values.tolist()
+    if isinstance(values, list | tuple) and not set(map(type, values)) <= {int, float, bool}:
+        values = np.fromiter(values, object, len(values))  # NumPy would make text of numbers among text
+    labels = values if is_cupy(values) else np.asarray(values)
+    if labels.ndim != 1:
+        raise ValueError(f"{name} must have one label for each row, but has shape {labels.shape}")
+    if labels.dtype.kind in "iubf":
+        return Labels(labels, None)
+    if labels.dtype.kind == "O":
+        return _number(labels)
+    names, keys = np.unique(labels, return_inverse=True)
+    present = names == names  # all but NaT, which sorts last
+    return Labels(np.where(present[keys], keys, -1), names[present])
+
+
+def sort_rows(backend: Backend, labels: Labels) -> Sorted:
+    xp, keys, order = backend.xp, backend.put(labels.keys), None
+    if not (keys[1:] >= keys[:-1]).all():
+        narrow = keys
+        if keys.dtype.kind in "iu" and keys.itemsize > 4 and int(keys.max()) - int(least := keys.min()) < 2**31:
+            narrow = (keys - least).astype(np.int32)  # a radix sort takes half as long
+        order = xp.argsort(narrow, kind="stable")
+        keys = keys.take(order)
+    start = int((keys < 0).sum()) if labels.names is not None else 0
+    stop = len(keys) - int(xp.isnan(keys).sum()) if keys.dtype.kind == "f" else len(keys)
+    changes = xp.flatnonzero(keys[start + 1 : stop] != keys[start : max(stop - 1, 0)]) + (start + 1)
+    bounds = xp.concatenate([xp.asarray([start]), changes, xp.asarray([stop])])[: len(changes) + 1 + (stop > start)]
+    return Sorted(keys.take(bounds[:-1]) if labels.names is None else labels.names, order, bounds)
+
+
+def find(backend: Backend, distinct: Array, labels: Labels) -> Array:
+    """Each label's place among the `distinct` ones, which may be in any order, or -1."""
+    xp = backend.xp
+    if labels.names is None and distinct.dtype.kind in "iubf":
+        known, wanted = backend.put(distinct), backend.put(labels.keys)
+        if not len(known):
+            return xp.full(len(wanted), -1)
+        order = xp.argsort(known)
+        places = order[xp.minimum(xp.searchsorted(known[order], wanted), len(known) - 1)]
+        return xp.where(known[places] == wanted, places, -1)
+    keys, names = labels.keys.get() if is_cupy(labels.keys) else labels.keys, labels.names
+    if names is None:
+        names, keys = np.unique(keys, return_inverse=True)
+    known = distinct.get() if is_cupy(distinct) else distinct
+    if known.dtype.kind in "mM":  # dates compare by value, whatever their unit or class
+        names = names.astype(np.result_type(known.dtype, names.dtype) if names.dtype != object else known.dtype)
+        known = known.astype(names.dtype)
+    place_of = {label: place for place, label in enumerate(known)}
+    return backend.put(np.array([*(place_of.get(name, -1) for name in names), -1])[keys])
+
+
+def group_of_rows(xp: Any, rows: int, order: Array | None, bounds: Array) -> Array:
+    """The number of each row's group, or -1."""
+    numbers = xp.searchsorted(bounds, xp.arange(rows), side="right") - 1
+    numbers = xp.where(numbers < len(bounds) - 1, numbers, -1)
+    if order is None:
+        return numbers
+    unsorted = xp.empty_like(numbers)
+    unsorted[order] = numbers
+    return unsorted

@@ -1,0 +1,39 @@
+"""What a call needs of a layout."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._results.pairing import Pairing
+from gpuaurora._rows import Rows
+from gpuaurora._types import Array
+
+
+class Arrangement(NamedTuple):
+    rows: Rows
+    pairing: Pairing  # how the fit will pair rows with its models
+    quiet: Array | None = None  # flags, along the last batch axis, for the models whose status is no news
+
+
+class Layout(ABC):
+    overlapping = False  # whether models share rows
+
+    @abstractmethod
+    def check(self, rows: Rows) -> None:
+        """Raise if the inputs do not have the shapes that this layout takes."""
+
+    @abstractmethod
+    def arrays(self) -> list[Array]:
+        """Its own inputs, which have a say in where results go."""
+
+    @abstractmethod
+    def work(self, rows: Rows) -> int:
+        """About how many entries of X the models have between them."""
+
+    @abstractmethod
+    def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
+        """The models' rows, for `backend` to fit."""
+
+    def least_rows(self, given: int | None, p: int) -> int:
+        """The usable rows that a model needs, if the call was `given` this `min_rows`."""
+        return 1 if given is None else given

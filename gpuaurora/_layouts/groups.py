@@ -1,0 +1,54 @@
+"""A model for each label of a long table."""
+
+from dataclasses import replace
+
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._labels import Labels, as_labels, sort_rows
+from gpuaurora._layouts.base import Arrangement, Layout
+from gpuaurora._results.pairing import ByGroup
+from gpuaurora._rows import Rows
+from gpuaurora._types import Array, ArrayLike
+
+
+def check_labels(labels: Labels, rows: Rows) -> None:
+    if len(labels.keys) != rows.n:
+        raise ValueError(
+            f"there are {len(labels.keys):,} labels, but X has shape {rows.X.shape}: give one for each row"
+        )
+
+
+class Groups(Layout):
+    """One model for each label, in sorted order; `fit.groups` holds the labels.
+
+    Parameters
+    ----------
+    labels : (N,) array
+        Of any sortable type, in any order, for ``X (N, p)`` and ``y (N,)``. A row whose label is NaN, NaT or None
+        belongs to no model.
+    """
+
+    def __init__(self, labels: ArrayLike) -> None:
+        self._labels = as_labels(labels, "labels")
+
+    def check(self, rows: Rows) -> None:
+        if rows.batch:
+            raise ValueError(f"Groups takes one long table, X (N, p) and y (N,), not {rows.X.shape} and {rows.y.shape}")
+        check_labels(self._labels, rows)
+
+    def arrays(self) -> list[Array]:
+        return [self._labels.keys]
+
+    def work(self, rows: Rows) -> int:
+        return rows.n * rows.p
+
+    def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
+        distinct, order, bounds = sort_rows(backend, self._labels)
+        spans = {"begin": bounds[:-1, None], "end": bounds[1:, None]}
+        longest = int((bounds[1:] - bounds[:-1]).max()) if len(bounds) > 1 else 0
+        # Rounded up to the top of a size class, so that no group's arithmetic depends on the others' lengths.
+        height = max(1 << max(longest - 1, 0).bit_length(), backend.size_classes[0])
+        grouped = replace(rows, batch=(len(bounds) - 1,), extras=rows.extras | spans, height=height, order=order)
+        with home.activate():
+            distinct = distinct if self._labels.names is not None else home.put(distinct)
+            pairing = ByGroup(distinct, rows.n, None if order is None else home.put(order), home.put(bounds))
+        return Arrangement(grouped, pairing)

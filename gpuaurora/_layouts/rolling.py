@@ -1,0 +1,68 @@
+"""A model for the window that ends at each row."""
+
+from dataclasses import replace
+
+from gpuaurora._arrays import whole_number
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._labels import as_labels, group_of_rows, sort_rows
+from gpuaurora._layouts.base import Arrangement, Layout
+from gpuaurora._layouts.groups import check_labels
+from gpuaurora._results.pairing import ByWindow
+from gpuaurora._rows import Rows
+from gpuaurora._types import Array, ArrayLike
+
+
+class Rolling(Layout):
+    """One model for each row of ``X (..., n, p)``, fitted to the window that ends there. The batch is ``(..., n)``.
+
+    Parameters
+    ----------
+    window : int or None
+        The rows that a window spans, whether or not they are usable. None expands from the first row.
+    min_rows : int, optional
+        The usable rows that a window needs. The default is `window`, or `p` when expanding.
+    groups : (n,) array, optional
+        Labels, as for `Groups`. A window then holds only rows of its own label, in the order that they have.
+    """
+
+    overlapping = True
+
+    def __init__(self, window: int | None, min_rows: int | None = None, groups: ArrayLike | None = None) -> None:
+        self.window = None if window is None else whole_number("window", window, 1)
+        self.min_rows = None if min_rows is None else whole_number("min_rows", min_rows, 1)
+        self._labels = None if groups is None else as_labels(groups, "groups")
+
+    def check(self, rows: Rows) -> None:
+        if self._labels is not None:
+            check_labels(self._labels, rows)
+
+    def arrays(self) -> list[Array]:
+        return [] if self._labels is None else [self._labels.keys]
+
+    def work(self, rows: Rows) -> int:
+        return rows.count * rows.n * min(self.window or rows.n, 256) * rows.p
+
+    def least_rows(self, given: int | None, p: int) -> int:
+        if given is not None and self.min_rows is not None:
+            raise ValueError("min_rows was given to both Rolling and the call: give it once")
+        least = given or self.min_rows or self.window or p
+        if self.window is not None and least > self.window:
+            raise ValueError(f"min_rows is {least}, which a window of {self.window} rows can never reach")
+        return least
+
+    def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
+        xp, n, order = backend.xp, rows.n, None
+        end, earliest = xp.arange(1, n + 1), 0
+        if self._labels is not None:
+            _, order, bounds = sort_rows(backend, self._labels)
+            if order is not None:
+                end[order] = end.copy()
+            numbers = group_of_rows(xp, n, order, bounds)
+            earliest = xp.where(numbers < 0, end, bounds[numbers])
+        begin = xp.maximum(end - (self.window or n), earliest)
+        spread = replace(rows, extras={}).apply(
+            lambda array, inner: xp.expand_dims(backend.put(array), -inner - 1), (*rows.batch, n)
+        )
+        spans = {"begin": begin[:, None], "end": end[:, None]}
+        windows = replace(spread, extras=rows.extras | spans, height=min(self.window or n, n), order=order)
+        return Arrangement(windows, ByWindow(), end - begin < (self.window or min_rows))

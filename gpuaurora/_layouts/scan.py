@@ -1,0 +1,48 @@
+"""A model for each of many columns, beside the same covariates."""
+
+import math
+import numbers
+from dataclasses import replace
+
+from gpuaurora._arrays import as_array, as_vector
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._layouts.base import Arrangement, Layout
+from gpuaurora._results.pairing import ByColumn
+from gpuaurora._rows import Rows
+from gpuaurora._types import Array, ArrayLike
+
+
+class Scan(Layout):
+    """One model ``[X, columns[b]]`` for each b, with ``X (n, p)`` and ``y (n,)`` shared. Its term is ``coef[:, -1]``.
+
+    Parameters
+    ----------
+    columns : (B, n) array
+        Of any real dtype, such as int8 genotypes, which are read as they are stored.
+    missing : number, optional
+        A value of `columns` that stands for NaN.
+    """
+
+    def __init__(self, columns: ArrayLike, missing: float | None = None) -> None:
+        self._columns = as_array(columns, "columns")
+        if missing is not None and not isinstance(missing, numbers.Real):
+            raise ValueError(f"missing must be a number, not {missing!r}")
+        self._missing = math.nan if missing is None else float(missing)
+        if self._columns.dtype == "float32":  # as it was stored
+            self._missing = float(self._columns.dtype.type(self._missing))
+
+    def check(self, rows: Rows) -> None:
+        if rows.batch:
+            raise ValueError(f"Scan takes one X (n, p) and one y (n,), not {rows.X.shape} and {rows.y.shape}")
+        if as_vector(self._columns, "columns", rows.X).ndim != 2:
+            raise ValueError(f"columns must have shape (B, {rows.n}), but has shape {self._columns.shape}")
+
+    def arrays(self) -> list[Array]:
+        return [self._columns]
+
+    def work(self, rows: Rows) -> int:
+        return self._columns.size * (rows.p + 1)
+
+    def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
+        scanned = replace(rows, batch=self._columns.shape[:1], column=self._columns, missing=self._missing)
+        return Arrangement(scanned, ByColumn(self._missing))

@@ -1,0 +1,115 @@
+"""`Rolling` gives the fits of separate calls, for short windows read directly and long ones summed from a tree."""
+
+import numpy as np
+import pytest
+
+import gpuaurora as ga
+from gpuaurora._backend.protocol import Backend
+from tests.checks import assert_close, assert_equal
+from tests.layouts.separately import assert_as_separate, fit_over, table, with_gaps
+
+
+def each_window(X, y, window, ends, labels=None):
+    for end in ends:
+        rows = np.arange(end + 1) if labels is None else np.flatnonzero(labels[: end + 1] == labels[end])
+        rows = rows[-window:] if window else rows
+        yield end, X[rows], y[rows], rows
+
+
+@pytest.mark.parametrize("window", [12, 300, None])
+@pytest.mark.parametrize("options", [{}, {"method": "svd"}, {"pivoting": "norm"}, {"cov_type": "HC0"}], ids=str)
+def test_least_squares_with_weights_gaps_and_absent_levels(backend, window, options):
+    X, y, _, weights = table(420)
+    X, y = with_gaps(X, y)
+    X[20:340, 1] = 0
+    options = {"weights": weights, "nan_policy": "omit", **options}
+    fit = fit_over(backend, ga.lstsq, X, y, ga.Rolling(window, min_rows=2), **options)
+    ends = [*range(9), *range(9, 420, 13), 419]
+    assert_as_separate(backend, fit, ga.lstsq, each_window(X, y, window, ends), min_rows=2, **options)
+
+
+@pytest.mark.parametrize("window", [10, 260, None])
+def test_windows_stay_within_their_group_and_series_broadcast(backend, window):
+    X, y, _, _ = table(600)
+    labels, responses = np.random.default_rng(1).integers(0, 2, 600), np.stack([y, y[::-1]])
+    fit = fit_over(backend, ga.lstsq, X, responses, ga.Rolling(window, groups=labels))
+    assert fit.shape == (2, 600)
+    models = each_window(X, responses[1], window, range(0, 600, 23), labels)
+    assert_as_separate(backend, fit[1], ga.lstsq, models, min_rows=window or 3)
+
+
+@pytest.mark.parametrize("window", [25, None])
+def test_generalised_models(backend, window):
+    X, _, y, weights = table(70)
+    options = {"family": "poisson", "weights": weights, "offset": weights / 9}
+    fit = fit_over(backend, ga.glm, X, y, ga.Rolling(window, 15), **options)
+    assert_as_separate(backend, fit, ga.glm, each_window(X, y, window, range(0, 70, 5)), 1e-6, min_rows=15, **options)
+
+
+@pytest.mark.parametrize(("window", "n"), [(4, 12), (300, 400)])
+@pytest.mark.parametrize("outlier", [1e9, 1e200, np.nan])
+def test_an_outlier_leaves_no_trace(backend, window, n, outlier):
+    x = np.arange(n) % 4.0
+    y = 1 - 3 * x
+    x[1] = outlier
+    fit = fit_over(backend, ga.lstsq, np.c_[np.ones(n), x], y, ga.Rolling(window))[window + 1 :]
+    assert_equal(backend.get(fit.coef), np.tile([1.0, -3.0], (n - window - 1, 1)))
+    assert_equal(backend.get(fit.rss), 0)
+
+
+def test_long_windows_on_dates_and_close_fits_are_still_exact(backend):
+    t = np.arange(330.0)
+    X = np.c_[np.ones(330), 1.7e9 + t, t % 2]
+    y = np.stack([np.sin(t), 5 + t + 1e-11 * np.sin(t)])
+    fit = fit_over(backend, ga.lstsq, X, y, ga.Rolling(300))
+    for series in range(2):
+        models = each_window(X, y[series], 300, range(299, 330, 10))
+        assert_as_separate(backend, fit[series], ga.lstsq, models, 1e-6, min_rows=300)
+
+
+@pytest.mark.parametrize("noise", [0, 1])
+def test_expanding_windows_do_not_read_their_rows_again(backend, monkeypatch, noise):
+    X, y, _, _ = table(3000)
+    y = X @ [2, 0, 3] + noise * y
+    read = []
+    for kind in Backend.__subclasses__():
+        fit = kind.fit
+        monkeypatch.setattr(
+            kind, "fit", lambda self, rows, *rest, fit=fit: (read.append(rows.n), fit(self, rows, *rest))
+        )
+    last = fit_over(backend, ga.lstsq, X, y, ga.Rolling(None))[-1]
+    assert max(read) <= 1024
+    assert_close(backend.get(last.coef), ga.lstsq(X, y).coef, 1e-14, 1e-15)
+
+
+def test_filling_windows_do_not_warn_but_full_ones_do(backend):
+    X, y, _, _ = table(40, p=4)
+    X = X[:, [0, 2, 3]]
+    for over, filling in ((ga.Rolling(10), 9), (ga.Rolling(None), 2)):
+        assert_equal(ga.lstsq(X, y, over=over).status, np.where(np.arange(40) < filling, ga.Status.TOO_FEW_ROWS, 0))
+    y[30] = np.nan
+    with pytest.warns(ga.FitWarning, match=r"10 INVALID_DATA.*fit\[30\]"):
+        ga.lstsq(X, y, over=ga.Rolling(10))
+
+
+def test_rows_are_paired_with_their_own_window(backend):
+    X, y, _, _ = table(40)
+    fit = fit_over(backend, ga.lstsq, X, y, ga.Rolling(20))
+    want = (X * backend.get(fit.coef)).sum(axis=1)
+    assert_close(backend.get(fit.predict(X)), want, 1e-12)
+    assert_close(backend.get(fit[25:].residuals(X[25:], y[25:])), (y - want)[25:], 1e-10)
+    assert_close(backend.get(fit[-1].predict(X[:3])), X[:3] @ backend.get(fit.coef)[-1], 1e-12)
+    with pytest.raises(ValueError, match="needs 40 rows"):
+        fit.predict(X[:3])
+
+
+def test_short_series_and_bad_arguments(backend):
+    X, y, _, _ = table(5)
+    assert ga.lstsq(X[:0], y[:0], over=ga.Rolling(3)).coef.shape == (0, 3)
+    assert_equal(ga.lstsq(X, y, over=ga.Rolling(500)).status, ga.Status.TOO_FEW_ROWS)
+    with pytest.raises(ValueError, match="both"):
+        ga.lstsq(X, y, over=ga.Rolling(3, min_rows=2), min_rows=2)
+    with pytest.raises(ValueError, match="never reach"):
+        ga.lstsq(X, y, over=ga.Rolling(3), min_rows=4)
+    with pytest.raises(ValueError, match="window"):
+        ga.Rolling(0)
