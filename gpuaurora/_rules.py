@@ -143,7 +143,11 @@ def judge_step(
     coef_known = at_floor | (left + noise <= EPS / 2 * smallest)
 
     hidden = np.where(fine, 0, precision * size)  # what this pass cannot see of the residuals
-    exact = (df <= 0) | (np.sqrt(rss + left * step) + hidden <= np.where(fine, precision, FINE_PRECISION) * size)
+    exact = (
+        (df <= 0)
+        | ((level == Level.CROSS) & (squares == 0))
+        | (np.sqrt(rss + left * step) + hidden <= np.where(fine, precision, FINE_PRECISION) * size)
+    )
     rss_known = exact | ((left * step <= 64 * EPS * rss) & (hidden <= 8 * EPS * np.sqrt(rss)))
     stalled = fine & ~(step < previous / 2)
     done = (coef_known & rss_known) | (at_floor & stalled)

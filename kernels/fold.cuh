@@ -86,8 +86,9 @@ struct Folder {
             square = GC > 1 ? __shfl_sync(WHOLE_WARP, dot[slot], owner, GC) : dot[slot];
             __syncwarp();  // every lane has read the row that is about to change
         }
-        square += diagonal * diagonal;
+        // Rows of zeros change no bit, so a model does not feel the tiles that it takes for a longer neighbour.
         const bool skip = square < NEGLIGIBLE_SQUARE;
+        square += diagonal * diagonal;
         const double inverse_norm = rsqrt(skip ? 1 : square);
         const double beta = -copysign(square * inverse_norm, diagonal), head = diagonal - beta;
         const double scale = skip ? 0 : -inverse_norm * __drcp_rn(skip ? 1 : fabs(head));  // 1 / (beta head)
@@ -96,7 +97,7 @@ struct Folder {
             if (m < slot) continue;
             const int j = m * GC + c;
             const double s = (head * old[m] + dot[m]) * scale;
-            if (Team::row() == 0 && j >= k && j < Q) row[j] = j > k ? old[m] + s * head : skip ? 0 : beta;
+            if (Team::row() == 0 && j >= k && j < Q) row[j] = j > k ? old[m] + s * head : skip ? diagonal : beta;
             if (GC == 1 && m == slot) continue;
 #pragma unroll
             for (int t = 0; t < T; ++t) a[t][m] += s * v[t];

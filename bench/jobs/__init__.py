@@ -1,5 +1,15 @@
 """Every job, in the order of the table."""
 
-from bench.jobs import cpu, glm, latency, lstsq, minimise, options, qr, splines
+from bench.jobs import cpu, glm, latency, layouts, lstsq, minimise, options, qr, splines
 
-JOBS = [*lstsq.JOBS, *options.JOBS, *qr.JOBS, *latency.JOBS, *glm.JOBS, *cpu.JOBS, *splines.JOBS, *minimise.JOBS]
+JOBS = [
+    *lstsq.JOBS,
+    *options.JOBS,
+    *qr.JOBS,
+    *latency.JOBS,
+    *layouts.JOBS,
+    *glm.JOBS,
+    *cpu.JOBS,
+    *splines.JOBS,
+    *minimise.JOBS,
+]

@@ -53,3 +53,10 @@ def shared_qr(X, y):
     coef = y @ pseudo_inverse.T
     residual_norm = jnp.linalg.norm(y - coef @ X.T, axis=1)
     return coef, jnp.outer(residual_norm, jnp.linalg.norm(pseudo_inverse, axis=1) / (n - p) ** 0.5)
+
+
+def segment_sums(X, y, labels, per_group):
+    """`per_group` is any array with an entry for each group, since their number must be known when this is traced."""
+    products = X[:, :, None] * jnp.concatenate([X, y[:, None]], axis=1)[:, None, :]
+    sums = jax.ops.segment_sum(products, labels, len(per_group))
+    return (_cholesky_solve(sums[..., :-1], sums[..., -1]),)

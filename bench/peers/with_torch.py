@@ -82,3 +82,14 @@ def shared_normal(X, y):
 
 def geqrf(A):
     return tuple(torch.geqrf(A))
+
+
+def unfolded(X, y, window):
+    """`window` is any array of that length."""
+    return lstsq(X.unfold(0, len(window), 1).mT, y.unfold(0, len(window), 1))
+
+
+def residualised(X, y, columns):
+    Q = torch.linalg.qr(X).Q
+    left = torch.addmm(columns := columns.double(), columns @ Q, Q.T, alpha=-1)
+    return (((left @ (y - Q @ (Q.T @ y))) / torch.linalg.vector_norm(left, dim=1).square())[:, None],)

@@ -89,6 +89,7 @@ def test_labels_of_any_type_are_sorted_and_missing_ones_dropped(backend, three):
     picks = np.arange(30) % 3
     labels = [three[i] for i in picks] if isinstance(three, list) else three[picks]
     X, y, _, _ = table(30)
+    X[:, 1] = np.arange(30) % 2
     fit = ga.lstsq(X, y, over=ga.Groups(labels))
     assert list(fit.groups) == [three[2], three[0]]
     assert_close(fit.coef, [ga.lstsq(X[picks == i], y[picks == i]).coef for i in (2, 0)], 1e-14)

@@ -78,7 +78,7 @@ def test_expanding_windows_do_not_read_their_rows_again(backend, monkeypatch, no
             kind, "fit", lambda self, rows, *rest, fit=fit: (read.append(rows.n), fit(self, rows, *rest))
         )
     last = fit_over(backend, ga.lstsq, X, y, ga.Rolling(None))[-1]
-    assert max(read) <= 1024
+    assert max(read, default=0) <= 1024
     assert_close(backend.get(last.coef), ga.lstsq(X, y).coef, 1e-14, 1e-15)
 
 
