@@ -54,7 +54,8 @@ def as_array(value: ArrayLike, name: str) -> Array:
         return _from_objects(array, name)
     if dtype.kind not in "fiub":
         kind = {"c": "complex", "U": "text", "S": "text", "T": "text"}.get(dtype.kind, "of another kind")
-        raise TypeError(f"{name} must hold real numbers, but is {kind} ({dtype})")
+        mend = '; for days, subtract an origin and divide by np.timedelta64(1, "D")' if dtype.kind in "mM" else ""
+        raise TypeError(f"{name} must hold real numbers, but is {kind} ({dtype}){mend}")
     if dtype.kind == "f" and dtype.itemsize not in (4, 8):
         return array.astype(np.float32 if dtype.itemsize < 4 else float)
     return array if dtype.isnative else array.astype(dtype.newbyteorder())

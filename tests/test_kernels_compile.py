@@ -25,6 +25,13 @@ def every_least_squares_route(gpu):
     ga.linalg.qr(X, None)
 
 
+def every_layout(gpu):
+    (X, _), (y, other) = problem(300, 2)
+    ga.lstsq(X, y, over=ga.Groups(other))
+    ga.lstsq(X, y, weights=other + 1, over=ga.Rolling(280), nan_policy="omit")
+    ga.lstsq(X, y, over=ga.Scan(other[None].astype(np.int8)))
+
+
 def every_glm_route(gpu):
     X, y = problem(1100, 11)
     ga.glm(X, y, "binomial", "probit", cov_type="HC0")
@@ -52,6 +59,7 @@ def every_glm_route(gpu):
                 "apply_q",
             },
         ),
+        (every_layout, {"fit", "span_cross", "scan_cross", "factor_cross", "cross_gradient"}),
         (every_glm_route, {"sweep", "advance", "irls", "factor"}),
     ],
 )

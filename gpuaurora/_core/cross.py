@@ -21,7 +21,7 @@ def _plant(backend: Backend, rows: Rows, fan: int) -> tuple[Array, int]:
     """The tree of each series of rows, with its nodes along the last axis, and its number of levels."""
     xp, size = backend.xp, layouts(rows.p).cross.size
     series = batch_of((rows.X, 2), (rows.y, 1), (rows.weights, 1))[:-1]
-    counts = []
+    counts: list[int] = []
     while count := rows.X.shape[-2] // (LEAF_ROWS * fan ** len(counts)):
         counts.append(count)
     tree = xp.empty((*series, 1, max(sum(counts), 1) * size))

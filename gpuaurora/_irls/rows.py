@@ -80,9 +80,11 @@ def step_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) 
         forward = np.where(family.side(y, scheme.link) * row.change > 0, moved, 0.0)
         astray = moved - forward
     if scheme.careful and scheme.estimates_theta:
-        # Refits at a new theta must not go on towards infinity, or the basis would lose its digits.
+        # Refits at a new theta must not go on towards infinity, or the basis would lose its digits. More weight
+        # holds the faded rows where they are; with no score, it does not move the answer.
         resting = (signal < model.faded) & (y == 0)
         score, loss = np.where(resting, 0.0, score), np.where(resting, 0.0, loss)
+        weight = np.where(resting, np.fmin(1e-8 * model.unit * model.unit, 1e6 * expected), weight)
     return StepSums(
         weight,
         score,

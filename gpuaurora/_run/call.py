@@ -29,7 +29,7 @@ _ADVICE = {
     Status.TOO_FEW_ROWS: "fit.nobs has the usable rows",
     Status.INVALID_DATA: 'look for NaN (nan_policy="omit" drops those rows), infinity, negative weights, or y outside '
     "the family's range",
-    Status.NOT_CONVERGED: "raise tol, or an iteration limit, or centre and scale the columns",
+    Status.NOT_CONVERGED: "these hold the last iterate, not an estimate; the manual lists the causes",
     Status.SEPARATED: "no finite estimate exists; ga.lr_test still compares such models",
 }
 

@@ -74,10 +74,12 @@ def bind(rows: Rows) -> tuple[Form, Array, int]:
     dense = X.strides[-2:] == (X.shape[-1] * size, size)
     aligned = dense and p % 2 == 0 and X.dtype.kind == "f" and rows.column is None
     aligned = aligned and not any(step % (2 * size) for step in fields[axes : 2 * axes + 1])
-    y, weights, offset, column = [None if vector is None else vector.dtype for vector in vectors]
+    weights, offset, column = [None if vector is None else vector.dtype for vector in vectors[1:]]
     height = 16 if n <= 16 else 32 if n <= 32 else 64
     layout = column, ragged, rows.order is not None
-    form = Form(X.device.id, p, height, axes, X.dtype, y, weights, offset, rows.omit, dense, aligned, *layout)
+    form = Form(
+        X.device.id, p, height, axes, X.dtype, rows.y.dtype, weights, offset, rows.omit, dense, aligned, *layout
+    )
     fields += n, length, segments, rows.count, address(rows.models), address(rows.order)
     return form, by_value(f"{len(fields)}qd", *fields, rows.missing), segments
 
