@@ -1,5 +1,6 @@
-"""Fits as text."""
+"""Fits as text, and as HTML for a notebook."""
 
+import html
 import math
 from typing import Any
 
@@ -10,12 +11,15 @@ from gpuaurora._types import Array
 
 _STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
 
+Table = list[list[str]]  # the heading comes first
+Blocks = list[str | Table]  # lines and tables
+
 
 def _number(value: float) -> str:
     return "NA" if math.isnan(value) else f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e10 else f"{value:.5g}"
 
 
-def _table(rows: list[list[str]]) -> list[str]:
+def _table(rows: Table) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
@@ -29,7 +33,7 @@ def count_statuses(fit: Any) -> str:
     return ", ".join(f"{counts[code]:,} {code.name}" for code in Status if counts[code]) or "empty"
 
 
-def _one_model(fit: Any, terms: list[str]) -> list[str]:
+def _one_model(fit: Any, terms: list[str]) -> Blocks:
     letter = "z" if fit._known_dispersion else "t"
     titles = {"coef": "Estimate", "stderr": "Std. Error", "statistic": f"{letter} value", "pvalue": f"Pr(>|{letter}|)"}
     columns = {name: fit._on_host(name) for name in titles if fit._has(name)}
@@ -40,7 +44,7 @@ def _one_model(fit: Any, terms: list[str]) -> list[str]:
         mark = "(aliased)" if aliased[j] else next((stars for level, stars in _STARS if pvalue < level), "")
         rows.append([term, *(_number(values[j]) for values in columns.values()), ""])
         rows[-1][-1] = mark.ljust(9 if aliased.any() else 3)
-    lines = ["Coefficients:", *_table(rows), "---", "Signif. codes: '***' 0.001, '**' 0.01, '*' 0.05, '.' 0.1", ""]
+    lines: Blocks = ["Coefficients:", rows, "---", "Signif. codes: '***' 0.001, '**' 0.01, '*' 0.05, '.' 0.1", ""]
     if fit._has("dispersion") and fit._has("df_resid") and fit._has("rss"):
         sigma, df = math.sqrt(fit._on_host("dispersion")), fit._on_host("df_resid")
         lines.append(f"Residual standard error: {_number(sigma)} on {df} degrees of freedom")
@@ -54,14 +58,15 @@ def _quantiles(values: Array) -> list[str]:
     return [f"{known.size:,}", *map(_number, spread)]
 
 
-def _digest(fit: Any, terms: list[str]) -> list[str]:
+def _digest(fit: Any, terms: list[str]) -> Blocks:
     """Quantiles over the models that have an answer, leaving out aliased coefficients."""
     solved = fit._on_host("status").ravel() <= Status.RANK_DEFICIENT
 
     def of_solved(name: str, *inner: int) -> Array:
         return fit._on_host(name).reshape(len(solved), *inner)[solved]
 
-    p, lines = len(terms), []
+    p = len(terms)
+    lines: Blocks = []
     heading = ["Models", "Min", "1Q", "Median", "3Q", "Max"]
     if fit._has("coef"):
         coef = np.where(of_solved("aliased", p) if fit._has("aliased") else False, np.nan, of_solved("coef", p))
@@ -69,18 +74,39 @@ def _digest(fit: Any, terms: list[str]) -> list[str]:
         if fit._has("pvalue"):
             counts = (f"{count:,}" for count in (of_solved("pvalue", p) < 0.05).sum(axis=0))
             rows = [[*row, cell] for row, cell in zip(rows, ["p < 0.05", *counts], strict=True)]
-        lines += [*_table(rows), ""]
+        lines += [rows, ""]
     rows = [[name, *_quantiles(of_solved(name))] for name in fit._measures if fit._has(name)]
-    return lines + (_table([["Fits", *heading], *rows]) if rows else [])
+    return [*lines, [["Fits", *heading], *rows]] if rows else lines
 
 
-def describe(fit: Any, terms: list[str]) -> str:
+def _blocks(fit: Any, terms: list[str]) -> Blocks:
     size = f"{math.prod(fit.shape):,} models" if fit.shape else "1 model"
     errors = "" if fit.cov_type == "nonrobust" else f", {fit.cov_type} standard errors"
     head = [
         f"{fit._title}: {size}, {len(terms)} columns{errors}, on {fit.device}",
+        *([f"Formula: {fit._caption}"] if fit._caption else []),
         f"Status: {count_statuses(fit)}",
         "",
     ]
     with np.errstate(invalid="ignore"):
-        return "\n".join(head + (_digest(fit, terms) if fit.shape else _one_model(fit, terms))).rstrip()
+        return [*head, *(_digest(fit, terms) if fit.shape else _one_model(fit, terms))]
+
+
+def describe(fit: Any, terms: list[str]) -> str:
+    return "\n".join(part if isinstance(part, str) else "\n".join(_table(part)) for part in _blocks(fit, terms)).rstrip()
+
+
+def _html_row(cells: list[str], tag: str) -> str:
+    name, *rest = map(html.escape, cells)
+    return f'<tr><th style="text-align: left">{name}</th>{"".join(f"<{tag}>{cell}</{tag}>" for cell in rest)}</tr>'
+
+
+def as_html(fit: Any, terms: list[str]) -> str:
+    parts = []
+    for part in _blocks(fit, terms):
+        if not isinstance(part, str):
+            body = "".join(_html_row(row, "td") for row in part[1:])
+            parts.append(f"<table><thead>{_html_row(part[0], 'th')}</thead><tbody>{body}</tbody></table>")
+        elif part.strip("-"):
+            parts.append(f"<div>{html.escape(part)}</div>")
+    return "\n".join(parts)

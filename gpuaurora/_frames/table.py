@@ -1,0 +1,152 @@
+"""Reads the columns of any frame into one form, so that neither its library nor its dtypes can change a fit."""
+
+import difflib
+import re
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+
+from gpuaurora._types import Array
+
+_KINDS = {"f": "numbers", "i": "numbers", "u": "numbers", "b": "numbers", "M": "dates", "m": "durations"}
+_DATE = re.compile(r"\s*(\d{1,4}[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]|[A-Za-z]{3,9}\.? \d\d?, )\d{1,4}([ T]\d.*)?\s*")
+_NUMBER = re.compile(r"[\s'(<>+\-−$€£¥]*[.,]?\d[\d\s.,'’_]*([eE][-+]?\d+)?[\s)%$€£¥-]*")
+_SAMPLED = 1000  # of a column's distinct texts, to judge what they stand for
+
+
+@dataclass(frozen=True)
+class Column:
+    """The `values` of the rows that are `present`: a NumPy array, or a `Categorical` of levels in their order."""
+
+    name: str
+    values: Any
+    present: Array
+    is_text: bool = False  # levels that the frame did not declare as categories
+
+    @property
+    def kind(self) -> str:
+        return _KINDS.get(self.values.dtype.kind, "labels")
+
+    def at(self, rows: Array) -> Any:
+        """The values under a mask of rows, all of which are present."""
+        return self.values if rows.all() else self.values[rows[self.present]]
+
+    def numbers(self, rows: Array) -> Array:
+        """As floats, so that arithmetic in a formula cannot overflow. Time is in days, whatever its unit."""
+        values = self.at(rows)
+        if self.kind == "dates":
+            values = values - np.datetime64(0, "D")
+        return values / np.timedelta64(1, "D") if values.dtype.kind == "m" else values.astype(float, copy=False)
+
+    def disguise(self) -> str | None:
+        """If this is text that mostly spells numbers or dates, a sentence that says so."""
+        if not self.is_text:
+            return None
+        levels = self.values.categories
+        sample = levels[:: len(levels) // _SAMPLED + 1]
+        for what, pattern in (("dates", _DATE), ("numbers", _NUMBER)):
+            if 2 * sum(bool(pattern.fullmatch(str(level))) for level in sample) >= max(len(sample), 1):
+                odd = np.flatnonzero(pd.isna(pd.to_numeric(levels, errors="coerce"))[self.values.codes])
+                if what == "dates" or not len(odd):
+                    return f"column {self.name!r} holds {what} as text, such as {self.values[0]!r}"
+                return (
+                    f"column {self.name!r} holds numbers as text, because of values such as {self.values[odd[0]]!r} "
+                    f"in row {np.flatnonzero(self.present)[odd[0]]} (counting from 0)"
+                )
+        return None
+
+    def require(self, kind: str, role: str) -> None:
+        if self.kind != kind and self.present.any():
+            cause = self.disguise() or f"column {self.name!r} holds {'text' if self.is_text else self.kind}"
+            raise TypeError(f"{cause}, but {role} needs {kind}: convert the column")
+
+
+def sorted_levels(values: Any) -> pd.Categorical:
+    """Whole numbers become integers, since a missing value is enough to make a frame hold them as floats."""
+    codes, levels = pd.factorize(values, sort=True)
+    if levels.dtype.kind == "f" and (abs(levels) < 2**53).all() and (levels % 1 == 0).all():
+        levels = levels.astype(np.int64)
+    return pd.Categorical.from_codes(codes, pd.Index(levels), validate=False)
+
+
+def _from_objects(name: str, values: Array) -> Any:
+    kind = pd.api.types.infer_dtype(values)
+    if kind in ("integer", "boolean"):
+        return np.array(values.tolist())
+    if kind in ("floating", "mixed-integer-float", "decimal", "empty"):
+        return values.astype(float)
+    if kind in ("date", "datetime"):
+        return pd.to_datetime(values, utc=True).tz_localize(None).to_numpy()
+    if kind == "timedelta":
+        return pd.to_timedelta(values).to_numpy()
+    if kind in ("string", "period", "interval", "time"):
+        return sorted_levels(values)
+    types = {type(value).__name__: value for value in values[::-1]}
+    found = " and ".join(f"{value!r:.40} ({kind})" for kind, value in sorted(types.items()))
+    raise TypeError(f"column {name!r} must hold one of numbers, text, dates or booleans, but holds {found}")
+
+
+def is_frame(data: object) -> bool:
+    return isinstance(nw.from_native(data, pass_through=True), nw.DataFrame | nw.LazyFrame)
+
+
+class Table:
+    """A caller's frame. Only the columns that are asked for are read."""
+
+    def __init__(self, data: Any) -> None:
+        frame = nw.from_native(data, pass_through=True)
+        if not isinstance(frame, nw.DataFrame):
+            mend = ": collect it first" if isinstance(frame, nw.LazyFrame) else ""
+            raise TypeError(f"data must be a pandas or Polars frame or an Arrow table, not {type(data).__name__}{mend}")
+        self.frame, self.names, self.length = frame, frame.columns, len(frame)
+        self._read: dict[str, Column] = {}
+
+    def absent(self, name: str, role: str) -> str:
+        """What to say of a name that is no column."""
+        message = f"{role} names {name!r}, but the frame has no such column"
+        if name in getattr(nw.maybe_get_index(self.frame), "names", ()):
+            return f"{message}: it is in the index, so pass data.reset_index()"
+        plain = {str(other).strip().lower(): other for other in self.names}
+        if close := difflib.get_close_matches(str(name).lower(), plain, n=1):
+            meant = plain[close[0]]
+            quote = role == "the formula" and not str(meant).isidentifier()
+            return f"{message}; did you mean {meant!r}{', which a formula writes in `backticks`' if quote else ''}?"
+        return f"{message}; it has {', '.join(map(repr, self.names[:20]))}{', ...' if len(self.names) > 20 else ''}"
+
+    def column(self, name: str, role: str) -> Column:
+        if name not in self.names:
+            raise ValueError(self.absent(name, role))
+        if name not in self._read:
+            self._read[name] = _read(name, self.frame.get_column(name))
+        return self._read[name]
+
+    def complete(self, columns: Iterable[Column]) -> Array:
+        """Which rows have a value in every one of `columns`."""
+        rows = np.ones(self.length, bool)
+        for column in columns:
+            rows &= column.present
+        return rows
+
+
+def _read(name: str, series: nw.Series) -> Column:
+    # Nulls go first: beside one, integers would come out as floats, and large keys would run together.
+    present = ~series.is_null().to_numpy().astype(bool)
+    values = (series if present.all() else series.drop_nulls()).to_numpy()
+    if isinstance(series.dtype, nw.Categorical | nw.Enum):
+        if nw.is_ordered_categorical(series):
+            declared = series.cat.get_categories().to_numpy()
+            return Column(name, pd.Categorical(values, declared, ordered=True).remove_unused_categories(), present)
+        return Column(name, sorted_levels(values), present)
+    if values.dtype.kind in "OUT":
+        values = _from_objects(name, values.astype(object, copy=False))
+    if isinstance(values, pd.Categorical):
+        return Column(name, values, present, is_text=values.categories.inferred_type == "string")
+    if values.dtype.kind not in _KINDS or values.ndim != 1:
+        raise TypeError(f"column {name!r} must hold real numbers, text, dates or booleans, but holds {series.dtype}")
+    if values.dtype.kind == "f" and (gaps := np.isnan(values)).any():  # Polars and Arrow tell NaN from null
+        present[present], values = ~gaps, values[~gaps]
+    return Column(name, values, present)
