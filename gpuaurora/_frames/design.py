@@ -28,7 +28,7 @@ _REFUSED = {
 def parse(formula: str, available: Sequence[str], context: Mapping[str, Any]) -> tuple["Design", "Design"]:
     """The response and the terms. A ``.`` stands for the `available` columns."""
     if not isinstance(formula, str):
-        raise TypeError(f'formula must be text such as "y ~ x", not {type(formula).__name__}; the frame comes second')
+        raise TypeError(f'formula must be text such as "y ~ x", not {type(formula).__name__}')
     try:
         parsed: Any = Formula(formula, _ordering="none", _context={"__formulaic_variables_available__": available})
     except (FormulaicError, SyntaxError) as error:

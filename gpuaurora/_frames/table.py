@@ -59,10 +59,10 @@ class Column:
                 )
         return None
 
-    def require(self, kind: str, role: str) -> None:
+    def require(self, kind: str, role: str, other_mend: str = "") -> None:
         if self.kind != kind and self.present.any():
             cause = self.disguise() or f"column {self.name!r} holds {'text' if self.is_text else self.kind}"
-            raise TypeError(f"{cause}, but {role} needs {kind}: convert the column")
+            raise TypeError(f"{cause}, but {role} needs {kind}: convert the column{other_mend}")
 
 
 def sorted_levels(values: Any) -> pd.Categorical:

@@ -1,4 +1,4 @@
-"""Fits as pandas frames."""
+"""Fits as frames."""
 
 import math
 from collections.abc import Sequence
@@ -6,39 +6,57 @@ from typing import Any
 
 import numpy as np
 
+from gpuaurora._results.pairing import ByGroup
 from gpuaurora._status import Status
+from gpuaurora._types import Array
 
 _PER_TERM = ("coef", "stderr", "statistic", "pvalue", "log10_pvalue", "aliased")
 
 
-def term_names(terms: Sequence[str] | None, p: int) -> list[str]:
+def term_names(terms: Sequence[str] | None, own: list[str]) -> list[str]:
     if terms is None:
-        return [f"x{j}" for j in range(p)]
+        return own
     names = [terms] if isinstance(terms, str) else [str(term) for term in terms]
-    if len(names) != p or len(set(names)) != p:
-        raise ValueError(f"terms must give a different name to each of the {p} columns, but is {names}")
+    if len(names) != len(own) or len(set(names)) != len(own):
+        raise ValueError(f"terms must give a different name to each of the {len(own)} columns, but is {names}")
     return names
 
 
-def to_frame(fit: Any, terms: list[str], wide: bool) -> Any:
+def _pandas() -> Any:
     try:
         import pandas as pd
     except ImportError as error:
         raise ImportError("to_frame needs pandas: pip install pandas") from error
+    return pd
 
+
+def model_keys(fit: Any, repeats: int) -> dict[str, Array]:
+    """The columns that tell the models apart: their groups' labels, or their places in the batch."""
+    if isinstance(fit._pairing, ByGroup):
+        labels = fit._pairing.labels
+        with fit._backend.activate():
+            return {"group": (labels if isinstance(labels, np.ndarray) else fit._backend.get(labels)).repeat(repeats)}
+    places = np.indices(fit.shape).reshape(len(fit.shape), math.prod(fit.shape)).repeat(repeats, axis=1)
+    return {"model": places[0]} if len(places) == 1 else {f"model_{axis}": at for axis, at in enumerate(places)}
+
+
+def results(fit: Any, terms: list[str], wide: bool) -> dict[str, Any]:
+    """The other columns."""
+    labelled = _pandas().Categorical.from_codes
     count, p = math.prod(fit.shape), len(terms)
-    places = np.indices(fit.shape).reshape(len(fit.shape), count)
-    keys = {"model": places[0]} if len(places) == 1 else {f"model_{axis}": at for axis, at in enumerate(places)}
     per_term = {name: fit._on_host(name).reshape(count, p) for name in _PER_TERM if fit._has(name)}
     per_model = {name: fit._on_host(name).reshape(count) for name in fit._measures if fit._has(name)}
     status = fit._on_host("status").reshape(count)
     if wide:
-        columns = keys | {f"{name}_{t}": values[:, j] for name, values in per_term.items() for j, t in enumerate(terms)}
+        columns = {f"{name}_{t}": values[:, j] for name, values in per_term.items() for j, t in enumerate(terms)}
         columns |= per_model
     else:
-        columns = {name: values.repeat(p) for name, values in keys.items()}
-        columns["term"] = pd.Categorical.from_codes(np.tile(np.arange(p), count), terms)
+        columns = {"term": labelled(np.tile(np.arange(p), count), terms)}
         columns |= {name: values.ravel() for name, values in per_term.items()}
         columns |= {name: values.repeat(p) for name, values in per_model.items()}
         status = status.repeat(p)
-    return pd.DataFrame(columns | {"status": pd.Categorical.from_codes(status, [code.name for code in Status])})
+    return columns | {"status": labelled(status, [code.name for code in Status])}
+
+
+def to_frame(fit: Any, terms: list[str], wide: bool) -> Any:
+    return _pandas().DataFrame(model_keys(fit, 1 if wide else len(terms)) | results(fit, terms, wide))

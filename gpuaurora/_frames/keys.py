@@ -1,0 +1,80 @@
+"""The columns that say which model a row belongs to, and where it comes in a series."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import pandas as pd
+
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._frames.table import Column, Table
+from gpuaurora._layouts.rolling import Rolling
+from gpuaurora._types import Array
+
+_ISO_DATE = r"\d{4}-\d\d-\d\d"  # the one spelling whose text sorts as its dates do
+
+
+def number_rows(table: Table, columns: list[Column]) -> tuple[Array, Array]:
+    """Each row's place among the distinct keys in sorted order, or -1 if it lacks one; and a row that has each key."""
+    rows = table.complete(columns)
+    codes, count = np.zeros(np.count_nonzero(rows), np.int64), int(rows.any())
+    for position, column in enumerate(columns):
+        places, distinct = pd.factorize(column.at(rows), sort=True)
+        if position:  # numbered afresh at each step, so that the product cannot overflow
+            places, distinct = pd.factorize(codes * len(distinct) + places, sort=True)
+        codes, count = places, len(distinct)
+    numbers, examples = np.full(table.length, -1), np.empty(count, np.int64)
+    numbers[rows], examples[codes] = codes, np.flatnonzero(rows)
+    return numbers, examples
+
+
+def as_group_labels(numbers: Array) -> Array:
+    """In the narrowest type, which sorts fastest."""
+    if numbers.min(initial=0) < 0:
+        return np.where(numbers < 0, np.nan, numbers)
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
+
+
+def _index(columns: list[Column], rows: Array) -> pd.Index:
+    """The keys at these row numbers."""
+    values = [np.asarray(column.values[np.cumsum(column.present)[rows] - 1]) for column in columns]
+    return pd.MultiIndex.from_arrays(values) if len(values) > 1 else pd.Index(values[0])
+
+
+@dataclass(frozen=True)
+class GroupKeys:
+    kinds: dict[str, str]  # of each column
+    index: pd.Index  # the key of each group
+
+    @classmethod
+    def at(cls, columns: list[Column], rows: Array) -> "GroupKeys":
+        return cls({column.name: column.kind for column in columns}, _index(columns, rows))
+
+    def find(self, table: Table) -> Array:
+        """The group of each row of another table, or -1."""
+        columns = [table.column(name, "by") for name in self.kinds]
+        for column in columns if len(self.index) else ():
+            column.require(self.kinds[column.name], "the fit")
+        numbers, examples = number_rows(table, columns)
+        return np.append(self.index.get_indexer(_index(columns, examples)), -1)[numbers]
+
+
+class OrderedRolling(Rolling):
+    """Windows that follow `order_by` within each `by`. The rows stay where they are, and so do their models."""
+
+    def __init__(self, rolling: Rolling, table: Table, by: list[Column], order_by: list[Column]) -> None:
+        if rolling.arrays():
+            raise ValueError("with a frame, name the groups' column in by=, and give Rolling no groups")
+        for column in order_by:
+            if column.is_text and not column.values.categories.str.fullmatch(_ISO_DATE).all():
+                cause = column.disguise() or f"column {column.name!r} holds text"
+                raise TypeError(f"{cause}, but order_by needs numbers, dates or ordered categories: convert the column")
+        super().__init__(rolling.window, rolling.min_rows)
+        groups, examples = number_rows(table, by)
+        times, moments = number_rows(table, order_by)
+        groups[times < 0] = -1  # such rows sort first, and lie outside every group's bounds
+        self._order = np.argsort(groups * (len(moments) + 1) + np.maximum(times, 0), kind="stable")
+        self._bounds = np.searchsorted(groups[self._order], np.arange(len(examples) + 1))
+
+    def _series(self, backend: Backend) -> tuple[Array | None, Array] | None:
+        in_order = (self._order[1:] > self._order[:-1]).all()
+        return None if in_order else backend.put(self._order), backend.put(self._bounds)

@@ -1,0 +1,120 @@
+"""Mistakes get a message that names the column and the cause."""
+
+import io
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+
+import gpuaurora as ga
+from tests.checks import assert_equal
+from tests.frames.tables import in_each_library, to_polars, trial
+
+
+@pytest.mark.parametrize(
+    ("formula", "options", "message"),
+    [
+        ("y ~ dosse", {}, "formula names 'dosse'.*did you mean 'dose'"),
+        ("Y ~ x", {}, "'Y'.*did you mean 'y'"),
+        ("y ~ center(np.log(dosse))", {}, "'dosse'.*did you mean 'dose'"),
+        ("y ~ qqq", {}, "'qqq'.*it has 'site', 'arm'"),
+        ("y ~ x", {"by": "Site"}, "by names 'Site'.*'site'"),
+        ("y ~ x", {"weights": "ww"}, "weights names 'ww'"),
+        ("y ~ x", {"weights": np.ones(150)}, "weights must be the name of a column"),
+        ("y ~ x", {"by": np.ones(150)}, "by must be the name of a column"),
+        ("y ~ x", {"offset": "arm"}, "'arm' holds text, but offset needs numbers"),
+        ("arm ~ x", {"family": "binomial"}, r"'arm' holds text, but the response.*I\(arm == '"),
+        ("C(arm) ~ x", {}, "response must be one column"),
+        ("y ~ log(arm)", {}, r"log\(arm\).*text are \['arm'\]"),
+        ("x + w", {}, "response ~ terms"),
+        ("y + w ~ x", {}, "one response"),
+        ("y ~ x | site", {}, "response ~ terms"),
+        ("y ~ x +", {}, "cannot be read"),
+        ("y ~ 0", {}, "no columns"),
+        ("y ~ lag(x)", {}, "across groups"),
+        ("y ~ x + offset(w)", {}, "offset="),
+        ("y ~ mine(x)", {}, "context="),
+        ("y ~ C(arm, levels=['low', 'high'])", {}, "'arm' has the level 'placebo'"),
+        ("y ~ x", {"nan_policy": "raise"}, r"'x' has no value in row \d+"),
+        ("y ~ x", {"order_by": "day"}, "needs over=ga.Rolling"),
+        ("y ~ x", {"order_by": "arm", "over": ga.Rolling(5)}, "'arm' holds text, but order_by"),
+        ("y ~ x", {"over": ga.Groups(np.ones(150))}, "by="),
+        ("y ~ x", {"over": ga.Rolling(5, groups=np.ones(150))}, "by="),
+    ],
+)
+def test_a_mistaken_call(formula, options, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        ga.fit(formula, trial(), **options)
+
+
+@in_each_library
+@pytest.mark.parametrize("odd", ["n.d.", "1,5", "1,234.5", "12%", "<0.1", "-"])
+@pytest.mark.parametrize("formula", ["y ~ x", "x ~ y", "y ~ log(x)", "y ~ I(x == 2)"])
+def test_numbers_read_as_text(convert, odd, formula):
+    data = convert(pd.read_csv(io.StringIO(f"y;x\n1;2\n2;\n3;{odd}\n4;3.5\n5;4\n"), sep=";"))
+    with pytest.raises(TypeError, match=f"column 'x' holds numbers as text.*'{odd}' in row 2"):
+        ga.fit(formula, data)
+
+
+def test_digits_are_levels_when_the_caller_says_so():
+    data = pd.DataFrame({"y": [1, 2, 4], "zip": ["02139", "10001", "10001"]})
+    with pytest.raises(TypeError, match=r"'zip' holds numbers as text, such as '02139'.*C\(zip\)"):
+        ga.fit("y ~ zip", data)
+    assert_equal(ga.fit("y ~ C(zip)", data).coef, [1, 2])
+    assert_equal(ga.fit("y ~ zip", data.astype({"zip": "category"})).coef, [1, 2])
+
+
+@pytest.mark.parametrize("spelling", ["%d/%m/%Y", "%d.%m.%y", "%b %d, %Y", "%d-%b-%Y", "%Y-%m-%d"])
+def test_dates_read_as_text(spelling):
+    data = trial(gaps=False)
+    text, windows = data.assign(day=data.day.dt.strftime(spelling)), {"order_by": "day", "over": ga.Rolling(9)}
+    with pytest.raises(TypeError, match="'day' holds dates as text"):
+        ga.fit("y ~ day", text)
+    if spelling == "%Y-%m-%d":
+        assert_equal(ga.fit("y ~ x", text, **windows).coef, ga.fit("y ~ x", data, **windows).coef)
+    else:
+        with pytest.raises(TypeError, match="'day' holds dates as text"):
+            ga.fit("y ~ x", text, **windows)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda data: data.assign(x=[1.5, "?"] * 75), r"'x'.*1\.5 \(float\) and '\?' \(str\)"),
+        (lambda data: data.assign(x=1j), "'x' must hold real numbers"),
+        (lambda data: data.rename(columns={"x": " x"}), "did you mean ' x'.*backticks"),
+        (lambda data: data.set_index("x"), "reset_index"),
+        (lambda data: data.to_dict(), "data must be.*not dict"),
+        (lambda data: to_polars(data).lazy(), "collect"),
+        (lambda _: pd.DataFrame({"y": 0, "x": [f"id{k}" for k in range(5000)]}), "'x' has 5,000 levels.*by="),
+    ],
+)
+def test_an_unusable_frame(change, message):
+    data = change(trial())
+    with pytest.raises((ValueError, TypeError), match=message):
+        ga.fit("y ~ x", data)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"arm": "huge"}, "'arm' has the level 'huge'"),
+        ({"dose": 9}, "'dose' has the level 9"),
+        ({"x": "1.5"}, "'x' holds numbers as text"),
+        ({"site": 3}, "'site' holds numbers, but the fit needs labels"),
+    ],
+)
+def test_an_unusable_new_frame(change, message):
+    fit = ga.fit("y ~ x + arm + C(dose)", trial(), by="site")
+    with pytest.raises((ValueError, TypeError), match=message):
+        fit.predict(trial().assign(**change))
+
+
+def test_the_extra_is_needed_only_by_fit_and_its_absence_names_the_command():
+    script = "import sys; sys.modules.update(formulaic=None, narwhals=None); import gpuaurora as ga; ga.fit('y ~ x', 0)"
+    root = Path(ga.__file__).parents[1]
+    result = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, cwd=root, check=False)
+    assert 'pip install ".[frames]"' in result.stderr.splitlines()[-1]
