@@ -2,6 +2,7 @@
 
 from gpuaurora import families, linalg, links, optimization, splines
 from gpuaurora._dispatch import devices
+from gpuaurora._formula import fit
 from gpuaurora._glm import glm
 from gpuaurora._layouts.groups import Groups
 from gpuaurora._layouts.rolling import Rolling
@@ -30,6 +31,7 @@ __all__ = [
     "Status",
     "devices",
     "families",
+    "fit",
     "glm",
     "linalg",
     "links",

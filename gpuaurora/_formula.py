@@ -57,7 +57,9 @@ def fit(
     try:
         from gpuaurora._frames.model import fit_frame
     except ImportError as error:
-        raise ImportError(f'ga.fit needs the extra "frames" ({error}): pip install ".[frames]" in a checkout') from error
+        raise ImportError(
+            f'ga.fit needs the extra "frames" ({error}): pip install ".[frames]" in a checkout'
+        ) from error
 
     options.setdefault("nan_policy", "omit")
     if family is not None or link is not None:

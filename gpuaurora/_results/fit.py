@@ -40,6 +40,13 @@ class Fit(Batch):
     _title: str
     _likelihood: str  # the same for fits that can be nested
     _measures: tuple[str, ...]  # the per-model fields that summaries and frames show
+    _names: tuple[str, ...] = ()
+    _caption = ""  # the formula, if there was one
+
+    @property
+    def names(self) -> list[str]:
+        """Of the columns: a formula's terms, or ``x0``, ``x1``, ..."""
+        return list(self._names) or [f"x{j}" for j in range(self._p)]
 
     @property
     def groups(self) -> Array:
@@ -232,11 +239,14 @@ class Fit(Batch):
 
     def summary(self, terms: Sequence[str] | None = None) -> str:
         """R's table of coefficients for one model, or a digest of a batch. `terms` names the columns."""
-        return summary.describe(self, frames.term_names(terms, self._p))
+        return summary.describe(self, frames.term_names(terms, self.names))
 
     def to_frame(self, terms: Sequence[str] | None = None, wide: bool = False) -> Any:
-        """A pandas frame with a row for each model and term, or if `wide` for each model. `terms` names the columns."""
-        return frames.to_frame(self, frames.term_names(terms, self._p), wide)
+        """A frame with a row for each model and term, or if `wide` for each model. `terms` names the columns."""
+        return self._frame(frames.term_names(terms, self.names), wide)
+
+    def _frame(self, terms: list[str], wide: bool) -> Any:
+        return frames.to_frame(self, terms, wide)
 
     def _on_host(self, name: str) -> Array:
         with self._backend.activate():
@@ -244,4 +254,8 @@ class Fit(Batch):
 
     def __repr__(self) -> str:
         models = f"{' x '.join(f'{size:,}' for size in self.shape)} models" if self.shape else "1 model"
-        return f"<{type(self).__name__}: {models}, {self._p} columns, on {self.device}; {summary.count_statuses(self)}>"
+        title = type(self).__name__ + (f" of {self._caption}" if self._caption else "")
+        return f"<{title}: {models}, {self._p} columns, on {self.device}; {summary.count_statuses(self)}>"
+
+    def _repr_html_(self) -> str:
+        return summary.as_html(self, self.names)

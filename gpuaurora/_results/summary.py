@@ -93,7 +93,9 @@ def _blocks(fit: Any, terms: list[str]) -> Blocks:
 
 
 def describe(fit: Any, terms: list[str]) -> str:
-    return "\n".join(part if isinstance(part, str) else "\n".join(_table(part)) for part in _blocks(fit, terms)).rstrip()
+    return "\n".join(
+        part if isinstance(part, str) else "\n".join(_table(part)) for part in _blocks(fit, terms)
+    ).rstrip()
 
 
 def _html_row(cells: list[str], tag: str) -> str:

@@ -42,9 +42,13 @@ def test_weights_offsets_and_families_agree_with_statsmodels(backend):
     for i, (site, rows) in enumerate(known.groupby("site")):
         wls = smf.wls("I(y - exposure) ~ x + arm", rows, weights=rows.w).fit(cov_type="HC1", use_t=True)
         assert_agrees(linear[i], wls)
-        poisson = smf.glm("count ~ x + arm", rows, family=sm.families.Poisson(), var_weights=rows.w, offset=rows.exposure)
+        poisson = smf.glm(
+            "count ~ x + arm", rows, family=sm.families.Poisson(), var_weights=rows.w, offset=rows.exposure
+        )
         assert_agrees(counts[i], oracle := poisson.fit(tol=1e-13), 1e-5)
-        for ours, theirs in zip(predicted, [wls.fittedvalues + rows.exposure, oracle.mu, oracle.resid_deviance], strict=True):
+        for ours, theirs in zip(
+            predicted, [wls.fittedvalues + rows.exposure, oracle.mu, oracle.resid_deviance], strict=True
+        ):
             assert_close(ours[known.site == site], theirs, 1e-6, atol=1e-8)
         assert_close(linear.residuals(known)[known.site == site], wls.resid, 1e-9)
     assert_close(linear.leverage(known).sum(), 3 * 4)

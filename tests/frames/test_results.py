@@ -48,7 +48,9 @@ def test_a_text_response_compared_with_a_level_is_binomial():
 def test_to_frame_gives_the_callers_kind_of_frame_with_its_keys(backend, convert):
     data = convert(trial(gaps=False))
     fit = ga.fit("y ~ x", data, by=["site", "smoker"])
-    assert type(fit.to_frame()) is type(fit[0].to_frame(wide=True)) is type(ga.fit("y ~ x", data).to_frame()) is type(data)
+    assert (
+        type(fit.to_frame()) is type(fit[0].to_frame(wide=True)) is type(ga.fit("y ~ x", data).to_frame()) is type(data)
+    )
     long, wide = to_pandas(fit.to_frame()), to_pandas(fit[::-1].to_frame(["a", "b"], wide=True))
     assert list(long)[:4] == ["site", "smoker", "term", "coef"]
     assert list(zip(wide.site, wide.smoker, strict=True)) == fit.groups.tolist()[::-1]
