@@ -9,6 +9,7 @@ import gpuaurora as ga
 from bench.timing import median_time
 
 LIBRARIES = ("numpy", "scipy", "statsmodels", "cupy", "cupy-cuda12x", "cupy-cuda13x", "torch", "jax")
+LIBRARIES += ("pandas", "polars", "polars-ols")
 
 
 @dataclass

@@ -12,7 +12,7 @@ from functools import cache
 from gpuaurora._arrays import is_cupy
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._status import DeviceError, DeviceWarning
+from gpuaurora._status import DeviceError, DeviceWarning, callers_level
 from gpuaurora._types import Array
 
 WORTH_UPLOADING = 2**22  # entries of X, over all models
@@ -85,7 +85,7 @@ def _gpu_if_any() -> Backend | None:
     except NoGpuError:
         return None
     except DeviceError as error:
-        warnings.warn(f"Using the CPU, because {error}", DeviceWarning, stacklevel=4)
+        warnings.warn(f"Using the CPU, because {error}", DeviceWarning, stacklevel=callers_level())
         return None
 
 

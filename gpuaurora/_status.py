@@ -1,5 +1,6 @@
 """What became of each model, and how a call reports it."""
 
+import sys
 from enum import IntEnum
 
 
@@ -39,3 +40,11 @@ class DeviceError(RuntimeError):
 
 class DeviceWarning(UserWarning):
     """A GPU is present but cannot be used, so the work runs on the CPU."""
+
+
+def callers_level() -> int:
+    """The `stacklevel` that blames a warning on the first line outside the package, however deep the call went."""
+    frame, level = sys._getframe(1), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
+        frame, level = frame.f_back, level + 1
+    return level

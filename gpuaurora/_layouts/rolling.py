@@ -50,11 +50,15 @@ class Rolling(Layout):
             raise ValueError(f"min_rows is {least}, which a window of {self.window} rows can never reach")
         return least
 
+    def _series(self, backend: Backend) -> tuple[Array | None, Array] | None:
+        """The order and the bounds of the series that windows run along, if the rows are not just one."""
+        return None if self._labels is None else sort_rows(backend, self._labels)[1:]
+
     def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
         xp, n, order = backend.xp, rows.n, None
         end, earliest = xp.arange(1, n + 1), 0
-        if self._labels is not None:
-            _, order, bounds = sort_rows(backend, self._labels)
+        if series := self._series(backend):
+            order, bounds = series
             if order is not None:
                 end[order] = end.copy()
             numbers = group_of_rows(xp, n, order, bounds)

@@ -20,7 +20,7 @@ from gpuaurora._results.fit import Fit
 from gpuaurora._results.pairing import Pairing
 from gpuaurora._rows import Rows, is_shared
 from gpuaurora._run import chunks
-from gpuaurora._status import FitError, FitWarning, Status
+from gpuaurora._status import FitError, FitWarning, Status, callers_level
 
 FitType = TypeVar("FitType", bound=Fit)
 
@@ -124,7 +124,7 @@ class Call:
         message += 'Read fit.status, and pass on_status="ignore" if this is expected.'
         if self.on_status == "raise":
             raise FitError(message)
-        warnings.warn(message, FitWarning, stacklevel=4)
+        warnings.warn(message, FitWarning, stacklevel=callers_level())
 
 
 def _is_resident(backend: Backend, rows: Rows) -> bool:
