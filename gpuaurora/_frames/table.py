@@ -132,6 +132,15 @@ class Table:
         return rows
 
 
+def _labels(name: str, values: pd.Categorical, present: Array, declared: bool) -> Column:
+    """Blank text is missing: of one empty cell, some readers make a null and others a level that sorts first."""
+    text = values.categories.inferred_type == "string"
+    if text and (blank := np.asarray(values.categories.str.strip() == "")).any():
+        filled = ~blank[values.codes]
+        present[present], values = filled, values[filled].remove_unused_categories()
+    return Column(name, values, present, is_text=text and not declared)
+
+
 def _read(name: str, series: nw.Series) -> Column:
     # Nulls go first: beside one, integers would come out as floats, and large keys would run together.
     present = ~series.is_null().to_numpy().astype(bool)
@@ -139,12 +148,12 @@ def _read(name: str, series: nw.Series) -> Column:
     if isinstance(series.dtype, nw.Categorical | nw.Enum):
         if nw.is_ordered_categorical(series):
             declared = series.cat.get_categories().to_numpy()
-            return Column(name, pd.Categorical(values, declared, ordered=True).remove_unused_categories(), present)
-        return Column(name, sorted_levels(values), present)
+            return _labels(name, pd.Categorical(values, declared, ordered=True), present, declared=True)
+        return _labels(name, sorted_levels(values), present, declared=True)
     if values.dtype.kind in "OUT":
         values = _from_objects(name, values.astype(object, copy=False))
     if isinstance(values, pd.Categorical):
-        return Column(name, values, present, is_text=values.categories.inferred_type == "string")
+        return _labels(name, values, present, declared=False)
     if values.dtype.kind not in _KINDS or values.ndim != 1:
         raise TypeError(f"column {name!r} must hold real numbers, text, dates or booleans, but holds {series.dtype}")
     if values.dtype.kind == "f" and (gaps := np.isnan(values)).any():  # Polars and Arrow tell NaN from null

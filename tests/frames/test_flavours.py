@@ -36,6 +36,8 @@ FLAVOURS = {
     "seconds": lambda data: data.astype({"day": "datetime64[s]"}),
     "time zone": lambda data: data.assign(day=data.day.dt.tz_localize("UTC").dt.tz_convert("Asia/Tokyo")),
     "categorical": categorical,
+    "blank text": lambda data: data.fillna({"site": "", "arm": " "}),
+    "blank category": lambda data: data.fillna({"site": "", "arm": ""}).astype({"site": "category", "arm": "category"}),
     "arrow": to_arrow,
     "arrow dates": lambda data: to_arrow(data.assign(day=data.day.dt.date)),
     "arrow chunks": lambda data: pytest.importorskip("pyarrow").concat_tables([(t := to_arrow(data))[:9], t[9:]]),
