@@ -54,7 +54,7 @@ def manhattan(height, causal, path):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    parser.add_argument("variants", nargs="?", type=int, default=20_000, help="how many variants to simulate")
+    parser.add_argument("variants", nargs="?", type=int, default=5_000, help="how many variants to simulate")
     parser.add_argument("--plot", default="manhattan.png", help="where to save the plot")
     arguments = parser.parse_args()
     X, trait, genotypes, causal = simulate(arguments.variants, np.random.default_rng(0))

@@ -12,7 +12,7 @@ def bind(function, columns, *options):
 
 def groups(frame, terms):
     fit = polars_ols.compute_least_squares("y", *terms, add_intercept=True, mode="coefficients")
-    fits = frame.group_by("key").agg(fit.first().alias("coef")).sort("key")
+    fits = frame.group_by("key").agg(fit.alias("coef")).sort("key")
     return (fits["coef"].struct.unnest().select("const", *terms).to_numpy(),)
 
 
