@@ -112,7 +112,7 @@ def as_rows(X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, omit: bool, o
 
 
 def one_of(name: str, value: object, choices: Collection[object]) -> None:
-    if not isinstance(value, str | None) or value not in choices:
+    if not (value is None or isinstance(value, str)) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
 
 

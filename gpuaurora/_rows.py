@@ -60,12 +60,12 @@ class Rows:
     def shares_design(self) -> bool:
         """Whether several models have the same X and the same weights."""
         same = is_shared(self.X, 2) and (self.weights is None or is_shared(self.weights, 1))
-        return self.plain and self.count > 1 and same
+        return same and self.plain and self.count > 1
 
     def arrays(self) -> list[tuple[Array, int]]:
         """Each array, with the number of its axes after the batch."""
         vectors = (self.y, self.weights, self.offset, self.order, self.column, *self.extras.values())
-        return [(self.X, 2), *((vector, 1) for vector in vectors if vector is not None)]
+        return [(self.X, 2), *[(vector, 1) for vector in vectors if vector is not None]]
 
     def only(self, models: Array | None) -> "Rows":
         return replace(self, models=models)

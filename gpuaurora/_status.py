@@ -24,6 +24,7 @@ class Pending(IntEnum):
 
 
 STATUS_CODES = 16
+FINAL_FAULTS = slice(1, len(Status))  # the codes of the statuses other than OK
 
 
 class FitWarning(UserWarning):

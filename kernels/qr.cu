@@ -15,14 +15,16 @@ struct Matrices {
 };
 
 struct Column {
-    double unit, original, remaining, diagonal;  // the scale, and true norms: whole, and below the finished rows
-    long long place;                             // in the result; -1 until it is chosen
+    double unit, original, remaining;  // the scale, and true norms: whole, and below the finished rows
+    double below, diagonal;            // scaled: the square under the next diagonal; and once chosen, its entry of R
+    long long place;                   // in the result; -1 until it is chosen
 };
 
 // With HELD rows a lane, a matrix lives in registers, a column to each group of lanes, and `v` and the Columns in
 // shared memory. With HELD = 0 all three are in `overflow`.
-extern "C" __global__ void __launch_bounds__(THREADS) qr(const __grid_constant__ Matrices task, double* reflectors,
-                                                         double* taus, long long* pivots, double* overflow) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_constant__ Matrices task,
+                                                                 double* reflectors, double* taus,
+                                                                 long long* pivots, double* overflow) {
     constexpr int GR = QrTeam::ROWS, GC = QrTeam::COLUMNS, UNROLL = HELD ? HELD : 4;
     using Index = IndexType;
     Job<QrTeam> job(task.count);
@@ -38,29 +40,43 @@ extern "C" __global__ void __launch_bounds__(THREADS) qr(const __grid_constant__
     const auto a = [&](Index t, int j) -> double& {
         return HELD ? held[HELD ? t : 0] : v[bookkeeping + (long long)j * height + t * GR + r];
     };
-    const auto square_below = [&](int j, int k) {
-        double square = 0;
+    // In registers, only a lane's first TOP rows can be on or above a diagonal. The others need no tests.
+    constexpr int TOP = HELD ? ceil_div(GC + 1, GR) : 0;
+    const auto is_below = [&](Index t, int k) { return (HELD && t >= TOP) || t * GR + r > k; };
+    // The sum of products down a column, in four parts, so that the additions need not wait for one another.
+    const auto sum_down = [&](int j, auto factor) {
+        double parts[4] = {};
 #pragma unroll UNROLL
-        for (Index t = 0; t < depth; ++t)
-            if (t * GR + r > k) square += a(t, j) * a(t, j);
-        return QrTeam::sum_rows(square);
+        for (Index t = 0; t < depth; ++t) parts[HELD ? t % 4 : 0] += factor(t) * a(t, j);
+        return (parts[0] + parts[1]) + (parts[2] + parts[3]);
+    };
+    // Notes column j's square below row k + 1, which its reflector would need, and its norm below row k.
+    const auto measure = [&](int j, int k, bool waiting) {
+        const double next = sum_down(j, [&](Index t) { return is_below(t, k + 1) ? a(t, j) : 0; });
+        double first = 0;
+#pragma unroll UNROLL
+        for (Index t = 0; t < (HELD ? min(TOP, HELD) : min(depth, Index((k + 1) / GR + 1))); ++t)
+            if (t * GR + r == k + 1) first = a(t, j) * a(t, j);
+        const double below = QrTeam::sum_rows(next), square = BY_NORM ? below + QrTeam::sum_rows(first) : 0;
+        if (r == 0 && waiting) columns[j].below = below, columns[j].remaining = columns[j].unit * sqrt(square);
     };
 
     const char* A = task.batch.locate(task.A, job.index);
     for (int j = c; j < width; j += GC) {
-        double largest = 0;
+        int largest = 0;  // by the high words
 #pragma unroll UNROLL
         for (Index t = 0; t < depth; ++t) {
             const Index i = t * GR + r;
             a(t, j) = i < n && j < p ? read<AType>(A + i * task.A.row + j * task.A.column) : 0;
-            largest = fmax(largest, fabs(a(t, j)));
+            largest = max(largest, __double2hiint(a(t, j)) & 0x7fffffff);
         }
-        const int exponent = min(max(__double2hiint(QrTeam::over_rows(largest, QrTeam::Greater())) >> 20, 1), 2045);
+        const int exponent = min(max(QrTeam::over_rows(largest, QrTeam::Greater()) >> 20, 1), 2045);
         const double unit = __hiloint2double(exponent << 20, 0), shrink = __hiloint2double((2046 - exponent) << 20, 0);
 #pragma unroll UNROLL
         for (Index t = 0; t < depth; ++t) a(t, j) *= shrink;
-        const double norm = BY_NORM ? unit * sqrt(square_below(j, -1)) : 0;
-        if (r == 0) columns[j] = {unit, norm, norm, 0, j < p ? -1 : p};
+        if (r == 0) columns[j].unit = unit, columns[j].place = j < p ? -1 : p;
+        measure(j, -1, true);
+        if (r == 0) columns[j].original = columns[j].remaining;
     }
     QrTeam::sync();
 
@@ -68,7 +84,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) qr(const __grid_constant__
         int pivot = task.order ? int(task.order[job.index * p + k]) : k;
         if constexpr (BY_NORM) {
             // Each warp of the team reaches the same choice by itself.
-            constexpr int LANES = QrTeam::SIZE < 32 ? QrTeam::SIZE : 32;
+            constexpr int LANES = HELD && GC < 32 ? GC : 32;
             using Voters = Team<1, LANES>;
             double most = -1, its_original = 0;
             for (int j = Voters::lane(); j < p; j += LANES)
@@ -92,31 +108,23 @@ extern "C" __global__ void __launch_bounds__(THREADS) qr(const __grid_constant__
         if (k >= steps) continue;
 
         // The reflector is (head, v below row k) / head. Its owner scales it when the matrix is written out.
-        const double alpha = v[k];
-        double below = 0;
-#pragma unroll UNROLL
-        for (Index t = 0; t < depth; ++t)
-            if (t * GR + r > k) below += v[t * GR + r] * v[t * GR + r];
-        below = QrTeam::sum_rows(below);
+        const double alpha = v[k], below = columns[pivot].below;
         const bool skip = below < NEGLIGIBLE_SQUARE;
-        const double beta = skip ? alpha : -copysign(sqrt(alpha * alpha + below), alpha), head = alpha - beta;
-        const double scale = skip ? 0 : 1 / (beta * head);
-        if (job.stores && QrTeam::lane() == 0) taus[job.index * steps + k] = skip ? 0 : -head / beta;
+        const double square = skip ? 1 : alpha * alpha + below, inverse_norm = rsqrt(square);
+        const double beta = skip ? alpha : -copysign(square * inverse_norm, alpha), head = alpha - beta;
+        const double inverse_head = skip ? 0 : __drcp_rn(head), scale = -inverse_norm * fabs(inverse_head);
+        if (job.stores && QrTeam::lane() == 0) taus[job.index * steps + k] = fabs(head) * inverse_norm;
         for (int j = c; j < width; j += GC) {
             const bool waiting = columns[j].place < 0;
             if (!HELD && !waiting && j != pivot) continue;  // a column is a whole warp here
-            const auto reflector = [&](Index i) { return i > k ? v[i] : i == k ? head : 0; };
-            double dot = 0;
-#pragma unroll UNROLL
-            for (Index t = 0; t < depth; ++t) dot += reflector(t * GR + r) * a(t, j);
-            dot = QrTeam::sum_rows(dot);
+            const auto reflector = [&](Index t) { return is_below(t, k) ? v[t * GR + r] : t * GR + r == k ? head : 0; };
+            const double dot = QrTeam::sum_rows(sum_down(j, reflector));
             if (waiting) {
 #pragma unroll UNROLL
-                for (Index t = 0; t < depth; ++t) a(t, j) += dot * scale * reflector(t * GR + r);
+                for (Index t = 0; t < depth; ++t) a(t, j) += dot * scale * reflector(t);
             }
-            const double square = BY_NORM ? square_below(j, k) : 0;
-            if (r == 0 && waiting) columns[j].remaining = columns[j].unit * sqrt(square);
-            if (r == 0 && j == pivot) columns[j].diagonal = beta, columns[j].remaining = skip ? 0 : scale * beta;
+            measure(j, k, waiting);
+            if (r == 0 && j == pivot) columns[j].diagonal = beta, columns[j].remaining = inverse_head;
         }
         QrTeam::sync();
     }
@@ -127,8 +135,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) qr(const __grid_constant__
 #pragma unroll UNROLL
         for (Index t = 0; t < depth; ++t) {
             const Index i = t * GR + r;
-            const double entry = i == column.place ? column.diagonal : a(t, j);
-            if (i < n) out[(long long)i * p] = entry * (i > column.place ? column.remaining : column.unit);
+            const double of_R = (i == column.place ? column.diagonal : a(t, j)) * column.unit;
+            if (i < n) out[i * p] = is_below(t, int(column.place)) ? a(t, j) * column.remaining : of_R;
         }
     }
 }

@@ -57,10 +57,8 @@ struct Segment {
     __device__ double known(int i) const { return HAS_OFFSET ? read<OffsetType>(offset + row(i) * rows.offset.row) : 0; }
     __device__ double target(int i) const { return HAS_OFFSET ? response(i) - known(i) : response(i); }
 
-    __device__ double scanned(int i) const {
-        const double value = read<ColumnType>(column + row(i) * rows.column.row);
-        return value == rows.missing ? not_a_number() : value;
-    }
+    __device__ double stored(int i) const { return read<ColumnType>(column + row(i) * rows.column.row); }
+    __device__ double unless_missing(double value) const { return value == rows.missing ? not_a_number() : value; }
 
     __device__ const char* address(int i, int j) const {
         if constexpr (DENSE) return X + (row(i) * STORED_COLUMNS + j) * sizeof(XType);
@@ -68,7 +66,7 @@ struct Segment {
     }
 
     __device__ double entry(int i, int j) const {
-        return HAS_COLUMN && j == STORED_COLUMNS ? scanned(i) : read<XType>(address(i, j));
+        return HAS_COLUMN && j == STORED_COLUMNS ? unless_missing(stored(i)) : read<XType>(address(i, j));
     }
 
     // RUN adjacent entries of row i, from column j, which is a multiple of RUN.

@@ -5,26 +5,39 @@
 #include "rows.cuh"
 #include "cross.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) scan_cross(const __grid_constant__ Rows rows,
-                                                                 const double* __restrict__ others,
-                                                                 const double* __restrict__ bounds,
-                                                                 const double* __restrict__ known, Cross* crosses) {
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) scan_cross(
+        const __grid_constant__ Rows rows,
+        const double* __restrict__ others,
+        const double* __restrict__ bounds,
+        const double* __restrict__ known, Cross* crosses) {
     constexpr int OTHERS = Q - 1, OWN = P - 1, T = SCAN_ROWS, LANES = ScanTeam::SIZE;
     constexpr int KNOWN_ENTRIES = OTHERS * Q / 2;
     const Job<ScanTeam> job(rows.count);
     const long long model = rows.model(job.index);
     TwoDoubleSum sums[OTHERS + 1] = {};
-    for (long long first = ScanTeam::lane(); first < rows.n; first += T * LANES) {
-        const Segment segment(rows, model, first, min(rows.n - first, (long long)T * LANES));
+    constexpr int HEIGHT = T * LANES;
+    __shared__ double staged[OTHERS][HEIGHT];  // every team of the block takes the same rows
+    for (long long first = 0; first < rows.n; first += HEIGHT) {
+        const Segment segment(rows, model, first, min(rows.n - first, (long long)HEIGHT));
         double column[T], largest = 0, reach = 0;
-        Pair weighed[T];
-        int row[T];  // a row past the end reads the first again, with a zero
 #pragma unroll
         for (int t = 0; t < T; ++t) {
-            const bool inside = t * LANES < segment.length;
-            row[t] = inside ? t * LANES : 0;
-            const double w = segment.weight(row[t]), value = segment.scanned(row[t]);
-            column[t] = inside && w != 0 ? value : 0;
+            const int i = t * LANES + ScanTeam::lane();
+            column[t] = i < segment.length ? segment.stored(i) : 0;
+        }
+        __syncthreads();
+#pragma unroll
+        for (int j = 0; j < OTHERS; ++j) {
+            for (int i = threadIdx.x; i < HEIGHT; i += THREADS)
+                staged[j][i] = i < segment.length ? others[j * rows.n + first + i] : 0;
+        }
+        __syncthreads();
+        Pair weighed[T];
+#pragma unroll
+        for (int t = 0; t < T; ++t) {
+            const int i = t * LANES + ScanTeam::lane();
+            const double w = i < segment.length ? segment.weight(i) : 0;
+            column[t] = w == 0 ? 0 : segment.unless_missing(column[t]);
             weighed[t] = WEIGHTED ? two_product(w, column[t]) : Pair{column[t], 0};
             largest = fmax(largest, fabs(column[t])), reach += fabs(weighed[t].hi);
         }
@@ -36,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) scan_cross(const __grid_co
             sum.start(offset);
 #pragma unroll
             for (int t = 0; t < T; ++t) {
-                const double other = j < OTHERS ? others[j * rows.n + first + row[t]] : column[t];
+                const double other = j < OTHERS ? staged[j % OTHERS][t * LANES + ScanTeam::lane()] : column[t];
                 sum.add_product(other, weighed[t].hi);
                 if constexpr (WEIGHTED) sum.add_small_product(other, weighed[t].lo);
             }

@@ -81,7 +81,10 @@ struct Solver {
     // Back substitution for column j. Returns its squared length on unit-norm columns.
     __device__ __forceinline__ double substitute(int j, const double* reciprocal) const {
         double held[NARROW ? P : 1], length = 0;
-        const auto x = [&](int i) -> double& { return NARROW ? held[NARROW ? i : 0] : solved(i, j); };
+        double* column = &solved(0, j);
+        const auto x = [&](int i) -> double& {
+            return NARROW ? held[NARROW ? i : 0] : column[j < P ? row_start(P, i) : i];
+        };
         const int last = NARROW ? P - 1 : min(j, P - 1);
 #pragma unroll UNROLL
         for (int i = P - 1; i >= 0; --i) {
@@ -92,8 +95,16 @@ struct Solver {
                 for (int k = P - 1; k >= 0; --k)
                     if (k > i) value -= R(i, k) * x(k);
             } else {
-#pragma unroll 8
-                for (int k = last; k > i; --k) value -= R(i, k) * x(k);
+                // Eight terms are fetched before any is used, since each may have to come from device memory.
+                int k = last;
+                for (; k - 8 >= i; k -= 8) {
+                    double entries[8], known[8];
+#pragma unroll
+                    for (int t = 0; t < 8; ++t) entries[t] = R(i, k - t), known[t] = x(k - t);
+#pragma unroll
+                    for (int t = 0; t < 8; ++t) value -= entries[t] * known[t];
+                }
+                for (; k > i; --k) value -= R(i, k) * x(k);
             }
             x(i) = value *= reciprocal[i];
             length += (value * factor.scale[i]) * (value * factor.scale[i]);

@@ -10,7 +10,7 @@ from gpuaurora._core.sizes import by_size
 from gpuaurora._records import Settings, Solution
 from gpuaurora._rows import Rows
 from gpuaurora._rules import Level
-from gpuaurora._status import STATUS_CODES, Pending, Status
+from gpuaurora._status import FINAL_FAULTS, STATUS_CODES, Pending, Status
 from gpuaurora._types import Array
 
 
@@ -74,4 +74,4 @@ def solve_exactly(
     # Each step must halve the last, or the model ends as NOT_CONVERGED.
     while refining and len(models := having(Pending.REFINING)):
         refining = for_each_size(rows.only(models), backend.step, Level.FINE)
-    return solution, any(seen[1 : min(Pending)])
+    return solution, any(seen[FINAL_FAULTS])

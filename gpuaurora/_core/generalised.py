@@ -12,7 +12,7 @@ from gpuaurora._core.sizes import by_size, collect
 from gpuaurora._irls.state import Limits, Phase, Scheme, records
 from gpuaurora._records import Settings, Solution, layouts
 from gpuaurora._rows import Rows
-from gpuaurora._status import Pending, Status
+from gpuaurora._status import FINAL_FAULTS, Pending, Status
 from gpuaurora._types import Array
 
 
@@ -54,7 +54,7 @@ def _iterate(
         for part in by_size(backend, rows.only(left)):
             backend.iterate(part, solution, replace(scheme, careful=True), limits)
         seen = backend.get(solution.seen).tobytes()
-    return solution, any(seen[1 : min(Pending)])
+    return solution, any(seen[FINAL_FAULTS])
 
 
 def _null_deviance(backend: Backend, rows: Rows, scheme: Scheme, solution: Solution) -> None:

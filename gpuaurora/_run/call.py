@@ -17,7 +17,6 @@ from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._records import layouts
 from gpuaurora._results.fields import Batch
 from gpuaurora._results.fit import Fit
-from gpuaurora._results.pairing import Pairing
 from gpuaurora._rows import Rows, is_shared
 from gpuaurora._run import chunks
 from gpuaurora._status import FitError, FitWarning, Status, callers_level
@@ -49,7 +48,7 @@ class Call:
     def __post_init__(self) -> None:
         one_of("nan_policy", self.nan_policy, ("propagate", "omit", "raise"))
         one_of("on_status", self.on_status, ("warn", "ignore", "raise"))
-        if not isinstance(self.over, Layout | None):
+        if self.over is not None and not isinstance(self.over, Layout):
             raise TypeError(
                 f"over must be ga.Groups(...), ga.Rolling(...) or ga.Scan(...), not {type(self.over).__name__}"
             )
@@ -68,7 +67,11 @@ class Call:
         over = self.over
         home = home_of([*(array for array, _ in rows.arrays()), *(over.arrays() if over else ())])
         if over is None:
-            return choose(self.device, home, rows.count * rows.n * rows.p, rows.p), home, Arrangement(rows, Pairing())
+            return (
+                choose(self.device, home, rows.count * rows.n * rows.p, rows.p),
+                home,
+                Arrangement(rows, Batch._pairing),
+            )
         over.check(rows)
         backend = choose(self.device, home, over.work(rows), rows.p)
         with backend.activate():
@@ -86,9 +89,9 @@ class Call:
         `run_length` gives the most models to fit at a time, where that is not as for a regression.
         """
         backend, home, (rows, pairing, quiet) = self._arrange(rows)
-        if not _is_resident(backend, rows):
+        if not (resident := _is_resident(backend, rows)):
             rows = chunks.place_shared(backend, rows)
-        resident = _is_resident(backend, rows)
+            resident = _is_resident(backend, rows)
         fit_rows = prepare(backend, rows)
 
         def fit_run(part: Rows) -> Outcome:
@@ -101,7 +104,12 @@ class Call:
             return Outcome({name: getattr(fit, name) for name in self.keep}, {}, outcome.flagged)
 
         limit = rows.count if resident and self.keep is None and not self.over else _run_length(backend, rows, resident)
-        outcome = chunks.run(backend, home, rows, run_length(backend) if run_length else limit, fit_run)
+        limit = run_length(backend) if run_length else limit
+        if resident and backend is home and rows.count <= limit:
+            with backend.activate():
+                outcome = fit_run(rows)
+        else:
+            outcome = chunks.run(backend, home, rows, limit, fit_run)
         fit = self.kind.assemble(outcome, rows.batch, rows.p, backend.name, self.keep, _pairing=pairing, **facts)
         if outcome.flagged and self.on_status != "ignore":
             with home.activate():

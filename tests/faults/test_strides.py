@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from tests.checks import assert_equal, assert_same_fit
+from tests.checks import assert_close, assert_equal, assert_same_fit
 from tests.fitting import METHODS, OnHost, assert_matches_lapack, fit_on, problem
 
 # Each takes the array module, X (5, 80, 6) and y (5, 80), and gives views of three columns.
@@ -26,7 +26,9 @@ def test_a_view_fits_as_its_copy(backend, view):
     fit = OnHost(backend, ga.lstsq(*VIEWS[view](backend.xp, backend.put(X), backend.put(y))))
     X, y = VIEWS[view](np, X, y)
     assert_matches_lapack(fit, X, y)
-    assert_same_fit(fit, fit_on(backend, X, y), ["coef", "stderr", "rss", "r2"], rtol=1e-13)
+    want = fit_on(backend, X, y)
+    assert_same_fit(fit, want, ["coef", "stderr", "rss"], rtol=1e-13)
+    assert_close(1 - fit.r2, 1 - want.r2, 1e-13)  # r2 is accurate in absolute terms
 
 
 def test_rows_that_start_between_two_aligned_pairs(backend):

@@ -78,7 +78,18 @@ def bind(rows: Rows) -> tuple[Form, Array, int]:
     height = 16 if n <= 16 else 32 if n <= 32 else 64
     layout = column, ragged, rows.order is not None
     form = Form(
-        X.device.id, p, height, axes, X.dtype, rows.y.dtype, weights, offset, rows.omit, dense, aligned, *layout
+        cupy.cuda.runtime.getDevice(),
+        p,
+        height,
+        axes,
+        X.dtype,
+        rows.y.dtype,
+        weights,
+        offset,
+        rows.omit,
+        dense,
+        aligned,
+        *layout,
     )
     fields += n, length, segments, rows.count, address(rows.models), address(rows.order)
     return form, by_value(f"{len(fields)}qd", *fields, rows.missing), segments

@@ -31,7 +31,13 @@ def span_cross(rows: Rows, fan: int, levels: int) -> Array:
 @cache
 def _scan_kernel(form: Form) -> Kernel:
     team = teams.SCAN_TEAM
-    return Kernel("scan_cross", form.config | {"ScanTeam": team.spelled, "SCAN_ROWS": team.depth}, team.size, 128)
+    blocks = 3 if form.p <= 12 and form.weights is None else 2
+    return Kernel(
+        "scan_cross",
+        form.config | {"BLOCKS": blocks, "ScanTeam": team.spelled, "SCAN_ROWS": team.depth},
+        team.size,
+        teams.SCAN_THREADS,
+    )
 
 
 def scan_cross(rows: Rows, others: Array, weights: Array | None, shared: Array) -> Array:

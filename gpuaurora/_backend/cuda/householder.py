@@ -12,7 +12,8 @@ from gpuaurora._backend.cuda.teams import Team, power_of_two
 from gpuaurora._rows import batch_of
 from gpuaurora._types import Array
 
-_COLUMN_DOUBLES = 5  # the size of the kernel's Column
+_COLUMN_DOUBLES = 6  # the size of the kernel's Column
+_RESIDENT_THREADS = 384  # on a multiprocessor, which leaves each the registers for its column and the reflector
 _OVERFLOW_DOUBLES = 2**27  # working copies of large matrices are made for this many entries at a time
 
 
@@ -36,7 +37,8 @@ def _qr_kernel(device: int, team: Team, axes: int, dtype: np.dtype, by_norm: boo
     config = {"QrTeam": f"Team<{team.rows}, {team.columns}, true>", "HELD": team.depth, "BY_NORM": by_norm}
     config |= {"AXES": axes, "AType": c_type(dtype), "IndexType": "int" if team.depth else "long long"}
     doubles = _bookkeeping(team, 0, team.columns)[0] if team.depth else 0
-    return Kernel("qr", config, team.size, max(team.size, 64) if team.size <= 32 else team.size, doubles)
+    threads = max(team.size, 64)
+    return Kernel("qr", config | {"BLOCKS": max(_RESIDENT_THREADS // threads, 1)}, team.size, threads, doubles)
 
 
 def qr(A: Array, by_norm: bool, order: Array | None = None) -> tuple[Array, Array, Array]:

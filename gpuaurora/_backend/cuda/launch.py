@@ -1,8 +1,8 @@
 """Compiles kernels, packs their arguments and launches them."""
 
 import struct
-from collections.abc import Mapping, Sequence
-from functools import cache
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, lru_cache
 from typing import Any
 
 import cupy
@@ -51,10 +51,15 @@ def address(array: Array | None) -> int:
     return 0 if array is None else array.data.ptr
 
 
+@cache
+def _packer(form: str) -> tuple[Callable[..., bytes], np.dtype]:
+    return struct.Struct(form).pack, np.dtype(f"V{struct.calcsize(form)}")
+
+
 def by_value(form: str, *fields: float) -> Array:
     """A struct argument. `form` is in the notation of the `struct` module."""
-    data = struct.pack(form, *fields)
-    return np.frombuffer(data, f"V{len(data)}")
+    pack, dtype = _packer(form)
+    return np.frombuffer(pack(*fields), dtype)
 
 
 def integers(*fields: int) -> Array:
@@ -67,25 +72,34 @@ def describe(batch: Shape, operands: Sequence[tuple[Array | None, int]]) -> tupl
 
     Axes that every operand steps through evenly are merged, so that most batches have one.
     """
+    layouts = tuple([None if array is None else (array.shape, array.strides, inner) for array, inner in operands])
+    axes, template = _strides(batch, layouts)
+    fields = template.copy()
+    fields[axes :: axes + 3] = [0 if array is None else array.data.ptr for array, _ in operands]
+    return axes, fields
+
+
+@lru_cache(maxsize=1024)
+def _strides(batch: Shape, layouts: tuple[tuple[Shape, Shape, int] | None, ...]) -> tuple[int, list[int]]:
+    """All of `describe` but the addresses, which is most of the work and seldom changes from call to call."""
+    shaped = [layout or ((), (), 0) for layout in layouts]
     extents: list[int] = []
     steps: list[list[int]] = []
     for back in range(1, len(batch) + 1):
         if batch[-back] == 1:
             continue
         here = [
-            array.strides[-back - inner] if array is not None and array.ndim >= back + inner
-            and array.shape[-back - inner] != 1 else 0
-            for array, inner in operands
-        ]  # fmt: skip
+            strides[-back - inner] if len(shape) >= back + inner and shape[-back - inner] != 1 else 0
+            for shape, strides, inner in shaped
+        ]
         if steps and here == [step * extents[0] for step in steps[0]]:
             extents[0] *= batch[-back]
         else:
             extents.insert(0, batch[-back])
             steps.insert(0, here)
     if not steps:
-        extents, steps = [1], [[0] * len(operands)]
+        extents, steps = [1], [[0] * len(layouts)]
     fields = extents.copy()
-    for which, (array, inner) in enumerate(operands):
-        row, column = (0, 0) if array is None or not inner else (*array.strides[-inner:], 0)[:2]
-        fields += [address(array), *[axis[which] for axis in steps], row, column]
+    for which, (_, strides, inner) in enumerate(shaped):
+        fields += [0, *[axis[which] for axis in steps], *(*strides[len(strides) - inner :], 0, 0)[:2]]
     return len(extents), fields

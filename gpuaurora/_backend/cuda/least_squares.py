@@ -125,7 +125,9 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
 def _fit_kernel(form: Form, shared_design: bool) -> Kernel | None:
     layout, folding, summing = layouts(form.p), form.fold_team, form.gradient_team(False)
     doubles = model_doubles(form.p) + 2 * layout.sums.size
-    if not shared_design:
+    if shared_design:
+        summing = teams.shared_design_team(form.height, form.p)
+    else:
         doubles += layout.triangle.size + layout.factor.size
     if form.p > teams.FUSED or doubles * (32 // summing.size) >= shared_doubles(form.device):
         return None

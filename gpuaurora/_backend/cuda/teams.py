@@ -10,7 +10,7 @@ from typing import NamedTuple
 NARROW = 64  # the most columns that a warp folds; wider models get a block each
 HELD_COLUMNS = 10  # the most columns whose information IRLS sums in one lane's registers
 FUSED = 38  # the most columns that are fitted in a single launch
-SEGMENT_ROWS, LONGEST_SEGMENT, MANY_SEGMENTS = 1024, 65536, 4096
+SEGMENT_ROWS, LONGEST_SEGMENT, MANY_SEGMENTS = 1024, 65536, 2048
 
 
 class Team(NamedTuple):
@@ -49,14 +49,14 @@ def _block_lanes(p: int, most: int) -> int:
     return 32 * ceil((p + 2) / (32 * turns))
 
 
-SCAN_TEAM = Team(8, 1, 16)
+SCAN_TEAM, SCAN_THREADS = Team(8, 1, 16), 128
 
-# The widest p that each shape serves.
+# The widest p that each shape serves. A lane holds at most 80 doubles of a tile, with the two right-hand sides.
 _FOLD = {
     8: Team(4, 1, 8),
-    10: Team(4, 2, 8),
-    18: Team(2, 4, 16),
+    16: Team(4, 2, 8),
     22: Team(4, 4, 8),
+    34: Team(8, 4, 8),
     38: Team(4, 8, 16),
     NARROW: Team(4, 8, 8),
 }
@@ -72,6 +72,8 @@ def fold_team(n: int, p: int, weighted: bool) -> Team:
         lanes = _block_lanes(p, 512)
         return Team(1, lanes, 32 if lanes <= 256 and not weighted else 16 if p < 511 else 4)
     team = next(team for widest, team in _FOLD.items() if p <= widest)
+    if 4 < p <= 8 and n > 32:
+        return Team(8, 1, 8)  # as fast on a large batch, and sooner done with a small one
     return _shallow(team._replace(depth=8) if weighted else team, n)
 
 
@@ -83,22 +85,27 @@ def gradient_team(n: int, p: int, size: int, fine: bool) -> Team:
     return _shallow(Team(size // columns, columns, depth), n)
 
 
+def shared_design_team(n: int, p: int) -> Team:
+    """X comes from cache, so shallow tiles serve, and leave registers for every column of a row."""
+    return _shallow(Team(4, 1, 2), n) if p <= 12 else gradient_team(n, p, min(fold_team(n, p, False).size, 32), False)
+
+
 def solve_team(p: int) -> Team:
     return Team(1, _block_lanes(p, 512) if p > 38 else min(max(power_of_two((p + 2) / 3), 4), 32) if p < 23 else 32)
 
 
 def gram_depth(p: int) -> int:
-    return 8 if p <= 16 else 4
+    return 8 if 4 < p <= 16 else 4
 
 
 def sweep_team(n: int, p: int) -> Team:
     """Lanes that each take whole rows. Fewer lanes waste less on the solve, and more keep the rows in cache."""
-    return Team(32 if p > HELD_COLUMNS else 4 if n <= 64 else 8 if n <= 256 else 16, 1)
+    return Team(32 if p > HELD_COLUMNS else 4 if n <= 256 else 8 if n <= 512 else 16, 1)
 
 
 def sweep_blocks(p: int, careful: bool) -> int:
     """As `resident_blocks`, for the fused IRLS kernel."""
-    return 4 if careful or 8 < p <= HELD_COLUMNS or p > 16 else 6
+    return 4 if careful or 6 < p <= HELD_COLUMNS or p > 16 else 8 if p > HELD_COLUMNS else 6
 
 
 def merge_fan(p: int) -> int:
