@@ -1,5 +1,5 @@
 // A x for a symmetric matrix, or with RELAX one step of the polynomial preconditioner:
-// x + momentum (x - previous) + gain (r - A x).
+// x + momentum (x - previous) + gain (r - A x), where `out` holds `previous` until it is overwritten.
 #include "csr.cuh"
 
 using RowTeam = Team<1, LANES>;
@@ -34,13 +34,19 @@ __device__ inline double row_times(const Csr<Value>& A, long long row, const dou
 template <bool> struct Storage { using Matrix = Diagonals; };
 template <> struct Storage<true> { using Matrix = Csr<Value>; };
 
+// One argument, packed once, since the host takes about as long over a launch as the GPU does.
+struct Step {
+    Storage<COMPRESSED>::Matrix A;
+    long long size;
+    double momentum, gain;
+};
+
 // `x` holds size / rows vectors, one after the other.
-extern "C" __global__ void __launch_bounds__(THREADS) sparse_product(
-    const __grid_constant__ Storage<COMPRESSED>::Matrix A, long long size, const double* x, const double* previous,
-    const double* r, double momentum, double gain, double* out) {
-    const Job<RowTeam> job(size);
-    const long long at = job.index, row = RELAX ? at : at % A.rows;
-    const double product = row_times(A, row, x + (at - row));
+extern "C" __global__ void __launch_bounds__(THREADS) sparse_product(const __grid_constant__ Step step, const double* x,
+                                                                     const double* r, double* out) {
+    const Job<RowTeam> job(step.size);
+    const long long at = job.index, row = RELAX ? at : at % step.A.rows;
+    const double product = row_times(step.A, row, x + (at - row));
     if (!job.stores || RowTeam::lane() > 0) return;
-    out[at] = RELAX ? x[at] + momentum * (x[at] - previous[at]) + gain * (r[at] - product) : product;
+    out[at] = RELAX ? x[at] + step.momentum * (x[at] - out[at]) + step.gain * (r[at] - product) : product;
 }

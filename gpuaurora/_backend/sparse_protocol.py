@@ -15,8 +15,11 @@ class Product(Protocol):
     def __call__(self, x: Array) -> Array:
         """``A x``, for C-contiguous vectors ``(k,)`` or ``(m, k)``."""
 
-    def relax(self, x: Array, previous: Array, r: Array, momentum: float, gain: float) -> Array:
-        """``x + momentum (x - previous) + gain (r - A x)``, for one vector. A may be rounded to float32."""
+    def polynomial(self, first_gain: float, steps: list[tuple[float, float]]) -> Operator:
+        """The map from one vector r to x, which starts as ``first_gain r``, with 0 before it.
+
+        Each step then makes it ``x + momentum (x - previous) + gain (r - A x)``. A may be rounded to float32.
+        """
 
 
 class SparsePrimitives(Protocol):
@@ -31,6 +34,25 @@ class SparsePrimitives(Protocol):
 
     def row_numbers(self, indptr: Array, entries: int) -> Array:
         """The row of each entry of a compressed matrix."""
+
+    def extremes(self, *arrays: Array) -> Array:
+        """On the host, the least and the greatest entries along the last axis: ``(2, len(arrays), ...)``.
+
+        Here and in `norms` and `dots`, up to five float64 arrays share a shape whose last axis is not empty, and NaN
+        spreads to the result.
+        """
+
+    def norms(self, *arrays: Array) -> Array:
+        """On the host, the Euclidean norms along the last axis, with no overflow or underflow on the way."""
+
+    def dots(self, *vectors: Array) -> Array:
+        """On the host, the product of the first vector with each one, itself included."""
+
+    def distances(self, matrix: Csr) -> Array:
+        """On the host, the distances from the main diagonal at which a square matrix has entries, rising."""
+
+    def triangles(self, matrix: Csr, offsets: Array) -> Array:
+        """The data, as `Diagonals`, of the upper triangle and of the lower one. `offsets` includes all `distances`."""
 
     def stencil_gram(self, B: Csr, weights: Array, stencil: Array, slots: Array, diagonals: int) -> Array | None:
         """The data of ``B'WB`` as `Diagonals`, or None unless each row's columns are its first plus `stencil`.

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._matrices import Csr, Diagonals, Symmetric
-from gpuaurora._sparse.formats import by_diagonals, from_library, rows_of, to_library
+from gpuaurora._sparse.formats import by_diagonals, from_library, peaks, rows_of, to_library
 from gpuaurora._types import Array
 
 WIDEST_STENCIL = 64  # a cubic spline in three variables
@@ -27,7 +27,7 @@ class Normal(NamedTuple):
 def drop_unweighted(backend: Backend, B: Csr, weights: Array, z: Array) -> tuple[Csr, Array]:
     """Check the weights, and clear the rows of weight 0, so that what they hold counts nowhere."""
     xp = backend.xp
-    least, most = backend.get(xp.stack([weights.min(), weights.max()])) if len(weights) else (0, 0)
+    least, most = backend.sparse.extremes(weights)[:, 0] if len(weights) else (0, 0)
     if not (least >= 0 and most < math.inf):
         row = int((~((weights >= 0) & (weights < math.inf))).argmax())
         raise ValueError(f"weights must be finite and not negative, but weights[{row}] is {float(weights[row])}")
@@ -60,7 +60,7 @@ def _from_stencil(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: f
     if halves is None:
         return None
     (upper, offsets), lower = halves
-    _check_penalty(backend, upper, upper - lower)
+    _check_penalty(*peaks(backend, upper.ravel(), (upper - lower).ravel()).tolist())
     gram = backend.sparse.stencil_gram(B, weights, stencil, np.searchsorted(offsets, distances), len(offsets))
     if gram is None:
         return None
@@ -69,7 +69,8 @@ def _from_stencil(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: f
 
 def _from_product(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Normal:
     S = to_library(backend, penalty)
-    _check_penalty(backend, penalty.data, (S - S.T.tocsr()).data)
+    parts = penalty.data, (S - S.T.tocsr()).data
+    _check_penalty(*(peaks(backend, part).item() if len(part) else 0.0 for part in parts))
     rooted = B.apply(lambda array: array.copy())
     rooted.data[...] *= backend.xp.sqrt(weights)[rows_of(backend, B)]
     A = to_library(backend, rooted, copy=False)
@@ -79,13 +80,8 @@ def _from_product(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: f
     return Normal(matrix if halves is None else halves[0], from_library(backend, gram), lam, penalty)
 
 
-def _check_penalty(backend: Backend, entries: Array, differences: Array) -> None:
-    if not entries.size:
-        return
-    largest = abs(entries).max()
-    largest, asymmetry = backend.get(
-        backend.xp.stack([largest, abs(differences).max() if differences.size else 0 * largest])
-    )
+def _check_penalty(largest: float, asymmetry: float) -> None:
+    """From the largest magnitudes in S and in ``S - S'``."""
     if not math.isfinite(largest + asymmetry):
         raise ValueError("penalty contains NaN or infinity")
     if asymmetry > ASYMMETRY * largest:

@@ -7,7 +7,6 @@ import scipy
 
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.sparse_protocol import Operator
-from gpuaurora._core.matrices import norm
 from gpuaurora._matrices import Diagonals
 from gpuaurora._sparse.formats import entries_of, on_host, padded_rows
 from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError, least_eigenvalue
@@ -81,7 +80,7 @@ def solve(system: System, d: Array) -> tuple[Array, float]:
         raise UnsolvableError(NOT_DEFINITE)
     solved = solver(system.backend.xp.concatenate([d, (probe / system.scale)[None]]))
     # Rounding can leave a singular matrix with positive pivots of any size. One step of inverse iteration shows it.
-    least = least_eigenvalue(probe, solved[-1] / system.scale)
+    least = least_eigenvalue(system.backend, probe, solved[-1] / system.scale)
     if not least > system.noise:
         raise UnsolvableError(NOT_DEFINITE)
     return _refined(system, solver, d, solved[:-1]) if least < ILL_CONDITIONED and len(d) else solved[:-1], least
@@ -121,10 +120,10 @@ def refuse_if_large(system: System) -> None:
 
 def answer(system: System, d: Array) -> Answer:
     """Success is a small backward error: at a large lambda even the exact answer, once rounded, leaves a residual."""
-    xp, scale = system.backend.xp, system.scale
+    scale = system.scale
     beta, _ = solve(system, d)
     r = d - system.times(beta)
-    norms = system.backend.get(norm(xp, xp.stack([r, d, r * scale, d * scale, beta / scale]), -1))
+    norms = system.backend.sparse.norms(r, d, r * scale, d * scale, beta / scale)
     residual = norms[0] / np.where(norms[1] == 0, 1.0, norms[1])
     success = (norms[2] <= BACKWARD_ERROR * (norms[3] + norms[4])) & (norms[4] < math.inf)
     message = "" if success.all() else "the solution overflows, or the factorisation lost its accuracy"

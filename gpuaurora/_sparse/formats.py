@@ -59,21 +59,11 @@ def by_diagonals(backend: Backend, matrix: Csr, also: Array, room: int) -> tuple
 
     The offsets include those in `also`.
     """
-    xp, k = backend.xp, matrix.shape[0]
-    rows, columns = rows_of(backend, matrix), matrix.indices
-    distance = abs(columns - rows)
-    used = xp.zeros(k, bool)
-    used[distance] = True
-    offsets = np.union1d(np.flatnonzero(backend.get(used)), also)
-    count = len(offsets)
-    if count * k > room:
+    offsets = np.union1d(backend.sparse.distances(matrix), also)
+    if len(offsets) * matrix.shape[0] > room:
         return None
-    if not len(matrix.data):
-        return Diagonals(xp.zeros((count, k)), offsets), xp.zeros((count, k))
-    slots = xp.searchsorted(backend.put(offsets), distance) + count * (columns < rows)
-    upper, lower = xp.bincount(slots * k + xp.minimum(rows, columns), matrix.data, 2 * count * k).reshape(2, count, k)
-    lower[0] = upper[0]
-    return Diagonals(upper, offsets), lower
+    halves = backend.sparse.triangles(matrix, offsets)
+    return Diagonals(halves[0], offsets), halves[1]
 
 
 def padded_rows(backend: Backend, matrix: Csr) -> list[tuple[Array, Array, Array]]:
@@ -88,6 +78,11 @@ def padded_rows(backend: Backend, matrix: Csr) -> list[tuple[Array, Array, Array
             groups.append((rows, matrix.indices[places], xp.where(real, matrix.data[places], 0.0)))
         width //= 2
     return groups
+
+
+def peaks(backend: Backend, *arrays: Array) -> Array:
+    """On the host, the largest magnitude along the last axis of each array. They share a shape."""
+    return abs(backend.sparse.extremes(*arrays)).max(axis=0)
 
 
 def main_diagonal(backend: Backend, matrix: Symmetric) -> Array:

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuaurora._core.matrices import norm
 from gpuaurora._sparse import direct
-from gpuaurora._sparse.formats import scaled
+from gpuaurora._sparse.formats import peaks, scaled
 from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError, least_eigenvalue
 from gpuaurora._types import Array
 
@@ -41,17 +40,14 @@ class Krylov:
         matrix = scaled(self.backend, system.matrix, system.scale)
         self.times = sparse.product(matrix)
         magnitudes = sparse.product(matrix._replace(data=abs(matrix.data)))
-        self.bound = float(magnitudes(self.backend.xp.ones(system.k)).max())  # Gershgorin's, on the eigenvalues
+        self.bound = peaks(
+            self.backend, magnitudes(self.backend.xp.ones(system.k))
+        ).item()  # Gershgorin's, on eigenvalues
         self.zeros = self.backend.xp.zeros(system.k)
         # A nearly diagonal matrix needs no help.
-        self.first_gain, self.steps = _chebyshev(1 if self.bound < 1.5 else sparse.POLYNOMIAL_DEGREE, self.bound)
-
-    def precondition(self, r: Array) -> Array:
-        """A polynomial in A, times r. It is positive up to `bound`, so it is definite whether or not A is."""
-        previous, x = self.zeros, self.first_gain * r
-        for momentum, gain in self.steps:
-            previous, x = x, self.times.relax(x, previous, r, momentum, gain)
-        return x
+        degree = 1 if self.bound < 1.5 else sparse.POLYNOMIAL_DEGREE
+        # The polynomial is positive up to `bound`, so it is definite whether or not A is.
+        self.precondition = self.times.polynomial(*_chebyshev(degree, self.bound))
 
     def least_eigenvalue(self, limit: int) -> float | None:
         """An estimate, if A was shown definite within `limit` iterations. Raises `UnsolvableError` if the opposite was.
@@ -68,7 +64,8 @@ class Krylov:
 
         def checked(p: Array) -> Array:
             image = self.times(p)
-            if not p.dot(image) >= system.noise * p.dot(p):
+            square, curvature = self.backend.sparse.dots(p, image)
+            if not curvature >= system.noise * square:
                 raise UnsolvableError(NOT_DEFINITE)
             return image
 
@@ -78,7 +75,7 @@ class Krylov:
 
         probe, tol = system.probe(), _PROBE_SHARE / math.sqrt(system.k)
         solution = self.backend.sparse.krylov("cg", checked, probe, self.precondition, tol, limit + 1, step)
-        return least_eigenvalue(probe, solution) if count <= limit else None
+        return least_eigenvalue(self.backend, probe, solution) if count <= limit else None
 
     def solve(self, method: str, d: Array, tol: float, limit: int, eigenvalue: float) -> tuple[_Iterate, int]:
         """The best solution found, and the iterations taken.
@@ -86,11 +83,12 @@ class Krylov:
         Each run solves for a correction. The libraries stop on a running estimate of the residual, which drifts, and
         MINRES on a looser test altogether, so a run that falls short makes the next one stricter.
         """
-        xp, scale = self.backend.xp, self.system.scale
-        size = float(norm(xp, d, 0))
+        norms, scale = self.backend.sparse.norms, self.system.scale
+        b = d * scale
+        size, unit = norms(d, b).tolist()
         if size == 0:
             return _Iterate(self.zeros, 0.0, 0.0), 0
-        beta, r, shortfall = self.zeros, d, 1 / max(tol, _UNREACHABLE)
+        beta, shortfall = self.zeros, 1 / max(tol, _UNREACHABLE)
         best, least = _Iterate(beta, 1.0, math.inf), math.inf
         count, idle, caution = 0, 0, 0.5 if method == "cg" else 0.01
 
@@ -99,16 +97,16 @@ class Krylov:
             count += 1
 
         while least > 1 and count < limit and idle < _IDLE_RESTARTS:
-            b = r * scale
-            unit = norm(xp, b, 0)
             wanted = max(caution / shortfall, _FINEST)
             change = self.backend.sparse.krylov(
                 method, self.times, b / unit, self.precondition, wanted, limit - count, step
             )
             beta = beta + change * unit * scale
             r = d - self.system.times(beta)
-            jacobi_step = abs(r * scale * scale).max() / abs(beta).max()
-            length, relative_step = self.backend.get(xp.stack([norm(xp, r, 0), jacobi_step])).tolist()
+            b = r * scale
+            length, unit = norms(r, b).tolist()
+            jacobi_step, largest = peaks(self.backend, b * scale, beta).tolist()
+            relative_step = jacobi_step / largest if largest else math.nan
             found = _Iterate(beta, length / size, relative_step / eigenvalue)
             if not math.isfinite(found.residual + found.error):
                 break

@@ -6,7 +6,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._matrices import Csr
 from gpuaurora._sparse import direct, iterative
 from gpuaurora._sparse.assembly import drop_unweighted, normal_matrix
-from gpuaurora._sparse.formats import entries_of
+from gpuaurora._sparse.formats import entries_of, peaks
 from gpuaurora._sparse.system import Answer, System, UnsolvableError
 from gpuaurora._types import Array
 
@@ -33,16 +33,18 @@ def solve(
     d = backend.sparse.moments(B, weights, z)
     try:
         system = System(backend, normal, len(B.data) / k)
-        finite = xp.isfinite(d).all(axis=1)
-        valid = backend.get(finite)
-        answer = _by_method(system, d if valid.all() else xp.where(finite[:, None], d, 0.0), method, tol, maxiter)
+        valid = np.isfinite(peaks(backend, d)[0])
+        if not valid.all():
+            finite = backend.put(valid)[:, None]
+            d = xp.where(finite, d, 0.0)
+        answer = _by_method(system, d, method, tol, maxiter)
     except UnsolvableError as cause:
         failed = np.zeros(count, bool), np.zeros(count, int), np.full(count, np.nan)
         return Answer("direct" if method == "auto" else method, xp.full((count, k), np.nan), *failed, str(cause))
     if valid.all():
         return answer
     return answer._replace(
-        beta=xp.where(finite[:, None], answer.beta, np.nan),
+        beta=xp.where(finite, answer.beta, np.nan),
         success=answer.success & valid,
         residual=np.where(valid, answer.residual, np.nan),
         message="z contains NaN or infinity, or B'Wz overflows; a row of weight 0 is left out, whatever it holds",

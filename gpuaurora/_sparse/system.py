@@ -33,9 +33,10 @@ class Answer(NamedTuple):
     message: str  # why the first of those that failed did
 
 
-def least_eigenvalue(probe: Array, solution: Array) -> float:
+def least_eigenvalue(backend: Backend, probe: Array, solution: Array) -> float:
     """Rayleigh's quotient after one step of inverse iteration: an estimate from above."""
-    return float((probe * solution).sum() / (solution * solution).sum())
+    square, product = backend.sparse.dots(solution, probe).tolist()
+    return product / square if square else math.nan
 
 
 class System:
@@ -45,7 +46,7 @@ class System:
         """`terms` is the number of products that were summed into a typical entry."""
         self.backend, self.normal, self.matrix = backend, normal, normal.matrix
         diagonal = main_diagonal(backend, self.matrix)
-        least, most = backend.get(backend.xp.stack([diagonal.min(), diagonal.max()]))
+        least, most = backend.sparse.extremes(diagonal)[:, 0].tolist()
         if not math.isfinite(least + most):
             raise ValueError("B contains NaN or infinity, or B'WB + lambda_ S overflows")
         if least <= 0:

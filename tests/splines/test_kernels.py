@@ -13,6 +13,9 @@ from tests.emulator import arrays, cupyx
 from tests.nvrtc import compile_report, kernels_launched_by
 from tests.splines.helpers import curve, scattered, series, smooth_on, solve_on
 
+SPARSE_KERNELS = {"stencil_gram", "moments", "sparse_product", "band_factor", "band_substitute"}
+SPARSE_KERNELS |= {"sparse_diagonals", "survey"}
+
 
 def every_smoothing_route(gpu):
     x, y, w = series((2,), 1100)
@@ -31,7 +34,7 @@ def every_sparse_route(gpu):
     ("calls", "names"),
     [
         (every_smoothing_route, {"band_fold", "band_sweep", "band_evaluate", "map"}),
-        (every_sparse_route, {"stencil_gram", "moments", "sparse_product", "band_factor", "band_substitute"}),
+        (every_sparse_route, SPARSE_KERNELS),
     ],
 )
 def test_every_kernel_compiles_and_the_written_ones_stay_in_registers(gpu, calls, names, arch):

@@ -5,7 +5,9 @@ import pytest
 import scipy.sparse
 
 import gpuaurora as ga
+from gpuaurora._dispatch import home_of
 from gpuaurora._sparse import direct
+from gpuaurora._sparse.formats import as_csr, by_diagonals
 from gpuaurora.optimization import solve_sparse_penalized_ls
 from tests.checks import assert_close, assert_equal
 from tests.splines.helpers import (
@@ -246,6 +248,34 @@ def test_bad_arguments(backend, change, error, message):
     arguments = {"B": B8, "z": np.arange(8), "weights": np.ones(8), "penalty": S8, "lambda_": 1.0}
     with pytest.raises(error, match=message):
         solve_sparse_penalized_ls(**arguments | change)
+
+
+@pytest.mark.parametrize("length", [1, 33, 1024, 2100])
+def test_reductions_span_segments_and_keep_nan(backend, length):
+    plain = np.random.default_rng(length).normal(size=(2, 6, length))
+    units = np.array([1, 1e300, 1e-300, 0, 1, 1])
+    values, want = plain * units[:, None], np.linalg.norm(plain, axis=-1) * units
+    values[:, 4:, 0], values[:, 5, -1], want[:, 4:] = -np.inf, np.nan, [np.inf, np.nan]
+    arrays = [backend.put(values[0]), backend.put(np.asfortranarray(values[1]))]
+    sparse = home_of(arrays).sparse
+    assert_equal(sparse.extremes(*arrays), [values.min(axis=-1), values.max(axis=-1)])
+    assert_close(sparse.dots(arrays[0][0], arrays[1][0]), plain[:, 0] @ plain[0, 0], 1e-12)
+    with np.errstate(over="ignore"):
+        norms = sparse.norms(*arrays)
+    assert_close(norms[:, :4], want[:, :4], 1e-13, 0)
+    assert_equal(norms[:, 4:], want[:, 4:])
+
+
+def test_repeated_and_unsorted_entries_reach_their_diagonals(backend):
+    k, rng = 37, np.random.default_rng(0)
+    columns = (np.arange(k)[:, None] + rng.choice([-9, -2, 0, 1, 5], (k, 20))) % k
+    parts = rng.integers(1, 9, 20 * k).astype(float), columns.ravel(), 20 * np.arange(k + 1)
+    dense = scipy.sparse.csr_array(parts, (k, k)).toarray()
+    matrix = as_csr(scipy.sparse.csr_array(parts, (k, k)), "S").apply(backend.put)
+    (upper, offsets), lower = by_diagonals(home_of([matrix.data]), matrix, np.array([0, 3]), k * k)
+    assert offsets.tolist() == sorted({3, *abs(np.subtract(*dense.nonzero()))})
+    for half, want in (upper, dense), (lower, dense.T):
+        assert_equal(backend.get(half), [np.pad(want.diagonal(offset), (0, offset)) for offset in offsets])
 
 
 def test_empty_matrices(backend):

@@ -4,13 +4,13 @@ cupyx is imported on use, since it loads cuBLAS, cuSPARSE and cuSOLVER, which de
 """
 
 from collections.abc import Callable
-from functools import cache, cached_property
+from functools import cache
 from typing import Any
 
 import cupy
 import numpy as np
 
-from gpuaurora._backend.cuda.launch import Kernel, address, integers
+from gpuaurora._backend.cuda.launch import Kernel, address, by_value, integers
 from gpuaurora._backend.cuda.source import c_type
 from gpuaurora._backend.sparse_protocol import Operator
 from gpuaurora._matrices import Csr, Diagonals, Symmetric
@@ -20,6 +20,9 @@ from gpuaurora._types import Array
 POLYNOMIAL_DEGREE = 24
 WIDEST_BAND = 12  # a thread holds this triangle in registers
 _RUN = 32  # rows that a thread of `stencil_gram` sums before it must write
+_SEGMENT, _MOST_ARRAYS = 1024, 5  # of `survey`: entries to a warp, and arrays to a launch
+_EXTREMES, _NORM, _DOT = range(3)
+_STEP = "6q2d"  # the first argument of `sparse_product`
 
 
 def library() -> Any:
@@ -53,14 +56,62 @@ def row_numbers(indptr: Array, entries: int) -> Array:
     return cupy.searchsorted(indptr[1:], cupy.arange(entries, dtype=indptr.dtype), side="right")
 
 
+def _survey(kind: int, arrays: tuple[Array, ...]) -> Array:
+    """The result for each segment, on the host. CuPy's own reductions would take a dozen calls for this one."""
+    held = [cupy.ascontiguousarray(array) for array in arrays]
+    *batch, length = held[0].shape
+    rows, segments = held[0].size // length, -(-length // _SEGMENT)
+    jobs = len(held) * rows * segments
+    out = cupy.empty((2 if kind == _EXTREMES else 1, len(held), *batch, segments))
+    pointers = [*map(address, held), *[0] * (_MOST_ARRAYS - len(held))]
+    kernel = _kernel("survey", 32, KIND=kind, SEGMENT=_SEGMENT, MOST_ARRAYS=_MOST_ARRAYS)
+    kernel(jobs, integers(jobs, rows, length, segments, *pointers), out)
+    return out.get()
+
+
+def extremes(*arrays: Array) -> Array:
+    least, most = _survey(_EXTREMES, arrays)
+    return np.array([least.min(axis=-1), most.max(axis=-1)])
+
+
+@np.errstate(all="ignore")
+def norms(*arrays: Array) -> Array:
+    parts = _survey(_NORM, arrays)[0]
+    return np.where(np.isnan(parts).any(axis=-1), np.nan, np.hypot.reduce(parts, axis=-1))  # hypot(inf, NaN) is inf
+
+
+@np.errstate(all="ignore")
+def dots(*vectors: Array) -> Array:
+    return _survey(_DOT, vectors)[0].sum(axis=-1)
+
+
+def _diagonals_kernel(matrix: Csr, out: Array) -> Kernel:
+    return _kernel("sparse_diagonals", 8, LANES=8, MARK=out.ndim == 1, Out=c_type(out.dtype), **_index_types(matrix))
+
+
+def distances(matrix: Csr) -> Array:
+    used = cupy.zeros(matrix.shape[0], bool)
+    _diagonals_kernel(matrix, used)(len(used), integers(*_fields(matrix)), integers(0, 0), used)
+    return np.flatnonzero(used.get())
+
+
+def triangles(matrix: Csr, offsets: Array) -> Array:
+    k, count = matrix.shape[0], len(offsets)
+    halves = cupy.zeros((2, count, k))
+    listed = cupy.asarray(offsets.astype(np.int64))
+    _diagonals_kernel(matrix, halves)(k, integers(*_fields(matrix)), integers(address(listed), count), halves)
+    return halves
+
+
 def stencil_gram(B: Csr, weights: Array, stencil: Array, slots: Array, diagonals: int) -> Array | None:
-    (n, k), (a, b) = B.shape, np.triu_indices(len(stencil))
+    (n, k), (a, b) = B.shape, np.nonzero(stencil[:, None] <= stencil)
     pairs = cupy.asarray(np.column_stack([a, b, slots[a, b], stencil[a]]).astype(np.int64))
     sums = cupy.zeros(k * diagonals + 1)  # the last counts the rows that break the pattern
     kernel = _kernel("stencil_gram", 1, RUN=_RUN, **_index_types(B))
     sizes = integers(len(stencil), len(a), diagonals)
     kernel(-(-n // _RUN) * len(a), integers(*_fields(B)), sizes, pairs, weights, sums)
-    return None if sums[-1] else sums[:-1].reshape(k, diagonals).T.copy()
+    data = sums[:-1].reshape(k, diagonals).T.copy()  # queued before the wait for the count
+    return None if sums[-1] else data
 
 
 def moments(B: Csr, weights: Array, z: Array) -> Array:
@@ -80,9 +131,10 @@ class _Product:
         else:
             self.k, self.lanes, self.types = matrix.data.shape[1], 1, {"Index": "long long", "Start": "long long"}
             self.offsets = cupy.asarray(matrix.offsets.astype(np.int64))
+        self.kernel, self.fields = self._bind(matrix.data, False)
 
-    def _bind(self, data: Array, relax: bool) -> tuple[Kernel, Array, Array]:
-        """The kernel, its matrix argument, and the array that must outlive that argument."""
+    def _bind(self, data: Array, relax: bool) -> tuple[Kernel, tuple[int, ...]]:
+        """The kernel, and the fields of its matrix, which `data` must outlive."""
         matrix = self.matrix._replace(data=data)
         compressed = isinstance(matrix, Csr)
         config = {"COMPRESSED": compressed, "RELAX": relax, "LANES": self.lanes, "Value": c_type(data.dtype)}
@@ -90,28 +142,34 @@ class _Product:
             fields = _fields(matrix)
         else:
             fields = address(data), address(self.offsets), len(matrix.offsets), self.k, self.k
-        return _kernel("sparse_product", self.lanes, **config, **self.types), integers(*fields), data
-
-    @cached_property
-    def exact(self) -> tuple[Kernel, Array, Array]:
-        return self._bind(self.matrix.data, False)
-
-    @cached_property
-    def rounded(self) -> tuple[Kernel, Array, Array]:
-        # Half the bytes stay in the L2 cache, and a preconditioner need only be the same each time.
-        return self._bind(self.matrix.data.astype(np.float32), True)
+        return _kernel("sparse_product", self.lanes, **config, **self.types), fields
 
     def __call__(self, x: Array) -> Array:
-        kernel, matrix, _ = self.exact
         out = cupy.empty(x.shape)
-        kernel(x.size, matrix, x.size, x, x, x, 0.0, 0.0, out)
+        self.kernel(x.size, by_value(_STEP, *self.fields, x.size, 0.0, 0.0), x, x, out)
         return out
 
-    def relax(self, x: Array, previous: Array, r: Array, momentum: float, gain: float) -> Array:
-        kernel, matrix, _ = self.rounded
-        out = cupy.empty(self.k)
-        kernel(self.k, matrix, self.k, x, previous, r, momentum, gain, out)
-        return out
+    def polynomial(self, first_gain: float, steps: list[tuple[float, float]]) -> Operator:
+        return _Polynomial(self, first_gain, steps)
+
+
+class _Polynomial:
+    """Its steps are most of a solve's launches, so they allocate nothing and their arguments are packed once."""
+
+    def __init__(self, product: _Product, first_gain: float, steps: list[tuple[float, float]]) -> None:
+        self.product, self.first_gain = product, first_gain  # the steps point into the product's arrays
+        # Half the bytes stay in the L2 cache, and a preconditioner need only be the same each time.
+        self.rounded = product.matrix.data.astype(np.float32)
+        self.kernel, fields = product._bind(self.rounded, True)
+        self.steps = [by_value(_STEP, *fields, product.k, *step) for step in steps]
+
+    def __call__(self, r: Array) -> Array:
+        kernel, k = self.kernel, self.product.k
+        previous, x = cupy.zeros(k), self.first_gain * r
+        for step in self.steps:
+            kernel(k, step, x, r, previous)
+            previous, x = x, previous
+        return x
 
 
 product = _Product

@@ -8,6 +8,7 @@ import numpy as np
 import scipy
 
 from gpuaurora._backend.sparse_protocol import Operator
+from gpuaurora._core.matrices import norm
 from gpuaurora._matrices import Csr, Diagonals, Symmetric
 from gpuaurora._types import Array
 
@@ -26,6 +27,34 @@ def product_cost(entries: int) -> float:
 
 def row_numbers(indptr: Array, entries: int) -> Array:
     return np.repeat(np.arange(len(indptr) - 1, dtype=indptr.dtype), np.diff(indptr))
+
+
+def extremes(*arrays: Array) -> Array:
+    return np.array([[array.min(axis=-1) for array in arrays], [array.max(axis=-1) for array in arrays]])
+
+
+def norms(*arrays: Array) -> Array:
+    return norm(np, np.stack(arrays), -1)
+
+
+def dots(*vectors: Array) -> Array:
+    return np.array([vectors[0] @ vector for vector in vectors])
+
+
+def distances(matrix: Csr) -> Array:
+    used = np.zeros(matrix.shape[0], bool)
+    used[abs(matrix.indices - row_numbers(matrix.indptr, len(matrix.data)))] = True
+    return np.flatnonzero(used)
+
+
+def triangles(matrix: Csr, offsets: Array) -> Array:
+    k, count = matrix.shape[0], len(offsets)
+    rows, columns = row_numbers(matrix.indptr, len(matrix.data)), matrix.indices
+    slots = np.searchsorted(offsets, abs(columns - rows)) + count * (columns < rows)
+    sums = np.bincount(slots * k + np.minimum(rows, columns), matrix.data, 2 * count * k)
+    halves = sums.astype(float, copy=False).reshape(2, count, k)  # the sums of no entries are integers
+    halves[1, 0] = halves[0, 0]
+    return halves
 
 
 def stencil_gram(B: Csr, weights: Array, stencil: Array, slots: Array, diagonals: int) -> Array | None:
@@ -75,8 +104,14 @@ class _Product:
     def __call__(self, x: Array) -> Array:
         return (self.A @ x.T).T
 
-    def relax(self, x: Array, previous: Array, r: Array, momentum: float, gain: float) -> Array:
-        return x + momentum * (x - previous) + gain * (r - self.A @ x)
+    def polynomial(self, first_gain: float, steps: list[tuple[float, float]]) -> Operator:
+        def apply(r: Array) -> Array:
+            previous, x = 0.0, first_gain * r
+            for momentum, gain in steps:
+                previous, x = x, x + momentum * (x - previous) + gain * (r - self.A @ x)
+            return x
+
+        return apply
 
 
 product = _Product
