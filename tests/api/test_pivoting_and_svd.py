@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from scipy import linalg
 
-from gpuaurora import Status
+from gpuaurora import Status, lstsq
 from tests.checks import assert_close, assert_digits, assert_equal, assert_same_fit
 from tests.fitting import fit_on, problem, with_ones
 from tests.oracles import exact_fit, exact_minimum_norm
@@ -129,3 +129,20 @@ def test_svd_tol_is_numpys_rcond(backend, tol, rank):
     assert_equal(fit.status, Status.OK if rank == 3 else Status.RANK_DEFICIENT)
     assert_close(fit.coef, want, 1e-7)
     assert_close(fit.rss, (weights * (y - np.vecdot(X, want[:, None])) ** 2).sum(axis=1), 1e-9)
+
+
+@pytest.mark.parametrize("tol", [None, 1e-9])
+def test_a_model_without_a_fit_has_no_aliased_columns(backend, tol):
+    X = np.random.default_rng(0).standard_normal((40, 2, 4))
+    X[:, :, 1], X[0, 0, 0] = 0, np.nan
+    fit = lstsq(backend.put(X), np.ones(2), method="svd", tol=tol, min_rows=3, on_status="ignore")
+    assert_equal(backend.get(fit.status), [Status.INVALID_DATA] + 39 * [Status.TOO_FEW_ROWS])
+    assert_equal(backend.get(fit.aliased), False)
+
+
+def test_rounding_makes_no_dependence_where_the_rows_are_as_few_as_the_rank(backend):
+    rng = np.random.default_rng(0)
+    X = rng.standard_normal((200, 2, 3))
+    X[:, :, 1] = 3 * X[:, :, 0] * (1 + 2.0**-48 * rng.uniform(-1, 1, (200, 2)))  # several times a fold's noise
+    fit = lstsq(backend.put(X), np.ones(2), method="svd", on_status="ignore")
+    assert_equal(backend.get(fit.aliased), np.tile([True, True, False], (200, 1)))
