@@ -23,6 +23,8 @@ class Sorted(NamedTuple):
 
 
 def _is_missing(label: Any) -> bool:
+    if isinstance(label, tuple):
+        return any(map(_is_missing, label))
     return label is None or type(label).__name__ == "NAType" or label != label
 
 
@@ -48,6 +50,10 @@ def as_labels(values: ArrayLike, name: str) -> Labels:
     labels = values if is_cupy(values) else np.asarray(values)
     if labels.ndim != 1:
         raise ValueError(f"{name} must have one label for each row, but has shape {labels.shape}")
+    if labels.dtype.kind == "f" and labels is not values and (abs(labels) >= np.float64(2**53)).any():
+        # Beside a gap, integers come out as floats, in which large ones run together.
+        exact: Any = values
+        labels = np.fromiter(exact.to_pylist() if hasattr(exact, "to_pylist") else exact, object, len(labels))
     if labels.dtype.kind in "iubf":
         return Labels(labels, None)
     if labels.dtype.kind == "O":
@@ -75,7 +81,9 @@ def sort_rows(backend: Backend, labels: Labels) -> Sorted:
 def find(backend: Backend, distinct: Array, labels: Labels) -> Array:
     """Each label's place among the `distinct` ones, which may be in any order, or -1."""
     xp = backend.xp
-    if labels.names is None and distinct.dtype.kind in "iubf":
+    kinds = {distinct.dtype.kind, labels.keys.dtype.kind}
+    through_floats = kinds == {"i", "u"} and np.result_type(distinct.dtype, labels.keys.dtype).kind == "f"
+    if labels.names is None and distinct.dtype.kind in "iubf" and not through_floats:
         known, wanted = backend.put(distinct), backend.put(labels.keys)
         if not len(known):
             return xp.full(len(wanted), -1)

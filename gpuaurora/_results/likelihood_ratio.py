@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuaurora._arrays import broadcast_batch
+from gpuaurora._arrays import broadcast_batch, is_cupy
 from gpuaurora._dispatch import home_of
 from gpuaurora._results.fit import Fit
 from gpuaurora._status import Status
@@ -21,6 +21,17 @@ class LikelihoodRatioTest:
     pvalue: Array
     log10_pvalue: Array
     df: Array  # the difference in rank
+
+
+def _check_groups(full: Fit, reduced: Fit) -> None:
+    """Models are compared by position, so grouped fits must have the same label at each."""
+    if not full.shape or full.shape != reduced.shape or not (hasattr(full, "groups") and hasattr(reduced, "groups")):
+        return
+    one, other = (labels.get() if is_cupy(labels) else labels for labels in (full.groups, reduced.groups))
+    if (differs := one != other).any():
+        raise ValueError(
+            f"the fits are of different groups: full has {one[differs][0]} where reduced has {other[differs][0]}"
+        )
 
 
 def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
@@ -40,6 +51,7 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     if full._p < reduced._p:
         raise ValueError(f"full has {full._p} columns and reduced has {reduced._p}: pass the larger model first")
     broadcast_batch(full=(full.status, 0), reduced=(reduced.status, 0))
+    _check_groups(full, reduced)
     backend = home_of([full.status, reduced.status])
     xp = backend.xp
 

@@ -5,6 +5,8 @@ import pickle
 
 import numpy as np
 import pandas as pd
+import polars as pl
+import pyarrow as pa
 import pytest
 
 import gpuaurora as ga
@@ -140,3 +142,42 @@ def test_bad_arguments_name_their_cause():
         ga.lstsq(X, y, over=np.arange(6))
     with pytest.raises(ValueError, match="NaN"):
         ga.lstsq(X, y * np.nan, over=ga.Groups(np.arange(6) % 2), nan_policy="raise")
+
+
+@pytest.mark.parametrize(
+    "hold",
+    [
+        lambda ids: [np.nan if i is None else i for i in ids],
+        lambda ids: pd.Series(ids, dtype="Int64"),
+        pl.Series,
+        pa.array,
+    ],
+)
+def test_large_integer_labels_stay_apart_beside_a_gap(hold):
+    X, y, labels = np.ones((3, 1)), [1, 2, 3], hold([2**53 + 1, None, 2**53])
+    fit = ga.lstsq(X, y, over=ga.Groups(labels))
+    assert fit.groups.tolist() == [2**53, 2**53 + 1]
+    assert_equal(fit.predict(X, groups=labels), [1, np.nan, 3])
+
+
+def test_signed_and_unsigned_labels_match_exactly(backend):
+    X, labels = np.ones((2, 1)), np.array([2**53 + 1, 2**53])
+    fit = fit_over(backend, ga.lstsq, X, np.array([1.0, 2.0]), ga.Groups(labels))
+    assert_equal(backend.get(fit.predict(X, groups=labels.astype(np.uint64))), [1, 2])
+
+
+def test_a_tuple_with_a_gap_is_no_label():
+    labels = [(1, "a"), (1, None), (float("nan"), "a"), (float("nan"), "a"), (0, "b")]
+    fit = ga.lstsq(np.ones((5, 1)), np.arange(5), over=ga.Groups(labels))
+    assert fit.groups.tolist() == [(0, "b"), (1, "a")]
+    assert_equal(fit.coef[:, 0], [4, 0])
+
+
+@pytest.mark.parametrize("names", [[0, 1, 2], ["a", "b", "c"]])
+def test_lr_test_compares_each_group_with_itself(backend, names):
+    X, y, _, _ = table(60)
+    labels = np.tile(names, 20)
+    full, reduced = (fit_over(backend, ga.lstsq, X[:, :p], y, ga.Groups(labels)) for p in (3, 2))
+    assert_close(backend.get(ga.lr_test(full, reduced).pvalue), backend.get(full.pvalue)[:, 2], 1e-9)
+    with pytest.raises(ValueError, match=f"full has {names[0]} where reduced has {names[2]}"):
+        ga.lr_test(full, reduced[::-1])
