@@ -93,7 +93,7 @@ def lstsq(
     def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
         if over is not None:
             with backend.activate():
-                cross = cross_products(backend, rows, over.overlapping)
+                cross = cross_products(backend, rows, over.overlapping, options.min_rows)
             return lambda part: fit_linear(backend, part, options, None, cross(part) if cross else None)
         shared = None
         # With norm pivoting, a model's own gaps can change which of the shared columns it keeps.

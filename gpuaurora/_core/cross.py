@@ -37,12 +37,15 @@ def _plant(backend: Backend, rows: Rows, fan: int) -> tuple[Array, int]:
     return tree, len(counts)
 
 
-def _of_scan(backend: Backend, rows: Rows) -> Callable[[Rows], Array]:
+def _of_scan(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows], Array] | None:
     xp, n = backend.xp, rows.n
     span = {"begin": xp.zeros((1, 1), "int64"), "end": xp.full((1, 1), n, "int64")}
     covariates = replace(rows, X=rows.X[None], column=None, batch=(1,), height=n, extras=span)
     span["tree"], levels = _plant(backend, covariates, _SCAN_FAN)
     shared = backend.span_cross(covariates, _SCAN_FAN, levels)
+    tallies, layout = backend.get(shared)[0], layouts(rows.p - 1).triangle
+    if (rows.omit and tallies[layout.invalid]) or tallies[layout.nobs] < min_rows:
+        return None  # that would be every model's verdict, but a column's own gaps can change it
 
     others = xp.ones((rows.p + 1, n))
     others[:-2], others[-2] = rows.X.T, rows.y
@@ -55,12 +58,12 @@ def _of_scan(backend: Backend, rows: Rows) -> Callable[[Rows], Array]:
     return lambda part: backend.scan_cross(part, others, weights, shared)
 
 
-def cross_products(backend: Backend, rows: Rows, overlapping: bool) -> Callable[[Rows], Array] | None:
+def cross_products(backend: Backend, rows: Rows, overlapping: bool, min_rows: int) -> Callable[[Rows], Array] | None:
     """What gives the cross records of a run of these models, if that is the faster way. May add to `rows.extras`."""
     if not math.prod(rows.batch) or not rows.n:
         return None
     if rows.column is not None and rows.p <= WIDEST_SCAN:
-        return _of_scan(backend, rows)
+        return _of_scan(backend, rows, min_rows)
     if overlapping and rows.n > SHORT_WINDOW:
         rows.extras["tree"], levels = _plant(backend, rows, _WINDOW_FAN)
         return lambda part: backend.span_cross(part, _WINDOW_FAN, levels)

@@ -4,6 +4,8 @@ import math
 import numbers
 from dataclasses import replace
 
+import numpy as np
+
 from gpuaurora._arrays import as_array, as_vector
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._layouts.base import Arrangement, Layout
@@ -30,6 +32,12 @@ class Scan(Layout):
         self._missing = math.nan if missing is None else float(missing)
         if self._columns.dtype == "float32":  # as it was stored
             self._missing = float(self._columns.dtype.type(self._missing))
+        elif self._columns.dtype.kind in "iu" and not math.isnan(self._missing):
+            held = np.iinfo(self._columns.dtype)
+            if not (self._missing.is_integer() and held.min <= self._missing <= float(held.max)):
+                raise ValueError(
+                    f"missing is {missing}, which columns of {held.dtype} cannot hold: give the value as it is stored"
+                )
 
     def check(self, rows: Rows) -> None:
         if rows.batch:

@@ -92,3 +92,22 @@ def test_empty_scans_and_bad_arguments(backend):
         ga.lstsq(X, y, over=ga.Scan(np.zeros((6, 9))))
     with pytest.raises(ValueError, match="one X"):
         ga.lstsq(X, [y, y], over=ga.Scan(np.zeros((2, 6))))
+
+
+@pytest.mark.parametrize("nan_policy", ["omit", "propagate"])
+@pytest.mark.parametrize("fault", ["infinity", "weight", "few"])
+def test_a_columns_gaps_count_where_the_covariates_alone_would_fail(backend, fault, nan_policy):
+    X, y, _, _ = table(30)
+    weights, columns = np.ones(30), np.random.default_rng(2).standard_normal((3, 30))
+    columns[1, 4] = columns[2, 5] = np.nan
+    X[4, 2], weights[4] = np.inf if fault == "infinity" else 1, -1 if fault == "weight" else 1
+    options = {"weights": weights, "nan_policy": nan_policy, "min_rows": 31 if fault == "few" else 1}
+    fit = fit_over(backend, ga.lstsq, X, y, ga.Scan(columns), **options)
+    models = ((b, np.c_[X, column], y, slice(None)) for b, column in enumerate(columns))
+    assert_as_separate(backend, fit, ga.lstsq, models, **options)
+
+
+@pytest.mark.parametrize(("dtype", "missing"), [("uint8", -1), ("int8", 255), ("int8", 0.5)])
+def test_a_missing_value_that_the_columns_cannot_hold_is_refused(dtype, missing):
+    with pytest.raises(ValueError, match=f"columns of {dtype} cannot hold"):
+        ga.Scan(np.zeros((2, 3), dtype), missing=missing)
