@@ -63,10 +63,12 @@ class Rolling(Layout):
                 end[order] = end.copy()
             numbers = group_of_rows(xp, n, order, bounds)
             earliest = xp.where(numbers < 0, end, bounds[numbers])
-        begin = xp.maximum(end - (self.window or n), earliest)
+        height = min(self.window or n, n)
+        begin = xp.maximum(end - height, earliest)
         spread = replace(rows, extras={}).apply(
             lambda array, inner: xp.expand_dims(backend.put(array), -inner - 1), (*rows.batch, n)
         )
         spans = {"begin": begin[:, None], "end": end[:, None]}
-        windows = replace(spread, extras=rows.extras | spans, height=min(self.window or n, n), order=order)
-        return Arrangement(windows, ByWindow(), end - begin < (self.window or min_rows))
+        windows = replace(spread, extras=rows.extras | spans, height=height, order=order)
+        enough = max(min_rows, min(rows.p, self.window or rows.p))  # a shorter window fails whatever its data are
+        return Arrangement(windows, ByWindow(), end - begin < enough)

@@ -46,10 +46,14 @@ class ByWindow(Pairing):
         return _one_row_each(fit, method, X, vectors)
 
     def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> Pairing:
-        """Windows stay paired while their axis is kept whole or sliced."""
+        """Windows stay paired while their axis stays the last: whole, sliced, masked or picked from by a list."""
         used = sum(part.ndim if getattr(part, "dtype", None) == "bool" else part is not None for part in key)
         reaches = any(part is ... for part in key) or used >= len(fit.shape)
-        return self if shape and (not reaches or key[-1] is ... or isinstance(key[-1], slice)) else Pairing()
+        if not shape or not reaches or key[-1] is ... or isinstance(key[-1], slice):
+            return self if shape else Pairing()
+        # Indices that a slice keeps apart send their axis to the front.
+        picks = [not (part is None or part is ... or isinstance(part, slice)) for part in key]
+        return self if getattr(key[-1], "ndim", 0) and (len(shape) == 1 or picks == sorted(picks)) else Pairing()
 
 
 @dataclass(frozen=True)

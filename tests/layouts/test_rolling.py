@@ -113,3 +113,22 @@ def test_short_series_and_bad_arguments(backend):
         ga.lstsq(X, y, over=ga.Rolling(3), min_rows=4)
     with pytest.raises(ValueError, match="window"):
         ga.Rolling(0)
+
+
+def test_a_window_warns_once_it_is_long_enough_to_fit():
+    X, y, _, _ = table(40, p=4)
+    X = X[:, [0, 2, 3]]
+    assert_equal(ga.lstsq(X, y, over=ga.Rolling(10**30, min_rows=1)).nobs, np.arange(1, 41))
+    y[30] = np.nan
+    with pytest.raises(ga.FitError, match=r"10 INVALID_DATA.*fit\[30\]"):
+        ga.lstsq(X, y, over=ga.Rolling(100, min_rows=5), on_status="raise")
+
+
+def test_windows_stay_paired_under_masks_and_lists(backend):
+    X, y, _, _ = table(30)
+    fit = fit_over(backend, ga.lstsq, X, np.stack([y, -y]), ga.Rolling(20))
+    want = backend.get(fit.predict(X))
+    for rows in (np.arange(30) > 24, [29, 21]):
+        assert_close(backend.get(fit[1][rows].predict(X[rows])), want[1, rows], 1e-12)
+        assert_close(backend.get(fit[:, rows].predict(X[rows])), want[:, rows], 1e-12)
+    assert fit[[1, 0], -1].predict(X).shape == (2, 30)
