@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from gpuaurora._frames.keys import GroupKeys
-from gpuaurora._frames.table import Table, is_frame
+from gpuaurora._frames.table import Table, is_frame, read_column
 from gpuaurora._results import frames
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._results.linear import LinearFit
-from gpuaurora._results.pairing import ByColumn, ByGroup
+from gpuaurora._results.pairing import ByColumn, ByGroup, ByWindow
 from gpuaurora._types import Array
 
 
@@ -27,6 +27,7 @@ class Origin:
     library: nw.Implementation
     per_row: bool  # whether there is a model for each row
     index: Any  # of those rows, in pandas
+    by: tuple[str, ...]  # those of the `keys` that name a group, and not a time
 
 
 class FormulaFit(Fit):
@@ -38,6 +39,23 @@ class FormulaFit(Fit):
         if self._origin.groups is None:
             raise AttributeError("only a fit made with by=, and without windows, has groups")
         return self._origin.groups.index.to_numpy()[self._stored["number"]]
+
+    def _strangers(self, table: Table) -> Array:
+        """The rows that meet a window of another group. Some of the windows may take later rows, as forecasts do."""
+        numbers, strangers = self._stored["number"], np.zeros(table.length, bool)
+        for name, key in self._origin.keys.items():
+            if name not in table.names or numbers.shape != strangers.shape:
+                continue
+            fitted = nw.from_native(key, series_only=True)
+            differs = ~table.column(name, "by").matches(read_column(name, fitted[numbers]))
+            if len(fitted) == table.length and differs.any():
+                raise ValueError(
+                    f"each row goes with its own window, but {name!r} in row {differs.argmax()} (counting from 0) is "
+                    "not as it was in the fit: pass the rows that were fitted, in the same order"
+                )
+            if name in self._origin.by:
+                strangers |= differs
+        return strangers
 
     def _on_rows(self, method: str, data: Any, wanted: tuple[str, ...], *args: Any, **options: Any) -> Array:
         """Call the method for arrays, on those that a frame gives."""
@@ -52,6 +70,8 @@ class FormulaFit(Fit):
         arrays = self._origin.model.read(table, wanted)
         if groups is not None and self.shape and isinstance(self._pairing, ByGroup):
             arrays["groups"] = groups.find(table)
+        if isinstance(self._pairing, ByWindow) and (strangers := self._strangers(table)).any():
+            arrays["X"] = np.where(strangers[:, None], np.nan, arrays["X"])
         if isinstance(self._pairing, ByColumn) and "columns" not in options:
             raise ValueError("the frame holds only the covariates, so pass the scanned terms as columns=")
         offset = arrays.pop("offset", 0.0) if isinstance(self, LinearFit) else 0.0  # `lstsq` knows no offset

@@ -117,5 +117,7 @@ def fit_frame(
         caption += f", {words} {' and '.join(map(str, named[role]))}" if named[role] else ""
     keys = {column.name: table.frame.get_column(column.name)[shown].to_native() for column in (*by, *order_by)}
     names = (*model.terms.names, *(["(scanned)"] if isinstance(over, Scan) else []))
-    origin = Origin(model, groups, keys, table.frame.implementation, isinstance(over, Rolling), index)
+    origin = Origin(
+        model, groups, keys, table.frame.implementation, isinstance(over, Rolling), index, tuple(named["by"])
+    )
     return with_formula(fit, origin, names, caption)

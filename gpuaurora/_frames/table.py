@@ -42,6 +42,12 @@ class Column:
             values = values - np.datetime64(0, "D")
         return values / np.timedelta64(1, "D") if values.dtype.kind == "m" else values.astype(float, copy=False)
 
+    def matches(self, other: "Column") -> Array:
+        """Which rows have the same value in both, or none in either."""
+        same, both = self.present == other.present, self.present & other.present
+        same[both] = self.kind == other.kind and np.asarray(self.at(both)) == np.asarray(other.at(both))
+        return same
+
     def disguise(self) -> str | None:
         """If this is text that mostly spells numbers or dates, a sentence that says so."""
         if not self.is_text:
@@ -121,7 +127,7 @@ class Table:
         if name not in self.names:
             raise ValueError(self.absent(name, role))
         if name not in self._read:
-            self._read[name] = _read(name, self.frame.get_column(name))
+            self._read[name] = read_column(name, self.frame.get_column(name))
         return self._read[name]
 
     def complete(self, columns: Iterable[Column]) -> Array:
@@ -141,7 +147,7 @@ def _labels(name: str, values: pd.Categorical, present: Array, declared: bool) -
     return Column(name, values, present, is_text=text and not declared)
 
 
-def _read(name: str, series: nw.Series) -> Column:
+def read_column(name: str, series: nw.Series) -> Column:
     # Nulls go first: beside one, integers would come out as floats, and large keys would run together.
     present = ~series.is_null().to_numpy().astype(bool)
     values = (series if present.all() else series.drop_nulls()).to_numpy()

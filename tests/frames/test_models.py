@@ -145,3 +145,14 @@ def test_odd_names_and_the_callers_own_functions():
     fit = ga.fit("y ~ Sepal.Length + f(`body mass`, k) + scale", data, context={"f": np.power, "k": 3})
     assert_same_fit(fit, ga.fit("y ~ x + I(w ** 3) + dose", trial()), ["coef"], 1e-12)
     assert_equal(ga.fit("y ~ Q('body mass')", data).coef, ga.fit("y ~ w", trial()).coef)
+
+
+@in_each_library
+def test_windows_never_predict_the_rows_of_another_group(convert):
+    data = pd.DataFrame({"site": list("aaabbb"), "day": 2 * [1, 2, 3], "y": [1.0, 3, 5, 10, 30, 50]})
+    fit = ga.fit("y ~ 1", convert(data), by="site", order_by="day", over=ga.Rolling(2, min_rows=1))
+    assert_equal(fit.predict(data), [1, 2, 4, 10, 20, 40])
+    assert_equal(fit[:-1].predict(convert(data[1:])), [1, 2, np.nan, 10, 20])
+    for order, name in (([0, 3, 1, 4, 2, 5], "site"), ([1, 0, 2, 3, 4, 5], "day")):
+        with pytest.raises(ValueError, match=f"'{name}' in row"):
+            fit.residuals(convert(data.iloc[order]))
