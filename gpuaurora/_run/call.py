@@ -1,5 +1,6 @@
 """What every fitting call does: checks the common options, picks the device, runs, and reports the statuses."""
 
+import reprlib
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -50,7 +51,7 @@ class Call:
         one_of("on_status", self.on_status, ("warn", "ignore", "raise"))
         if self.over is not None and not isinstance(self.over, Layout):
             raise TypeError(
-                f"over must be ga.Groups(...), ga.Rolling(...) or ga.Scan(...), not {type(self.over).__name__}"
+                f"over must be ga.Groups(...), ga.Rolling(...) or ga.Scan(...), not {reprlib.repr(self.over)}"
             )
         if self.keep is not None:
             self.keep = tuple(dict.fromkeys([*([self.keep] if isinstance(self.keep, str) else self.keep), "status"]))

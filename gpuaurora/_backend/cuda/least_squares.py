@@ -97,7 +97,7 @@ def solve(
 def _gradient_kernel(form: Form, level: Level) -> Kernel:
     team = form.gradient_team(level == Level.FINE)
     config = {"GradientTeam": team.spelled, "GRADIENT_ROWS": team.depth, "LEVEL": level}
-    return Kernel("gradient", form.config | config, team.size, 128)
+    return Kernel("gradient", form.config | config, team.size, 64)
 
 
 def gradient(rows: Rows, solution: Solution, level: Level) -> Array:
