@@ -11,7 +11,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) band_evaluate(const __grid
                                                                     double* out) {
     const long long job = Team<1, 32>::in_grid(), series = job / splines.spans, start = job % splines.spans * SPAN;
     if (series >= splines.count) return;
-    const char *firsts = splines.batch.locate(splines.first, series), *coef = splines.batch.locate(splines.coef, series);
+    const char *firsts = splines.batch.locate(splines.first, series),
+               *coef = splines.batch.locate(splines.coef, series);
     const char* values = splines.batch.locate(splines.values, series);
     const long long end = min(start + SPAN, splines.n);
 #pragma unroll 4

@@ -34,12 +34,13 @@ __device__ void correct(const Sums& sums, const Factor& factor, Model& model) {
     }
     const double precision = LEVEL == PLAIN ? 1 : LEVEL == COARSE ? 0x1p-96 * sqrt(factor.nobs)
                            : LEVEL == FINE ? FINE_PRECISION : CROSS_PRECISION * fmax(factor.frobenius, 1.0);
-    auto verdict = judge_step(factor.status, sums.squares, Team::sum(gain), bound, previous, Team::least(smallest), size,
-                              factor.frobenius, factor.contraction, factor.nobs - factor.rank, precision, LEVEL);
+    auto verdict = judge_step(factor.status, sums.squares, Team::sum(gain), bound, previous, Team::least(smallest),
+                              size, factor.frobenius, factor.contraction, factor.nobs - factor.rank, precision, LEVEL);
     if constexpr (LEVEL == CROSS)
         verdict.status = judge_cross(verdict.status, verdict.rss, size, response, factor.frobenius, factor.nobs);
     if constexpr (LEVEL == PLAIN)
-        verdict.status = judge_response(verdict.status, factor.status, response, sums.magnitude, sums.nobs, factor.nobs);
+        verdict.status =
+            judge_response(verdict.status, factor.status, response, sums.magnitude, sums.nobs, factor.nobs);
     const double total = sum_about_mean(sums.shifted_squares, sums.shifted, factor.ones, factor.constant);
     Team::sync();
     if (active) {

@@ -17,7 +17,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) dot(const __grid_constant_
     const char* b_low = terms.batch.locate(terms.b_low, item);
     const long long first = segment * terms.segment_length, end = min(first + terms.segment_length, terms.length);
     ThreeDoubleSum sum;
-    if (HAS_START && segment == 0 && DotTeam::lane() == 0) sum.hi = read<StartType>(terms.batch.locate(terms.start, item));
+    if (HAS_START && segment == 0 && DotTeam::lane() == 0)
+        sum.hi = read<StartType>(terms.batch.locate(terms.start, item));
 #pragma unroll 4
     for (long long k = first + DotTeam::lane(); k < end; k += DotTeam::SIZE) {
         const double term = SIGN * read<AType>(a + k * terms.a.row);

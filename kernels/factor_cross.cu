@@ -13,7 +13,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) factor_cross(const Cros
     Workspace& work = scratch<SolveTeam, Workspace, IN_SHARED>(overflow);
     Cross& R = work.cross;
     SolveTeam::copy(R, crosses[job.index]);
-    for (int j = SolveTeam::lane(); j < Q; j += SolveTeam::SIZE) work.original[j] = entry_of(crosses[job.index], j, j).hi;
+    for (int j = SolveTeam::lane(); j < Q; j += SolveTeam::SIZE)
+        work.original[j] = entry_of(crosses[job.index], j, j).hi;
     SolveTeam::sync();
     const auto store = [&](int i, int j, Pair value) {
         R.hi[row_start(Q, i) + j] = value.hi, R.lo[row_start(Q, i) + j] = value.lo;

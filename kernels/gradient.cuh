@@ -39,7 +39,8 @@ __device__ void sum_gradient(const Segment& segment, const Factor& factor, const
         for (int t = 0; t < T; ++t) {
             Pair residual = {tile.y[t], 0};
             if constexpr (LEVEL != PLAIN) {
-                const double offset = WEIGHTED && tile.is_live(t) ? residual_offset * rsqrt(tile.w[t]) : residual_offset;
+                const double offset =
+                    WEIGHTED && tile.is_live(t) ? residual_offset * rsqrt(tile.w[t]) : residual_offset;
                 Sum sum;
                 sum.start(offset);
                 sum.add(Team::column() == 0 ? tile.y[t] : 0);

@@ -45,7 +45,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) gram(const __grid_constant
     for (int m = 0; m < SLOTS; ++m) {
         const int i = tile.column(m);
         const double with_y = BlockTeam::sum_rows(xy[m]), with_one = BlockTeam::sum_rows(x1[m]);
-        if (i < P && BlockTeam::row() < 2) G[row_start(Q, i) + P + BlockTeam::row()] = BlockTeam::row() ? with_one : with_y;
+        if (i < P && BlockTeam::row() < 2)
+            G[row_start(Q, i) + P + BlockTeam::row()] = BlockTeam::row() ? with_one : with_y;
 #pragma unroll
         for (int k = 0; k < SLOTS; ++k) {
 #pragma unroll

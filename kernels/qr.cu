@@ -90,7 +90,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_co
             for (int j = Voters::lane(); j < p; j += LANES)
                 if (columns[j].place < 0 && columns[j].remaining > most)
                     most = columns[j].remaining, its_original = columns[j].original;
-            const double best = Voters::greatest(most), best_original = Voters::greatest(most == best ? its_original : 0);
+            const double best = Voters::greatest(most),
+                         best_original = Voters::greatest(most == best ? its_original : 0);
             pivot = p;
             for (int j = Voters::lane(); j < p && pivot == p; j += LANES)
                 if (columns[j].place < 0 && !is_behind(columns[j].remaining, columns[j].original, best, best_original))

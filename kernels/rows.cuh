@@ -54,7 +54,9 @@ struct Segment {
     __device__ double weight(int i) const {
         return WEIGHTED ? read<WeightType>(weights + row(i) * rows.weights.row) : 1;
     }
-    __device__ double known(int i) const { return HAS_OFFSET ? read<OffsetType>(offset + row(i) * rows.offset.row) : 0; }
+    __device__ double known(int i) const {
+        return HAS_OFFSET ? read<OffsetType>(offset + row(i) * rows.offset.row) : 0;
+    }
     __device__ double target(int i) const { return HAS_OFFSET ? response(i) - known(i) : response(i); }
 
     __device__ double stored(int i) const { return read<ColumnType>(column + row(i) * rows.column.row); }
