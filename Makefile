@@ -16,8 +16,6 @@ EXTRAS_lint := dev
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/fertility.py
 	$(BIN)/python examples/speed.py
-	$(BIN)/python examples/gap_filling.py
-	$(BIN)/python examples/surface.py
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)

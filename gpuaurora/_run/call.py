@@ -1,6 +1,5 @@
 """What every fitting call does: checks the common options, picks the device, runs, and reports the statuses."""
 
-import reprlib
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
@@ -50,9 +49,7 @@ class Call:
         one_of("nan_policy", self.nan_policy, ("propagate", "omit", "raise"))
         one_of("on_status", self.on_status, ("warn", "ignore", "raise"))
         if self.over is not None and not isinstance(self.over, Layout):
-            raise TypeError(
-                f"over must be ga.Groups(...), ga.Rolling(...) or ga.Scan(...), not {reprlib.repr(self.over)}"
-            )
+            raise TypeError(f"over must be ga.Groups(...), ga.Rolling(...) or ga.Scan(...), not {self.over!r:.60}")
         if self.keep is not None:
             self.keep = tuple(dict.fromkeys([*([self.keep] if isinstance(self.keep, str) else self.keep), "status"]))
             for name in self.keep:
