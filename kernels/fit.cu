@@ -18,6 +18,7 @@ struct Workspace {
     Sums sums[2];
 
     __device__ const Factor& start(const Segment& segment, const Solution& solution, const Settings&, bool) {
+        prefetch<GradientTeam, YType>(segment.y, segment.rows.y.row, segment.length);
         take_step<PLAIN>(segment, *solution.factors, model, sums);
         return *solution.factors;
     }

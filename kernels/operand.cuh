@@ -27,3 +27,13 @@ template <class Stored>
 __device__ double read(const char* at) {
     return double(__ldg((const Stored*)at));
 }
+
+// Has a team start `count` entries, `step` bytes apart, on their way to the cache. Only adjacent ones are worth it.
+template <class Team, class Stored>
+__device__ void prefetch(const char* from, long long step, int count) {
+#ifdef __CUDA_ARCH__
+    constexpr int PER_LINE = 64 / sizeof(Stored);
+    for (int i = Team::lane() * PER_LINE; step == sizeof(Stored) && i < count; i += Team::SIZE * PER_LINE)
+        asm volatile("prefetch.global.L2 [%0];" : : "l"(from + i * step));
+#endif
+}

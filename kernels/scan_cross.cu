@@ -25,6 +25,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) scan_cross(
             const int i = t * LANES + ScanTeam::lane();
             column[t] = i < segment.length ? segment.stored(i) : 0;
         }
+        const int ahead = int(min(rows.n - first - HEIGHT, (long long)HEIGHT));
+        prefetch<ScanTeam, ColumnType>(segment.column + HEIGHT * rows.column.row, rows.column.row, ahead);
         __syncthreads();
 #pragma unroll
         for (int j = 0; j < OTHERS; ++j) {
