@@ -17,6 +17,9 @@ EPS = 2.0**-53
 # Column norms in this range keep every square, product and low part of a fit clear of overflow and underflow.
 LOWEST_NORM, HIGHEST_NORM = 1e-100, 1e100
 TINY_VALUE = 1e-90  # with no value or weight under this, a column whose norm comes out as 0 is truly zero
+# A remainder whose square is below this counts as zero. Its root is far under the rounding of any column in range,
+# and the reciprocals in a reflection stay finite.
+NEGLIGIBLE_SQUARE = 1e-280
 FINE_PRECISION = 2.0**-100  # of a FINE pass, relative to the size of the terms
 CROSS_PRECISION = 2.0**-92  # of a two-double Gram matrix, relative to the norms of the two columns
 FIRST_PASS_NOISE = 1e-28  # of a sum of squares read off the triangle, relative to |y|^2
@@ -229,6 +232,7 @@ KERNEL_RULES: tuple[Callable[..., Value], ...] = (
 KERNEL_CONSTANTS = {
     "CROSS_PRECISION": CROSS_PRECISION,
     "TINY_VALUE": TINY_VALUE,
+    "NEGLIGIBLE_SQUARE": NEGLIGIBLE_SQUARE,
     "FINE_PRECISION": FINE_PRECISION,
     "FIRST_PASS_NOISE": FIRST_PASS_NOISE,
 }

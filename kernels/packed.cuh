@@ -1,7 +1,3 @@
 // Upper triangles are packed row by row: entry (i, j) of one that is `width` wide is at row_start(width, i) + j.
 
 __device__ constexpr int row_start(int width, int i) { return (2 * width - i - 1) * i >> 1; }
-
-// A remainder whose square is below this counts as zero. Its root is far under the rounding of any column in range,
-// and the reciprocals in a reflection stay finite.
-constexpr double NEGLIGIBLE_SQUARE = 1e-280;

@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.exact import solve_exactly
 from gpuaurora._core.linear import Outcome
-from gpuaurora._core.matrices import inverse_factor, norm
+from gpuaurora._core.matrices import inverse_factor
 from gpuaurora._core.rank import default_tol
-from gpuaurora._core.robust import LEVERAGE_POWERS, sandwich_root
+from gpuaurora._core.robust import LEVERAGE_POWERS, robust_fields, sandwich_root
 from gpuaurora._core.sizes import by_size, collect
 from gpuaurora._irls.state import Limits, Phase, Scheme, records
 from gpuaurora._records import Settings, Solution, layouts
@@ -90,6 +90,5 @@ def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -
         _null_deviance(backend, rows, scheme, solution)
     own |= {name: getattr(solution, name) for name in ("coef", "stderr", "status", "estimate", "factor")}
     if options.cov_type != "nonrobust":
-        own["cov_root"] = _robust_root(backend, rows, solution, options)
-        own["stderr"] = xp.where(xp.isnan(solution.stderr), xp.nan, norm(xp, own["cov_root"], axis=2))
+        own |= robust_fields(backend, _robust_root(backend, rows, solution, options), solution.stderr)
     return Outcome(own, {}, flagged)

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.exact import solve_exactly
-from gpuaurora._core.matrices import inverse_factor, norm
+from gpuaurora._core.matrices import inverse_factor
 from gpuaurora._core.minimum_norm import minimum_norm
 from gpuaurora._core.rank import default_tol, pivot_by_norm
-from gpuaurora._core.robust import robust_root
+from gpuaurora._core.robust import robust_fields, robust_root
 from gpuaurora._records import Settings
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array
@@ -83,7 +83,6 @@ def fit_linear(
     own = {"coef": solution.coef, "stderr": solution.stderr, "status": solution.status, "estimate": solution.estimate}
     if options.cov_type != "nonrobust":
         root = by_design["root"] if "root" in by_design else inverse_factor(xp, solution.factor, rows.p)
-        own["cov_root"] = robust_root(backend, rows, solution, root, options.cov_type)
-        own["stderr"] = xp.where(xp.isnan(solution.stderr), xp.nan, norm(xp, own["cov_root"], axis=2))
+        own |= robust_fields(backend, robust_root(backend, rows, solution, root, options.cov_type), solution.stderr)
     by_design["factor"] = solution.factor
     return Outcome(own, by_design, flagged) if still_shared else Outcome(own | by_design, {}, flagged)

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._core.matrices import transposed
+from gpuaurora._core.matrices import norm, transposed
 from gpuaurora._core.rescale import square_triangles
 from gpuaurora._core.sizes import in_copies
 from gpuaurora._records import Solution, layouts
@@ -25,6 +25,12 @@ def meat_weight(residual: Value, weight: Value, leverage: Value, unit: Value, po
     factor = discount(leverage, power)
     counts = (weight > 0) & (unit > 0) & ~np.isnan(residual)
     return np.where(counts, np.where(factor < np.inf, weight * scaled * scaled * factor, np.inf), 0)
+
+
+def robust_fields(backend: Backend, cov_root: Array, stderr: Array) -> dict[str, Array]:
+    """What a fit stores of a robust covariance. A coefficient with no ordinary `stderr` has no robust one."""
+    xp = backend.xp
+    return {"cov_root": cov_root, "stderr": xp.where(xp.isnan(stderr), xp.nan, norm(xp, cov_root, axis=2))}
 
 
 def sandwich_root(backend: Backend, root: Array, meat: Array, nobs: Array, rank: Array, cov_type: str) -> Array:

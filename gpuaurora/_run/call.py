@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -16,12 +16,9 @@ from gpuaurora._dispatch import choose, home_of
 from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._records import layouts
 from gpuaurora._results.fields import Batch
-from gpuaurora._results.fit import Fit
 from gpuaurora._rows import Rows, is_shared
 from gpuaurora._run import chunks
 from gpuaurora._status import FitError, FitWarning, Status, callers_level
-
-FitType = TypeVar("FitType", bound=Fit)
 
 _ADVICE = {
     Status.RANK_DEFICIENT: "fit.aliased marks the columns that the others explain",

@@ -5,7 +5,6 @@ import math
 import numpy as np
 
 from gpuaurora import _rules as rules
-from gpuaurora._backend.numpy.solver import NEGLIGIBLE_SQUARE
 from gpuaurora._rows import batch_of, cut, windows
 from gpuaurora._types import Array
 
@@ -33,7 +32,7 @@ def _factor_by_norm(columns: Array) -> tuple[Array, Array, Array]:
             continue
         alpha, v = rest[:, 0, 0], rest[:, 0].copy()
         below = np.vecdot(v[:, 1:], v[:, 1:])
-        skip = below < NEGLIGIBLE_SQUARE
+        skip = below < rules.NEGLIGIBLE_SQUARE
         beta = np.where(skip, alpha, -np.copysign(np.sqrt(alpha**2 + below), alpha))
         tau[:, k] = np.where(skip, 0, (beta - alpha) / beta)
         v *= np.where(skip, 0, 1 / (alpha - beta))[:, None]

@@ -7,15 +7,13 @@ from gpuaurora._records import Settings, Solution, layouts, unpack, upper_places
 from gpuaurora._status import Status
 from gpuaurora._types import Array
 
-NEGLIGIBLE_SQUARE = 1e-280  # a remainder under this counts as zero, as in the kernels
-
 
 def cholesky(G: Array) -> None:
     """Turn Gram matrices into the triangles that a fold would give. A row with no positive pivot becomes zero."""
     p = G.shape[-1] - 2
     for k in range(p):
         row = G[:, k, k:] - (G[:, None, :k, k] @ G[:, :k, k:])[:, 0]
-        G[:, k, k:] = row * np.where(row[:, :1] <= NEGLIGIBLE_SQUARE, 0, 1 / np.sqrt(row[:, :1]))
+        G[:, k, k:] = row * np.where(row[:, :1] <= rules.NEGLIGIBLE_SQUARE, 0, 1 / np.sqrt(row[:, :1]))
     for j in (p, p + 1):
         G[:, j, j] = np.sqrt(np.maximum(G[:, j, j] - np.vecdot(G[:, :p, j], G[:, :p, j]), 0))
 
@@ -34,7 +32,7 @@ def _drop(R: Array, scale: Array, models: Array, columns: Array) -> None:
     R[models, columns] = 0
     for k in range(columns.min() + 1, p):
         kept = R[models, k]
-        rotates = (k > columns) & (scale[models, k] > 0) & (leaving[:, k] ** 2 >= NEGLIGIBLE_SQUARE)
+        rotates = (k > columns) & (scale[models, k] > 0) & (leaving[:, k] ** 2 >= rules.NEGLIGIBLE_SQUARE)
         norm = np.hypot(kept[:, k], leaving[:, k])
         cosine = np.where(rotates, kept[:, k] / norm, 1)[:, None]
         sine = np.where(rotates, leaving[:, k] / norm, 0)[:, None]
@@ -48,7 +46,7 @@ def substitute(R: Array, scale: Array) -> tuple[Array, Array]:
     """``[R^-1 | coef | coef of the ones]`` with zeros for columns of scale 0, and the reciprocal diagonal."""
     count, p = scale.shape
     diagonal = np.diagonal(R, axis1=1, axis2=2)[:, :p]
-    reciprocal = np.where((scale > 0) & (diagonal**2 >= NEGLIGIBLE_SQUARE), 1 / diagonal, 0)
+    reciprocal = np.where((scale > 0) & (diagonal**2 >= rules.NEGLIGIBLE_SQUARE), 1 / diagonal, 0)
     steps = R[:, :p] * -reciprocal[:, :, None]
     solved = np.zeros((count, p + 2, p + 2))
     solved[:, range(p), range(p)] = reciprocal
