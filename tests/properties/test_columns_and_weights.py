@@ -1,4 +1,4 @@
-"""What must hold of any fit, on seeded random batches."""
+"""What must hold of any `lstsq` when its columns are reordered or dependent, and its weights scaled or whole."""
 
 import numpy as np
 import pytest
@@ -7,8 +7,9 @@ from gpuaurora import Status
 from tests.checks import assert_close, assert_digits, assert_equal, assert_same_fit
 from tests.fitting import conditioned, fit_on
 from tests.oracles import exact_fit, fractions
+from tests.properties.drawing import seeds
 
-pytestmark = [pytest.mark.parametrize("seed", range(4)), pytest.mark.parametrize("method", ["qr", "cholesky"])]
+pytestmark = [pytest.mark.parametrize("seed", seeds(2)), pytest.mark.parametrize("method", ["qr", "cholesky"])]
 
 
 def random_batch(seed):
