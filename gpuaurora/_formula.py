@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from gpuaurora import families, links
+from gpuaurora._interop.boundary import any_library
 
 
+@any_library
 def fit(
     formula: str,
     data: Any,

@@ -12,6 +12,7 @@ from gpuaurora._core.generalised import GeneralisedOptions, fit_generalised
 from gpuaurora._core.linear import Outcome
 from gpuaurora._core.robust import COV_TYPES
 from gpuaurora._distributions import Proportion
+from gpuaurora._interop.boundary import any_library
 from gpuaurora._irls.state import Limits, Scheme
 from gpuaurora._layouts.base import Layout
 from gpuaurora._results.generalised import GLMFit
@@ -46,6 +47,7 @@ def _batch_with_extras(rows: Rows) -> Shape:
     )
 
 
+@any_library
 def glm(
     X: ArrayLike,
     y: ArrayLike,

@@ -9,6 +9,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.cross import cross_products
 from gpuaurora._core.linear import LinearOptions, Outcome, factor_design, fit_linear
 from gpuaurora._core.robust import COV_TYPES
+from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.base import Layout
 from gpuaurora._results.linear import LinearFit
 from gpuaurora._rows import Rows
@@ -16,6 +17,7 @@ from gpuaurora._run.call import Call
 from gpuaurora._types import ArrayLike
 
 
+@any_library
 def lstsq(
     X: ArrayLike,
     y: ArrayLike,
@@ -70,7 +72,7 @@ def lstsq(
     Returns
     -------
     LinearFit
-        In float64, as CuPy arrays if any input is one, else as NumPy arrays.
+        In float64, in the library and on the device of the inputs; NumPy's for lists and frames.
 
     Examples
     --------

@@ -6,6 +6,7 @@ from gpuaurora._arrays import as_array, broadcast_batch, one_of, whole_number
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
+from gpuaurora._interop.boundary import any_library
 from gpuaurora._results.smooth import SmoothFit
 from gpuaurora._rows import Rows, is_shared
 from gpuaurora._run.call import Call
@@ -18,6 +19,7 @@ MOST_FUNCTIONS = 100_000  # a series' columns are taken one after another
 WORST_PENALTY = 1e12  # n_basis^order, the condition number of D: a very stiff fit then keeps five or six digits
 
 
+@any_library
 def smooth(
     x: ArrayLike,
     y: ArrayLike,
@@ -61,7 +63,7 @@ def smooth(
     Returns
     -------
     SmoothFit
-        In float64, as CuPy arrays if any input is one, else as NumPy arrays.
+        In float64, in the library and on the device of the inputs; NumPy's for lists and frames.
 
     Examples
     --------

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuaurora import _distributions as distributions
 from gpuaurora._arrays import as_array
+from gpuaurora._interop.boundary import Carrier, built_from_any_library
 from gpuaurora._types import ArrayLike
 
 __all__ = [
@@ -79,8 +80,9 @@ class InverseGaussian(Family):
     name, default_link, _formulas = "inverse_gaussian", "inverse_squared", distributions.Passage()
 
 
+@built_from_any_library
 @dataclass(frozen=True, eq=False)
-class NegativeBinomial(Family):
+class NegativeBinomial(Family, Carrier):
     """Variance ``mu + mu^2 / theta``, for ``y >= 0``.
 
     `theta` is a positive number, or an array with one for each model; infinity gives Poisson's. If it is None, each
@@ -88,6 +90,7 @@ class NegativeBinomial(Family):
     """
 
     theta: ArrayLike | None = None
+    _shown = ("theta",)
     name, default_link, _formulas = "negative_binomial", "log", distributions.OverdispersedCount(known_dispersion=True)
 
     def __post_init__(self) -> None:

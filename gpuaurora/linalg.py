@@ -17,6 +17,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.matrices import kept_first, transposed
 from gpuaurora._core.rank import aliased_in_order, default_tol
 from gpuaurora._dispatch import choose, home_of
+from gpuaurora._interop.boundary import Carrier, any_library
 from gpuaurora._run.chunks import move
 from gpuaurora._types import Array, ArrayLike
 
@@ -33,7 +34,7 @@ def _compute(work: Callable[..., tuple[Array, ...]], device: str | None, *arrays
 
 
 @dataclass(frozen=True)
-class QR:
+class QR(Carrier):
     """``A[..., pivot] = q @ r`` for each matrix, with ``k = min(n, p)``.
 
     Attributes
@@ -47,8 +48,10 @@ class QR:
     reflectors: Array
     tau: Array
     pivot: Array
+    _shown = ("reflectors", "tau", "pivot")
 
     @cached_property
+    @any_library
     def r(self) -> Array:
         """``(..., k, p)``, upper triangular."""
         backend = home_of([self.tau])
@@ -56,6 +59,7 @@ class QR:
             return backend.xp.triu(self.reflectors[..., : self.tau.shape[-1], :])
 
     @cached_property
+    @any_library
     def q(self) -> Array:
         """``(..., n, k)``, with orthonormal columns."""
         backend = home_of([self.tau])
@@ -63,10 +67,12 @@ class QR:
             basis = backend.xp.eye(self.tau.shape[-1], self.reflectors.shape[-2])
             return transposed(backend.apply_q(self.reflectors[..., None, :, :], self.tau[..., None, :], basis, False))
 
+    @any_library
     def apply_q(self, v: ArrayLike) -> Array:
         """The full ``n x n`` Q times vectors ``(..., n)``."""
         return self._apply(v, transpose=False)
 
+    @any_library
     def apply_qt(self, v: ArrayLike) -> Array:
         """The full ``Q'`` times vectors ``(..., n)``. The entries after the first k are those of the residual."""
         return self._apply(v, transpose=True)
@@ -77,6 +83,7 @@ class QR:
         return _compute(lambda on, *arrays: (on.apply_q(*arrays, transpose),), None, self.reflectors, self.tau, v)[0]
 
 
+@any_library
 def qr(A: ArrayLike, pivoting: str | None = "norm", *, device: str | None = None) -> QR:
     """Householder QR of matrices ``(..., n, p)``.
 
@@ -106,6 +113,7 @@ def qr(A: ArrayLike, pivoting: str | None = "norm", *, device: str | None = None
     return QR(*_compute(factor, device, A, columns=A.shape[-1] if pivoting == "order" else 1))
 
 
+@any_library
 def fsum(x: ArrayLike, axis: int | None = -1, *, device: str | None = None) -> Array:
     """The sum along `axis` (None for all), within one ulp of the exact value while the terms cancel by less than 1e25.
 
@@ -120,6 +128,7 @@ def fsum(x: ArrayLike, axis: int | None = -1, *, device: str | None = None) -> A
     return _compute(lambda backend, x: (backend.dot(x),), device, np.moveaxis(x, axis, -1))[0][()]
 
 
+@any_library
 def exact_residual(X: ArrayLike, y: ArrayLike, b: ArrayLike, *, device: str | None = None) -> Array:
     """``y - X @ b`` for ``X (..., n, p)``, ``y (..., n)`` and ``b (..., p)``, as accurate as `fsum`."""
     X = as_matrix(X)
@@ -128,6 +137,7 @@ def exact_residual(X: ArrayLike, y: ArrayLike, b: ArrayLike, *, device: str | No
     return _compute(lambda backend, X, y, b: (backend.dot(X, b[..., None, :], minus_from=y),), device, X, y, b)[0]
 
 
+@any_library
 def exact_xtr(X: ArrayLike, r: ArrayLike, *, device: str | None = None) -> Array:
     """``X' @ r`` for ``X (..., n, p)`` and ``r (..., n)``, as accurate as `fsum`."""
     X = as_matrix(X)

@@ -1,6 +1,6 @@
 """Link functions, which tie a row's mean `mu` to its linear predictor `eta`.
 
-Their methods take numbers, NumPy arrays or CuPy arrays, and return float64 of the same kind. Nothing is clipped: the
+Their methods take numbers or any library's arrays, and return float64 of the same kind. Nothing is clipped: the
 ends of a range give infinities, and values beyond them NaN.
 """
 
@@ -11,6 +11,7 @@ from typing import ClassVar
 from gpuaurora import _means as means
 from gpuaurora._arrays import as_array
 from gpuaurora._dispatch import home_of
+from gpuaurora._interop.boundary import any_library
 from gpuaurora._types import Array, ArrayLike
 
 __all__ = ["CLogLog", "Cauchit", "Identity", "Inverse", "InverseSquared", "Link", "Log", "Logit", "Probit", "Sqrt"]
@@ -33,14 +34,17 @@ class Link:
     def name(self) -> str:
         return self._mean.name
 
+    @any_library
     def link(self, mu: ArrayLike) -> Array:
         """eta."""
         return _apply(self._mean.link, mu, "mu")
 
+    @any_library
     def inverse(self, eta: ArrayLike) -> Array:
         """mu."""
         return _apply(self._mean.inverse, eta, "eta")
 
+    @any_library
     def derivative(self, mu: ArrayLike) -> Array:
         """d eta / d mu."""
         return _apply(self._mean.derivative, mu, "mu")

@@ -1,7 +1,7 @@
 """B-spline bases and difference penalties, for curves and surfaces.
 
-Results are on the GPU if an input is: CuPy arrays and ``cupyx.scipy.sparse`` matrices. Otherwise they are NumPy's
-and SciPy's.
+Results are in the library and on the device of the inputs. Sparse ones are compressed rows: a ``csr_array`` of SciPy's
+or CuPy's, a ``torch.sparse_csr`` tensor, or JAX's ``BCSR``.
 """
 
 import math
@@ -13,6 +13,7 @@ import scipy
 from gpuaurora._arrays import as_array, one_of, whole_number
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._dispatch import home_of
+from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library, with_matrices
 from gpuaurora._matrices import Csr
 from gpuaurora._sparse.formats import as_csr, to_library
 from gpuaurora._spline.basis import basis_at, checked_knots
@@ -23,7 +24,8 @@ __all__ = ["BSplineBasis", "tensor_basis", "tensor_penalty"]
 MOST_DENSE = 2**30  # entries
 
 
-class BSplineBasis:
+@built_from_any_library
+class BSplineBasis(Carrier):
     """The B-splines of one degree on given knots.
 
     Parameters
@@ -45,6 +47,8 @@ class BSplineBasis:
            [0. , 0. , 1. ]])
     """
 
+    _shown = ("knots",)
+
     def __init__(self, knots: ArrayLike, degree: int = 3) -> None:
         self.degree = whole_number("degree", degree, 0)
         self._knots = checked_knots(knots, self.degree)
@@ -58,6 +62,7 @@ class BSplineBasis:
         return f"<BSplineBasis: {self.n_basis} functions of degree {self.degree} on [{low:g}, {high:g}]>"
 
     @staticmethod
+    @any_library
     def create_knots(x: ArrayLike, n_basis: int = 10, degree: int = 3, method: str = "quantile") -> Array:
         """``n_basis + degree + 1`` knots over the range of `x`, with each end repeated ``degree + 1`` times.
 
@@ -83,6 +88,7 @@ class BSplineBasis:
                     breaks = backend.get(xp.quantile(xp.unique(points), shares))
             return backend.put(np.concatenate([[low] * (degree + 1), breaks[1:-1], [high] * (degree + 1)]))
 
+    @any_library
     def basis_matrix(self, x: ArrayLike, sparse: bool = False) -> Any:
         """``(n, n_basis)``: each function at each point. Rows sum to 1.
 
@@ -103,6 +109,7 @@ class BSplineBasis:
             starts = xp.arange(n + 1, dtype=index) * width
             return to_library(backend, Csr(values[:, 0].T.ravel(), columns.ravel(), starts, (n, self.n_basis)), False)
 
+    @any_library
     def penalty_matrix(self, order: int = 2, sparse: bool = False) -> Any:
         """``(n_basis, n_basis)``: ``D'D``, where D takes plain differences of the coefficients."""
         order, k = whole_number("order", order, 0), self.n_basis
@@ -117,6 +124,7 @@ class BSplineBasis:
             return backend.sparse.library().csr_array(S) if sparse else backend.put(S.toarray())
 
 
+@with_matrices("B1", "B2")
 def tensor_basis(B1: ArrayLike, B2: ArrayLike) -> Any:
     """The basis of a surface: row i is ``kron(B1[i], B2[i])``.
 
@@ -153,6 +161,7 @@ def tensor_basis(B1: ArrayLike, B2: ArrayLike) -> Any:
         return to_library(backend, Csr((A.data[a] * B.data[b]).ravel(), columns, starts.astype(index), (n, k)), False)
 
 
+@with_matrices("S1", "S2")
 def tensor_penalty(S1: ArrayLike, S2: ArrayLike) -> Any:
     """The penalty that goes with `tensor_basis`: ``kron(S1, I) + kron(I, S2)``, as a ``csr_array``.
 

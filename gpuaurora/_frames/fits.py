@@ -9,6 +9,7 @@ import pandas as pd
 
 from gpuaurora._frames.keys import GroupKeys
 from gpuaurora._frames.table import Table, is_frame, read_column
+from gpuaurora._interop.boundary import any_library
 from gpuaurora._results import frames
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit
@@ -80,15 +81,18 @@ class FormulaFit(Fit):
         result = on_arrays(arrays.pop("X"), **arrays, **options)
         return result + self._backend.put(np.asarray(offset)) if method == "predict" else result
 
+    @any_library
     def predict(self, X_new: Any, *args: Any, **options: Any) -> Array:
         """For each row of a frame, by its own model. NaN where it has a gap, or a key that was not fitted."""
         return self._on_rows("predict", X_new, ("offset",), *args, **options)
 
+    @any_library
     def residuals(self, X: Any, *args: Any, **options: Any) -> Array:
         """For each row of a frame, which also gives the response, weights and offset."""
         weights = ("weights",) if isinstance(self, GLMFit) and options.get("kind", "response") != "response" else ()
         return self._on_rows("residuals", X, ("y", "offset", *weights), *args, **options)
 
+    @any_library
     def leverage(self, X: Any, *args: Any, **options: Any) -> Array:
         """For each row of a frame, which also gives the weights and offset."""
         return self._on_rows("leverage", X, ("weights", "offset"), *args, **options)

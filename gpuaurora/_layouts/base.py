@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._interop.boundary import Carrier
 from gpuaurora._results.pairing import Pairing
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array
@@ -15,7 +16,7 @@ class Arrangement(NamedTuple):
     quiet: Array | None = None  # flags, along the last batch axis, for the models whose status is no news
 
 
-class Layout(ABC):
+class Layout(Carrier, ABC):
     overlapping = False  # whether models share rows
 
     @abstractmethod
@@ -33,6 +34,9 @@ class Layout(ABC):
     @abstractmethod
     def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
         """The models' rows, for `backend` to fit."""
+
+    def _held(self) -> list[Array]:
+        return self.arrays()
 
     def least_rows(self, given: int | None, p: int) -> int:
         """The usable rows that a model needs, if the call was `given` this `min_rows`."""

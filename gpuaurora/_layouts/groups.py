@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._interop.boundary import built_from_any_library
 from gpuaurora._labels import Labels, as_labels, sort_rows
 from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._results.pairing import ByGroup
@@ -17,6 +18,7 @@ def check_labels(labels: Labels, rows: Rows) -> None:
         )
 
 
+@built_from_any_library
 class Groups(Layout):
     """One model for each label, in sorted order; `fit.groups` holds the labels.
 

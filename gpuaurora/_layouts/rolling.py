@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from gpuaurora._arrays import whole_number
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._interop.boundary import built_from_any_library
 from gpuaurora._labels import as_labels, group_of_rows, sort_rows
 from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._layouts.groups import check_labels
@@ -12,6 +13,7 @@ from gpuaurora._rows import Rows
 from gpuaurora._types import Array, ArrayLike
 
 
+@built_from_any_library
 class Rolling(Layout):
     """One model for each row of ``X (..., n, p)``, fitted to the window that ends there. The batch is ``(..., n)``.
 

@@ -8,12 +8,14 @@ import numpy as np
 
 from gpuaurora._arrays import as_array, as_vector
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._interop.boundary import built_from_any_library
 from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._results.pairing import ByColumn
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array, ArrayLike
 
 
+@built_from_any_library
 class Scan(Layout):
     """One model ``[X, columns[b]]`` for each b, with ``X (n, p)`` and ``y (n,)`` shared. Its term is ``coef[:, -1]``.
 

@@ -11,6 +11,7 @@ from gpuaurora._arrays import is_cupy
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._dispatch import home_of
+from gpuaurora._interop.boundary import Carrier, any_library, in_own_library
 from gpuaurora._results.pairing import Pairing
 from gpuaurora._types import Array, Shape
 
@@ -24,6 +25,8 @@ class field:  # noqa: N801
     def __get__(self, fit: "Batch | None", owner: type | None = None) -> Any:
         if fit is None:
             return self
+        if fit._tie:
+            return fit.__dict__.setdefault(self.name, _field_of_twin(fit, self.name))
         values = fit._stored.get(self.name)
         if values is None:
             fit._need(self.name)
@@ -33,6 +36,11 @@ class field:  # noqa: N801
         # One model's numbers are NumPy scalars, which hash and format as numbers do.
         fit.__dict__[self.name] = values = values[()] if not values.ndim else values
         return values
+
+
+@any_library
+def _field_of_twin(fit: "Batch", name: str) -> Array:
+    return getattr(fit, name)
 
 
 def _as_index(backend: Backend, part: Any) -> Any:
@@ -45,7 +53,7 @@ def _as_index(backend: Backend, part: Any) -> Any:
     return part
 
 
-class Batch:
+class Batch(Carrier):
     """Results of a batch of models.
 
     Attributes
@@ -88,6 +96,9 @@ class Batch:
     def _xp(self) -> Any:
         return self._backend.xp
 
+    def _held(self) -> list[Array]:
+        return [self._stored["status"]]
+
     def _need(self, what: str) -> None:
         if self._kept is not None:
             raise AttributeError(
@@ -112,8 +123,12 @@ class Batch:
 
     def __getitem__(self, index: Any) -> Self:
         """The fit of some models, chosen as from an array of the batch shape."""
+        return self._select(*index) if isinstance(index, tuple) else self._select(index)
+
+    @in_own_library
+    def _select(self, *index: Any) -> Self:
         with self._backend.activate():
-            key = tuple(_as_index(self._backend, part) for part in (index if isinstance(index, tuple) else (index,)))
+            key = tuple(_as_index(self._backend, part) for part in index)
             fit = self._take(*key)
             fit._pairing = self._pairing.select(self, key, fit.shape)
         return fit

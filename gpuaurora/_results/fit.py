@@ -10,6 +10,7 @@ from scipy import special
 
 from gpuaurora._arrays import as_array, as_matrix, as_vector, broadcast_batch
 from gpuaurora._core.matrices import diagonal, inverse_factor, kept_first, transposed
+from gpuaurora._interop.boundary import any_library
 from gpuaurora._records import layouts
 from gpuaurora._results import frames, summary, wald
 from gpuaurora._results.fields import Batch, field
@@ -49,6 +50,7 @@ class Fit(Batch):
         return list(self._names) or [f"x{j}" for j in range(self._p)]
 
     @property
+    @any_library
     def groups(self) -> Array:
         """The label of each model, for a fit over `Groups`."""
         if not isinstance(self._pairing, ByGroup):
@@ -208,6 +210,7 @@ class Fit(Batch):
         shape = (*np.broadcast_shapes(self.shape, values.shape[:-1]), values.shape[-1])
         return values if values.shape == shape else self._xp.broadcast_to(values, shape).copy()
 
+    @any_library
     def conf_int(self, level: float = 0.95) -> Array:
         """Two-sided confidence intervals, ``(..., p, 2)``, from the distribution that `pvalue` uses."""
         if not isinstance(level, numbers.Real) or not 0 < level < 1:
@@ -222,6 +225,7 @@ class Fit(Batch):
                 reach = self.stderr * quantiles[xp.searchsorted(dfs, xp.asarray(self.df_resid))][..., None]
             return xp.stack([self.coef - reach, self.coef + reach], axis=-1)
 
+    @any_library
     def wald_test(self, L: ArrayLike, value: ArrayLike = 0.0) -> wald.WaldTest:
         """Test ``L @ coef == value`` in each model, with the covariance of kind `cov_type`.
 
@@ -237,10 +241,12 @@ class Fit(Batch):
         with self._backend.activate():
             return wald.test(self, L, value)
 
+    @any_library
     def summary(self, terms: Sequence[str] | None = None) -> str:
         """R's table of coefficients for one model, or a digest of a batch. `terms` names the columns."""
         return summary.describe(self, frames.term_names(terms, self.names))
 
+    @any_library
     def to_frame(self, terms: Sequence[str] | None = None, wide: bool = False) -> Any:
         """A frame with a row for each model and term, or if `wide` for each model. `terms` names the columns."""
         return self._frame(frames.term_names(terms, self.names), wide)
@@ -252,10 +258,12 @@ class Fit(Batch):
         with self._backend.activate():
             return np.asarray(self._backend.get(getattr(self, name)))
 
+    @any_library
     def __repr__(self) -> str:
         models = f"{' x '.join(f'{size:,}' for size in self.shape)} models" if self.shape else "1 model"
         title = type(self).__name__ + (f" of {self._caption}" if self._caption else "")
         return f"<{title}: {models}, {self._p} columns, on {self.device}; {summary.count_statuses(self)}>"
 
+    @any_library
     def _repr_html_(self) -> str:
         return summary.as_html(self, self.names)

@@ -9,6 +9,7 @@ from typing import Any, ParamSpec, TypeVar
 import numpy as np
 
 from gpuaurora._arrays import as_matrix, as_vector
+from gpuaurora._interop.boundary import any_library
 from gpuaurora._labels import as_labels, find, group_of_rows
 from gpuaurora._types import Array
 
@@ -145,4 +146,4 @@ def paired(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
                 fit, lambda fit, X, vectors: call(fit, X, **given, **vectors), X, vectors, own.get(pairing.takes)
             )
 
-    return by_layout
+    return any_library(by_layout)

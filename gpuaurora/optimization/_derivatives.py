@@ -5,6 +5,7 @@ import numpy as np
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
 from gpuaurora.optimization._differences import Differences, hessian_from_gradients
+from gpuaurora.optimization._library import autodiff_of
 from gpuaurora.optimization._objective import Function, Objective
 
 
@@ -12,11 +13,12 @@ class Derivatives:
     def __init__(self, objective: Objective, grad_fn: Function | None, hess_fn: Function | None) -> None:
         self.objective, self.grad_fn, self.hess_fn = objective, grad_fn, hess_fn
         self.njev = self.nhev = 0
-        library, bound = objective.library, (objective.loss_fn, objective.args, objective.kwargs)
+        bound = (objective.loss_fn, objective.args, objective.kwargs)
         # With grad_fn, the loss need not be one that its library can differentiate.
-        self.automatic = library.differentiates and grad_fn is None
-        if self.automatic:
-            self._gradient, self._hessian = library.gradient_of(*bound), library.hessian_of(*bound)
+        autodiff = autodiff_of(objective.library) if grad_fn is None else None
+        self.automatic = autodiff is not None
+        if autodiff:
+            self._gradient, self._hessian = autodiff.gradient_of(*bound), autodiff.hessian_of(*bound)
         self.differences = None if self.automatic or grad_fn is not None else Differences(objective)
         self.exact_hessian = self.automatic or hess_fn is not None
         self.hessian_error = 1e-14 if self.exact_hessian else 1e-7 if self.differences else 1e-9

@@ -1,20 +1,15 @@
-"""Losses written in JAX."""
+"""Derivatives of losses written in JAX."""
 
 import weakref
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-
-from gpuaurora._backend.numpy import CPU
-from gpuaurora._dispatch import gpu
-from gpuaurora._types import Array
-from gpuaurora.optimization._library import Library
 
 WORTH_COMPILING = 1000  # problems
 
@@ -94,31 +89,9 @@ def _derive(derivative: Callable[..., Any], loss: Callable[..., Any], args: tupl
     return lambda x: compiled(derivative, tree, constants, x, arrays)
 
 
-class Jax(Library):
-    differentiates = True
-
-    def __init__(self, device: Any) -> None:
-        super().__init__("jax", gpu(device.local_hardware_id) if device.platform == "gpu" else CPU)
-        self.device = device
-
-    def context(self) -> AbstractContextManager[Any]:
-        return jax.enable_x64(True)
-
-    def give(self, array: Array) -> Any:
-        return jax.device_put(array, self.device) if self.backend is CPU else jax.dlpack.from_dlpack(array)
-
-    def view(self, value: Any) -> Array:
-        return np.asarray(value) if self.backend is CPU else self.backend.xp.from_dlpack(value)
-
-    def gradient_of(self, loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable[[Any], tuple[Any, Any]]:
-        return _derive(_gradient, loss, args, kwargs)
-
-    def hessian_of(self, loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable[[Any], Any]:
-        return _derive(_hessian, loss, args, kwargs)
+def gradient_of(loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable[[Any], tuple[Any, Any]]:
+    return _derive(_gradient, loss, args, kwargs)
 
 
-_on = cache(Jax)
-
-
-def on_device_of(example: Any) -> Library:
-    return _on((jnp.zeros(()) if example is None else example).device)
+def hessian_of(loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable[[Any], Any]:
+    return _derive(_hessian, loss, args, kwargs)

@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._backend.numpy import CPU
+from gpuaurora._interop.library import Library, library_of, name_of, plain
+from gpuaurora._interop.streams import on_stream_of
 from gpuaurora._trace import Value
 from gpuaurora._types import Array, ArrayLike, Shape
-from gpuaurora.optimization._library import Library, library_of, name_of, open_library, plain, requested
+from gpuaurora.optimization._library import as_argument, open_for_loss, requested
 
 Function = Callable[..., Any]
 
@@ -48,7 +50,7 @@ class Objective:
         if not isinstance(kwargs, Mapping | None):
             raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
         self.loss_fn, self._given = loss_fn, (tuple(args), dict(kwargs or {}))
-        self.home, self._start = library_of(init_params), _start(init_params)
+        self.home, self._start = library_of(init_params, "init_params"), _start(init_params)
         self.batch: Shape = self._start.shape[:-1]
         self.nfev = 0
         self.first_value: Value = None  # the loss at the start, if finding its library took a call
@@ -57,7 +59,7 @@ class Objective:
         name = requested(backend)
         # NumPy parameters could not meet data from another library, so those decide the first call.
         first = name or next((found for found in map(name_of, known) if found not in (None, "numpy")), "numpy")
-        self._bind(open_library(first, *known))
+        self._bind(open_for_loss(first, *known))
         if name is None:
             with self.activate():
                 value = self.call(loss_fn, self.start())
@@ -65,18 +67,20 @@ class Objective:
                 if (name := name_of(value) or first) == first:
                     self.first_value = self.as_value(value)
             if name != first:
-                self._bind(open_library(name, value))
+                self._bind(open_for_loss(name, value))
 
     def _bind(self, library: Library) -> None:
         self.library, self.backend, self.xp = library, library.backend, library.backend.xp
         with self.activate():
-            self.args = tuple(map(library.argument, self._given[0]))
-            self.kwargs = {key: library.argument(value) for key, value in self._given[1].items()}
+            self.args = tuple(as_argument(library, value) for value in self._given[0])
+            self.kwargs = {key: as_argument(library, value) for key, value in self._given[1].items()}
 
     @contextmanager
     def activate(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self.backend.activate())
+            if self.library.is_foreign and self.backend is not CPU:  # the start and the data may be CuPy's
+                stack.enter_context(on_stream_of(self.library, [self.xp.cuda.get_current_stream()]))
             stack.enter_context(self.library.context())
             # A loss may use JAX whatever it is given, and one float32 trace of a compiled loss breaks later ones.
             if sys.modules.get("jax") is not None:

@@ -6,13 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuaurora._arrays import as_matrix, as_vector, broadcast_batch
+from gpuaurora._interop.library import library_of, plain
 from gpuaurora._lstsq import lstsq
 from gpuaurora._matrices import Csr
 from gpuaurora._sparse.formats import as_csr, is_sparse, to_library
 from gpuaurora._trace import Value
 from gpuaurora._types import Array, ArrayLike
 from gpuaurora.links import Link
-from gpuaurora.optimization._library import plain
 from gpuaurora.optimization._objective import Function, Objective
 from gpuaurora.optimization.result import worst_condition
 from gpuaurora.optimization.sparse_solvers import solve_sparse_penalized_ls
@@ -109,8 +109,9 @@ class Model:
         self, objective: Objective, X: ArrayLike, y: ArrayLike, link: Any, variance_fn: Function, offset: ArrayLike
     ) -> None:
         self.objective, self.xp, self.link, self.variance_fn = objective, objective.xp, link, variance_fn
-        name, sparse = "design_matrix", is_sparse(X)
-        X = as_csr(X, name) if sparse else as_matrix(plain(X, name), name)
+        name = "design_matrix"
+        X = library_of(X, name).view_matrix(X, name)
+        X = as_csr(X, name) if (sparse := is_sparse(X)) else as_matrix(X, name)
         if not X.shape[-2]:
             raise ValueError(f"{name} has shape {X.shape}, with no rows")
         y = as_vector(plain(y, "response"), "response", X, matrix=name)
@@ -129,7 +130,7 @@ class Model:
     def _apply(self, function: Function, name: str, values: Array) -> Array:
         """One of the caller's functions of each row, on the arrays of the loss's library. A number serves every row."""
         objective = self.objective
-        if isinstance(getattr(function, "__self__", None), Link):  # ours take NumPy's and CuPy's arrays
+        if isinstance(getattr(function, "__self__", None), Link):  # ours need no conversion
             return objective.receive(function(values), name, values.shape)
         returned = function(objective.library.give(values.copy()))
         return objective.receive(returned, name, values.shape if np.ndim(returned) else ())

@@ -8,6 +8,7 @@ import numpy as np
 from gpuaurora._arrays import as_array, as_vector, one_of, tolerance, whole_number
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._dispatch import choose, home_of
+from gpuaurora._interop.boundary import with_matrices
 from gpuaurora._run.chunks import move
 from gpuaurora._sparse.formats import as_csr
 from gpuaurora._sparse.solve import solve
@@ -16,6 +17,7 @@ from gpuaurora._types import Array, ArrayLike
 __all__ = ["solve_sparse_penalized_ls"]
 
 
+@with_matrices("B", "penalty")
 def solve_sparse_penalized_ls(
     B: ArrayLike,
     z: ArrayLike,
@@ -35,7 +37,7 @@ def solve_sparse_penalized_ls(
     Parameters
     ----------
     B : (n, k) matrix
-        In any format of ``scipy.sparse`` or ``cupyx.scipy.sparse``, or dense.
+        In any sparse format of SciPy's, CuPy's or PyTorch's, JAX's ``BCSR`` or ``BCOO``, or dense.
     z : (..., n) array
         One response, or many that share the matrix.
     weights : (n,) array or None
@@ -56,7 +58,7 @@ def solve_sparse_penalized_ls(
     Returns
     -------
     beta : (..., k) array
-        On the GPU if any input is. NaN if C is not positive definite or the response is not finite.
+        In the inputs' library, and on their device. NaN if C is not positive definite or the response is not finite.
     info : dict
         ``method`` (the one used), ``device`` and ``message`` (the cause, if any response failed); and, as numbers for
         one response or arrays for many, ``success``, ``iterations`` and ``residual``, the recomputed

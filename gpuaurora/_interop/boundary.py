@@ -1,0 +1,201 @@
+"""Lets public calls, which are written for NumPy and CuPy, take and give PyTorch's and JAX's arrays."""
+
+import copy
+import inspect
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields, is_dataclass, replace
+from functools import wraps
+from typing import Any, ClassVar, ParamSpec, TypeVar
+
+import numpy as np
+
+from gpuaurora._arrays import is_cupy
+from gpuaurora._backend.numpy import CPU
+from gpuaurora._interop.library import FOREIGN, NUMPY, Library, library_of, name_of
+from gpuaurora._interop.streams import on_stream_of
+from gpuaurora._sparse.formats import is_sparse
+from gpuaurora._types import Array
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+Kind = TypeVar("Kind", bound=type)
+
+
+@dataclass(frozen=True)
+class Tie:
+    plain: "Carrier"
+    library: Library
+    streams: dict[int, Any]  # by address: those that the arrays of `plain` were made or read on
+
+
+class Carrier:
+    """An object that holds arrays, such as a fit or a layout.
+
+    One that was made from PyTorch's or JAX's arrays is a front for a plain twin. Public calls put the twin in its
+    place, so no code behind them meets those libraries.
+    """
+
+    _tie: Tie | None = None
+    _shown: ClassVar[tuple[str, ...]] = ()  # the public attributes that hold arrays
+
+    def _held(self) -> list[Array]:
+        """Arrays that show whether a plain object is on a GPU."""
+        return [getattr(self, name) for name in self._shown]
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """The twin is what gets pickled: JAX would round its own arrays to float32 as it loads them."""
+        if self._tie is None:
+            return super().__reduce_ex__(protocol)
+        with self._tie.library.backend.activate():
+            for stream in list(self._tie.streams.values()):
+                stream.synchronize()
+        return _restore, (self._tie.plain, self._tie.library)
+
+
+class _Crossing:
+    """One call that has PyTorch's or JAX's arrays among its arguments."""
+
+    def __init__(self, values: list[tuple[str, Any]], library: Library | None = None) -> None:
+        self.ties = [value._tie for _, value in values if isinstance(value, Carrier) and value._tie]
+        self.sources = [_source(value, name) for name, value in values]
+        self.library = library or max(self.sources, key=lambda source: source.precedence)
+        self.streams: dict[int, Any] = {}
+
+    @contextmanager
+    def activate(self) -> Iterator[None]:
+        library, backend = self.library, self.library.backend
+        on_gpus = {source for source in (library, *self.sources) if source.backend is not CPU}
+        ties, others = [tie for tie in self.ties if tie.library.backend is backend], []
+        if backend is not CPU:
+            with backend.activate():
+                others = [source.stream() for source in on_gpus if source.backend is backend]
+                stream = library.stream()
+            others += [other for tie in ties for other in list(tie.streams.values())]
+            self.streams[stream.ptr] = stream
+            for tie in ties:
+                tie.streams[stream.ptr] = stream
+        try:
+            with on_stream_of(library, others):
+                yield
+        finally:
+            for source in on_gpus:
+                source.settle()
+
+    def deliver(self, result: Any) -> Any:
+        """`result`, with this call's library in place of NumPy and CuPy. Text, frames and numbers stay as they are."""
+        library = self.library
+        if name_of(result) in ("numpy", "cupy"):
+            if result.dtype.kind not in "fiub":
+                return result
+            if not result.size and library.is_foreign:  # an empty device array has no address to share
+                return library.export(np.empty(result.shape, result.dtype))
+            return library.export(library.backend.put(result if is_cupy(result) else np.asarray(result)))
+        if isinstance(result, Carrier):
+            if not library.is_foreign:
+                return result
+            front = copy.copy(result)
+            shown = {name: self.deliver(getattr(result, name)) for name in result._shown}
+            vars(front).update(shown, _tie=Tie(result, library, self.streams))
+            return front
+        if is_sparse(result):
+            result.sum_duplicates()
+            data, indices, indptr = self.deliver((result.data, result.indices, result.indptr))
+            return library.matrix(data, indices, indptr, result.shape)
+        if isinstance(result, tuple):
+            return tuple(map(self.deliver, result))
+        if isinstance(result, dict):
+            return {key: self.deliver(value) for key, value in result.items()}
+        if is_dataclass(result) and not isinstance(result, type):
+            return replace(result, **{part.name: self.deliver(getattr(result, part.name)) for part in fields(result)})
+        return result
+
+
+def _restore(plain: Carrier, library: Library) -> Carrier:
+    crossing = _Crossing([("the pickle", plain)], library)
+    with crossing.activate():
+        return crossing.deliver(plain)
+
+
+def _is_foreign(value: Any) -> bool:
+    return value._tie is not None if isinstance(value, Carrier) else name_of(value) in FOREIGN
+
+
+def _source(value: Any, name: str) -> Library:
+    """The library and the device that an argument speaks for."""
+    if isinstance(value, Carrier):
+        return value._tie.library if value._tie else next(map(library_of, filter(is_cupy, value._held())), NUMPY)
+    return library_of(getattr(value, "data", None) if is_sparse(value) else value, name)
+
+
+def _call(
+    function: Callable[..., Any], args: tuple, kwargs: dict, matrices: Collection[str] = (), stays: bool = False
+) -> Any:
+    values = [*zip(_positions(function, len(args)), args, strict=True), *kwargs.items()]
+    crossing = _Crossing(values, _source(args[0], "self") if stays else None)
+
+    def inward(name: str, value: Any, source: Library) -> Any:
+        if isinstance(value, Carrier):
+            return value._tie.plain if value._tie else value
+        return (source.view_matrix if name in matrices else source.view)(value, name)
+
+    with crossing.activate():
+        if stays and args[0]._tie:  # the result may be a view of the same memory
+            crossing.streams = args[0]._tie.streams
+        plain = [inward(*value, source) for value, source in zip(values, crossing.sources, strict=True)]
+        return crossing.deliver(function(*plain[: len(args)], **dict(zip(kwargs, plain[len(args) :], strict=True))))
+
+
+def _positions(function: Callable[..., Any], count: int) -> list[str]:
+    """The names of the first `count` arguments. A starred parameter names all that it takes."""
+    code = inspect.unwrap(function).__code__
+    rest = code.co_varnames[code.co_argcount + code.co_kwonlyargcount] if code.co_flags & inspect.CO_VARARGS else "it"
+    return [*code.co_varnames[: code.co_argcount], *[rest] * count][:count]
+
+
+def _wrap(
+    function: Callable[Arguments, Result], matrices: Collection[str] = (), stays: bool = False
+) -> Callable[Arguments, Result]:
+    @wraps(function)
+    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        if any(map(_is_foreign, args)) or any(map(_is_foreign, kwargs.values())):
+            return _call(function, args, kwargs, matrices, stays)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def any_library(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Makes a public function or method take any library's arrays, and return those of the one with precedence."""
+    return _wrap(function)
+
+
+def with_matrices(*names: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+    """`any_library`, for a function whose parameters of these names may be sparse."""
+    return lambda function: _wrap(function, names)
+
+
+def in_own_library(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """`any_library`, for a method whose result is in its object's library, whatever the other arguments are in."""
+    return _wrap(method, stays=True)
+
+
+def built_from_any_library(kind: Kind) -> Kind:
+    """Makes the constructor of a `Carrier` take any library's arrays."""
+    initialise = kind.__init__  # type: ignore[misc]
+
+    @wraps(initialise)
+    def twin(kind: type[Carrier], *args: Any, **kwargs: Any) -> Carrier:
+        plain = object.__new__(kind)
+        initialise(plain, *args, **kwargs)
+        return plain
+
+    @wraps(initialise)
+    def construct(self: Carrier, *args: Any, **kwargs: Any) -> None:
+        if any(map(_is_foreign, (*args, *kwargs.values()))):
+            vars(self).update(vars(_call(twin, (type(self), *args), kwargs)))
+        else:
+            initialise(self, *args, **kwargs)
+
+    kind.__init__ = construct  # type: ignore[misc]
+    return kind
