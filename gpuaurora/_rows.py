@@ -33,6 +33,8 @@ class Rows:
     order: Array | None = None  # (n,) row numbers
     column: Array | None = None  # (..., n)
     missing: float = math.nan  # the value that stands for NaN in `column`
+    pieces: Any = None  # the `_pieces.Pieces` that reads them, if the rows are not at hand
+    whole: int | None = None  # in a piece, the `n` of the rows that it was cut from, which fixes its segments
 
     @property
     def n(self) -> int:
@@ -78,7 +80,8 @@ class Rows:
         )
         extras = {name: change(array, 1) for name, array in self.extras.items()}
         X, y = change(self.X, 2), change(self.y, 1)
-        return Rows(X, y, weights, batch, self.omit, None, extras, offset, self.height, order, column, self.missing)
+        layout = self.height, order, column, self.missing, self.pieces, self.whole
+        return Rows(X, y, weights, batch, self.omit, None, extras, offset, *layout)
 
     def within(self, window: Window) -> "Rows":
         """A view of the models in `window`."""
@@ -128,18 +131,22 @@ class Rows:
             weights = live.astype(float) if weights is None else xp.where(live, weights, 0.0)
         return Rows(self.at_places(xp, self.X, places, 2), y, weights, (self.count,), self.omit, offset=offset)
 
-    def flat(self, xp: Any) -> "Rows":
-        """Plain rows of the models along one axis, which has length 1 in an array that they share. May copy."""
-        if self.height is not None:
-            places = self.per_model(xp, self.extras["begin"]) + xp.arange(self.height)
-            return self.gather(xp, places, places < self.per_model(xp, self.extras["end"]))
+    def chosen(self, xp: Any) -> "Rows":
+        """The models meant, along one axis, which has length 1 in an array that they share. May copy."""
 
         def flatten(array: Array, inner: int) -> Array:
             if is_shared(array, inner):
                 return array[(0,) * (array.ndim - inner)][None]
             return self.per_model(xp, array, inner)
 
-        rows = self.apply(flatten, (self.count,))
+        return self.apply(flatten, (self.count,))
+
+    def flat(self, xp: Any) -> "Rows":
+        """As `chosen`, and plain."""
+        if self.height is not None:
+            places = self.per_model(xp, self.extras["begin"]) + xp.arange(self.height)
+            return self.gather(xp, places, places < self.per_model(xp, self.extras["end"]))
+        rows = self.chosen(xp)
         if rows.column is not None:
             X = xp.empty((self.count, self.n, self.p))
             X[..., :-1], X[..., -1] = rows.X, xp.where(rows.column == self.missing, math.nan, rows.column)

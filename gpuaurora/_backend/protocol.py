@@ -3,15 +3,18 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from gpuaurora._backend.band_protocol import BandPrimitives
 from gpuaurora._backend.descent_protocol import DescentPrimitives
 from gpuaurora._backend.sparse_protocol import SparsePrimitives
 from gpuaurora._irls.state import Limits, Phase, Scheme, records
+from gpuaurora._pieces import across, added, merged, share_of
 from gpuaurora._records import Settings, Solution
 from gpuaurora._rows import Rows
 from gpuaurora._rules import Level
+from gpuaurora._status import Pending
 from gpuaurora._types import Array
 
 
@@ -23,6 +26,7 @@ class Backend(ABC):
     xp: Any  # its array library
     size_classes: tuple[int, int]  # of ragged models: the rows of the smallest, and the classes to a doubling
     scratch_size: int  # the doubles that one piece of chunked work should stay within
+    widest_gram: float  # the most columns that `gram_parts` takes
     bands: BandPrimitives
     descent: DescentPrimitives
     sparse: SparsePrimitives
@@ -43,13 +47,19 @@ class Backend(ABC):
     def get(self, array: Array) -> Array:
         """One of this device's arrays, as NumPy's."""
 
-    @abstractmethod
-    def fold(self, rows: Rows) -> Array:
-        """Each model's triangle, by Householder QR."""
+    # A primitive that reads rows gives ``(models, parts, size)`` records, which `fold` and its like combine.
 
     @abstractmethod
-    def gram(self, rows: Rows) -> Array | None:
-        """Each model's Gram matrix, or None if this device folds such rows instead."""
+    def fold_parts(self, rows: Rows) -> Array:
+        """Triangles, by Householder QR."""
+
+    @abstractmethod
+    def merge(self, triangles: Array, p: int) -> Array:
+        """Fold the parts into one triangle a model, as a tree."""
+
+    @abstractmethod
+    def gram_parts(self, rows: Rows) -> Array:
+        """Gram matrices, of up to `widest_gram` columns."""
 
     @abstractmethod
     def solve(
@@ -58,8 +68,11 @@ class Backend(ABC):
         """Find the rank, the factor, the first coefficients and the status of each model."""
 
     @abstractmethod
-    def gradient(self, rows: Rows, solution: Solution, level: Level) -> Array:
-        """Each model's sums at its current coefficients. Clears ``seen[REFINING]``, for `correct` to set anew."""
+    def gradient_parts(self, rows: Rows, solution: Solution, level: Level) -> Array:
+        """Sums at the current coefficients, each followed by what its rounding lost.
+
+        Clears ``seen[REFINING]``, for `correct` to set anew.
+        """
 
     @abstractmethod
     def correct(self, sums: Array, solution: Solution, models: Array | None, level: Level) -> None:
@@ -119,8 +132,8 @@ class Backend(ABC):
         """What `gradient` would give, from cross records."""
 
     @abstractmethod
-    def sweep(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
-        """Each model's sums over its working rows. `solution.estimate` holds the records of `_irls.state`."""
+    def sweep_parts(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
+        """Sums over the working rows. `solution.estimate` holds the records of `_irls.state`."""
 
     @abstractmethod
     def advance(
@@ -132,6 +145,40 @@ class Backend(ABC):
     def cholesky(self, grams: Array, p: int) -> Array:
         """The square Cholesky factors of records that start with a Gram matrix, and may be overwritten."""
 
+    # One record a model, from rows wherever they are.
+
+    def add_up(self, parts: Array) -> Array:
+        return parts[:, 0] if parts.shape[1] == 1 else self.dot(parts.transpose(0, 2, 1))
+
+    def fold(self, rows: Rows) -> Array:
+        parts = across(self, rows, lambda backend, piece: backend.fold_parts(piece), partial(merged, p=rows.p))
+        return self.merge(parts, rows.p)
+
+    def gram(self, rows: Rows) -> Array:
+        return self.add_up(across(self, rows, lambda backend, piece: backend.gram_parts(piece), added))
+
+    def gradient(self, rows: Rows, solution: Solution, level: Level) -> Array:
+        if rows.pieces is not None:
+            solution.seen[Pending.REFINING.value] = 0
+        parts = self._reading("gradient_parts", rows, solution, level)
+        return parts[:, 0] if parts.shape[1] == 2 else self.add_up(parts)
+
+    def sweep(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
+        return self.add_up(self._reading("sweep_parts", rows, solution, scheme, limits, phase))
+
+    def _reading(self, primitive: str, rows: Rows, solution: Solution, *arguments: object) -> Array:
+        """The parts that a primitive gives which reads the solution beside the rows."""
+        if rows.pieces is None:
+            return getattr(self, primitive)(rows, solution, *arguments)
+
+        def work(backend: Backend, piece: Rows, coef: Array, estimate: Array, factor: Array) -> Array:
+            share = Solution.allocate(backend.xp, len(coef), coef.shape[1], factor, estimate)
+            share.coef = coef
+            return getattr(backend, primitive)(piece, share, *arguments)
+
+        state = share_of((solution.coef, solution.estimate, solution.factor), rows.models)
+        return across(self, rows, work, added, *state)
+
     # Sequences of primitives, which a device may fuse.
 
     def step(self, rows: Rows, solution: Solution, level: Level) -> None:
@@ -140,8 +187,8 @@ class Backend(ABC):
 
     def fit(self, rows: Rows, solution: Solution, settings: Settings, by_cholesky: bool = False) -> None:
         """Factor and solve, then take the first step of refinement if that is asked for."""
-        grams = self.gram(rows) if by_cholesky else None
-        self.solve(self.fold(rows) if grams is None else grams, solution, rows.models, settings, grams is not None)
+        from_gram = by_cholesky and rows.p <= self.widest_gram
+        self.solve(self.gram(rows) if from_gram else self.fold(rows), solution, rows.models, settings, from_gram)
         if settings.refine:
             self.step(rows, solution, Level.COARSE)
 

@@ -9,6 +9,7 @@ import numpy as np
 from gpuaurora import _rules as rules
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.sizes import collect, in_copies
+from gpuaurora._pieces import across, derive, greatest
 from gpuaurora._records import Solution, layouts, unpack, upper_places
 from gpuaurora._rows import Rows
 from gpuaurora._status import Pending
@@ -23,28 +24,41 @@ class Rescaled(NamedTuple):
     exponents: Array
 
 
-def _rescale(xp: Any, rows: Rows) -> Rescaled:
-    flat, p = rows.flat(xp), rows.p
+def _scaled(backend: Backend, rows: Rows, exponents: Array | None = None) -> Rows:
+    """Copies with zeros in the rows that count nowhere, and ``[X | y | root of the weight]`` over ``2^exponents``."""
+    xp, p = backend.xp, rows.p
+    flat = rows.flat(xp)
     values = xp.empty((rows.count, rows.n, p + 1))
     values[..., :p], values[..., p] = flat.X, flat.target
     weights = xp.ones(values.shape[:2]) if flat.weights is None else flat.weights.astype(float)
     live = (weights > 0) & ~xp.isnan(values).any(axis=2)
-    values, weights = xp.where(live[..., None], values, 0.0), xp.where(live, weights, 0.0)
+    if exponents is not None:
+        values = xp.ldexp(values, -exponents[:, None, :-1])
+        weights = xp.maximum(xp.ldexp(weights, -2 * exponents[:, -1:]), 1e-300)
+    values = xp.where(live[..., None], values, 0.0)
+    return Rows(values[..., :p], values[..., p], xp.where(live, weights, 0.0), (rows.count,))
 
-    root_exponent = xp.frexp(weights.max(axis=1, keepdims=True))[1] // 2
-    weights = xp.where(live, xp.maximum(xp.ldexp(weights, -2 * root_exponent), 1e-300), 0.0)
-    exponents = root_exponent
-    for root in (1.0, xp.sqrt(weights)[..., None]):  # in two steps, since a weighted value may itself underflow
-        exponent = xp.frexp(abs(values * root).max(axis=1))[1]
-        values, exponents = xp.ldexp(values, -exponent[:, None]), exponents + exponent
-    copy = Rows(values[..., :p], values[..., p], weights, (rows.count,))
-    return Rescaled(rows.models, copy, xp.concatenate([exponents, root_exponent], axis=1))
+
+def _peaks(backend: Backend, rows: Rows, exponents: Array | None = None) -> Array:
+    """The largest of each column of ``[X | y | weights]``; or given `exponents`, of the scaled rows when weighted."""
+    xp, copy = backend.xp, _scaled(backend, rows, exponents)
+    weights: Array = copy.weights
+    sizes = abs(xp.concatenate([copy.X, copy.y[..., None], weights[..., None]], axis=2))
+    if exponents is not None:
+        sizes *= xp.sqrt(weights)[..., None]
+    return greatest(backend, sizes) if rows.n else xp.zeros((rows.count, 1, rows.p + 2))
 
 
 def rescaled(backend: Backend, rows: Rows, models: Array) -> Iterator[Rescaled]:
     """These models in range, a few at a time."""
+    xp = backend.xp
     for part in in_copies(backend, rows.only(models)):
-        yield _rescale(backend.xp, part)
+        # In two steps, since a weighted value may itself underflow.
+        exponents = xp.frexp(across(backend, part, _peaks, greatest).max(axis=1))[1]
+        exponents[:, -1] //= 2
+        exponents[:, :-1] += xp.frexp(across(backend, part, _peaks, greatest, exponents).max(axis=1))[1][:, :-1]
+        weighted = xp.concatenate([exponents[:, :-1] + exponents[:, -1:], exponents[:, -1:]], axis=1)
+        yield Rescaled(part.models, derive(backend, part, _scaled, exponents), weighted)
 
 
 def restore(xp: Any, copy: Rescaled, scaled: Solution, solution: Solution) -> None:
@@ -72,8 +86,8 @@ def restore(xp: Any, copy: Rescaled, scaled: Solution, solution: Solution) -> No
     solution.seen |= scaled.seen
 
 
-def square_triangles(backend: Backend, rows: Rows, cross: Array | None = None) -> Array:
-    """The triangle of each model's ``[X | y | 1]`` as a square, at any range. Invalid data give zeros."""
+def square_triangles(backend: Backend, rows: Rows, cross: Array | None = None, if_invalid: float = 0.0) -> Array:
+    """The triangle of each model's ``[X | y | 1]`` as a square, at any range."""
     xp, layout, width = backend.xp, layouts(rows.p).triangle, rows.p + 2
     if cross is None:
         records = collect(backend, rows, layout.size, backend.fold)
@@ -88,4 +102,4 @@ def square_triangles(backend: Backend, rows: Rows, cross: Array | None = None) -
         R[copy.models] = xp.ldexp(
             unpack(xp, backend.fold(copy.rows)[:, layout.entries], width), copy.exponents[:, None]
         )
-    return xp.where(invalid[:, None, None] > 0, 0.0, R)
+    return xp.where(invalid[:, None, None] > 0, if_invalid, R)

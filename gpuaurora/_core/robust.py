@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.matrices import norm, transposed
 from gpuaurora._core.rescale import square_triangles
 from gpuaurora._core.sizes import in_copies
+from gpuaurora._pieces import derive, share_of
 from gpuaurora._records import Solution, layouts
 from gpuaurora._rows import Rows, windows
 from gpuaurora._rules import discount
@@ -40,14 +42,29 @@ def sandwich_root(backend: Backend, root: Array, meat: Array, nobs: Array, rank:
     return root @ transposed(meat) * inflation[:, None, None]
 
 
-def _plain_runs(backend: Backend, rows: Rows) -> Iterator[tuple[Array, Rows]]:
-    """A few models at a time, with their flat numbers: views of plain rows, and copies of the others."""
-    if rows.plain:
+def _runs(backend: Backend, rows: Rows) -> Iterator[tuple[Array, Rows]]:
+    """A few models at a time, with their flat numbers."""
+    if rows.plain and rows.pieces is None:
         for flat, window in windows(rows.batch, backend.scratch_size // (8 * max(rows.n, 1))):
             yield flat, rows.within(window)
     else:
         for part in in_copies(backend, rows):
-            yield part.models, part.flat(backend.xp)
+            yield part.models, part
+
+
+def _meat_rows(backend: Backend, rows: Rows, coef: Array, low: Array, unit: Array, root: Array, power: float) -> Rows:
+    """The same rows, weighted so that their cross products are the meat."""
+    rows, p = rows if rows.plain and rows.models is None else rows.flat(backend.xp), rows.p
+    coef, low = (values.reshape(*rows.batch, 1, p) for values in (coef, low))
+    residual = backend.dot(rows.X, coef, b_low=low, minus_from=rows.y)
+    leverage: Array = 0.0
+    if power:
+        leverage = backend.leverage(
+            rows.X, rows.weights, root[0] if len(root) == 1 else root.reshape(*rows.batch, p, p)
+        )
+    prior = 1.0 if rows.weights is None else rows.weights
+    weights = backend.map(meat_weight, residual, prior, leverage, unit.reshape(*rows.batch, 1), power)
+    return replace(rows, weights=weights, omit=False)
 
 
 def robust_root(backend: Backend, rows: Rows, solution: Solution, root: Array, cov_type: str) -> Array:
@@ -55,18 +72,9 @@ def robust_root(backend: Backend, rows: Rows, solution: Solution, root: Array, c
     xp, p = backend.xp, rows.p
     F, E = layouts(p).factor, layouts(p).estimate
     meat, unit = xp.empty((rows.count, p, p)), solution.estimate[:, E.residual]
-    for flat, part in _plain_runs(backend, rows):
-        coef, low = (a[flat].reshape(*part.batch, 1, p) for a in (solution.coef, solution.estimate[:, E.low]))
-        residual = backend.dot(part.X, coef, b_low=low, minus_from=part.y)
-        leverage: Array = 0.0
-        if cov_type in LEVERAGE_POWERS:
-            own = root[0] if len(root) == 1 else root[flat].reshape(*part.batch, p, p)
-            leverage = backend.leverage(part.X, part.weights, own)
-        prior = 1.0 if part.weights is None else part.weights
-        power = LEVERAGE_POWERS.get(cov_type, 0.0)
-        weights = backend.map(meat_weight, residual, prior, leverage, unit[flat].reshape(*part.batch, 1), power)
-        R = square_triangles(backend, replace(part, weights=weights, omit=False))
-        undefined = ~xp.isfinite(weights.sum(axis=-1)).reshape(-1, 1, 1)
-        meat[flat] = xp.where(undefined, np.nan, R[:, :p, :p])
+    weigh = partial(_meat_rows, power=LEVERAGE_POWERS.get(cov_type, 0.0))
+    for flat, part in _runs(backend, rows):
+        state = share_of((solution.coef, solution.estimate[:, E.low], unit, root), flat)
+        meat[flat] = square_triangles(backend, derive(backend, part, weigh, *state), if_invalid=np.nan)[:, :p, :p]
     nobs, rank = solution.factor[:, F.nobs], solution.factor[:, F.rank]
     return sandwich_root(backend, root, meat @ root, nobs, rank, cov_type) * unit[:, None, None]

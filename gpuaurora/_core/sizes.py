@@ -33,13 +33,14 @@ def in_copies(backend: Backend, rows: Rows) -> Iterator[Rows]:
     """Subsets whose `flat` copies are small enough for scratch."""
     for alike in _classes(backend, rows, *CPU.size_classes):
         models, run = _numbers(backend, alike), max(backend.scratch_size // (2 * alike.n * (rows.p + 2) + 1), 1)
+        run = run if rows.pieces is None else len(models) + 1  # only a piece is ever copied
         for first in range(0, len(models), run):
             yield alike.only(models[first : first + run])
 
 
 def by_size(backend: Backend, rows: Rows) -> Iterator[Rows]:
     """The subsets that a primitive should take one at a time. NumPy's primitives copy what is not plain."""
-    if backend is CPU and not rows.plain:
+    if backend is CPU and not rows.plain and rows.pieces is None:
         return in_copies(backend, rows)
     return _classes(backend, rows, *backend.size_classes)
 

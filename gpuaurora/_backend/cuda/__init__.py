@@ -15,6 +15,7 @@ from gpuaurora._backend.cuda import (
     least_squares,
     products,
     sparse,
+    teams,
 )
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
@@ -28,6 +29,7 @@ class CudaBackend(Backend):
     xp = cupy
     size_classes = (1024, 1)
     scratch_size = 2**25
+    widest_gram = teams.NARROW
     bands = bands
     descent = descent
     sparse = sparse
@@ -55,16 +57,17 @@ class CudaBackend(Backend):
     def get(self, array: Array) -> Array:
         return array.get()
 
-    fold = staticmethod(least_squares.fold)
-    gram = staticmethod(least_squares.gram)
+    fold_parts = staticmethod(least_squares.fold)
+    merge = staticmethod(least_squares.merge)
+    gram_parts = staticmethod(least_squares.gram)
     solve = staticmethod(least_squares.solve)
-    gradient = staticmethod(least_squares.gradient)
+    gradient_parts = staticmethod(least_squares.gradient)
     correct = staticmethod(least_squares.correct)
     span_cross = staticmethod(cross.span_cross)
     scan_cross = staticmethod(cross.scan_cross)
     factor_cross = staticmethod(cross.factor_cross)
     cross_gradient = staticmethod(cross.cross_gradient)
-    sweep = staticmethod(irls.sweep)
+    sweep_parts = staticmethod(irls.sweep)
     advance = staticmethod(irls.advance)
     cholesky = staticmethod(irls.cholesky_factors)
     dot = staticmethod(products.dot)

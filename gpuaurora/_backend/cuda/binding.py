@@ -68,14 +68,15 @@ def bind(rows: Rows) -> tuple[Form, Array, int]:
     X, n, p, ragged = rows.X, rows.n, rows.p, rows.height is not None
     vectors = rows.y, rows.weights, rows.offset, rows.column
     spans = (rows.extras["begin"], rows.extras["end"]) if ragged else (None, None)
-    length, segments = teams.segments(n)
+    length, segments = teams.segments(rows.whole or n)
+    segments = segments if rows.whole is None else max(-(-n // length), 1)
     axes, fields = describe(rows.batch, [(X, 2), *[(vector, 1) for vector in vectors + spans]])
     size = X.itemsize
     dense = X.strides[-2:] == (X.shape[-1] * size, size)
     aligned = dense and p % 2 == 0 and X.dtype.kind == "f" and rows.column is None
     aligned = aligned and not any(step % (2 * size) for step in fields[axes : 2 * axes + 1])
     weights, offset, column = [None if vector is None else vector.dtype for vector in vectors[1:]]
-    height = 16 if n <= 16 else 32 if n <= 32 else 64
+    height = 16 if length <= 16 else 32 if length <= 32 else 64
     layout = column, ragged, rows.order is not None
     form = Form(
         cupy.cuda.runtime.getDevice(),

@@ -9,7 +9,7 @@ import cupy
 from gpuaurora._backend.cuda import teams
 from gpuaurora._backend.cuda.binding import Form, bind, overflow, solution_struct, team_kernel
 from gpuaurora._backend.cuda.launch import Kernel, by_value, shared_doubles
-from gpuaurora._backend.cuda.least_squares import add_up, model_doubles
+from gpuaurora._backend.cuda.least_squares import model_doubles
 from gpuaurora._irls import steps
 from gpuaurora._irls.rows import ROWS
 from gpuaurora._irls.state import MOST_TOTALS, Limits, Observation, Phase, Progress, Scheme, records
@@ -63,7 +63,7 @@ def _sweep_config(form: Form, lanes: int, scheme: Scheme) -> tuple[dict[str, obj
 
 def _bind(rows: Rows, scheme: Scheme) -> tuple[Form, int, Array, int]:
     form, argument, segments = bind(rows)
-    lanes = teams.sweep_team(rows.n, 1 if scheme.intercept_only else rows.p).size
+    lanes = teams.sweep_team(rows.whole or rows.n, 1 if scheme.intercept_only else rows.p).size
     return form._replace(height=0), lanes, argument, segments
 
 
@@ -86,7 +86,7 @@ def sweep(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase:
     layout, jobs = records(solution.coef.shape[1]).sweep, rows.count * segments
     sweeps = cupy.empty((rows.count, segments, layout.size))
     kernel(jobs, argument, solution_struct(solution), _limits(limits), sweeps, overflow(kernel, jobs, tile))
-    return add_up(sweeps)
+    return sweeps
 
 
 @cache
@@ -118,6 +118,8 @@ def _irls_kernel(form: Form, lanes: int, scheme: Scheme) -> Kernel | None:
 
 def iterate_at_once(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> bool:
     """Iterate in one launch if the models are small enough. Returns whether they were."""
+    if rows.pieces is not None:
+        return False
     form, lanes, argument, segments = _bind(rows, scheme)
     kernel = _irls_kernel(form, lanes, scheme) if segments == 1 else None
     if kernel is not None:

@@ -8,7 +8,6 @@ import cupy
 from gpuaurora._backend.cuda import teams
 from gpuaurora._backend.cuda.binding import FLOAT64, Form, bind, overflow, solution_struct, team_kernel
 from gpuaurora._backend.cuda.launch import Kernel, address, by_value, shared_doubles
-from gpuaurora._backend.cuda.products import dot
 from gpuaurora._records import Settings, Solution, layouts
 from gpuaurora._rows import Rows
 from gpuaurora._rules import Level
@@ -33,7 +32,6 @@ def _fold_kernel(form: Form, name: str) -> Kernel:
 
 
 def merge(triangles: Array, p: int) -> Array:
-    """Fold ``(models, parts, size)`` triangles into one a model, as a tree."""
     models, parts, size = triangles.shape
     while parts > 1:
         form = Form(triangles.device.id, p, 64, 1, FLOAT64, FLOAT64, None, None, False, True, False)
@@ -47,12 +45,7 @@ def fold(rows: Rows) -> Array:
     form, argument, segments = bind(rows)
     triangles = cupy.empty((rows.count, segments, layouts(form.p).triangle.size))
     _fold_kernel(form, "fold")(rows.count * segments, argument, triangles)
-    return merge(triangles, form.p)
-
-
-def add_up(parts: Array) -> Array:
-    """Sum ``(models, parts, size)`` records over their parts."""
-    return parts[:, 0] if parts.shape[1] == 1 else dot(parts.transpose(0, 2, 1))
+    return triangles
 
 
 @cache
@@ -60,13 +53,11 @@ def _gram_kernel(form: Form) -> Kernel:
     return Kernel("gram", form.config | {"GRAM_ROWS": teams.gram_depth(form.p)}, 32, 128)
 
 
-def gram(rows: Rows) -> Array | None:
-    if rows.p > teams.NARROW:
-        return None
+def gram(rows: Rows) -> Array:
     form, argument, segments = bind(rows)
     grams = cupy.empty((rows.count, segments, layouts(form.p).triangle.size))
     _gram_kernel(form._replace(height=64))(rows.count * segments, argument, grams)
-    return add_up(grams)
+    return grams
 
 
 @cache
@@ -104,7 +95,7 @@ def gradient(rows: Rows, solution: Solution, level: Level) -> Array:
     form, argument, segments = bind(rows)
     sums = cupy.empty((rows.count, 2 * segments, layouts(form.p).sums.size))
     _gradient_kernel(form, level)(rows.count * segments, argument, solution_struct(solution), sums)
-    return sums[:, 0] if segments == 1 else add_up(sums)  # a lone segment's low parts are under its rounding
+    return sums
 
 
 @cache
@@ -139,7 +130,7 @@ def _fit_kernel(form: Form, shared_design: bool) -> Kernel | None:
 
 def fit_at_once(rows: Rows, solution: Solution, settings: Settings, shared_design: bool) -> bool:
     """Fit in one launch if the models are small enough. Returns whether they were."""
-    if teams.segments(rows.n)[1] > 1:
+    if rows.pieces is not None or teams.segments(rows.n)[1] > 1:
         return False
     form, argument, _ = bind(rows)
     kernel = _fit_kernel(form, shared_design)

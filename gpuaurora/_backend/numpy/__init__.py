@@ -1,5 +1,6 @@
 """The primitives in NumPy, vectorised over models. Each model's arithmetic is the same alone as in a batch."""
 
+import math
 import platform
 from contextlib import AbstractContextManager
 from typing import Any
@@ -20,7 +21,9 @@ from gpuaurora._backend.numpy import (
     triangles,
 )
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._rows import collapse
+from gpuaurora._irls.state import Limits, Phase, Scheme
+from gpuaurora._records import Solution
+from gpuaurora._rows import Rows, collapse
 from gpuaurora._types import Array
 
 
@@ -30,6 +33,7 @@ class NumpyBackend(Backend):
     xp = np
     size_classes = (8, 2)
     scratch_size = 2**19
+    widest_gram = math.inf
     bands = bands
     descent = descent
     sparse = sparse
@@ -50,16 +54,23 @@ class NumpyBackend(Backend):
     def get(self, array: Array) -> Array:
         return array
 
-    fold = staticmethod(triangles.fold)
+    def fold_parts(self, rows: Rows) -> Array:
+        return triangles.fold(rows)[:, None]
+
+    def gram_parts(self, rows: Rows) -> Array:
+        return triangles.gram(rows)[:, None]
+
+    def sweep_parts(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
+        return irls.sweep(rows, solution, scheme, limits, phase)[:, None]
+
+    merge = staticmethod(triangles.merge)
     solve = staticmethod(solver.solve)
-    gram = staticmethod(triangles.gram)
-    gradient = staticmethod(refine.gradient)
+    gradient_parts = staticmethod(refine.gradient)
     correct = staticmethod(refine.correct)
     span_cross = staticmethod(cross.span_cross)
     scan_cross = staticmethod(cross.scan_cross)
     factor_cross = staticmethod(cross.factor_cross)
     cross_gradient = staticmethod(cross.cross_gradient)
-    sweep = staticmethod(irls.sweep)
     advance = staticmethod(irls.advance)
     cholesky = staticmethod(solver.cholesky_factors)
     dot = staticmethod(products.dot)

@@ -69,7 +69,8 @@ def gradient(rows: Rows, solution: Solution, level: Level) -> Array:
     at = slice(None) if rows.models is None else rows.models
     factor, estimate = _factors(solution, at), solution.estimate[at]
     solution.seen[Pending.REFINING] = 0
-    sums = np.zeros((rows.count, layout.sums.size))
+    parts = np.zeros((rows.count, 2, layout.sums.size))
+    sums = parts[:, 0]
     hi, lo = np.zeros((2, rows.count, rows.p))
     for segment in segments(rows):
         X, y, weights = _tiles(segment, len(solution.factor) < len(solution.coef))
@@ -89,8 +90,8 @@ def gradient(rows: Rows, solution: Solution, level: Level) -> Array:
         hi, lost = two_sum(hi, part)
         lo += lost + part_low
         sums[:, layout.sums.squares] += squares
-    sums[:, layout.sums.gradient] = hi + lo
-    return sums
+    sums[:, layout.sums.gradient], parts[:, 1, layout.sums.gradient] = two_sum(hi, lo)
+    return parts
 
 
 def correct(sums: Array, solution: Solution, models: Array | None, level: Level) -> None:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuaurora._backend.numpy.tiles import load, segments
-from gpuaurora._records import layouts, upper_places
+from gpuaurora._records import layouts, unpack, upper_places
 from gpuaurora._rows import Rows
 from gpuaurora._rules import TINY_VALUE
 from gpuaurora._types import Array
@@ -62,6 +62,12 @@ def _pack(records: Array, squares: Array) -> Array:
     return records
 
 
+def _pack_triangles(records: Array, R: Array) -> Array:
+    R[:, -1, -1] = np.hypot(R[:, -1, -1], R[:, -2, -1])
+    R[:, -2, -1] = 0
+    return _pack(records, R)
+
+
 def fold(rows: Rows) -> Array:
     records = np.zeros((rows.count, layouts(rows.p).triangle.size))
     levels: list[list[Array]] = [[]]  # a tree: each level's triangles stand for FAN of the level before
@@ -73,10 +79,16 @@ def fold(rows: Rows) -> Array:
                     levels.append([])
                 levels[depth + 1].append(_merge(level))
                 level.clear()
-    R = _merge([part for level in levels for part in level])
-    R[:, -1, -1] = np.hypot(R[:, -1, -1], R[:, -2, -1])
-    R[:, -2, -1] = 0
-    return _pack(records, R)
+    return _pack_triangles(records, _merge([part for level in levels for part in level]))
+
+
+def merge(triangles: Array, p: int) -> Array:
+    if triangles.shape[1] == 1:
+        return triangles[:, 0]
+    parts = list(unpack(np, triangles[..., layouts(p).triangle.entries], p + 2).swapaxes(0, 1))
+    while len(parts) > 1:
+        parts = [_merge(parts[first : first + FAN]) for first in range(0, len(parts), FAN)]
+    return _pack_triangles(triangles.sum(axis=1), parts[0])
 
 
 def gram(rows: Rows) -> Array:
