@@ -13,6 +13,9 @@ from gpuaurora._types import Array
 EMPTY = 1e-200
 # A pivot under this share of the total weight is rounding, and its column is dropped: `lstsq`'s tol, squared.
 ALIASED = 1e-24
+# Where derivatives are carried, an empty row has this share of the total weight instead. An entry that has cancelled
+# keeps the rounding of its derivative, which a smaller pivot would magnify until it swamped the rss.
+FAINT = 1e-40
 # The columns of a tally: the sum of squares that no spline explains, the usable rows, whether any is invalid, their
 # total weight, and their largest |y|.
 RSS, NOBS, INVALID, WEIGHT, PEAK = range(5)

@@ -98,7 +98,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RATES || SOLVE || SIZE > 4
     const double least_pivot = ALIASED * read<double>(tally + WEIGHT * triangles.tally.row);
     const char* row = triangles.batch.locate(triangles.rows, series);
 
-    Window<Number, SIZE> window;
+    Window<Number, SIZE> window(RATES ? EMPTY + FAINT / ALIASED * least_pivot : EMPTY);
     LogProduct determinant;
     Growth growth;
     // A search for lambda never comes this low, and its kernel saves the registers.

@@ -31,11 +31,12 @@ template <class Number, int SIZE>
 struct Window {
     Number d[SIZE], u[SIZE][SIZE], z[SIZE];
     Number squares = 0;  // of what is left of the responses
+    const double empty;
 
-    __device__ Window() {
+    __device__ explicit Window(double empty = EMPTY) : empty(empty) {
 #pragma unroll
         for (int i = 0; i < SIZE; ++i) {
-            d[i] = EMPTY, z[i] = 0;
+            d[i] = empty, z[i] = 0;
 #pragma unroll
             for (int m = 0; m < SIZE; ++m) u[i][m] = 0;
         }
@@ -72,6 +73,6 @@ struct Window {
             for (int m = 0; m < SIZE; ++m)
                 if (m > i) u[i][m] = m + 1 < SIZE ? u[i + 1][m + 1 < SIZE ? m + 1 : m] : Number(0);
         }
-        d[SIZE - 1] = EMPTY, z[SIZE - 1] = 0;
+        d[SIZE - 1] = empty, z[SIZE - 1] = 0;
     }
 };

@@ -143,3 +143,15 @@ else:
         basis = BSplineBasis(np.arange(-9.0, 9)).basis_matrix(response)
         results = fit.fitted, fit.dispersion, fit.knots, fit.predict(x), fit.stderr(x), beta, basis
         assert {array.device.id for array in results} == {1}
+
+
+@pytest.mark.parametrize(("degree", "order"), [(3, 0), (5, 0), (5, 1)])
+def test_the_rss_of_tied_points_on_knots_under_a_narrow_penalty(backend, degree, order):
+    """Entries cancel exactly there, for a few values of lambda, but their derivatives do not."""
+    rng = np.random.default_rng(0)
+    lam = 10 ** rng.uniform(-2, 2, 300)
+    for k in range(8, 30, 2):
+        x = rng.integers(0, 9, 40).astype(float)
+        y = np.tile(np.sin(x) + 0.3 * rng.normal(size=40), (300, 1))
+        fit = smooth_on(backend, x, y, n_basis=k + 1, degree=degree, order=order, lam=lam)
+        assert_close(fit.rss, ((y - fit.fitted) ** 2).sum(axis=1), 1e-10)

@@ -42,7 +42,7 @@ def _xlog(x, ratio_of):
 def _formulas(family, theta, power):
     """The variance and the deviance of a row."""
     if family in ("binomial", "quasibinomial"):
-        return lambda mu: mu * (1 - mu), lambda y, mu: 2 * (_xlog(y, mu) + _xlog(1 - y, 1 - mu))
+        return lambda mu: mu * (1 - mu) or mp.eps, lambda y, mu: 2 * (_xlog(y, mu) + _xlog(1 - y, 1 - mu))
     if family == "negative_binomial":
         return lambda mu: mu + mu**2 / theta, lambda y, mu: 2 * (_xlog(y, mu) - _xlog(y + theta, mu + theta))
     k = mp.mpf(POWERS.get(family, power))

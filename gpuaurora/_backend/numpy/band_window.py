@@ -19,8 +19,9 @@ def _times(a: Value, b: Value) -> Value:
 class Window:
     """Row i is ``[d, u..., z]``, and starts at the window's column i."""
 
-    def __init__(self, size: int) -> None:
-        self.rows: list[list[Value]] = [[EMPTY, *[0.0] * (size - i)] for i in range(size)]
+    def __init__(self, size: int, empty: Value = EMPTY) -> None:
+        self.empty = empty
+        self.rows: list[list[Value]] = [[empty, *[0.0] * (size - i)] for i in range(size)]
         self.squares: Value = 0.0  # of what is left of the responses
 
     def insert(self, weight: Value, entries: list[Value], y: Value) -> None:
@@ -50,5 +51,5 @@ class Window:
         first = self.rows.pop(0)
         for row in self.rows:
             row.insert(-1, 0.0)
-        self.rows.append([EMPTY, 0.0])
+        self.rows.append([self.empty, 0.0])
         return first

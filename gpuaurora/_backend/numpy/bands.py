@@ -7,7 +7,7 @@ import scipy
 
 from gpuaurora._backend.numpy.band_fold import fold
 from gpuaurora._backend.numpy.band_window import Window
-from gpuaurora._bands import ALIASED, RSS, WEIGHT, Basis, Solved, Sweep, Triangles
+from gpuaurora._bands import ALIASED, EMPTY, FAINT, RSS, WEIGHT, Basis, Solved, Sweep, Triangles
 from gpuaurora._types import Array
 
 __all__ = ["design_matrix", "evaluate", "fold", "solve", "sweep"]
@@ -55,7 +55,8 @@ def _sweep(rows: Array, tally: Array, series: Any, lam: Array, order: int, rates
     k, width = len(rows), rows.shape[1] - 1
     difference = np.diff(np.eye(order + 1), order, axis=0)[0]
     penalty = (difference * difference[0]).tolist()  # leads with 1
-    window, least_pivot = Window(max(width, order + 1)), ALIASED * tally[series, WEIGHT]
+    least_pivot = ALIASED * tally[series, WEIGHT]
+    window = Window(max(width, order + 1), EMPTY + FAINT * tally[series, WEIGHT] if rates else EMPTY)
     out = np.zeros((5, len(lam)))
     unpenalised = lam <= least_pivot
     growth = _Growth(len(window.rows), len(lam)) if unpenalised.any() else None
