@@ -88,6 +88,15 @@ class Symbol(NDArrayOperatorsMixin):
             return NotImplemented
         return self.define("{} ? {} : {}".format(*map(spell, args)))
 
+    def select(self, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
+        """`branch`, with this as its condition."""
+        result = self.lines.variable("0")
+        for opening, side in ((f"if ({self.name})", then), ("else", otherwise)):
+            with self.lines.scope(opening):
+                value = spell(side())
+                self.lines.append(f"{result.name} = {value};")
+        return result
+
     def __bool__(self) -> bool:
         raise TypeError("a traced function cannot branch on its inputs: use np.where")
 
@@ -118,13 +127,7 @@ class lazy:  # noqa: N801
 def branch(condition: Value, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
     """``np.where(condition, then(), otherwise())``, without the work of a side that is not needed."""
     if isinstance(condition, Symbol):
-        body = condition.lines
-        result = body.variable("0")
-        for opening, side in ((f"if ({condition.name})", then), ("else", otherwise)):
-            with body.scope(opening):
-                value = spell(side())
-                body.append(f"{result.name} = {value};")
-        return result
+        return condition.select(then, otherwise)
     if np.all(condition):
         return then()
     return np.where(condition, then(), otherwise()) if np.any(condition) else otherwise()

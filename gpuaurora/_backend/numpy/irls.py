@@ -1,183 +1,230 @@
-"""The sweep over the working rows of IRLS, and the solve and update that follow it."""
+"""The sweeps of IRLS, and the solve and update that follow each.
 
-from typing import Any
+Here the records are transposed, with the models along the last axis, so that each operation is one long loop.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuaurora._backend.numpy.compensated import power_above, split, split_product, two_sum
+from gpuaurora._backend.numpy.compensated import two_sum
+from gpuaurora._backend.numpy.printed import pick, printed, selector
 from gpuaurora._backend.numpy.solver import cholesky, substitute
-from gpuaurora._backend.numpy.tiles import segments
+from gpuaurora._backend.numpy.working_rows import Sums, sum_rows, tiles
 from gpuaurora._irls import steps
-from gpuaurora._irls.rows import ROWS
-from gpuaurora._irls.state import CloseSums, Limits, Observation, Phase, Progress, Scheme, Solved, StartSums, StepSums
-from gpuaurora._irls.state import records as records_of
+from gpuaurora._irls.state import (
+    Action,
+    CloseSums,
+    Limits,
+    Phase,
+    Progress,
+    Scheme,
+    Solved,
+    StartSums,
+    StepSums,
+    records,
+)
 from gpuaurora._records import Solution, layouts, unpack, upper_places
 from gpuaurora._rows import Rows
-from gpuaurora._rules import GRAM_NOISE, spans_constant
+from gpuaurora._rules import GRAM_NOISE, NEGLIGIBLE_SQUARE, spans_constant
 from gpuaurora._special import times
 from gpuaurora._status import Pending, Status
+from gpuaurora._trace import Value, branch
 from gpuaurora._types import Array
 
+HELD_ENTRIES = 2**21  # of X, which are converted once for all sweeps
 _SUMS: dict[Phase, Any] = {Phase.START: StartSums, Phase.STEP: StepSums, Phase.CLOSE: CloseSums}
-_BITS, _LEVELS = 20, 2  # of the careful route's split products
-_TILE = 2**14  # rows in one step, whose temporaries then stay in cache
+_NARROW = 12  # columns; up to here, eliminating across the models beats a matrix product for each
 
 
-def _load(rows: Rows, scheme: Scheme) -> tuple[Array, Array, Array, Array, Array | None]:
-    """``X'``, y, the prior weights and the offset of flat rows, and flags for the rows that count, unless all do."""
-    X = np.array(rows.X.mT, float, order="C")
-    y, prior, offset = (
-        default if array is None else array.astype(float, copy=False)
-        for array, default in ((rows.y, 0.0), (rows.weights, 1.0), (rows.offset, 0.0))
-    )
-    unused: Array = np.equal(prior, 0)
-    if rows.omit:
-        unused = unused | np.isnan(X).any(axis=1) | np.isnan(y) | np.isnan(prior) | np.isnan(offset)
-    if scheme.intercept_only:
-        X = np.ones((1, 1, rows.n))
-    if not unused.any():
-        return X, y, prior, offset, None
-    return np.where(unused[:, None], 0.0, X), y, prior, offset, ~unused
+class Coefficient(NamedTuple):
+    """The first vectors of an iterate record, in their order."""
+
+    point: Value
+    point_low: Value
+    base: Value
+    base_low: Value
+    step: Value
+    null: Value
+    diverges: Value
 
 
-def _add_segment(
-    rows: Rows, iterate: Array, basis: Array, sums: tuple[Array, ...], scheme: Scheme, limits: Limits, phase: Phase
-) -> None:
-    """Add flat rows to the Gram matrices, the low parts and the totals in `sums`."""
-    G, low, totals = sums
-    p = low.shape[1]
-    layout = records_of(p).iterate
-    X, y, prior, offset, live = _load(rows, scheme)
-    in_basis = X
-    change = reach = extent = np.float64(0)
-    if scheme.careful:
-        in_basis = basis.mT @ X
-        reach = np.einsum("bjn,bjn->bn", in_basis, in_basis)
-        unit = power_above(abs(X).max(axis=2, initial=0))
-        pieces, left = split(X / unit[:, :, None], 1.0, _BITS, _LEVELS)
-        pieces.append(left[-1])
-    if phase == Phase.START:
-        linear = np.float64(0) if np.isfinite(X).all() else (0 * X).sum(axis=1)
-    elif scheme.careful:
-        point = iterate[:, layout.point] * unit, iterate[:, layout.point_low] * unit
-        linear = np.add(*split_product(pieces, point, power_above(abs(point[0]).max(axis=1))[:, None], _BITS))
-        change = (iterate[:, None, layout.step] @ X)[:, 0]
-        extent = (np.sqrt(np.vecdot(basis, basis))[:, None] @ abs(X))[:, 0]
+def _started(action: Action, old: Coefficient, change: Value, spread: Value, null: Value, given: Value) -> Coefficient:
+    base = np.where((action.take > 0) & ~(given > 0), change, old.base)
+    return _placed(old._replace(base=base, step=0.0, null=null))
+
+
+def _moved(action: Action, old: Coefficient, change: Value, spread: Value, ratio: Value) -> Coefficient:
+    def either(accepted: Value, restarted: Value, kept: Value) -> Value:
+        return branch(action.accept > 0, lambda: accepted, lambda: np.where(action.restart > 0, restarted, kept))
+
+    def cleared(value: Value) -> Value:
+        return branch(action.noise > 0, lambda: np.where(abs(base) <= spread * action.noise, 0.0, value), lambda: value)
+
+    step = either(times(action.take, change), 0.0, times(action.keep, old.step))
+    base, low = either(old.point, old.null, old.base), either(old.point_low, 0.0, old.base_low)
+    diverges = branch(action.mark > 0, lambda: steps.is_growing(ratio), lambda: old.diverges)
+    return _placed(old._replace(base=cleared(base), base_low=cleared(low), step=step, diverges=diverges))
+
+
+def _placed(new: Coefficient) -> Coefficient:
+    reached, lost = two_sum(new.base, new.step)
+    point, point_low = two_sum(reached, lost + new.base_low)
+    return new._replace(point=point, point_low=point_low)
+
+
+def _total(terms: Array) -> Array:
+    """Over the first axis, from first to last, which `sum` does not keep to when that is the only axis."""
+    return terms.sum(axis=0) if terms.size > len(terms) else terms.cumsum(axis=0)[-1]
+
+
+def _factor(gram: Array, scale: Array) -> tuple[Array, Array, Array]:
+    """For the Cholesky factor R of each information: ``R^-T``, its products with the score and X'W1, and R's diagonal.
+
+    A column with no pivot has zeros. `gram` is as in `Sums`, and the results have the models last.
+    """
+    count, _, p = gram.shape
+    if p > _NARROW:
+        R = np.zeros((count, p + 2, p + 2))
+        R[:, :p] = gram.mT
+        cholesky(R)
+        diagonal = np.diagonal(R, axis1=1, axis2=2)[:, :p].T
+        inverse = substitute(R, np.where(steps.is_pivot(diagonal, scale), scale, 0).T)[0][:, :, :p]
+        return inverse.T.copy(), R[:, :p, p:].transpose(1, 2, 0).copy(), diagonal
+    work = np.zeros((p, 2 * p + 2, count))
+    work[:, : p + 2] = gram.T
+    diagonals = work.reshape(-1, count)[:: 2 * p + 3], work.reshape(-1, count)[p + 2 :: 2 * p + 3]
+    diagonals[1][...] = 1
+    for k in range(p):
+        row = work[k, k : k + p + 3]
+        row *= np.where(row[0] <= NEGLIGIBLE_SQUARE, 0, 1 / np.sqrt(row[0]))
+        work[k + 1 :, k + 1 : k + p + 3] -= row[1 : p - k, None] * row[1:]
+    return work[:, p + 2 :], work[:, p : p + 2], diagonals[0]
+
+
+def _basis(factor: Array, p: int) -> Array:
+    return unpack(np, factor[layouts(p).factor.inverse].T, p)
+
+
+def _decide(scheme: Scheme, phase: Phase, totals: Array, solved: Solved, progress: Array, limits: Limits) -> Any:
+    kind, alone = _SUMS[phase], progress.shape[1] == 1
+    if alone:
+        totals, progress, solved = totals[:, 0], progress[:, 0], Solved._make(value.flat[0] for value in solved)
+    decision = printed(steps.DECISIONS[phase], scheme, scalars=alone)
+    return decision(kind._make(totals[: len(kind._fields)]), solved, Progress._make(progress), limits)
+
+
+def _advance(
+    sums: Sums, iterate: Array, factor: Array, basis: Array | None, scheme: Scheme, limits: Limits, phase: Phase
+) -> Array:
+    """The next iterate records. `factor` is updated in place, and `sums` is spent."""
+    gram, (count, p) = sums.gram, sums.low.shape
+    F, starts = layouts(p).factor, phase == Phase.START
+    old = Coefficient._make(iterate[: len(Coefficient._fields) * p].reshape(-1, p, count))
+    diagonal = gram.reshape(count, -1)[:, : p * p : p + 1]
+    scale, slope = np.sqrt(diagonal.T.copy()), _total(np.multiply(old.step, gram[:, p].T, order="C"))
+    if basis is not None:
+        gram[:, p] = ((gram[:, p] + sums.low)[:, None] @ basis)[:, 0]
+        diagonal *= 1 + steps.CHOLESKY_SHIFT
+    size = _total(abs(old.point) * scale) if basis is None else np.float64(0)
+    inverse, halves, pivots = _factor(gram, scale)
+    kept = steps.is_pivot(pivots, scale)
+    scale = pick(selector(kept), scale, np.float64(0)) * np.ones((p, count))
+    change, squares = _total(inverse * halves[:, :1]), _total(inverse * inverse)
+    frobenius, lengths = np.sqrt(_total(scale * scale * squares)), _total(halves * halves)
+    to_ones = _total(inverse * halves[:, 1:]) if starts else change
+    if basis is None:
+        full_rank, constant, spread = np.float64(p), factor[F.constant], np.sqrt(squares)
+        ratio = spread
+        if starts:
+            ones = sums.totals[StartSums._fields.index("prior")]
+            left = np.sqrt(np.maximum(ones - lengths[1], 0))
+            constant = spans_constant(np.sqrt(ones), left, _total(abs(to_ones) * scale), GRAM_NOISE).astype(float)
     else:
-        linear = (iterate[:, None, layout.point] @ X)[:, 0]
+        full_rank, constant = factor[F.rank], factor[F.constant]
+        both = (basis @ np.concatenate([inverse, change[None], to_ones[None]]).T.copy()).T.copy()
+        inverse, change, to_ones = both[:p], both[p], both[p + 1]
+        peak = np.where(factor[F.spread] > 0, factor[F.spread], 1)
+        ratio = np.sqrt(_total((inverse / peak) ** 2))  # keeps the squares in range
+        spread = peak * ratio
+    rank = kept.sum(axis=0, dtype=float)
+    solved = Solved(np.float64(p), rank, full_rank, frobenius, np.sqrt(lengths[0]), slope, size, constant)
+    progress, action = _decide(scheme, phase, sums.totals, solved, iterate[records(p).progress], limits)
 
-    model = Progress(*iterate[:, records_of(p).progress].T[:, :, None])
-    values: Any = ROWS[phase](scheme, Observation(y, prior, offset, linear, change, reach, extent), model, limits)
-    shape = (len(iterate), rows.n)
-    weight, score, *shares = (
-        value if live is None or (np.ndim(value) == 0 and value == 0) else np.where(live, value, 0.0)
-        for value in values
-    )
-    for k, share in enumerate(shares, 2):
-        if np.ndim(share) or share != 0:
-            totals[:, k] += np.broadcast_to(share, shape).sum(axis=1)
-    weighed = in_basis * np.broadcast_to(weight, shape)[:, None]
-    G[:, :p, :p] += weighed @ in_basis.mT
-    if phase == Phase.START:
-        G[:, :p, p + 1] += weighed @ np.ones(rows.n)
-    score = np.broadcast_to(score, shape)
-    if scheme.careful:
-        bound = power_above(abs(score).max(axis=1, initial=0))[:, None]
-        hi, lo = split_product([piece.mT for piece in pieces], (score, 0.0), bound, _BITS)
-        G[:, :p, p], lost = two_sum(G[:, :p, p], hi * unit)
-        low += lost + lo * unit
+    commit, (rows, columns) = selector(action.commit), np.divmod(upper_places(p), p)
+    adopted = [(F.inverse, inverse[columns, rows]), (F.spread, spread), (F.scale, scale)]
+    for field, values in adopted if basis is None else adopted[:2]:
+        factor[field] = pick(commit, values, factor[field])
+    if starts:
+        factor[F.rank], factor[F.nobs], factor[F.status] = rank, progress.nobs, progress.outcome
+        new = printed(_started)(action, old, change, spread, progress.level * to_ones, scale * limits.has_start)
     else:
-        G[:, :p, p] += (X @ np.ascontiguousarray(score)[:, :, None])[:, :, 0]
+        new = printed(_moved)(action, old, change, factor[F.spread], ratio)
+    updated = np.empty_like(iterate)
+    for k, values in enumerate(new):
+        updated[k * p : (k + 1) * p] = values
+    if count == 1:
+        updated[records(p).progress, 0] = progress
+    else:
+        for field, values in enumerate(progress, records(p).progress.start):
+            updated[field] = values
+    return updated
+
+
+def _state(solution: Solution, models: Array | None) -> tuple[Array, Array]:
+    at = slice(None) if models is None else models
+    return solution.estimate[at].T.copy(), solution.factor[at].T.copy()
+
+
+def _store(iterate: Array, factor: Array, solution: Solution, models: Array | None) -> None:
+    p, at = solution.coef.shape[1], slice(None) if models is None else models
+    F, V = layouts(p).factor, records(p).iterate
+    solution.estimate[at], solution.factor[at] = iterate.T, factor.T
+    status = np.where(iterate[V.phase] == Phase.DONE, iterate[V.outcome], Pending.RETRY).astype(np.int8)
+    failed = (status == Status.TOO_FEW_ROWS) | (status == Status.INVALID_DATA)
+    defined = ~failed & (factor[F.scale] > 0) & (iterate[V.diverges] == 0)
+    solution.coef[at] = np.where(failed, np.nan, iterate[V.point]).T
+    solution.stderr[at] = np.where(defined, factor[F.spread] * np.sqrt(iterate[V.dispersion]), np.nan).T
+    solution.status[at] = status
+    solution.seen[status] = 1
 
 
 def sweep(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
-    p, at = solution.coef.shape[1], slice(None) if rows.models is None else rows.models
-    layout = records_of(p).sweep
-    sweeps, G = np.zeros((rows.count, layout.size)), np.zeros((rows.count, p + 2, p + 2))
-    iterate = solution.estimate[at]
-    basis = unpack(np, solution.factor[at][:, layouts(p).factor.inverse], p) if scheme.careful else G
-    for segment in segments(rows):
-        run = max(_TILE // max(segment.n, 1), 1)
-        for first in range(0, rows.count, run):
-            part = slice(first, min(first + run, rows.count))
-            sums = G[part], sweeps[part, layout.low], sweeps[part, layout.totals]
-            _add_segment(segment.within((part,)), iterate[part], basis[part], sums, scheme, limits, phase)
-    sweeps[:, layouts(p).triangle.entries] = G[:, *np.divmod(upper_places(p + 2), p + 2)]
+    p, (iterate, factor) = solution.coef.shape[1], _state(solution, rows.models)
+    basis = _basis(factor, p) if scheme.careful else None
+    sums = sum_rows(tiles(rows, scheme), iterate, basis, p, scheme, limits, phase)
+    layout, (above, beside) = records(p).sweep, np.divmod(upper_places(p + 2)[:-3], p + 2)
+    sweeps = np.zeros((rows.count, layout.size))
+    sweeps[:, : len(above)] = sums.gram[:, beside, above]
+    sweeps[:, layout.low], sweeps[:, layout.totals] = sums.low, sums.totals.T
     return sweeps
-
-
-def _solve(
-    sweeps: Array, iterate: Array, factor: Array, p: int, scheme: Scheme, ones: Array
-) -> tuple[Solved, Array, Array]:
-    """The scalars of the solve; ``[inverse factor | step | coefficients of the constant]``; the columns' norms."""
-    F, V = layouts(p).factor, records_of(p).iterate
-    G = unpack(np, sweeps[:, layouts(p).triangle.entries], p + 2)
-    diagonal = np.einsum("bjj->bj", G)[:, :p]
-    scale, slope = np.sqrt(diagonal), np.vecdot(G[:, :p, p], iterate[:, V.step])
-    if scheme.careful:
-        basis = unpack(np, factor[:, F.inverse], p)
-        G[:, :p, p] = ((G[:, :p, p] + sweeps[:, records_of(p).sweep.low])[:, None] @ basis)[:, 0]
-        diagonal *= 1 + steps.CHOLESKY_SHIFT
-    size = 0.0 if scheme.careful else np.vecdot(abs(iterate[:, V.point]), scale)
-    G[:, p + 1, p + 1] = ones
-    cholesky(G)
-    kept = steps.is_pivot(diagonal, scale)
-    scale = np.where(kept, scale, 0)
-    solved = substitute(G, scale)[0]
-    frobenius = np.sqrt((scale[:, None] ** 2 @ solved[:, :, :p] ** 2).sum(axis=(1, 2)))
-    if scheme.careful:
-        full_rank, constant, solved = factor[:, F.rank], factor[:, F.constant], basis @ solved
-    else:
-        ones_size = np.vecdot(abs(solved[:, :, p + 1]), scale)
-        full_rank, constant = p, spans_constant(np.sqrt(ones), G[:, p + 1, p + 1], ones_size, GRAM_NOISE)
-    decrement = np.sqrt(np.vecdot(G[:, :p, p], G[:, :p, p]))
-    return Solved(p, kept.sum(axis=1), full_rank, frobenius, decrement, slope, size, constant), solved, scale
 
 
 def advance(
     sweeps: Array, solution: Solution, models: Array | None, scheme: Scheme, limits: Limits, phase: Phase
 ) -> None:
-    p, at = solution.coef.shape[1], slice(None) if models is None else models
-    F, V = layouts(p).factor, records_of(p).iterate
-    iterate, factor = solution.estimate[at], solution.factor[at]
-    sums = _SUMS[phase](*sweeps[:, records_of(p).sweep.totals].T[: len(_SUMS[phase]._fields)])
-    solved, columns, scale = _solve(sweeps, iterate, factor, p, scheme, sums.prior if phase == Phase.START else 0.0)
-    model = Progress(*iterate[:, records_of(p).progress].T.copy())
-    progress, action = steps.DECISIONS[phase](scheme, sums, solved, model, limits)
-    accept, restart, keep, take, commit, mark, noise = (np.reshape(flag, (-1, 1)) for flag in action)
+    p, (iterate, factor) = solution.coef.shape[1], _state(solution, models)
+    layout, basis = records(p).sweep, _basis(factor, p) if scheme.careful else None
+    gram = unpack(np, sweeps[:, layouts(p).triangle.entries], p + 2)[:, :p].mT.copy()
+    sums = Sums(gram, sweeps[:, layout.low], sweeps[:, layout.totals].T.copy())
+    _store(_advance(sums, iterate, factor, basis, scheme, limits, phase), factor, solution, models)
 
-    base, low, change = iterate[:, V.base], iterate[:, V.base_low], columns[:, :, p]
-    step: Array = 0.0
-    if phase == Phase.START:
-        iterate[:, V.null] = progress.level[:, None] * columns[:, :, p + 1]
-        base = np.where(take & ~((scale > 0) & bool(limits.has_start)), change, base)
-        factor[:, F.rank], factor[:, F.nobs], factor[:, F.status] = solved.rank, progress.nobs, progress.outcome
-    else:
-        step = np.where(accept, times(take, change), np.where(restart, 0, times(keep, iterate[:, V.step])))
-        base = np.where(accept, iterate[:, V.point], np.where(restart, iterate[:, V.null], base))
-        low = np.where(accept, iterate[:, V.point_low], np.where(restart, 0, low))
 
-    inverse = columns[:, :, :p]
-    peak = np.where(factor[:, F.spread] > 0, factor[:, F.spread], 1) if scheme.careful else np.ones((1, 1))
-    shrunk = inverse / peak[:, :, None]  # keeps the squares in range
-    ratio = np.sqrt(np.vecdot(shrunk, shrunk))
-    adopted = [(F.inverse, inverse[:, *np.divmod(upper_places(p), p)]), (F.spread, peak * ratio)]
-    for field, values in adopted if scheme.careful else [*adopted, (F.scale, scale)]:
-        np.copyto(factor[:, field], values, where=commit)
-    np.copyto(iterate[:, V.diverges], steps.is_growing(ratio), where=mark != 0)
-    is_noise = (noise > 0) & (abs(base) <= factor[:, F.spread] * noise)
-    base, low = np.where(is_noise, 0, base), np.where(is_noise, 0, low)
-    reached, lost = two_sum(base, step)
-    iterate[:, V.point], iterate[:, V.point_low] = two_sum(reached, lost + low)
-    iterate[:, V.base], iterate[:, V.base_low], iterate[:, V.step] = base, low, step
-    for field, values in enumerate(progress, records_of(p).progress.start):
-        iterate[:, field] = values
-    solution.estimate[at], solution.factor[at] = iterate, factor
-
-    status = np.where(progress.phase == Phase.DONE, progress.outcome, Pending.RETRY).astype(np.int8)
-    failed = ((status == Status.TOO_FEW_ROWS) | (status == Status.INVALID_DATA))[:, None]
-    defined = ~failed & (factor[:, F.scale] > 0) & (iterate[:, V.diverges] == 0)
-    solution.coef[at] = np.where(failed, np.nan, iterate[:, V.point])
-    solution.stderr[at] = np.where(defined, factor[:, F.spread] * np.sqrt(iterate[:, V.dispersion, None]), np.nan)
-    solution.status[at] = status
-    solution.seen[status] = 1
+def iterate_at_once(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> None:
+    """What alternating `sweep` and `advance` gives, with the rows and the records converted once."""
+    p, (iterate, factor) = solution.coef.shape[1], _state(solution, rows.models)
+    layout, held = records(p).iterate, list(tiles(rows, scheme))
+    while True:
+        phases = np.where(iterate[layout.careful] == scheme.careful, iterate[layout.phase], float(Phase.DONE))
+        if (phase := Phase(int(phases.min()))) == Phase.DONE:
+            return _store(iterate, factor, solution, rows.models)
+        due = np.flatnonzero(phases == float(phase))
+        every = len(due) == len(phases)
+        own, own_factor = (iterate, factor) if every else (iterate.take(due, axis=1), factor.take(due, axis=1))
+        basis = _basis(own_factor, p) if scheme.careful else None
+        sums = sum_rows(held if every else (tile.of(due) for tile in held), own, basis, p, scheme, limits, phase)
+        own = _advance(sums, own, own_factor, basis, scheme, limits, phase)
+        if every:
+            iterate = own
+        else:
+            iterate[:, due], factor[:, due] = own, own_factor

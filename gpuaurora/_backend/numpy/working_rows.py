@@ -1,0 +1,173 @@
+"""The sums over the working rows of IRLS."""
+
+from collections.abc import Iterable, Iterator
+from functools import cache
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuaurora._backend.numpy.compensated import power_above, split, split_product, two_sum
+from gpuaurora._backend.numpy.printed import flag_bits, printed
+from gpuaurora._backend.numpy.tiles import segments
+from gpuaurora._irls.rows import ROWS
+from gpuaurora._irls.state import MOST_TOTALS, Limits, Observation, Phase, Progress, Scheme, records
+from gpuaurora._rows import Rows
+from gpuaurora._types import Array
+
+_BITS, _LEVELS = 20, 2  # of the careful route's split products
+_TILE_ROWS, _TILE_ENTRIES = 2**14, 2**17  # in one step, whose temporaries then stay in cache
+_SYMMETRIC = 16  # columns; from here, half a matrix product repays a square root
+_ONES, _ZERO = np.ones(1024), np.float64(0)
+
+
+class Tile(NamedTuple):
+    """A segment of rows in float64. The models' axis, the last but one, has length 1 in an array that they share."""
+
+    X: Array  # (p, models, n), so that weighing a column is one long loop
+    y: Array
+    prior: Array | None
+    offset: Array | None
+    live: Array | None  # the `flag_bits` of the rows that count, unless all do
+    finite: bool  # whether all of X is
+
+    def of(self, models: Array) -> "Tile":
+        """The rows of a slice or an array of the models."""
+        cut = [a if a is None or a.shape[-2] == 1 else _take(a, models, -2) for a in self[:-1]]
+        return Tile._make((*cut, self.finite))
+
+
+class Sums(NamedTuple):
+    gram: Array  # (models, p + 2, p): the information, then the score and X'W1
+    low: Array  # (models, p): of the score
+    totals: Array  # (MOST_TOTALS, models)
+
+
+def _take(array: Array, places: Array, axis: int) -> Array:
+    return array[..., places, :] if isinstance(places, slice) else array.take(places, axis)
+
+
+def _masked(values: Array, live: Array) -> Array:
+    return (values.view(np.int64) & live).view(float)
+
+
+def _tile_rows(p: int) -> int:
+    return min(_TILE_ROWS, _TILE_ENTRIES // p)
+
+
+def _load(rows: Rows, scheme: Scheme) -> Tile:
+    X = np.array(rows.X.transpose(2, 0, 1), float, order="C")
+    y, prior, offset = (a if a is None else np.ascontiguousarray(a, float) for a in (rows.y, rows.weights, rows.offset))
+    finite, live = bool(np.isfinite(X).all()), None
+    unused = [] if prior is None else [prior == 0]
+    if rows.omit:
+        unused += [np.isnan(a) for a in (y, prior, offset) if a is not None]
+        unused += [] if finite else [np.isnan(X).any(axis=0)]
+    if scheme.intercept_only:
+        X, finite = np.ones((1, 1, rows.n)), True
+    if unused := [flags for flags in unused if flags.any()]:
+        live = flag_bits(~np.logical_or.reduce(np.broadcast_arrays(*unused)))
+        # Ordinary values keep the formulas off their slow paths. A finite X does no harm once it is weighed by zero.
+        y, offset = _masked(y, live) + _masked(np.float64(1), ~live), offset if offset is None else _masked(offset, live)
+        if scheme.careful or not finite:
+            X = _masked(X, live)
+            finite = finite or bool(np.isfinite(X).all())
+    return Tile(X, y, prior, offset, live, finite)
+
+
+def tiles(rows: Rows, scheme: Scheme) -> Iterator[Tile]:
+    return (_load(segment, scheme) for segment in segments(rows, at_least=_tile_rows(rows.p)))
+
+
+def _row_sums(values: Array, n: int) -> Array:
+    if values.shape[-1:] != (n,):
+        values = values * np.ones(n)
+    return np.vecdot(values, _ONES[:n]) if n <= len(_ONES) else values.sum(axis=-1)
+
+
+def _add_information(gram: Array, X: Array, weight: Array, score: Array | None, nonnegative: bool) -> None:
+    """Add ``X'WX``, and ``X' score`` if there is one. What the models share is multiplied once."""
+    p, _, n = X.shape
+    columns = X.transpose(1, 2, 0)
+    if p >= _SYMMETRIC and nonnegative:
+        rooted = (X if weight.shape == () and weight == 1 else X * np.sqrt(weight)).transpose(1, 0, 2)
+        gram[:, :p] += rooted @ rooted.mT
+        if score is not None:
+            gram[:, p] += (np.ascontiguousarray(np.broadcast_to(score, (len(gram), n)))[:, None] @ columns)[:, 0]
+        return
+    weighed = np.empty((p + (score is not None), len(gram), n))
+    np.multiply(X, weight, out=weighed[:p])
+    weighed[p:] = score
+    gram[:, : len(weighed)] += weighed.transpose(1, 0, 2) @ columns
+
+
+@cache
+def _formulas(scheme: Scheme, phase: Phase, weighted: bool) -> object:
+    known = {} if weighted else {"row.prior": 1.0}
+    known |= {} if scheme.has_offset else {"row.offset": 0.0}
+    return printed(ROWS[phase], scheme, known=tuple(known.items()))
+
+
+def _add_tile(
+    tile: Tile, iterate: Array, basis: Array, sums: Sums, scheme: Scheme, limits: Limits, phase: Phase
+) -> None:
+    (p, _, n), (gram, low, totals) = tile.X.shape, sums
+    layout = records(p).iterate
+    X, in_basis = tile.X.transpose(1, 0, 2), tile.X
+    linear = change = reach = extent = _ZERO
+    point = iterate[layout.point].T.copy()
+    if scheme.careful:
+        in_basis = np.empty((p, len(gram), n))
+        np.matmul(basis.mT, X, out=in_basis.transpose(1, 0, 2))
+    if scheme.careful and phase != Phase.START:
+        reach = np.einsum("jbn,jbn->bn", in_basis, in_basis) if n > 1 else sum(in_basis * in_basis)
+    if scheme.careful:
+        sizes = abs(X)
+        unit = power_above(sizes.max(axis=2, initial=0))
+        pieces, left = split(X / unit[:, :, None], 1.0, _BITS, _LEVELS)
+        pieces.append(left[-1])
+    if phase == Phase.START:
+        linear = _ZERO if tile.finite else (0 * tile.X).sum(axis=0)
+    elif scheme.careful:
+        scaled = point * unit, iterate[layout.point_low].T.copy() * unit
+        linear = np.add(*split_product(pieces, scaled, power_above(abs(scaled[0]).max(axis=1))[:, None], _BITS))
+        if phase == Phase.STEP:
+            change = (iterate[layout.step].T.copy()[:, None] @ X)[:, 0]
+            extent = (np.sqrt(np.vecdot(basis, basis))[:, None] @ sizes)[:, 0]
+    else:
+        linear = (point[:, None] @ X)[:, 0]
+
+    row = Observation(tile.y, tile.prior, tile.offset, linear, change, reach, extent)
+    model = Progress._make(iterate[records(p).progress, :, None])
+    values = _formulas(scheme, phase, tile.prior is not None)(row, model, limits)
+    for k, share in enumerate(values[2:], 2):
+        if share.shape or share:
+            totals[k] += _row_sums(share if tile.live is None else _masked(share, tile.live), n)
+    weight, score = values[:2] if tile.live is None else (_masked(value, tile.live) for value in values[:2])
+    nonnegative = scheme.canonical or phase != Phase.STEP
+    _add_information(gram, in_basis, weight, None if scheme.careful else score, nonnegative)
+    if phase == Phase.START:
+        gram[:, p + 1] += ((weight * np.ones((1, n)))[:, None] @ in_basis.transpose(1, 2, 0))[:, 0]
+    if scheme.careful and phase != Phase.SANDWICH:
+        score = np.broadcast_to(score, (len(gram), n))
+        bound = power_above(abs(score).max(axis=1, initial=0))[:, None]
+        hi, lo = split_product([piece.mT for piece in pieces], (score, 0.0), bound, _BITS)
+        gram[:, p], lost = two_sum(gram[:, p], hi * unit)
+        low += lost + lo * unit
+
+
+def sum_rows(
+    loaded: Iterable[Tile], iterate: Array, basis: Array | None, p: int, scheme: Scheme, limits: Limits, phase: Phase
+) -> Sums:
+    """`iterate` has the models along its last axis. `basis`, ``(models, p, p)``, is the careful route's."""
+    count = iterate.shape[1]
+    sums = Sums(np.zeros((count, p + 2, p)), np.zeros((count, p)), np.zeros((MOST_TOTALS, count)))
+    for tile in loaded:
+        run = max(_tile_rows(p) // max(tile.X.shape[2], 1), 1)
+        if count <= run:
+            _add_tile(tile, iterate, basis, sums, scheme, limits, phase)
+            continue
+        for first in range(0, count, run):
+            part = slice(first, first + run)
+            own = Sums(sums.gram[part], sums.low[part], sums.totals[:, part])
+            _add_tile(tile.of(part), iterate[:, part], basis if basis is None else basis[part], own, scheme, limits, phase)
+    return sums
