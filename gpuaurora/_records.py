@@ -74,6 +74,14 @@ def upper_places(width: int) -> Array:
     return np.flatnonzero(np.triu(np.ones((width, width), bool)))
 
 
+@cache
+def packed_places(width: int) -> Array:
+    """Where each entry of a symmetric matrix is in its packed triangle."""
+    places = np.zeros((width, width), int)
+    places.flat[upper_places(width)] = np.arange(width * (width + 1) // 2)
+    return np.maximum(places, places.T)
+
+
 def unpack(xp: Any, packed: Array, width: int) -> Array:
     """Packed triangles ``(..., width (width + 1) / 2)`` as square matrices."""
     square = xp.zeros((*packed.shape[:-1], width * width))

@@ -26,8 +26,13 @@ class GeneralisedOptions:
 
 def _decide_aliasing(backend: Backend, rows: Rows, solution: Solution) -> None:
     """Give these models the factor of their columns by QR, with the prior weights, as the basis to start from."""
-    solved, _ = solve_exactly(backend, rows, Settings(default_tol(rows.X, rows.column), refine=False))
-    solution.factor[rows.models] = solved.factor[rows.models]
+    xp, settings = backend.xp, Settings(default_tol(rows.X, rows.column), refine=False)
+    solved = Solution.allocate(xp, rows.count, rows.p)
+    backend.solve(collect(backend, rows, layouts(rows.p).triangle.size, backend.fold), solved, None, settings)
+    solution.factor[rows.models] = solved.factor
+    if backend.get(solved.seen)[Pending.RESCALE]:
+        extreme = rows.only(rows.models[solved.status == Pending.RESCALE.value])
+        solution.factor[extreme.models] = solve_exactly(backend, extreme, settings)[0].factor[extreme.models]
 
 
 def _iterate(

@@ -63,6 +63,9 @@ class NumpyBackend(Backend):
     def sweep_parts(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
         return irls.sweep(rows, solution, scheme, limits, phase)[:, None]
 
+    def iterate(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> None:
+        (irls.iterate_at_once if irls.can_hold(rows) else super().iterate)(rows, solution, scheme, limits)
+
     merge = staticmethod(triangles.merge)
     solve = staticmethod(solver.solve)
     gradient_parts = staticmethod(refine.gradient)

@@ -5,7 +5,7 @@ import numpy as np
 from gpuaurora import _rules as rules
 from gpuaurora._backend.numpy.compensated import Pair, power_above, split, split_product, two_product, two_sum
 from gpuaurora._backend.numpy.triangles import tallied_tile
-from gpuaurora._records import LEAF_ROWS, Solution, layouts, upper_places
+from gpuaurora._records import LEAF_ROWS, Solution, layouts, packed_places, upper_places
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array
 
@@ -34,13 +34,6 @@ def _entries(cross: Array, p: int) -> Pair:
     """The packed Gram matrices, with the models along the last axis."""
     layout = layouts(p)
     return cross[:, layout.triangle.entries].T.copy(), cross[:, layout.cross.lo].T.copy()
-
-
-def _packed_places(width: int) -> Array:
-    """Where each entry of a symmetric matrix is in its packed triangle."""
-    places = np.zeros((width, width), int)
-    places.flat[upper_places(width)] = np.arange(width * (width + 1) // 2)
-    return np.maximum(places, places.T)
 
 
 def _odd_ends(begin: Array, end: Array, unit: int, last: bool) -> tuple[Array, Array, Array, Array]:
@@ -105,7 +98,7 @@ def scan_cross(rows: Rows, others: Array, weights: Array | None, shared: Array) 
         with_others = _add(with_others, _with_columns(weighed, others[None, :, part].mT))
         with_itself = _add(with_itself, _with_columns(weighed, column[:, :, None]))
 
-    cross, places = np.empty((rows.count, layout.cross.size)), _packed_places(p + 2)
+    cross, places = np.empty((rows.count, layout.cross.size)), packed_places(p + 2)
     rest, known = np.delete(np.arange(p + 2), p - 1), layouts(p - 1)
     inherited = places[np.ix_(rest, rest)].flat[upper_places(p + 1)]
     cross[:, layout.triangle.entries.stop : layout.triangle.size] = shared[
@@ -121,7 +114,7 @@ def scan_cross(rows: Rows, others: Array, weights: Array | None, shared: Array) 
 
 
 def factor_cross(cross: Array, p: int) -> Array:
-    width, places = p + 2, _packed_places(p + 2)
+    width, places = p + 2, packed_places(p + 2)
     hi, lo = _entries(cross, p)
     original = hi[np.diagonal(places)]
     for k in range(width):
@@ -143,7 +136,7 @@ def factor_cross(cross: Array, p: int) -> Array:
 
 def cross_gradient(cross: Array, solution: Solution) -> Array:
     count, p = solution.coef.shape
-    layout, places = layouts(p), _packed_places(p + 2)
+    layout, places = layouts(p), packed_places(p + 2)
     hi, lo = _entries(cross, p)
     minus_b = -solution.coef.T[:, None]
     products = _multiply((hi[places[:p, : p + 1]], lo[places[:p, : p + 1]]), (minus_b, 0.0))

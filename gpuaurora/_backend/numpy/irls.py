@@ -10,7 +10,7 @@ import numpy as np
 from gpuaurora._backend.numpy.compensated import two_sum
 from gpuaurora._backend.numpy.printed import pick, printed, selector
 from gpuaurora._backend.numpy.solver import cholesky, substitute
-from gpuaurora._backend.numpy.working_rows import Sums, sum_rows, tiles
+from gpuaurora._backend.numpy.working_rows import Sums, sum_rows, tiles, total
 from gpuaurora._irls import steps
 from gpuaurora._irls.state import (
     Action,
@@ -32,7 +32,7 @@ from gpuaurora._status import Pending, Status
 from gpuaurora._trace import Value, branch
 from gpuaurora._types import Array
 
-HELD_ENTRIES = 2**21  # of X, which are converted once for all sweeps
+_HELD_ENTRIES = 2**21  # of the rows, which are converted once for all sweeps
 _SUMS: dict[Phase, Any] = {Phase.START: StartSums, Phase.STEP: StepSums, Phase.CLOSE: CloseSums}
 _NARROW = 12  # columns; up to here, eliminating across the models beats a matrix product for each
 
@@ -73,11 +73,6 @@ def _placed(new: Coefficient) -> Coefficient:
     return new._replace(point=point, point_low=point_low)
 
 
-def _total(terms: Array) -> Array:
-    """Over the first axis, from first to last, which `sum` does not keep to when that is the only axis."""
-    return terms.sum(axis=0) if terms.size > len(terms) else terms.cumsum(axis=0)[-1]
-
-
 def _factor(gram: Array, scale: Array) -> tuple[Array, Array, Array]:
     """For the Cholesky factor R of each information: ``R^-T``, its products with the score and X'W1, and R's diagonal.
 
@@ -111,7 +106,7 @@ def _decide(scheme: Scheme, phase: Phase, totals: Array, solved: Solved, progres
     if alone:
         totals, progress, solved = totals[:, 0], progress[:, 0], Solved._make(value.flat[0] for value in solved)
     decision = printed(steps.DECISIONS[phase], scheme, scalars=alone)
-    return decision(kind._make(totals[: len(kind._fields)]), solved, Progress._make(progress), limits)
+    return decision(kind._make(totals[: len(kind._fields)]), solved, Progress._make(progress), Limits._make(np.array(limits, float)))
 
 
 def _advance(
@@ -122,30 +117,30 @@ def _advance(
     F, starts = layouts(p).factor, phase == Phase.START
     old = Coefficient._make(iterate[: len(Coefficient._fields) * p].reshape(-1, p, count))
     diagonal = gram.reshape(count, -1)[:, : p * p : p + 1]
-    scale, slope = np.sqrt(diagonal.T.copy()), _total(np.multiply(old.step, gram[:, p].T, order="C"))
+    scale, slope = np.sqrt(diagonal.T.copy()), total(np.multiply(old.step, gram[:, p].T, order="C"))
     if basis is not None:
         gram[:, p] = ((gram[:, p] + sums.low)[:, None] @ basis)[:, 0]
         diagonal *= 1 + steps.CHOLESKY_SHIFT
-    size = _total(abs(old.point) * scale) if basis is None else np.float64(0)
+    size = total(abs(old.point) * scale) if basis is None else np.float64(0)
     inverse, halves, pivots = _factor(gram, scale)
     kept = steps.is_pivot(pivots, scale)
     scale = pick(selector(kept), scale, np.float64(0)) * np.ones((p, count))
-    change, squares = _total(inverse * halves[:, :1]), _total(inverse * inverse)
-    frobenius, lengths = np.sqrt(_total(scale * scale * squares)), _total(halves * halves)
-    to_ones = _total(inverse * halves[:, 1:]) if starts else change
+    change, squares = total(inverse * halves[:, :1]), total(inverse * inverse)
+    frobenius, lengths = np.sqrt(total(scale * scale * squares)), total(halves * halves)
+    to_ones = total(inverse * halves[:, 1:]) if starts else change
     if basis is None:
         full_rank, constant, spread = np.float64(p), factor[F.constant], np.sqrt(squares)
         ratio = spread
         if starts:
             ones = sums.totals[StartSums._fields.index("prior")]
             left = np.sqrt(np.maximum(ones - lengths[1], 0))
-            constant = spans_constant(np.sqrt(ones), left, _total(abs(to_ones) * scale), GRAM_NOISE).astype(float)
+            constant = spans_constant(np.sqrt(ones), left, total(abs(to_ones) * scale), GRAM_NOISE).astype(float)
     else:
         full_rank, constant = factor[F.rank], factor[F.constant]
         both = (basis @ np.concatenate([inverse, change[None], to_ones[None]]).T.copy()).T.copy()
         inverse, change, to_ones = both[:p], both[p], both[p + 1]
         peak = np.where(factor[F.spread] > 0, factor[F.spread], 1)
-        ratio = np.sqrt(_total((inverse / peak) ** 2))  # keeps the squares in range
+        ratio = np.sqrt(total((inverse / peak) ** 2))  # keeps the squares in range
         spread = peak * ratio
     rank = kept.sum(axis=0, dtype=float)
     solved = Solved(np.float64(p), rank, full_rank, frobenius, np.sqrt(lengths[0]), slope, size, constant)
@@ -208,6 +203,11 @@ def advance(
     gram = unpack(np, sweeps[:, layouts(p).triangle.entries], p + 2)[:, :p].mT.copy()
     sums = Sums(gram, sweeps[:, layout.low], sweeps[:, layout.totals].T.copy())
     _store(_advance(sums, iterate, factor, basis, scheme, limits, phase), factor, solution, models)
+
+
+def can_hold(rows: Rows) -> bool:
+    designs = 1 if rows.shares_design and not rows.omit else rows.count
+    return rows.pieces is None and rows.n * (designs * rows.p + 2 * rows.count) <= _HELD_ENTRIES
 
 
 def iterate_at_once(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> None:

@@ -1,21 +1,23 @@
 """The sums over the working rows of IRLS."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuaurora._backend.numpy.compensated import power_above, split, split_product, two_sum
-from gpuaurora._backend.numpy.printed import flag_bits, printed
+from gpuaurora._backend.numpy.printed import flag_bits, pick, printed, selector
 from gpuaurora._backend.numpy.tiles import segments
 from gpuaurora._irls.rows import ROWS
 from gpuaurora._irls.state import MOST_TOTALS, Limits, Observation, Phase, Progress, Scheme, records
+from gpuaurora._records import packed_places
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array
 
 _BITS, _LEVELS = 20, 2  # of the careful route's split products
-_TILE_ROWS, _TILE_ENTRIES = 2**14, 2**17  # in one step, whose temporaries then stay in cache
+_TILE_ROWS, _TILE_ENTRIES = 2**15, 2**18  # in one step, whose temporaries then stay in cache
+_PAIRED = 4  # columns; up to here, a product with the vector of weights beats one of two small matrices
 _SYMMETRIC = 16  # columns; from here, half a matrix product repays a square root
 _ONES, _ZERO = np.ones(1024), np.float64(0)
 
@@ -24,6 +26,7 @@ class Tile(NamedTuple):
     """A segment of rows in float64. The models' axis, the last but one, has length 1 in an array that they share."""
 
     X: Array  # (p, models, n), so that weighing a column is one long loop
+    pairs: Array | None  # the products of narrow columns, as a packed triangle along the first axis
     y: Array
     prior: Array | None
     offset: Array | None
@@ -40,6 +43,11 @@ class Sums(NamedTuple):
     gram: Array  # (models, p + 2, p): the information, then the score and X'W1
     low: Array  # (models, p): of the score
     totals: Array  # (MOST_TOTALS, models)
+
+
+def total(terms: Array) -> Array:
+    """Over the first axis, from first to last, which `sum` does not keep to when that is the only axis."""
+    return terms.sum(axis=0) if terms.size > len(terms) else terms.cumsum(axis=0)[-1]
 
 
 def _take(array: Array, places: Array, axis: int) -> Array:
@@ -71,7 +79,12 @@ def _load(rows: Rows, scheme: Scheme) -> Tile:
         if scheme.careful or not finite:
             X = _masked(X, live)
             finite = finite or bool(np.isfinite(X).all())
-    return Tile(X, y, prior, offset, live, finite)
+    pairs = None
+    if len(X) <= _PAIRED and not scheme.careful:
+        pairs = np.empty((len(X) * (len(X) + 1) // 2, *X.shape[1:]))
+        for j, first in enumerate(np.diagonal(packed_places(len(X)))):
+            np.multiply(X[j], X[j:], out=pairs[first : first + len(X) - j])
+    return Tile(X, pairs, y, prior, offset, live, finite)
 
 
 def tiles(rows: Rows, scheme: Scheme) -> Iterator[Tile]:
@@ -84,24 +97,23 @@ def _row_sums(values: Array, n: int) -> Array:
     return np.vecdot(values, _ONES[:n]) if n <= len(_ONES) else values.sum(axis=-1)
 
 
-def _add_information(gram: Array, X: Array, weight: Array, score: Array | None, nonnegative: bool) -> None:
-    """Add ``X'WX``, and ``X' score`` if there is one. What the models share is multiplied once."""
-    p, _, n = X.shape
-    columns = X.transpose(1, 2, 0)
-    if p >= _SYMMETRIC and nonnegative:
-        rooted = (X if weight.shape == () and weight == 1 else X * np.sqrt(weight)).transpose(1, 0, 2)
-        gram[:, :p] += rooted @ rooted.mT
-        if score is not None:
-            gram[:, p] += (np.ascontiguousarray(np.broadcast_to(score, (len(gram), n)))[:, None] @ columns)[:, 0]
-        return
-    weighed = np.empty((p + (score is not None), len(gram), n))
-    np.multiply(X, weight, out=weighed[:p])
-    weighed[p:] = score
-    gram[:, : len(weighed)] += weighed.transpose(1, 0, 2) @ columns
+def _weighed_sums(columns: Array, weight: Array) -> Array:
+    """``(models, k)`` sums over the rows of ``(k, models, n)`` columns. What the models share is summed once."""
+    n = columns.shape[2]
+    weight = weight if weight.shape[-1:] == (n,) else weight * np.ones((1, n))
+    return (weight[:, None] @ columns.transpose(1, 2, 0))[:, 0]
+
+
+def _information(X: Array, weight: Array, nonnegative: bool) -> Array:
+    plain = weight.shape == () and weight == 1
+    if len(X) >= _SYMMETRIC and nonnegative:
+        rooted = (X if plain else X * np.sqrt(weight)).transpose(1, 0, 2)
+        return rooted @ rooted.mT
+    return (X * weight).transpose(1, 0, 2) @ X.transpose(1, 2, 0)
 
 
 @cache
-def _formulas(scheme: Scheme, phase: Phase, weighted: bool) -> object:
+def _formulas(scheme: Scheme, phase: Phase, weighted: bool) -> Callable[..., Any]:
     known = {} if weighted else {"row.prior": 1.0}
     known |= {} if scheme.has_offset else {"row.offset": 0.0}
     return printed(ROWS[phase], scheme, known=tuple(known.items()))
@@ -119,22 +131,25 @@ def _add_tile(
         in_basis = np.empty((p, len(gram), n))
         np.matmul(basis.mT, X, out=in_basis.transpose(1, 0, 2))
     if scheme.careful and phase != Phase.START:
-        reach = np.einsum("jbn,jbn->bn", in_basis, in_basis) if n > 1 else sum(in_basis * in_basis)
-    if scheme.careful:
+        reach = total(in_basis * in_basis)
+    # Every model's sandwich is summed in the basis, but only those that took the careful route need an exact eta.
+    exact = selector(iterate[layout.careful, :, None] > 0) if phase == Phase.SANDWICH else scheme.careful
+    if exact is not False:
         sizes = abs(X)
         unit = power_above(sizes.max(axis=2, initial=0))
         pieces, left = split(X / unit[:, :, None], 1.0, _BITS, _LEVELS)
         pieces.append(left[-1])
     if phase == Phase.START:
         linear = _ZERO if tile.finite else (0 * tile.X).sum(axis=0)
-    elif scheme.careful:
-        scaled = point * unit, iterate[layout.point_low].T.copy() * unit
-        linear = np.add(*split_product(pieces, scaled, power_above(abs(scaled[0]).max(axis=1))[:, None], _BITS))
-        if phase == Phase.STEP:
-            change = (iterate[layout.step].T.copy()[:, None] @ X)[:, 0]
-            extent = (np.sqrt(np.vecdot(basis, basis))[:, None] @ sizes)[:, 0]
-    else:
+    elif exact is not True:
         linear = (point[:, None] @ X)[:, 0]
+    if phase != Phase.START and exact is not False:
+        scaled = point * unit, iterate[layout.point_low].T.copy() * unit
+        bound = power_above(abs(scaled[0]).max(axis=1))[:, None]
+        linear = pick(exact, np.add(*split_product(pieces, scaled, bound, _BITS)), linear)
+    if phase == Phase.STEP and scheme.careful:
+        change = (iterate[layout.step].T.copy()[:, None] @ X)[:, 0]
+        extent = (np.sqrt(np.vecdot(basis, basis))[:, None] @ sizes)[:, 0]
 
     row = Observation(tile.y, tile.prior, tile.offset, linear, change, reach, extent)
     model = Progress._make(iterate[records(p).progress, :, None])
@@ -143,11 +158,15 @@ def _add_tile(
         if share.shape or share:
             totals[k] += _row_sums(share if tile.live is None else _masked(share, tile.live), n)
     weight, score = values[:2] if tile.live is None else (_masked(value, tile.live) for value in values[:2])
-    nonnegative = scheme.canonical or phase != Phase.STEP
-    _add_information(gram, in_basis, weight, None if scheme.careful else score, nonnegative)
+    if tile.pairs is None:
+        gram[:, :p] += _information(in_basis, weight, scheme.canonical or phase != Phase.STEP)
+    else:
+        gram[:, :p] += _weighed_sums(tile.pairs, weight)[:, packed_places(p)]
     if phase == Phase.START:
-        gram[:, p + 1] += ((weight * np.ones((1, n)))[:, None] @ in_basis.transpose(1, 2, 0))[:, 0]
-    if scheme.careful and phase != Phase.SANDWICH:
+        gram[:, p + 1] += _weighed_sums(in_basis, weight)
+    if not scheme.careful:
+        gram[:, p] += _weighed_sums(tile.X, score)
+    elif phase != Phase.SANDWICH:
         score = np.broadcast_to(score, (len(gram), n))
         bound = power_above(abs(score).max(axis=1, initial=0))[:, None]
         hi, lo = split_product([piece.mT for piece in pieces], (score, 0.0), bound, _BITS)
@@ -159,7 +178,7 @@ def sum_rows(
     loaded: Iterable[Tile], iterate: Array, basis: Array | None, p: int, scheme: Scheme, limits: Limits, phase: Phase
 ) -> Sums:
     """`iterate` has the models along its last axis. `basis`, ``(models, p, p)``, is the careful route's."""
-    count = iterate.shape[1]
+    count, limits = iterate.shape[1], Limits._make(np.array(limits, float))
     sums = Sums(np.zeros((count, p + 2, p)), np.zeros((count, p)), np.zeros((MOST_TOTALS, count)))
     for tile in loaded:
         run = max(_tile_rows(p) // max(tile.X.shape[2], 1), 1)
