@@ -24,14 +24,14 @@ class GeneralisedOptions:
     wants_null: bool  # whether the null deviance is to be kept
 
 
-def _decide_aliasing(backend: Backend, rows: Rows, solution: Solution) -> None:
+def _decide_aliasing(backend: Backend, rows: Rows, models: Array, solution: Solution) -> None:
     """Give these models the factor of their columns by QR, with the prior weights, as the basis to start from."""
-    xp, settings = backend.xp, Settings(default_tol(rows.X, rows.column), refine=False)
+    xp, rows, settings = backend.xp, rows.only(models), Settings(default_tol(rows.X, rows.column), refine=False)
     solved = Solution.allocate(xp, rows.count, rows.p)
     backend.solve(collect(backend, rows, layouts(rows.p).triangle.size, backend.fold), solved, None, settings)
-    solution.factor[rows.models] = solved.factor
+    solution.factor[models] = solved.factor
     if backend.get(solved.seen)[Pending.RESCALE]:
-        extreme = rows.only(rows.models[solved.status == Pending.RESCALE.value])
+        extreme = rows.only(models[solved.status == Pending.RESCALE.value])
         solution.factor[extreme.models] = solve_exactly(backend, extreme, settings)[0].factor[extreme.models]
 
 
@@ -55,7 +55,7 @@ def _iterate(
         if scheme.intercept_only:
             solution.factor[unstarted] = 1.0
         elif len(unstarted):
-            _decide_aliasing(backend, rows.only(unstarted), solution)
+            _decide_aliasing(backend, rows, unstarted, solution)
         for part in by_size(backend, rows.only(left)):
             backend.iterate(part, solution, replace(scheme, careful=True), limits)
         seen = backend.get(solution.seen).tobytes()

@@ -106,7 +106,9 @@ def _decide(scheme: Scheme, phase: Phase, totals: Array, solved: Solved, progres
     if alone:
         totals, progress, solved = totals[:, 0], progress[:, 0], Solved._make(value.flat[0] for value in solved)
     decision = printed(steps.DECISIONS[phase], scheme, scalars=alone)
-    return decision(kind._make(totals[: len(kind._fields)]), solved, Progress._make(progress), Limits._make(np.array(limits, float)))
+    return decision(
+        kind._make(totals[: len(kind._fields)]), solved, Progress._make(progress), Limits._make(np.array(limits, float))
+    )
 
 
 def _advance(

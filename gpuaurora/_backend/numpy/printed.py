@@ -171,7 +171,8 @@ class _Printer:
                 if isinstance(value, _Term) and value.number in own:
                     last_reader[value.number] = term.number
         for value in results:
-            last_reader.pop(getattr(value, "number", None), None)
+            if isinstance(value, _Term):
+                last_reader.pop(value.number, None)
         spent: dict[int, list[str]] = {}
         for number, reader in last_reader.items():
             spent.setdefault(reader, []).append(f"v{number}")

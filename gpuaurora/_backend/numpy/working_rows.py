@@ -75,7 +75,10 @@ def _load(rows: Rows, scheme: Scheme) -> Tile:
     if unused := [flags for flags in unused if flags.any()]:
         live = flag_bits(~np.logical_or.reduce(np.broadcast_arrays(*unused)))
         # Ordinary values keep the formulas off their slow paths. A finite X does no harm once it is weighed by zero.
-        y, offset = _masked(y, live) + _masked(np.float64(1), ~live), offset if offset is None else _masked(offset, live)
+        y, offset = (
+            _masked(y, live) + _masked(np.float64(1), ~live),
+            offset if offset is None else _masked(offset, live),
+        )
         if scheme.careful or not finite:
             X = _masked(X, live)
             finite = finite or bool(np.isfinite(X).all())
@@ -188,5 +191,7 @@ def sum_rows(
         for first in range(0, count, run):
             part = slice(first, first + run)
             own = Sums(sums.gram[part], sums.low[part], sums.totals[:, part])
-            _add_tile(tile.of(part), iterate[:, part], basis if basis is None else basis[part], own, scheme, limits, phase)
+            _add_tile(
+                tile.of(part), iterate[:, part], basis if basis is None else basis[part], own, scheme, limits, phase
+            )
     return sums
