@@ -15,6 +15,7 @@ from gpuaurora._distributions import Proportion
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._irls.state import Limits, Scheme
 from gpuaurora._layouts.base import Layout
+from gpuaurora._lazy import accepts_dask
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._rows import Rows
 from gpuaurora._run.call import Call
@@ -48,6 +49,7 @@ def _batch_with_extras(rows: Rows) -> Shape:
 
 
 @any_library
+@accepts_dask
 def glm(
     X: ArrayLike,
     y: ArrayLike,

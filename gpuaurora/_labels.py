@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuaurora._arrays import is_cupy
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._lazy import computed
 from gpuaurora._types import Array, ArrayLike
 
 
@@ -43,6 +44,7 @@ def _number(labels: Array) -> Labels:
 
 
 def as_labels(values: ArrayLike, name: str) -> Labels:
+    values = computed(values)
     if np.ma.isMaskedArray(values):
         values = values.tolist()
     if isinstance(values, list | tuple) and not set(map(type, values)) <= {int, float, bool}:

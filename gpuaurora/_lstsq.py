@@ -11,6 +11,7 @@ from gpuaurora._core.linear import LinearOptions, Outcome, factor_design, fit_li
 from gpuaurora._core.robust import COV_TYPES
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.base import Layout
+from gpuaurora._lazy import accepts_dask
 from gpuaurora._results.linear import LinearFit
 from gpuaurora._rows import Rows
 from gpuaurora._run.call import Call
@@ -18,6 +19,7 @@ from gpuaurora._types import ArrayLike
 
 
 @any_library
+@accepts_dask
 def lstsq(
     X: ArrayLike,
     y: ArrayLike,

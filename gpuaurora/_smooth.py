@@ -7,6 +7,7 @@ from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._interop.boundary import any_library
+from gpuaurora._lazy import accepts_dask
 from gpuaurora._results.smooth import SmoothFit
 from gpuaurora._rows import Rows, is_shared
 from gpuaurora._run.call import Call
@@ -20,6 +21,7 @@ WORST_PENALTY = 1e12  # n_basis^order, the condition number of D: a very stiff f
 
 
 @any_library
+@accepts_dask
 def smooth(
     x: ArrayLike,
     y: ArrayLike,

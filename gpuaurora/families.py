@@ -9,6 +9,7 @@ import numpy as np
 from gpuaurora import _distributions as distributions
 from gpuaurora._arrays import as_array
 from gpuaurora._interop.boundary import Carrier, built_from_any_library
+from gpuaurora._lazy import dask_array
 from gpuaurora._types import ArrayLike
 
 __all__ = [
@@ -92,9 +93,12 @@ class NegativeBinomial(Family, Carrier):
     theta: ArrayLike | None = None
     _shown = ("theta",)
     name, default_link, _formulas = "negative_binomial", "log", distributions.OverdispersedCount(known_dispersion=True)
+    _lazy_input = "theta"
 
     def __post_init__(self) -> None:
-        if self.theta is not None and (theta := as_array(self.theta, "theta")).ndim == 0 and not theta > 0:
+        if self.theta is None or dask_array(self.theta) is not None:
+            return
+        if (theta := as_array(self.theta, "theta")).ndim == 0 and not theta > 0:
             raise ValueError(f"theta must be positive, not {self.theta!r}")
 
 

@@ -10,6 +10,7 @@ from gpuaurora._arrays import as_array, as_vector
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._interop.boundary import built_from_any_library
 from gpuaurora._layouts.base import Arrangement, Layout
+from gpuaurora._lazy import dask_array
 from gpuaurora._results.pairing import ByColumn
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array, ArrayLike
@@ -27,8 +28,10 @@ class Scan(Layout):
         A value of `columns` that stands for NaN.
     """
 
+    _lazy_input = "_columns"
+
     def __init__(self, columns: ArrayLike, missing: float | None = None) -> None:
-        self._columns = as_array(columns, "columns")
+        self._columns = as_array(columns, "columns") if (lazy := dask_array(columns)) is None else lazy
         if missing is not None and not isinstance(missing, numbers.Real):
             raise ValueError(f"missing must be a number, not {missing!r}")
         self._missing = math.nan if missing is None else float(missing)

@@ -8,6 +8,7 @@ import numpy as np
 from gpuaurora._arrays import broadcast_batch, is_cupy
 from gpuaurora._dispatch import home_of
 from gpuaurora._interop.boundary import any_library
+from gpuaurora._lazy import accepts_dask
 from gpuaurora._results.fit import Fit
 from gpuaurora._status import Status
 from gpuaurora._tails import KNOWN_DISPERSION, log_f_tail
@@ -36,6 +37,7 @@ def _check_groups(full: Fit, reduced: Fit) -> None:
 
 
 @any_library
+@accepts_dask
 def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     """Compare nested fits of the same data, model by model, as R's ``anova`` does.
 

@@ -11,6 +11,7 @@ import numpy as np
 from gpuaurora._arrays import as_matrix, as_vector
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._labels import as_labels, find, group_of_rows
+from gpuaurora._lazy import accepts_dask
 from gpuaurora._types import Array
 
 Arguments = ParamSpec("Arguments")
@@ -75,11 +76,14 @@ class ByGroup(Pairing):
             raise ValueError("these are not the rows that were fitted, so pass their labels as groups=")
         return group_of_rows(fit._xp, rows, self.order, self.bounds)
 
+    def check(self, X: Array, vectors: dict[str, Array]) -> None:
+        if X.ndim != 2 or any(values.ndim != 1 for values in vectors.values()):
+            raise ValueError(f"a grouped fit takes one long table, X (N, p), but X has shape {X.shape}")
+
     def apply(self, fit: Any, method: Method, X: Array, vectors: dict[str, Array], own: Any) -> Array:
         if not fit.shape and own is None:
             return method(fit, X, vectors)
-        if X.ndim != 2 or any(values.ndim != 1 for values in vectors.values()):
-            raise ValueError(f"a grouped fit takes one long table, X (N, p), but X has shape {X.shape}")
+        self.check(X, vectors)
         fit, xp = fit if fit.shape else fit._take(None), fit._xp
         models, result = self._models(fit, len(X), own), xp.full(len(X), np.nan)
         run = max(fit._backend.scratch_size // (fit._p + 4) ** 2, 1)
@@ -102,6 +106,11 @@ class ByColumn(Pairing):
     missing: float
     takes = "columns"
 
+    def check(self, fit: Any, X: Array, columns: Array) -> None:
+        if X.shape != (X.shape[-2], fit._p - 1) or columns.shape[:-1] != fit.shape or len(fit.shape) > 1:
+            wanted = f"X (m, {fit._p - 1}) and columns {(*fit.shape, X.shape[-2])}"
+            raise ValueError(f"a scan takes {wanted}, not {X.shape} and {columns.shape}")
+
     def apply(self, fit: Any, method: Method, X: Array, vectors: dict[str, Array], own: Any) -> Array:
         if own is None:
             if X.shape[-1] == fit._p - 1:
@@ -109,9 +118,7 @@ class ByColumn(Pairing):
             return method(fit, X, vectors)
         backend, xp = fit._backend, fit._xp
         columns = as_vector(own, "columns", X)
-        if X.shape != (X.shape[-2], fit._p - 1) or columns.shape[:-1] != fit.shape or len(fit.shape) > 1:
-            wanted = f"X (m, {fit._p - 1}) and columns {(*fit.shape, X.shape[-2])}"
-            raise ValueError(f"a scan takes {wanted}, not {X.shape} and {columns.shape}")
+        self.check(fit, X, columns)
         models, columns = (fit, columns) if fit.shape else (fit[None], columns[None])
         result, run = xp.empty(columns.shape), max(backend.scratch_size // (X.shape[0] * fit._p + 1), 1)
         for first in range(0, len(columns), run):
@@ -126,6 +133,7 @@ def paired(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Lets a method that is written for a stack follow the fit's layout. Its first argument is the design."""
     signature = inspect.signature(method)
 
+    @accepts_dask
     @wraps(method)
     def by_layout(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         given = dict(signature.bind(*args, **kwargs).arguments)

@@ -10,6 +10,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._bands import NOBS, PEAK, Basis, Triangles
 from gpuaurora._dispatch import home_of
 from gpuaurora._interop.boundary import any_library
+from gpuaurora._lazy import accepts_dask
 from gpuaurora._results.fields import Batch, field
 from gpuaurora._rows import cut, is_shared, window_shape, windows
 from gpuaurora._spline.basis import Grid
@@ -97,6 +98,7 @@ class SmoothFit(Batch):
         return self._in_units(self._inner_variance())
 
     @any_library
+    @accepts_dask
     def predict(self, x_new: ArrayLike, derivative: int = 0) -> Array:
         """The splines, or a derivative of them. Beyond the ends they go on as straight lines.
 
@@ -117,6 +119,7 @@ class SmoothFit(Batch):
         return self._at(x_new, derivative, lambda backend, basis, coef: backend.bands.evaluate(basis, coef), (coef, 1))
 
     @any_library
+    @accepts_dask
     def stderr(self, x_new: ArrayLike) -> Array:
         """The standard error of ``predict(x_new)``, from the covariance ``dispersion (B'WB + lam D'D)^-1``.
 

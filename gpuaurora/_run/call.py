@@ -18,6 +18,7 @@ from gpuaurora._records import layouts
 from gpuaurora._results.fields import Batch
 from gpuaurora._rows import Rows, is_shared
 from gpuaurora._run import chunks
+from gpuaurora._run.plan import plannable
 from gpuaurora._status import FitError, FitWarning, Status, callers_level
 
 _ADVICE = {
@@ -72,6 +73,7 @@ class Call:
         with backend.activate():
             return backend, home, over.arrange(backend, home, rows, self.min_rows)
 
+    @plannable
     def run(
         self,
         rows: Rows,
@@ -99,7 +101,7 @@ class Call:
             return Outcome({name: getattr(fit, name) for name in self.keep}, {}, outcome.flagged)
 
         limit = rows.count if resident and self.keep is None and not self.over else _run_length(backend, rows, resident)
-        limit = run_length(backend) if run_length else limit
+        limit = run_length(backend) if run_length else limit if rows.pieces is None else rows.count
         if resident and backend is home and rows.count <= limit:
             with backend.activate():
                 outcome = fit_run(rows)

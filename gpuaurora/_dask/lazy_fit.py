@@ -1,0 +1,141 @@
+"""The result of a call on Dask arrays that are chunked along the batch."""
+
+import copy
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from operator import attrgetter
+from typing import Any
+
+import dask.array as da
+from dask.base import DaskMethodsMixin, tokenize
+from dask.highlevelgraph import HighLevelGraph
+from dask.task_spec import DataNode
+
+from gpuaurora._dask import methods
+from gpuaurora._dask.arrays import Chunks
+from gpuaurora._dask.blocks import Blocks, join, map_blocks
+from gpuaurora._dask.indexing import as_key, select
+from gpuaurora._dask.job import Job
+from gpuaurora._results.fields import Batch
+from gpuaurora._results.pairing import Pairing
+from gpuaurora._types import Array, Shape
+
+_FACTS = ("names", "cov_type", "family", "link", "degree", "order")  # the same for every model
+
+
+def _gather(fits: Sequence[Batch], chunks: Chunks, pairing: Pairing) -> Batch:
+    fit = join(fits, chunks)
+    fit._pairing = pairing
+    return fit
+
+
+class LazyFit(DaskMethodsMixin):
+    """A `LinearFit`, `GLMFit` or `SmoothFit` whose fields, and the results of whose methods, are Dask arrays.
+
+    It is a Dask collection: `compute` gives the ordinary fit, and `persist` keeps each block's where it was made.
+    """
+
+    _lazy_fit = True
+    device = "dask"  # each worker has its own
+
+    def __init__(self, blocks: Blocks, blank: Any, pairing: Pairing, sample: Array) -> None:
+        """`blank` is an ordinary fit of no models with the same facts, and `sample` an array of the blocks' library."""
+        self._blocks, self._blank, self._pairing, self._sample = blocks, blank, pairing, sample
+
+    @property
+    def shape(self) -> Shape:
+        return self._blocks.shape
+
+    @property
+    def chunks(self) -> Chunks:
+        """The sizes of the blocks along each batch axis."""
+        return self._blocks.chunks
+
+    def _offered(self) -> list[str]:
+        kind = type(self._blank)
+        shared = [name for name in (*methods.METHODS, "summary", "to_frame") if callable(getattr(kind, name, None))]
+        return [*kind.field_names(), *shared, *(name for name in _FACTS if hasattr(self._blank, name))]
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *self._offered()]
+
+    def __getattr__(self, name: str) -> Any:
+        if name.startswith("_"):
+            raise AttributeError(name)
+        sample = getattr(self._blank, name)  # or the error that names `keep`
+        if name in self._blank.field_names():
+            tail = sample.shape[len(self._blank.shape) :]
+            blocks = map_blocks(name, attrgetter(name), [self._blocks], padding=len(tail))
+            return blocks.as_array(tail, sample.dtype, [self._sample])
+        if name in methods.METHODS:
+            return methods.bound(self, name)
+        if name in ("summary", "to_frame"):
+            return partial(self._once_computed, name)
+        return sample
+
+    def _once_computed(self, method: str, *args: Any, **kwargs: Any) -> Any:
+        return getattr(self.compute(), method)(*args, **kwargs)
+
+    def __getitem__(self, index: Any) -> "LazyFit":
+        """The fit of some models, chosen as from an array of the batch shape. A lazy index is computed first."""
+        key = as_key(index, self.shape)
+        blocks = select(self._blocks, key)
+        return LazyFit(blocks, self._blank, self._pairing.select(self, key, blocks.shape), self._sample)
+
+    def __len__(self) -> int:
+        return Batch.__len__(self)  # type: ignore[arg-type]
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __iter__(self) -> Iterator["LazyFit"]:
+        return (self[index] for index in range(len(self)))
+
+    def __repr__(self) -> str:
+        models = f"{' x '.join(f'{size:,}' for size in self.shape)} models" if self.shape else "1 model"
+        blocks = math.prod(map(len, self.chunks))
+        return f"<lazy {type(self._blank).__name__}: {models} in {blocks:,} block{'s' * (blocks != 1)}>"
+
+    def __dask_graph__(self) -> HighLevelGraph:
+        return self._blocks.graph
+
+    def __dask_layers__(self) -> tuple[str]:
+        return self._blocks.__dask_layers__()
+
+    def __dask_keys__(self) -> list[Any]:
+        return self._blocks.__dask_keys__()
+
+    def __dask_tokenize__(self) -> str:
+        return self._blocks.name
+
+    # An array's own, so that a fit and arrays that are computed together are optimised as one graph.
+    __dask_optimize__ = property(lambda self: da.Array.__dask_optimize__)
+    __dask_scheduler__ = staticmethod(da.Array.__dask_scheduler__)
+
+    def __dask_postcompute__(self) -> tuple[Callable[..., Batch], tuple[Any, ...]]:
+        return _gather, (self.chunks, self._pairing)
+
+    def __dask_postpersist__(self) -> tuple[Callable[..., "LazyFit"], tuple[Any, ...]]:
+        return self._rebuild, ()
+
+    def _rebuild(self, graph: Any, *, rename: Mapping[str, str] | None = None) -> "LazyFit":
+        name = (rename or {}).get(self._blocks.name, self._blocks.name)
+        graph = graph if isinstance(graph, HighLevelGraph) else HighLevelGraph.from_collections(name, graph)
+        return LazyFit(replace(self._blocks, graph=graph, name=name), self._blank, self._pairing, self._sample)
+
+
+def fit_in_blocks(job: Job) -> LazyFit:
+    return LazyFit(job.blocks(), job.blank(), job.pairing, job.home.xp.empty(0))
+
+
+def as_lazy(fit: Any) -> Any:
+    """An ordinary fit as a single block. Anything else is left for the caller to refuse."""
+    if not isinstance(fit, Batch):
+        return fit
+    models = copy.copy(fit)
+    models._pairing = Pairing()  # a table's order of rows need not travel
+    name, chunks = f"fit-{tokenize(models)}", tuple((size,) for size in fit.shape)
+    blocks = Blocks.of(name, [DataNode((name, *(0,) * len(chunks)), models)], chunks, [])
+    return LazyFit(blocks, models[None][([],) * (len(chunks) + 1)], fit._pairing, fit._xp.empty(0))

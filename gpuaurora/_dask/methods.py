@@ -1,0 +1,156 @@
+"""The methods of a lazy fit. Each tries its options on a fit of no models, then runs on the blocks."""
+
+import dataclasses
+import inspect
+from collections.abc import Callable
+from functools import partial, wraps
+from operator import attrgetter
+from types import SimpleNamespace
+from typing import Any
+
+import dask.array as da
+import numpy as np
+
+from gpuaurora._arrays import as_matrix, as_vector, broadcast_batch
+from gpuaurora._dask.arrays import Operand, home_like
+from gpuaurora._dask.blocks import Blocks, map_blocks
+from gpuaurora._interop.boundary import any_library
+from gpuaurora._lazy import computed
+from gpuaurora._results.fit import Fit
+from gpuaurora._results.pairing import ByColumn, ByGroup, Pairing
+from gpuaurora._types import Array
+
+METHODS = ("predict", "residuals", "leverage", "stderr", "conf_int", "wald_test")
+
+
+def _call(name: str, options: dict[str, Any], pairing: Pairing, fit: Any, **arrays: Array) -> Any:
+    fit._pairing = pairing
+    return getattr(fit, name)(**arrays, **options)
+
+
+def _map(
+    fit: Any, name: str, options: dict[str, Any], operands: dict[str, Operand], pairing: Pairing, **grid: Any
+) -> Blocks:
+    return map_blocks(name, partial(_call, name, options, pairing), [fit._blocks], operands, **grid)
+
+
+def _models(fit: Any) -> tuple[Array, int]:
+    """The fit, as `broadcast_batch` takes an array."""
+    return np.broadcast_to(0, fit.shape), 0
+
+
+def _along_rows(
+    fit: Any, name: str, options: dict[str, Any], operands: dict[str, Operand], pairing: Pairing
+) -> da.Array:
+    samples = [fit._sample, *(operand.sample for operand in operands.values())]
+    return _map(fit, name, options, operands, pairing, along_rows=True).as_array((), float, samples)
+
+
+def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
+    """`predict`, `residuals` or `leverage` of a regression."""
+    design, pairing, p = next(iter(given)), fit._pairing, fit._blank._p
+    X = Operand.of(given.pop(design), design, 1)
+    shown = as_matrix(X.stand_in(design), design)
+    own = given.pop(pairing.takes, None)
+    along = [role for role in ("y", "weights", "offset") if given.get(role) is not None]
+    vectors = {role: Operand.of(given.pop(role), role) for role in along}
+    for role, vector in vectors.items():
+        as_vector(vector.stand_in(role), role, shown)
+    getattr(fit._blank, name)(np.ones((1, p)), **{role: np.ones(1) for role in vectors}, **given)
+
+    def as_stack(_: Any, X: Array, vectors: dict[str, Array]) -> da.Array:
+        if X.shape[-1] != p:
+            raise ValueError(f"{design} must have shape (..., n, {p}), but has shape {shown.shape}")
+        broadcast_batch(**{design: (X, 2), "the fit": _models(fit)}, **{k: (v, 1) for k, v in vectors.items()})
+        operands = {design: Operand(X, 1)} | {role: Operand(values) for role, values in vectors.items()}
+        return _along_rows(fit, name, given, operands, Pairing())
+
+    arrays, outline = {role: vector.array for role, vector in vectors.items()}, SimpleNamespace(shape=fit.shape, _p=p)
+    if isinstance(pairing, ByColumn) and own is not None:
+        vectors["columns"] = columns = Operand.of(own, "columns")
+        pairing.check(outline, shown, as_vector(columns.stand_in("columns"), "columns", shown))
+        return _along_rows(fit, name, given, {design: X} | vectors, pairing)
+    if isinstance(pairing, ByGroup) and (fit.shape or own is not None):
+        pairing.check(shown, arrays)
+        home = home_like([fit._sample])
+        with home.activate():
+            numbers = pairing._models(SimpleNamespace(_backend=home, _xp=home.xp), len(shown), own)
+        return _by_group(fit, name, given, {design: X, "groups": Operand(numbers)} | vectors)
+    if isinstance(pairing, ByGroup):
+        return as_stack(fit, X.array, arrays)
+    return pairing.apply(outline, as_stack, X.array, arrays, None)
+
+
+def _of_groups(name: str, options: dict[str, Any], fit: Any, **arrays: Array) -> Array:
+    return _call(name, options, ByGroup(np.arange(len(fit) if fit.shape else 1)), fit, **arrays)
+
+
+def _by_group(fit: Any, name: str, options: dict[str, Any], operands: dict[str, Operand]) -> da.Array:
+    """Any block of rows may meet any group, and such a fit is always one block."""
+    whole = dataclasses.replace(fit._blocks, chunks=(), padding=len(fit.shape))
+    blocks = map_blocks(name, partial(_of_groups, name, options), [whole], operands, along_rows=True)
+    return blocks.as_array((), float, [fit._sample, *(operand.sample for operand in operands.values())])
+
+
+def _at_points(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
+    """`predict` or `stderr` of a spline."""
+    x = Operand.of(given.pop("x_new"), "x_new")
+    getattr(fit._blank, name)(0.0, **given)
+    points = x.array if x.stand_in("x_new").ndim else x.array[None]
+    broadcast_batch(x_new=(points, 1), fit=_models(fit))
+    values = _along_rows(fit, name, given, {"x_new": Operand(points)}, Pairing())
+    return values if x.array.ndim else values[..., 0]
+
+
+def _conf_int(fit: Any, given: dict[str, Any]) -> da.Array:
+    tail = fit._blank.conf_int(**given).shape[-2:]
+    return _map(fit, "conf_int", given, {}, Pairing(), padding=2).as_array(tail, float, [fit._sample])
+
+
+def _spread_out(tests: Blocks, sample: Any, axes: int, samples: list[Array]) -> Any:
+    """A test whose fields are lazy, from the blocks' tests and a sample whose batch has this many axes."""
+    fields = {}
+    for field in dataclasses.fields(sample):
+        values = getattr(sample, field.name)
+        blocks = map_blocks(field.name, attrgetter(field.name), [tests], padding=values.ndim - axes)
+        fields[field.name] = blocks.as_array(values.shape[axes:], values.dtype, samples)
+    return type(sample)(**fields)
+
+
+def _wald_test(fit: Any, given: dict[str, Any]) -> Any:
+    L, value = Operand.of(given["L"], "L"), Operand.of(given.get("value", 0.0), "value")
+    shown = L.stand_in("L")
+    one = shown[(0,) * (shown.ndim - 2)] if shown.size else np.ones(shown.shape[-2:])
+    sample = fit._blank.wald_test(one)
+    joint = shown.ndim > 1
+    shape = broadcast_batch(L=(shown, 1 + joint), coef=_models(fit)) + shown.shape[-2:-1]
+    if broadcast_batch(value=(value.stand_in("value"), 0), estimate=(np.broadcast_to(0, shape), 0)) != shape:
+        raise ValueError(
+            f"value must be a number, or have an entry for each contrast; it has shape {value.array.shape}"
+        )
+    operands = {"L": Operand(L.array, 1 + joint), "value": Operand(value.array, int(joint))}
+    return _spread_out(_map(fit, "wald_test", {}, operands, Pairing()), sample, len(fit._blank.shape), [fit._sample])
+
+
+def bound(fit: Any, name: str) -> Callable[..., Any]:
+    """The lazy twin of a method of `fit._blank`."""
+    ordinary = getattr(fit._blank, name)
+
+    @wraps(ordinary)
+    @any_library
+    def method(*args: Any, **kwargs: Any) -> Any:
+        given = dict(inspect.signature(ordinary).bind(*args, **kwargs).arguments)
+        if name == "conf_int":
+            return _conf_int(fit, {option: computed(value) for option, value in given.items()})
+        if name == "wald_test":
+            return _wald_test(fit, given)
+        return (_on_rows if isinstance(fit._blank, Fit) else _at_points)(fit, name, given)
+
+    return method
+
+
+def lr_test(ordinary: Callable[..., Any], full: Any, reduced: Any) -> Any:
+    sample = inspect.unwrap(ordinary)(*(getattr(fit, "_blank", fit) for fit in (full, reduced)))
+    broadcast_batch(full=_models(full), reduced=_models(reduced))
+    tests = map_blocks("lr_test", ordinary, [full._blocks, reduced._blocks])
+    return _spread_out(tests, sample, sample.df.ndim, [full._sample, reduced._sample])

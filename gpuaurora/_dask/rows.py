@@ -1,0 +1,101 @@
+"""Calls that compute: those whose models have their rows in several blocks."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import dask
+import numpy as np
+
+from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._dask.job import PER_MODEL, Job
+from gpuaurora._dask.lazy_fit import fit_in_blocks
+from gpuaurora._dask.pieces import NUMBER, BlocksOfGroups, BlocksOfStack
+from gpuaurora._dispatch import choose
+from gpuaurora._labels import group_of_rows
+from gpuaurora._layouts.base import Arrangement
+from gpuaurora._layouts.groups import Groups
+from gpuaurora._lazy import computed
+from gpuaurora._pieces import Pieces
+from gpuaurora._records import layouts
+from gpuaurora._rows import Rows
+
+
+def stays_lazy(job: Job) -> bool:
+    """Splines, windows and scans take whole series, however those were cut."""
+    if job.over is not None:
+        return not isinstance(job.over, Groups)
+    return "x" in job.operands or (bool(job.shape) and len(job.row_chunks) == 1)
+
+
+def _rows_are_lighter(job: Job) -> bool:
+    """Whether a pass would send more in triangles than the rows that they stand for, as for short series."""
+    rows = job.plan.rows
+    own = [each for name, each in job.operands.items() if name not in PER_MODEL]
+    triangles = rows.count * len(job.row_chunks) * layouts(rows.p).triangle.size
+    return rows.count > 1 and triangles > sum(each.array.size for each in own)
+
+
+def _device_of_worker(work: int, p: int) -> str:
+    return choose(None, CPU, work, p).name
+
+
+def _backend(job: Job) -> Backend:
+    """The solves here and the passes on the workers must be on one kind of device, as each kind rounds its own way."""
+    device, rows, home = job.plan.call.device, job.plan.rows, job.home
+    work = math.prod(map(max, job.grid)) * max(job.row_chunks) * rows.p
+    backend = choose(device, home, work, rows.p)
+    if device is None and backend is not home and dask.delayed(_device_of_worker)(work, rows.p).compute() == CPU.name:
+        return home
+    return backend
+
+
+def _numbered(rows: Rows, pieces: Pieces) -> Rows:
+    numbers = np.arange(rows.count).reshape(*rows.batch, 1)
+    return replace(rows, pieces=pieces, extras=rows.extras | {NUMBER: numbers})
+
+
+class _GroupsInBlocks(Groups):
+    """The same models, as a stack whose rows are not at hand."""
+
+    def __init__(self, job: Job, device: str) -> None:
+        self._job, self._labels, self._device = job, job.over._labels, device
+
+    def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
+        grouped, pairing, _ = super().arrange(backend, home, rows, min_rows)
+        if not grouped.count:
+            return Arrangement(grouped, pairing)
+        order, ends = None if grouped.order is None else CPU.put(grouped.order), grouped.extras
+        bounds = np.append(CPU.put(ends["begin"][0]), CPU.put(ends["end"]))
+        pieces = BlocksOfGroups(self._job, self._device, group_of_rows(np, rows.n, order, bounds))
+        return Arrangement(_numbered(replace(rows, batch=grouped.batch), pieces), pairing)
+
+
+def _in_whole_series(job: Job) -> Any:
+    fit, call, home = fit_in_blocks(job).compute(), job.plan.call, job.home
+    if call.on_status != "ignore":
+        with home.activate():
+            call._report(home, home.put(fit._stored["status"]).ravel(), fit.shape)
+    return fit
+
+
+def fit_now(job: Job) -> Any:
+    """An ordinary fit, with its warning."""
+    if job.over and not any(each.lazy for name, each in job.operands.items() if name not in PER_MODEL):
+        return job.recipe.plan({name: computed(each.array) for name, each in job.operands.items()}).run()
+    if job.over is None and (len(job.row_chunks) == 1 or not job.plan.rows.count or _rows_are_lighter(job)):
+        return _in_whole_series(job)
+    backend, home = _backend(job), job.home
+    # A worker's GPU is its own, unless the caller numbered one.
+    device = job.plan.call.device or backend.name.partition(":")[0]
+    with home.activate():
+        arrays = {
+            name: computed(each.array) if name in PER_MODEL else home.put(each.ones(name))
+            for name, each in job.operands.items()
+        }
+    layout = {"over": _GroupsInBlocks(job, device)} if job.over else {}
+    plan = job.recipe.plan(arrays, device=backend.name, **layout)
+    if not job.over:
+        plan = replace(plan, rows=_numbered(plan.rows, BlocksOfStack(job, device)))
+    return job.recipe.run(plan)
