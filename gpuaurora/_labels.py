@@ -43,8 +43,14 @@ def _number(labels: Array) -> Labels:
     return Labels(ranks[first_seen], np.fromiter(present, object, len(present)))
 
 
+def _holds_array(label: Any) -> bool:
+    return any(map(_holds_array, label)) if isinstance(label, tuple) else hasattr(label, "__dlpack__")
+
+
 def as_labels(values: ArrayLike, name: str) -> Labels:
     values = computed(values)
+    if isinstance(values, list | tuple) and any(map(_holds_array, values[:1])):  # equal tensors hash differently
+        raise TypeError(f"{name} is a list of separate arrays: pass one array, or the numbers that .tolist() gives")
     if np.ma.isMaskedArray(values):
         values = values.tolist()
     if isinstance(values, list | tuple) and not set(map(type, values)) <= {int, float, bool}:

@@ -17,7 +17,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.matrices import kept_first, transposed
 from gpuaurora._core.rank import aliased_in_order, default_tol
 from gpuaurora._dispatch import choose, home_of
-from gpuaurora._interop.boundary import Carrier, any_library
+from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library
 from gpuaurora._run.chunks import move
 from gpuaurora._types import Array, ArrayLike
 
@@ -33,6 +33,7 @@ def _compute(work: Callable[..., tuple[Array, ...]], device: str | None, *arrays
     return [move(result, backend, home) for result in results]
 
 
+@built_from_any_library
 @dataclass(frozen=True)
 class QR(Carrier):
     """``A[..., pivot] = q @ r`` for each matrix, with ``k = min(n, p)``.

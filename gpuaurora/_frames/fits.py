@@ -7,6 +7,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
+from gpuaurora._dispatch import home_of
 from gpuaurora._frames.keys import GroupKeys
 from gpuaurora._frames.table import Table, is_frame, read_column
 from gpuaurora._interop.boundary import any_library
@@ -79,7 +80,7 @@ class FormulaFit(Fit):
         if "y" in arrays:
             arrays["y"] = arrays["y"] - offset
         result = on_arrays(arrays.pop("X"), **arrays, **options)
-        return result + self._backend.put(np.asarray(offset)) if method == "predict" else result
+        return result + home_of([result]).put(np.asarray(offset)) if method == "predict" else result
 
     @any_library
     def predict(self, X_new: Any, *args: Any, **options: Any) -> Array:

@@ -2,10 +2,11 @@
 
 import copy
 import inspect
+import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, fields, is_dataclass, replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any, ClassVar, ParamSpec, TypeVar
 
 import numpy as np
@@ -60,21 +61,20 @@ class _Crossing:
         self.ties = [value._tie for _, value in values if isinstance(value, Carrier) and value._tie]
         self.sources = [_source(value, name) for name, value in values]
         self.library = library or max(self.sources, key=lambda source: source.precedence)
-        self.streams: dict[int, Any] = {}
+        self.streams: dict[int, Any] = {}  # for the ties of the results
 
     @contextmanager
     def activate(self) -> Iterator[None]:
         library, backend = self.library, self.library.backend
         on_gpus = {source for source in (library, *self.sources) if source.backend is not CPU}
-        ties, others = [tie for tie in self.ties if tie.library.backend is backend], []
+        others = []
         if backend is not CPU:
             with backend.activate():
                 others = [source.stream() for source in on_gpus if source.backend is backend]
                 stream = library.stream()
-            others += [other for tie in ties for other in list(tie.streams.values())]
-            self.streams[stream.ptr] = stream
-            for tie in ties:
-                tie.streams[stream.ptr] = stream
+            for known in (self.streams, *(tie.streams for tie in self.ties if tie.library.backend is backend)):
+                others += list(known.values())
+                known[stream.ptr] = stream
         try:
             with on_stream_of(library, others):
                 yield
@@ -153,13 +153,32 @@ def _positions(function: Callable[..., Any], count: int) -> list[str]:
     return [*code.co_varnames[: code.co_argcount], *[rest] * count][:count]
 
 
-def _wrap(
-    function: Callable[Arguments, Result], matrices: Collection[str] = (), stays: bool = False
+def _has_foreign(values: tuple) -> bool:
+    return any(map(_is_foreign, values))
+
+
+def _changes_library(values: tuple) -> bool:
+    """A method of an object on the host computes there, so CuPy arguments too need their results brought to them."""
+    if _has_foreign(values):
+        return True
+    is_method = bool(values) and isinstance(values[0], Carrier)
+    return is_method and any(map(is_cupy, values)) and not any(map(is_cupy, values[0]._held()))
+
+
+def _diverted(
+    function: Callable[Arguments, Result],
+    cross: Callable[[tuple, dict], Any],
+    crosses: Callable[[tuple], bool] = _has_foreign,
 ) -> Callable[Arguments, Result]:
+    """`function`, but ``cross(args, kwargs)`` if `crosses` holds for the arguments' values."""
+
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if any(map(_is_foreign, args)) or any(map(_is_foreign, kwargs.values())):
-            return _call(function, args, kwargs, matrices, stays)
+        compiler: Any = sys.modules.get("torch.compiler")
+        if compiler and hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling():
+            return compiler.disable(call)(*args, **kwargs)  # or torch.compile would rewrite the NumPy calls inside
+        if crosses((*args, *kwargs.values())):
+            return cross(args, kwargs)
         return function(*args, **kwargs)
 
     return call
@@ -167,17 +186,17 @@ def _wrap(
 
 def any_library(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Makes a public function or method take any library's arrays, and return those of the one with precedence."""
-    return _wrap(function)
+    return _diverted(function, partial(_call, function), _changes_library)
 
 
 def with_matrices(*names: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
     """`any_library`, for a function whose parameters of these names may be sparse."""
-    return lambda function: _wrap(function, names)
+    return lambda function: _diverted(function, partial(_call, function, matrices=names))
 
 
 def in_own_library(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """`any_library`, for a method whose result is in its object's library, whatever the other arguments are in."""
-    return _wrap(method, stays=True)
+    return _diverted(method, partial(_call, method, stays=True))
 
 
 def built_from_any_library(kind: Kind) -> Kind:
@@ -190,12 +209,8 @@ def built_from_any_library(kind: Kind) -> Kind:
         initialise(plain, *args, **kwargs)
         return plain
 
-    @wraps(initialise)
-    def construct(self: Carrier, *args: Any, **kwargs: Any) -> None:
-        if any(map(_is_foreign, (*args, *kwargs.values()))):
-            vars(self).update(vars(_call(twin, (type(self), *args), kwargs)))
-        else:
-            initialise(self, *args, **kwargs)
+    def become_front(args: tuple, kwargs: dict) -> None:
+        vars(args[0]).update(vars(_call(twin, (type(args[0]), *args[1:]), kwargs)))
 
-    kind.__init__ = construct  # type: ignore[misc]
+    kind.__init__ = _diverted(initialise, become_front)  # type: ignore[misc]
     return kind

@@ -16,6 +16,8 @@ from gpuaurora._dispatch import gpu
 from gpuaurora._interop.library import Library
 from gpuaurora._types import Array, Shape
 
+_GPU_ALIGNMENT = 256  # bytes, as of a new allocation: XLA's kernels refuse a slice that starts anywhere
+
 
 def _sparse() -> Any:
     return importlib.import_module("jax.experimental.sparse")
@@ -86,9 +88,10 @@ class Jax(Library):
         return jax.device_put(array, self.device) if isinstance(array, np.ndarray) else jax.dlpack.from_dlpack(array)
 
     def export(self, array: Array) -> Any:
-        compact = array.ravel().reshape(array.shape)  # JAX has no strides
-        lent = compact.view()
-        if not isinstance(lent, np.ndarray):
+        lent = compact = array.ravel().reshape(array.shape)  # JAX has no strides
+        if not isinstance(compact, np.ndarray):
+            compact = compact.copy() if compact.data.ptr % _GPU_ALIGNMENT else compact
+            lent = compact.view()
             weakref.finalize(lent, self._dropped.put, compact).atexit = False
         # Under jax.jit a result would otherwise be a tracer, and a fit would keep it.
         with self.context(), jax.ensure_compile_time_eval():

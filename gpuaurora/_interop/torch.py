@@ -15,22 +15,30 @@ from gpuaurora._rows import collapse
 from gpuaurora._types import Array, Shape
 
 
+def _lacks_memory(tensor: Any) -> bool:
+    try:
+        return not tensor.untyped_storage().data_ptr() and tensor.numel() > 0
+    except RuntimeError:
+        return True
+
+
 def _readable(tensor: Any, name: str) -> Any:
     """The same numbers, in a tensor whose memory holds them as they are, in a dtype that NumPy has."""
     if tensor.is_complex():
         raise TypeError(f"{name} must hold real numbers, but is complex ({tensor.dtype})")
+    if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # DLPack would give stray bytes
+        raise TypeError(f"{name} is a {type(tensor).__name__}, which only stands for values: pass a plain tensor")
     tensor = tensor.detach().resolve_neg()  # DLPack would lose a pending change of sign
     if tensor.is_quantized:
         return tensor.dequantize()
     if tensor.is_floating_point() and tensor.element_size() < 4:
-        return tensor.float()
-    try:
-        return tensor if tensor.data_ptr() else tensor.clone()  # autograd's tensors of zeros have no memory
-    except RuntimeError as error:
+        tensor = tensor.float()
+    if _lacks_memory(tensor) and _lacks_memory(tensor := tensor.clone()):  # autograd's zeros get some by a copy
         raise TypeError(
-            f"{name} has no memory of its own to read, as under torch.vmap or torch.func.grad: call gpuaurora outside "
+            f"{name} has no memory of its own to read, as under torch.vmap and torch.func: call gpuaurora outside "
             "them, with the batch on the leading axes"
-        ) from error
+        )
+    return tensor
 
 
 def _is_shareable(array: Array) -> bool:

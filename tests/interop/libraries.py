@@ -18,7 +18,9 @@ class Library:
 
     def __init__(self, place):
         self.place = place
-        self.own = np.array if place == "cpu" else GPU.put
+
+    def own(self, values):
+        return np.array(values) if self.place == "cpu" else GPU.put(values)
 
     def check(self, got, want):
         """`got` is `want`, the result for `own` arrays, in this library and on its device."""

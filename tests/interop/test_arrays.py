@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import warnings
 import weakref
 
 import numpy as np
@@ -144,9 +145,30 @@ def test_tensors_without_values_are_refused():
         ga.lstsq(X, Y, weights=torch.ones(40, device="meta"))
     with pytest.raises(TypeError, match="columns is a nested tensor"):
         ga.Scan(torch.nested.nested_tensor([torch.ones(2), torch.ones(3)], layout=torch.jagged))
-    for transform in (torch.vmap, torch.func.grad):
+    with warnings.catch_warnings(action="ignore"):  # of a prototype
+        masked = torch.masked.masked_tensor(torch.ones(40), torch.arange(40) > 0)
+    with pytest.raises(TypeError, match="y is a MaskedTensor"):
+        ga.lstsq(X, masked)
+    for transform in (torch.vmap, torch.func.grad, torch.func.functionalize):
         with pytest.raises(TypeError, match=r"y has no memory .* torch.vmap"):
             transform(lambda y: ga.lstsq(X, y).rss.sum())(torch.tensor(Y))
+
+
+def test_labels_that_are_separate_tensors_are_refused(library):
+    labels = library.put([0, 0, 1])
+    for separate in (list(labels), list(zip("aab", labels, strict=True))):
+        with pytest.raises(TypeError, match="labels is a list of separate arrays"):
+            ga.Groups(separate)
+
+
+def test_torch_compile_steps_around_a_call(tensors):
+    def tests_of(design, y):
+        fit = ga.lstsq(2 * design[0], y[0], over=ga.Groups(y[1] > 1))
+        return fit.pvalue + fit[0].conf_int()[:, 0]
+
+    given = tensors.put(X), tensors.put(Y)
+    compiled = tensors.module.compile(tests_of, backend="eager")
+    assert_equal(tensors.get(compiled(*given)), tensors.get(tests_of(*given)))
 
 
 def test_tracers_and_keys_are_refused(jax_arrays):
@@ -202,6 +224,12 @@ def test_a_gpu_array_comes_before_any_on_the_host(gpu, kind):
     assert_equal(gpu.get(ga.lstsq(gpu.put(X), host.put(Y)).coef), gpu.get(want.coef))
     assert_equal(gpu.get(want.predict(host.put(X))), gpu.get(want.predict(X)))
     assert_close(gpu.get(ga.lstsq(host.put(X), Y).predict(gpu.put(X))), gpu.get(want.predict(X)))
+
+
+def test_a_fit_on_the_host_answers_cupy_arrays_in_kind(gpu):
+    fit = ga.lstsq(X, Y)
+    assert_equal(gpu.get(fit.residuals(X, y=gpu.put(Y))), fit.residuals(X, Y))
+    assert_equal(gpu.get(fit.wald_test(gpu.put(np.eye(3))).pvalue), fit.wald_test(np.eye(3)).pvalue)
 
 
 @pytest.mark.parametrize("kind", [Torch, Jax])

@@ -175,6 +175,7 @@ def test_linalg(library):
         factors = ga.linalg.qr(a(X))
         again = pickle.loads(pickle.dumps(factors))
         yield from (factors, again, factors.q, factors.r, again.apply_q(Y), factors.apply_qt(a(Y)))
+        yield ga.linalg.QR(factors.reflectors, factors.tau, factors.pivot).q
         yield from (ga.linalg.fsum(a(X), axis=1), ga.linalg.fsum(a(X), axis=None))
         yield from (ga.linalg.exact_residual(X, Y, a(W[:, :3])), ga.linalg.exact_xtr(a(X), Y))
 
@@ -245,8 +246,8 @@ def test_no_public_call_that_takes_or_gives_arrays_is_left_out():
     found = [
         f for module in (ga, ga.linalg, ga.links, ga.families, ga.splines) for f in members(module, module.__all__)
     ]
-    # Results are built by the package alone.
-    functions = [f for f in found if inspect.isfunction(f) and f not in (ga.LinearFit.__init__, ga.linalg.QR.__init__)]
+    # Fits are built by the package alone.
+    functions = [f for f in found if inspect.isfunction(f) and f is not ga.LinearFit.__init__]
     hints = {f: inspect.get_annotations(f) for f in functions if f.__name__ not in ("arrays", "arrange", "assemble")}
     takers = [f for f, hint in hints.items() if "Any" in str(hint)]
     assert len(takers) > 25
