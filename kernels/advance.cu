@@ -1,5 +1,6 @@
 // Takes each model from its Sweep to its next state.
 #include "advance.cuh"
+#include "scratch.cuh"
 
 struct Workspace {
     Sweep sweep;
@@ -13,7 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) advance(const Sweep* sw
                                                                  const Limits limits, double* overflow) {
     const Job<SolveTeam> job(count);
     const long long index = models ? models[job.index] : job.index;
-    Workspace& work = scratch<SolveTeam, Workspace, IN_SHARED>(overflow);
+    Workspace& work = scratch<SolveTeam, Workspace>(overflow);
     SolveTeam::copy(work.sweep, sweeps[job.index]);
     SolveTeam::copy(work.iterate, iterate_of(solution, index));
     SolveTeam::copy(work.factor, solution.factor(index));

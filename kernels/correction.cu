@@ -1,12 +1,13 @@
 // Applies each model's Sums to its coefficients. A model's Sums lie `step` records after the one before.
 #include "correct.cuh"
+#include "scratch.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) correction(const Sums* sums, long long step,
                                                                  const long long* models, long long count,
                                                                  const Solution solution, double* overflow) {
     const Job<SolveTeam> job(count);
     const long long index = models ? models[job.index] : job.index;
-    Model& model = scratch<SolveTeam, Model, IN_SHARED>(overflow);
+    Model& model = scratch<SolveTeam, Model>(overflow);
     if constexpr (LEVEL != PLAIN) solution.load<SolveTeam>(index, model);
     const bool active = LEVEL == PLAIN || model.status == REFINING;
     correct<SolveTeam, LEVEL>(sums[job.index * step], solution.factor(index), model);

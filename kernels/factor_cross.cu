@@ -1,6 +1,7 @@
 // The Cholesky factor of each Cross, in two doubles, rounded to the Triangle that a fold would give.
 #include "cross.cuh"
 #include "rules.h"
+#include "scratch.cuh"
 
 struct Workspace {
     Cross cross;
@@ -10,7 +11,7 @@ struct Workspace {
 extern "C" __global__ void __launch_bounds__(THREADS, 1) factor_cross(const Cross* crosses, long long count,
                                                                       Triangle* triangles, double* overflow) {
     const Job<SolveTeam> job(count);
-    Workspace& work = scratch<SolveTeam, Workspace, IN_SHARED>(overflow);
+    Workspace& work = scratch<SolveTeam, Workspace>(overflow);
     Cross& R = work.cross;
     SolveTeam::copy(R, crosses[job.index]);
     for (int j = SolveTeam::lane(); j < Q; j += SolveTeam::SIZE)

@@ -4,6 +4,9 @@
 #include "solve.cuh"
 #include "gradient.cuh"
 #include "correct.cuh"
+#include "scratch.cuh"
+
+static_assert(IN_SHARED, "where shared memory is short, the separate kernels serve");
 
 template <int LEVEL>
 __device__ void take_step(const Segment& segment, const Factor& factor, Model& model, Sums* sums) {
@@ -46,7 +49,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) fit(const __grid_c
                                                                   const Solution solution, const Settings settings) {
     const Job<GradientTeam> job(rows.count);
     const Segment segment = Segment::of(rows, job.index, 0);
-    auto& work = scratch<GradientTeam, Workspace<SHARED_DESIGN>, true>(nullptr);
+    auto& work = scratch<GradientTeam, Workspace<SHARED_DESIGN>>(nullptr);
     const Factor& factor = work.start(segment, solution, settings, job.stores);
     if (settings.refine) take_step<COARSE>(segment, factor, work.model, work.sums);
     if (job.stores) solution.store<GradientTeam>(segment.model, work.model);

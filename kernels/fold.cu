@@ -4,6 +4,6 @@
 extern "C" __global__ void __launch_bounds__(THREADS) fold(const __grid_constant__ Rows rows, Triangle* triangles) {
     const Job<FoldTeam> job(rows.count * rows.segments);
     const Segment segment = Segment::of(rows, job.index / rows.segments, job.index % rows.segments);
-    build<FoldTeam, IN_SHARED>(triangles[job.index], job.stores,
-                               [&](Triangle& triangle) { fold_rows<FoldTeam, FOLD_ROWS>(segment, triangle); });
+    build<FoldTeam>(triangles[job.index], job.stores,
+                    [&](Triangle& triangle) { fold_rows<FoldTeam, FOLD_ROWS>(segment, triangle); });
 }

@@ -1,6 +1,7 @@
 // Householder QR of [X | y | 1], one register tile at a time. Q is never stored, so any number of rows takes one read.
 #include "rows.cuh"
 #include "packed.cuh"
+#include "scratch.cuh"
 
 // Reflects [R; tile] into [R; 0], tile after tile. The last two columns are right-hand sides: of what X leaves of
 // them, only the norms are kept, on the diagonal.
@@ -124,9 +125,10 @@ __device__ void fold_rows(const Segment& segment, Triangle& triangle) {
 
 // Has `fill` build a triangle in shared memory where it fits, else in place: only block teams, which always have a job
 // of their own, need that.
-template <class Team, bool FITS, class Fill>
+template <class Team, class Fill>
 __device__ void build(Triangle& result, bool stores, Fill fill) {
-    Triangle& triangle = FITS ? scratch<Team, Triangle, true>(nullptr) : result;
+    static_assert(IN_SHARED || Team::BLOCK, "an idle team would write its neighbour's result");
+    Triangle& triangle = IN_SHARED ? scratch<Team, Triangle>(nullptr) : result;
     fill(triangle);
-    if (FITS && stores) Team::copy(result, triangle);
+    if (IN_SHARED && stores) Team::copy(result, triangle);
 }

@@ -2,6 +2,9 @@
 // their rows stay in cache from one sweep to the next. The steps are those of the separate kernels.
 #include "sweep.cuh"
 #include "advance.cuh"
+#include "scratch.cuh"
+
+static_assert(IN_SHARED, "where shared memory is short, the separate kernels serve");
 
 struct Workspace {
     Sweep sweep;
@@ -29,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) irls(const __grid_
                                                                    const Solution solution, const Limits limits) {
     const Job<SweepTeam> job(rows.count);
     const Segment segment = Segment::of(rows, job.index, 0);
-    Workspace& work = scratch<SweepTeam, Workspace, true>(nullptr);
+    Workspace& work = scratch<SweepTeam, Workspace>(nullptr);
     SweepTeam::copy(work.iterate, iterate_of(solution, segment.model));
     if constexpr (CAREFUL) SweepTeam::copy(work.factor, solution.factor(segment.model));
     else SweepTeam::clear(work.factor);

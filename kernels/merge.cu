@@ -35,7 +35,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) merge(const Triangle* from
     const long long groups = (parts + FAN - 1) / FAN;
     const Job<FoldTeam> job(models * groups);
     const long long first = job.index % groups * FAN;
-    build<FoldTeam, IN_SHARED>(triangles[job.index], job.stores, [&](Triangle& triangle) {
+    build<FoldTeam>(triangles[job.index], job.stores, [&](Triangle& triangle) {
         fold_triangles(from + job.index / groups * parts + first, int(min(parts - first, (long long)FAN)), triangle);
     });
 }

@@ -1,6 +1,7 @@
 // Newton's direction for each problem that is TURNING, and every problem's next trial point: one team a problem.
 // Problems need different numbers of factorisations, so a team is one thread or whole warps, and branches freely.
 #include "descent.cuh"
+#include "scratch.cuh"
 
 constexpr int SIZE = VectorTeam::SIZE;
 static_assert(SIZE == 1 || SIZE >= 32);
@@ -124,7 +125,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     double* direction = problems.direction + first;
     Search s = problems.load(job.index);
     if (s.stage == TURNING) {
-        Factor& L = scratch<VectorTeam, Factor, IN_SHARED>(overflow);
+        Factor& L = scratch<VectorTeam, Factor>(overflow);
         s = turn(s, limits, {hessians + first * WIDTH, problems.gradient + first, L}, x, direction);
         if (VectorTeam::lane() == 0) problems.store(job.index, s);
     }

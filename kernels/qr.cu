@@ -6,6 +6,7 @@
 #include "operand.cuh"
 #include "packed.cuh"
 #include "rules.h"
+#include "scratch.cuh"
 
 struct Matrices {
     Batch batch;
@@ -27,6 +28,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_co
                                                                  long long* pivots, double* overflow) {
     constexpr int GR = QrTeam::ROWS, GC = QrTeam::COLUMNS, UNROLL = HELD ? HELD : 4;
     using Index = IndexType;
+    static_assert(sizeof(Column) == 8 * COLUMN_DOUBLES && (!HELD || SCRATCH_DOUBLES == GR * HELD + GC * COLUMN_DOUBLES),
+                  "the launcher has the wrong size for this scratch");
     Job<QrTeam> job(task.count);
     job.index += task.first;
     const Index n = task.n, depth = HELD ? HELD : (n + GR - 1) / GR, height = depth * GR;
@@ -74,7 +77,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_co
         const double unit = __hiloint2double(exponent << 20, 0), shrink = __hiloint2double((2046 - exponent) << 20, 0);
 #pragma unroll UNROLL
         for (Index t = 0; t < depth; ++t) a(t, j) *= shrink;
-        if (r == 0) columns[j].unit = unit, columns[j].place = j < p ? -1 : p;
+        if (r == 0) columns[j].unit = unit, columns[j].diagonal = 0, columns[j].place = j < p ? -1 : p;
         measure(j, -1, true);
         if (r == 0) columns[j].original = columns[j].remaining;
     }

@@ -1,5 +1,6 @@
 // Triangles, or Gram matrices, to factors and first coefficients.
 #include "solve.cuh"
+#include "scratch.cuh"
 
 struct Workspace {
     Triangle triangle;
@@ -12,7 +13,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) solve(const Triangle* t
                                                                const Settings settings, double* overflow) {
     const Job<SolveTeam> job(count);
     const long long index = models ? models[job.index] : job.index;
-    Workspace& work = scratch<SolveTeam, Workspace, IN_SHARED>(overflow);
+    Workspace& work = scratch<SolveTeam, Workspace>(overflow);
     SolveTeam::copy(work.triangle, triangles[job.index]);
     SolveTeam::sync();
     if constexpr (FROM_GRAM) cholesky<SolveTeam>(work.triangle.entries);

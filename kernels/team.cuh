@@ -99,14 +99,3 @@ struct Job {
         if (!stores) index = count - 1;
     }
 };
-
-extern __shared__ double shared[];
-
-// The team's own Record: in dynamic shared memory if IN_SHARED, else in `overflow`, which has one for every team of
-// the grid. Shared records lie an odd number of doubles apart, so that teams use different banks.
-template <class Team, class Record, bool IN_SHARED>
-__device__ Record& scratch(double* overflow) {
-    constexpr long long DOUBLES = sizeof(Record) / 8 | 1;
-    if constexpr (IN_SHARED) return *(Record*)(shared + Team::in_block() * int(DOUBLES));
-    else return *(Record*)(overflow + Team::in_grid() * DOUBLES);
-}

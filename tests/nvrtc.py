@@ -12,6 +12,7 @@ class CompileReport:
     registers: int
     stack_bytes: int  # the largest frame of the kernel and its callees; arrays that left the registers show here
     spill_bytes: int  # stores plus loads
+    static_shared_bytes: int
     log: str
 
 
@@ -33,6 +34,7 @@ def compile_report(code, name, options, arch):
         registers=int(re.search(r"Used (\d+) registers", log)[1]),
         stack_bytes=max(int(stack) for stack, _, _ in frames),
         spill_bytes=sum(int(stores) + int(loads) for _, stores, loads in frames),
+        static_shared_bytes=int(found[1]) if (found := re.search(r"(\d+) bytes smem", log)) else 0,
         log=log,
     )
 

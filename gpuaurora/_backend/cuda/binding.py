@@ -101,15 +101,16 @@ def solution_struct(solution: Solution) -> Array:
     return integers(*[array.data.ptr for array in arrays], len(solution.factor) > 1)
 
 
+def lanes_with_room(device: int, team: teams.Team, doubles: int) -> int:
+    """How many lanes of a block can have their teams' scratch in shared memory."""
+    return shared_doubles(device) // (doubles | 1) * team.size
+
+
 def team_kernel(
     name: str, config: dict[str, object], device: int, team: teams.Team, doubles: int, traced: str = ""
 ) -> Kernel:
     """A kernel whose teams each have `doubles` of scratch, in shared memory where that fits."""
-    room = shared_doubles(device) // (doubles | 1) * team.size
+    room = lanes_with_room(device, team, doubles)
     threads = team.size if team.size > 32 else 64 if room >= 64 else 32
     in_shared = room >= threads and (team.size <= 32 or doubles <= 6000)
-    return Kernel(name, {**config, "IN_SHARED": in_shared}, team.size, threads, doubles if in_shared else 0, traced)
-
-
-def overflow(kernel: Kernel, jobs: int, doubles: int) -> Array | None:
-    return None if kernel.shared else cupy.empty((kernel.blocks(jobs) * kernel.teams, doubles | 1))
+    return Kernel(name, config, team.size, threads, doubles, traced, in_shared)

@@ -6,7 +6,7 @@ from functools import cache
 import cupy
 
 from gpuaurora._backend.cuda import teams
-from gpuaurora._backend.cuda.binding import Form, bind, overflow, solution_struct, team_kernel
+from gpuaurora._backend.cuda.binding import Form, bind, solution_struct, team_kernel
 from gpuaurora._backend.cuda.launch import Kernel
 from gpuaurora._records import LEAF_ROWS, Solution, layouts
 from gpuaurora._rows import Rows
@@ -56,7 +56,7 @@ def _factor_kernel(device: int, p: int) -> Kernel:
 def factor_cross(cross: Array, p: int) -> Array:
     kernel, count = _factor_kernel(cross.device.id, p), len(cross)
     triangles = cupy.empty((count, layouts(p).triangle.size))
-    kernel(count, cross, count, triangles, overflow(kernel, count, layouts(p).cross.size + p + 2))
+    kernel(count, cross, count, triangles, kernel.overflow(count))
     return triangles
 
 

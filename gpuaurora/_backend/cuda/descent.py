@@ -39,14 +39,13 @@ def _two_loop_kernel(device: int, p: int, m: int) -> Kernel:
 
 
 @cache
-def _newton_kernel(device: int, p: int) -> tuple[Kernel, int]:
-    """The kernel, and the doubles of global memory that a team needs if its factor does not fit in shared memory."""
+def _newton_kernel(device: int, p: int) -> Kernel:
     lanes, threads = (1, 32) if p <= 12 else (32, 64) if p <= 48 else (256, 256)
-    doubles = p * (p + 2) | 1
-    fits = threads // lanes * doubles <= shared_doubles(device)
-    config = {"WIDTH": p, "MEMORY": 0, "VectorTeam": f"Team<1, {lanes}>", "IN_SHARED": fits}
+    doubles = p * (p + 2)
+    fits = threads // lanes * (doubles | 1) <= shared_doubles(device)
+    config = {"WIDTH": p, "MEMORY": 0, "VectorTeam": f"Team<1, {lanes}>"}
     header = _header(*_NEWTON_RULES, rules.detour, rules.newton_turn)
-    return Kernel("newton_step", config, lanes, threads, doubles if fits else 0, header), 0 if fits else doubles
+    return Kernel("newton_step", config, lanes, threads, doubles, header, fits)
 
 
 def _describe(problems: Problems, limits: Limits) -> tuple[int, int, int, tuple[Array, Array]]:
@@ -72,7 +71,6 @@ def two_loop(problems: Problems, limits: Limits) -> Array:
 
 def newton_step(problems: Problems, limits: Limits, hessian: Array) -> Array:
     count, p, _, arguments = _describe(problems, limits)
-    kernel, doubles = _newton_kernel(problems.x.device.id, p)
-    trials, overflow = cupy.empty(problems.x.shape), cupy.empty(kernel.blocks(count) * kernel.teams * doubles)
-    kernel(count, *arguments, hessian, trials, overflow)
+    kernel, trials = _newton_kernel(problems.x.device.id, p), cupy.empty(problems.x.shape)
+    kernel(count, *arguments, hessian, trials, kernel.overflow(count))
     return trials

@@ -36,6 +36,7 @@ def _bookkeeping(team: Team, n: int, p: int) -> tuple[int, int]:
 def _qr_kernel(device: int, team: Team, axes: int, dtype: np.dtype, by_norm: bool) -> Kernel:
     config = {"QrTeam": f"Team<{team.rows}, {team.columns}, true>", "HELD": team.depth, "BY_NORM": by_norm}
     config |= {"AXES": axes, "AType": c_type(dtype), "IndexType": "int" if team.depth else "long long"}
+    config["COLUMN_DOUBLES"] = _COLUMN_DOUBLES
     doubles = _bookkeeping(team, 0, team.columns)[0] if team.depth else 0
     threads = max(team.size, 64)
     return Kernel("qr", config | {"BLOCKS": max(_RESIDENT_THREADS // threads, 1)}, team.size, threads, doubles)

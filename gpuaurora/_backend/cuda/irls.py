@@ -7,8 +7,8 @@ from typing import Any
 import cupy
 
 from gpuaurora._backend.cuda import teams
-from gpuaurora._backend.cuda.binding import Form, bind, overflow, solution_struct, team_kernel
-from gpuaurora._backend.cuda.launch import Kernel, by_value, shared_doubles
+from gpuaurora._backend.cuda.binding import Form, bind, lanes_with_room, solution_struct, team_kernel
+from gpuaurora._backend.cuda.launch import Kernel, by_value
 from gpuaurora._backend.cuda.least_squares import model_doubles
 from gpuaurora._irls import steps
 from gpuaurora._irls.rows import ROWS
@@ -74,18 +74,18 @@ def _state_doubles(p: int) -> tuple[int, int]:
 
 
 @cache
-def _sweep_kernel(form: Form, lanes: int, scheme: Scheme, phase: Phase) -> tuple[Kernel, int]:
+def _sweep_kernel(form: Form, lanes: int, scheme: Scheme, phase: Phase) -> Kernel:
     config, _, tile = _sweep_config(form, lanes, scheme)
     team = teams.Team(lanes, 1)
-    return team_kernel("sweep", config | {"PHASE": phase}, form.device, team, tile, _traced(scheme)), tile
+    return team_kernel("sweep", config | {"PHASE": phase}, form.device, team, tile, _traced(scheme))
 
 
 def sweep(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
     form, lanes, argument, segments = _bind(rows, scheme)
-    kernel, tile = _sweep_kernel(form, lanes, scheme, phase)
+    kernel = _sweep_kernel(form, lanes, scheme, phase)
     layout, jobs = records(solution.coef.shape[1]).sweep, rows.count * segments
     sweeps = cupy.empty((rows.count, segments, layout.size))
-    kernel(jobs, argument, solution_struct(solution), _limits(limits), sweeps, overflow(kernel, jobs, tile))
+    kernel(jobs, argument, solution_struct(solution), _limits(limits), sweeps, kernel.overflow(jobs))
     return sweeps
 
 
@@ -101,19 +101,18 @@ def advance(
 ) -> None:
     count, p = len(sweeps), solution.coef.shape[1]
     kernel = _advance_kernel(sweeps.device.id, p, scheme, phase)
-    scratch = overflow(kernel, count, sum(_state_doubles(p)))
-    kernel(count, sweeps, models, count, solution_struct(solution), _limits(limits), scratch)
+    kernel(count, sweeps, models, count, solution_struct(solution), _limits(limits), kernel.overflow(count))
 
 
 @cache
 def _irls_kernel(form: Form, lanes: int, scheme: Scheme) -> Kernel | None:
     config, p, tile = _sweep_config(form, lanes, scheme)
     state, advancer = _state_doubles(p)
-    doubles = state + max(advancer, tile)
-    if p > teams.FUSED or doubles * (32 // lanes) >= shared_doubles(form.device):
+    team, doubles = teams.Team(lanes, 1), state + max(advancer, tile)
+    if p > teams.FUSED or lanes_with_room(form.device, team, doubles) < 32:
         return None
     config["BLOCKS"] = teams.sweep_blocks(p, scheme.careful)
-    return team_kernel("irls", config, form.device, teams.Team(lanes, 1), doubles, _traced(scheme))
+    return team_kernel("irls", config, form.device, team, doubles, _traced(scheme))
 
 
 def iterate_at_once(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> bool:

@@ -11,11 +11,16 @@ import numpy as np
 from gpuaurora._backend.cuda.source import assemble
 from gpuaurora._types import Array, Shape
 
-_DEFAULT_SHARED = 48 * 1024
+_DEFAULT_SHARED = 48 * 1024  # bytes that a block has without asking
+STATIC_SHARED = 2048  # the most that the static arrays take, in a kernel that also has scratch
 
 
 class Kernel:
-    """A compiled kernel whose blocks hold whole teams, each with `team_doubles` of dynamic shared memory."""
+    """A compiled kernel whose blocks hold whole teams, each with `doubles` of scratch.
+
+    That is in dynamic shared memory, or else in the array from `overflow`. A size that is not the kernel's own is a
+    compile error: see kernels/scratch.cuh.
+    """
 
     def __init__(
         self,
@@ -23,17 +28,24 @@ class Kernel:
         config: Mapping[str, object],
         team: int,
         threads: int,
-        team_doubles: int = 0,
+        doubles: int = 0,
         traced: str = "",
+        in_shared: bool = True,
     ) -> None:
         self.threads, self.teams = threads, threads // team
-        self.shared = self.teams * (team_doubles | 1) * 8 if team_doubles else 0
-        self.raw = cupy.RawKernel(assemble(name, {**config, "THREADS": threads}, traced), name, ("-std=c++17",))
-        if self.shared > _DEFAULT_SHARED - 1024:
+        self.block_doubles = self.teams * (doubles | 1) if doubles else 0
+        self.shared = 8 * self.block_doubles if in_shared else 0
+        config = {**config, "THREADS": threads, "SCRATCH_DOUBLES": doubles, "IN_SHARED": in_shared}
+        self.raw = cupy.RawKernel(assemble(name, config, traced), name, ("-std=c++17",))
+        if self.shared > _DEFAULT_SHARED - STATIC_SHARED:
             self.raw.max_dynamic_shared_size_bytes = self.shared
 
     def blocks(self, jobs: int) -> int:
         return -(-jobs // self.teams)
+
+    def overflow(self, jobs: int) -> Array | None:
+        """The scratch of a launch, if it is not in shared memory."""
+        return None if self.shared else cupy.empty((self.blocks(jobs), self.block_doubles))
 
     def __call__(self, jobs: int, *args: Any) -> None:
         """Run one team for each job, on the current stream."""
@@ -44,7 +56,7 @@ class Kernel:
 @cache
 def shared_doubles(device: int) -> int:
     """The dynamic shared memory that a block may ask for, less room for the kernels' static arrays."""
-    return (cupy.cuda.Device(device).attributes["MaxSharedMemoryPerBlockOptin"] - 2048) // 8
+    return (cupy.cuda.Device(device).attributes["MaxSharedMemoryPerBlockOptin"] - STATIC_SHARED) // 8
 
 
 def address(array: Array | None) -> int:

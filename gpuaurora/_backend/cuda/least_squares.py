@@ -6,8 +6,8 @@ from typing import Any
 import cupy
 
 from gpuaurora._backend.cuda import teams
-from gpuaurora._backend.cuda.binding import FLOAT64, Form, bind, overflow, solution_struct, team_kernel
-from gpuaurora._backend.cuda.launch import Kernel, address, by_value, shared_doubles
+from gpuaurora._backend.cuda.binding import FLOAT64, Form, bind, lanes_with_room, solution_struct, team_kernel
+from gpuaurora._backend.cuda.launch import Kernel, address, by_value
 from gpuaurora._records import Settings, Solution, layouts
 from gpuaurora._rows import Rows
 from gpuaurora._rules import Level
@@ -61,27 +61,19 @@ def gram(rows: Rows) -> Array:
 
 
 @cache
-def _solve_kernel(device: int, p: int, from_gram: bool) -> tuple[Kernel, int]:
+def _solve_kernel(device: int, p: int, from_gram: bool) -> Kernel:
     team, layout = teams.solve_team(p), layouts(p)
     doubles = layout.triangle.size + layout.factor.size + model_doubles(p)
     config = {"P": p, "SolveTeam": team.spelled, "FROM_GRAM": from_gram}
-    return team_kernel("solve", config, device, team, doubles), doubles
+    return team_kernel("solve", config, device, team, doubles)
 
 
 def solve(
     triangles: Array, solution: Solution, models: Array | None, settings: Settings, from_gram: bool = False
 ) -> None:
-    kernel, doubles = _solve_kernel(triangles.device.id, solution.coef.shape[1], from_gram)
+    kernel = _solve_kernel(triangles.device.id, solution.coef.shape[1], from_gram)
     count = len(triangles)
-    kernel(
-        count,
-        triangles,
-        models,
-        count,
-        solution_struct(solution),
-        _settings(settings),
-        overflow(kernel, count, doubles),
-    )
+    kernel(count, triangles, models, count, solution_struct(solution), _settings(settings), kernel.overflow(count))
 
 
 @cache
@@ -109,7 +101,7 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
     count, p = len(sums), solution.coef.shape[1]
     kernel = _correct_kernel(sums.device.id, p, level)
     step = sums.strides[0] // (8 * sums.shape[1])
-    kernel(count, sums, step, models, count, solution_struct(solution), overflow(kernel, count, model_doubles(p)))
+    kernel(count, sums, step, models, count, solution_struct(solution), kernel.overflow(count))
 
 
 @cache
@@ -120,7 +112,7 @@ def _fit_kernel(form: Form, shared_design: bool) -> Kernel | None:
         summing = teams.shared_design_team(form.height, form.p)
     else:
         doubles += layout.triangle.size + layout.factor.size
-    if form.p > teams.FUSED or doubles * (32 // summing.size) >= shared_doubles(form.device):
+    if form.p > teams.FUSED or lanes_with_room(form.device, summing, doubles) < 32:
         return None
     config: dict[str, Any] = {"FoldTeam": folding.spelled, "FOLD_ROWS": folding.depth, "SHARED_DESIGN": shared_design}
     config |= {"GradientTeam": summing.spelled, "GRADIENT_ROWS": summing.depth}
