@@ -24,7 +24,7 @@ def _stacked(method, library, X, y, *rest):
 stacked_normal, stacked_qr = partial(_stacked, regression.normal), partial(_stacked, regression.qr)
 
 
-def _products(xp, X, y, weights, omit):
+def products(xp, X, y, weights, omit):
     """Each row's packed triangle of ``[X | y]`` products, along the first axis, and then 1 if the row counts."""
     columns, present = xp.concatenate([X.T, y[None]]), xp.ones_like(y)
     if omit:
@@ -34,7 +34,7 @@ def _products(xp, X, y, weights, omit):
 
 
 def from_sums(library, sums, p):
-    """The normal equations, from sums of `_products`."""
+    """The normal equations, from sums of `products`."""
     xp, places = library.xp, np.zeros((p + 1, p + 1), int)
     places[np.triu_indices(p + 1)] = range(len(sums) - 1)
     gram = sums.T[:, np.maximum(places, places.T)]
@@ -45,18 +45,18 @@ def from_sums(library, sums, p):
 
 
 def group_sums(library, X, y, weights, labels, omit, count):
-    xp, products = library.xp, _products(library.xp, X, y, weights, omit)
+    xp, terms = library.xp, products(library.xp, X, y, weights, omit)
     if xp.__name__ == "jax.numpy":
-        sums = xp.zeros((count, len(products))).at[labels].add(products.T).T
+        sums = xp.zeros((count, len(terms))).at[labels].add(terms.T).T
     else:
-        sums = xp.stack([xp.bincount(labels, values, minlength=count) for values in products])
+        sums = xp.stack([xp.bincount(labels, values, minlength=count) for values in terms])
     return from_sums(library, sums, X.shape[1])
 
 
 def cumulative_sums(library, X, y, weights, omit, window, first):
     """The windows from that of `first` rows on. One that does not expand is a difference of two sums."""
     xp = library.xp
-    sums = xp.cumsum(_products(xp, X, y, weights, omit), 1)
+    sums = xp.cumsum(products(xp, X, y, weights, omit), 1)
     if window:
         sums = xp.concatenate([sums[:, :window], sums[:, window:] - sums[:, :-window]], axis=1)
     return from_sums(library, sums[:, first - 1 :], X.shape[1])

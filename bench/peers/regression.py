@@ -37,7 +37,7 @@ def viewed(X, layout):
     return X if layout == "C" else X.swapaxes(1, 2) if layout == "transposed" else X.swapaxes(0, 2)
 
 
-def _library(name):
+def library_named(name):
     if name == "PyTorch":
         import torch
 
@@ -64,7 +64,7 @@ def _library(name):
     return Library(xp, xp.linalg.inv, xp.linalg.inv, lambda A: xp.linalg.qr(A, mode="r"), pvalue)
 
 
-def _whole(method, library, task, X, y, weights):
+def whole(method, library, task, X, y, weights):
     """Weigh the rows, and fit. `X` is ``(n, p)`` if it is shared."""
     xp = library.xp
     X, nobs = viewed(X, task.layout), y.shape[-1]
@@ -88,23 +88,27 @@ def _whole(method, library, task, X, y, weights):
 
 def bind(method, name, task, *arrays):
     """`arrays` are X, y and the weights or None, as NumPy's or CuPy's."""
-    fit = partial(_whole, method, _library("NumPy" if name == "Dask" else name), task)
+    fit = partial(whole, method, library_named("NumPy" if name == "Dask" else name), task)
     if name == "Dask":
-        return _by_blocks(fit, arrays)
+        return by_blocks(fit, arrays)
     if task.upload:
         import torch
 
         return lambda: [a.cpu().numpy() for a in fit(*(a if a is None else torch.from_numpy(a).cuda() for a in arrays))]
-    arrays = [as_library(name, array) for array in arrays]
+    return compiled(name, fit, [as_library(name, array) for array in arrays])
+
+
+def compiled(name, function, arrays):
+    """The call of `function` on the arrays of this library, which only JAX can compile."""
     if name == "JAX":
         import jax
 
-        compiled = jax.jit(fit)
-        return lambda: jax.block_until_ready(compiled(*arrays))
-    return partial(fit, *arrays)
+        jitted = jax.jit(function)
+        return lambda: jax.block_until_ready(jitted(*arrays))
+    return partial(function, *arrays)
 
 
-def _by_blocks(fit, arrays):
+def by_blocks(fit, arrays):
     import dask.array as da
 
     X, y = (as_library("Dask", array) for array in arrays[:2])

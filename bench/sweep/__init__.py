@@ -4,4 +4,4 @@ Each module named in `CALLS` has ``cells(plan)``, which yields a `bench.case.Job
 ours, and uses only the public interface, so that it can time any version.
 """
 
-CALLS = ("lstsq", "linalg")
+CALLS = ("lstsq", "linalg", "glm", "layouts", "frames", "splines", "minimise")

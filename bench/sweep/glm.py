@@ -81,7 +81,9 @@ def answer(task, X, y, weights=None, offset=None, least_norm=False):
     """One model's coefficients and standard errors, by Fisher scoring with the SVD until nothing moves."""
     row, start, known_dispersion = irls.FAMILIES[task.family]
     used = ~np.isnan(y)
-    prior, offset = (np.broadcast_to(usual if a is None else a, y.shape)[used] for a, usual in [(weights, 1), (offset, 0)])
+    prior, offset = (
+        np.broadcast_to(usual if a is None else a, y.shape)[used] for a, usual in [(weights, 1), (offset, 0)]
+    )
     X, y, theta = X[used].astype(float), y[used].astype(float), np.full(1, irls.THETA)
     norms, eta = np.ones(X.shape[1]) if least_norm else np.linalg.norm(X, axis=0), start(np, y)
     for _ in range(500):

@@ -116,7 +116,9 @@ def rolling(plan, rng, shape, variant):
         return answer(variant, slice(model if window else 0, model + first), *host)
 
     least = first // 3 if variant.omit else first
-    return Case(count, reference, ours(plan, variant, arrays, lambda: ga.Rolling(window, least), np.s_[first - 1 :]), peers)
+    return Case(
+        count, reference, ours(plan, variant, arrays, lambda: ga.Rolling(window, least), np.s_[first - 1 :]), peers
+    )
 
 
 def scan(plan, rng, shape, variant):
@@ -140,7 +142,10 @@ def scan(plan, rng, shape, variant):
         peers = [peer("masked_products", INEXACT, name, (missing,), [*arrays[:2], arrays[3]]) for name in libraries]
     else:
         peers = [peer("residualised", INEXACT, name, (False,), arrays) for name in libraries]
-        peers += [replace(peer("residualised", STABLE, name, (True,), arrays), name=f"{name} explicit residuals") for name in libraries[:2]]
+        peers += [
+            replace(peer("residualised", STABLE, name, (True,), arrays), name=f"{name} explicit residuals")
+            for name in libraries[:2]
+        ]
     calls = ours(plan, variant, arrays, lambda columns: ga.Scan(columns, missing), np.s_[:, pick])
     return Case(count, reference, calls, peers)
 
