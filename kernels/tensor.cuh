@@ -4,6 +4,19 @@
 // The lanes of a warp as such a product wants them: both factors are then values that the lane has loaded.
 using BlockTeam = Team<4, 8, true>;
 
+#if __CUDA_ARCH__ < 800
+// Inlined, the shuffles of a model of 30 columns take half a minute to compile.
+__device__ __noinline__ double2 add_by_shuffles(double2 sum, double a, double b) {
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+        const double left = __shfl_sync(WHOLE_WARP, a, i, 4);
+        sum.x += left * __shfl_sync(WHOLE_WARP, b, 8 * BlockTeam::row() + i);
+        sum.y += left * __shfl_sync(WHOLE_WARP, b, 8 * BlockTeam::row() + 4 + i);
+    }
+    return sum;
+}
+#endif
+
 // With one entry of the 4 x 8 blocks A and B in each lane, adds A'B. The lane holds entries (column, 2 row) and
 // (column, 2 row + 1) of the sum.
 __device__ inline void add_block_product(double (&sum)[2], double a, double b) {
@@ -12,12 +25,7 @@ __device__ inline void add_block_product(double (&sum)[2], double a, double b) {
         : "+d"(sum[0]), "+d"(sum[1])
         : "d"(a), "d"(b));
 #else
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-        const double left = __shfl_sync(WHOLE_WARP, a, i, 4);
-#pragma unroll
-        for (int half = 0; half < 2; ++half)
-            sum[half] += left * __shfl_sync(WHOLE_WARP, b, (2 * BlockTeam::row() + half) * 4 + i);
-    }
+    const double2 total = add_by_shuffles({sum[0], sum[1]}, a, b);
+    sum[0] = total.x, sum[1] = total.y;
 #endif
 }
