@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._rows import Rows, batch_of
+from gpuaurora._rows import Rows, batch_of, readable
 from gpuaurora._types import Array, ArrayLike, Shape
 
 
@@ -34,8 +34,11 @@ def _hides_a_mask(value: object) -> bool:
     return any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) or (nested and any(map(_hides_a_mask, value)))
 
 
-def as_array(value: ArrayLike, name: str) -> Array:
-    """A NumPy or CuPy array of a dtype that the kernels read. Such an array is not copied."""
+def as_array(value: ArrayLike, name: str, streamed: bool = False) -> Array:
+    """A NumPy or CuPy array of a dtype that the kernels read. Such an array is not copied.
+
+    If it is to be `streamed`, nor is a host array in half precision or the other byte order, as files often are.
+    """
     if type(value) is np.ndarray or is_cupy(value):
         array = value
     elif np.ma.isMaskedArray(value):
@@ -56,22 +59,24 @@ def as_array(value: ArrayLike, name: str) -> Array:
         kind = {"c": "complex", "U": "text", "S": "text", "T": "text"}.get(dtype.kind, "of another kind")
         mend = '; for days, subtract an origin and divide by np.timedelta64(1, "D")' if dtype.kind in "mM" else ""
         raise TypeError(f"{name} must hold real numbers, but is {kind} ({dtype}){mend}")
-    if dtype.kind == "f" and dtype.itemsize not in (4, 8):
-        return array.astype(np.float32 if dtype.itemsize < 4 else float)
-    return array if dtype.isnative else array.astype(dtype.newbyteorder())
+    if (streamed and dtype.itemsize <= 8 and not is_cupy(array)) or dtype == readable(dtype):
+        return array
+    return array.astype(readable(dtype))
 
 
-def as_matrix(value: ArrayLike, name: str = "X") -> Array:
-    array = as_array(value, name)
+def as_matrix(value: ArrayLike, name: str = "X", streamed: bool = False) -> Array:
+    array = as_array(value, name, streamed)
     if array.ndim < 2:
         mend = f"; for a single column, pass {name}[:, None]" if array.ndim else ""
         raise ValueError(f"{name} must have shape (..., n, p), but has shape {array.shape}{mend}")
     return array
 
 
-def as_vector(value: ArrayLike, name: str, X: Array, axis: int = -2, matrix: str = "X") -> Array:
+def as_vector(
+    value: ArrayLike, name: str, X: Array, axis: int = -2, matrix: str = "X", streamed: bool = False
+) -> Array:
     """An array whose last axis matches the rows of X, or with ``axis=-1`` its columns."""
-    array = as_array(value, name)
+    array = as_array(value, name, streamed)
     length = X.shape[axis]
     if array.shape[-1:] == (length,):
         return array
@@ -101,12 +106,12 @@ def broadcast_batch(**operands: tuple[Array | None, int]) -> Shape:
 
 
 def as_rows(X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, omit: bool, offset: ArrayLike | None = None) -> Rows:
-    X = as_matrix(X)
+    X = as_matrix(X, streamed=True)
     if X.shape[-1] == 0:
         raise ValueError(f"X has shape {X.shape}, with no columns; for an intercept, pass a column of ones")
-    y = as_vector(y, "y", X)
-    weights = None if weights is None else as_vector(weights, "weights", X)
-    offset = None if offset is None else as_vector(offset, "offset", X)
+    y = as_vector(y, "y", X, streamed=True)
+    weights = None if weights is None else as_vector(weights, "weights", X, streamed=True)
+    offset = None if offset is None else as_vector(offset, "offset", X, streamed=True)
     batch = broadcast_batch(X=(X, 2), y=(y, 1), weights=(weights, 1), offset=(offset, 1))
     return Rows(X, y, weights, batch, omit, offset=offset)
 

@@ -68,6 +68,7 @@ def glm(
     keep: Iterable[str] | None = None,
     on_status: str = "warn",
     device: str | None = None,
+    progress: bool | None = None,
 ) -> GLMFit:
     """Fit a batch of generalised linear models by maximum likelihood.
 
@@ -92,7 +93,7 @@ def glm(
         The most steps for each model, and for each theta that is tried.
     tol : float
         Bounds the remaining error of each coefficient, in standard errors, down to rounding.
-    over, cov_type, nan_policy, min_rows, keep, on_status, device
+    over, cov_type, nan_policy, min_rows, keep, on_status, device, progress
         As in `lstsq`.
 
     Returns
@@ -109,7 +110,7 @@ def glm(
     chosen = _resolve("family", family, families.Family, _FAMILIES)
     mean = _resolve("link", chosen.default_link if link is None else link, links.Link, _LINKS)._mean
     one_of("cov_type", cov_type, COV_TYPES)
-    call = Call(GLMFit, nan_policy, keep, on_status, device, over)
+    call = Call(GLMFit, nan_policy, keep, on_status, device, progress, over)
     if isinstance(chosen._distribution, Proportion) and np.shape(y)[-1:] == (2,) != np.shape(X)[-2:-1]:
         raise ValueError("y has two columns: pass the proportion of successes as y, and the trials as weights")
     rows = as_rows(X, y, weights, nan_policy == "omit", offset)

@@ -36,6 +36,7 @@ def lstsq(
     keep: Iterable[str] | None = None,
     on_status: str = "warn",
     device: str | None = None,
+    progress: bool | None = None,
 ) -> LinearFit:
     """Fit a batch of linear models by weighted least squares.
 
@@ -70,6 +71,8 @@ def lstsq(
         What to do, once, if any model is not ``OK``: `FitWarning`, nothing, or `FitError`.
     device : {"cpu", "cuda", "cuda:N"}, optional
         By default, ``GPUAURORA_DEVICE``; else where the inputs are, and the GPU for large host inputs.
+    progress : bool, optional
+        Whether to show a bar. By default one appears after two seconds, on a terminal or in a notebook.
 
     Returns
     -------
@@ -89,7 +92,7 @@ def lstsq(
     one_of("cov_type", cov_type, COV_TYPES)
     if not isinstance(refine, bool | np.bool_):
         raise ValueError(f"refine must be True or False, not {refine!r}")
-    call = Call(LinearFit, nan_policy, keep, on_status, device, over)
+    call = Call(LinearFit, nan_policy, keep, on_status, device, progress, over)
     tol = None if tol is None else tolerance(tol)
     rows = as_rows(X, y, weights, nan_policy == "omit")
     options = LinearOptions(method, pivoting, tol, bool(refine), cov_type, call.least_rows(min_rows, rows.p))

@@ -33,6 +33,24 @@ class Pieces(ABC):
         """
 
 
+class Cut(Pieces):
+    """Pieces that are views of the rows' own arrays. Every part is kept, so the bits are those of the whole."""
+
+    @abstractmethod
+    def each(self, backend: Any, rows: Rows, work: Callable[[slice, Rows], Any]) -> list[Any]:
+        """``work(span, piece)`` for each span of rows, in order, with the piece on `backend`."""
+
+    @staticmethod
+    def piece(rows: Rows, start: int, stop: int) -> Rows:
+        return replace(rows.between(start, stop), pieces=None, whole=rows.n)
+
+    def map(self, backend: Any, rows: Rows, work: Work, condense: Condense, state: State) -> Array:
+        def read(_: slice, piece: Rows) -> Array:
+            return work(backend, piece if piece.models is None else piece.chosen(backend.xp), *state)
+
+        return backend.xp.concatenate(self.each(backend, rows, read), axis=1)
+
+
 def across(backend: Any, rows: Rows, work: Work, condense: Condense, *state: Array) -> Array:
     """The records that `work` gives for these rows, wherever they are."""
     if rows.pieces is None:

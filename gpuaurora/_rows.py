@@ -1,9 +1,9 @@
 """The rows of a batch of models, described without copying them."""
 
-import itertools
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -179,19 +179,33 @@ def window_shape(window: Window) -> Shape:
 
 def windows(batch: Shape, limit: int) -> Iterator[tuple[slice, Window]]:
     """Cut a batch into runs of at most `limit` models. Yields each run's flat range and its window."""
+    start = 0
+    while True:
+        stop, window = window_at(batch, start, limit)
+        yield slice(start, stop), window
+        if (start := stop) == math.prod(batch):
+            return
+
+
+def window_at(batch: Shape, start: int, limit: int) -> tuple[int, Window]:
+    """The longest run of at most `limit` models from flat number `start` that is a window, and where it stops."""
     limit = max(limit, 1)
-    if math.prod(batch) <= limit:
-        yield slice(0, math.prod(batch)), tuple(slice(0, size) for size in batch)
-        return
-    axis = next(axis for axis in range(len(batch)) if math.prod(batch[axis + 1 :]) <= limit)
+    if not start and math.prod(batch) <= limit:
+        return math.prod(batch), tuple(slice(0, size) for size in batch)
+    index = [start // math.prod(batch[a + 1 :]) % size for a, size in enumerate(batch)]
+    axis = next(a for a in range(len(batch)) if math.prod(batch[a + 1 :]) <= limit and not any(index[a + 1 :]))
     inner = math.prod(batch[axis + 1 :])
-    run = limit // inner
-    whole = tuple(slice(0, size) for size in batch[axis + 1 :])
-    for number, outer in enumerate(itertools.product(*map(range, batch[:axis]))):
-        for start in range(0, batch[axis], run):
-            stop = min(start + run, batch[axis])
-            flat = slice((number * batch[axis] + start) * inner, (number * batch[axis] + stop) * inner)
-            yield flat, (*(slice(i, i + 1) for i in outer), slice(start, stop), *whole)
+    run = min(limit // inner, batch[axis] - index[axis])
+    lengths = (*[1] * axis, run, *batch[axis + 1 :])
+    return start + run * inner, tuple(slice(i, i + length) for i, length in zip(index, lengths, strict=True))
+
+
+@cache
+def readable(dtype: np.dtype) -> np.dtype:
+    """The nearest dtype that the kernels read."""
+    if dtype.kind == "f" and dtype.itemsize not in (4, 8):
+        return np.dtype(np.float32 if dtype.itemsize < 4 else float)
+    return dtype.newbyteorder("=")
 
 
 def batch_of(*operands: tuple[Array | None, int]) -> Shape:

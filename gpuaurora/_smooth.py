@@ -10,6 +10,7 @@ from gpuaurora._interop.boundary import any_library
 from gpuaurora._lazy import accepts_dask
 from gpuaurora._results.smooth import SmoothFit
 from gpuaurora._rows import Rows, is_shared
+from gpuaurora._run.appetite import Appetite
 from gpuaurora._run.call import Call
 from gpuaurora._spline.basis import Design, Grid, checked_knots
 from gpuaurora._spline.fit import SmoothOptions, fit_smooth
@@ -37,6 +38,7 @@ def smooth(
     keep: Iterable[str] | None = None,
     on_status: str = "warn",
     device: str | None = None,
+    progress: bool | None = None,
 ) -> SmoothFit:
     """Fit a P-spline to each series: minimise ``sum(w (y - B b)^2) + lam |D b|^2``.
 
@@ -59,7 +61,7 @@ def smooth(
         All the knots, for every series. `n_basis` then follows from them.
     nan_policy : {"omit", "propagate", "raise"}
         A series drops its rows with a NaN; or is ``INVALID_DATA``; or the call raises `ValueError`.
-    min_rows, keep, on_status, device
+    min_rows, keep, on_status, device, progress
         As for `lstsq`.
 
     Returns
@@ -76,7 +78,7 @@ def smooth(
     array([[3., 5.],
            [3., 2.]])
     """
-    call = Call(SmoothFit, nan_policy, keep, on_status, device)
+    call = Call(SmoothFit, nan_policy, keep, on_status, device, progress)
     grid, order = _grid(n_basis, degree, knots), _small("order", order)
     if order >= grid.n_basis:
         raise ValueError(f"differences of order {order} need more than {grid.n_basis} functions: raise n_basis")
@@ -96,22 +98,23 @@ def smooth(
     shares_x = is_shared(rows.X, 2)
 
     def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
-        with backend.activate():
-            first = (0,) * (rows.X.ndim - 2)
-            shared = Design.of(backend, rows.X[first].T, grid) if shares_x else None
+        shared = None
+        if shares_x and rows.pieces is None:
+            with backend.activate():
+                shared = Design.of(backend, rows.X[(0,) * (rows.X.ndim - 2)].T, grid)
         return lambda part: fit_smooth(backend, part, options, shared)
 
-    def run_length(backend: Backend) -> int:
-        search = isinstance(lam, str) * (300 if weights is None else 600 + rows.n)
-        doubles = rows.n * (1 if shares_x else 16) + grid.n_basis * 16 + search
-        if backend is not CPU:
-            return 8 * backend.scratch_size // doubles
-        # NumPy makes a hundred calls for each column, and threads gain only while those are long. An even number of
-        # equal runs keeps the threads equally busy.
-        runs = 2 * -(-rows.count * doubles // (128 * backend.scratch_size))
-        return max(-(-rows.count // max(runs, 1)), 16 * backend.scratch_size // doubles)
+    def appetite(backend: Backend, rows: Rows) -> Appetite:
+        piece = max(backend.bands.PIECE, 128 * grid.n_basis)
+        tall = rows.n > 2 * piece
+        n = piece if tall else rows.n
+        search = isinstance(lam, str) * (300 if weights is None else 600 + n)
+        doubles = n * (1 if shares_x else 16) + grid.n_basis * 16 + search
+        # NumPy makes a hundred calls for each column, and threads gain only while those are long.
+        at_once = max((16 if backend is CPU else 8) * backend.scratch_size // doubles, 1)
+        return Appetite(doubles, 1 if tall and not shares_x else at_once, piece if tall else None)
 
-    return call.run(rows, prepare, run_length, order=order, _grid=grid)
+    return call.run(rows, prepare, appetite, order=order, _grid=grid)
 
 
 def _small(name: str, value: int) -> int:
@@ -142,8 +145,8 @@ def _lambdas(value: ArrayLike) -> Array | float:
 
 
 def _as_rows(x: ArrayLike, y: ArrayLike, weights: ArrayLike | None, lam: Array | None, omit: bool) -> Rows:
-    x, y = as_array(x, "x"), as_array(y, "y")
-    weights = None if weights is None else as_array(weights, "weights")
+    x, y = as_array(x, "x", streamed=True), as_array(y, "y", streamed=True)
+    weights = None if weights is None else as_array(weights, "weights", streamed=True)
     if not x.ndim:
         raise ValueError("x must have shape (n,) or (..., n), but is a single number")
     for name, array in ("y", y), ("weights", weights):

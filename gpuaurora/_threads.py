@@ -1,20 +1,48 @@
-"""Spreads host work over the cores."""
+"""Spreads host work over the cores that this call may use."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import ContextVar
 
-
-def cores() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+_inside = ContextVar("inside_worker", default=False)
 
 
 @contextmanager
-def pool_of(threads: int) -> Iterator[ThreadPoolExecutor]:
+def inside_worker() -> Iterator[None]:
+    """Calls in this block are one of many tasks, so they take one thread and show no progress."""
+    token = _inside.set(True)
+    try:
+        yield
+    finally:
+        _inside.reset(token)
+
+
+def is_inside_worker() -> bool:
+    return _inside.get()
+
+
+def threads() -> int:
+    """One for each core that the process may run on, or as many as ``OMP_NUM_THREADS`` allows if that is fewer."""
+    if _inside.get():
+        return 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return min(cores, int(asked) or cores) if asked.isdecimal() else cores
+
+
+@contextmanager
+def pool_of(count: int) -> Iterator[ThreadPoolExecutor]:
     """Threads that drop the work which they have not begun when the block ends, as by Ctrl-C."""
-    pool = ThreadPoolExecutor(threads, "gpuaurora")
+    pool = ThreadPoolExecutor(count, "gpuaurora")
     try:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def run_all(tasks: list[Callable[[], None]]) -> None:
+    if tasks:
+        with pool_of(threads()) as pool:
+            list(pool.map(lambda task: task(), tasks))

@@ -18,7 +18,7 @@ from gpuaurora._core.matrices import kept_first, transposed
 from gpuaurora._core.rank import aliased_in_order, default_tol
 from gpuaurora._dispatch import choose, home_of
 from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library
-from gpuaurora._run.chunks import move
+from gpuaurora._run.gather import move
 from gpuaurora._types import Array, ArrayLike
 
 __all__ = ["QR", "exact_residual", "exact_xtr", "fsum", "qr"]

@@ -14,7 +14,16 @@ from gpuaurora._types import Array
 
 SHORT_WINDOW = 256  # rows; up to here it is faster to read each window's own
 WIDEST_SCAN = 30  # columns; beyond, a lane cannot hold the sums of a scanned one
+_LARGEST_SCAN = 2**30  # bytes in the tree of the covariates, which has a record of doubles for every 8 rows
 _WINDOW_FAN, _SCAN_FAN = 3, 64
+
+
+def largest_node(window: int) -> int:
+    """The rows of the largest node that a window can take. Dropping whole such nodes from a table changes no bit."""
+    rows = LEAF_ROWS
+    while rows * _WINDOW_FAN <= window:
+        rows *= _WINDOW_FAN
+    return rows
 
 
 def _plant(backend: Backend, rows: Rows, fan: int) -> tuple[Array, int]:
@@ -39,6 +48,9 @@ def _plant(backend: Backend, rows: Rows, fan: int) -> tuple[Array, int]:
 
 def _of_scan(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows], Array] | None:
     xp, n = backend.xp, rows.n
+    # These are needed whole, even where the fit would otherwise read them a piece at a time.
+    prior = None if rows.weights is None else backend.put(rows.weights)
+    rows = replace(rows, X=backend.put(rows.X), y=backend.put(rows.y), weights=prior, pieces=None)
     span = {"begin": xp.zeros((1, 1), "int64"), "end": xp.full((1, 1), n, "int64")}
     covariates = replace(rows, X=rows.X[None], column=None, batch=(1,), height=n, extras=span)
     span["tree"], levels = _plant(backend, covariates, _SCAN_FAN)
@@ -55,14 +67,16 @@ def _of_scan(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows], Ar
         if rows.omit:
             weights = xp.where(xp.isnan(others).any(axis=0) | xp.isnan(weights), 0.0, weights)
         others = xp.where(weights == 0, 0.0, others)
-    return lambda part: backend.scan_cross(part, others, weights, shared)
+    return lambda part: backend.scan_cross(
+        replace(rows, batch=part.batch, column=backend.put(part.column)), others, weights, shared
+    )
 
 
 def cross_products(backend: Backend, rows: Rows, overlapping: bool, min_rows: int) -> Callable[[Rows], Array] | None:
     """What gives the cross records of a run of these models, if that is the faster way. May add to `rows.extras`."""
     if not math.prod(rows.batch) or not rows.n:
         return None
-    if rows.column is not None and rows.p <= WIDEST_SCAN:
+    if rows.column is not None and rows.p <= WIDEST_SCAN and rows.n * layouts(rows.p).cross.size <= _LARGEST_SCAN:
         return _of_scan(backend, rows, min_rows)
     if overlapping and rows.n > SHORT_WINDOW:
         rows.extras["tree"], levels = _plant(backend, rows, _WINDOW_FAN)

@@ -10,11 +10,11 @@ from gpuaurora._records import Settings, layouts
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array
 
-_FLOAT32 = "f"
+_SINGLE = {"e", "f"}  # float16 and float32
 
 
 def default_tol(*columns: Array | None) -> float:
-    return 1e-7 if _FLOAT32 in [part.dtype.char for part in columns if part is not None] else 1e-12
+    return 1e-7 if _SINGLE & {part.dtype.char for part in columns if part is not None} else 1e-12
 
 
 def pivot_by_norm(backend: Backend, rows: Rows, tol: float, cross: Array | None = None) -> tuple[Array, Array]:

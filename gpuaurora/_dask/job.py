@@ -25,8 +25,8 @@ from gpuaurora._lazy import computed, held_name
 from gpuaurora._results.pairing import ByColumn, ByWindow, Pairing
 from gpuaurora._rows import Rows
 from gpuaurora._run.plan import Plan, plan_of
-from gpuaurora._run.workers import inside_worker
 from gpuaurora._status import DeviceError
+from gpuaurora._threads import inside_worker
 from gpuaurora._types import Array, Shape
 
 # The axes of each input after the batch. A layout's input is the columns of a scan, and a family's is theta.

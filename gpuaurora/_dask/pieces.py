@@ -24,7 +24,7 @@ from gpuaurora._dispatch import choose, home_of
 from gpuaurora._labels import Labels, sort_rows
 from gpuaurora._pieces import Condense, Pieces, State, Work, share_of
 from gpuaurora._rows import Rows, collapse, windows
-from gpuaurora._run.workers import inside_worker
+from gpuaurora._threads import inside_worker
 from gpuaurora._types import Array, Shape
 
 NUMBER = "number"  # in `Rows.extras`: each model's flat place in the whole batch, which a window of it keeps

@@ -17,6 +17,7 @@ class Arrangement(NamedTuple):
 
 
 class Layout(Carrier, ABC):
+    ragged = False  # whether its models are spans of one table
     overlapping = False  # whether models share rows
 
     @abstractmethod

@@ -29,6 +29,8 @@ class Groups(Layout):
         belongs to no model.
     """
 
+    ragged = True
+
     def __init__(self, labels: ArrayLike) -> None:
         self._labels = as_labels(labels, "labels")
 

@@ -27,7 +27,7 @@ class Rolling(Layout):
         Labels, as for `Groups`. A window then holds only rows of its own label, in the order that they have.
     """
 
-    overlapping = True
+    ragged = overlapping = True
 
     def __init__(self, window: int | None, min_rows: int | None = None, groups: ArrayLike | None = None) -> None:
         self.window = None if window is None else whole_number("window", window, 1)
@@ -68,7 +68,7 @@ class Rolling(Layout):
         height = min(self.window or n, n)
         begin = xp.maximum(end - height, earliest)
         spread = replace(rows, extras={}).apply(
-            lambda array, inner: xp.expand_dims(backend.put(array), -inner - 1), (*rows.batch, n)
+            lambda array, inner: array[(..., None, *[slice(None)] * inner)], (*rows.batch, n)
         )
         spans = {"begin": begin[:, None], "end": end[:, None]}
         windows = replace(spread, extras=rows.extras | spans, height=height, order=order)

@@ -31,11 +31,11 @@ class Scan(Layout):
     _lazy_input = "_columns"
 
     def __init__(self, columns: ArrayLike, missing: float | None = None) -> None:
-        self._columns = as_array(columns, "columns") if (lazy := dask_array(columns)) is None else lazy
+        self._columns = as_array(columns, "columns", streamed=True) if (lazy := dask_array(columns)) is None else lazy
         if missing is not None and not isinstance(missing, numbers.Real):
             raise ValueError(f"missing must be a number, not {missing!r}")
         self._missing = math.nan if missing is None else float(missing)
-        if self._columns.dtype == "float32":  # as it was stored
+        if self._columns.dtype.kind == "f":  # as it was stored
             self._missing = float(self._columns.dtype.type(self._missing))
         elif self._columns.dtype.kind in "iu" and not math.isnan(self._missing):
             held = np.iinfo(self._columns.dtype)
@@ -47,7 +47,7 @@ class Scan(Layout):
     def check(self, rows: Rows) -> None:
         if rows.batch:
             raise ValueError(f"Scan takes one X (n, p) and one y (n,), not {rows.X.shape} and {rows.y.shape}")
-        if as_vector(self._columns, "columns", rows.X).ndim != 2:
+        if as_vector(self._columns, "columns", rows.X, streamed=True).ndim != 2:
             raise ValueError(f"columns must have shape (B, {rows.n}), but has shape {self._columns.shape}")
 
     def arrays(self) -> list[Array]:

@@ -13,13 +13,17 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._core.sizes import collect
 from gpuaurora._dispatch import choose, home_of
-from gpuaurora._layouts.base import Arrangement, Layout
+from gpuaurora._layouts.base import Layout
 from gpuaurora._records import layouts
 from gpuaurora._results.fields import Batch
-from gpuaurora._rows import Rows, is_shared
-from gpuaurora._run import chunks
+from gpuaurora._rows import Rows
+from gpuaurora._run.appetite import Appetite, of_regression
+from gpuaurora._run.cores import run_on_cores
+from gpuaurora._run.job import FitRun, Job
 from gpuaurora._run.plan import plannable
+from gpuaurora._run.stream import run_on_gpu
 from gpuaurora._status import FitError, FitWarning, Status, callers_level
+from gpuaurora._threads import is_inside_worker
 
 _ADVICE = {
     Status.RANK_DEFICIENT: "fit.aliased marks the columns that the others explain",
@@ -40,12 +44,16 @@ class Call:
     keep: Iterable[str] | None
     on_status: str
     device: str | None
+    progress: bool | None
     over: Layout | None = None
     min_rows: int = 1
 
     def __post_init__(self) -> None:
         one_of("nan_policy", self.nan_policy, ("propagate", "omit", "raise"))
         one_of("on_status", self.on_status, ("warn", "ignore", "raise"))
+        if not (self.progress is None or isinstance(self.progress, bool | np.bool_)):
+            raise ValueError(f"progress must be None, True or False, not {self.progress!r}")
+        self.progress = None if self.progress is None else bool(self.progress)
         if self.over is not None and not isinstance(self.over, Layout):
             raise TypeError(f"over must be ga.Groups(...), ga.Rolling(...) or ga.Scan(...), not {self.over!r:.60}")
         if self.keep is not None:
@@ -58,55 +66,37 @@ class Call:
         self.min_rows = (given or 1) if self.over is None else self.over.least_rows(given, p)
         return self.min_rows
 
-    def _arrange(self, rows: Rows) -> tuple[Backend, Backend, Arrangement]:
-        """The device that computes, the one that results go to, and the models' rows."""
-        over = self.over
-        home = home_of([*(array for array, _ in rows.arrays()), *(over.arrays() if over else ())])
-        if over is None:
-            return (
-                choose(self.device, home, rows.count * rows.n * rows.p, rows.p),
-                home,
-                Arrangement(rows, Batch._pairing),
-            )
-        over.check(rows)
-        backend = choose(self.device, home, over.work(rows), rows.p)
-        with backend.activate():
-            return backend, home, over.arrange(backend, home, rows, self.min_rows)
-
     @plannable
     def run(
         self,
         rows: Rows,
-        prepare: Callable[[Backend, Rows], Callable[[Rows], Outcome]],
-        run_length: Callable[[Backend], int] | None = None,
+        prepare: Callable[[Backend, Rows], FitRun],
+        appetite: Callable[[Backend, Rows], Appetite] | None = None,
         **facts: Any,
     ) -> Any:
         """Fit `rows` with the function that `prepare` returns. `facts` go to the fit's constructor.
 
-        `run_length` gives the most models to fit at a time, where that is not as for a regression.
+        `appetite` is for fits that use memory otherwise than a regression.
         """
-        backend, home, (rows, pairing, quiet) = self._arrange(rows)
-        if not (resident := _is_resident(backend, rows)):
-            rows = chunks.place_shared(backend, rows)
-            resident = _is_resident(backend, rows)
-        fit_rows = prepare(backend, rows)
+        over = self.over
+        home = home_of([*(array for array, _ in rows.arrays()), *(over.arrays() if over else ())])
+        if over is not None:
+            over.check(rows)
+        backend = choose(self.device, home, over.work(rows) if over else rows.count * rows.n * rows.p, rows.p)
 
-        def fit_run(part: Rows) -> Outcome:
-            outcome = fit_rows(part)
-            if self.nan_policy == "raise" and outcome.flagged:
-                _refuse_missing(backend, part, outcome)
-            if self.keep is None:
-                return outcome
-            fit = self.kind.assemble(outcome, (part.count,), rows.p, backend.name, None, **facts)
-            return Outcome({name: getattr(fit, name) for name in self.keep}, {}, outcome.flagged)
+        def prepare_run(backend: Backend, rows: Rows) -> FitRun:
+            fit_rows = prepare(backend, rows)
+            if self.keep is None and self.nan_policy != "raise":
+                return fit_rows
+            return lambda part: self._finish_run(backend, part, fit_rows(part), facts)
 
-        limit = rows.count if resident and self.keep is None and not self.over else _run_length(backend, rows, resident)
-        limit = run_length(backend) if run_length else limit if rows.pieces is None else rows.count
-        if resident and backend is home and rows.count <= limit:
-            with backend.activate():
-                outcome = fit_run(rows)
-        else:
-            outcome = chunks.run(backend, home, rows, limit, fit_run)
+        progress = self.progress if not is_inside_worker() else False
+        job = Job(rows, over, self.min_rows, backend, home, prepare_run, appetite or self._appetite, progress)
+        try:
+            outcome, (rows, pairing, quiet) = run_on_cores(job) if backend is CPU else run_on_gpu(job)
+        except KeyboardInterrupt as interrupt:
+            # A notebook keeps the last traceback, whose frames would keep every buffer.
+            raise interrupt.with_traceback(None) from None
         fit = self.kind.assemble(outcome, rows.batch, rows.p, backend.name, self.keep, _pairing=pairing, **facts)
         if outcome.flagged and self.on_status != "ignore":
             with home.activate():
@@ -115,6 +105,17 @@ class Call:
                     status = (status.reshape(rows.batch) * ~home.put(quiet)).ravel()
                 self._report(home, status, rows.batch)
         return fit
+
+    def _finish_run(self, backend: Backend, rows: Rows, outcome: Outcome, facts: dict[str, Any]) -> Outcome:
+        if self.nan_policy == "raise" and outcome.flagged:
+            _refuse_missing(backend, rows, outcome)
+        if self.keep is None:
+            return outcome
+        fit = self.kind.assemble(outcome, (rows.count,), rows.p, backend.name, None, **facts)
+        return Outcome({name: getattr(fit, name) for name in self.keep}, {}, outcome.flagged)
+
+    def _appetite(self, backend: Backend, rows: Rows) -> Appetite:
+        return of_regression(backend, rows, self.over, self.keep is None)
 
     def _report(self, home: Backend, status: Any, batch: tuple[int, ...]) -> None:
         counts = {code: int(home.xp.count_nonzero(status == code.value)) for code in _ADVICE}
@@ -130,27 +131,6 @@ class Call:
         if self.on_status == "raise":
             raise FitError(message)
         warnings.warn(message, FitWarning, stacklevel=callers_level())
-
-
-def _is_resident(backend: Backend, rows: Rows) -> bool:
-    return backend is not CPU and all(backend.holds(array) for array, _ in rows.arrays())
-
-
-def _run_length(backend: Backend, rows: Rows, resident: bool) -> int:
-    """The models whose scratch and uploaded rows fill the backend's share of memory."""
-    width = rows.p + 2
-    if resident:
-        return 4 * backend.scratch_size // (2 * width * width)
-    if rows.height is not None:  # primitives take ragged rows in bounded pieces of their own
-        return backend.scratch_size // (2 * width * width)
-    read = (
-        4
-        if rows.column is not None or (rows.shares_design and not rows.omit)
-        else width
-        if backend is CPU or not is_shared(rows.X, 2)
-        else 3
-    )
-    return backend.scratch_size // (rows.n * read + 2 * width * width)
 
 
 def _refuse_missing(backend: Backend, rows: Rows, outcome: Outcome) -> None:

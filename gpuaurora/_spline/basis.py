@@ -45,14 +45,20 @@ class Grid(NamedTuple):
     def n_basis(self) -> int:
         return len(self.knots) - self.degree - 1
 
+    @staticmethod
+    def ends(backend: Backend, x: Array) -> Array:
+        """``(sets, 2)``: the least and the greatest finite point, or infinities."""
+        xp = backend.xp
+        finite, axis = xp.isfinite(x), 1 if len(x) > 1 else None  # along an axis, CuPy gives each row one block
+        low = xp.where(finite, x, math.inf).min(axis=axis).reshape(-1)
+        return xp.stack([low, xp.where(finite, x, -math.inf).max(axis=axis).reshape(-1)], axis=1)
+
     def frame(self, backend: Backend, x: Array) -> tuple[Array, Array]:
         """The origin and the span of each row of ``x (sets, n)``."""
         xp = backend.xp
         if not (self.follows_x and x.size):
             return xp.zeros(len(x)), xp.ones(len(x))
-        finite, axis = xp.isfinite(x), 1 if len(x) > 1 else None  # along an axis, CuPy gives each row one block
-        low = xp.where(finite, x, math.inf).min(axis=axis).reshape(-1)
-        high = xp.where(finite, x, -math.inf).max(axis=axis).reshape(-1)
+        low, high = self.ends(backend, x).T
         span = xp.where(high > low, high - low, 1.0)
         # A span that overflows would turn the far points into gaps. With 0 they are infinite, and so invalid.
         return xp.where(high >= low, low, 0.0), xp.where(span < math.inf, span, 0.0)
@@ -111,8 +117,9 @@ class Design(NamedTuple):
     span: Array
 
     @classmethod
-    def of(cls, backend: Backend, x: Array, grid: Grid) -> "Design":
-        if backend is not CPU and x.size <= FEW_POINTS:
+    def of(cls, backend: Backend, x: Array, grid: Grid, frame: tuple[Array, Array] | None = None) -> "Design":
+        """`frame` is the origin and the span, if these are not all the points."""
+        if backend is not CPU and x.size <= FEW_POINTS and frame is None:
             with CPU.activate():
                 basis, order, origin, span = cls.of(CPU, CPU.put(x), grid)
             put = backend.put
@@ -121,7 +128,7 @@ class Design(NamedTuple):
         if not (x[:, 1:] >= x[:, :-1]).all():
             order = xp.argsort(x, axis=1)
             x = xp.take_along_axis(x, order, 1)
-        origin, span = grid.frame(backend, x)
+        origin, span = frame or grid.frame(backend, x)
         return cls(grid.basis(backend, x, origin, span), order, origin, span)
 
     def in_order(self, backend: Backend, values: Array) -> Array:

@@ -10,7 +10,8 @@ from gpuaurora._bands import INVALID, NOBS, PEAK, WEIGHT
 from gpuaurora._core.linear import Outcome
 from gpuaurora._rows import Rows
 from gpuaurora._spline.basis import Design, Grid
-from gpuaurora._spline.search import choose_lambda, out_of_reach, typical_total
+from gpuaurora._spline.search import choose_lambda, out_of_reach
+from gpuaurora._spline.series import Series, TallSeries, Units
 from gpuaurora._status import Pending, Status
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
@@ -55,21 +56,20 @@ def _unit(size: Value, status: Value) -> Value:
 
 def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Design | None) -> Outcome:
     """`shared` is the design of an x that all series of the call have."""
-    xp, count, rows = backend.xp, rows.count, rows.flat(backend.xp)
-    design = Design.of(backend, rows.X[..., 0], options.grid) if shared is None else shared
-    y = design.in_order(backend, rows.y)
-    weights = None if rows.weights is None else design.in_order(backend, rows.weights)
-    lam = rows.extras["lam"][:, 0] if options.lam is None else options.lam
+    xp, count, grid = backend.xp, rows.count, options.grid
+    series = Series(backend, rows, grid, shared) if rows.pieces is None else TallSeries(backend, rows, grid)
+    lam = rows.per_model(xp, rows.extras["lam"])[:, 0] if options.lam is None else options.lam
 
-    def attempt(y: Array, weights: Array | None, units: tuple[Array, Array] | None) -> dict[str, Array]:
+    def attempt(units: Units) -> dict[str, Array]:
         k = options.grid.n_basis
-        triangles = backend.bands.fold(design.basis, y, weights, count, k, rows.omit)
+        triangles = series.fold(units)
         nobs, invalid, weight, peak = (triangles.tally[:, column] for column in (NOBS, INVALID, WEIGHT, PEAK))
         wanted = weight / k if isinstance(lam, str) else lam if units is None else lam / units[1]
         status, inner = backend.map(_admit, nobs, invalid, weight, peak, wanted, options.min_rows, units is not None)
         reported, typical = lam, None
         if isinstance(lam, str):
-            typical = None if weights is None else typical_total(backend, design.basis, y, weights, triangles.tally)
+            if rows.weights is not None or units is not None:  # a few extreme weights hardly move a geometric mean
+                typical = nobs * weight * xp.exp(series.log_shares(units, weight) / nobs)
             inner = choose_lambda(backend, triangles, inner, typical, options.order, lam)
             reported = inner if units is None else inner * units[1]
         # On the GPU the edf and the rss come almost free. On the CPU they would double the time, and wait for a use.
@@ -84,20 +84,19 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
         if swept.edf is not None:
             own |= {"edf": swept.edf, "inner_rss": swept.rss}
         if options.fitted:
-            own["fitted"] = design.as_given(backend, backend.bands.evaluate(design.basis, own["coef"]))
+            own["fitted"] = series.fitted(own["coef"])
         return own
 
-    own = attempt(y, weights, None)
+    own = attempt(None)
     units = xp.ones((count, 2))
     worst = int(own["status"].max()) if count else Status.OK
     if worst == Pending.RESCALE:
         # The other series are divided by 1, and so come out as they did.
         y_unit, weight_unit = (backend.map(_unit, own["tally"][:, column], own["status"]) for column in (PEAK, WEIGHT))
-        weights = (1 if weights is None else weights) / xp.broadcast_to(weight_unit[:, None], (count, rows.n))
-        own = attempt(y / y_unit[:, None], weights, (y_unit, weight_unit))
+        own = attempt((y_unit, weight_unit))
         units = xp.stack([y_unit, weight_unit], axis=1)
     own["units"] = units
-    frame = {"origin": design.origin, "span": design.span}
+    frame = {"origin": series.origin, "span": series.span}
     if shared is None:
         own |= {name: xp.broadcast_to(values, (count,)) for name, values in frame.items()}
     return Outcome(own, {} if shared is None else frame, worst != Status.OK)

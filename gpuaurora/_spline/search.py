@@ -47,11 +47,9 @@ def _log_share(weight: Value, total: Value, y: Value, spline: Value) -> Value:
     return np.where(usable, (np.log(np.fmax(weight / total, EPS**2)) + 2.0**44) - 2.0**44, 0)
 
 
-def typical_total(backend: Backend, basis: Basis, y: Array, weights: Array, tally: Array) -> Array:
-    """The total weight if each usable row had their geometric mean, which a few extreme ones hardly move."""
-    total, nobs = tally[:, WEIGHT], tally[:, NOBS]
-    logs = backend.map(_log_share, weights, total[:, None], y, basis.values[0])
-    return nobs * total * backend.xp.exp(logs.sum(axis=1) / nobs)
+def log_shares(backend: Backend, basis: Basis, y: Array, weights: Array | None, total: Array) -> Array:
+    """The sum over each series' usable rows of the logarithm of their share of its `total` weight."""
+    return backend.map(_log_share, weights, total[:, None], y, basis.values[0]).sum(axis=1)
 
 
 def _grids(backend: Backend, k: int, order: int, unevenness: Array | None) -> Array:
@@ -176,7 +174,7 @@ def choose_lambda(
 ) -> Array:
     """The lambda of each series, or NaN where `unit` is. Where no lambda is better than another, the largest.
 
-    `typical` is from `typical_total`, or None if there are no weights.
+    `typical` is the total weight if each row had the geometric mean, or None if there are no weights.
     """
     xp, (count, k, _) = backend.xp, triangles.rows.shape
     nobs, weight, peak = (triangles.tally[:, column] for column in (NOBS, WEIGHT, PEAK))

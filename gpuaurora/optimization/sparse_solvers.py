@@ -9,7 +9,7 @@ from gpuaurora._arrays import as_array, as_vector, one_of, tolerance, whole_numb
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._dispatch import choose, home_of
 from gpuaurora._interop.boundary import with_matrices
-from gpuaurora._run.chunks import move
+from gpuaurora._run.gather import move
 from gpuaurora._sparse.formats import as_csr
 from gpuaurora._sparse.solve import solve
 from gpuaurora._types import Array, ArrayLike

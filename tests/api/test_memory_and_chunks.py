@@ -8,7 +8,6 @@ import pytest
 
 import gpuaurora as ga
 from gpuaurora import _dispatch as dispatch
-from gpuaurora._run import chunks
 from tests import emulator
 from tests.checks import FIELDS, assert_same_fit
 from tests.fitting import REAL_GPU, fit_on, problem
@@ -55,7 +54,7 @@ def test_calls_from_several_threads(backend):
 
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
 def test_cpu_scratch_does_not_grow_with_the_models(monkeypatch, shared):
-    monkeypatch.setattr(chunks, "MOST_THREADS", 1)  # the peak of several depends on their timing
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # the peak of several depends on their timing
 
     def scratch(models):
         X, y, _ = problem((models,))

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import cupy as real_cupy
 import numpy as np
 
-from . import devices, memory
+from . import devices, memory, streams
 
 # CuPy returns new arrays in C order, except from these.
 KEEP_LAYOUT = {"asfortranarray", "astype", "copy", "empty", "full", "ones", "zeros"}
@@ -66,13 +66,22 @@ class ndarray:
     def get(self, stream=None, order="C", out=None, blocking=True):
         if out is None:
             return self._values.copy(order)
-        np.copyto(out, self._values, casting="no")
+        stream = self._transfer(out, self._values, stream)
+        if blocking:
+            stream.synchronize()
         return out
 
     def set(self, arr, stream=None):
-        if arr.shape != self.shape:
-            raise ValueError(f"Shape mismatch. Old shape: {self.shape}, new shape: {arr.shape}")
-        np.copyto(self._values, arr, casting="no")
+        if not (self.flags.c_contiguous or self.flags.f_contiguous):
+            raise RuntimeError("Cannot set to non-contiguous array")
+        self._transfer(self._values, arr, stream)
+
+    def _transfer(self, target, source, stream):
+        if (target.shape, target.dtype) != (source.shape, source.dtype):
+            raise ValueError(f"cannot copy {source.shape} of {source.dtype} to {target.shape} of {target.dtype}")
+        stream = stream or streams.get_current_stream()
+        stream._copy(lambda: np.copyto(target, source), self.device.id)
+        return stream
 
     def __array__(self, dtype=None, copy=None):
         raise TypeError("Implicit conversion to a NumPy array is not allowed. Please use `.get()`.")

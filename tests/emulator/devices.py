@@ -4,10 +4,11 @@ import threading
 
 from cupy.cuda.runtime import CUDARuntimeError
 
-from . import settings
+from . import meter, settings
 
 DEVICE_COUNT = 2
 MULTIPROCESSORS = 4
+MEMORY = 8 * 2**30
 CUDA_VERSION = 13000
 INVALID_DEVICE = 101  # cudaErrorInvalidDevice
 
@@ -65,16 +66,13 @@ class Device:
             "MultiProcessorCount": MULTIPROCESSORS,
         }
 
+    @property
+    def mem_info(self):
+        return MEMORY - meter.held[self.id], MEMORY
+
     def synchronize(self):
         """Launches finish before they return, so there is nothing to wait for."""
         _require_valid(self.id)
-
-
-class Stream:
-    ptr = 0
-
-    def synchronize(self):
-        """Launches finish before they return, so there is nothing to wait for."""
 
 
 def _properties(device_id):
@@ -83,7 +81,7 @@ def _properties(device_id):
         "name": b"Emulated GPU",
         "major": 7,
         "minor": 5,
-        "totalGlobalMem": 8 * 2**30,
+        "totalGlobalMem": MEMORY,
         "multiProcessorCount": MULTIPROCESSORS,
         "sharedMemPerBlockOptin": settings.current.shared_memory_limit,
     }

@@ -4,6 +4,7 @@ import ctypes
 import weakref
 
 import numpy as np
+from cupy.cuda.memory import OutOfMemoryError
 
 from . import devices, meter
 
@@ -15,10 +16,37 @@ DEVICE_DTYPES = "?bhilqBHILQefdFD"
 _live = {}  # weak references to the allocations, by address
 
 
+class MemoryPool:
+    """The default pool. It caches nothing, and its limit holds for the current device."""
+
+    def __init__(self):
+        self._limits = {}
+
+    def get_limit(self):
+        return self._limits.get(devices.current_id(), 0)
+
+    def set_limit(self, size=None):
+        self._limits[devices.current_id()] = size or 0
+
+    def used_bytes(self):
+        return meter.held[devices.current_id()]
+
+    def free_bytes(self):
+        return 0
+
+    def free_all_blocks(self):
+        """There are none."""
+
+
+pool = MemoryPool()
+
+
 class Allocation(bytearray):
     """The bytes behind a device array and all its views."""
 
     def __init__(self, nbytes):
+        if pool.get_limit() and pool.used_bytes() + nbytes > pool.get_limit():
+            raise OutOfMemoryError(nbytes, pool.used_bytes(), pool.get_limit())
         super().__init__(nbytes + 2 * len(MARGIN) + ALIGNMENT)
         address = ctypes.addressof(ctypes.c_char.from_buffer(self))
         ctypes.memset(address, POISON, len(self))
@@ -26,16 +54,16 @@ class Allocation(bytearray):
         self.nbytes = nbytes
         self.device_id = devices.current_id()
         _live[address] = weakref.ref(self)
-        meter.count_bytes(nbytes)
-        weakref.finalize(self, _release, address, nbytes).atexit = False
+        meter.count_bytes(nbytes, self.device_id)
+        weakref.finalize(self, _release, address, nbytes, self.device_id).atexit = False
 
     def margins_intact(self):
         return self.endswith(MARGIN, 0, self.start) and self.startswith(MARGIN, self.start + self.nbytes)
 
 
-def _release(address, nbytes):
+def _release(address, nbytes, device_id):
     del _live[address]
-    meter.count_bytes(-nbytes)
+    meter.count_bytes(-nbytes, device_id)
 
 
 def upload(values, *, keep_layout=False):

@@ -7,7 +7,7 @@ from types import ModuleType
 import cupy as real_cupy
 import numpy as np
 
-from . import arrays, cupyx, devices, memory
+from . import arrays, cupyx, devices, memory, streams
 from .kernel import RawKernel
 
 _modules = {}
@@ -54,7 +54,8 @@ def _uninitialised(make_zeros):
 
 
 _runtime = _module("cupy.cuda.runtime", devices.RUNTIME_API)
-_cuda = _module("cupy.cuda", {"Device": devices.Device, "get_current_stream": devices.Stream, "runtime": _runtime})
+_streams = {name: getattr(streams, name) for name in ("Event", "Stream", "alloc_pinned_memory", "get_current_stream")}
+_cuda = _module("cupy.cuda", {"Device": devices.Device, "runtime": _runtime, **_streams})
 _stride_tricks = _module("cupy.lib.stride_tricks", {}, np.lib.stride_tricks, real_cupy.lib.stride_tricks)
 
 cupy = _module(
@@ -70,6 +71,7 @@ cupy = _module(
         "empty": _uninitialised(np.zeros),
         "empty_like": _uninitialised(np.zeros_like),
         "get_array_module": get_array_module,
+        "get_default_memory_pool": lambda: memory.pool,
         "lib": _module("cupy.lib", {"stride_tricks": _stride_tricks}),
         "linalg": _module("cupy.linalg", {}, np.linalg, real_cupy.linalg),
         "ndarray": arrays.ndarray,

@@ -4,6 +4,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 import cupy
+import numpy as np
 
 from gpuaurora._backend.cuda import (
     bands,
@@ -16,16 +17,18 @@ from gpuaurora._backend.cuda import (
     products,
     sparse,
     teams,
+    transfer,
 )
+from gpuaurora._backend.gpu_protocol import Gpu
 from gpuaurora._backend.numpy import CPU
-from gpuaurora._backend.protocol import Backend
 from gpuaurora._irls.state import Limits, Scheme
 from gpuaurora._records import Settings, Solution
-from gpuaurora._rows import Rows, collapse
+from gpuaurora._rows import Rows
+from gpuaurora._threads import run_all
 from gpuaurora._types import Array
 
 
-class CudaBackend(Backend):
+class CudaBackend(Gpu):
     xp = cupy
     size_classes = (1024, 1)
     scratch_size = 2**25
@@ -50,13 +53,23 @@ class CudaBackend(Backend):
     def put(self, array: Array) -> Array:
         if self.holds(array):
             return array
-        stored = collapse(CPU.put(array))
-        copy = cupy.asarray(stored)
-        return copy if copy.shape == array.shape else cupy.broadcast_to(copy, array.shape)
+        placed, copies = self.upload(CPU.put(array))
+        run_all(copies)
+        return placed
 
     def get(self, array: Array) -> Array:
-        return array.get()
+        if array.nbytes < transfer.BUFFER:
+            return array.get()
+        out = np.empty(array.shape, array.dtype)
+        run_all(self.download(array, out))
+        return out
 
+    def segment_rows(self, n: int) -> int:
+        return teams.segments(n)[0]
+
+    free_bytes = staticmethod(transfer.free_bytes)
+    upload = staticmethod(transfer.upload)
+    download = staticmethod(transfer.download)
     fold_parts = staticmethod(least_squares.fold)
     merge = staticmethod(least_squares.merge)
     gram_parts = staticmethod(least_squares.gram)

@@ -12,6 +12,7 @@ from gpuaurora._backend.cuda.source import c_type
 from gpuaurora._bands import PEAK, RSS, Basis, Solved, Sweep, Triangles
 from gpuaurora._types import Array
 
+PIECE = 2**22
 SEGMENT = 128  # rows
 _LONGEST_WHOLE = 1024  # rows that one thread folds
 _SPAN = 512  # points that a warp evaluates
@@ -55,11 +56,15 @@ def fold(basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit
     kernel(count * segments, integers(*fields, n, k, count, length, segments, omit), out, first, tallies)
     if first is None:
         return Triangles(out.transpose(2, 0, 1), tallies[0].T)
-    merged = fold(Basis(first.T, out[:, 1:-1].transpose(1, 2, 0)), out[:, -1].T, out[:, 0].T, count, k, False)
+    merged = merge(Basis(first.T, out[:, 1:-1].transpose(1, 2, 0)), out[:, -1].T, out[:, 0].T, k)
     tally = tallies.sum(axis=0)
     tally[PEAK] = tallies[:, PEAK].max(axis=0)
     tally[RSS] += merged.tally[:, RSS]
     return Triangles(merged.rows, tally.T)
+
+
+def merge(basis: Basis, y: Array, weights: Array, k: int) -> Triangles:
+    return fold(basis, y, weights, len(y), k, False)
 
 
 def _sweep(

@@ -135,6 +135,14 @@ def _chain(blocks: Array) -> tuple[Array, Array]:
     return rows, window.squares
 
 
+def merge(basis: Basis, y: Array, weights: Array, k: int) -> Triangles:
+    rows = _Rows(None, y, weights, len(y), False)
+    blocks, left = _orthogonalise(*basis, rows, k)
+    triangles, squares = _chain(blocks)
+    rows.tally[RSS] = left + squares
+    return Triangles(triangles.transpose(2, 0, 1), rows.tally.T)
+
+
 def fold(basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit: bool) -> Triangles:
     width, sets, n = basis.values.shape
     finite = np.isfinite(basis.values[0])

@@ -5,13 +5,14 @@ from typing import Any
 import numpy as np
 import scipy
 
-from gpuaurora._backend.numpy.band_fold import fold
+from gpuaurora._backend.numpy.band_fold import fold, merge
 from gpuaurora._backend.numpy.band_window import Window
 from gpuaurora._bands import ALIASED, EMPTY, FAINT, RSS, WEIGHT, Basis, Solved, Sweep, Triangles
 from gpuaurora._types import Array
 
-__all__ = ["design_matrix", "evaluate", "fold", "solve", "sweep"]
+__all__ = ["PIECE", "design_matrix", "evaluate", "fold", "merge", "solve", "sweep"]
 
+PIECE = 2**16
 _LANES = 2**15  # sweeps that run side by side
 _STEP = 2.0**-70  # an imaginary part this small carries a derivative exactly, with no difference taken
 

@@ -1,0 +1,27 @@
+"""What a device with memory of its own provides, beside the primitives."""
+
+from abc import abstractmethod
+from collections.abc import Callable
+
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._types import Array
+
+Copies = list[Callable[[], None]]  # any thread may run one, in any order
+
+
+class Gpu(Backend):
+    @abstractmethod
+    def free_bytes(self) -> int:
+        """What can still be allocated."""
+
+    @abstractmethod
+    def upload(self, array: Array) -> tuple[Array, Copies]:
+        """Room for a host array, and the copies that fill it."""
+
+    @abstractmethod
+    def download(self, array: Array, out: Array) -> Copies:
+        """The copies that bring `array` into the host's `out`, after the work that is on the current stream now."""
+
+    @abstractmethod
+    def segment_rows(self, n: int) -> int:
+        """Pieces of a model that are multiples of this long give the same bits as the whole."""
