@@ -8,8 +8,8 @@ import scipy.linalg
 from scipy.interpolate import BSpline
 
 import gpuaurora as ga
-from gpuaurora._backend.numpy import NumpyBackend
 from tests import emulator
+from tests.api.test_memory_and_chunks import limit_scratch
 from tests.checks import assert_close, assert_equal, assert_same_fit
 from tests.fitting import REAL_GPU, OnHost
 from tests.splines.helpers import dense_basis, dense_fit, exact_fit, series, smooth_on, uniform_knots
@@ -244,8 +244,7 @@ def test_runs_of_series_and_host_arrays_give_the_same(backend, own_x, monkeypatc
     x = x * np.arange(1, 6)[:, None] if own_x else x
     want = smooth_on(backend, x, y, lam=1)
     stderr = want.stderr(x)
-    for kind in NumpyBackend.__base__.__subclasses__():
-        monkeypatch.setattr(kind, "scratch_size", 100)
+    limit_scratch(monkeypatch, backend, 100)
     fit = ga.smooth(x, y, lam=1)
     assert (fit.device, type(fit.coef)) == (want.device, np.ndarray)
     assert_same_fit(fit, want, FIELDS)
