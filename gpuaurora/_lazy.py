@@ -47,3 +47,10 @@ def accepts_dask(function: Callable[Arguments, Result]) -> Callable[Arguments, R
         return function(*args, **kwargs)
 
     return dispatch
+
+
+def at_once(function: Callable[..., Result], **arguments: Any) -> Result:
+    """A fitting call that gives an ordinary fit, however its arguments are chunked."""
+    if any(map(is_lazy, arguments.values())):
+        return importlib.import_module("gpuaurora._dask").call(function, (), arguments, now=True)
+    return function(**arguments)

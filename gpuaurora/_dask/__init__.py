@@ -11,7 +11,7 @@ from gpuaurora._dask.lazy_fit import as_lazy, fit_in_blocks
 from gpuaurora._dask.rows import fit_now, stays_lazy
 
 
-def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any], now: bool = False) -> Any:
     """What a function under `accepts_dask` gives for these arguments, of which some are lazy."""
     arguments = dict(inspect.signature(function).bind(*args, **kwargs).arguments)
     if "self" in arguments:
@@ -20,4 +20,4 @@ def call(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, 
     if function.__name__ == "lr_test":
         return methods.lr_test(function, *map(as_lazy, arguments.values()))
     job = Job.of(function, arguments)
-    return fit_in_blocks(job) if stays_lazy(job) else fit_now(job)
+    return fit_in_blocks(job) if stays_lazy(job) and not now else fit_now(job)

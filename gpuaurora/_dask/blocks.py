@@ -16,9 +16,9 @@ from dask.sizeof import sizeof
 from dask.task_spec import List, Task, TaskRef
 
 from gpuaurora._dask.arrays import Chunks, Index, Operand, blocks_of, common_grid, edges, home_like
+from gpuaurora._dask.worker import as_task
 from gpuaurora._results.fields import Batch
 from gpuaurora._rows import Window, collapse
-from gpuaurora._threads import inside_worker
 from gpuaurora._types import Array, Shape
 
 
@@ -92,7 +92,10 @@ def from_arrays(
         arguments += [array, (*range(len(grid) - array.ndim + inner, len(grid)), *whole)]
         axes += whole
     meta = np.empty((0,) * len(axes), object)
-    result = da.blockwise(function, tuple(axes), *arguments, token=label, meta=meta, align_arrays=False)
+    unused = dict.fromkeys(range(len(grid) - max(array.ndim - inner for array, inner in arrays)), 1)
+    result = da.blockwise(
+        function, tuple(axes), *arguments, token=label, meta=meta, new_axes=unused, align_arrays=False
+    )
     return Blocks(result.dask, result.name, grid, len(axes) - len(grid))
 
 
@@ -123,7 +126,7 @@ def _apply(
         fit[window] if any(part != slice(None) for part in window) else copy.copy(fit)
         for fit, window in zip(fits, windows, strict=True)
     ]
-    with inside_worker():
+    with as_task():
         return function(*own, **dict(zip(names, arrays, strict=True)))
 
 

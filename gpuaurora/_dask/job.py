@@ -18,6 +18,7 @@ from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._dask.arrays import Chunks, Operand, at_most, common_grid, home_like
 from gpuaurora._dask.blocks import Blocks, from_arrays
+from gpuaurora._dask.worker import as_task
 from gpuaurora._dispatch import choose, home_of
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.scan import Scan
@@ -67,7 +68,7 @@ class Recipe:
 
 
 def _fit_block(recipe: Recipe, names: str, *blocks: Array) -> Any:
-    with inside_worker():
+    with as_task():
         plan = recipe.plan(dict(zip(names.split(), blocks, strict=True)), on_status="ignore")
         call = plan.call
         # A short last block must not go to another device than the rest.
@@ -102,7 +103,7 @@ class Job:
         stand_ins = {name: operand.stand_in(_SHOWN_AS.get(name, name)) for name, operand in operands.items()}
         plan = Recipe(function, options).plan(stand_ins)
         design = [operands[name].shared for name in ("X", "x", "weights") if name in operands]
-        options = copy.deepcopy(options | {"keep": plan.call.keep})
+        options = options | {"keep": plan.call.keep}  # which may have been an iterator
         job = cls(Recipe(function, options, all(design) and plan.rows.count > 1), operands, plan)
         return job._in_layout() if job.over else job
 
@@ -149,14 +150,18 @@ class Job:
         )
 
     @property
+    def along_rows(self) -> dict[str, Operand]:
+        return {name: each for name, each in self.operands.items() if name not in PER_MODEL}
+
+    @property
     def row_chunks(self) -> tuple[int, ...]:
-        lazy = [each for name, each in self.operands.items() if each.lazy and name not in PER_MODEL]
+        lazy = [each for each in self.along_rows.values() if each.lazy]
         return common_grid((self.plan.rows.n,), [(each.array.chunks[-each.inner],) for each in lazy])[0]
 
     @property
     def grid(self) -> Chunks:
         """The blocks of the batch, as the caller cut them."""
-        return common_grid(self.series, [each.chunks for each in self.operands.values()]) if self.series else ()
+        return common_grid(self.series, [each.chunks for each in self.operands.values()])
 
     def _grid_of_whole_series(self) -> Chunks:
         """Where rows have to be brought together, the batch is cut finer, so that blocks do not outgrow Dask's."""
@@ -186,7 +191,7 @@ class Job:
     def blocks(self) -> Blocks:
         """A fit of each block of the batch, with all of its rows."""
         grid = self._grid_of_whole_series()
-        recipe = replace(self.recipe, work=self._work(grid))
+        recipe = replace(self.recipe, options=copy.deepcopy(self.recipe.options), work=self._work(grid))
         # The recipe is a task of its own, since a layout's labels may be long.
         held = dask.delayed(recipe, f"recipe-{tokenize(recipe)}", traverse=False)
         arrays = [(each.on_grid(grid), each.inner) for each in self.operands.values()]

@@ -68,7 +68,7 @@ class LazyFit(DaskMethodsMixin):
         if name in self._blank.field_names():
             tail = sample.shape[len(self._blank.shape) :]
             blocks = map_blocks(name, attrgetter(name), [self._blocks], padding=len(tail))
-            return blocks.as_array(tail, sample.dtype, [self._sample])
+            return self.__dict__.setdefault(name, blocks.as_array(tail, sample.dtype, [self._sample]))
         if name in methods.METHODS:
             return methods.bound(self, name)
         if name in ("summary", "to_frame"):
@@ -135,6 +135,9 @@ def as_lazy(fit: Any) -> Any:
     if not isinstance(fit, Batch):
         return fit
     models = copy.copy(fit)
+    if hasattr(fit, "_origin"):  # a formula's methods take frames, and have passed on these arrays
+        models.__class__ = type(fit).__bases__[-1]
+        del models._origin  # type: ignore[attr-defined]
     models._pairing = Pairing()  # a table's order of rows need not travel
     name, chunks = f"fit-{tokenize(models)}", tuple((size,) for size in fit.shape)
     blocks = Blocks.of(name, [DataNode((name, *(0,) * len(chunks)), models)], chunks, [])

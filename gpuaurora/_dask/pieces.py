@@ -17,14 +17,14 @@ from gpuaurora._arrays import as_array
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.sizes import in_copies
-from gpuaurora._dask.arrays import Operand, blocks_of, edges
+from gpuaurora._dask.arrays import Operand, blocks_of, common_grid, edges
 from gpuaurora._dask.blocks import from_arrays
-from gpuaurora._dask.job import PER_MODEL, Job
+from gpuaurora._dask.job import Job
+from gpuaurora._dask.worker import as_task
 from gpuaurora._dispatch import choose, home_of
 from gpuaurora._labels import Labels, sort_rows
 from gpuaurora._pieces import Condense, Pieces, State, Work, share_of
 from gpuaurora._rows import Rows, collapse, windows
-from gpuaurora._threads import inside_worker
 from gpuaurora._types import Array, Shape
 
 NUMBER = "number"  # in `Rows.extras`: each model's flat place in the whole batch, which a window of it keeps
@@ -84,7 +84,7 @@ def _read_stack(job: Pass, block: dict[str, Array], share: tuple[Array, State], 
                 copy = rows.apply(lambda array, _: home.put(array), batch).only(home.put(models[at])).chosen(home.xp)
             yield at, copy
 
-    with inside_worker(), backend.activate():
+    with as_task(), backend.activate():
         return job.read(backend, share[0], runs(), share[1])
 
 
@@ -103,7 +103,7 @@ def _read_groups(
             spans = {name: values[part.models] for name, values in table.extras.items()}
             yield backend.get(part.models), replace(part, batch=(part.count,), models=None, extras=spans)
 
-    with inside_worker(), backend.activate():
+    with as_task(), backend.activate():
         return job.read(backend, share[0], runs(), share[1])
 
 
@@ -113,7 +113,7 @@ def _combine(job: Pass, results: list[Records]) -> Records:
     order = np.argsort(every, kind="stable")
     places, first, counts = np.unique(every[order], return_index=True, return_counts=True)
     combined, backend = values[order[first]], choose(job.device, CPU, 0)
-    with inside_worker(), backend.activate():
+    with as_task(), backend.activate():
         for count in np.unique(counts[counts > 1]).tolist():
             alike, run = np.flatnonzero(counts == count), backend.scratch_size // (2 * count * values[0].size) + 1
             for at in np.split(alike, range(run, len(alike), run)):
@@ -133,14 +133,13 @@ class _Blocks(Pieces):
     read: Any
 
     def __init__(self, job: Job, device: str) -> None:
-        self.device, self.grid = device, (*job.grid, job.row_chunks)
-        arrays = {}
-        for name, each in job.operands.items():
-            if name not in PER_MODEL:
-                # The rows are now one more axis of the grid. What all models share must stay one array.
-                array = each.array if each.lazy else collapse(each.array, each.inner)
-                placed = Operand(array, each.inner - 1).on_grid(self.grid, for_later=False)
-                arrays[name] = placed if each.lazy else placed.persist(), each.inner - 1  # sent once, not every pass
+        batch = common_grid(job.series, [each.chunks for each in job.along_rows.values()])
+        self.device, self.grid, arrays = device, (*batch, job.row_chunks), {}
+        for name, each in job.along_rows.items():
+            # The rows are now one more axis of the grid. What all models share must stay one array.
+            array = each.array if each.lazy else collapse(each.array, each.inner)
+            placed = Operand(array, each.inner - 1).on_grid(self.grid, for_later=False)
+            arrays[name] = placed if each.lazy else placed.persist(), each.inner - 1  # sent once, not in every pass
         self.blocks = from_arrays("rows", _bundle, (" ".join(arrays),), list(arrays.values()), self.grid)
         self.sources = [self.blocks]
 

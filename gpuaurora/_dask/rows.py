@@ -32,9 +32,8 @@ def stays_lazy(job: Job) -> bool:
 def _rows_are_lighter(job: Job) -> bool:
     """Whether a pass would send more in triangles than the rows that they stand for, as for short series."""
     rows = job.plan.rows
-    own = [each for name, each in job.operands.items() if name not in PER_MODEL]
     triangles = rows.count * len(job.row_chunks) * layouts(rows.p).triangle.size
-    return rows.count > 1 and triangles > sum(each.array.size for each in own)
+    return rows.count > 1 and triangles > sum(each.array.size for each in job.along_rows.values())
 
 
 def _device_of_worker(work: int, p: int) -> str:
@@ -44,7 +43,7 @@ def _device_of_worker(work: int, p: int) -> str:
 def _backend(job: Job) -> Backend:
     """The solves here and the passes on the workers must be on one kind of device, as each kind rounds its own way."""
     device, rows, home = job.plan.call.device, job.plan.rows, job.home
-    work = math.prod(map(max, job.grid)) * max(job.row_chunks) * rows.p
+    work = math.prod(map(max, () if job.over else job.grid)) * max(job.row_chunks) * rows.p
     backend = choose(device, home, work, rows.p)
     if device is None and backend is not home and dask.delayed(_device_of_worker)(work, rows.p).compute() == CPU.name:
         return home
@@ -82,7 +81,9 @@ def _in_whole_series(job: Job) -> Any:
 
 def fit_now(job: Job) -> Any:
     """An ordinary fit, with its warning."""
-    if job.over and not any(each.lazy for name, each in job.operands.items() if name not in PER_MODEL):
+    if stays_lazy(job):
+        return _in_whole_series(job)
+    if job.over and not any(each.lazy for each in job.along_rows.values()):
         return job.recipe.plan({name: computed(each.array) for name, each in job.operands.items()}).run()
     if job.over is None and (len(job.row_chunks) == 1 or not job.plan.rows.count or _rows_are_lighter(job)):
         return _in_whole_series(job)

@@ -15,6 +15,7 @@ from gpuaurora._glm import glm
 from gpuaurora._layouts.groups import Groups
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.scan import Scan
+from gpuaurora._lazy import at_once
 from gpuaurora._lstsq import lstsq
 from gpuaurora._types import Array
 
@@ -110,7 +111,7 @@ def fit_frame(
     if "family" not in options and "offset" in arrays:
         arrays["y"] = arrays["y"] - arrays.pop("offset")
     solve: Any = glm if "family" in options else lstsq
-    fit = solve(**arrays, over=over, **options)
+    fit = at_once(solve, **arrays, over=over, **options)
 
     caption = formula.strip()
     for role, words in (("by", "by"), ("order_by", "in order of")):

@@ -4,6 +4,7 @@ import os
 import pickle
 import subprocess
 import sys
+import threading
 import tracemalloc
 from pathlib import Path
 
@@ -315,6 +316,14 @@ def test_a_memory_map_beside_dask_arrays_is_not_loaded(tmp_path):
     tracemalloc.stop()
     assert peak < designs.nbytes / 4
     assert_lazy(fit[-1].coef, ga.lstsq(designs[-1], responses[-1].compute()).coef)
+
+
+def test_a_task_starts_no_threads_and_shows_no_bar(monkeypatch, capsys):
+    designs, responses, _ = problem((20_000,))
+    fit = ga.lstsq(cut(designs, 10_000), responses, progress=True)
+    monkeypatch.setattr(threading.Thread, "start", lambda thread: pytest.fail("a thread was started"))
+    fit.compute(scheduler="synchronous")
+    assert capsys.readouterr() == ("", "")
 
 
 def test_every_block_is_judged_by_the_largest_for_its_device(monkeypatch):

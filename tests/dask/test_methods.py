@@ -4,6 +4,7 @@ import dataclasses
 
 import dask
 import numpy as np
+import pandas as pd
 import pytest
 
 import gpuaurora as ga
@@ -175,3 +176,13 @@ def test_only_the_blocks_that_are_chosen_are_read():
     lazy = cut(y, 2).map_blocks(lambda block, block_id: read.append(block_id[0]) or block, meta=y[:0])
     ga.lstsq(X, lazy)[[5, 0]].compute()
     assert sorted(read) == [0, 2]
+
+
+def test_a_formula_scans_lazy_columns_at_once_and_predicts_for_lazy_rows():
+    X, y, _ = problem(())
+    frame, columns = pd.DataFrame({"x": X[:, 1], "y": y}), np.stack([X[:, 2], X[:, 1], y**2])
+    with pytest.warns(ga.FitWarning, match="1 RANK_DEFICIENT"):
+        fit = ga.fit("y ~ x", frame, over=ga.Scan(cut(columns, 2)))
+    assert fit.names == ["Intercept", "x", "(scanned)"]
+    assert_same(fit, ga.fit("y ~ x", frame, over=ga.Scan(columns), **QUIET))
+    assert_lazy(fit.predict(cut(X, 15)), fit.predict(X))

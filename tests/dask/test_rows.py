@@ -201,3 +201,11 @@ def test_short_series_are_brought_together_since_their_triangles_would_be_larger
     fit = ga.lstsq(X[0], cut(y, -1, 10))
     assert (type(fit), passes) == (ga.LinearFit, [])
     assert_same(fit, ga.lstsq(X[0], y))
+
+
+def test_a_batch_that_only_theta_makes(passes):
+    X, y, _ = problem((), 400)
+    counts, theta = np.round(abs(y)), np.array([[0.5], [2], [7]]) * [1, 2]
+    fit = ga.glm(cut(X, 200), counts, ga.families.NegativeBinomial(cut(theta, 2, 1)))
+    assert passes
+    assert_same(fit, ga.glm(X, counts, ga.families.NegativeBinomial(theta)), 1e-7, but=("n_iter",))

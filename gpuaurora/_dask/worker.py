@@ -1,0 +1,54 @@
+"""What a task that reads rows sets up around itself."""
+
+import ctypes
+import os
+import platform
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+
+from gpuaurora._threads import inside_worker
+
+_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # the names of glibc's settings
+
+
+class _Heap:
+    """Dask's worker processes tell glibc to return all freed memory at once, so that it does not count against them.
+
+    Each temporary of a fit then starts on fresh pages, which takes longer than the arithmetic. So while a task of ours
+    runs, glibc keeps what it would keep by default. The last task puts the worker's settings back and returns the rest.
+    """
+
+    def __init__(self, trim: int, mmap: int) -> None:
+        self.libc, self.settings, self.lock, self.tasks = ctypes.CDLL(None), (trim, mmap), threading.Lock(), 0
+
+    def _set(self, trim: int, mmap: int) -> None:
+        self.libc.mallopt(_TRIM_THRESHOLD, trim)
+        self.libc.mallopt(_MMAP_THRESHOLD, mmap)
+
+    def __enter__(self) -> None:
+        with self.lock:
+            self.tasks += 1
+            self._set(2**26, 2**25)
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.tasks -= 1
+            if not self.tasks:
+                self._set(*self.settings)
+                self.libc.malloc_trim(0)
+
+
+def _heap() -> _Heap | nullcontext[None]:
+    trim, mmap = os.environ.get("MALLOC_TRIM_THRESHOLD_", ""), os.environ.get("MALLOC_MMAP_THRESHOLD_", "131072")
+    is_eager = trim.isdecimal() and mmap.isdecimal() and int(trim) < 2**26 and platform.libc_ver()[0] == "glibc"
+    return _Heap(int(trim), int(mmap)) if is_eager else nullcontext()
+
+
+_HEAP = _heap()
+
+
+@contextmanager
+def as_task() -> Iterator[None]:
+    with inside_worker(), _HEAP:
+        yield
