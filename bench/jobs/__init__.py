@@ -1,6 +1,6 @@
 """Every job, in the order of the table."""
 
-from bench.jobs import cpu, frames, glm, latency, layouts, lstsq, minimise, options, qr, splines
+from bench.jobs import cpu, dask, frames, glm, latency, layouts, lstsq, minimise, options, qr, splines
 
 JOBS = [
     *lstsq.JOBS,
@@ -10,6 +10,7 @@ JOBS = [
     *layouts.JOBS,
     *glm.JOBS,
     *cpu.JOBS,
+    *dask.JOBS,
     *frames.JOBS,
     *splines.JOBS,
     *minimise.JOBS,
