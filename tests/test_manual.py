@@ -57,6 +57,7 @@ def test_docstring_examples(function):
         ("genes.py", ["300"], "volcano.png"),
         ("gap_filling.py", [], "gap_filling.png"),
         ("surface.py", ["--points=9000"], "surface.png"),
+        ("pixel_trends.py", ["--size=120"], "pixel_trends.png"),
         ("flights.py", [], "flights.png"),
         ("rolling_betas.py", ["3"], "betas.png"),
         ("association.py", ["300"], "manhattan.png"),
