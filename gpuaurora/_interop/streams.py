@@ -1,7 +1,7 @@
 """Orders the work of a call against the other streams that its arrays are used on."""
 
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache
 from typing import Any
@@ -43,7 +43,7 @@ def on_stream_of(library: Library, others: Iterable[Any]) -> Iterator[None]:
         for other in apart:
             stream.wait_event(other.record())
         try:
-            with stream if stream.ptr != library.backend.xp.cuda.get_current_stream().ptr else nullcontext():
+            with stream:
                 yield
         finally:
             for other in apart:
