@@ -93,11 +93,13 @@ def test_the_call_and_its_lazy_fields_run_on_pytorchs_stream_and_involve_no_othe
 
 def test_a_fit_that_moves_to_another_stream_is_ordered_against_the_first(tensors, order):
     first, fit = tensors.stream, ga.lstsq(tensors.put(X), tensors.put(Y))
+    tensors.stream = between = cupy.cuda.Stream(non_blocking=True)
     part, fitting = fit[1:], set(order.take_launches())
     tensors.stream = second = cupy.cuda.Stream(non_blocking=True)
     _ = part.pvalue
     (reading,) = order.take_launches()
     assert (reading.stream, fitting <= reading.follows) == (second.ptr, True)
+    assert reading in order.work(between).follows
     assert reading in order.work(first).follows  # or the pool could reuse the fit's memory under it
     tensors.stream = cupy.cuda.Stream(non_blocking=True)
     _ = fit.pvalue
