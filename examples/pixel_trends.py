@@ -55,7 +55,7 @@ def fit_trends(cube):
 
 
 def plot(scene, maps, path):
-    figure, panels = plt.subplots(1, 3, figsize=(12, 4.9), layout="constrained", sharex=True, sharey=True)
+    figure, panels = plt.subplots(1, 3, figsize=(12, 5.4), layout="constrained", sharex=True, sharey=True)
     land = maps.status == ga.Status.OK
     layers = [
         ("One scene: clouds and lakes are grey", scene, "Vegetation index", {"cmap": "YlGn"}),

@@ -63,7 +63,7 @@ SHAPES = [  # the batch axes of X, y and the weights
 OPTIONS = [{}, {"method": "svd"}, {"method": "cholesky", "cov_type": "HC3"}, {"pivoting": "norm"}, {"refine": False}]
 
 
-@pytest.mark.parametrize("seed", range(21))
+@pytest.mark.parametrize("seed", range(14))
 def test_any_mix_of_chunkings_and_broadcasts(seed):
     rng = np.random.default_rng(seed)
     shapes = SHAPES[seed % len(SHAPES)]

@@ -4,6 +4,7 @@ import os
 import platform
 import resource
 import signal
+from functools import partial
 
 import dask
 import numpy as np
@@ -98,14 +99,17 @@ def test_a_worker_dies_among_the_blocks_of_a_batch(client, tmp_path):
     assert (tmp_path / "7").exists()
 
 
-@pytest.mark.parametrize("over", [None, ga.Groups(np.arange(600) % 3)], ids=["one model", "groups"])
-def test_a_worker_dies_in_a_later_pass_over_the_rows(client, tmp_path, over):
+@pytest.mark.parametrize(
+    "fit",
+    [partial(ga.glm, family="poisson"), partial(ga.lstsq, over=ga.Groups(np.arange(600) % 3), cov_type="HC1")],
+    ids=["one glm", "groups"],
+)
+def test_a_worker_dies_in_a_later_pass_over_the_rows(client, tmp_path, fit):
     client.wait_for_workers(2)
     X, y, _ = problem((), 600)
-    y, options = np.round(abs(y)), {"family": "poisson", "cov_type": "HC1", "over": over}
-    undisturbed = ga.glm(cut(X, 50), y, **options)
-    assert_same(ga.glm(fatal(cut(X, 50), 30, tmp_path), y, **options), undisturbed)
-    assert (tmp_path / "30").exists()
+    y = np.round(abs(y))
+    disturbed = fit(fatal(cut(X, 60), 16, tmp_path), y)
+    assert (tmp_path / "16").exists()
     with dask.config.set(scheduler="threads"):
-        assert_same(undisturbed, ga.glm(cut(X, 50), y, **options))
-    assert_same(undisturbed, ga.glm(X, y, **options), 1e-9)
+        assert_same(disturbed, fit(cut(X, 60), y))
+    assert_same(disturbed, fit(X, y), 1e-9)

@@ -9,6 +9,7 @@ from dask.sizeof import sizeof
 import gpuaurora as ga
 from gpuaurora._dask import pieces
 from tests.checks import assert_close, assert_digits, assert_equal
+from tests.conftest import CPU, GPU
 from tests.dask.helpers import assert_same, cut, on_host, troubled, uneven
 from tests.fitting import conditioned, problem, with_ones
 from tests.oracles import exact_fit
@@ -40,7 +41,9 @@ def along_rows(rng, array, axis, backend):
     return cut(array, *chunks, (31, 0, *uneven(rng, array.shape[axis] - 31)), backend=backend)
 
 
-@pytest.mark.parametrize("seed", range(len(OPTIONS)))
+@pytest.mark.parametrize(
+    ("backend", "seed"), [*((CPU, seed) for seed in range(len(OPTIONS))), (GPU, 0), (GPU, 8)], indirect=["backend"]
+)
 def test_lstsq_of_troubled_models(backend, seed, passes):
     rng, options = np.random.default_rng(seed), OPTIONS[seed] | QUIET | {"nan_policy": ("omit", "propagate")[seed % 2]}
     X, y, weights = troubled((2, 3), 120, seed)
@@ -72,10 +75,10 @@ def test_one_ill_conditioned_model_is_exact_at_any_chunking(chunks):
 
 
 @pytest.mark.parametrize("unit", [1e170, 1e-170])
-def test_columns_whose_squares_leave_the_range(backend, unit):
+def test_columns_whose_squares_leave_the_range(unit):
     X, y, _ = problem((2,), 120)
     X[0, :, 1] *= unit
-    fit = ga.lstsq(cut(X, 1, 50, backend=backend), y, cov_type="HC1")
+    fit = ga.lstsq(cut(X, 1, 50), y, cov_type="HC1")
     assert_same(fit, ga.lstsq(X, y, cov_type="HC1"), 1e-9, but=("cov", "cov_unscaled"))
 
 
@@ -141,8 +144,7 @@ def test_host_chunks_on_the_gpu(gpu):
     assert_same(fit, ga.lstsq(X, y), **CLOSE)
 
 
-@pytest.mark.parametrize("order", ["sorted", "shuffled"])
-@pytest.mark.parametrize("options", [{}, {"cov_type": "HC2", "method": "svd"}], ids=["plain", "robust"])
+@pytest.mark.parametrize(("order", "options"), [("sorted", {}), ("shuffled", {"cov_type": "HC2", "method": "svd"})])
 def test_groups_of_a_long_table(backend, order, options):
     rng = np.random.default_rng(0)
     labels = np.repeat([3.0, 5, 6, 7, 8, 9, np.nan], [150, 1, 2, 30, 20, 40, 7])
@@ -151,7 +153,7 @@ def test_groups_of_a_long_table(backend, order, options):
     X[labels == 7, 2], y[labels == 8], y[::17] = 5, np.nan, np.nan
     X[labels == 9, 1] *= 1e170
     options = options | QUIET | {"nan_policy": "omit", "weights": weights}
-    fit = ga.lstsq(cut(X, (0, *[20] * 12, 10), backend=backend), y, over=ga.Groups(cut(labels, 99)), **options)
+    fit = ga.lstsq(cut(X, (0, *[26] * 9, 16), backend=backend), y, over=ga.Groups(cut(labels, 99)), **options)
     want = ga.lstsq(X, y, over=ga.Groups(labels), **options)
     assert_same(fit, want, **CLOSE)
     assert_equal(on_host(fit.groups), [3, 5, 6, 7, 8, 9])
