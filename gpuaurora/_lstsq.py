@@ -26,7 +26,7 @@ def lstsq(
     *,
     weights: ArrayLike | None = None,
     over: Layout | None = None,
-    method: str = "qr",
+    method: str = "auto",
     pivoting: str = "order",
     tol: float | None = None,
     refine: bool = True,
@@ -50,9 +50,10 @@ def lstsq(
         Precision weights. A row of weight 0 counts nowhere, whatever it holds.
     over : Groups, Rolling or Scan, optional
         Makes the models from the groups of a long table, from windows, or from many candidate columns.
-    method : {"qr", "cholesky", "svd"}
-        Householder QR; the normal equations, with QR for the models that are too ill-conditioned for them; or the
-        solution of least norm.
+    method : {"auto", "qr", "cholesky", "svd"}
+        The Gram matrix for each model that it proves to fit as accurately as QR would, and QR for the rest;
+        Householder QR; the normal equations, with QR only for the models that are too ill-conditioned for them; or
+        the solution of least norm.
     pivoting : {"order", "norm"}
         Of dependent columns, drop the later, as R does; or take columns by largest remaining norm.
     tol : float, optional
@@ -87,7 +88,7 @@ def lstsq(
     array([[ 1.,  2.],
            [ 4., -1.]])
     """
-    one_of("method", method, ("qr", "cholesky", "svd"))
+    one_of("method", method, ("auto", "qr", "cholesky", "svd"))
     one_of("pivoting", pivoting, ("order", "norm"))
     one_of("cov_type", cov_type, COV_TYPES)
     if not isinstance(refine, bool | np.bool_):

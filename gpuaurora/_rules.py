@@ -25,6 +25,7 @@ CROSS_PRECISION = 2.0**-92  # of a two-double Gram matrix, relative to the norms
 FIRST_PASS_NOISE = 1e-28  # of a sum of squares read off the triangle, relative to |y|^2
 GRAM_NOISE = 2e-7  # of a norm that is the root of a difference of squares
 CHOLESKY_LIMIT = 1e4  # of the inverse's Frobenius norm; the normal equations then keep 8 digits
+GRAM_LIMIT = 3e5  # of the same; up to here, cross products of 73 bits fix the factor as well as Householder QR does
 
 
 class Level(IntEnum):
@@ -73,6 +74,16 @@ def spans_constant(ones: Value, ones_left: Value, ones_size: Value, noise: Value
     return ones_left <= np.fmin(noise * (ones + ones_size), 1e-3 * ones)
 
 
+def constant_noise(tol: Value) -> Value:
+    """How nearly the columns must span a constant, for `spans_constant`."""
+    return np.fmin(np.fmax(tol, 1e-13), 1e-7)
+
+
+def contraction_of(frobenius: Value, from_gram: Value) -> Value:
+    """The share of the error that a step of refinement can leave."""
+    return np.fmin(64 * EPS * np.fmax(frobenius, 1) * np.where(from_gram > 0, frobenius, 1), 1)
+
+
 def judge_design(
     obstacle: Value,
     p: Value,
@@ -87,11 +98,11 @@ def judge_design(
     """The status that a model will have once it is refined, and whether its columns span a constant."""
     status = np.where(rank < p, Status.RANK_DEFICIENT, Status.OK)
     status = np.where((from_gram > 0) & ((rank < p) | ~(frobenius <= CHOLESKY_LIMIT)), Pending.RETRY, status)
-    noise = np.where(from_gram > 0, GRAM_NOISE, np.fmin(np.fmax(tol, 1e-13), 1e-7))
+    noise = np.where(from_gram > 0, GRAM_NOISE, constant_noise(tol))
     return Design(
         np.where(obstacle == Status.OK, status, obstacle),
         spans_constant(ones, ones_left, ones_size, noise),
-        np.fmin(64 * EPS * np.fmax(frobenius, 1) * np.where(from_gram > 0, frobenius, 1), 1),
+        contraction_of(frobenius, from_gram),
     )
 
 
@@ -181,6 +192,42 @@ def judge_cross(status: Value, rss: Value, size: Value, response: Value, frobeni
     """
     resolved = (rss >= 1e-17 * size * size) | ((rss == 0) & (size <= 1e3 * response) & (nobs > 1024)) | (size == 0)
     return np.where((status <= Status.RANK_DEFICIENT) & (frobenius <= 1e7) & resolved, status, Pending.RETRY)
+
+
+def gram_suffices(frobenius: Value, rank: Value) -> Value:
+    """Whether Cholesky in one double is as accurate as QR.
+
+    Their errors in a variance go as ``1 / s^2`` and ``1 / s``, for the least singular value s of the unit-norm
+    columns. The squared singular values add up to the rank, and each ``s^2 + 1 / s^2`` is at least 2, which bounds
+    ``1 / s^2``. Up to 10, the factor of 3 is no more than QR loses through its many more roundings.
+    """
+    return frobenius * frobenius - rank + 2 <= 10
+
+
+def gram_precision(rows: Value, p: Value) -> Value:
+    """Of cross products from segments of this many rows, and of a gradient from them, relative to the norms."""
+    return 2.0**-78 * (np.sqrt(rows) + p)
+
+
+def gram_resolves(
+    squares: Value, smallest: Value, size: Value, frobenius: Value, precision: Value, refine: Value
+) -> Value:
+    """Whether such products settle a sum of `squares` and the coefficients. `size` is squared too.
+
+    `smallest` is as in `judge_step`. Without `refine`, they need only be as accurate as by QR.
+    """
+    exact = (precision * size <= 8 * EPS * squares) & (precision * frobenius * np.sqrt(size) <= EPS / 2 * smallest)
+    return np.where(refine > 0, exact, squares >= 1e-11 * size)
+
+
+def may_span_constant(explained: Value, ones: Value) -> Value:
+    """From the squared norm of the column of ones' projection on X. If not, `spans_constant` is false at any noise."""
+    return ~(explained < (1 - 2e-6) * ones * ones)
+
+
+def is_plainly_aliased(left: Value, size: Value, tol: Value) -> Value:
+    """Whether `is_aliased` is sure to hold, given the squared norms of a combination of columns and of its terms."""
+    return np.sqrt(left / size) + 64 * EPS < 0.9 * tol
 
 
 def resolved_square(square: Value, size: Value) -> Value:

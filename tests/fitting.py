@@ -13,7 +13,7 @@ from tests.conftest import GPU
 from tests.oracles import lapack_fit
 
 REAL_GPU = GPU.name == "cuda"
-METHODS = ("qr", "cholesky", "svd")
+METHODS = ("auto", "qr", "cholesky", "svd")
 
 
 class OnHost:

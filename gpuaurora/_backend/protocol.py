@@ -179,6 +179,10 @@ class Backend(ABC):
         state = share_of((solution.coef, solution.estimate, solution.factor), rows.models)
         return across(self, rows, work, added, *state)
 
+    @abstractmethod
+    def fit_by_gram(self, rows: Rows, solution: Solution, settings: Settings) -> None:
+        """As `fit`, but from the Gram matrix where that proves as accurate as QR. A model may be left with RETRY."""
+
     # Sequences of primitives, which a device may fuse.
 
     def step(self, rows: Rows, solution: Solution, level: Level) -> None:

@@ -18,7 +18,7 @@ def solve_exactly(
     backend: Backend,
     rows: Rows,
     settings: Settings,
-    by_cholesky: bool = False,
+    method: str = "qr",
     shared_factor: Array | None = None,
     cross: Array | None = None,
 ) -> tuple[Solution, bool]:
@@ -49,6 +49,14 @@ def solve_exactly(
             refining |= look()
         return refining
 
+    def pending() -> Rows:
+        """The models that were left for another route, which has the last word on whether any still is."""
+        solution.unshare(xp)
+        solution.seen[Pending.RETRY] = 0
+        models = having(Pending.RETRY)
+        return rows if len(models) == rows.count else rows.only(models)
+
+    by_gram = method == "auto" and settings.dropped is None and rows.count > 0 and rows.n >= rows.p
     if cross is not None:
         backend.solve(backend.factor_cross(cross, rows.p), solution, None, replace(settings, refine=True))
         backend.correct(backend.cross_gradient(cross, solution), solution, None, Level.CROSS)
@@ -59,12 +67,15 @@ def solve_exactly(
             look()
     elif shared_factor is not None:
         refining = for_each_size(rows, backend.fit_shared)
+    elif by_gram:
+        refining, by_gram = for_each_size(rows, backend.fit_by_gram, settings), False
     else:
-        refining = for_each_size(rows, backend.fit, settings, by_cholesky)
+        refining = for_each_size(rows, backend.fit, settings, method == "cholesky")
 
+    if seen[Pending.RETRY] and by_gram and cross is None:
+        refining |= for_each_size(pending(), backend.fit_by_gram, settings)
     if seen[Pending.RETRY]:
-        solution.unshare(xp)
-        refining |= for_each_size(rows.only(having(Pending.RETRY)), backend.fit, settings)
+        refining |= for_each_size(pending(), backend.fit, settings)
     if seen[Pending.RESCALE]:
         for copy in rescaled(backend, rows, having(Pending.RESCALE)):
             dropped = None if settings.dropped is None else settings.dropped[copy.models]

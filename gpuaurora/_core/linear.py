@@ -51,11 +51,17 @@ class SharedDesign(NamedTuple):
     factor: Array
 
 
+def _for_shared(method: str) -> str:
+    """A design that is factored only once is worth an accurate factor."""
+    return "qr" if method == "cholesky" else method
+
+
 def factor_design(backend: Backend, rows: Rows, options: LinearOptions) -> SharedDesign:
-    """Factor, by QR, the design that all of `rows` share."""
+    """Factor the design that all of `rows` share."""
     design = rows.design(backend.xp)
     settings, fields = _settings(backend, design, options)
-    return SharedDesign(settings, fields, solve_exactly(backend, design, replace(settings, refine=False))[0].factor)
+    solution, _ = solve_exactly(backend, design, replace(settings, refine=False), _for_shared(options.method))
+    return SharedDesign(settings, fields, solution.factor)
 
 
 def fit_linear(
@@ -67,12 +73,12 @@ def fit_linear(
     whole = cross if rows.column is None else None
     if shared is None:
         settings, by_design = _settings(backend, rows, options, whole)
-        solution, flagged = solve_exactly(backend, rows, settings, options.method == "cholesky", cross=cross)
+        solution, flagged = solve_exactly(backend, rows, settings, options.method, cross=cross)
     else:
         settings, by_design = shared.settings, dict(shared.fields)
         if settings.dropped is not None:
             settings = replace(settings, dropped=xp.repeat(settings.dropped, rows.count, axis=0))
-        solution, flagged = solve_exactly(backend, rows, settings, shared_factor=shared.factor)
+        solution, flagged = solve_exactly(backend, rows, settings, _for_shared(options.method), shared.factor)
     still_shared = shared is not None and solution.factor is shared.factor
     if shared is not None and not still_shared:
         by_design = {name: xp.repeat(values, rows.count, axis=0) for name, values in by_design.items()}

@@ -51,7 +51,7 @@ def test_fifteen_digits_on_random_designs(backend, p, weighted, condition):
     y = signal + np.array(noises)[:, None] * rng.normal(size=signal.shape)
     weights = rng.uniform(0.2, 3, y.shape) if weighted else [None] * len(noises)
     want = [exact_fit(*model) for model in zip(X, y, weights, strict=True)]
-    for method in ("qr", "cholesky"):
+    for method in ("auto", "qr", "cholesky"):
         fit = fit_on(backend, X, y, weights if weighted else None, method=method)
         assert_equal(fit.status, Status.OK)
         assert_digits(fit.coef, [model.coef for model in want])
@@ -118,10 +118,10 @@ def test_a_line_through_three_points(backend):
     assert_digits(fit.cov_unscaled, np.array([[5, -3], [-3, 3]]) / 6)
 
 
-def test_the_three_methods_agree_on_a_well_conditioned_problem(backend):
+def test_the_methods_agree_on_a_well_conditioned_problem(backend):
     X, y = with_ones([0.5, 1.5, 2.5, 3, 4.5], [2, -1, 0.5, 1.5, -2]), [1, 2, 2.5, 4, 4.5]
     want = exact_fit(X, y)
-    for method, tol in zip(METHODS, (1e-10, 1e-10, 1e-15), strict=True):
+    for method, tol in zip(METHODS, (1e-10, 1e-10, 1e-10, 1e-15), strict=True):
         fit = fit_on(backend, X, y, method=method, tol=tol)
         assert_digits(fit.coef, want.coef)
         assert_digits(fit.cov_unscaled, want.cov_unscaled, 13)

@@ -12,6 +12,7 @@ from gpuaurora._backend.numpy import (
     cross,
     descent,
     elementwise,
+    gram_fit,
     householder,
     irls,
     products,
@@ -22,7 +23,7 @@ from gpuaurora._backend.numpy import (
 )
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._irls.state import Limits, Phase, Scheme
-from gpuaurora._records import Solution
+from gpuaurora._records import Settings, Solution
 from gpuaurora._rows import Rows, collapse
 from gpuaurora._types import Array
 
@@ -65,6 +66,15 @@ class NumpyBackend(Backend):
 
     def iterate(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> None:
         (irls.iterate_at_once if irls.can_hold(rows) else super().iterate)(rows, solution, scheme, limits)
+
+    def fit_by_gram(self, rows: Rows, solution: Solution, settings: Settings) -> None:
+        gram_fit.fit(self, rows, solution, settings)
+
+    def fit_shared(self, rows: Rows, solution: Solution) -> None:
+        if gram_fit.takes_shared(rows, solution.factor[0]):
+            gram_fit.fit_shared(rows, solution)
+        else:
+            super().fit_shared(rows, solution)
 
     merge = staticmethod(triangles.merge)
     solve = staticmethod(solver.solve)

@@ -13,14 +13,14 @@ def two_sum(a: Array, b: Array) -> Pair:
     return total, (a - (total - kept)) + (b - kept)
 
 
-def _halves(a: Array) -> Pair:
+def halves(a: Array) -> Pair:
     """Rounds to 26 bits in integer arithmetic, which cannot overflow as Veltkamp's product does."""
     hi = ((a.view(np.int64) + 2**26) & -(2**27)).view(float)
     return hi, a - hi
 
 
 def two_product(a: Array, b: Array) -> Pair:
-    (a_hi, a_lo), (b_hi, b_lo) = _halves(a), _halves(b)
+    (a_hi, a_lo), (b_hi, b_lo) = halves(a), halves(b)
     product = a * b
     return product, ((a_hi * b_hi - product) + a_hi * b_lo + a_lo * b_hi) + a_lo * b_lo
 
