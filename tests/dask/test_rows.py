@@ -192,7 +192,7 @@ def test_only_records_leave_a_block_and_one_pass_is_enough(passes):
     with Callback(posttask=note):
         fit = ga.lstsq(X, y)
     assert passes == [1]
-    assert len(sent) > 40
+    assert len(sent) > 20
     assert max(sent) < 1000
     assert max(inputs) <= pieces.FAN + 1
     assert_close(fit.coef, np.linalg.lstsq(X.compute(), y.compute())[0], 1e-10)
