@@ -79,6 +79,7 @@ def lstsq(
     -------
     LinearFit
         In float64, in the library and on the device of the inputs; NumPy's for lists and frames.
+        Dask arrays that are chunked along the batch give a lazy fit, whose fields are Dask arrays.
 
     Examples
     --------

@@ -68,6 +68,7 @@ def smooth(
     -------
     SmoothFit
         In float64, in the library and on the device of the inputs; NumPy's for lists and frames.
+        Dask arrays give a lazy fit, whose fields are Dask arrays.
 
     Examples
     --------

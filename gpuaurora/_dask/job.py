@@ -33,6 +33,7 @@ from gpuaurora._types import Array, Shape
 # The axes of each input after the batch. A layout's input is the columns of a scan, and a family's is theta.
 INNER = {"X": 2, "x": 1, "y": 1, "weights": 1, "offset": 1, "over": 1, "start": 1, "family": 0, "lam": 0}
 PER_MODEL = ("start", "family", "lam")  # the others go along the rows
+_DESIGN = ("X", "x", "weights")
 _SHOWN_AS = {"over": "columns", "family": "theta"}
 
 
@@ -67,9 +68,17 @@ class Recipe:
         return replace(plan, prepare=prepare).run()
 
 
+def _first_for_all(array: Array, inner: int) -> Array:
+    first = array[(slice(0, 1),) * (array.ndim - inner)]
+    return array if first.shape == array.shape else np.broadcast_to(first, array.shape)
+
+
 def _fit_block(recipe: Recipe, names: str, *blocks: Array) -> Any:
     with as_task():
-        plan = recipe.plan(dict(zip(names.split(), blocks, strict=True)), on_status="ignore")
+        arrays = dict(zip(names.split(), blocks, strict=True))
+        if recipe.shares_design:  # pickling spells out an axis that was broadcast
+            arrays |= {name: _first_for_all(arrays[name], INNER[name]) for name in _DESIGN if name in arrays}
+        plan = recipe.plan(arrays, on_status="ignore")
         call = plan.call
         # A short last block must not go to another device than the rest.
         home = home_of([*blocks, *(call.over.arrays() if call.over else ())])
@@ -102,7 +111,7 @@ class Job:
             choose(options["device"], CPU, 0)
         stand_ins = {name: operand.stand_in(_SHOWN_AS.get(name, name)) for name, operand in operands.items()}
         plan = Recipe(function, options).plan(stand_ins)
-        design = [operands[name].shared for name in ("X", "x", "weights") if name in operands]
+        design = [operands[name].shared for name in _DESIGN if name in operands]
         options = options | {"keep": plan.call.keep}  # which may have been an iterator
         job = cls(Recipe(function, options, all(design) and plan.rows.count > 1), operands, plan)
         return job._in_layout() if job.over else job

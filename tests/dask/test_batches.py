@@ -8,6 +8,7 @@ import threading
 import tracemalloc
 from pathlib import Path
 
+import cloudpickle
 import dask
 import dask.array as da
 import numpy as np
@@ -93,7 +94,8 @@ def test_chunks_that_dask_broadcasts_do_not_pass_for_a_shared_design():
 def test_a_shared_design_stays_one_factor():
     X, y, _ = problem((7,))
     for design in (X[0], np.broadcast_to(X[0], X.shape), cut(X[0], -1, 1)):
-        whole = ga.lstsq(design, cut(y, 3)).compute()
+        # As between processes, where a broadcast array arrives as a full one.
+        whole = ga.lstsq(design, cut(y, 3)).compute(scheduler="sync", dumps=cloudpickle.dumps, loads=pickle.loads)
         assert whole.cov_unscaled.strides[0] == 0
         assert_same(whole, ga.lstsq(X[0], y))
 
