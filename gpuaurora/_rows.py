@@ -112,7 +112,9 @@ class Rows:
     def at_places(self, xp: Any, array: Array, places: Array, inner: int = 1) -> Array:
         """Each model's entries at its own ``(models, k)`` places on the first axis of `array` after the batch."""
         if is_shared(array, inner):
-            return array[(0,) * (array.ndim - inner)].take(places, axis=0)
+            table = array[(0,) * (array.ndim - inner)]
+            # `take` is faster, but first copies the whole of any other table.
+            return table.take(places, axis=0) if table.flags.c_contiguous and table.dtype.isnative else table[places]
         numbers = xp.arange(self.count) if self.models is None else self.models
         whole = xp.broadcast_to(array, self.batch + array.shape[array.ndim - inner :])
         return whole[(*xp.unravel_index(numbers[:, None], self.batch), places)]
