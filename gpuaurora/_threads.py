@@ -1,10 +1,14 @@
 """Spreads host work over the cores that this call may use."""
 
 import os
+import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from typing import Any
+
+from threadpoolctl import ThreadpoolController
 
 _inside = ContextVar("inside_worker", default=False)
 
@@ -40,6 +44,33 @@ def pool_of(count: int) -> Iterator[ThreadPoolExecutor]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+class _OneBlasThread:
+    """Keeps BLAS to the calling thread, while any of our calls is in this block.
+
+    Its own threads would fight ours for the cores, and make the last bits of a sum depend on their number.
+    """
+
+    def __init__(self) -> None:
+        self.lock, self.calls = threading.Lock(), 0
+        self.controller: Any = None
+
+    def __enter__(self) -> None:
+        with self.lock:
+            if not self.calls:
+                self.controller = self.controller or ThreadpoolController().select(user_api="blas")
+                self.limiter = self.controller.limit(limits=1)
+            self.calls += 1
+
+    def __exit__(self, *_: object) -> None:
+        with self.lock:
+            self.calls -= 1
+            if not self.calls:
+                self.limiter.restore_original_limits()
+
+
+one_blas_thread = _OneBlasThread()
 
 
 def run_all(tasks: list[Callable[[], None]]) -> None:

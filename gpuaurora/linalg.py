@@ -16,6 +16,7 @@ from gpuaurora._arrays import as_array, as_matrix, as_vector, broadcast_batch, o
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.matrices import kept_first, transposed
 from gpuaurora._core.rank import aliased_in_order, default_tol
+from gpuaurora._crossover import Workload
 from gpuaurora._dispatch import choose, home_of
 from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library
 from gpuaurora._run.gather import move
@@ -27,7 +28,8 @@ __all__ = ["QR", "exact_residual", "exact_xtr", "fsum", "qr"]
 def _compute(work: Callable[..., tuple[Array, ...]], device: str | None, *arrays: Array, columns: int = 1) -> Any:
     """The results of ``work(backend, *arrays)``, from the device that suits to the one the arrays came from."""
     home = home_of(arrays)
-    backend = choose(device, home, max(array.size for array in arrays), columns)
+    kernels = work.__code__, columns, *(array.dtype for array in arrays)
+    backend = choose(device, home, Workload(max(array.size for array in arrays), columns, kernels=kernels))
     with backend.activate():
         results = work(backend, *map(backend.put, arrays))
     return [move(result, backend, home) for result in results]

@@ -51,7 +51,7 @@ class Recipe:
     function: Callable[..., Any]
     options: dict[str, Any]
     shares_design: bool = False  # whether the whole batch does
-    work: int = 0  # of the largest block, as `choose` counts it
+    work: int = 0  # of the largest block, in entries of X
 
     def plan(self, arrays: Mapping[str, Array], **changes: Any) -> Plan:
         held = {name: _holding(self.options[name], array) for name, array in arrays.items() if name in self.options}
@@ -82,7 +82,9 @@ def _fit_block(recipe: Recipe, names: str, *blocks: Array) -> Any:
         call = plan.call
         # A short last block must not go to another device than the rest.
         home = home_of([*blocks, *(call.over.arrays() if call.over else ())])
-        call.device = choose(call.device, home, recipe.work, plan.rows.p).name
+        call.device = choose(
+            call.device, home, call.workload(plan.rows)._replace(entries=recipe.work, models=1, kernels=None)
+        ).name
         return recipe.run(plan)
 
 
@@ -108,7 +110,7 @@ class Job:
         if options.get("device") is None:  # or the workers' own, if this process has none
             options["device"] = os.environ.get("GPUAURORA_DEVICE") or None
         with suppress(DeviceError):  # the workers may have a GPU that this process lacks
-            choose(options["device"], CPU, 0)
+            choose(options["device"], CPU)
         stand_ins = {name: operand.stand_in(_SHOWN_AS.get(name, name)) for name, operand in operands.items()}
         plan = Recipe(function, options).plan(stand_ins)
         design = [operands[name].shared for name in _DESIGN if name in operands]

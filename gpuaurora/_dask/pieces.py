@@ -71,7 +71,7 @@ def _bundle(names: str, *blocks: Array) -> dict[str, Array]:
 def _read_stack(job: Pass, block: dict[str, Array], share: tuple[Array, State], batch: Shape, models: Array) -> Records:
     """`models` are the flat numbers, within the block, of those meant."""
     home, rows = home_of(block.values()), job.rows(block, batch)
-    backend = choose(job.device, home, 0)
+    backend = choose(job.device, home)
     limit = max(backend.scratch_size // (rows.n * (rows.p + 2) + 2 * (rows.p + 2) ** 2), 1)
 
     def runs() -> Iterator[tuple[Array, Rows]]:
@@ -92,7 +92,7 @@ def _read_groups(
     job: Pass, block: dict[str, Array], share: tuple[Array, State], sorting: Any, groups: Array
 ) -> Records:
     """`groups` are the places, among those that the block holds, of the ones meant."""
-    backend = choose(job.device, home_of(block.values()), 0)
+    backend = choose(job.device, home_of(block.values()))
     begin, end = sorting.bounds[groups, None], sorting.bounds[groups + 1, None]
     height = int((end - begin).max())
     rows = replace(job.rows(block, (len(groups),)), extras={"begin": begin, "end": end}, height=height)
@@ -112,7 +112,7 @@ def _combine(job: Pass, results: list[Records]) -> Records:
     every, values = (np.concatenate(parts) for parts in zip(*results, strict=True))
     order = np.argsort(every, kind="stable")
     places, first, counts = np.unique(every[order], return_index=True, return_counts=True)
-    combined, backend = values[order[first]], choose(job.device, CPU, 0)
+    combined, backend = values[order[first]], choose(job.device, CPU)
     with as_task(), backend.activate():
         for count in np.unique(counts[counts > 1]).tolist():
             alike, run = np.flatnonzero(counts == count), backend.scratch_size // (2 * count * values[0].size) + 1

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._crossover import Workload
 from gpuaurora._dask.job import PER_MODEL, Job
 from gpuaurora._dask.lazy_fit import fit_in_blocks
 from gpuaurora._dask.pieces import NUMBER, BlocksOfGroups, BlocksOfStack
@@ -20,6 +21,7 @@ from gpuaurora._lazy import computed
 from gpuaurora._pieces import Pieces
 from gpuaurora._records import layouts
 from gpuaurora._rows import Rows
+from gpuaurora._threads import inside_worker
 
 
 def stays_lazy(job: Job) -> bool:
@@ -36,16 +38,18 @@ def _rows_are_lighter(job: Job) -> bool:
     return rows.count > 1 and triangles > sum(each.array.size for each in job.along_rows.values())
 
 
-def _device_of_worker(work: int, p: int) -> str:
-    return choose(None, CPU, work, p).name
+def _device_of_worker(workload: Workload) -> str:
+    with inside_worker():
+        return choose(None, CPU, workload).name
 
 
 def _backend(job: Job) -> Backend:
     """The solves here and the passes on the workers must be on one kind of device, as each kind rounds its own way."""
     device, rows, home = job.plan.call.device, job.plan.rows, job.home
     work = math.prod(map(max, () if job.over else job.grid)) * max(job.row_chunks) * rows.p
-    backend = choose(device, home, work, rows.p)
-    if device is None and backend is not home and dask.delayed(_device_of_worker)(work, rows.p).compute() == CPU.name:
+    workload = Workload(work, rows.p, effort=job.plan.call.effort)
+    backend = choose(device, home, workload)
+    if device is None and backend is not home and dask.delayed(_device_of_worker)(workload).compute() == CPU.name:
         return home
     return backend
 

@@ -1,7 +1,7 @@
 """What every fitting call does: checks the common options, picks the device, runs, and reports the statuses."""
 
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,6 +12,7 @@ from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._core.sizes import collect
+from gpuaurora._crossover import Workload
 from gpuaurora._dispatch import choose, home_of
 from gpuaurora._layouts.base import Layout
 from gpuaurora._records import layouts
@@ -47,6 +48,8 @@ class Call:
     progress: bool | None
     over: Layout | None = None
     min_rows: int = 1
+    effort: float = 1.0  # on the CPU, relative to least squares
+    kernels: Hashable = None  # the options that its kernels are compiled for
 
     def __post_init__(self) -> None:
         one_of("nan_policy", self.nan_policy, ("propagate", "omit", "raise"))
@@ -66,6 +69,12 @@ class Call:
         self.min_rows = (given or 1) if self.over is None else self.over.least_rows(given, p)
         return self.min_rows
 
+    def workload(self, rows: Rows) -> Workload:
+        over = self.over
+        entries = over.work(rows) if over else rows.count * rows.n * rows.p
+        stored = rows.p, rows.shares_design, rows.omit, *(array.dtype for array, _ in rows.arrays())
+        return Workload(entries, rows.p, rows.count, self.effort, (self.kernels, type(over), *stored))
+
     @plannable
     def run(
         self,
@@ -82,7 +91,7 @@ class Call:
         home = home_of([*(array for array, _ in rows.arrays()), *(over.arrays() if over else ())])
         if over is not None:
             over.check(rows)
-        backend = choose(self.device, home, over.work(rows) if over else rows.count * rows.n * rows.p, rows.p)
+        backend = choose(self.device, home, self.workload(rows))
 
         def prepare_run(backend: Backend, rows: Rows) -> FitRun:
             fit_rows = prepare(backend, rows)

@@ -12,7 +12,10 @@ from gpuaurora._rows import Rows, Window, is_shared, windows
 from gpuaurora._run.gather import Gatherer
 from gpuaurora._run.job import Job
 from gpuaurora._run.progress import Progress
-from gpuaurora._threads import pool_of, threads
+from gpuaurora._threads import one_blas_thread, pool_of, threads
+
+WIDE = 256  # columns, from which BLAS keeps the cores busy with one model
+TINY = 4096  # entries, under which BLAS starts no threads of its own
 
 
 def _on_host(rows: Rows) -> Rows:
@@ -44,6 +47,14 @@ def _even(count: int, at_once: int, workers: int) -> int:
 
 
 def run_on_cores(job: Job) -> tuple[Outcome, Arrangement]:
+    rows = job.rows
+    if rows.p >= WIDE or (job.over is None and rows.count * rows.n * (rows.p + 2) < TINY):
+        return _run(job, 1)
+    with one_blas_thread:
+        return _run(job, threads())
+
+
+def _run(job: Job, workers: int) -> tuple[Outcome, Arrangement]:
     arranged = job.arrange(CPU, _on_host(job.rows) if job.over else job.rows)
     rows = arranged.rows
     if job.home is not CPU:
@@ -66,7 +77,6 @@ def run_on_cores(job: Job) -> tuple[Outcome, Arrangement]:
         if rows.pieces is not None or (rows.count <= appetite.at_once and appetite.piece is None):
             fit(rows, map, rows.count)
             return gatherer.finish(), arranged
-        workers = threads()
         with pool_of(workers) as pool:
             spread = pool.map if workers > 1 else map
             if appetite.piece is None:

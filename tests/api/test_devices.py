@@ -6,7 +6,9 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
+from gpuaurora import _crossover as crossover
 from gpuaurora import _dispatch as dispatch
+from gpuaurora._run.plan import plan_of
 from tests.fitting import assert_matches_lapack, fit_on, problem
 
 X, Y, _ = problem()
@@ -28,7 +30,7 @@ def broken_gpu(no_default, monkeypatch):
 
         monkeypatch.setattr(dispatch, "_open", fail)
         monkeypatch.setattr(dispatch, "driver_version", lambda: driver)
-        monkeypatch.setattr(dispatch, "WORTH_UPLOADING", 1)
+        monkeypatch.setattr(dispatch, "gpu_gains", lambda _: True)
 
     return set_up
 
@@ -47,10 +49,39 @@ def test_the_environment_sets_the_default(backend, monkeypatch):
         ga.lstsq(X, Y)
 
 
-def test_host_inputs_go_to_the_gpu_only_when_large(no_default, monkeypatch):
+def chosen(models, call=ga.lstsq, p=8, **options):
+    """The device for a batch of 64 rows a model, which is not run."""
+    X, y = np.broadcast_to(1.0, (models, 64, p)), np.broadcast_to(1.0, (models, 64))
+    plan = plan_of(call, {"X": X, "y": y, **options})
+    return dispatch.choose(plan.call.device, dispatch.CPU, plan.call.workload(plan.rows)).name
+
+
+@pytest.fixture
+def nothing_compiled(no_default, monkeypatch):
+    monkeypatch.setattr(crossover, "_compiled", set())
+    monkeypatch.setattr(crossover, "_forgone", {})
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.mark.usefixtures("nothing_compiled")
+def test_a_first_use_of_the_gpu_must_repay_its_compilation():
+    assert [chosen(models) for models in (1, 20_000, 10**7)] == ["cpu", "cpu", "cuda:0"]
+    assert [chosen(models) for models in (1, 2000)] == ["cpu", "cuda:0"]
+    assert chosen(2000, p=9) == chosen(2000, ga.glm) == "cpu"
+
+
+@pytest.mark.usefixtures("nothing_compiled")
+def test_repeated_calls_repay_it_together_unless_they_are_tiny():
+    assert {chosen(10) for _ in range(20_000)} == {"cpu"}
+    devices = [chosen(20_000) for _ in range(200)]
+    assert devices == sorted(devices)
+    assert 3 < devices.index("cuda:0") < 150
+
+
+@pytest.mark.usefixtures("nothing_compiled")
+def test_device_inputs_stay_and_host_results_come_back(no_default, monkeypatch):
     assert fit_on(no_default, X, Y).device == "cuda:0"
-    assert ga.lstsq(X, Y).device == "cpu"
-    monkeypatch.setattr(dispatch, "WORTH_UPLOADING", X.size)
+    monkeypatch.setattr(crossover, "GPU_CALL", 0.0)
     fit = ga.lstsq(X, Y)
     assert (fit.device, type(fit.coef)) == ("cuda:0", np.ndarray)
 

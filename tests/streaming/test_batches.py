@@ -100,7 +100,7 @@ def test_scratch_for_device_inputs_halves_too(gpu):
 def test_too_little_memory_for_one_model_is_a_clear_error(gpu):
     X, y, _ = problem((5,), 1000)
     ga.lstsq(X, y)
-    with capped(gpu, 10_000), pytest.raises(MemoryError, match='lacks memory.*device="cpu"'):
+    with capped(gpu, 10_000), pytest.raises(MemoryError, match=r'lacks memory.*device="cpu"'):
         ga.lstsq(X, y)
 
 

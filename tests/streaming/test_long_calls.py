@@ -30,12 +30,12 @@ def before_each_run(monkeypatch, action):
 
 @pytest.mark.parametrize("case", ["stack", "one model", "other byte order", "glm", "groups", "smooth"])
 def test_a_memory_map_is_never_read_whole(monkeypatch, tmp_path, case):
-    """In miniature: runs and pieces are a sixteenth of their usual size."""
+    """In miniature: runs and pieces are a thirty-second of their usual size."""
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.setenv("GPUAURORA_DEVICE", "cpu")
-    monkeypatch.setattr(ga._dispatch.CPU, "scratch_size", 2**15)
-    monkeypatch.setattr(appetite, "PIECE", 2**15)
-    shape = (400_000, 9) if case in ("one model", "groups") else (2000, 200, 9)
+    monkeypatch.setattr(ga._dispatch.CPU, "scratch_size", 2**14)
+    monkeypatch.setattr(appetite, "PIECE", 2**14)
+    shape = (300_000, 9) if case in ("one model", "groups") else (1500, 200, 9)
     data = np.lib.format.open_memmap(tmp_path / "data.npy", "w+", ">f8" if "byte" in case else float, shape)
     data[...] = np.random.default_rng(0).random(shape)
     X, y, options = data[..., 1:], data[..., 0], {"keep": "coef"}
@@ -43,6 +43,7 @@ def test_a_memory_map_is_never_read_whole(monkeypatch, tmp_path, case):
         options["over"] = ga.Groups(np.arange(len(y)) // 200)
     call = {"glm": poisson, "smooth": ga.smooth}.get(case, ga.lstsq)
     inputs = (np.arange(200), data.swapaxes(1, 2)) if case == "smooth" else (X, y)
+    options |= {"lam": 1.0, "n_basis": 8} if case == "smooth" else {}
     call(*(array[:200] for array in inputs), keep="coef")  # imports are no part of it
     tracemalloc.start()
     fit = call(*inputs, **options)
@@ -101,8 +102,13 @@ class Terminal(io.StringIO):
 
 @pytest.mark.parametrize(
     ("wanted", "stream", "delay", "shown"),
-    [(True, io.StringIO, 1e9, True), (False, Terminal, 0, False)]
-    + [(None, Terminal, 0, True), (None, Terminal, 1e9, False), (None, io.StringIO, 0, False)],
+    [
+        (True, io.StringIO, 1e9, True),
+        (False, Terminal, 0, False),
+        (None, Terminal, 0, True),
+        (None, Terminal, 1e9, False),
+        (None, io.StringIO, 0, False),
+    ],
 )
 def test_a_bar_shows_when_asked_for_or_late_on_a_terminal(backend, monkeypatch, wanted, stream, delay, shown):
     limit_scratch(monkeypatch, backend, 2000)
