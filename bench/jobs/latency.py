@@ -1,4 +1,4 @@
-"""Calls whose time goes mostly to launches, transfers or compilation."""
+"""Calls whose time goes mostly to launches or compilation."""
 
 import os
 import subprocess
@@ -10,22 +10,13 @@ import numpy as np
 
 from bench import data, reference
 from bench.case import Case, Job, Ours, Peer
-from bench.jobs.lstsq import NORMAL, QR, fit
+from bench.jobs.lstsq import QR, fit
 
 
 def small_call(shape):
     X, y = data.gaussian(shape, data.generator())
     peer = Peer("torch.linalg.lstsq", QR, "with_torch.lstsq", (X, y))
     return Case(len(y), reference.each_model(X, y), [Ours(fit(X, y), {QR: 1})], [peer])
-
-
-def host_arrays(shape):
-    X, y = map(data.to_host, data.gaussian(shape, data.generator()))
-    peers = [
-        Peer("torch.linalg.lstsq", QR, "with_torch.uploaded_lstsq", (X, y)),
-        Peer("PyTorch normal equations", NORMAL, "with_torch.uploaded_normal", (X, y)),
-    ]
-    return Case(len(y), reference.each_model(X, y), [Ours(fit(X, y), {QR: None, NORMAL: None})], peers)
 
 
 def first_call(shape):
@@ -46,6 +37,5 @@ def first_call(shape):
 
 JOBS = [
     Job.sized("small call", small_call, (100, 64, 8)),
-    Job.sized("NumPy in and out", host_arrays, (200_000, 64, 8)),
     Job.sized("first call", first_call, (20_000, 64, 8)),
 ]

@@ -16,6 +16,7 @@ from dask.utils import parse_bytes
 
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._crossover import Workload
 from gpuaurora._dask.arrays import Chunks, Operand, at_most, common_grid, home_like
 from gpuaurora._dask.blocks import Blocks, from_arrays
 from gpuaurora._dask.worker import as_task
@@ -82,9 +83,7 @@ def _fit_block(recipe: Recipe, names: str, *blocks: Array) -> Any:
         call = plan.call
         # A short last block must not go to another device than the rest.
         home = home_of([*blocks, *(call.over.arrays() if call.over else ())])
-        call.device = choose(
-            call.device, home, call.workload(plan.rows)._replace(entries=recipe.work, models=1, kernels=None)
-        ).name
+        call.device = choose(call.device, home, Workload(recipe.work, plan.rows.p, effort=call.effort)).name
         return recipe.run(plan)
 
 

@@ -72,8 +72,14 @@ class Call:
     def workload(self, rows: Rows) -> Workload:
         over = self.over
         entries = over.work(rows) if over else rows.count * rows.n * rows.p
-        stored = rows.p, rows.shares_design, rows.omit, *(array.dtype for array, _ in rows.arrays())
-        return Workload(entries, rows.p, rows.count, self.effort, (self.kernels, type(over), *stored))
+        stored: tuple[Any, ...] = (
+            type(over),
+            rows.p,
+            rows.shares_design,
+            rows.omit,
+            *(array.dtype for array, _ in rows.arrays()),
+        )
+        return Workload(entries, rows.p, rows.count, self.effort, (self.kernels, stored))
 
     @plannable
     def run(

@@ -333,7 +333,7 @@ def test_every_block_is_judged_by_the_largest_for_its_device(monkeypatch):
     fit = ga.lstsq(X, y)
     monkeypatch.setattr(job, "choose", lambda *given: asked.append(given[2]) or choose(*given))
     fit.compute()
-    assert asked == [2 * 40 * 3] * 3
+    assert [workload.entries for workload in asked] == [2 * 40 * 3] * 3
 
 
 def test_dask_is_not_imported_unless_it_is_used():
