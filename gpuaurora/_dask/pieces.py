@@ -58,9 +58,10 @@ class Pass:
         for at, run in runs:
             piece = run.apply(lambda array, _: backend.put(array), run.batch)
             shares = (backend.put(np.array(share, order="C")) for share in share_of(state, at))
-            part = backend.get(self.condense(backend, self.work(backend, piece, *shares)))
-            values = np.empty((len(places), *part.shape[1:])) if values is None else values
-            values[at] = part
+            part = self.work(backend, piece, *shares)
+            if values is None:
+                values = np.empty((len(places), *self.condense(backend, part[:1]).shape[1:]))
+            values[at] = backend.get(part if part.shape[1] == values.shape[1] else self.condense(backend, part))
         return Records(places, values)
 
 
