@@ -72,14 +72,9 @@ class Call:
     def workload(self, rows: Rows) -> Workload:
         over = self.over
         entries = over.work(rows) if over else rows.count * rows.n * rows.p
-        stored: tuple[Any, ...] = (
-            type(over),
-            rows.p,
-            rows.shares_design,
-            rows.omit,
-            *(array.dtype for array, _ in rows.arrays()),
-        )
-        return Workload(entries, rows.p, rows.count, self.effort, (self.kernels, stored))
+        dtypes = tuple([array.dtype for array, _ in rows.arrays()])
+        kernels: Any = self.kernels, type(over), rows.p, rows.shares_design, rows.omit, dtypes
+        return Workload(entries, rows.p, rows.count, self.effort, kernels)
 
     @plannable
     def run(
