@@ -330,9 +330,17 @@ class PowerVariance(Distribution):
     def signal(self, mean: Mean, alpha: Value) -> Value:
         return np.exp((2 - self.power) * mean.log_mu)
 
+    def _relative(self, y: Value, mean: Mean) -> Value:
+        return np.where(y == 0, -1.0, (y - mean.mu) / mean.mu)
+
+    def loss(self, y: Value, mean: Mean, alpha: Value) -> Value:
+        if not 1.05 <= self.power <= 1.95:  # where the terms that the deviance leaves out would hide its changes
+            return super().loss(y, mean, alpha)
+        return self.signal(mean, alpha) * (1 / (2 - self.power) + (self._relative(y, mean) + 1) * (1 / (self.power - 1)))
+
     def slopes(self, y: Value, mean: Mean, alpha: Value) -> Slopes:
         gain = mean.rate * self.signal(mean, alpha)
-        score, expected = gain * np.where(y == 0, -1.0, (y - mean.mu) / mean.mu), gain * mean.rate
+        score, expected = gain * self._relative(y, mean), gain * mean.rate
         return Slopes(score, expected, expected - score * (mean.bend - self.power * mean.rate))
 
     def deviance(self, y: Value, mean: Mean, alpha: Value) -> Value:

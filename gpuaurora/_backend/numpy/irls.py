@@ -9,7 +9,6 @@ import numpy as np
 
 from gpuaurora._backend.numpy.compensated import two_sum
 from gpuaurora._backend.numpy.printed import pick, printed, selector
-from gpuaurora._backend.numpy.solver import cholesky, substitute
 from gpuaurora._backend.numpy.working_rows import Sums, sum_rows, tiles, total
 from gpuaurora._irls import steps
 from gpuaurora._irls.state import (
@@ -34,7 +33,8 @@ from gpuaurora._types import Array
 
 _HELD_ENTRIES = 2**21  # of the rows, which are converted once for all sweeps
 _SUMS: dict[Phase, Any] = {Phase.START: StartSums, Phase.STEP: StepSums, Phase.CLOSE: CloseSums}
-_NARROW = 12  # columns; up to here, eliminating across the models beats a matrix product for each
+_NARROW = 8  # columns; up to here, eliminating across the models beats a call of LAPACK for each
+_FEW = 8  # models; up to here, deciding for each with scalars beats one decision with arrays
 
 
 class Coefficient(NamedTuple):
@@ -73,19 +73,31 @@ def _placed(new: Coefficient) -> Coefficient:
     return new._replace(point=point, point_low=point_low)
 
 
+def cholesky_or_nan(G: Array) -> Array:
+    try:
+        return np.linalg.cholesky(G)
+    except np.linalg.LinAlgError:
+        return G * np.nan if len(G) == 1 else np.concatenate([cholesky_or_nan(half) for half in np.array_split(G, 2)])
+
+
 def _factor(gram: Array, scale: Array) -> tuple[Array, Array, Array]:
     """For the Cholesky factor R of each information: ``R^-T``, its products with the score and X'W1, and R's diagonal.
 
-    A column with no pivot has zeros. `gram` is as in `Sums`, and the results have the models last.
+    A column with no pivot has zeros, or the whole model NaN. `gram` is as in `Sums`, and the results have the models last.
     """
     count, _, p = gram.shape
     if p > _NARROW:
-        R = np.zeros((count, p + 2, p + 2))
-        R[:, :p] = gram.mT
-        cholesky(R)
-        diagonal = np.diagonal(R, axis1=1, axis2=2)[:, :p].T
-        inverse = substitute(R, np.where(steps.is_pivot(diagonal, scale), scale, 0).T)[0][:, :, :p]
-        return inverse.T.copy(), R[:, :p, p:].transpose(1, 2, 0).copy(), diagonal
+        # Below a border of ``[score | X'W1 | I]``, LAPACK's factor holds all the solves.
+        bordered = np.zeros((count, 2 * p + 2, 2 * p + 2))
+        bordered[:, : p + 2, :p] = gram
+        diagonal, has_norm = np.einsum("bjj->bj", bordered), steps.is_pivot(scale, scale).T
+        if not has_norm.all():
+            bordered[:, :, :p] = np.where(has_norm[:, None], bordered[:, :, :p], 0)
+            bordered[:, :p] = np.where(has_norm[:, :, None], bordered[:, :p], 0)
+            diagonal[:, :p] += ~has_norm
+        diagonal[:, p:], np.einsum("bjj->bj", bordered[:, p + 2 :, :p])[...] = np.inf, has_norm
+        R = cholesky_or_nan(bordered)[:, :, :p].T.copy()
+        return R[:, p + 2 :], R[:, p : p + 2], np.einsum("jjb->jb", R[:, :p])
     work = np.zeros((p, 2 * p + 2, count))
     work[:, : p + 2] = gram.T
     diagonals = work.reshape(-1, count)[:: 2 * p + 3], work.reshape(-1, count)[p + 2 :: 2 * p + 3]
@@ -101,37 +113,44 @@ def _basis(factor: Array, p: int) -> Array:
     return unpack(np, factor[layouts(p).factor.inverse].T, p)
 
 
-def _decide(scheme: Scheme, phase: Phase, totals: Array, solved: Solved, progress: Array, limits: Limits) -> Any:
-    kind, alone = _SUMS[phase], progress.shape[1] == 1
-    if alone:
-        totals, progress, solved = totals[:, 0], progress[:, 0], Solved._make(value.flat[0] for value in solved)
-    decision = printed(steps.DECISIONS[phase], scheme, scalars=alone)
-    return decision(
-        kind._make(totals[: len(kind._fields)]), solved, Progress._make(progress), Limits._make(np.array(limits, float))
-    )
+def _decide(scheme: Scheme, phase: Phase, totals: Array, solved: Solved, iterate: Array, limits: Limits) -> Action:
+    """Updates the progress, which ends `iterate`."""
+    kind, count, limits = _SUMS[phase], iterate.shape[1], Limits._make(np.array(limits, float))
+    sums, progress = totals[: len(kind._fields)], iterate[-len(Progress._fields) :]
+    decision = printed(steps.DECISIONS[phase], scheme, scalars=count <= _FEW)
+    if count > _FEW:
+        updated, action = decision(kind._make(sums), solved, Progress._make(progress.copy()), limits)
+        for field, values in zip(progress, updated, strict=True):
+            field[...] = values
+        return action
+    actions = np.empty((len(Action._fields), count))
+    for k, own in enumerate(zip(*solved, strict=True)):
+        move = decision(kind._make(sums[:, k]), Solved._make(own), Progress._make(progress[:, k]), limits)
+        progress[:, k], actions[:, k] = move
+    return Action._make(actions)
 
 
 def _advance(
     sums: Sums, iterate: Array, factor: Array, basis: Array | None, scheme: Scheme, limits: Limits, phase: Phase
-) -> Array:
-    """The next iterate records. `factor` is updated in place, and `sums` is spent."""
+) -> None:
+    """Update `iterate` and `factor`. `sums` is spent."""
     gram, (count, p) = sums.gram, sums.low.shape
-    F, starts = layouts(p).factor, phase == Phase.START
-    old = Coefficient._make(iterate[: len(Coefficient._fields) * p].reshape(-1, p, count))
+    F, V, starts = layouts(p).factor, records(p).iterate, phase == Phase.START
+    old = Coefficient._make(iterate[: len(Coefficient._fields) * p].reshape(-1, p, count).copy())
     diagonal = gram.reshape(count, -1)[:, : p * p : p + 1]
     scale, slope = np.sqrt(diagonal.T.copy()), total(np.multiply(old.step, gram[:, p].T, order="C"))
     if basis is not None:
         gram[:, p] = ((gram[:, p] + sums.low)[:, None] @ basis)[:, 0]
         diagonal *= 1 + steps.CHOLESKY_SHIFT
-    size = total(abs(old.point) * scale) if basis is None else np.float64(0)
+    size = total(abs(old.point) * scale) if basis is None else np.zeros(count)
     inverse, halves, pivots = _factor(gram, scale)
     kept = steps.is_pivot(pivots, scale)
-    scale = pick(selector(kept), scale, np.float64(0)) * np.ones((p, count))
+    scale, width = np.where(kept, scale, 0), np.full(count, float(p))
     change, squares = total(inverse * halves[:, :1]), total(inverse * inverse)
     frobenius, lengths = np.sqrt(total(scale * scale * squares)), total(halves * halves)
     to_ones = total(inverse * halves[:, 1:]) if starts else change
     if basis is None:
-        full_rank, constant, spread = np.float64(p), factor[F.constant], np.sqrt(squares)
+        full_rank, constant, spread = width, factor[F.constant], np.sqrt(squares)
         ratio = spread
         if starts:
             ones = sums.totals[StartSums._fields.index("prior")]
@@ -145,27 +164,20 @@ def _advance(
         ratio = np.sqrt(total((inverse / peak) ** 2))  # keeps the squares in range
         spread = peak * ratio
     rank = kept.sum(axis=0, dtype=float)
-    solved = Solved(np.float64(p), rank, full_rank, frobenius, np.sqrt(lengths[0]), slope, size, constant)
-    progress, action = _decide(scheme, phase, sums.totals, solved, iterate[records(p).progress], limits)
+    solved = Solved(width, rank, full_rank, frobenius, np.sqrt(lengths[0]), slope, size, constant)
+    action = _decide(scheme, phase, sums.totals, solved, iterate, limits)
 
-    commit, (rows, columns) = selector(action.commit), np.divmod(upper_places(p), p)
+    commit, (rows, columns) = selector(action.commit > 0), np.divmod(upper_places(p), p)
     adopted = [(F.inverse, inverse[columns, rows]), (F.spread, spread), (F.scale, scale)]
     for field, values in adopted if basis is None else adopted[:2]:
         factor[field] = pick(commit, values, factor[field])
     if starts:
-        factor[F.rank], factor[F.nobs], factor[F.status] = rank, progress.nobs, progress.outcome
-        new = printed(_started)(action, old, change, spread, progress.level * to_ones, scale * limits.has_start)
+        factor[F.rank], factor[F.nobs], factor[F.status] = rank, iterate[V.nobs], iterate[V.outcome]
+        new = printed(_started)(action, old, change, spread, iterate[V.level] * to_ones, scale * limits.has_start)
     else:
         new = printed(_moved)(action, old, change, factor[F.spread], ratio)
-    updated = np.empty_like(iterate)
     for k, values in enumerate(new):
-        updated[k * p : (k + 1) * p] = values
-    if count == 1:
-        updated[records(p).progress, 0] = progress
-    else:
-        for field, values in enumerate(progress, records(p).progress.start):
-            updated[field] = values
-    return updated
+        iterate[k * p : (k + 1) * p] = values
 
 
 def _state(solution: Solution, models: Array | None) -> tuple[Array, Array]:
@@ -204,7 +216,8 @@ def advance(
     layout, basis = records(p).sweep, _basis(factor, p) if scheme.careful else None
     gram = unpack(np, sweeps[:, layouts(p).triangle.entries], p + 2)[:, :p].mT.copy()
     sums = Sums(gram, sweeps[:, layout.low], sweeps[:, layout.totals].T.copy())
-    _store(_advance(sums, iterate, factor, basis, scheme, limits, phase), factor, solution, models)
+    _advance(sums, iterate, factor, basis, scheme, limits, phase)
+    _store(iterate, factor, solution, models)
 
 
 def can_hold(rows: Rows) -> bool:
@@ -225,8 +238,6 @@ def iterate_at_once(rows: Rows, solution: Solution, scheme: Scheme, limits: Limi
         own, own_factor = (iterate, factor) if every else (iterate.take(due, axis=1), factor.take(due, axis=1))
         basis = _basis(own_factor, p) if scheme.careful else None
         sums = sum_rows(held if every else (tile.of(due) for tile in held), own, basis, p, scheme, limits, phase)
-        own = _advance(sums, own, own_factor, basis, scheme, limits, phase)
-        if every:
-            iterate = own
-        else:
+        _advance(sums, own, own_factor, basis, scheme, limits, phase)
+        if not every:
             iterate[:, due], factor[:, due] = own, own_factor
