@@ -336,7 +336,9 @@ class PowerVariance(Distribution):
     def loss(self, y: Value, mean: Mean, alpha: Value) -> Value:
         if not 1.05 <= self.power <= 1.95:  # where the terms that the deviance leaves out would hide its changes
             return super().loss(y, mean, alpha)
-        return self.signal(mean, alpha) * (1 / (2 - self.power) + (self._relative(y, mean) + 1) * (1 / (self.power - 1)))
+        return self.signal(mean, alpha) * (
+            1 / (2 - self.power) + (self._relative(y, mean) + 1) * (1 / (self.power - 1))
+        )
 
     def slopes(self, y: Value, mean: Mean, alpha: Value) -> Slopes:
         gain = mean.rate * self.signal(mean, alpha)

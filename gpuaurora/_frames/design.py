@@ -62,18 +62,44 @@ def _check_levels(name: str, found: pd.Index, known: Iterable[Any]) -> None:
         raise ValueError(f"{name!r} has the level {unknown[0]!r}, which is not among the fit's: {known!r:.200}")
 
 
+def _side_by_side(columns: list[Any], rows: Array) -> Array:
+    """Columns of numbers, or ones for None, with NaN outside the mask `rows`."""
+    values = np.empty((len(rows), len(columns)))
+    filled = [column and column.spread() for column in columns]
+    step = 2**16 // max(len(columns), 1) + 1  # rows that stay in cache until all their columns are written
+    for first in range(0, len(rows), step):
+        for j, column in enumerate(filled):
+            values[first : first + step, j] = 1 if column is None else column[first : first + step]
+    values[np.flatnonzero(~rows)] = np.nan
+    return values
+
+
 class Design:
     """The first table that it sees fixes its columns: their levels, centres and knots. It keeps none of the rows."""
 
     def __init__(self, terms: SimpleFormula, context: Mapping[str, Any]) -> None:
         self._spec = ModelSpec(formula=terms, output="numpy", na_action="ignore")
         self._context = dict(context)
+        self._plain: dict[str, str | None] | None = None
         self._kinds: dict[str, str] = {}
         self._levels: dict[str, pd.Index] = {}
 
     @property
     def names(self) -> tuple[str, ...]:
-        return tuple(self._spec.column_names)
+        return tuple(self._spec.column_names if self._plain is None else self._plain)
+
+    def _as_they_stand(self, columns: Mapping[str, Column]) -> dict[str, str | None] | None:
+        """The column of each term, or None for the intercept, if the terms are no more than that."""
+        plain: dict[str, str | None] = {}
+        for factor, *others in (term.factors for term in self._spec.formula):
+            method = None if others else factor.eval_method.value
+            if method == "literal" and factor.expr == "1":
+                plain["Intercept"] = None
+            elif method == "lookup" and columns[factor.expr].kind != "labels" and factor.expr != "Intercept":
+                plain[factor.expr] = factor.expr
+            else:
+                return None
+        return plain
 
     def _factors(self) -> list[Any]:
         return [factor for term in self._spec.formula for factor in term.factors]
@@ -110,9 +136,13 @@ class Design:
     def matrix(self, table: Table, rows: Array) -> Array:
         """A row for each of the table's: NaN outside the mask `rows`, within which no column has a gap."""
         columns = {column.name: column for column in self.columns(table)}
-        if self._spec.structure is not None and not rows.any():
+        is_fixed = self._spec.structure is not None or self._plain is not None
+        if is_fixed and not rows.any():
             return np.full((table.length, len(self.names)), np.nan)
         self._kinds = self._kinds or {name: column.kind for name, column in columns.items()}
+        self._plain = self._plain if is_fixed else self._as_they_stand(columns)
+        if self._plain is not None:  # formulaic would take longer than the fit
+            return _side_by_side([name and columns[name] for name in self._plain.values()], rows)
         data = {
             name: column.at(rows).remove_unused_categories() if column.kind == "labels" else column.numbers(rows)
             for name, column in columns.items()
@@ -149,5 +179,5 @@ class Design:
         self._spec = built.model_spec
         if len(values) < table.length:
             values, known_rows = np.full((table.length, values.shape[1]), np.nan), values
-            values[rows] = known_rows
+            values[np.flatnonzero(rows)] = known_rows
         return values

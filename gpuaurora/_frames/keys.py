@@ -1,6 +1,7 @@
 """The columns that say which model a row belongs to, and where it comes in a series."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -13,17 +14,32 @@ from gpuaurora._types import Array
 _ISO_DATE = r"\d{4}-\d\d-\d\d"  # the one spelling whose text sorts as its dates do
 
 
+def _numbered(values: Any) -> tuple[Array, int]:
+    """Each value's place among the distinct ones in sorted order, and their number."""
+    values = values.codes if isinstance(values, pd.Categorical) else values
+    if values.dtype.kind == "i" and len(values) and int(values.max()) - int(least := values.min()) < len(values):
+        steps = np.subtract(values, least, dtype=np.int64)  # in so short a range, counting beats hashing
+        places = np.cumsum(np.bincount(steps) > 0) - 1
+        return steps if places[-1] == len(places) - 1 else places.take(steps), int(places[-1]) + 1
+    places, distinct = pd.factorize(values, sort=True)
+    return places, len(distinct)
+
+
 def number_rows(table: Table, columns: list[Column]) -> tuple[Array, Array]:
     """Each row's place among the distinct keys in sorted order, or -1 if it lacks one; and a row that has each key."""
     rows = table.complete(columns)
     codes, count = np.zeros(np.count_nonzero(rows), np.int64), int(rows.any())
     for position, column in enumerate(columns):
-        places, distinct = pd.factorize(column.at(rows), sort=True)
+        places, count = _numbered(column.at(rows))
         if position:  # numbered afresh at each step, so that the product cannot overflow
-            places, distinct = pd.factorize(codes * len(distinct) + places, sort=True)
-        codes, count = places, len(distinct)
-    numbers, examples = np.full(table.length, -1), np.empty(count, np.int64)
-    numbers[rows], examples[codes] = codes, np.flatnonzero(rows)
+            places, count = _numbered(codes * count + places)
+        codes = places
+    examples = np.empty(count, np.int64)
+    examples[codes] = present = np.flatnonzero(rows)
+    if len(present) == table.length:
+        return codes, examples
+    numbers = np.full(table.length, -1)
+    numbers[present] = codes
     return numbers, examples
 
 
@@ -36,7 +52,10 @@ def as_group_labels(numbers: Array) -> Array:
 
 def _index(columns: list[Column], rows: Array) -> pd.Index:
     """The keys at these row numbers."""
-    values = [np.asarray(column.values[np.cumsum(column.present)[rows] - 1]) for column in columns]
+    values = [
+        np.asarray(column.values[rows if column.complete else np.cumsum(column.present)[rows] - 1])
+        for column in columns
+    ]
     return pd.MultiIndex.from_arrays(values) if len(values) > 1 else pd.Index(values[0])
 
 

@@ -56,11 +56,7 @@ class Model:
             if y.shape[1] != 1:
                 raise ValueError(f"the response must be one column of numbers, but gives {list(self.response.names)}")
             arrays["y"] = y[:, 0]
-        for role, column in beside.items():
-            arrays[role] = np.full(table.length, np.nan)
-            if column.present.any():
-                arrays[role][column.present] = column.numbers(column.present)
-        return arrays
+        return arrays | {role: column.spread() for role, column in beside.items()}
 
     def narrow(self, table: Table, X: Array) -> Array:
         """Back in float32 if it came from that and loses nothing, so that rank is judged at the data's precision."""

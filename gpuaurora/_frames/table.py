@@ -31,9 +31,15 @@ class Column:
     def kind(self) -> str:
         return _KINDS.get(self.values.dtype.kind, "labels")
 
+    @property
+    def complete(self) -> bool:
+        return len(self.values) == len(self.present)
+
     def at(self, rows: Array) -> Any:
         """The values under a mask of rows, all of which are present."""
-        return self.values if rows.all() else self.values[rows[self.present]]
+        if np.count_nonzero(rows) == len(self.values):
+            return self.values
+        return self.values.take(np.flatnonzero(rows if self.complete else rows[self.present]))
 
     def numbers(self, rows: Array) -> Array:
         """As floats, so that arithmetic in a formula cannot overflow. Time is in days, whatever its unit."""
@@ -41,6 +47,17 @@ class Column:
         if self.kind == "dates":
             values = values - np.datetime64(0, "D")
         return values / np.timedelta64(1, "D") if values.dtype.kind == "m" else values.astype(float, copy=False)
+
+    def spread(self) -> Array:
+        """A float for each row, which is NaN where there is no value."""
+        if not len(self.values):
+            return np.full(len(self.present), np.nan)
+        values = self.numbers(self.present)
+        if self.complete:
+            return values
+        full = np.full(len(self.present), np.nan)
+        full[np.flatnonzero(self.present)] = values
+        return full
 
     def matches(self, other: "Column") -> Array:
         """Which rows have the same value in both, or none in either."""
@@ -147,21 +164,37 @@ def _labels(name: str, values: pd.Categorical, present: Array, declared: bool) -
     return Column(name, values, present, is_text=text and not declared)
 
 
+def _distinct(series: nw.Series) -> tuple[Array, Array]:
+    """The distinct labels, and each row's place among them. The frame's own library needs no Python object a row."""
+    if series.implementation.is_pandas():
+        places, labels = pd.factorize(series.to_native())
+        return np.asarray(labels), places
+    text = series.cast(nw.String)
+    labels = text.unique().to_numpy()
+    return labels, text.replace_strict(list(labels), range(len(labels)), return_dtype=nw.Int64).to_numpy()
+
+
 def read_column(name: str, series: nw.Series) -> Column:
+    dtype = series.dtype
     # Nulls go first: beside one, integers would come out as floats, and large keys would run together.
-    present = ~series.is_null().to_numpy().astype(bool)
-    values = (series if present.all() else series.drop_nulls()).to_numpy()
-    if isinstance(series.dtype, nw.Categorical | nw.Enum):
-        if nw.is_ordered_categorical(series):
-            declared = series.cat.get_categories().to_numpy()
-            return _labels(name, pd.Categorical(values, declared, ordered=True), present, declared=True)
-        return _labels(name, sorted_levels(values), present, declared=True)
+    has_nulls = not dtype.is_float() and series.null_count()
+    present = ~series.is_null().to_numpy().astype(bool) if has_nulls else np.ones(len(series), bool)
+    series = series if present.all() else series.drop_nulls()
+    declared = isinstance(dtype, nw.Categorical | nw.Enum)
+    # Arrow's categories need not be text.
+    coded = len(series) and (dtype == nw.String or (declared and not series.implementation.is_pyarrow()))
+    values, places = _distinct(series) if coded else (series.to_numpy(), slice(None))
+    if declared and nw.is_ordered_categorical(series):
+        levels = series.cat.get_categories().to_numpy()
+        return _labels(name, pd.Categorical(values, levels, ordered=True)[places], present, declared)
+    if declared:
+        return _labels(name, sorted_levels(values)[places], present, declared)
     if values.dtype.kind in "OUT":
-        values = _from_objects(name, values.astype(object, copy=False))
+        values = _from_objects(name, values.astype(object, copy=False))[places]
     if isinstance(values, pd.Categorical):
         return _labels(name, values, present, declared=False)
     if values.dtype.kind not in _KINDS or values.ndim != 1:
         raise TypeError(f"column {name!r} must hold real numbers, text, dates or booleans, but holds {series.dtype}")
-    if values.dtype.kind == "f" and (gaps := np.isnan(values)).any():  # Polars and Arrow tell NaN from null
-        present[present], values = ~gaps, values[~gaps]
+    if values.dtype.kind == "f" and (gaps := np.isnan(values)).any():
+        present[present if has_nulls else slice(None)], values = ~gaps, values.take(np.flatnonzero(~gaps))
     return Column(name, values, present)

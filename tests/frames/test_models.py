@@ -156,3 +156,17 @@ def test_windows_never_predict_the_rows_of_another_group(convert):
     for order, name in (([0, 3, 1, 4, 2, 5], "site"), ([1, 0, 2, 3, 4, 5], "day")):
         with pytest.raises(ValueError, match=f"'{name}' in row"):
             fit.residuals(convert(data.iloc[order]))
+
+
+@pytest.mark.parametrize("terms", ["a + b", "0 + b + a", "a + `c d` + flag + day - 1", "1"])
+def test_bare_columns_give_what_formulaic_makes_of_them(terms):
+    rng = np.random.default_rng(5)
+    data = pd.DataFrame(rng.standard_normal((40, 3)), columns=["y", "a", "c d"])
+    data["b"], data["flag"] = pd.array(rng.integers(0, 9, 40), "Int64"), rng.random(40) < 0.5
+    data["day"] = pd.to_datetime(rng.integers(0, 99, 40), unit="D")
+    data.loc[3, "a"], data.loc[5, "b"], data.loc[7, "day"] = np.nan, pd.NA, pd.NaT
+    plain = ga.fit(f"y ~ {terms}", data)
+    general = ga.fit(f"y ~ {terms} + I(0 * y)", data, on_status="ignore")
+    assert plain.names == general.names[:-1]
+    assert_close(plain.coef, general.coef[:-1], 1e-14)
+    assert_close(plain.predict(data[:9]), general.predict(data[:9]), 1e-12)

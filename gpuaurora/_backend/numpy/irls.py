@@ -83,7 +83,7 @@ def cholesky_or_nan(G: Array) -> Array:
 def _factor(gram: Array, scale: Array) -> tuple[Array, Array, Array]:
     """For the Cholesky factor R of each information: ``R^-T``, its products with the score and X'W1, and R's diagonal.
 
-    A column with no pivot has zeros, or the whole model NaN. `gram` is as in `Sums`, and the results have the models last.
+    A column with no pivot has zeros, or its model NaN. `gram` is as in `Sums`, and the results have the models last.
     """
     count, _, p = gram.shape
     if p > _NARROW:
