@@ -30,7 +30,15 @@ class _Rows:
         y = y.astype(float, copy=False)
         self.weighted = weights is not None or marks is not None
         self.tally = np.zeros((5, count))
-        if self.weighted:
+        if (
+            marks is None
+            and weights is not None
+            and ((weights > 0) & (weights < np.inf)).all()
+            and not np.isnan(y).any()
+        ):
+            self.weights = np.ascontiguousarray(np.broadcast_to(weights, y.shape), float)
+            self.tally[NOBS], self.tally[WEIGHT] = y.shape[1], self.weights.sum(axis=1)
+        elif self.weighted:
             w, marks = np.ones((1, 1)) if weights is None else weights.astype(float), 0 if marks is None else marks
             missing = np.isnan(y) | np.isnan(w) | np.isnan(marks)
             counted = (w != 0) & ~missing if omit else (w != 0) | np.zeros_like(missing)
@@ -166,7 +174,8 @@ def fold(basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit
         below = rows.y - rows.top[:, None]
         np.fmin(below, 0, out=below)
         weighted = below * rows.weights if rows.weighted else below
-        triangles[:, :width, series] = sums(sums.double, rows.weights)
+        alike = sets == 1 and (rows.weights[-1] == rows.weights[0]).all() and (rows.weights == rows.weights[0]).all()
+        triangles[:, :width, series] = sums(sums.double, rows.weights[: 1 if alike else None])
         triangles[:, width:, series] = sums(sums.single, weighted)
         rows.tally[RSS] = np.einsum("ij,ij->i", weighted, below)
         tally[:, series], top[series] = rows.tally, rows.top

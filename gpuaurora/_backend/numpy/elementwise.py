@@ -9,13 +9,16 @@ import numpy as np
 from gpuaurora._rows import batch_of, cut, window_shape, windows
 from gpuaurora._types import Array
 
+_TILE = 2**14
+
 
 def apply(function: Callable[..., Any], *inputs: Array | float) -> Any:
     arrays = [np.asarray(value) for value in inputs]
-    batch = batch_of(*((array, 0) for array in arrays))
+    batch = np.broadcast(*arrays).shape
     out: Array = None
-    for _, window in windows(batch, 2**14):
-        result = function(*(cut(array, 0, window).astype(float, copy=False) for array in arrays))
+    for _, window in windows(batch, _TILE):
+        pieces = arrays if math.prod(batch) <= _TILE else (cut(array, 0, window) for array in arrays)
+        result = function(*(piece.astype(float, copy=False) for piece in pieces))
         parts = result if isinstance(result, tuple) else (result,)
         out = np.empty((len(parts), *batch)) if out is None else out
         for index, part in enumerate(parts):

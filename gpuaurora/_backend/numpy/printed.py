@@ -191,12 +191,18 @@ def _leaves(value: Value) -> list[Value]:
 
 @cache
 def printed(
-    function: Callable[..., Any], *fixed: Any, scalars: bool = False, known: tuple[tuple[str, float], ...] = ()
+    function: Callable[..., Any],
+    *fixed: Any,
+    scalars: bool = False,
+    known: tuple[tuple[str, float], ...] = (),
+    count: int | None = None,
 ) -> Callable[..., Any]:
     """``partial(function, *fixed)`` for float64 arrays, or for ``np.float64`` if `scalars`. It may not `iterate`.
 
     Parameters that are annotated as named tuples take those. `known` gives values, such as ``("row.prior", 1.0)``, that
-    are built in. A result may be an input itself, and need not have the inputs' whole shape.
+    are built in. A function of ``*inputs`` needs their `count`.
+
+    A result may be an input itself, and need not have the inputs' whole shape.
     """
     graph: dict[Any, _Term] = {}
 
@@ -204,6 +210,8 @@ def printed(
         return dict(known)[name] if name in dict(known) else graph.setdefault(name, _Term(graph, name, ()))
 
     parameters = list(inspect.signature(function).parameters.values())[len(fixed) :]
+    if count is not None:
+        parameters = [inspect.Parameter(f"input{k}", inspect.Parameter.POSITIONAL_ONLY) for k in range(count)]
     arguments = [
         each.annotation(*(read(f"{each.name}.{field}") for field in each.annotation._fields))
         if hasattr(each.annotation, "_fields")
