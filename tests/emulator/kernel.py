@@ -36,14 +36,16 @@ class Launch(ctypes.Structure):
         ("block", ctypes.c_uint * 3),
         ("dynamic_shared_bytes", ctypes.c_size_t),
         ("order", ctypes.c_int),
+        ("arrays", ctypes.c_void_p),
+        ("array_count", ctypes.c_size_t),
     )
 
 
 class Build:
     """A kernel compiled one way, and what can be read off its library."""
 
-    def __init__(self, code, name, options, fused):
-        self.library = compiler.load_kernel(code, name, options, fused=fused)
+    def __init__(self, code, name, options, fused, sanitized):
+        self.library = compiler.load_kernel(code, name, options, fused=fused, sanitized=sanitized)
         self.handle = ctypes.c_void_p(self.library._handle)
         parameters = (Parameter * MAX_PARAMETERS)()
         self.parameters = parameters[: self.library.emulator_describe(parameters)]
@@ -67,7 +69,7 @@ class RawKernel:
         _seen[code, name, options] = None
 
     def _current_build(self):
-        return _build(self.code, self.name, self.options, settings.current.fused)
+        return _build(self.code, self.name, self.options, settings.current.fused, settings.current.sanitized)
 
     def compile(self):
         self._current_build()
@@ -108,9 +110,15 @@ class RawKernel:
         addresses = (ctypes.c_void_p * len(values))(*(value.ctypes.data for value in values))
         order = settings.LANE_ORDERS.index(settings.current.lane_order)
 
+        request = Launch(build.handle, addresses, grid, block, shared_mem, order)
+        if settings.current.sanitized:
+            arrays = memory.extents()
+            request.arrays, request.array_count = arrays.ctypes.data, len(arrays)
+
         meter.count_launch(self.name)
-        if failure := build.launch(ctypes.byref(Launch(build.handle, addresses, grid, block, shared_mem, order))):
-            raise KernelError(f"{self.name}: {failure.decode()}")
+        if failure := build.launch(ctypes.byref(request)):
+            lines = [f"{self.name}: {failure.decode()}", *compiler.source_of_fault(build.library, self.code)]
+            raise KernelError("\n    ".join(lines))
         # Structs carry raw addresses, so any live array may have been written, not only the arguments.
         if (nbytes := memory.find_overrun()) is not None:
             raise KernelError(f"{self.name}: a write went outside an array of {nbytes} bytes")

@@ -89,6 +89,13 @@ def allocation_of(values):
     return values
 
 
+def extents():
+    """The address and size of every live array, in order."""
+    alive = [(address, reference()) for address, reference in sorted(_live.copy().items())]
+    found = [(address + array.start, array.nbytes) for address, array in alive if array is not None]
+    return np.array(found, np.uint64).reshape(-1, 2)
+
+
 def find_overrun():
     """The size of an allocation whose margins were written, or None. The margins are repaired, to report it once."""
     for reference in _live.copy().values():

@@ -1,4 +1,5 @@
 // Gives Python a kernel's signature, and the runtime a uniform way to call it.
+// What these functions touch is host memory, which the sanitizer must not check.
 #pragma once
 
 namespace emulator {
@@ -15,7 +16,7 @@ template <typename T> constexpr Parameter parameter<const T> = parameter<T>;
 template <typename T> constexpr Parameter parameter<T*>{parameter<T>.kind, true, parameter<T>.bytes};
 
 template <typename... Args>
-int describe(void (*)(Args...), Parameter* out) {
+[[gnu::no_sanitize_thread]] int describe(void (*)(Args...), Parameter* out) {
     ((*out++ = parameter<Args>), ...);
     return sizeof...(Args);
 }
@@ -23,7 +24,7 @@ int describe(void (*)(Args...), Parameter* out) {
 template <int... Index> struct Indices {};
 
 template <typename... Args, int... Index>
-void call(void (*kernel)(Args...), void** arguments, Indices<Index...>) {
+[[gnu::no_sanitize_thread]] void call(void (*kernel)(Args...), void** arguments, Indices<Index...>) {
     kernel(*static_cast<Args*>(arguments[Index])...);
 }
 

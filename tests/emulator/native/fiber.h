@@ -9,6 +9,8 @@
 
 namespace emulator {
 
+constexpr size_t stack_bytes = 512 << 10;
+
 struct Context { void* registers[5]; };
 
 // GCC forbids __builtin_longjmp in the function that called __builtin_setjmp, so these must not be inlined.
@@ -20,9 +22,8 @@ struct Context { void* registers[5]; };
 
 // Returns a context that runs `body` from the top of a new stack each time it is jumped to. `body` must not return.
 // `colour` offsets the stack, so that the tops of many stacks do not compete for the same cache sets.
-inline Context make_fiber(void (*body)(), int colour) {
-    constexpr size_t stack_bytes = 512 << 10;
-    void* stack = mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+inline Context make_fiber(void (*body)(), int colour, void*& stack) {
+    stack = mmap(nullptr, stack_bytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
     if (stack == MAP_FAILED) abort();
     mprotect(stack, getpagesize(), PROT_NONE);
 

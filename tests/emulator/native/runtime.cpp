@@ -29,13 +29,21 @@ alignas(16) unsigned char emulator_dynamic_shared[max_shared_bytes + shared_marg
 
 enum class Order { forward, reversed, shuffled };
 
+struct Segment { void* start; size_t bytes; };
+
 struct Launch {  // mirrored in kernel.py
     void* library;
     void** arguments;
     uint3 grid, block;
     size_t dynamic_shared_bytes;
     Order order;
+    const Segment* arrays;  // all device memory, in order, if the kernel is sanitized
+    size_t array_count;
 };
+
+void reset_sanitizer();
+extern "C" const void* fault_address;
+const void* fault_address;  // the instruction that the sanitizer objected to
 
 namespace {
 
@@ -43,14 +51,13 @@ enum class State { ready, waiting_for_warp, waiting_for_block, finished };
 
 struct Thread {
     Context resume, start;
+    void* stack;
     uint3 index;
     State state;
     Meeting meeting;
     int line, source_lane;
     unsigned long long offered, outcome;
 };
-
-struct Segment { void* start; size_t bytes; };
 
 Thread threads[max_threads];
 int fibers_made;
@@ -61,6 +68,7 @@ void (*thread_body)(void**);
 Launch launch;
 std::minstd_rand generator;
 char failure[256];
+long block_turn, warp_turns[max_threads / warp_size];  // these count barriers
 
 [[noreturn]] void fail_in(Thread& thread, const char* reason) {
     current = &thread;
@@ -92,6 +100,7 @@ bool release_warp(Thread* warp, int lanes) {
     Thread* first = std::find_if(warp, warp + lanes, [](Thread& t) { return t.state == State::waiting_for_warp; });
     if (first == warp + lanes) return false;
 
+    warp_turns[(warp - threads) / warp_size] += first->meeting == Meeting::warp_barrier;
     unsigned present = 0, votes = 0;
     for (int lane = 0; lane < lanes; lane++) {
         Thread& thread = warp[lane];
@@ -117,6 +126,7 @@ bool release_warp(Thread* warp, int lanes) {
 bool release_block(int count) {
     const Thread* first = nullptr;
     bool any_vote = false;
+    block_turn++;
     for (Thread* thread = threads; thread < threads + count; thread++) {
         if (thread->state == State::finished) continue;
         if (!first) first = thread;
@@ -143,7 +153,8 @@ void run_warp(Thread* warp, int lanes) {
 
 void run_block() {
     const int count = blockDim.x * blockDim.y * blockDim.z, warps = (count + warp_size - 1) / warp_size;
-    for (; fibers_made < count; fibers_made++) threads[fibers_made].start = make_fiber(run_thread, fibers_made);
+    for (; fibers_made < count; fibers_made++)
+        threads[fibers_made].start = make_fiber(run_thread, fibers_made, threads[fibers_made].stack);
     for (int t = 0; t < count; t++) {
         threads[t].resume = threads[t].start;
         threads[t].index = {t % blockDim.x, t / blockDim.x % blockDim.y, t / blockDim.x / blockDim.y};
@@ -224,6 +235,8 @@ extern "C" const char* emulator_launch(const Launch* request) {
     blockDim = launch.block;
     thread_body = reinterpret_cast<void (*)(void**)>(dlsym(launch.library, "emulator_thread"));
     generator.seed();
+    fault_address = nullptr;
+    if (launch.arrays) block_turn++, reset_sanitizer();
     if (__builtin_setjmp(launcher.registers)) return failure;
     return run_grid();
 }
