@@ -11,7 +11,7 @@ EXTRAS_demo := demo$(CUDA:%=,%)
 EXTRAS_test := test,$(or $(CUDA),emulator)
 EXTRAS_lint := dev
 
-.PHONY: demo test bench lint
+.PHONY: demo test bench lint sanitize
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/fertility.py
@@ -19,6 +19,15 @@ demo: $(VENV)/.has-demo
 
 test: $(VENV)/.has-test
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+
+# Needs a GPU, and compute-sanitizer from the CUDA toolkit. The first run compiles the kernels. CuPy's own are left out;
+# should initcheck then take what they wrote for unwritten, pass FILTER= to watch them too.
+FILTER ?= --kernel-name-exclude kns=cupy
+sanitize: $(VENV)/.has-test
+	$(BIN)/python -m tests.gpu.every_kernel
+	for tool in memcheck racecheck initcheck; do \
+		compute-sanitizer --tool $$tool $(FILTER) --error-exitcode 1 $(BIN)/python -m tests.gpu.every_kernel || exit 1; \
+	done
 
 bench: $(VENV)/.has-demo
 	$(BIN)/python -m bench $(ARGS)

@@ -3,6 +3,8 @@
 import os
 import subprocess
 import sys
+import tomllib
+from importlib.metadata import distributions
 from pathlib import Path
 
 import pytest
@@ -74,3 +76,12 @@ def test_every_kernel_source_and_the_type_marker_are_installed(site):
 
     assert sources(site / "gpuaurora" / "_kernels") == sources(ROOT / "kernels") != set()
     assert (site / "gpuaurora" / "py.typed").exists()
+
+
+def test_the_gpu_extras_bring_the_compiler_and_its_headers():
+    """With only a driver, nothing else would. The headers are in CUDA's runtime package."""
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
+    assert all(extras[f"cuda{version}"][0].startswith(f"cupy-cuda{version}x[ctk]") for version in (12, 13))
+    cupy = next(found for found in distributions() if found.name.startswith("cupy-cuda"))
+    (toolkit,) = (line for line in cupy.requires if line.startswith("cuda-toolkit") and '"ctk"' in line)
+    assert all(part in toolkit for part in ("nvrtc", "cudart", "cublas", "cusolver", "cusparse"))

@@ -51,7 +51,12 @@ def load_kernel(code, name, options, *, fused, sanitized):
         f"EMULATOR_EXPORT({name})\n",
     ]
     definitions = [option for option in options if option.startswith("-D")]
-    flags = (*KERNEL_FLAGS, *(FUSED_FLAGS if fused else PLAIN_FLAGS), *(SANITIZED_FLAGS if sanitized else ()), *definitions)
+    flags = (
+        *KERNEL_FLAGS,
+        *(FUSED_FLAGS if fused else PLAIN_FLAGS),
+        *(SANITIZED_FLAGS if sanitized else ()),
+        *definitions,
+    )
     return ctypes.PyDLL(_build("\n".join(lines), flags))
 
 

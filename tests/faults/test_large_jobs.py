@@ -1,11 +1,16 @@
 """Many models, many rows and many columns: at full size on a real GPU, and in miniature everywhere."""
 
+from types import SimpleNamespace
+from unittest import mock
+
 import numpy as np
 import pytest
 
 import gpuaurora as ga
+from gpuaurora._backend.cuda.launch import Kernel
 from tests import emulator
 from tests.checks import assert_digits, assert_equal
+from tests.emulator import memory
 from tests.fitting import REAL_GPU, OnHost, assert_matches_lapack, fit_on, problem, with_ones
 
 
@@ -53,16 +58,33 @@ if REAL_GPU:
         del designs, responses, batch
         gpu.xp.get_default_memory_pool().free_all_blocks()
 
-else:
 
-    def test_launches_do_not_grow_with_the_number_of_models(gpu):
-        def launches(models):
-            X, y, _ = problem((models,), n=16)
-            with emulator.metered() as meter:
-                fit = fit_on(gpu, X, y)
-            assert_matches_lapack(fit, X, y)
-            return meter.launches
+def test_launches_do_not_grow_with_the_number_of_models(gpu):
+    X, y, _ = problem((100_000 if REAL_GPU else 2000,), n=16)
+    with mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launch:
+        fit = fit_on(gpu, X, y)
+    assert 1 <= launch.call_count <= 3
+    assert_matches_lapack(fit, X, y)
 
-        launches(1)  # the first call also probes the device
-        assert 1 <= len(launches(20)) <= 3
-        assert len(launches(2000)) <= 3
+
+@pytest.mark.parametrize("far", ["models", "rows", "columns"])
+def test_strides_beyond_32_bits(backend, far, tmp_path, monkeypatch):
+    """The entries lie 6 GiB apart in all, in a file that is nearly all holes, which the emulator takes for its own."""
+    X, y, _ = problem((3,))
+    axis, strides = ["models", "rows", "columns"].index(far), list(X.strides)
+    strides[axis] = 6 * 2**30 // (X.shape[axis] - 1) // 8 * 8
+    length = 6 * 2**27 + X.size
+    if backend.name == "cuda":
+        if backend.xp.cuda.Device().mem_info[0] < 7 * 2**30:
+            pytest.skip("needs 7 GiB of free GPU memory")
+        spread = backend.xp.lib.stride_tricks.as_strided(backend.xp.empty(length), X.shape, strides)
+        spread[...] = backend.put(X)
+    else:
+        spread = np.ndarray(X.shape, float, file := np.memmap(tmp_path / "X", float, "w+", shape=length), 0, strides)
+        spread[...] = X
+    if backend.name == "emulated":
+        owner, found = SimpleNamespace(device_id=0, nbytes=file.nbytes), memory.allocation_of
+        monkeypatch.setattr(memory, "allocation_of", lambda a: owner if np.may_share_memory(a, file) else found(a))
+        spread = backend.xp.ndarray(spread)
+    with emulator.configured(sanitized=False):
+        assert_matches_lapack(OnHost(backend, ga.lstsq(spread, backend.put(y))), X, y)

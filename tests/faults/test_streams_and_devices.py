@@ -8,9 +8,10 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from tests import emulator
 from tests.checks import assert_close, assert_equal
+from tests.conftest import GPU
 from tests.fitting import REAL_GPU, OnHost, assert_matches_lapack, fit_on, problem
+from tests.nvrtc import kernels_launched_by
 
 FORK = """
 import os, sys
@@ -58,7 +59,8 @@ if REAL_GPU:
             assert_equal(fit.coef, coef)
             assert_equal(fit.pvalue, pvalue)
 
-else:
+
+if GPU.xp.cuda.runtime.getDeviceCount() > 1:
 
     @pytest.mark.parametrize("options", [{}, {"method": "svd"}, {"cov_type": "HC3"}], ids=str)
     def test_a_fit_runs_and_returns_where_its_inputs_are(gpu, options):
@@ -90,8 +92,9 @@ else:
 
     def test_host_inputs_use_the_current_device(gpu):
         X, y, _ = problem()
-        with gpu.xp.cuda.Device(1), emulator.metered() as meter:
-            fit = ga.lstsq(X, y)
+        fits = []
+        with gpu.xp.cuda.Device(1):
+            assert kernels_launched_by(lambda: fits.append(ga.lstsq(X, y)))
+        (fit,) = fits
         assert fit.device == "cuda:1"
-        assert "fit" in meter.launches
         assert_close(fit.coef[0], np.linalg.lstsq(X[0], y[0])[0])

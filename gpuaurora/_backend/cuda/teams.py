@@ -3,7 +3,7 @@
 All of it follows from a model's own shape, so its answer does not depend on its neighbours or on free memory.
 """
 
-from functools import cache
+from functools import lru_cache
 from math import ceil
 from typing import NamedTuple
 
@@ -33,7 +33,7 @@ def power_of_two(at_least: float) -> int:
     return 1 << max(ceil(at_least) - 1, 0).bit_length()
 
 
-@cache
+@lru_cache(maxsize=1024)
 def segments(n: int) -> tuple[int, int]:
     """The length of a segment, and how many there are."""
     length = min(max(SEGMENT_ROWS, n // MANY_SEGMENTS), LONGEST_SEGMENT)
