@@ -73,8 +73,8 @@ def tall(shape):
 
     peers = [
         Peer("dask.array.linalg.lstsq", QR, "with_dask.lstsq", lazy),
-        Peer("dask.array.linalg.tsqr of X and y", QR, "one_model.dask_qr", lazy),
-        Peer("X.T @ X in Dask", NORMAL, "one_model.dask_normal", lazy),
+        Peer("dask.array.linalg.tsqr of X and y", QR, "with_dask.tsqr", lazy),
+        Peer("X.T @ X in Dask", NORMAL, "with_dask.normal", lazy),
     ]
     ours = Ours(call, {QR: 2, NORMAL: None})
     return Case(
