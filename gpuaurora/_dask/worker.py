@@ -7,7 +7,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 
-from gpuaurora._threads import inside_worker
+from gpuaurora._threads import inside_worker, one_blas_thread
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # the names of glibc's settings
 
@@ -50,5 +50,5 @@ _HEAP = _heap()
 
 @contextmanager
 def as_task() -> Iterator[None]:
-    with inside_worker(), _HEAP:
+    with inside_worker(), one_blas_thread, _HEAP:
         yield
