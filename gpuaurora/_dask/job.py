@@ -16,7 +16,7 @@ from dask.utils import parse_bytes
 
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._crossover import Workload
+from gpuaurora._crossover import COMPILING, STARTING, Workload
 from gpuaurora._dask.arrays import Chunks, Operand, at_most, common_grid, home_like
 from gpuaurora._dask.blocks import Blocks, from_arrays
 from gpuaurora._dask.worker import as_task
@@ -52,7 +52,7 @@ class Recipe:
     function: Callable[..., Any]
     options: dict[str, Any]
     shares_design: bool = False  # whether the whole batch does
-    work: int = 0  # of the largest block, in entries of X
+    workload: Workload | None = None  # by which every block's device is chosen
 
     def plan(self, arrays: Mapping[str, Array], **changes: Any) -> Plan:
         held = {name: _holding(self.options[name], array) for name, array in arrays.items() if name in self.options}
@@ -83,7 +83,7 @@ def _fit_block(recipe: Recipe, names: str, *blocks: Array) -> Any:
         call = plan.call
         # A short last block must not go to another device than the rest.
         home = home_of([*blocks, *(call.over.arrays() if call.over else ())])
-        call.device = choose(call.device, home, Workload(recipe.work, plan.rows.p, effort=call.effort)).name
+        call.device = choose(call.device, home, recipe.workload).name
         return recipe.run(plan)
 
 
@@ -183,11 +183,15 @@ class Job:
         limit = parse_bytes(dask.config.get("array.chunk-size"))
         return at_most(self.grid, limit // (inputs + results))
 
-    def _work(self, grid: Chunks) -> int:
-        rows, models = self.plan.rows, math.prod(map(max, grid))
-        if self.over is None:
-            return models * rows.n * rows.p
-        return self.over.work(rows) * models // max(math.prod(self.series), 1)
+    def workload(self, grid: Chunks, row_chunks: tuple[int, ...] = (1,)) -> Workload | None:
+        """Of the largest block; or None if all the blocks together would not repay a worker's start on a GPU."""
+        rows, share = self.plan.rows, math.prod(map(max, grid)) / max(math.prod(self.series), 1)
+        entries = self.over.work(rows) if self.over else rows.count * rows.n * rows.p
+        entries *= share * max(row_chunks) / max(sum(row_chunks), 1)
+        block = Workload(round(entries), rows.p, round(share * math.prod(self.shape)), self.plan.call.effort)
+        with inside_worker():
+            saving = (block.cpu_seconds() - block.gpu_seconds()) * math.prod(map(len, (*grid, row_chunks)))
+        return block if saving > COMPILING + STARTING else None
 
     def blank(self) -> Any:
         """A fit of no models, which knows the fields and the facts of the real one."""
@@ -201,7 +205,7 @@ class Job:
     def blocks(self) -> Blocks:
         """A fit of each block of the batch, with all of its rows."""
         grid = self._grid_of_whole_series()
-        recipe = replace(self.recipe, options=copy.deepcopy(self.recipe.options), work=self._work(grid))
+        recipe = replace(self.recipe, options=copy.deepcopy(self.recipe.options), workload=self.workload(grid))
         # The recipe is a task of its own, since a layout's labels may be long.
         held = dask.delayed(recipe, f"recipe-{tokenize(recipe)}", traverse=False)
         arrays = [(each.on_grid(grid), each.inner) for each in self.operands.values()]

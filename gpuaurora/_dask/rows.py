@@ -1,6 +1,5 @@
 """Calls that compute: those whose models have their rows in several blocks."""
 
-import math
 from dataclasses import replace
 from typing import Any
 
@@ -38,16 +37,15 @@ def _rows_are_lighter(job: Job) -> bool:
     return rows.count > 1 and triangles > sum(each.array.size for each in job.along_rows.values())
 
 
-def _device_of_worker(workload: Workload) -> str:
+def _device_of_worker(workload: Workload | None) -> str:
     with inside_worker():
         return choose(None, CPU, workload).name
 
 
 def _backend(job: Job) -> Backend:
     """The solves here and the passes on the workers must be on one kind of device, as each kind rounds its own way."""
-    device, rows, home = job.plan.call.device, job.plan.rows, job.home
-    work = math.prod(map(max, () if job.over else job.grid)) * max(job.row_chunks) * rows.p
-    workload = Workload(work, rows.p, effort=job.plan.call.effort)
+    device, home = job.plan.call.device, job.home
+    workload = job.workload(() if job.over else job.grid, job.row_chunks)
     backend = choose(device, home, workload)
     if device is None and backend is not home and dask.delayed(_device_of_worker)(workload).compute() == CPU.name:
         return home

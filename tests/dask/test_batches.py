@@ -328,12 +328,13 @@ def test_a_task_starts_no_threads_and_shows_no_bar(monkeypatch, capsys):
     assert capsys.readouterr() == ("", "")
 
 
-def test_every_block_is_judged_by_the_largest_for_its_device(monkeypatch):
-    asked, choose = [], job.choose
-    fit = ga.lstsq(X, y)
-    monkeypatch.setattr(job, "choose", lambda *given: asked.append(given[2]) or choose(*given))
-    fit.compute()
-    assert [workload.entries for workload in asked] == [2 * 40 * 3] * 3
+def test_blocks_go_to_the_gpu_together_and_only_if_the_whole_job_repays_it(gpu, monkeypatch):
+    monkeypatch.delenv("GPUAURORA_DEVICE")
+    assert ga.smooth(np.arange(40), y).compute().device == "cpu"
+    designs, responses, _ = problem(())
+    many = da.broadcast_to(responses, (2_000_001, 40), chunks=(100_000, 40))
+    last_block = ga.lstsq(da.broadcast_to(designs, (*many.shape, 3), chunks=(100_000, 40, 3)), many)[-1]
+    assert last_block.compute().device == "cuda:0"
 
 
 def test_dask_is_not_imported_unless_it_is_used():
