@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuaurora._distributions import Normal
+from gpuaurora._distributions import Normal, Proportion
 from gpuaurora._irls.state import (
     Action,
     CloseSums,
@@ -137,6 +137,9 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
     was_separated = model.outcome == Status.SEPARATED
     leeway = np.where(stretched, 1e-3, np.where(faded & creeping, 1e-6, np.where(exhausted | faded, 1e-12, -1.0)))
     proof = (sums.forward > 0.01) & (sums.astray <= leeway * sums.forward)
+    if isinstance(scheme.distribution, Proportion) and not scheme.has_offset:
+        # So does a point that fits every row, though the steps may draw a far one back for ever.
+        proof = proof | (sums.loss <= 1e-30 * model.unit * model.unit)
     separates = moves & proof & tested & alike & ~was_separated
     finishes = moves & (near | separates | (was_separated & faded))
     gives_up = stuck | (moves & exhausted & ~finishes)

@@ -155,3 +155,29 @@ def test_a_maximum_on_the_boundary_is_not_ok(backend, family, link, y):
     mu = fit.predict(X)
     assert 0 <= mu.min() <= mu.max() <= (1 if family == "binomial" else np.inf)
     assert fit.deviance < fit.null_deviance
+
+
+def test_complete_separation_whose_steps_draw_a_far_row_back(backend):
+    first = [-585.2, -2.8264e-3, -8.6308e-5, -44.511, 0.080268, -2.0261, -2.7926e-4, -0.20487]
+    second = [8.9017, 0.73305, 0.021357, -0.43269, 0.092091, -0.018465, 1.2275e-3, -16.378]
+    fit = glm_on(backend, with_ones(first, second), [1, 1, 1, 0, 1, 0, 0, 0], "binomial", "probit")
+    assert fit.status == Status.SEPARATED
+    assert np.isnan(fit.stderr).all()
+    assert fit.deviance < 1e-20
+
+
+@pytest.mark.parametrize("link", ["logit", "probit"])
+def test_an_outlier_that_alone_holds_a_coefficient_gives_no_wrong_status(backend, link):
+    """Its pull can be e^-1000. The estimate is then finite but out of reach, and the rest of the fit is its limit."""
+    X, y, _ = small_models("binomial", False)
+    X = with_ones(X[..., 1] * np.r_[1000, np.ones(9)], X[..., 2] > 0.5)
+    X, y = (array[np.linalg.matrix_rank(X) == 3] for array in (X, y))
+    fit = glm_on(backend, X, y, "binomial", link)
+    assert_equal(
+        fit.status == Status.SEPARATED, [vanishing_rows(*model, "binomial").any() for model in zip(X, y, strict=True)]
+    )
+    unfinished = np.flatnonzero(fit.status == Status.NOT_CONVERGED)
+    assert 0 < len(unfinished) < len(y) / 10
+    for i in unfinished:
+        assert fit.stderr[i].max() > 1e15
+        assert newton_decrement(X[i], y[i], fit.coef[i], "binomial", link) < 1e-8
