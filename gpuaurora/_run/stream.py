@@ -1,5 +1,6 @@
 """Runs a job on a GPU. Inputs that are elsewhere stream through a share of its free memory."""
 
+import sys
 from concurrent.futures import Future
 from dataclasses import replace
 from typing import cast
@@ -23,6 +24,11 @@ MOST_COPIERS = 16  # threads, each with a pinned buffer; eight already fill half
 
 def _is_resident(backend: Gpu, rows: Rows) -> bool:
     return all(backend.holds(array) for array, _ in rows.arrays())
+
+
+def _room(backend: Gpu, rows: Rows) -> int:
+    """Rows that are on the GPU need only scratch, which is small, so they are spared the question to the driver."""
+    return sys.maxsize if _is_resident(backend, rows) else backend.free_bytes() // 2
 
 
 def _place(job: Job, room: int) -> Arrangement:
@@ -106,7 +112,7 @@ def _stream(job: Job, conveyor: Conveyor, shared_room: int) -> tuple[Outcome, Ar
         if shared_room:
             return None
         raise
-    conveyor.room = min(conveyor.room, backend.free_bytes() // 2)
+    conveyor.room = _room(backend, arranged.rows)
     progress.total = arranged.rows.count
     gatherer = Gatherer(backend, job.home, progress.total)
     downloads: list[Future] = []
@@ -147,5 +153,5 @@ def run_on_gpu(job: Job) -> tuple[Outcome, Arrangement]:
         if done := _at_once(job):
             return done
         with pool_of(min(threads(), MOST_COPIERS)) as pool:
-            conveyor = Conveyor(backend, pool, backend.free_bytes() // 2)
+            conveyor = Conveyor(backend, pool, _room(backend, job.rows))
             return _stream(job, conveyor, conveyor.room) or cast(tuple, _stream(job, conveyor, 0))

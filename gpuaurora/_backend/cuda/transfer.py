@@ -53,7 +53,7 @@ def _down(host: Array, device: Array, ready: cupy.cuda.Event) -> None:
 
 def _slices(copy: Callable[..., None], host: Array, device: Array) -> list[Callable[[], None]]:
     ready = cupy.cuda.get_current_stream().record()
-    length = min(max(device.nbytes // 16, DIRECT), BUFFER) // device.itemsize
+    length = min(max(device.nbytes // 8, 2 * DIRECT), BUFFER) // device.itemsize
     return [partial(copy, host[window], device[window], ready) for _, window in windows(device.shape, length)]
 
 
