@@ -13,6 +13,9 @@ from gpuaurora._rules import Level
 from gpuaurora._status import FINAL_FAULTS, STATUS_CODES, Pending, Status
 from gpuaurora._types import Array
 
+# A layout's own first step. It gives each model a final status, REFINING or RETRY.
+Start = Callable[[Rows, Solution, Settings], None]
+
 
 def solve_exactly(
     backend: Backend,
@@ -21,11 +24,13 @@ def solve_exactly(
     method: str = "qr",
     shared_factor: Array | None = None,
     cross: Array | None = None,
+    start: Start | None = None,
 ) -> tuple[Solution, bool]:
     """The solution of every model, and whether any status is other than OK.
 
-    The first step starts from a `shared_factor` or from each model's `cross` products, if either is given. Most batches
-    finish in it, and the host waits for the device once. Only the models that need more take part in the later steps.
+    The first step starts from a `shared_factor` or from each model's `cross` products, or is `start`, if any is given.
+    Most batches finish in it, and the host waits for the device once. Only the models that need more take part in the
+    later steps.
     """
     xp = backend.xp
     solution = Solution.allocate(xp, math.prod(rows.batch), rows.p, shared_factor)
@@ -57,7 +62,10 @@ def solve_exactly(
         return rows if len(models) == rows.count else rows.only(models)
 
     by_gram = method == "auto" and settings.dropped is None and rows.count > 0 and rows.n >= rows.p
-    if cross is not None:
+    if start is not None:
+        start(rows, solution, settings)
+        refining = look()
+    elif cross is not None:
         backend.solve(backend.factor_cross(cross, rows.p), solution, None, replace(settings, refine=True))
         backend.correct(backend.cross_gradient(cross, solution), solution, None, Level.CROSS)
         look()

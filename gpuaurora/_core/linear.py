@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._core.exact import solve_exactly
+from gpuaurora._core.exact import Start, solve_exactly
 from gpuaurora._core.matrices import inverse_factor
 from gpuaurora._core.minimum_norm import minimum_norm
 from gpuaurora._core.rank import default_tol, pivot_by_norm
@@ -65,7 +65,12 @@ def factor_design(backend: Backend, rows: Rows, options: LinearOptions) -> Share
 
 
 def fit_linear(
-    backend: Backend, rows: Rows, options: LinearOptions, shared: SharedDesign | None, cross: Array | None = None
+    backend: Backend,
+    rows: Rows,
+    options: LinearOptions,
+    shared: SharedDesign | None,
+    cross: Array | None = None,
+    start: Start | None = None,
 ) -> Outcome:
     """`cross` holds each model's cross products, if its layout has a cheap way to them."""
     xp = backend.xp
@@ -73,7 +78,7 @@ def fit_linear(
     whole = cross if rows.column is None else None
     if shared is None:
         settings, by_design = _settings(backend, rows, options, whole)
-        solution, flagged = solve_exactly(backend, rows, settings, options.method, cross=cross)
+        solution, flagged = solve_exactly(backend, rows, settings, options.method, cross=cross, start=start)
     else:
         settings, by_design = shared.settings, dict(shared.fields)
         if settings.dropped is not None:

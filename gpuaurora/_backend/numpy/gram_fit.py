@@ -204,8 +204,14 @@ def _conclude(
 
 
 def fit(backend: Any, rows: Rows, solution: Solution, settings: Settings) -> None:
+    from_products(backend, rows, solution, settings, *gram.own_products(backend, rows))
+
+
+def from_products(
+    backend: Any, rows: Rows, solution: Solution, settings: Settings, products: gram.Products, tallies: Array
+) -> None:
+    """With no `backend`, no row is read, and a model that would need a second look gets RETRY."""
     p, stacks, F = rows.p, for_width(rows.p), layouts(rows.p).factor
-    products, tallies = gram.own_products(backend, rows)
     top, rest = _parts(stacks, products.hi, products.lo)
     units, tallies = stacks.arranged(products.unit_a), stacks.arranged(tallies)
     G, xy, yy = (
@@ -235,7 +241,9 @@ def fit(backend: Any, rows: Rows, solution: Solution, settings: Settings) -> Non
         sums = tallies[:, gram.SUMS :] * unit
         effects = stacks.apply(inverse.root.mT, sums)
         unsure = ~constant & rules.may_span_constant(stacks.inner(effects, effects), ones)
-        if (doubtful := sound & (doubtful | unsure)).any():
+        if backend is None:
+            sound &= ~(doubtful | unsure)
+        elif (doubtful := sound & (doubtful | unsure)).any():
             mean = stacks.inner(sums, found.coef) / unit_y / tallies[:, gram.WEIGHT]
             design = G[0] + G[1], inverse.root, kept, norms, unit, stacks.apply(inverse.root, effects), ones
             models, aliased, spans, *about = _second_look(backend, rows, stacks, design, doubtful, mean, settings.tol)

@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuaurora._backend.numpy.compensated import two_sum
 from gpuaurora._backend.numpy.printed import pick, printed, selector
+from gpuaurora._backend.numpy.stacks import cholesky_or_nan
 from gpuaurora._backend.numpy.working_rows import Sums, sum_rows, tiles, total
 from gpuaurora._irls import steps
 from gpuaurora._irls.state import (
@@ -71,13 +72,6 @@ def _placed(new: Coefficient) -> Coefficient:
     reached, lost = two_sum(new.base, new.step)
     point, point_low = two_sum(reached, lost + new.base_low)
     return new._replace(point=point, point_low=point_low)
-
-
-def cholesky_or_nan(G: Array) -> Array:
-    try:
-        return np.linalg.cholesky(G)
-    except np.linalg.LinAlgError:
-        return G * np.nan if len(G) == 1 else np.concatenate([cholesky_or_nan(half) for half in np.array_split(G, 2)])
 
 
 def _factor(gram: Array, scale: Array) -> tuple[Array, Array, Array]:

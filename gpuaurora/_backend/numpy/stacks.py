@@ -73,7 +73,7 @@ class Each:
         p = G.shape[-1]
         raised = G.copy()
         raised.reshape(len(G), -1)[:, :: p + 1] *= 1 + 16 * p * EPS
-        return invert_triangles(_cholesky(raised).mT)
+        return invert_triangles(cholesky_or_nan(raised).mT)
 
 
 Stacks = type[Across] | type[Each]
@@ -83,12 +83,12 @@ def for_width(p: int) -> Stacks:
     return Across if p <= NARROW else Each
 
 
-def _cholesky(G: Array) -> Array:
+def cholesky_or_nan(G: Array) -> Array:
     """NaN for a matrix that has no factor. NumPy does not say which that is."""
     try:
         return np.linalg.cholesky(G)
     except np.linalg.LinAlgError:
-        return G * np.nan if len(G) == 1 else np.concatenate([_cholesky(half) for half in np.array_split(G, 2)])
+        return G * np.nan if len(G) == 1 else np.concatenate([cholesky_or_nan(half) for half in np.array_split(G, 2)])
 
 
 def invert_triangles(R: Array) -> Array:
