@@ -11,7 +11,7 @@ EXTRAS_demo := demo$(CUDA:%=,%)
 EXTRAS_test := test,$(or $(CUDA),emulator)
 EXTRAS_lint := dev
 
-.PHONY: demo test bench lint sanitize
+.PHONY: demo test bench lint reference sanitize
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/fertility.py
@@ -36,6 +36,9 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+reference: $(VENV)/.has-lint
+	$(BIN)/python docs/make_reference.py
 
 # CuPy's wheels overwrite one another, so a change of driver removes the one installed.
 ENVIRONMENT := $(VENV)/.for-$(or $(CUDA),cpu)

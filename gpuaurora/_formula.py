@@ -33,13 +33,14 @@ def fit(
         One model for each key, in sorted order. Every group gets the same columns.
     order_by : column name, or a list of them, optional
         With ``over=ga.Rolling(...)``, what the windows follow within each `by`. Ties keep the order of the rows.
-    family, link : optional
+    family, link : str or object, optional
         As in `glm`. With neither, the fit is by least squares.
     weights, offset : column name, optional
+        As in `glm`. Least squares fits the response less the offset.
     context : mapping, optional
         Functions and constants that the formula uses, by name.
     **options
-        Those of `lstsq` or `glm`. `nan_policy` defaults to ``"omit"``.
+        Those of `lstsq` or `glm`, such as `over` and `cov_type`. `nan_policy` defaults to ``"omit"``.
 
     Returns
     -------

@@ -75,14 +75,16 @@ def glm(
     Parameters
     ----------
     X : (..., n, p) array
+        The designs. No intercept is added. Leading axes of all the arrays broadcast to the batch shape.
     y : (..., n) array
-        For the binomial, proportions.
+        The responses, with the rows last. For the binomial they are proportions.
     family : str or `families.Family`
         ``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"gamma"``, ``"inverse_gaussian"``, ``"quasipoisson"``,
-        ``"quasibinomial"``, or ``"negative_binomial"``, whose theta is estimated for each model.
+        ``"quasibinomial"``, or ``"negative_binomial"``, whose theta is estimated for each model. A fixed theta, and
+        Tweedie's family, need an object from `gpuaurora.families`.
     link : str or `links.Link`, optional
         ``"identity"``, ``"log"``, ``"logit"``, ``"probit"``, ``"cloglog"``, ``"cauchit"``, ``"inverse"``,
-        ``"inverse_squared"`` or ``"sqrt"``. The default is R's.
+        ``"inverse_squared"`` or ``"sqrt"``. The default is the family's, as in R.
     weights : (..., n) array, optional
         Prior weights; for the binomial, the numbers of trials.
     offset : (..., n) array, optional
@@ -99,6 +101,7 @@ def glm(
     Returns
     -------
     GLMFit
+        In the library and on the device of the inputs, or lazy, as for `lstsq`.
 
     Examples
     --------

@@ -51,19 +51,21 @@ def lstsq(
     over : Groups, Rolling or Scan, optional
         Makes the models from the groups of a long table, from windows, or from many candidate columns.
     method : {"auto", "qr", "cholesky", "svd"}
-        The Gram matrix for each model that it proves to fit as accurately as QR would, and QR for the rest;
-        Householder QR; the normal equations, with QR only for the models that are too ill-conditioned for them; or
-        the solution of least norm.
+        ``"auto"`` solves a model from its Gram matrix where that is proved as accurate as QR, and otherwise by QR.
+        ``"qr"`` is Householder QR. ``"cholesky"`` solves the normal equations, with QR only for the models that are
+        too ill-conditioned for them. ``"svd"`` gives the solution of least norm.
     pivoting : {"order", "norm"}
-        Of dependent columns, drop the later, as R does; or take columns by largest remaining norm.
+        ``"order"`` drops the later of dependent columns, as R does. ``"norm"`` takes columns by largest remaining norm.
     tol : float, optional
         How nearly dependent a column, scaled to unit norm, may be. The default is 1e-12, and 1e-7 for float32 `X`.
         With ``"svd"``, a given `tol` instead drops singular values of `X` under `tol` times the largest.
     refine : bool
         Iterate with exact residuals until `coef` is the exact solution of the data as stored, rounded.
     cov_type : {"nonrobust", "HC0", "HC1", "HC2", "HC3"}
+        The covariance behind `cov`, `stderr` and the Wald tests: the usual one, or a sandwich that allows each row
+        its own variance.
     nan_policy : {"propagate", "omit", "raise"}
-        A NaN makes its model ``INVALID_DATA``; or that model drops the row; or the call raises `ValueError`.
+        What a NaN does: make its model ``INVALID_DATA``, drop its row from that model, or raise `ValueError`.
     min_rows : int, optional
         A model with fewer usable rows is ``TOO_FEW_ROWS``. The default is 1, or the layout's.
     keep : names of fields, optional
@@ -71,7 +73,8 @@ def lstsq(
     on_status : {"warn", "ignore", "raise"}
         What to do, once, if any model is not ``OK``: `FitWarning`, nothing, or `FitError`.
     device : {"cpu", "cuda", "cuda:N"}, optional
-        By default, ``GPUAURORA_DEVICE``; else where the inputs are, and the GPU for large host inputs.
+        Where to compute. The default is ``GPUAURORA_DEVICE`` if that is set; else the GPU that holds the inputs, and
+        for host inputs whichever device should finish first.
     progress : bool, optional
         Whether to show a bar. By default one appears after two seconds, on a terminal or in a notebook.
 

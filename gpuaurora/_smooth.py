@@ -54,13 +54,14 @@ def smooth(
         The number of B-splines. Their knots are equally spaced, with those numbered `degree` and `n_basis` at the
         least and the greatest finite `x` of the series, gaps included.
     degree, order : int
-        Of the B-splines, and of the differences D. Each is at most 5, and ``n_basis ** order`` at most 1e12.
+        The degree of the B-splines, and the order of the differences D. Each is at most 5, and ``n_basis ** order``
+        at most 1e12.
     lam : "reml", "gcv", number, or (...) array
-        The criterion whose lowest minimum chooses it for each series; or its value, from 0 to infinity.
+        The smoothing parameter, from 0 to infinity; or the criterion whose lowest minimum chooses it for each series.
     knots : (n_basis + degree + 1,) array, optional
         All the knots, for every series. `n_basis` then follows from them.
     nan_policy : {"omit", "propagate", "raise"}
-        A series drops its rows with a NaN; or is ``INVALID_DATA``; or the call raises `ValueError`.
+        What a NaN does: drop its row from that series, make the series ``INVALID_DATA``, or raise `ValueError`.
     min_rows, keep, on_status, device, progress
         As for `lstsq`.
 

@@ -5,7 +5,23 @@ from enum import IntEnum
 
 
 class Status(IntEnum):
-    """The outcome for one model. Where two apply, the larger is reported."""
+    """The outcome for one model. Where two apply, the larger is reported.
+
+    Attributes
+    ----------
+    OK : 0
+        The model was fitted, and its columns are independent.
+    RANK_DEFICIENT : 1
+        Some columns are aliased, and the fit is that of the others.
+    TOO_FEW_ROWS : 2
+        There are fewer usable rows than `min_rows`. Every estimate is NaN.
+    INVALID_DATA : 3
+        There is a NaN, an infinity, a negative weight, or a `y` outside the family's range. Every estimate is NaN.
+    NOT_CONVERGED : 4
+        The iteration reached its limit, or made no further progress. The fields describe the last iterate.
+    SEPARATED : 5
+        No finite estimate exists. `stderr` is NaN for the coefficients that diverge.
+    """
 
     OK = 0
     RANK_DEFICIENT = 1

@@ -28,7 +28,15 @@ __all__ = [
 
 @dataclass(frozen=True, eq=False)
 class Family:
-    """The base of the families that `gpuaurora.glm` takes."""
+    """The base of the families that `gpuaurora.glm` takes. For a variance of your own, use `optimization.irls`.
+
+    Attributes
+    ----------
+    name : str
+        What a fit reports as its `family`.
+    default_link : str
+        The name of the link that is used if none is given.
+    """
 
     name: ClassVar[str]
     default_link: ClassVar[str]
@@ -40,13 +48,13 @@ class Family:
 
 
 class Gaussian(Family):
-    """Constant variance, with an estimated dispersion."""
+    """Constant variance, with an estimated dispersion. The default link is the identity."""
 
     name, default_link, _formulas = "gaussian", "identity", distributions.Normal()
 
 
 class Binomial(Family):
-    """Variance ``mu (1 - mu)``. y is a proportion, and its weight the number of trials."""
+    """Variance ``mu (1 - mu)``. y is a proportion, and its weight the number of trials. The default link is logit."""
 
     name, default_link, _formulas = "binomial", "logit", distributions.Proportion(known_dispersion=True)
 
@@ -58,7 +66,7 @@ class QuasiBinomial(Family):
 
 
 class Poisson(Family):
-    """Variance ``mu``, for ``y >= 0``."""
+    """Variance ``mu``, for ``y >= 0``. The default link is log."""
 
     name, default_link, _formulas = "poisson", "log", distributions.Count(known_dispersion=True)
 
@@ -70,13 +78,13 @@ class QuasiPoisson(Family):
 
 
 class Gamma(Family):
-    """Variance ``mu^2``, for ``y > 0``, with an estimated dispersion."""
+    """Variance ``mu^2``, for ``y > 0``, with an estimated dispersion. The default link is the inverse."""
 
     name, default_link, _formulas = "gamma", "inverse", distributions.Waiting()
 
 
 class InverseGaussian(Family):
-    """Variance ``mu^3``, for ``y > 0``, with an estimated dispersion."""
+    """Variance ``mu^3``, for ``y > 0``, with an estimated dispersion. The default link is the inverse square."""
 
     name, default_link, _formulas = "inverse_gaussian", "inverse_squared", distributions.Passage()
 
@@ -84,10 +92,13 @@ class InverseGaussian(Family):
 @built_from_any_library
 @dataclass(frozen=True, eq=False)
 class NegativeBinomial(Family, Carrier):
-    """Variance ``mu + mu^2 / theta``, for ``y >= 0``.
+    """Variance ``mu + mu^2 / theta``, for ``y >= 0``. The default link is log.
 
-    `theta` is a positive number, or an array with one for each model; infinity gives Poisson's. If it is None, each
-    model's is estimated by maximum likelihood.
+    Parameters
+    ----------
+    theta : number or (...) array, optional
+        Positive, for all the models or for each; infinity gives Poisson's. By default each model's is estimated by
+        maximum likelihood.
     """
 
     theta: ArrayLike | None = None
@@ -104,7 +115,13 @@ class NegativeBinomial(Family, Carrier):
 
 @dataclass(frozen=True, eq=False)
 class Tweedie(Family):
-    """Variance ``mu^power``, with an estimated dispersion and no likelihood. y may be 0 if ``power < 2``."""
+    """Variance ``mu^power``, with an estimated dispersion and no likelihood. The default link is log.
+
+    Parameters
+    ----------
+    power : float
+        At least 1. y may be 0 if it is under 2, and must otherwise be positive.
+    """
 
     power: float = 1.5
     name, default_link = "tweedie", "log"

@@ -1,7 +1,6 @@
 """Batched QR, and sums that are right to one ulp.
 
-Leading axes are the batch. Results are float64, in the library and on the device of the inputs, and `device` means
-what it does in `gpuaurora.lstsq`.
+Leading axes are the batch. Results are float64, in the library and on the device of the inputs.
 """
 
 from collections.abc import Callable
@@ -38,14 +37,16 @@ def _compute(work: Callable[..., tuple[Array, ...]], device: str | None, *arrays
 @built_from_any_library
 @dataclass(frozen=True)
 class QR(Carrier):
-    """``A[..., pivot] = q @ r`` for each matrix, with ``k = min(n, p)``.
+    """What `qr` returns: ``A[..., pivot] = q @ r`` for each matrix, with ``k = min(n, p)``.
 
     Attributes
     ----------
     reflectors : (..., n, p) array
         As LAPACK's ``geqrf`` leaves it: R on and above the diagonal, and each reflector, less its leading 1, below.
     tau : (..., k) array
+        The factor of each reflection ``I - tau v v'``.
     pivot : (..., p) array of int
+        The order in which the columns were taken.
     """
 
     reflectors: Array
@@ -56,7 +57,7 @@ class QR(Carrier):
     @cached_property
     @any_library
     def r(self) -> Array:
-        """``(..., k, p)``, upper triangular."""
+        """``(..., k, p)``: the upper triangular factor."""
         backend = home_of([self.tau])
         with backend.activate():
             return backend.xp.triu(self.reflectors[..., : self.tau.shape[-1], :])
@@ -64,7 +65,7 @@ class QR(Carrier):
     @cached_property
     @any_library
     def q(self) -> Array:
-        """``(..., n, k)``, with orthonormal columns."""
+        """``(..., n, k)``: the thin factor with orthonormal columns."""
         backend = home_of([self.tau])
         with backend.activate():
             basis = backend.xp.eye(self.tau.shape[-1], self.reflectors.shape[-2])
@@ -72,12 +73,12 @@ class QR(Carrier):
 
     @any_library
     def apply_q(self, v: ArrayLike) -> Array:
-        """The full ``n x n`` Q times vectors ``(..., n)``."""
+        """The full ``n x n`` Q times vectors `v` of shape ``(..., n)``."""
         return self._apply(v, transpose=False)
 
     @any_library
     def apply_qt(self, v: ArrayLike) -> Array:
-        """The full ``Q'`` times vectors ``(..., n)``. The entries after the first k are those of the residual."""
+        """The full ``Q'`` times vectors `v` of shape ``(..., n)``. The entries after the first k are the residual's."""
         return self._apply(v, transpose=True)
 
     def _apply(self, v: ArrayLike, transpose: bool) -> Array:
@@ -88,13 +89,22 @@ class QR(Carrier):
 
 @any_library
 def qr(A: ArrayLike, pivoting: str | None = "norm", *, device: str | None = None) -> QR:
-    """Householder QR of matrices ``(..., n, p)``.
+    """Householder QR of a batch of matrices, with column pivoting by default.
 
     Parameters
     ----------
+    A : (..., n, p) array
+        The matrices.
     pivoting : {"norm", "order", None}
         ``"norm"`` takes the column of largest remaining norm, unscaled, with ties to the lower index. ``"order"``
         moves to the end the columns that `lstsq` would find aliased. None keeps the order.
+    device : {"cpu", "cuda", "cuda:N"}, optional
+        As for `gpuaurora.lstsq`.
+
+    Returns
+    -------
+    QR
+        The factors, and the order of the columns.
 
     Examples
     --------
@@ -118,7 +128,16 @@ def qr(A: ArrayLike, pivoting: str | None = "norm", *, device: str | None = None
 
 @any_library
 def fsum(x: ArrayLike, axis: int | None = -1, *, device: str | None = None) -> Array:
-    """The sum along `axis` (None for all), within one ulp of the exact value while the terms cancel by less than 1e25.
+    """The sum, within one ulp of the exact value while the terms cancel by less than a factor of 1e25.
+
+    Parameters
+    ----------
+    x : array
+        The terms.
+    axis : int or None
+        The axis to sum along, or None for all.
+    device : {"cpu", "cuda", "cuda:N"}, optional
+        As for `gpuaurora.lstsq`.
 
     Examples
     --------
@@ -133,7 +152,15 @@ def fsum(x: ArrayLike, axis: int | None = -1, *, device: str | None = None) -> A
 
 @any_library
 def exact_residual(X: ArrayLike, y: ArrayLike, b: ArrayLike, *, device: str | None = None) -> Array:
-    """``y - X @ b`` for ``X (..., n, p)``, ``y (..., n)`` and ``b (..., p)``, as accurate as `fsum`."""
+    """``y - X @ b``, of shape ``(..., n)``, as accurate as `fsum`.
+
+    Parameters
+    ----------
+    X, y, b : (..., n, p), (..., n) and (..., p) arrays
+        Leading axes broadcast.
+    device : {"cpu", "cuda", "cuda:N"}, optional
+        As for `gpuaurora.lstsq`.
+    """
     X = as_matrix(X)
     y, b = as_vector(y, "y", X), as_vector(b, "b", X, axis=-1)
     broadcast_batch(X=(X, 2), y=(y, 1), b=(b, 1))
@@ -142,7 +169,15 @@ def exact_residual(X: ArrayLike, y: ArrayLike, b: ArrayLike, *, device: str | No
 
 @any_library
 def exact_xtr(X: ArrayLike, r: ArrayLike, *, device: str | None = None) -> Array:
-    """``X' @ r`` for ``X (..., n, p)`` and ``r (..., n)``, as accurate as `fsum`."""
+    """``X' @ r``, of shape ``(..., p)``, as accurate as `fsum`.
+
+    Parameters
+    ----------
+    X, r : (..., n, p) and (..., n) arrays
+        Leading axes broadcast.
+    device : {"cpu", "cuda", "cuda:N"}, optional
+        As for `gpuaurora.lstsq`.
+    """
     X = as_matrix(X)
     r = as_vector(r, "r", X)
     broadcast_batch(X=(X, 2), r=(r, 1))

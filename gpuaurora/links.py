@@ -26,27 +26,35 @@ def _apply(function: Callable[[Array], Array], values: ArrayLike, name: str) -> 
 
 @dataclass(frozen=True)
 class Link:
-    """The base of the links that `gpuaurora.glm` takes."""
+    """The base of the links that `gpuaurora.glm` takes. For a link of your own, use `gpuaurora.optimization.irls`.
+
+    Examples
+    --------
+    >>> import gpuaurora as ga
+    >>> ga.links.Logit().inverse([0, float("inf")])
+    array([0.5, 1. ])
+    """
 
     _mean: ClassVar[type[means.Mean]]
 
     @property
     def name(self) -> str:
+        """The name by which `gpuaurora.glm` also takes it, such as ``"logit"``."""
         return self._mean.name
 
     @any_library
     def link(self, mu: ArrayLike) -> Array:
-        """eta."""
+        """The linear predictor at the means `mu`."""
         return _apply(self._mean.link, mu, "mu")
 
     @any_library
     def inverse(self, eta: ArrayLike) -> Array:
-        """mu."""
+        """The mean at the linear predictors `eta`."""
         return _apply(self._mean.inverse, eta, "eta")
 
     @any_library
     def derivative(self, mu: ArrayLike) -> Array:
-        """d eta / d mu."""
+        """d eta / d mu, at the means `mu`."""
         return _apply(self._mean.derivative, mu, "mu")
 
 

@@ -33,13 +33,20 @@ class BSplineBasis(Carrier):
     knots : (n_basis + degree + 1,) array
         In rising order. The basis spans the range from ``knots[degree]`` to ``knots[n_basis]``.
     degree : int
+        0 for steps, 1 for broken lines, 3 for cubics.
 
     Attributes
     ----------
-    knots, degree, n_basis
+    knots : array
+        As given, in float64.
+    degree : int
+        As given.
+    n_basis : int
+        The number of functions.
 
     Examples
     --------
+    >>> from gpuaurora.splines import BSplineBasis
     >>> basis = BSplineBasis(BSplineBasis.create_knots([0, 1, 2], n_basis=3, degree=1), degree=1)
     >>> basis.basis_matrix([0, 0.5, 2])
     array([[1. , 0. , 0. ],
@@ -66,8 +73,15 @@ class BSplineBasis(Carrier):
     def create_knots(x: ArrayLike, n_basis: int = 10, degree: int = 3, method: str = "quantile") -> Array:
         """``n_basis + degree + 1`` knots over the range of `x`, with each end repeated ``degree + 1`` times.
 
-        The inner knots are at quantiles of `x`, or with ``"uniform"`` equally spaced. Where ties would make knots
-        coincide, they are at quantiles of the distinct values. NaN is ignored.
+        Parameters
+        ----------
+        x : (n,) array
+            The points. NaN is ignored.
+        n_basis, degree : int
+            The number and the degree of the functions that the knots are for.
+        method : {"quantile", "uniform"}
+            The inner knots are at quantiles of `x`, or equally spaced. Where ties would make quantiles coincide, they
+            are those of the distinct values.
         """
         degree = whole_number("degree", degree, 0)
         n_basis = whole_number("n_basis", n_basis, degree + 1)
@@ -90,7 +104,7 @@ class BSplineBasis(Carrier):
 
     @any_library
     def basis_matrix(self, x: ArrayLike, sparse: bool = False) -> Any:
-        """``(n, n_basis)``: each function at each point. Rows sum to 1.
+        """``(n, n_basis)``: each function at each of the points `x`. Rows sum to 1.
 
         Both ends belong to the range, and beyond them the functions go on as straight lines. A point that is not
         finite gives a row that is not. With `sparse`, a ``csr_array`` with ``degree + 1`` entries in every row.
@@ -111,7 +125,10 @@ class BSplineBasis(Carrier):
 
     @any_library
     def penalty_matrix(self, order: int = 2, sparse: bool = False) -> Any:
-        """``(n_basis, n_basis)``: ``D'D``, where D takes plain differences of the coefficients."""
+        """``(n_basis, n_basis)``: ``D'D``, where D takes plain differences of the coefficients, `order` times.
+
+        With `sparse`, it is a ``csr_array``.
+        """
         order, k = whole_number("order", order, 0), self.n_basis
         if order >= k:
             raise ValueError(f"differences of order {order} need more than {k} functions")
@@ -135,8 +152,8 @@ def tensor_basis(B1: ArrayLike, B2: ArrayLike) -> Any:
 
     Returns
     -------
-    (n, k1 * k2) csr_array
-        Coefficients that go with it reshape to ``(k1, k2)``.
+    csr_array
+        Of shape ``(n, k1 * k2)``. Coefficients that go with it reshape to ``(k1, k2)``.
     """
     backend, A, B = _together(as_csr(B1, "B1"), as_csr(B2, "B2"))
     if A.shape[0] != B.shape[0]:
@@ -165,7 +182,10 @@ def tensor_basis(B1: ArrayLike, B2: ArrayLike) -> Any:
 def tensor_penalty(S1: ArrayLike, S2: ArrayLike) -> Any:
     """The penalty that goes with `tensor_basis`: ``kron(S1, I) + kron(I, S2)``, as a ``csr_array``.
 
-    Scale `S1` or `S2` to smooth one direction more than the other.
+    Parameters
+    ----------
+    S1, S2 : (k1, k1) and (k2, k2) matrices
+        The penalties of the two coordinates, sparse or dense. Scale one to smooth its direction more than the other.
     """
     backend, A, B = _together(as_csr(S1, "S1"), as_csr(S2, "S2"))
     for name, (rows, columns) in ("S1", A.shape), ("S2", B.shape):

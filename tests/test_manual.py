@@ -3,21 +3,48 @@
 import doctest
 import os
 import re
+import runpy
 import subprocess
 import sys
+from functools import cache
 from importlib.util import find_spec
+from inspect import ismodule
+from itertools import pairwise
 from pathlib import Path
+from urllib.parse import urlsplit
 
 import pytest
+from markdown_it import MarkdownIt
 
 import gpuaurora as ga
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REFERENCE = ROOT / "docs" / "reference.md"
 
 
-def python_blocks(page):
-    return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE)
+@cache
+def tokens(page):
+    return MarkdownIt("gfm-like", {"linkify": False}).parse(page.read_text(encoding="utf-8"))
+
+
+def blocks(page, language="python"):
+    return [token.content for token in tokens(page) if token.type == "fence" and token.info == language]
+
+
+def anchors(page):
+    """As GitHub makes them from the headings."""
+    titles = [title.content for token, title in pairwise(tokens(page)) if token.type == "heading_open"]
+    return {re.sub(r"[^\w\- ]", "", title.lower()).replace(" ", "-") for title in titles}
+
+
+def broken_links(page):
+    inline = [child for token in tokens(page) for child in token.children or ()]
+    for link in filter(None, (token.attrs.get("href") or token.attrs.get("src") for token in inline)):
+        url = urlsplit(link)
+        target = page.parent / url.path if url.path else page
+        if not url.scheme and not (target.exists() and (not url.fragment or url.fragment in anchors(target))):
+            yield link
 
 
 @pytest.fixture(autouse=True)
@@ -26,28 +53,55 @@ def on_the_cpu(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if python_blocks(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
 def test_a_page_runs_from_top_to_bottom(page):
     names = {}
-    for block in python_blocks(page):
+    for block in blocks(page):
         exec(compile(block, page.name, "exec"), names)
     assert "gpuaurora" in page.read_text()
     assert len(names) > 1
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_to_files(page):
-    targets = re.findall(r"\]\(([^)#:]+)(?:#[^)]*)?\)", page.read_text())
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_links_lead_to_files_and_headings(page):
+    assert list(broken_links(page)) == []
 
 
-@pytest.mark.parametrize(
-    "function", [ga.lstsq, ga.glm, ga.fit, ga.linalg.qr, ga.linalg.fsum, ga.smooth], ids=lambda f: f.__name__
-)
-def test_docstring_examples(function):
-    (test,) = doctest.DocTestFinder().find(function, globs={})
-    result = doctest.DocTestRunner().run(test)
-    assert (result.failed, result.attempted > 0) == (0, True)
+def test_a_broken_link_is_found(tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text("# A `b`, c\n\n[1](#a-b-c) [2](#a) [3](page.md#a-b-c)\n\n| [4](gone.md) |\n|---|\n")
+    assert list(broken_links(page)) == ["#a", "gone.md"]
+
+
+@pytest.fixture(scope="module")
+def reference():
+    return runpy.run_path(str(ROOT / "docs" / "make_reference.py"))["Reference"]()
+
+
+def test_the_reference_is_up_to_date(reference):
+    assert reference.text == REFERENCE.read_text(encoding="utf-8"), "run `make reference`"
+
+
+def test_every_public_name_is_described(reference):
+    assert reference.gaps == []
+
+
+def test_the_reference_has_the_names_that_exist_at_run_time(reference):
+    modules = {"ga": ga} | {f"ga.{name}": one for name in ga.__all__ if ismodule(one := getattr(ga, name))}
+    names = [f"{prefix}.{name}\n" for prefix, module in modules.items() for name in module.__all__]
+    assert [name for name in names if name not in reference.text] == []
+    for kind in ga.LinearFit, ga.GLMFit, ga.SmoothFit:
+        part = reference.text.split(f"### class ga.{kind.__name__}\n")[1].split("\n### ")[0]
+        assert [name for name in kind.field_names() if f"`{name}`" not in part] == []
+
+
+def test_docstring_examples():
+    examples = blocks(REFERENCE, "pycon")
+    in_source = sum(path.read_text(encoding="utf-8").count(">>> ") for path in (ROOT / "gpuaurora").rglob("*.py"))
+    assert "".join(examples).count(">>> ") == in_source > 0
+    for example in examples:
+        test = doctest.DocTestParser().get_doctest(example, {}, REFERENCE.name, None, None)
+        assert doctest.DocTestRunner().run(test).failed == 0
 
 
 @pytest.mark.parametrize(

@@ -34,11 +34,21 @@ def _gather(fits: Sequence[Batch], chunks: Chunks, pairing: Pairing) -> Batch:
 class LazyFit(DaskMethodsMixin):
     """A `LinearFit`, `GLMFit` or `SmoothFit` whose fields, and the results of whose methods, are Dask arrays.
 
-    It is a Dask collection: `compute` gives the ordinary fit, and `persist` keeps each block's where it was made.
+    It has the fields and methods of the fit that it stands for. `summary` and `to_frame` compute the whole fit.
+
+    It is a Dask collection: ``compute()`` gives the ordinary fit, and ``persist()`` a lazy one that keeps each block's
+    fit on the worker that made it.
+
+    Attributes
+    ----------
+    shape : tuple of int
+        The batch shape.
+    device : str
+        ``"dask"``, since each worker has its own.
     """
 
     _lazy_fit = True
-    device = "dask"  # each worker has its own
+    device = "dask"
 
     def __init__(self, blocks: Blocks, blank: Any, pairing: Pairing, sample: Array) -> None:
         """`blank` is an ordinary fit of no models with the same facts, and `sample` an array of the blocks' library."""
@@ -79,7 +89,7 @@ class LazyFit(DaskMethodsMixin):
         return getattr(self.compute(), method)(*args, **kwargs)
 
     def __getitem__(self, index: Any) -> "LazyFit":
-        """The fit of some models, chosen as from an array of the batch shape. A lazy index is computed first."""
+        """The lazy fit of the models that `index` chooses, as in an ordinary fit. A lazy index is computed first."""
         key = as_key(index, self.shape)
         blocks = select(self._blocks, key)
         return LazyFit(blocks, self._blank, self._pairing.select(self, key, blocks.shape), self._sample)

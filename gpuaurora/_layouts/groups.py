@@ -20,13 +20,20 @@ def check_labels(labels: Labels, rows: Rows) -> None:
 
 @built_from_any_library
 class Groups(Layout):
-    """One model for each label, in sorted order; `fit.groups` holds the labels.
+    """For `over`: one model for each label, in sorted order; `fit.groups` holds the labels.
 
     Parameters
     ----------
     labels : (N,) array
         Of any sortable type, in any order, for ``X (N, p)`` and ``y (N,)``. A row whose label is NaN, NaT or None
         belongs to no model.
+
+    Examples
+    --------
+    >>> import gpuaurora as ga
+    >>> fit = ga.lstsq([[1], [1], [1]], [5, 1, 7], over=ga.Groups(["b", "a", "b"]))
+    >>> fit.groups.tolist(), fit.coef.tolist()
+    (['a', 'b'], [[1.0], [6.0]])
     """
 
     ragged = True

@@ -15,7 +15,9 @@ from gpuaurora._types import Array, ArrayLike
 
 @built_from_any_library
 class Rolling(Layout):
-    """One model for each row of ``X (..., n, p)``, fitted to the window that ends there. The batch is ``(..., n)``.
+    """For `over`: one model for each row, fitted to the window that ends there.
+
+    For ``X (..., n, p)``, the batch shape is ``(..., n)``.
 
     Parameters
     ----------
@@ -25,6 +27,12 @@ class Rolling(Layout):
         The usable rows that a window needs. The default is `window`, or `p` when expanding.
     groups : (n,) array, optional
         Labels, as for `Groups`. A window then holds only rows of its own label, in the order that they have.
+
+    Examples
+    --------
+    >>> import gpuaurora as ga
+    >>> ga.lstsq([[1], [1], [1], [1]], [1, 3, 5, 9], over=ga.Rolling(2)).coef[:, 0]
+    array([nan,  2.,  4.,  7.])
     """
 
     ragged = overlapping = True

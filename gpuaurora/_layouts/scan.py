@@ -18,7 +18,9 @@ from gpuaurora._types import Array, ArrayLike
 
 @built_from_any_library
 class Scan(Layout):
-    """One model ``[X, columns[b]]`` for each b, with ``X (n, p)`` and ``y (n,)`` shared. Its term is ``coef[:, -1]``.
+    """For `over`: one model ``[X, columns[b]]`` for each b, with ``X (n, p)`` and ``y (n,)`` shared.
+
+    The scanned column's coefficient is ``coef[:, -1]``.
 
     Parameters
     ----------
@@ -26,6 +28,12 @@ class Scan(Layout):
         Of any real dtype, such as int8 genotypes, which are read as they are stored.
     missing : number, optional
         A value of `columns` that stands for NaN.
+
+    Examples
+    --------
+    >>> import gpuaurora as ga
+    >>> ga.lstsq([[1], [1], [1]], [1, 3, 5], over=ga.Scan([[0, 1, 2], [2, 1, 0]])).coef[:, -1]
+    array([ 2., -2.])
     """
 
     _lazy_input = "_columns"

@@ -122,7 +122,7 @@ class Batch(Carrier):
         return {name: value for name, value in self.__dict__.items() if name not in self.field_names()}
 
     def __getitem__(self, index: Any) -> Self:
-        """The fit of some models, chosen as from an array of the batch shape."""
+        """The fit of the models that `index` would choose from an array of the batch shape."""
         return self._select(*index) if isinstance(index, tuple) else self._select(index)
 
     @in_own_library

@@ -33,6 +33,11 @@ class Fit(Batch):
 
     Every array has the batch shape in front. A model that is ``TOO_FEW_ROWS`` or ``INVALID_DATA`` has rank 0 and NaN
     for every estimate.
+
+    Attributes
+    ----------
+    cov_type : str
+        The kind of covariance that the call asked for.
     """
 
     cov_type: str
@@ -46,7 +51,7 @@ class Fit(Batch):
 
     @property
     def names(self) -> list[str]:
-        """Of the columns: a formula's terms, or ``x0``, ``x1``, ..."""
+        """The names of the columns: a formula's terms, or ``x0``, ``x1``, ..."""
         return list(self._names) or [f"x{j}" for j in range(self._p)]
 
     @property
@@ -111,7 +116,7 @@ class Fit(Batch):
 
     @field
     def stderr(self) -> Array:
-        """``(..., p)``: their standard errors, of kind `cov_type`; NaN where aliased."""
+        """``(..., p)``: the standard errors of `coef`, of kind `cov_type`; NaN where aliased."""
 
     @field
     def status(self) -> Array:
@@ -119,7 +124,7 @@ class Fit(Batch):
 
     @field
     def statistic(self) -> Array:
-        """``(..., p)``: ``coef / stderr``."""
+        """``(..., p)``: ``coef / stderr``. It is z where the dispersion is known, and else t on `df_resid`."""
         return self.coef / self.stderr
 
     def _log_pvalue(self) -> Array:
@@ -129,17 +134,17 @@ class Fit(Batch):
 
     @field
     def pvalue(self) -> Array:
-        """``(..., p)``: two-sided, for each coefficient being 0."""
+        """``(..., p)``: the two-sided p-value of `statistic`, for each coefficient being 0."""
         return self._xp.exp(self._log_pvalue())
 
     @field
     def log10_pvalue(self) -> Array:
-        """``(..., p)``: finite far beyond where `pvalue` underflows."""
+        """``(..., p)``: the logarithm of `pvalue` to base 10, which stays finite far beyond where that underflows."""
         return self._log_pvalue() / math.log(10)
 
     @field
     def aliased(self) -> Array:
-        """``(..., p)``: the columns that were dropped, or by ``"svd"`` the coefficients that are not estimable."""
+        """``(..., p)``: true where a column was dropped, or by ``"svd"`` where a coefficient is not estimable."""
         return (self._of_factor("scale") == 0) & ~self._failed[..., None]
 
     @field
@@ -164,12 +169,12 @@ class Fit(Batch):
 
     @field
     def nobs(self) -> Array:
-        """The rows used: those of non-zero weight that were not omitted."""
+        """The number of rows used: those of non-zero weight that were not omitted."""
         return self._of_factor("nobs").astype(np.int64)
 
     @field
     def df_resid(self) -> Array:
-        """``nobs - rank``."""
+        """The residual degrees of freedom, ``nobs - rank``."""
         return self.nobs - self.rank
 
     @field
@@ -212,7 +217,7 @@ class Fit(Batch):
 
     @any_library
     def conf_int(self, level: float = 0.95) -> Array:
-        """Two-sided confidence intervals, ``(..., p, 2)``, from the distribution that `pvalue` uses."""
+        """Two-sided Wald intervals of confidence `level`, ``(..., p, 2)``, from the distribution that `pvalue` uses."""
         if not isinstance(level, numbers.Real) or not 0 < level < 1:
             raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level!r}")
         backend, xp = self._backend, self._xp
@@ -236,6 +241,12 @@ class Fit(Batch):
             which redundant ones do not count. The result is NaN where a row involves a dropped or diverging column
             (by ``"svd"``, where it is not estimable), and where the hypotheses contradict one another.
         value : number or (..., q) array
+            What each contrast equals under the hypothesis.
+
+        Returns
+        -------
+        WaldTest
+            The estimates of the contrasts, and the test.
         """
         self._need("wald_test")
         with self._backend.activate():

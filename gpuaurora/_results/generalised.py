@@ -36,11 +36,14 @@ def _per_row(scheme: Scheme, kind: str) -> Callable[..., Value]:
 
 
 class GLMFit(Fit):
-    """A batch of generalised linear fits. Every statistic is defined as in R.
+    """A batch of generalised linear fits, from `glm` or `fit`. Every statistic is defined as in R.
+
+    What `LinearFit` says of arrays, failed models and methods holds here too. W stands for the working weights.
 
     Attributes
     ----------
     family, link : str
+        The names of the family and of the link.
     """
 
     family: str
@@ -102,7 +105,7 @@ class GLMFit(Fit):
 
     @field
     def null_deviance(self) -> Array:
-        """Of an intercept and the offset, at the same `theta`; of the offset alone if X spans no constant."""
+        """`deviance` of an intercept and the offset, at the same `theta`; of the offset if X spans no constant."""
         return self._of_iterate("null_deviance")
 
     @field
@@ -112,18 +115,18 @@ class GLMFit(Fit):
 
     @field
     def loglik(self) -> Array:
-        """With all its constants. NaN for the quasi families and Tweedie's."""
+        """The log-likelihood, with all its constants. NaN for the quasi families and Tweedie's."""
         return self._xp.where(self._xp.isnan(self.dispersion), np.nan, self._of_iterate("loglik"))
 
     @field
     def aic(self) -> Array:
-        """Counts `rank`, and 1 more for an estimated dispersion or `theta`."""
+        """Akaike's criterion. It counts `rank` parameters, and 1 more for an estimated dispersion or `theta`."""
         extra = self._scheme.estimates_theta or isinstance(self._scheme.distribution, Normal | Waiting | Passage)
         return 2 * (self.rank + int(extra)) - 2 * self.loglik
 
     @field
     def theta(self) -> Array:
-        """The negative binomial's; infinite if the data vary no more than Poisson's. NaN for other families."""
+        """The negative binomial's shape; infinite if the data vary no more than Poisson's. NaN for other families."""
         return 1 / self._of_iterate("alpha") if self._has_theta else self._xp.full(self.shape, np.nan)
 
     @field
@@ -152,7 +155,19 @@ class GLMFit(Fit):
         groups: ArrayLike | None = None,
         columns: ArrayLike | None = None,
     ) -> Array:
-        """The ``"mean"`` or the ``"linear"`` predictor of rows ``(..., m, p)``. Needs `offset` if the fit had one."""
+        """The predictions, of shape ``(..., m)``.
+
+        Parameters
+        ----------
+        X_new : (..., m, p) array
+            Leading axes broadcast with the batch.
+        offset : (..., m) array, optional
+            Needed if the fit had an offset.
+        which : {"mean", "linear"}
+            The mean of the response, or the linear predictor.
+        groups, columns
+            As for `LinearFit.predict`.
+        """
         one_of("which", which, ("mean", "linear"))
         with self._backend.activate():
             eta = self._linear(self._design(X_new, "X_new"), offset, "predict")
@@ -170,7 +185,21 @@ class GLMFit(Fit):
         groups: ArrayLike | None = None,
         columns: ArrayLike | None = None,
     ) -> Array:
-        """``"response"``, ``"pearson"`` or ``"deviance"`` residuals. The last two need the weights that were fitted."""
+        """The residuals, of shape ``(..., n)``.
+
+        Parameters
+        ----------
+        X, y : (..., n, p) and (..., n) arrays
+            The rows that were fitted, or others.
+        kind : {"response", "pearson", "deviance"}
+            ``y - mu``, or the signed root of the row's part in Pearson's chi-squared or in the deviance.
+        weights : (..., n) array, optional
+            Needed if the fit had weights, unless `kind` is ``"response"``.
+        offset : (..., n) array, optional
+            Needed if the fit had an offset.
+        groups, columns
+            As for `LinearFit.predict`.
+        """
         one_of("kind", kind, ("response", "pearson", "deviance"))
         if kind != "response":
             self._need_weights(weights, "residuals")
@@ -188,7 +217,17 @@ class GLMFit(Fit):
         groups: ArrayLike | None = None,
         columns: ArrayLike | None = None,
     ) -> Array:
-        """The hat values, in the working weights, given the rows, prior weights and offset that were fitted."""
+        """The hat values, in the working weights, of shape ``(..., n)``.
+
+        Parameters
+        ----------
+        X : (..., n, p) array
+            The rows that were fitted.
+        weights, offset : (..., n) arrays, optional
+            Each is needed if the fit had it.
+        groups, columns
+            As for `LinearFit.predict`.
+        """
         self._need("leverage")
         self._need_weights(weights, "leverage")
         with self._backend.activate():

@@ -17,12 +17,22 @@ from gpuaurora._types import Array
 
 @dataclass(frozen=True)
 class LikelihoodRatioTest:
-    """Arrays of the batch shape."""
+    """What `lr_test` returns: arrays of the batch shape.
+
+    Attributes
+    ----------
+    statistic : array
+        Chi-squared where the dispersion is known, and otherwise F on `df` and the full model's `df_resid`.
+    pvalue, log10_pvalue : array
+        The p-value, and its logarithm to base 10.
+    df : array
+        The difference in rank.
+    """
 
     statistic: Array
     pvalue: Array
     log10_pvalue: Array
-    df: Array  # the difference in rank
+    df: Array
 
 
 def _check_groups(full: Fit, reduced: Fit) -> None:
@@ -47,6 +57,24 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     The result is NaN where the two differ in their number of rows, their weights or a fixed theta; where either has no
     fit or did not converge; where their ranks are equal; and where the reduced model fits better, which shows that it
     is not nested in the full one.
+
+    Parameters
+    ----------
+    full, reduced : LinearFit or GLMFit
+        The larger model and the smaller, of one family and link. Their batch shapes broadcast.
+
+    Returns
+    -------
+    LikelihoodRatioTest
+        A test for each pair of models.
+
+    Examples
+    --------
+    >>> import gpuaurora as ga
+    >>> X, y = [[1, 0], [1, 0], [1, 1], [1, 1]], [1, 3, 5, 7]
+    >>> test = ga.lr_test(ga.lstsq(X, y), ga.lstsq([[1]] * 4, y))
+    >>> print(f"F = {test.statistic:.1f}, p = {test.pvalue:.4f}")
+    F = 8.0, p = 0.1056
     """
     if not isinstance(full, Fit) or not isinstance(reduced, Fit):
         raise TypeError(f"lr_test compares two fits, not {type(full).__name__} and {type(reduced).__name__}")

@@ -12,7 +12,12 @@ from gpuaurora._types import Array, ArrayLike
 
 
 class LinearFit(Fit):
-    """A batch of least-squares fits. Fields are worked out on first use, on the device that holds `coef`."""
+    """A batch of least-squares fits, from `lstsq` or `fit`.
+
+    Every array has the batch shape in front, and is worked out on first use, on the device that holds `coef`. A model
+    that is ``TOO_FEW_ROWS`` or ``INVALID_DATA`` has rank 0 and NaN for every estimate. A fit keeps none of its inputs,
+    so its methods take the rows again: as arrays, or as one frame if the fit came from a formula.
+    """
 
     _title = "Linear least squares"
     _likelihood = "gaussian with the identity link"
@@ -44,12 +49,12 @@ class LinearFit(Fit):
 
     @field
     def dispersion(self) -> Array:
-        """``rss / df_resid``."""
+        """The estimate of the error variance, ``rss / df_resid``."""
         return self._given_df(self.rss / self.df_resid)
 
     @field
     def r2(self) -> Array:
-        """The share of y explained: about its mean if the columns span a constant, else about 0. NaN if y has none."""
+        """R squared: centred if the columns span a constant, else about 0. NaN if y has nothing to explain."""
         total = self._of_estimate("total")
         return self._xp.where(total > 0, self._xp.maximum(1 - (self._of_estimate("residual") / total) ** 2, 0), np.nan)
 
@@ -62,12 +67,22 @@ class LinearFit(Fit):
 
     @field
     def aic(self) -> Array:
-        """Counts `rank` and the variance as parameters."""
+        """Akaike's criterion, ``2 (rank + 1) - 2 loglik``: the variance counts as a parameter, as in R."""
         return 2 * (self.rank + 1) - 2 * self.loglik
 
     @paired
     def predict(self, X_new: ArrayLike, *, groups: ArrayLike | None = None, columns: ArrayLike | None = None) -> Array:
-        """``X_new @ coef`` for rows ``(..., m, p)``, whose leading axes broadcast with the batch."""
+        """The predictions ``X_new @ coef``, of shape ``(..., m)``.
+
+        Parameters
+        ----------
+        X_new : (..., m, p) array
+            Leading axes broadcast with the batch. For a fit over `Rolling`, row i goes with window i.
+        groups : (m,) array, optional
+            For a fit over `Groups`, the label of each row. By default the rows are those that were fitted.
+        columns : (B, m) array, optional
+            For a fit over `Scan`, each model's scanned column at these rows.
+        """
         with self._backend.activate():
             return self._backend.dot(self._design(X_new, "X_new"), self.coef[..., None, :], exact=False)
 
@@ -75,7 +90,15 @@ class LinearFit(Fit):
     def residuals(
         self, X: ArrayLike, y: ArrayLike, *, groups: ArrayLike | None = None, columns: ArrayLike | None = None
     ) -> Array:
-        """``y - X @ coef``, unweighted, without cancellation. NaN in the rows that have one."""
+        """``y - X @ coef``, unweighted and without cancellation, of shape ``(..., n)``.
+
+        Parameters
+        ----------
+        X, y : (..., n, p) and (..., n) arrays
+            The rows that were fitted, or others. A row with a NaN gives NaN.
+        groups, columns
+            As for `LinearFit.predict`.
+        """
         with self._backend.activate():
             X = self._design(X)
             low = None if self._kept else self._of_estimate("low")[..., None, :]
@@ -90,7 +113,17 @@ class LinearFit(Fit):
         groups: ArrayLike | None = None,
         columns: ArrayLike | None = None,
     ) -> Array:
-        """``w x' cov_unscaled x`` for each row: the hat values, given the rows and weights that were fitted."""
+        """The hat values ``w x' cov_unscaled x``, of shape ``(..., n)``.
+
+        Parameters
+        ----------
+        X : (..., n, p) array
+            The rows that were fitted.
+        weights : (..., n) array, optional
+            Needed if the fit had weights.
+        groups, columns
+            As for `LinearFit.predict`.
+        """
         self._need("leverage")
         self._need_weights(weights, "leverage")
         with self._backend.activate():

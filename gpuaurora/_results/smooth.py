@@ -31,15 +31,15 @@ def _variance(rss: Value, df: Value) -> Value:
 
 
 class SmoothFit(Batch):
-    """A batch of P-splines.
+    """A batch of P-splines, from `smooth`.
 
     Every array has the batch shape in front. A series that is ``TOO_FEW_ROWS`` or ``INVALID_DATA`` has NaN for every
-    estimate. ``fit[i]`` is the fit of some of the series.
+    estimate.
 
     Attributes
     ----------
     degree, order : int
-        Of the B-splines, and of the differences that are penalised.
+        The degree of the B-splines, and the order of the differences that are penalised.
     """
 
     order: int
@@ -67,18 +67,18 @@ class SmoothFit(Batch):
 
     @field
     def nobs(self) -> Array:
-        """The rows that were used."""
+        """The number of rows that were used."""
         return self._stored["tally"][..., NOBS].astype(np.int64)
 
     @field
     def knots(self) -> Array:
-        """``(..., n_basis + degree + 1)``: all of them, as `BSplineBasis` and SciPy take them."""
+        """``(..., n_basis + degree + 1)``: all the knots, as `BSplineBasis` and SciPy take them."""
         origin, span = self._stored["origin"][..., None], self._stored["span"][..., None]
         return origin + span * (self._backend.put(self._grid.knots) / self._grid.stretch)
 
     @field
     def aliased(self) -> Array:
-        """``(..., n_basis)``: the coefficients that neither the data nor the penalty determine."""
+        """``(..., n_basis)``: true for the coefficients that neither the data nor the penalty determine."""
         factor = self._backend.bands.solve(*self._problem(), self.order, False).factor
         return (factor[..., 0] == 0).reshape(*self.shape, self._grid.n_basis)
 
@@ -94,7 +94,7 @@ class SmoothFit(Batch):
 
     @field
     def dispersion(self) -> Array:
-        """``rss / (nobs - edf)``; NaN where the spline interpolates."""
+        """The estimate of the error variance, ``rss / (nobs - edf)``; NaN where the spline interpolates."""
         return self._in_units(self._inner_variance())
 
     @any_library
@@ -107,10 +107,12 @@ class SmoothFit(Batch):
         x_new : number, or (..., m) array
             Leading axes broadcast with the batch shape.
         derivative : int
+            0 for the values, 1 for the slopes, and so on.
 
         Returns
         -------
-        (..., m) array, or (...) for a number
+        array
+            Of shape ``(..., m)``, or of the batch shape for a number.
         """
         if not (self._has("coef") and self._has("knots")):
             self._need("predict, which reads coef and knots,")

@@ -16,14 +16,26 @@ from gpuaurora._types import Array, ArrayLike
 
 @dataclass(frozen=True)
 class WaldTest:
-    """Arrays of the batch shape. For a matrix of q contrasts, `estimate` and `stderr` have a last axis of q."""
+    """What a fit's `wald_test` returns: arrays of the batch shape.
+
+    Attributes
+    ----------
+    estimate, stderr : array
+        ``L @ coef``, and its standard error. For a matrix of q contrasts they have a last axis of q.
+    statistic : array
+        t for one contrast, and F for a matrix; where the dispersion is known, z and chi-squared.
+    pvalue, log10_pvalue : array
+        The p-value, which is two-sided for one contrast, and its logarithm to base 10.
+    df : array
+        The number of independent contrasts.
+    """
 
     estimate: Array
     stderr: Array
     statistic: Array
     pvalue: Array
     log10_pvalue: Array
-    df: Array  # the number of independent contrasts
+    df: Array
 
 
 def _contrasts(L: ArrayLike, p: int) -> Array:

@@ -27,12 +27,21 @@ _METHODS: dict[str, Callable[..., OptimizationResult]] = {
 def optimize(
     loss_fn: Function, init_params: ArrayLike, method: str = "lbfgs", backend: Any = None, **kwargs: Any
 ) -> OptimizationResult:
-    """Minimise by the method with this name, to which the other arguments go.
+    """Minimise by the method with this name.
 
     Parameters
     ----------
+    loss_fn, init_params, backend
+        As for `lbfgs`.
     method : {"lbfgs", "l-bfgs", "newton", "newton-raphson", "modified-newton", "levenberg-marquardt", "irls"}
-        In any letter case, with "-" or "_".
+        In any letter case, with "-" or "_". ``"levenberg-marquardt"`` is `modified_newton`.
+    **kwargs
+        The other arguments of that method.
+
+    Returns
+    -------
+    OptimizationResult
+        The last point, and whether it is a minimum.
 
     Examples
     --------
@@ -46,7 +55,7 @@ def optimize(
 
 
 class Optimizer(ABC):
-    """A minimiser as an object."""
+    """The base of the minimisers as objects."""
 
     @abstractmethod
     def minimize(
@@ -59,7 +68,15 @@ class Optimizer(ABC):
         tol: float = 1e-6,
         **kwargs: Any,
     ) -> OptimizationResult:
-        """Minimise `loss_fn` from `init_params`."""
+        """Run the minimiser, and return its `OptimizationResult`.
+
+        Parameters
+        ----------
+        loss_fn, init_params, callback, max_iter, tol
+            As for `lbfgs`.
+        **kwargs
+            Other arguments of the method. They take the place of options that were given in advance.
+        """
 
 
 class _Method(Optimizer):
@@ -88,24 +105,24 @@ class _Method(Optimizer):
 
 
 class Newton(_Method):
-    """`newton_raphson`, with options given in advance."""
+    """`newton_raphson` as an `Optimizer`, with `options` given in advance."""
 
     _name = "newton"
 
 
 class ModifiedNewton(_Method):
-    """`modified_newton`, with options given in advance, such as ``ModifiedNewton(lambda_init=1)``."""
+    """`modified_newton` as an `Optimizer`, with `options` given in advance: ``ModifiedNewton(lambda_init=1)``."""
 
     _name = "modified-newton"
 
 
 class LBFGS(_Method):
-    """`lbfgs`, with options given in advance, such as ``LBFGS(m=20)``."""
+    """`lbfgs` as an `Optimizer`, with `options` given in advance: ``LBFGS(m=20)``."""
 
     _name = "lbfgs"
 
 
 class IRLS(_Method):
-    """`irls`, with options given in advance, such as ``IRLS(link=link, variance_fn=variance)``."""
+    """`irls` as an `Optimizer`, with `options` given in advance: ``IRLS(link=link, variance_fn=variance)``."""
 
     _name = "irls"

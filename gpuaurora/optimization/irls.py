@@ -151,11 +151,19 @@ def irls(
     design_matrix : (n, p) or (B, n, p) array, or an (n, p) sparse matrix
         A sparse one stays sparse, and must have full rank. In a dense one, a column that depends on those before it
         keeps its starting coefficient.
-    response, offset : (n,) or (B, n) array
+    response : (n,) or (B, n) array
+        The observations. This, `design_matrix`, `link` and `variance_fn` must all be given.
     link : object
         One of `gpuaurora.links`, or any object with ``inverse(eta)`` and ``derivative(mu)``, which is d eta / d mu.
     variance_fn : function
         The variance at each mean, up to a constant. Divide it by prior weights, if there are any.
+    offset : (n,) or (B, n) array, optional
+        A known part of the linear predictor.
+
+    Returns
+    -------
+    OptimizationResult
+        The last point, and whether it is a minimum.
 
     Examples
     --------

@@ -56,10 +56,16 @@ def lbfgs(
     m : int
         How many past steps shape the direction. They take ``2 m p`` numbers a problem.
     line_search : {"strong-wolfe", "backtracking"}
+        Find a step that meets the strong Wolfe conditions, or halve the step until the loss falls enough.
     callback : function, optional
         ``callback(iteration, params, loss)`` runs after each update, counting from 0.
     grad_fn : function, optional
         Takes the arguments of `loss_fn`, and returns the gradient in the shape of `params`.
+
+    Returns
+    -------
+    OptimizationResult
+        The last point, and whether it is a minimum.
 
     Examples
     --------

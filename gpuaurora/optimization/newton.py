@@ -76,6 +76,11 @@ def newton_raphson(
     hess_fn : function, optional
         Takes the arguments of `loss_fn`, and returns the Hessian: ``(p, p)``, or ``(B, p, p)`` for a batch.
 
+    Returns
+    -------
+    OptimizationResult
+        The last point, and whether it is a minimum.
+
     Examples
     --------
     >>> from gpuaurora.optimization import newton_raphson
@@ -118,6 +123,11 @@ def modified_newton(
         until the matrix is positive definite.
     lambda_max : float
         The largest lambda. Where that is too little, the step turns towards the gradient, scaled by H's diagonal.
+
+    Returns
+    -------
+    OptimizationResult
+        The last point, and whether it is a minimum.
 
     Examples
     --------

@@ -8,8 +8,10 @@ import numpy as np
 
 @dataclass
 class OptimizationResult:
-    """The outcome of a minimisation. For a batch, `x`, `fun`, `grad`, `hess`, `success`, `message` and `nit` have one
-    entry for each problem, and the counts are totals.
+    """The outcome of a minimisation.
+
+    For a batch, `x`, `fun`, `grad`, `hess`, `success`, `message` and `nit` have one entry for each problem, and the
+    other counts are totals.
 
     Attributes
     ----------
@@ -18,8 +20,9 @@ class OptimizationResult:
     fun : float or (B,) array
         The loss there.
     grad, hess : array or None
-        Its derivatives there, from the methods that have them.
+        The derivatives of the loss there, from the methods that have them.
     success : bool or (B,) array
+        Whether the search converged. A search that only stalled has not.
     message : str, or a NumPy array of them
         Why the search stopped, and what to try if it failed.
     nit : int or (B,) array

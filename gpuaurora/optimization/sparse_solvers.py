@@ -46,7 +46,7 @@ def solve_sparse_penalized_ls(
     penalty : (k, k) matrix
         S: symmetric, and sparse or dense.
     lambda_ : float
-        At least 0.
+        The weight of the penalty: at least 0.
     method : {"auto", "direct", "cg", "minres"}
         ``"auto"`` factors bands and small systems. On others it tries CG, and factors if that falls short.
     tol : float
@@ -54,7 +54,7 @@ def solve_sparse_penalized_ls(
     maxiter : int, optional
         Their most iterations for each response, restarts included. The default is ``1000 + 100 k``.
     device : {"cpu", "cuda", "cuda:N"}, optional
-        By default, ``GPUAURORA_DEVICE``; else where the inputs are, and the GPU for large host inputs.
+        As for `gpuaurora.lstsq`.
 
     Returns
     -------
@@ -75,6 +75,7 @@ def solve_sparse_penalized_ls(
     Examples
     --------
     >>> import numpy as np
+    >>> from gpuaurora.optimization import solve_sparse_penalized_ls
     >>> D = np.diff(np.eye(4), 2, axis=0)
     >>> beta, info = solve_sparse_penalized_ls(np.eye(4), [1, 2, 2, 4], np.ones(4), D.T @ D, lambda_=1e6)
     >>> beta.round(4), info["method"], info["success"]

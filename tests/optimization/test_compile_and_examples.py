@@ -1,6 +1,5 @@
 """The minimisers' kernels compile for every supported GPU, and the examples run."""
 
-import doctest
 import os
 import subprocess
 import sys
@@ -9,7 +8,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from gpuaurora.optimization import irls, lbfgs, modified_newton, newton_raphson, optimize
+from gpuaurora.optimization import lbfgs, newton_raphson
 from tests.nvrtc import compile_report, kernels_launched_by
 from tests.optimization.problems import valley, valley_gradient
 
@@ -26,13 +25,6 @@ def test_the_kernels_compile_and_lbfgs_stays_in_registers(gpu, p, arch):
     assert {name for name, _ in reports} >= {"line_search", "two_loop", "newton_step"}
     for name, report in reports:
         assert name == "newton_step" or report.stack_bytes <= 16, name  # too little for any of its arrays
-
-
-@pytest.mark.parametrize("function", [irls, lbfgs, modified_newton, newton_raphson, optimize], ids=lambda f: f.__name__)
-def test_docstring_examples(function):
-    (test,) = doctest.DocTestFinder().find(function, globs={})
-    result = doctest.DocTestRunner().run(test)
-    assert (result.failed, result.attempted > 0) == (0, True)
 
 
 def test_the_dose_response_example(backend, tmp_path):
