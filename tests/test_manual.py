@@ -6,30 +6,18 @@ import re
 import runpy
 import subprocess
 import sys
-from functools import cache
 from importlib.util import find_spec
 from inspect import ismodule
 from itertools import pairwise
-from pathlib import Path
 from urllib.parse import urlsplit
 
 import pytest
-from markdown_it import MarkdownIt
 
 import gpuaurora as ga
+from tests.pages import ROOT, blocks, tokens
 
-ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 REFERENCE = ROOT / "docs" / "reference.md"
-
-
-@cache
-def tokens(page):
-    return MarkdownIt("gfm-like", {"linkify": False}).parse(page.read_text(encoding="utf-8"))
-
-
-def blocks(page, language="python"):
-    return [token.content for token in tokens(page) if token.type == "fence" and token.info == language]
 
 
 def anchors(page):
