@@ -9,6 +9,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.cross import cross_products
 from gpuaurora._core.linear import LinearOptions, Outcome, factor_design, fit_linear
 from gpuaurora._core.robust import COV_TYPES
+from gpuaurora._core.starts import start_of
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.base import Layout
 from gpuaurora._lazy import accepts_dask
@@ -106,8 +107,9 @@ def lstsq(
     def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
         if over is not None:
             with backend.activate():
-                cross = cross_products(backend, rows, over.overlapping, options.min_rows)
-            return lambda part: fit_linear(backend, part, options, None, cross(part) if cross else None)
+                start = start_of(backend, rows, over.overlapping, options)
+                cross = None if start else cross_products(backend, rows, over.overlapping, options.min_rows)
+            return lambda part: fit_linear(backend, part, options, None, cross(part) if cross else None, start)
         shared = None
         # With norm pivoting, a model's own gaps can change which of the shared columns it keeps.
         if rows.shares_design and not (rows.omit and pivoting == "norm"):

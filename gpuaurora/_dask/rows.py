@@ -64,7 +64,7 @@ class _GroupsInBlocks(Groups):
         self._job, self._labels, self._device = job, job.over._labels, device
 
     def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
-        grouped, pairing, _ = super().arrange(backend, home, rows, min_rows)
+        grouped, pairing, *_ = super().arrange(backend, home, rows, min_rows)
         if not grouped.count:
             return Arrangement(grouped, pairing)
         order, ends = None if grouped.order is None else CPU.put(grouped.order), grouped.extras

@@ -103,10 +103,14 @@ class Call:
         progress = self.progress if not is_inside_worker() else False
         job = Job(rows, over, self.min_rows, backend, home, prepare_run, appetite or self._appetite, progress)
         try:
-            outcome, (rows, pairing, quiet) = run_on_cores(job) if backend is CPU else run_on_gpu(job)
+            outcome, (rows, pairing, quiet, places) = run_on_cores(job) if backend is CPU else run_on_gpu(job)
         except KeyboardInterrupt as interrupt:
             # A notebook keeps the last traceback, whose frames would keep every buffer.
             raise interrupt.with_traceback(None) from None
+        for name, values in outcome.own.items() if places is not None else ():
+            with home.activate():
+                by_series = values.reshape(-1, rows.batch[-1], *values.shape[1:])
+                outcome.own[name] = by_series.take(home.put(places), axis=1).reshape(values.shape)
         fit = self.kind.assemble(outcome, rows.batch, rows.p, backend.name, self.keep, _pairing=pairing, **facts)
         if outcome.flagged and self.on_status != "ignore":
             with home.activate():

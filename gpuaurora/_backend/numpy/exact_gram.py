@@ -41,7 +41,7 @@ def segment_rows(p: int) -> int:
     return max(1024, 8 * p)
 
 
-def _unit(squares: Array) -> Array:
+def unit_of(squares: Array) -> Array:
     """The power of two that brings a column with this sum of squares to a little under 2^53."""
     return np.ldexp(1.0, (53 - np.frexp(squares * 1.001)[1]) >> 1)
 
@@ -85,7 +85,7 @@ def _cut(stacks: Stacks, tile: Array, weights: Array | None, whole: Array, fract
     if weights is not None:
         lost = _weigh(tile, weights[..., None, :], whole)
         squares = stacks.inner(tile, tile)
-    unit = _unit(squares)
+    unit = unit_of(squares)
     tile *= unit[..., None]
     np.rint(np.add(tile, _dither(tile.shape[-1]), out=whole), out=whole)
     np.subtract(tile, whole, out=fraction)
@@ -176,7 +176,7 @@ def _segment_products(rows: Rows) -> tuple[Products, Array]:
 
 def _common_unit(squares: Array, units: Array) -> Array:
     """The unit of whole columns, from their ``(models, parts, columns)`` sums of squares in each part's units."""
-    return _unit((squares / units / units).sum(axis=1))
+    return unit_of((squares / units / units).sum(axis=1))
 
 
 def _combined(parts: Products, unit_a: Array | None = None, unit_b: Array | None = None) -> Products:

@@ -22,7 +22,7 @@ from gpuaurora._types import Array
 MOST_CORRECTIONS = 4
 
 
-class _Inverse(NamedTuple):
+class Inverse(NamedTuple):
     root: Array  # W, with zeros for the columns that are left out
     variances: Array  # the squared norms of its rows
     frobenius: Array  # infinite if W could not be found
@@ -35,7 +35,7 @@ class _Estimate(NamedTuple):
     size: Array  # the squared norm of y and of the terms of the fit
 
 
-def _parts(stacks: Stacks, hi: Array, lo: Array) -> Pair:
+def parts(stacks: Stacks, hi: Array, lo: Array) -> Pair:
     """Products as a multiple of 2^26, which has 27 bits, and the rest."""
     hi = stacks.arranged(hi)
     top = hi + 1.5 * 2.0**78
@@ -53,12 +53,12 @@ def _rounded(values: Array, bound: Array) -> Array:
     return rounded
 
 
-def _measured(stacks: Stacks, root: Array, squares: Array) -> _Inverse:
+def _measured(stacks: Stacks, root: Array, squares: Array) -> Inverse:
     variances = stacks.inner(root, root)
-    return _Inverse(root, variances, np.sqrt(stacks.inner(variances, squares)))
+    return Inverse(root, variances, np.sqrt(stacks.inner(variances, squares)))
 
 
-def _first_inverse(stacks: Stacks, G: Array, squares: Array, kept: Array) -> _Inverse:
+def _first_inverse(stacks: Stacks, G: Array, squares: Array, kept: Array) -> Inverse:
     if kept.all():
         return _measured(stacks, stacks.inverse_root(G), squares)
     masked = np.where(kept[:, None] & kept[..., None], G, np.eye(G.shape[-1]))
@@ -67,7 +67,7 @@ def _first_inverse(stacks: Stacks, G: Array, squares: Array, kept: Array) -> _In
     return _measured(stacks, root, squares)
 
 
-def _correct(stacks: Stacks, G: Pair, inverse: _Inverse, kept: Array, due: Array) -> Array:
+def _correct(stacks: Stacks, G: Pair, inverse: Inverse, kept: Array, due: Array) -> Array:
     """One Newton step on ``W' G W = I``, in place, for the models that are due. Returns its squared size."""
     root, p = inverse.root, kept.shape[1]
     short = _rounded(root, np.sqrt(p * stacks.inner(inverse.variances, np.ones(p)))[:, None, None])
@@ -83,7 +83,7 @@ def _correct(stacks: Stacks, G: Pair, inverse: _Inverse, kept: Array, due: Array
     return stacks.inner(stacks.inner(error, error), np.ones(p))
 
 
-def _invert(stacks: Stacks, G: Pair, squares: Array, kept: Array) -> _Inverse:
+def _invert(stacks: Stacks, G: Pair, squares: Array, kept: Array) -> Inverse:
     """The inverse factor. Columns that seem to be aliased are cleared in `kept`."""
     whole = G[0] + G[1]
     inverse = _first_inverse(stacks, whole, squares, kept)
@@ -109,7 +109,7 @@ def _solve(stacks: Stacks, root: Array, right: Array) -> Array:
     return stacks.apply(root, stacks.apply(root.mT, right))
 
 
-def _estimate(stacks: Stacks, G: Pair, xy: Pair, yy: Pair, root: Array, squares: Array) -> _Estimate:
+def estimate(stacks: Stacks, G: Pair, xy: Pair, yy: Pair, root: Array, squares: Array) -> _Estimate:
     """Solve, and take a step of refinement."""
     moment = xy[0] + xy[1]
     coef = _solve(stacks, root, moment)
@@ -124,7 +124,7 @@ def _estimate(stacks: Stacks, G: Pair, xy: Pair, yy: Pair, root: Array, squares:
     return _Estimate(*two_sum(coef, stacks.apply(root, step)), rss, size)
 
 
-def _about_mean(ones: Pair, with_y: Pair, yy: Pair) -> Pair:
+def about_mean(ones: Pair, with_y: Pair, yy: Pair) -> Pair:
     """The mean of y and its sum of squares about that, from the products of y and a column of ones."""
     weight = ones[0] + ones[1]
     center = halves((with_y[0] + with_y[1]) / weight)[0]
@@ -134,7 +134,7 @@ def _about_mean(ones: Pair, with_y: Pair, yy: Pair) -> Pair:
     return center, squares - center * shifted
 
 
-def _is_in_range(squares: Array, unit: Array) -> Array:
+def is_in_range(squares: Array, unit: Array) -> Array:
     norms = np.sqrt(squares) / unit
     return (norms < 1 / rules.TINY_VALUE) & ((norms > rules.TINY_VALUE) | (squares == 0))
 
@@ -168,12 +168,12 @@ def _second_look(
     return models, proved.all(axis=1), constant, sums[:, 0], sums[:, 1]
 
 
-def _conclude(
+def conclude(
     rows: Rows,
     solution: Solution,
     stacks: Stacks,
     found: _Estimate,
-    inverse: _Inverse,
+    inverse: Inverse,
     kept: Array,
     units: Pair,
     facts: dict[str, Array],
@@ -212,7 +212,7 @@ def from_products(
 ) -> None:
     """With no `backend`, no row is read, and a model that would need a second look gets RETRY."""
     p, stacks, F = rows.p, for_width(rows.p), layouts(rows.p).factor
-    top, rest = _parts(stacks, products.hi, products.lo)
+    top, rest = parts(stacks, products.hi, products.lo)
     units, tallies = stacks.arranged(products.unit_a), stacks.arranged(tallies)
     G, xy, yy = (
         (top[:, :p, :p], rest[:, :p, :p]),
@@ -222,17 +222,17 @@ def from_products(
     all_squares = stacks.arranged(top.diagonal(0, 1, 2) + rest.diagonal(0, 1, 2))
     squares, unit, unit_y, nobs = all_squares[:, :p], units[:, :p], units[:, p], tallies[:, gram.NOBS]
     ones = np.sqrt(tallies[:, gram.WEIGHT])
-    sound = _is_in_range(all_squares, units).all(axis=1) & (nobs >= max(p, settings.min_rows))
+    sound = is_in_range(all_squares, units).all(axis=1) & (nobs >= max(p, settings.min_rows))
     sound &= ones < 1 / rules.TINY_VALUE
     kept = (squares > 0) & sound[:, None]
     inverse = _invert(stacks, G, squares, kept)
     sound &= inverse.frobenius <= min(rules.GRAM_LIMIT, 0.5 / max(settings.tol, rules.EPS))
-    found = _estimate(stacks, G, xy, yy, inverse.root, squares)
+    found = estimate(stacks, G, xy, yy, inverse.root, squares)
 
     constant = tallies[:, gram.NOT_ONES] == 0
     center, total = np.zeros(len(top)), all_squares[:, p].copy()
     if constant.any():
-        mean, about = _about_mean((top[:, 0, 0], rest[:, 0, 0]), (top[:, p, 0], rest[:, p, 0]), yy)
+        mean, about = about_mean((top[:, 0, 0], rest[:, 0, 0]), (top[:, p, 0], rest[:, p, 0]), yy)
         center, total = np.where(constant, mean * unit[:, 0] / unit_y, 0), np.where(constant, about, total)
     rank = np.full(len(top), p) if kept.all() else kept.sum(axis=1)
     doubtful = (rank < p) & (~kept & (squares > 0)).any(axis=1)
@@ -264,7 +264,7 @@ def from_products(
     solution.factor[slice(None) if rows.models is None else rows.models] = factor[: rows.count]
     facts = {"status": status, "nobs": nobs, "df": nobs - rank, "spread": spread, "total": total, "center": center}
     facts["response"] = np.sqrt(all_squares[:, p]) / unit_y
-    _conclude(rows, solution, stacks, found, inverse, kept, (unit, unit_y), facts, settings.refine)
+    conclude(rows, solution, stacks, found, inverse, kept, (unit, unit_y), facts, settings.refine)
 
 
 def takes_shared(rows: Rows, factor: Array) -> bool:
@@ -278,21 +278,21 @@ def takes_shared(rows: Rows, factor: Array) -> bool:
 def fit_shared(rows: Rows, solution: Solution) -> None:
     p, stacks, F, factor = rows.p, for_width(rows.p), layouts(rows.p).factor, solution.factor
     design, both, response = gram.shared_products(rows.flat(np))
-    top, rest = (half[:1] for half in _parts(stacks, design.hi, design.lo))
-    xy, yy = _parts(stacks, both.hi[:, 0], both.lo[:, 0]), _parts(stacks, response.hi[:, 0, 0], response.lo[:, 0, 0])
+    top, rest = (half[:1] for half in parts(stacks, design.hi, design.lo))
+    xy, yy = parts(stacks, both.hi[:, 0], both.lo[:, 0]), parts(stacks, response.hi[:, 0, 0], response.lo[:, 0, 0])
     unit, unit_y, kept = design.unit_a[:, :p], stacks.arranged(response.unit_a[:, 0]), factor[:, F.scale] > 0
     root = unpack(np, factor[:, F.inverse], p) / unit[..., None]
-    inverse = _Inverse(root, (factor[:, F.spread] / unit) ** 2, factor[:, F.frobenius])
+    inverse = Inverse(root, (factor[:, F.spread] / unit) ** 2, factor[:, F.frobenius])
     G = top[:, :p, :p], rest[:, :p, :p]
-    found = _estimate(stacks, G, (xy[0][:, :p], xy[1][:, :p]), yy, root, G[0].diagonal(0, 1, 2))
+    found = estimate(stacks, G, (xy[0][:, :p], xy[1][:, :p]), yy, root, G[0].diagonal(0, 1, 2))
 
     squares = yy[0] + yy[1]
     center, total = 0.0, squares
     if factor[0, F.constant]:
-        center, total = _about_mean((top[:, p, p], rest[:, p, p]), (xy[0][:, p], xy[1][:, p]), yy)
-    sound = _is_in_range(squares, unit_y) & np.isfinite(found.rss)
+        center, total = about_mean((top[:, p, p], rest[:, p, p]), (xy[0][:, p], xy[1][:, p]), yy)
+    sound = is_in_range(squares, unit_y) & np.isfinite(found.rss)
     df = np.broadcast_to(factor[:, F.nobs] - factor[:, F.rank], sound.shape)
     facts = {"status": np.where(sound, int(factor[0, F.status]), Pending.RETRY.value), "nobs": factor[:, F.nobs]}
     facts |= {"df": df, "spread": factor[:, F.spread], "total": total, "response": np.sqrt(squares) / unit_y}
     facts["center"] = center * design.unit_a[0, p] / unit_y
-    _conclude(rows, solution, stacks, found, inverse, kept, (unit, unit_y), facts, True)
+    conclude(rows, solution, stacks, found, inverse, kept, (unit, unit_y), facts, True)

@@ -1,0 +1,187 @@
+"""Scans by the Gram route. The covariates are factored once, and each column only borders that factor."""
+
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuaurora import _rules as rules
+from gpuaurora._backend.numpy import cross_fit, gram_fit
+from gpuaurora._backend.numpy import exact_gram as gram
+from gpuaurora._backend.numpy.compensated import Pair, power_above
+from gpuaurora._backend.numpy.sliding import row_products
+from gpuaurora._backend.numpy.stacks import Stacks, for_width
+from gpuaurora._records import Settings, Solution, layouts, packed_places, unpack, upper_places
+from gpuaurora._rows import Rows
+from gpuaurora._status import Pending
+from gpuaurora._types import Array
+
+_LARGEST_TABLE = 2**23  # of the covariates' products in each row, which columns with gaps need
+_TILE = 2**18  # entries of the columns that are marked at a time
+
+
+class _Bordered(NamedTuple):
+    """A stack of matrices that differ only in their last row and column."""
+
+    stacks: Stacks
+    corner: Array  # (1, p - 1, p - 1)
+    column: Array | None  # (models, p - 1), or None for zeros
+    row: Array | None
+    last: Array
+
+    @property
+    def mT(self) -> "_Bordered":
+        return self._replace(corner=self.corner.mT, column=self.row, row=self.column)
+
+    def times(self, v: Array) -> Array:
+        out = self.stacks.empty(v.shape)
+        out[:, :-1], out[:, -1] = self.stacks.apply(self.corner, v[:, :-1]), self.last * v[:, -1]
+        if self.column is not None:
+            out[:, :-1] += self.column * v[:, -1:]
+        if self.row is not None:
+            out[:, -1] += self.stacks.inner(self.row, v[:, :-1])
+        return out
+
+
+class _BorderedStacks(NamedTuple):
+    """What `gram_fit.estimate` needs of a kind of stack."""
+
+    inner: Any
+    apply: Any = _Bordered.times
+
+
+class Scanner:
+    """What the models of a scan share. `factor` is that of the covariates."""
+
+    def __init__(self, rows: Rows, factor: Array) -> None:
+        self.p, self.factor, self.stacks = rows.p, factor, for_width(rows.p)
+        table = np.column_stack([rows.X, rows.y]).astype(float, copy=False)
+        self.others = Rows(table, rows.y, rows.weights, (), rows.omit)
+        self.counted = ~np.isnan(table).any(axis=1) & (rows.weights is None or rows.weights > 0)
+
+    def _products(self, columns: Array) -> tuple[gram.Products, gram.Products, gram.Products]:
+        return gram.shared_products(replace(self.others, y=columns, batch=columns.shape[:1]).flat(np))
+
+    def _beside(self, shared: Array, own: Array) -> Array:
+        joined = self.stacks.empty((len(own), self.p))
+        joined[:, :-1], joined[:, -1] = shared, own
+        return joined
+
+    def _whole(self, rows: Rows, columns: Array, solution: Solution, settings: Settings) -> None:
+        """Fit columns that have no gaps of their own. Any other gets RETRY."""
+        m, stacks, factor, F = self.p - 1, self.stacks, self.factor, layouts(self.p - 1).factor
+        design, both, own = self._products(columns)
+        shared = tuple(half[:1] for half in gram_fit.parts(stacks, design.hi, design.lo))
+        crossed = gram_fit.parts(stacks, both.hi[:, 0], both.lo[:, 0])
+        square = gram_fit.parts(stacks, own.hi[:, 0, 0], own.lo[:, 0, 0])
+        unit, unit_y, own_unit = design.unit_a[:, :m], design.unit_a[:, m], stacks.arranged(own.unit_a[:, 0])
+
+        def each(value: Array) -> Array:
+            return np.broadcast_to(value, own_unit.shape)
+
+        def take(halves: Any, *index: Any) -> Pair:
+            return halves[0][:, *index], halves[1][:, *index]
+
+        # The column's own regression on the covariates gives the last column of the inverse factor.
+        corner, border = take(shared, slice(m), slice(m)), take(crossed, slice(m))
+        root = unpack(np, factor[:, F.inverse], m) / unit[..., None]
+        diagonal = (corner[0] + corner[1]).diagonal(0, 1, 2)
+        left = gram_fit.estimate(stacks, corner, border, square, root, diagonal)
+        last = 1 / np.sqrt(left.rss)
+        column = left.coef * -last[:, None]
+        variances = self._beside(0, last * last)
+        variances[:, :m] = (factor[:, F.spread] / unit) ** 2 + column * column
+        squares = self._beside(diagonal, square[0] + square[1])
+        inverse = gram_fit.Inverse(root, variances, np.sqrt(stacks.inner(variances, squares)))
+
+        G = tuple(_Bordered(stacks, a, b, b, c) for a, b, c in zip(corner, border, square, strict=True))
+        xy = tuple(self._beside(a[:, m, :m], b[:, m]) for a, b in zip(shared, crossed, strict=True))
+        yy, whole_root = take(shared, m, m), _Bordered(stacks, root, column, None, last)
+        arguments: Any = _BorderedStacks(stacks.inner), G, xy, yy, whole_root, squares
+        found = gram_fit.estimate(*arguments)
+
+        response, ones, nobs, rank = yy[0] + yy[1], factor[:, F.ones], factor[:, F.nobs], factor[:, F.rank] + 1
+        sound = gram_fit.is_in_range(squares[:, m], own_unit) & gram_fit.is_in_range(response, unit_y)
+        sound &= inverse.frobenius <= min(rules.GRAM_LIMIT, 0.5 / max(settings.tol, rules.EPS))
+        sound &= (nobs >= max(self.p, settings.min_rows)) & np.isfinite(found.rss)
+        center, total, unit_ones = 0.0, response, design.unit_a[0, -1]
+        if factor[0, F.constant]:
+            center, total = gram_fit.about_mean(take(shared, -1, -1), take(shared, m, -1), yy)
+        else:
+            sums = self._beside(np.add(*take(shared, -1, slice(m))), np.add(*take(crossed, -1))) / unit_ones
+            effects = whole_root.mT.times(sums)
+            sound &= ~rules.may_span_constant(stacks.inner(effects, effects), ones)
+
+        units, status = self._beside(unit, own_unit), np.where(sound, int(factor[0, F.status]), Pending.RETRY.value)
+        kept = np.broadcast_to(np.append(factor[0, F.scale] > 0, True), units.shape)
+        fields = {"scale": self._beside(factor[:, F.scale], np.sqrt(squares[:, m]) / own_unit), "status": status}
+        fields |= {"spread": np.sqrt(variances) * units, "rank": rank, "frobenius": inverse.frobenius}
+        fields["contraction"] = rules.contraction_of(inverse.frobenius, 0.0)
+        self._store(solution.factor, self._beside(0, last) + self._beside(column, 0 * last), units, fields)
+        facts = {"status": status, "nobs": nobs, "df": each(nobs - rank), "spread": fields["spread"]}
+        facts |= {"total": each(total), "response": np.sqrt(response) / unit_y, "center": center * unit_ones / unit_y}
+        gram_fit.conclude(rows, solution, stacks, found, inverse, kept, (units, each(unit_y)), facts, settings.refine)
+
+    def _store(self, factors: Array, column: Array, units: Array, fields: dict[str, Array]) -> None:
+        """Fill in factor records: the covariates' own, with the last `column` of the inverse and these `fields`."""
+        p, count, F, known = self.p, len(factors), layouts(self.p).factor, layouts(self.p - 1).factor
+        record, places = np.zeros(F.size), packed_places(p)
+        record[places[:-1, :-1].flat[upper_places(p - 1)]] = self.factor[0, known.inverse]
+        record[F.status :] = self.factor[0, known.status :]
+        factors[...] = record
+        factors[:, places[-1]] = (column * units)[:count]
+        for field, values in fields.items():
+            factors[:, getattr(F, field)] = values[:count]
+
+    @cached_property
+    def _table(self) -> tuple[Array, Array]:
+        """Each row's triangle record as two whole numbers, which add up exactly in any order; and their units."""
+        rows = self.others
+        weights = None if rows.weights is None else rows.weights.astype(float)[None]
+        hi, lo = (half[0] for half in row_products(rows.X.T[None].copy(), weights, None, True))
+        unit, finer = power_above(abs(hi).sum(axis=1))[:, None] * 2.0**-52, 2.0 ** (51 - rows.n.bit_length())
+        whole = np.rint(hi / unit)
+        rest = np.rint(((hi / unit - whole) + lo / unit) * finer)
+        return np.concatenate([whole, rest]), np.concatenate([unit, unit / finer])
+
+    def _gapped(self, rows: Rows, columns: Array, solution: Solution, settings: Settings) -> None:
+        """Fit columns whose gaps leave each model its own products of the covariates."""
+        p, (table, units), count = self.p, self._table, len(columns)
+        layout, known, places = layouts(p), layouts(p - 1).triangle, packed_places(p + 2)
+        sums, run = np.empty((len(table), count)), max(_TILE // rows.n, 16)
+        for first in range(0, count, run):
+            some = columns[first : first + run]
+            present = some == some
+            np.matmul(table, present.astype(float).T, out=sums[:, first : first + run])
+            some.view(np.int64)[...] *= present
+        sums *= units
+        _, both, own = self._products(columns)
+
+        cross, others = np.empty((layout.cross.size, count)), np.delete(np.arange(p + 2), p - 1)
+        inherited = places[np.ix_(others, others)].flat[upper_places(p + 1)]
+        for half, start in enumerate((0, layout.triangle.size)):
+            cross[start + inherited] = sums[half * known.size :][known.entries]
+            cross[start + places[p - 1, others]] = (both[half][:, 0] / both.unit_a / both.unit_b).T
+            cross[start + places[p - 1, p - 1]] = (own[half][:, 0] / own.unit_a / own.unit_a)[:, 0]
+        cross[layout.triangle.nobs : layout.triangle.size] = sums.reshape(2, -1, count)[:, known.nobs :].sum(axis=0)
+        # Products are known relative to the covariates' whole norms, so the gaps must leave most of each.
+        diagonal = np.diagonal(packed_places(p + 1))
+        whole = table[diagonal].sum(axis=1, keepdims=True) * units[diagonal]
+        cross[layout.triangle.tiny] += ~(sums[diagonal] >= whole / 4).all(axis=0)
+        cross_fit.fit_by_gram(rows, solution, settings, cross.T)
+
+    def fit(self, rows: Rows, solution: Solution, settings: Settings) -> None:
+        """As the primitive `fit_by_gram`, for a run of the scan's models."""
+        columns, has_gaps = rows.column, np.zeros(rows.count, bool)
+        assert columns is not None
+        if not np.isnan(rows.missing) and (gaps := columns == rows.missing).any():
+            columns = columns + np.array([0, np.nan]).take(gaps.view(np.uint8))
+        if rows.omit and columns.dtype.kind == "f" and rows.n * layouts(self.p).cross.size <= _LARGEST_TABLE:
+            has_gaps = (np.isnan(columns) & self.counted).any(axis=1)
+        if not has_gaps.all():
+            self._whole(rows, columns, solution, settings)
+        if len(models := np.flatnonzero(has_gaps)):
+            self._gapped(rows.only(models), np.ascontiguousarray(columns[models], float), solution, settings)
+        solution.seen[...] = 0
+        solution.seen[solution.status] = 1
