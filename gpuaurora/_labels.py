@@ -71,13 +71,31 @@ def as_labels(values: ArrayLike, name: str) -> Labels:
     return Labels(np.where(present[keys], keys, -1), names[present])
 
 
+def _stable_order(keys: Array) -> Array:
+    """NumPy's stable sort is many times slower than its sort of numbers, so each key is joined with its place."""
+    n, bits = len(keys), len(keys).bit_length()
+    if keys.dtype.kind in "iu" and (span := int(keys.max()) - int(least := keys.min())) < 2 ** (63 - bits):
+        kind = np.uint32 if span < 2 ** (32 - bits) else np.int64
+        ranks, places = np.subtract(keys, least, dtype=kind, casting="unsafe"), np.arange(n, dtype=kind)
+    else:
+        places = np.argsort(keys)
+        rising = keys.take(places)
+        ranks = np.concatenate([[0], np.cumsum((rising[1:] != rising[:-1]) & (rising[:-1] == rising[:-1]))])
+    ranks <<= bits
+    ranks |= places
+    ranks.sort()
+    return np.bitwise_and(ranks, 2**bits - 1, dtype=np.int64)
+
+
 def sort_rows(backend: Backend, labels: Labels) -> Sorted:
     xp, keys, order = backend.xp, backend.put(labels.keys), None
     if not (keys[1:] >= keys[:-1]).all():
-        narrow = keys
-        if keys.dtype.kind in "iu" and keys.itemsize > 4 and int(keys.max()) - int(least := keys.min()) < 2**31:
-            narrow = (keys - least).astype(np.int32)  # a radix sort takes half as long
-        order = xp.argsort(narrow, kind="stable")
+        if xp is np and len(keys) < 2**31:
+            order = _stable_order(keys)
+        elif keys.dtype.kind in "iu" and keys.itemsize > 4 and int(keys.max()) - int(least := keys.min()) < 2**31:
+            order = xp.argsort((keys - least).astype(np.int32), kind="stable")  # a radix sort takes half as long
+        else:
+            order = xp.argsort(keys, kind="stable")
         keys = keys.take(order)
     start = int((keys < 0).sum()) if labels.names is not None else 0
     stop = len(keys) - int(xp.isnan(keys).sum()) if keys.dtype.kind == "f" else len(keys)

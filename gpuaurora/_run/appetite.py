@@ -33,6 +33,6 @@ def of_regression(backend: Backend, rows: Rows, over: Layout | None, keeps_all: 
         return Appetite(doubles, backend.scratch_size // (doubles + mean * width // 4))
     piece = max(PIECE // width, 16 * width)
     tall = rows.n >= 2 * piece
-    read = 4 if rows.column is not None or (rows.shares_design and not rows.omit) else width
+    read = 1 if rows.column is not None else 4 if rows.shares_design and not rows.omit else width
     at_once = backend.scratch_size // ((piece if tall else rows.n) * read + doubles)
     return Appetite(doubles, max(at_once, 1), piece if tall else None)

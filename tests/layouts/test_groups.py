@@ -10,6 +10,8 @@ import pyarrow as pa
 import pytest
 
 import gpuaurora as ga
+from gpuaurora._backend.numpy import CPU
+from gpuaurora._labels import as_labels, sort_rows
 from tests.checks import assert_close, assert_equal
 from tests.layouts.separately import assert_as_separate, fit_over, table, with_gaps
 
@@ -181,3 +183,16 @@ def test_lr_test_compares_each_group_with_itself(backend, names):
     assert_close(backend.get(ga.lr_test(full, reduced).pvalue), backend.get(full.pvalue)[:, 2], 1e-9)
     with pytest.raises(ValueError, match=f"full has {names[0]} where reduced has {names[2]}"):
         ga.lr_test(full, reduced[::-1])
+
+
+@pytest.mark.parametrize("dtype", ["int8", "uint16", "int64", "uint64", "float32", "float64", "bool"])
+@pytest.mark.parametrize("wide", [False, True])
+def test_labels_of_any_range_keep_each_groups_rows_in_order(dtype, wide):
+    rng = np.random.default_rng(4)
+    limits = np.iinfo(dtype) if np.dtype(dtype).kind in "iu" else np.iinfo("int8")
+    values = [limits.min, limits.max, 0, 3] if wide else [limits.max - step for step in range(4)]
+    labels = rng.choice(np.array(values).astype(dtype) if dtype == "bool" else np.array(values, dtype), 300)
+    if labels.dtype.kind == "f":
+        labels[::7] = np.nan
+    found = sort_rows(CPU, as_labels(labels, "labels"))
+    assert_equal(np.arange(300) if found.order is None else found.order, np.argsort(labels, kind="stable"))

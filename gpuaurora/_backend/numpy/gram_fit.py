@@ -28,7 +28,7 @@ class Inverse(NamedTuple):
     frobenius: Array  # infinite if W could not be found
 
 
-class _Estimate(NamedTuple):
+class Estimate(NamedTuple):
     coef: Array
     low: Array
     rss: Array
@@ -45,7 +45,7 @@ def parts(stacks: Stacks, hi: Array, lo: Array) -> Pair:
     return top, rest
 
 
-def _rounded(values: Array, bound: Array) -> Array:
+def rounded(values: Array, bound: Array) -> Array:
     """To so few bits that any of them whose sizes add up to `bound` give an exact inner product with a top part."""
     offset = power_above(bound) * (1.5 * 2.0**26)
     rounded = values + offset
@@ -70,7 +70,7 @@ def _first_inverse(stacks: Stacks, G: Array, squares: Array, kept: Array) -> Inv
 def _correct(stacks: Stacks, G: Pair, inverse: Inverse, kept: Array, due: Array) -> Array:
     """One Newton step on ``W' G W = I``, in place, for the models that are due. Returns its squared size."""
     root, p = inverse.root, kept.shape[1]
-    short = _rounded(root, np.sqrt(p * stacks.inner(inverse.variances, np.ones(p)))[:, None, None])
+    short = rounded(root, np.sqrt(p * stacks.inner(inverse.variances, np.ones(p)))[:, None, None])
     product = stacks.times(G[0], root - short)
     product += stacks.times(G[1], root)
     product += stacks.times(G[0], short)
@@ -109,11 +109,11 @@ def _solve(stacks: Stacks, root: Array, right: Array) -> Array:
     return stacks.apply(root, stacks.apply(root.mT, right))
 
 
-def estimate(stacks: Stacks, G: Pair, xy: Pair, yy: Pair, root: Array, squares: Array) -> _Estimate:
+def estimate(stacks: Stacks, G: Pair, xy: Pair, yy: Pair, root: Array, squares: Array) -> Estimate:
     """Solve, and take a step of refinement."""
     moment = xy[0] + xy[1]
     coef = _solve(stacks, root, moment)
-    short = _rounded(coef, stacks.inner(abs(coef), np.ones(coef.shape[1]))[:, None] + 1)
+    short = rounded(coef, stacks.inner(abs(coef), np.ones(coef.shape[1]))[:, None] + 1)
     tail = coef - short
     gradient = xy[0] - stacks.apply(G[0], short)
     gradient += xy[1] - stacks.apply(G[1], coef) - stacks.apply(G[0], tail)
@@ -121,7 +121,7 @@ def estimate(stacks: Stacks, G: Pair, xy: Pair, yy: Pair, root: Array, squares: 
     step = stacks.apply(root.mT, gradient)
     rss = left - stacks.inner(coef, gradient) - stacks.inner(step, step)
     size = stacks.inner(coef * coef, squares) + yy[0]
-    return _Estimate(*two_sum(coef, stacks.apply(root, step)), rss, size)
+    return Estimate(*two_sum(coef, stacks.apply(root, step)), rss, size)
 
 
 def about_mean(ones: Pair, with_y: Pair, yy: Pair) -> Pair:
@@ -172,7 +172,7 @@ def conclude(
     rows: Rows,
     solution: Solution,
     stacks: Stacks,
-    found: _Estimate,
+    found: Estimate,
     inverse: Inverse,
     kept: Array,
     units: Pair,

@@ -2,14 +2,14 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from gpuaurora import _rules as rules
 from gpuaurora._backend.numpy import cross_fit, gram_fit
 from gpuaurora._backend.numpy import exact_gram as gram
-from gpuaurora._backend.numpy.compensated import Pair, power_above
+from gpuaurora._backend.numpy.compensated import Pair, power_above, two_product, two_sum
 from gpuaurora._backend.numpy.sliding import row_products
 from gpuaurora._backend.numpy.stacks import Stacks, for_width
 from gpuaurora._records import Settings, Solution, layouts, packed_places, unpack, upper_places
@@ -21,41 +21,26 @@ _LARGEST_TABLE = 2**23  # of the covariates' products in each row, which columns
 _TILE = 2**18  # entries of the columns that are marked at a time
 
 
-class _Bordered(NamedTuple):
-    """A stack of matrices that differ only in their last row and column."""
-
-    stacks: Stacks
-    corner: Array  # (1, p - 1, p - 1)
-    column: Array | None  # (models, p - 1), or None for zeros
-    row: Array | None
-    last: Array
-
-    @property
-    def mT(self) -> "_Bordered":
-        return self._replace(corner=self.corner.mT, column=self.row, row=self.column)
-
-    def times(self, v: Array) -> Array:
-        out = self.stacks.empty(v.shape)
-        out[:, :-1], out[:, -1] = self.stacks.apply(self.corner, v[:, :-1]), self.last * v[:, -1]
-        if self.column is not None:
-            out[:, :-1] += self.column * v[:, -1:]
-        if self.row is not None:
-            out[:, -1] += self.stacks.inner(self.row, v[:, :-1])
-        return out
+def _less(stacks: Stacks, total: Pair, products: Pair, coef: Pair) -> Pair:
+    """``total - products @ coef``. The first two are as `gram_fit.parts` gives them."""
+    short = gram_fit.rounded(coef[0], stacks.inner(abs(coef[0]), np.ones(coef[0].shape[1]))[:, None] + 1)
+    rest = total[1] - stacks.inner(products[1], coef[0]) - stacks.inner(products[0], (coef[0] - short) + coef[1])
+    return two_sum(total[0] - stacks.inner(products[0], short), rest)
 
 
-class _BorderedStacks(NamedTuple):
-    """What `gram_fit.estimate` needs of a kind of stack."""
-
-    inner: Any
-    apply: Any = _Bordered.times
+def _less_product(a: Pair, b: Pair, c: Pair) -> Pair:
+    """``a - b c``."""
+    product, lost = two_product(b[0], c[0])
+    hi, lo = two_sum(a[0], -product)
+    return two_sum(hi, lo + (a[1] - lost) - (b[0] * c[1] + b[1] * c[0]))
 
 
 class Scanner:
-    """What the models of a scan share. `factor` is that of the covariates."""
+    """What the models of a scan share. `base` is the fit of y to the covariates alone, to two doubles."""
 
-    def __init__(self, rows: Rows, factor: Array) -> None:
-        self.p, self.factor, self.stacks = rows.p, factor, for_width(rows.p)
+    def __init__(self, rows: Rows, base: Solution) -> None:
+        self.p, self.factor, self.stacks = rows.p, base.factor, for_width(rows.p)
+        self.coef = base.coef, base.estimate[:, layouts(rows.p - 1).estimate.low]
         table = np.column_stack([rows.X, rows.y]).astype(float, copy=False)
         self.others = Rows(table, rows.y, rows.weights, (), rows.omit)
         self.counted = ~np.isnan(table).any(axis=1) & (rows.weights is None or rows.weights > 0)
@@ -64,6 +49,7 @@ class Scanner:
         return gram.shared_products(replace(self.others, y=columns, batch=columns.shape[:1]).flat(np))
 
     def _beside(self, shared: Array, own: Array) -> Array:
+        """The covariates' values, and then the scanned column's."""
         joined = self.stacks.empty((len(own), self.p))
         joined[:, :-1], joined[:, -1] = shared, own
         return joined
@@ -90,16 +76,23 @@ class Scanner:
         left = gram_fit.estimate(stacks, corner, border, square, root, diagonal)
         last = 1 / np.sqrt(left.rss)
         column = left.coef * -last[:, None]
-        variances = self._beside(0, last * last)
-        variances[:, :m] = (factor[:, F.spread] / unit) ** 2 + column * column
+        variances = self._beside((factor[:, F.spread] / unit) ** 2 + column * column, last * last)
         squares = self._beside(diagonal, square[0] + square[1])
         inverse = gram_fit.Inverse(root, variances, np.sqrt(stacks.inner(variances, squares)))
 
-        G = tuple(_Bordered(stacks, a, b, b, c) for a, b, c in zip(corner, border, square, strict=True))
-        xy = tuple(self._beside(a[:, m, :m], b[:, m]) for a, b in zip(shared, crossed, strict=True))
-        yy, whole_root = take(shared, m, m), _Bordered(stacks, root, column, None, last)
-        arguments: Any = _BorderedStacks(stacks.inner), G, xy, yy, whole_root, squares
-        found = gram_fit.estimate(*arguments)
+        # Its coefficient is that of y's residuals on its own, and the others give way to it.
+        base = tuple(half * unit_y / unit for half in self.coef)
+        yy = take(shared, m, m)
+        along, remainder = _less(stacks, take(crossed, m), border, base), _less(stacks, square, border, left[:2])
+        rough = along[0] / remainder[0]
+        slope = two_sum(rough, _less_product(along, remainder, (rough, 0.0))[0] / remainder[0])
+        others = _less_product(base, left[:2], (slope[0][:, None], slope[1][:, None]))
+        rss = _less_product(_less(stacks, yy, take(shared, m, slice(m)), base), along, slope)[0]
+        # Only the part of the fit that the column adds has its errors magnified by the whole inverse.
+        base_size, own_size = stacks.inner(base[0] * base[0], diagonal) + yy[0], slope[0] * slope[0] * left.size
+        errors = 2 * inverse.frobenius * np.sqrt(own_size) + np.sqrt(squares[:, m] * base_size) * last
+        coef, low = map(self._beside, others, slope)
+        found = gram_fit.Estimate(coef, low, rss, base_size + own_size)
 
         response, ones, nobs, rank = yy[0] + yy[1], factor[:, F.ones], factor[:, F.nobs], factor[:, F.rank] + 1
         sound = gram_fit.is_in_range(squares[:, m], own_unit) & gram_fit.is_in_range(response, unit_y)
@@ -109,18 +102,20 @@ class Scanner:
         if factor[0, F.constant]:
             center, total = gram_fit.about_mean(take(shared, -1, -1), take(shared, m, -1), yy)
         else:
-            sums = self._beside(np.add(*take(shared, -1, slice(m))), np.add(*take(crossed, -1))) / unit_ones
-            effects = whole_root.mT.times(sums)
-            sound &= ~rules.may_span_constant(stacks.inner(effects, effects), ones)
+            sums = np.add(*take(shared, -1, slice(m))) / unit_ones
+            effects = stacks.apply(root.mT, sums)
+            effect = stacks.inner(column, sums) + last * np.add(*take(crossed, -1)) / unit_ones
+            sound &= ~rules.may_span_constant(stacks.inner(effects, effects) + effect * effect, ones)
 
         units, status = self._beside(unit, own_unit), np.where(sound, int(factor[0, F.status]), Pending.RETRY.value)
         kept = np.broadcast_to(np.append(factor[0, F.scale] > 0, True), units.shape)
         fields = {"scale": self._beside(factor[:, F.scale], np.sqrt(squares[:, m]) / own_unit), "status": status}
         fields |= {"spread": np.sqrt(variances) * units, "rank": rank, "frobenius": inverse.frobenius}
         fields["contraction"] = rules.contraction_of(inverse.frobenius, 0.0)
-        self._store(solution.factor, self._beside(0, last) + self._beside(column, 0 * last), units, fields)
+        self._store(solution.factor, self._beside(column, last), units, fields)
         facts = {"status": status, "nobs": nobs, "df": each(nobs - rank), "spread": fields["spread"]}
         facts |= {"total": each(total), "response": np.sqrt(response) / unit_y, "center": center * unit_ones / unit_y}
+        inverse = inverse._replace(frobenius=errors / np.sqrt(found.size))
         gram_fit.conclude(rows, solution, stacks, found, inverse, kept, (units, each(unit_y)), facts, settings.refine)
 
     def _store(self, factors: Array, column: Array, units: Array, fields: dict[str, Array]) -> None:
