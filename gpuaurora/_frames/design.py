@@ -172,6 +172,7 @@ class Design:
         except (FormulaicError, TypeError, ValueError) as error:
             text = [name for name, column in columns.items() if column.is_text]
             note = f" (the columns of text are {text})" if text and "TypeError" in str(error) else ""
+            note += " (a power is written **, not ^)" if "xor" in str(error) and "^" in str(error) else ""
             raise ValueError(
                 f"the formula cannot be evaluated: {error}{note}. Each term must give a number for each row, "
                 "or a level inside C()"

@@ -72,6 +72,8 @@ class ByGroup(Pairing):
             if len(labels.keys) != rows:
                 raise ValueError(f"groups has {len(labels.keys):,} labels, but X has {rows:,} rows")
             return find(fit._backend, self.labels, labels)
+        if self.rows is None:
+            raise ValueError("this fit does not know the rows of its groups, so pass their labels as groups=")
         if rows != self.rows:
             raise ValueError("these are not the rows that were fitted, so pass their labels as groups=")
         return group_of_rows(fit._xp, rows, self.order, self.bounds)

@@ -36,6 +36,7 @@ from tests.frames.tables import in_each_library, to_polars, trial
         ("y ~ 0", {}, "no columns"),
         ("y ~ lag(x)", {}, "across groups"),
         ("y ~ x + offset(w)", {}, "offset="),
+        ("y ~ I(x^2)", {}, "a power is written"),
         ("y ~ mine(x)", {}, "context="),
         ("y ~ C(arm, levels=['low', 'high'])", {}, "'arm' has the level 'placebo'"),
         ("y ~ x", {"nan_policy": "raise"}, r"'x' has no value in row \d+"),
