@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuaurora._arrays import as_matrix, as_vector, broadcast_batch
+from gpuaurora._backend.numpy import CPU
 from gpuaurora._interop.library import library_of, plain
 from gpuaurora._lstsq import lstsq
 from gpuaurora._matrices import Csr
@@ -18,6 +19,7 @@ from gpuaurora.optimization.result import worst_condition
 from gpuaurora.optimization.sparse_solvers import solve_sparse_penalized_ls
 
 MOST_RETREATS = 16
+ROUGH_LIMIT = 1e4  # of the inverse factor's norm, up to which the normal equations give a step to 8 digits
 
 
 class Working(NamedTuple):
@@ -35,13 +37,15 @@ class DenseDesign:
         self.condition: float | None = None
 
     def times(self, coef: Array) -> Array:
+        if self.backend is CPU and self.X.dtype == float and self.X.flags.c_contiguous:
+            return (self.X @ coef[..., None])[..., 0]
         return self.backend.dot(self.X, coef[..., None, :], exact=False)
 
-    def _fit(self, y: Array, weights: Array | None, *keep: str) -> Any:
-        return lstsq(self.X, y, weights=weights, keep=keep, on_status="ignore", device=self.backend.name)
+    def _fit(self, y: Array, weights: Array | None, **options: Any) -> Any:
+        return lstsq(self.X, y, weights=weights, on_status="ignore", device=self.backend.name, **options)
 
     def _rank(self, weights: Array | None) -> Array:
-        return self._fit(self.backend.xp.zeros(self.X.shape[-2]), weights, "rank").rank
+        return self._fit(self.backend.xp.zeros(self.X.shape[-2]), weights, keep="rank").rank
 
     @cached_property
     def _full_rank(self) -> Array:
@@ -52,12 +56,18 @@ class DenseDesign:
 
         A column that is aliased under any weights gets 0. One that only these weights alias leaves no answer.
         """
-        fit = self._fit(z, weights, "coef", "rank", *["cov_unscaled"] * self.single)
+        xp = self.backend.xp
+        # The next step corrects this one's rounding, so only an ill-conditioned problem needs an exact one.
+        fit = self._fit(z, weights, method="cholesky", refine=False)
+        coef, rank = fit.coef, fit.rank
+        if (delicate := wanted & (fit._of_factor("frobenius") > ROUGH_LIMIT)).any():
+            fit = self._fit(z, weights)
+            coef, rank = xp.where(delicate[..., None], fit.coef, coef), xp.where(delicate, fit.rank, rank)
         if self.single:
             self.condition = worst_condition(self.condition, self.backend.get(fit.cov_unscaled))
-        if not (fit.rank < self.X.shape[-1]).any():
-            return fit.coef
-        return self.backend.xp.where((fit.rank < self._full_rank)[..., None], np.nan, fit.coef)
+        if not (rank < self.X.shape[-1]).any():
+            return coef
+        return xp.where((rank < self._full_rank)[..., None], np.nan, coef)
 
     def is_spanned(self, rows: Array, wanted: Array) -> Array:
         """Whether the marked rows alone determine all that the design does."""

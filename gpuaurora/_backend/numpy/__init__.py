@@ -94,3 +94,7 @@ class NumpyBackend(Backend):
 
 
 CPU = NumpyBackend()
+
+# glibc hands freed memory back to the system, to be faulted in again, until it has seen a block this large come and go.
+# For a run's temporaries that can take as long as the arithmetic. The block is never touched.
+np.empty(30 * 2**20, np.uint8)
