@@ -1,6 +1,7 @@
 """The public least-squares call."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from gpuaurora._layouts.base import Layout
 from gpuaurora._lazy import accepts_dask
 from gpuaurora._results.linear import LinearFit
 from gpuaurora._rows import Rows
+from gpuaurora._run.appetite import of_gram_route
 from gpuaurora._run.call import Call
 from gpuaurora._types import ArrayLike
 
@@ -117,4 +119,6 @@ def lstsq(
                 shared = factor_design(backend, rows, options)
         return lambda part: fit_linear(backend, part, options, shared)
 
-    return call.run(rows, prepare, cov_type=cov_type, _weighted=weights is not None)
+    by_gram = method == "auto" and pivoting == "order" and over is None
+    appetite = partial(of_gram_route, keeps_all=keep is None) if by_gram else None
+    return call.run(rows, prepare, appetite, cov_type=cov_type, _weighted=weights is not None)

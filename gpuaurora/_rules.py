@@ -204,6 +204,11 @@ def gram_suffices(frobenius: Value, rank: Value) -> Value:
     return frobenius * frobenius - rank + 2 <= 10
 
 
+def meat_suffices(frobenius: Value, p: Value) -> Value:
+    """The same for the meat of a sandwich. Unequal residuals always correlate its columns a little."""
+    return frobenius * frobenius <= 4 * p + 8
+
+
 def gram_precision(rows: Value, p: Value) -> Value:
     """Of cross products from segments of this many rows, and of a gradient from them, relative to the norms."""
     return 2.0**-78 * (np.sqrt(rows) + p)

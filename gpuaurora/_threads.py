@@ -2,14 +2,16 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from contextvars import ContextVar
-from typing import Any
+from contextvars import ContextVar, copy_context
+from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
 
+Task = TypeVar("Task")
+THREAD_NAME = "gpuaurora"
 _inside = ContextVar("inside_worker", default=False)
 
 
@@ -39,7 +41,7 @@ def threads() -> int:
 @contextmanager
 def pool_of(count: int) -> Iterator[ThreadPoolExecutor]:
     """Threads that drop the work which they have not begun when the block ends, as by Ctrl-C."""
-    pool = ThreadPoolExecutor(count, "gpuaurora")
+    pool = ThreadPoolExecutor(count, THREAD_NAME)
     try:
         yield pool
     finally:
@@ -71,6 +73,18 @@ class _OneBlasThread:
 
 
 one_blas_thread = _OneBlasThread()
+
+
+def spread(work: Callable[[Task], None], tasks: Iterable[Task]) -> None:
+    """Do each of these cache-sized tasks, on every core if there are several and this is not one of our threads."""
+    tasks = list(tasks)
+    if len(tasks) < 4 or threads() == 1 or threading.current_thread().name.startswith(THREAD_NAME):
+        for task in tasks:
+            work(task)
+        return
+    context = copy_context()  # which holds NumPy's error state
+    with one_blas_thread, pool_of(threads()) as pool:
+        list(pool.map(lambda task: context.copy().run(work, task), tasks))
 
 
 def run_all(tasks: list[Callable[[], None]]) -> None:

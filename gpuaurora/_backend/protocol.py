@@ -15,6 +15,7 @@ from gpuaurora._records import Settings, Solution
 from gpuaurora._rows import Rows
 from gpuaurora._rules import Level
 from gpuaurora._status import Pending
+from gpuaurora._tails import log_t_tails
 from gpuaurora._types import Array
 
 
@@ -180,10 +181,17 @@ class Backend(ABC):
         return across(self, rows, work, added, *state)
 
     @abstractmethod
-    def fit_by_gram(self, rows: Rows, solution: Solution, settings: Settings) -> None:
-        """As `fit`, but from the Gram matrix where that proves as accurate as QR. A model may be left with RETRY."""
+    def fit_by_gram(self, rows: Rows, solution: Solution, settings: Settings, shares_design: bool) -> None:
+        """As `fit`, but from the Gram matrix where that proves as accurate as QR. A model may be left with RETRY.
+
+        `shares_design` speaks of the whole call, which a few of its models cannot tell.
+        """
 
     # Sequences of primitives, which a device may fuse.
+
+    def t_tails(self, statistic: Array, df: Array) -> Array:
+        """``P(|T| > |statistic|)``, where `df` broadcasts to the shape of `statistic`."""
+        return self.xp.exp(self.map(log_t_tails, statistic, df))
 
     def step(self, rows: Rows, solution: Solution, level: Level) -> None:
         """One pass over the rows, and its correction."""

@@ -47,9 +47,9 @@ def solve_exactly(
         seen = backend.get(solution.seen).tobytes()
         return seen[Pending.REFINING] > 0
 
-    def for_each_size(chosen: Rows, work: Callable[..., None], *arguments: object) -> bool:
+    def for_each_size(chosen: Rows, work: Callable[..., None], *arguments: object, copies: bool = False) -> bool:
         refining = False
-        for part in by_size(backend, chosen):
+        for part in by_size(backend, chosen, copies):
             work(part, solution, *arguments)
             refining |= look()
         return refining
@@ -76,14 +76,14 @@ def solve_exactly(
     elif shared_factor is not None:
         refining = for_each_size(rows, backend.fit_shared)
     elif by_gram:
-        refining, by_gram = for_each_size(rows, backend.fit_by_gram, settings), False
+        refining, by_gram = for_each_size(rows, backend.fit_by_gram, settings, False), False
     else:
         refining = for_each_size(rows, backend.fit, settings, method == "cholesky")
 
     if seen[Pending.RETRY] and by_gram and cross is None:
-        refining |= for_each_size(pending(), backend.fit_by_gram, settings)
+        refining |= for_each_size(pending(), backend.fit_by_gram, settings, shared_factor is not None)
     if seen[Pending.RETRY]:
-        refining |= for_each_size(pending(), backend.fit, settings)
+        refining |= for_each_size(pending(), backend.fit, settings, copies=True)
     if seen[Pending.RESCALE]:
         for copy in rescaled(backend, rows, having(Pending.RESCALE)):
             dropped = None if settings.dropped is None else settings.dropped[copy.models]
@@ -92,5 +92,5 @@ def solve_exactly(
         look()
     # Each step must halve the last, or the model ends as NOT_CONVERGED.
     while refining and len(models := having(Pending.REFINING)):
-        refining = for_each_size(rows.only(models), backend.step, Level.FINE)
+        refining = for_each_size(rows.only(models), backend.step, Level.FINE, copies=True)
     return solution, any(seen[FINAL_FAULTS])

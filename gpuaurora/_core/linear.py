@@ -94,6 +94,7 @@ def fit_linear(
     own = {"coef": solution.coef, "stderr": solution.stderr, "status": solution.status, "estimate": solution.estimate}
     if options.cov_type != "nonrobust":
         root = by_design["root"] if "root" in by_design else inverse_factor(xp, solution.factor, rows.p)
-        own |= robust_fields(backend, robust_root(backend, rows, solution, root, options.cov_type), solution.stderr)
+        cov_root = robust_root(backend, rows, solution, root, options.cov_type, options.method == "auto")
+        own |= robust_fields(backend, cov_root, solution.stderr)
     by_design["factor"] = solution.factor
     return Outcome(own, by_design, flagged) if still_shared else Outcome(own | by_design, {}, flagged)

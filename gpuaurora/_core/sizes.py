@@ -38,9 +38,12 @@ def in_copies(backend: Backend, rows: Rows) -> Iterator[Rows]:
             yield alike.only(models[first : first + run])
 
 
-def by_size(backend: Backend, rows: Rows) -> Iterator[Rows]:
-    """The subsets that a primitive should take one at a time. NumPy's primitives copy what is not plain."""
-    if backend is CPU and not rows.plain and rows.pieces is None:
+def by_size(backend: Backend, rows: Rows, copies: bool = False) -> Iterator[Rows]:
+    """The subsets that a primitive should take one at a time.
+
+    NumPy's primitives copy what is not plain. `copies` says that this one would copy more than the run was cut for.
+    """
+    if backend is CPU and (copies or not rows.plain) and rows.pieces is None:
         return in_copies(backend, rows)
     return _classes(backend, rows, *backend.size_classes)
 

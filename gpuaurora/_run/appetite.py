@@ -7,6 +7,7 @@ from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._layouts.base import Layout
 from gpuaurora._rows import Rows
+from gpuaurora._threads import threads
 
 PIECE = 2**19  # entries of a tall model that a thread reads at a time. The last bits of its answer depend on this.
 
@@ -36,3 +37,12 @@ def of_regression(backend: Backend, rows: Rows, over: Layout | None, keeps_all: 
     read = 1 if rows.column is not None else 4 if rows.shares_design and not rows.omit else width
     at_once = backend.scratch_size // ((piece if tall else rows.n) * read + doubles)
     return Appetite(doubles, max(at_once, 1), piece if tall else None)
+
+
+def of_gram_route(backend: Backend, rows: Rows, keeps_all: bool) -> Appetite:
+    """The CPU's Gram route reads stacks in tiles of its own. Longer runs spread the cost of its many small steps."""
+    usual = of_regression(backend, rows, None, keeps_all)
+    if backend is not CPU or usual.piece is not None or rows.n < rows.p:
+        return usual
+    at_once = min(8 * usual.at_once, max(usual.at_once, -(-rows.count // threads())))
+    return usual._replace(at_once=max(min(at_once, backend.scratch_size // (usual.doubles + 48)), 1))

@@ -79,7 +79,9 @@ def test_the_products_are_as_precise_as_the_rules_assume(n, kind):
     exact = fractions(Z * unit)
     want = (exact.T * (1 if weights is None else fractions(weights))) @ exact
     norms = np.sqrt(hi[0].diagonal())
-    error = (fractions(hi[0]) + fractions(lo[0]) - want).astype(float) / np.outer(norms, norms)
+    error = (fractions(hi[0]) + (fractions(lo[0]) + fractions(lo[0].T)) / 2 - want).astype(float) / np.outer(
+        norms, norms
+    )
     assert_close(error, 0, atol=gram_precision(min(n, exact_gram.segment_rows(2)), 2))
 
 
@@ -167,3 +169,38 @@ def test_the_gpu_tries_the_gram_kernel_only_on_wide_and_nearly_orthogonal_column
     tried.clear()
     fit_on(gpu, *problem()[:2])
     assert not tried
+
+
+@pytest.mark.parametrize(("n", "p"), [(12, 2), (90, 5), (1500, 12)])
+def test_responses_with_their_own_gaps_in_a_shared_design(monkeypatch, n, p):
+    X, y, _ = problem((12,), n, p)
+    X = X[0] + (np.arange(p) > 0) * 3
+    y[np.random.default_rng(0).random(y.shape) < np.linspace(0, 0.6, 12)[:, None]] = np.nan
+    X[3, 1], X[4, -1], y[:, 4], y[5, 4] = np.nan, 30, 1, np.nan
+    want = on_cpu(np.array([X] * 12), y, nan_policy="omit", method="qr")
+    folded = models_through(monkeypatch, dispatch.CPU, "fold_parts")
+    fit = on_cpu(X, y, nan_policy="omit")
+    assert sum(folded) <= 2
+    assert_same_fit(fit, want, DISCRETE)
+    assert_same_fit(fit, want, ["coef", "rss"], 1e-15)
+    assert_same_fit(fit, want, ["stderr", "loglik"], 1e-13)
+    assert_close(fit.r2, want.r2, 0, 1e-14)
+    assert_same_fit(on_cpu(X, y[[7, 0]], nan_policy="omit"), fit[[7, 0]])
+
+
+@pytest.mark.parametrize("cov_type", ["HC0", "HC2", "HC3"])
+@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
+def test_a_summed_meat_keeps_small_variances(monkeypatch, cov_type, weighted):
+    """The second group's residuals shrink from those of the first to far below their rounding."""
+    rng = np.random.default_rng(0)
+    group, sizes = np.arange(40) % 2, np.geomspace(1, 1e-12, 13)[:, None]
+    X, y = with_ones(group), 5 + rng.normal(size=40) * np.where(group, sizes, 1)
+    weights = rng.uniform(0.5, 2, 40) if weighted else None
+    want = on_cpu(X, y, weights, cov_type=cov_type, method="qr")
+    folded = models_through(monkeypatch, dispatch.CPU, "fold_parts")
+    fit = on_cpu(X, y, weights, cov_type=cov_type)
+    assert 0 < sum(folded) < len(y)
+    assert_close(fit.stderr, want.stderr, 1e-14)
+    assert_close(fit.wald_test([1, 1]).stderr, want.wald_test([1, 1]).stderr, 1e-14, 1e-15)
+    assert_close(fit.wald_test([1, 1]).stderr[:4], want.wald_test([1, 1]).stderr[:4], 1e-12)
+    assert_same_fit(on_cpu(X, y[[9, 0]], weights, cov_type=cov_type), fit[[9, 0]])

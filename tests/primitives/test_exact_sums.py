@@ -88,3 +88,25 @@ def test_infinity_nan_and_empty_sums(backend):
     assert_equal(backend.get(linalg.fsum(backend.put(terms))), [np.inf, -np.inf, np.nan, np.nan, np.inf, 3])
     assert_equal(backend.get(linalg.fsum(backend.put(np.empty((2, 0))))), [0, 0])
     assert linalg.fsum(backend.put(np.empty((0, 2)))).shape == (0,)
+
+
+@pytest.mark.parametrize("shape", [(40, 3, 2), (3, 70, 9), (2, 300, 70), (1, 4500, 2)], ids=str)
+@pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
+def test_the_cpu_rounds_correctly_whichever_way_it_takes(shape, shared):
+    """Residuals of every size straddle the point where two doubles stop being enough."""
+    rng = np.random.default_rng(shape)
+    models, n, p = shape
+    X = rng.normal(size=(1 if shared else models, n, p)) * 10 ** rng.uniform(-9, 9, p)
+    b = rng.normal(size=(models, p)) / abs(X).max(axis=1)
+    y = (X @ b[..., None])[..., 0] + 10 ** rng.uniform(-15, 0, (models, n))
+    exact_X, exact_y = fractions(X), fractions(y)
+    want = exact_y - (exact_X @ fractions(b)[..., None])[..., 0]
+    assert_equal(linalg.exact_residual(X, y, b, device="cpu"), want.astype(float))
+    y -= (X @ (np.linalg.pinv(X) @ y[..., None]))[..., 0] * (1 - 10 ** rng.uniform(-15, 0, (models, 1)))
+    want = (fractions(y)[:, None] @ exact_X)[:, 0]
+    assert_equal(linalg.exact_xtr(X, y, device="cpu"), want.astype(float))
+    assert_equal(linalg.fsum(y, device="cpu"), [math.fsum(row) for row in y])
+
+
+def test_a_sum_whose_sizes_overflow_though_it_does_not():
+    assert linalg.fsum([1e308, 1e292, -1e308, 1e308, -1e308], device="cpu") == 1e292

@@ -96,7 +96,7 @@ class CudaBackend(Gpu):
         if by_cholesky or not least_squares.fit_at_once(rows, solution, settings, False):
             super().fit(rows, solution, settings, by_cholesky)
 
-    def fit_by_gram(self, rows: Rows, solution: Solution, settings: Settings) -> None:
+    def fit_by_gram(self, rows: Rows, solution: Solution, settings: Settings, shares_design: bool) -> None:
         chosen = cupy.flatnonzero(gram_route.look_promising(rows)) if gram_route.suits(rows, settings) else ()
         if not len(chosen):
             self.fit(rows, solution, settings)

@@ -67,14 +67,18 @@ class NumpyBackend(Backend):
     def iterate(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> None:
         (irls.iterate_at_once if irls.can_hold(rows) else super().iterate)(rows, solution, scheme, limits)
 
-    def fit_by_gram(self, rows: Rows, solution: Solution, settings: Settings) -> None:
-        gram_fit.fit(self, rows, solution, settings)
+    def fit_by_gram(self, rows: Rows, solution: Solution, settings: Settings, shares_design: bool) -> None:
+        gram_fit.fit(self, rows, solution, settings, shares_design)
 
     def fit_shared(self, rows: Rows, solution: Solution) -> None:
         if gram_fit.takes_shared(rows, solution.factor[0]):
             gram_fit.fit_shared(rows, solution)
-        else:
-            super().fit_shared(rows, solution)
+            return
+        run = max(self.scratch_size // (4 * rows.n + 1), 1) if rows.pieces is None else rows.count
+        models = np.arange(rows.count) if rows.models is None else rows.models
+        for first in range(0, rows.count, run):  # these passes copy the responses
+            super().fit_shared(rows if rows.count <= run else rows.only(models[first : first + run]), solution)
+        solution.seen[solution.status[models]] = 1
 
     merge = staticmethod(triangles.merge)
     solve = staticmethod(solver.solve)
@@ -89,6 +93,7 @@ class NumpyBackend(Backend):
     dot = staticmethod(products.dot)
     leverage = staticmethod(elementwise.leverage)
     map = staticmethod(elementwise.apply)
+    t_tails = staticmethod(elementwise.t_tails)
     apply_q = staticmethod(householder.apply_q)
     qr = staticmethod(householder.qr)
 

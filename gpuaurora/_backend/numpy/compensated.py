@@ -30,6 +30,14 @@ def power_above(x: Array) -> Array:
     return np.ldexp(1.0, np.frexp(x)[1])
 
 
+def shortened(values: Array, total: Array) -> Array:
+    """Rounded so that any of them whose sizes add up to `total` give an exact inner product with 27-bit integers."""
+    offset = power_above(total) * (1.5 * 2.0**26)
+    rounded = values + offset
+    rounded -= offset
+    return rounded
+
+
 def split(x: Array, bound: Array | float, bits: int, levels: int) -> tuple[list[Array], list[Array]]:
     """Cut `x`, which is at most the power of two `bound`, into `levels` pieces of `bits` bits each.
 

@@ -5,8 +5,10 @@ from collections.abc import Callable
 from typing import Any
 
 import numpy as np
+from scipy import special
 
-from gpuaurora._rows import batch_of, cut, window_shape, windows
+from gpuaurora._rows import Window, batch_of, cut, window_shape, windows
+from gpuaurora._threads import spread
 from gpuaurora._types import Array
 
 _TILE = 2**14
@@ -24,6 +26,16 @@ def apply(function: Callable[..., Any], *inputs: Array | float) -> Any:
         for index, part in enumerate(parts):
             out[(index, *window)] = part
     return tuple(out[index, ...] for index in range(len(out))) if isinstance(result, tuple) else out[0, ...]
+
+
+def t_tails(statistic: Array, df: Array) -> Array:
+    out = -abs(statistic)
+
+    def fill(run: tuple[slice, Window]) -> None:
+        out[run[1]] = 2 * special.stdtr(cut(df, 0, run[1]).astype(float), out[run[1]])
+
+    spread(fill, windows(out.shape, 2**13))
+    return out
 
 
 def leverage(X: Array, weights: Array | None, root: Array) -> Array:

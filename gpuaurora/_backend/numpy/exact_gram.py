@@ -13,17 +13,17 @@ import numpy as np
 
 from gpuaurora._backend.numpy.compensated import halves
 from gpuaurora._backend.numpy.stacks import Across, Each, Stacks
-from gpuaurora._backend.numpy.tiles import clear_unused, load, segments
+from gpuaurora._backend.numpy.tiles import clear_unused
 from gpuaurora._pieces import across, added
 from gpuaurora._rows import Rows
 from gpuaurora._rules import TINY_VALUE
 from gpuaurora._types import Array
 
-TILE = 2**16  # numbers worked on at a time
+TILE = 2**17  # numbers worked on at a time
 STRETCH = 128  # segments whose products are held at a time
-BLOCK = 8  # responses in a product with a shared design. With fewer there are zeros, so that BLAS sees one shape
 
-# The tallies, which add up over segments. The weighted sums of the columns come last.
+# The tallies, which add up over segments. The weighted sums of the columns come last, and may be left at 0 if the
+# first column is all ones.
 NOBS, LOG_WEIGHTS, WEIGHT, NOT_ONES, SUMS = range(5)
 
 
@@ -39,6 +39,16 @@ class Products(NamedTuple):
 def segment_rows(p: int) -> int:
     """Longer segments would leave H fewer bits."""
     return max(1024, 8 * p)
+
+
+def segment_length(n: int, p: int) -> int:
+    """Equal shares of the rows."""
+    return -(-n // -(-n // segment_rows(p)))
+
+
+def padded(width: int) -> int:
+    """BLAS is much slower on the columns beyond a multiple of 4."""
+    return -(-width // 4) * 4
 
 
 def unit_of(squares: Array) -> Array:
@@ -58,6 +68,8 @@ def _dither(rows: int) -> Array:
 
 def _weigh(tile: Array, weights: Array, spare: Array) -> Array:
     """Multiply the rows of a tile by the roots of their weights, and return what rounding lost."""
+    if not (proper := (weights > TINY_VALUE) | (weights == 0)).all():
+        weights = np.where(proper, weights, np.inf)
     root = halves(np.sqrt(weights))[0]
     # One Newton step, with the square of its error put back, takes the root to 80 bits.
     inverse = 0.5 / np.maximum(root, TINY_VALUE)
@@ -75,7 +87,7 @@ def _weigh(tile: Array, weights: Array, spare: Array) -> Array:
     return lost
 
 
-def _cut(stacks: Stacks, tile: Array, weights: Array | None, whole: Array, fraction: Array) -> Array:
+def cut(stacks: Stacks, tile: Array, weights: Array | None, whole: Array, fraction: Array) -> Array:
     """Weigh and scale a ``(..., columns, rows)`` tile in place, and fill in its two parts. Returns the units."""
     squares = stacks.inner(tile, tile)
     if not squares.min() > TINY_VALUE**2:
@@ -95,83 +107,83 @@ def _cut(stacks: Stacks, tile: Array, weights: Array | None, whole: Array, fract
     return unit
 
 
-def _proper(weights: Array | None) -> Array | None:
-    """None if the weights only tell which rows count. Otherwise NaN in place of any that is negative or tiny."""
-    if weights is None or ((weights == 0) | (weights == 1)).all():
-        return None
-    return np.where((weights > TINY_VALUE) | (weights == 0), weights, np.nan)
+def is_weighted(weights: Array | None) -> bool:
+    """Weights of 1 change no bit, so they can be skipped."""
+    return weights is not None and not ((weights == 0) | (weights == 1)).all()
 
 
 def _in_segments(array: Array, length: int) -> Array:
     """``(models, ..., rows)`` as ``(models, segments, ..., length)``."""
-    cut = array.reshape(*array.shape[:-1], -1, length)
-    return cut if cut.ndim == 3 else cut.swapaxes(1, 2)
+    split = array.reshape(*array.shape[:-1], -1, length)
+    return split if split.ndim == 3 else split.swapaxes(1, 2)
 
 
-def _tiles(rows: Rows, length: int, models: int, per_tile: int) -> Iterator[tuple[int, slice, Rows]]:
-    """The first model of each tile, its segments, and its rows."""
+def tiles(rows: Rows, models: int, height: int) -> Iterator[tuple[int, int, Rows]]:
+    """The first model and the first row of each tile of flat rows, and those rows."""
+    arrays = rows.X, rows.target, rows.weights
     for first in range(0, rows.count, models):
-        some = rows if rows.count <= models else rows.within((slice(first, min(first + models, rows.count)),))
-        for start in range(0, rows.n, per_tile * length):
-            part = some if rows.n <= per_tile * length else some.between(start, start + per_tile * length)
-            yield first, slice(start // length, start // length + per_tile), part
+        for start in range(0, rows.n, height):
+            X, y, weights = (
+                a if a is None else a[slice(first, first + models) if len(a) > 1 else slice(1), start : start + height]
+                for a in arrays
+            )
+            yield first, start, Rows(X, y, weights, (min(models, rows.count - first),), rows.omit)
 
 
-def _tally(stacks: Stacks, X: Array, weights: Array | None, tallies: Array) -> Array | None:
-    """Fill in the tallies of a tile. Returns the weights as `_proper` gives them."""
-    live, proper = np.ones(X.shape[-1]) if weights is None else weights != 0, _proper(weights)
-    tallies[..., NOT_ONES] = (X[:, :, 0] != live).any(axis=-1)
-    tallies[..., NOBS] = tallies[..., WEIGHT] = X.shape[-1] if weights is None else live.sum(axis=-1)
-    tallies[..., LOG_WEIGHTS] = 0 if proper is None else np.log(proper + ~live).sum(axis=-1)
-    if proper is not None:
-        tallies[..., WEIGHT] = proper.sum(axis=-1)
-    tallies[..., SUMS:] = stacks.apply(X, live if weights is None else weights)
-    return proper
+def _tally(stacks: Stacks, X: Array, weights: Array | None, tallies: Array, whole_rows: bool) -> bool:
+    """Fill in the tallies of a tile. Returns whether the weights do more than tell which rows count."""
+    live, weighted = 1.0 if weights is None else weights != 0, is_weighted(weights)
+    tallies[:, NOBS] = tallies[:, WEIGHT] = X.shape[-1] if weights is None else np.count_nonzero(live, axis=-1)
+    if weighted and weights is not None:
+        tallies[:, WEIGHT], tallies[:, LOG_WEIGHTS] = (
+            weights.sum(axis=-1),
+            np.log(weights + (weights == 0)).sum(axis=-1),
+        )
+    others = X[:, 0] != live
+    if others.any() or not whole_rows:
+        tallies[:, NOT_ONES] = others.any(axis=-1)
+        tallies[:, SUMS:] = stacks.apply(X, np.ones(X.shape[-1]) if weights is None else weights)
+    return weighted
 
 
-def _segment_products(rows: Rows) -> tuple[Products, Array]:
+def _segment_products(rows: Rows, whole_rows: bool) -> tuple[Products, Array]:
     """The products of flat rows with themselves, and the tallies, for each of ``(models, segments)``."""
-    count, p, q = rows.count, rows.p, rows.p + 1
-    length = -(-rows.n // -(-rows.n // segment_rows(p)))
+    count, p, q, length = rows.count, rows.p, rows.p + 1, segment_length(rows.n, rows.p)
     total = -(-rows.n // length)
-    stacks: Stacks = Across if rows.n * q * q <= 400 else Each
-    # BLAS is much slower on the columns beyond a multiple of 4.
-    width = q if stacks is Across or q == 2 else -(-q // 4) * 4
-    per_tile = min(total, max(TILE // (width * length), 1))
-    least = 2 if stacks is Across else 1
-    models = max(min(count, TILE // (width * length * per_tile)), least)
+    stacks: Stacks = Across if rows.n * q * q <= 200 else Each
+    width, least = (q, 2) if stacks is Across else (q if q == 2 else padded(q), 1)
+    tile_rows = min(total, max(TILE // (width * length), 1)) * length
+    models = max(min(count, TILE // (width * tile_rows)), least)
     if stacks is Across:
         buffers = np.empty((3, length, width, models)).transpose(0, 3, 2, 1)
     else:
-        buffers = np.empty((3, width, models, per_tile * length)).swapaxes(1, 2)
+        buffers = np.empty((3, width, models, tile_rows)).swapaxes(1, 2)
         buffers[:, :, q:] = 0
     room = (count + least - 1, total)
     hi, lo = stacks.empty((*room, width, width)), stacks.empty((*room, width, width))
     unit, tallies = stacks.empty((*room, q)), stacks.empty((*room, SUMS + p))
+    tallies[...] = 0
 
-    for first, run, part in _tiles(rows, length, models, per_tile):
+    for first, start, part in tiles(rows, models, tile_rows):
         held, n, height = max(part.count, least), part.n, -(-part.n // length) * length
-        at, loaded = (slice(first, first + held), run), buffers[0, :held, :q, :height]
-        loaded[:, :p, :n], loaded[:, p, :n], loaded[..., n:] = part.X.mT, part.target, 0
-        given, weights = clear_unused([loaded[..., :n]], part), None
-        if given is not None or n < height:
+        at, loaded = np.s_[first : first + held, start // length : (start + height) // length], buffers[0, :held, :q]
+        loaded[:, :p, :n], loaded[:, p, :n] = part.X.mT, part.y
+        loaded[..., n:height] = 0
+        if (given := clear_unused([loaded[..., :n]], part)) is not None:
             weights = stacks.empty((held, height))
-            weights[:, :n], weights[:, n:] = 1 if given is None else given, 0
-            weights = _in_segments(weights, length)
-        tile, whole, fraction = (_in_segments(buffer[:held, :, :height], length) for buffer in buffers)
-        weights = _tally(stacks, tile[:, :, :p], weights, tallies[at])
-        unit[at] = _cut(stacks, tile[:, :, :q], weights, whole[:, :, :q], fraction[:, :, :q])
-        # The symmetric part of (2H + L)'L is the rest.
-        np.add(tile[:, :, :q], whole[:, :, :q], out=tile[:, :, :q])
-        for left, right, out in [(whole, whole, hi[at]), (tile, fraction, lo[at])]:
+            weights[:, :n], weights[:, n:] = given, 0
+            given = weights[:, :n]
+        weighted = _tally(stacks, loaded[:, :p, :n], given, tallies[at][:, 0], whole_rows and n == rows.n)
+        parts = [_in_segments(buffer, length) for buffer in buffers[:, :held, :, :height]]
+        tile, whole, fraction = (array[:, :, :q] for array in parts)
+        unit[at] = cut(stacks, tile, _in_segments(weights, length) if weighted else None, whole, fraction)
+        tile += whole  # the symmetric part of (2H + L)'L is the rest
+        for left, right, out in [(parts[1], parts[1], hi[at]), (parts[0], parts[2], lo[at])]:
             if width == 2 and stacks is Each:
                 out[...] = np.vecdot(left[:, :, :, None], right[:, :, None])
             else:
                 stacks.times(left, right.mT, out=out)
-    lo = lo[:count, :, :q, :q]
-    lo = lo + lo.mT
-    lo *= 0.5
-    return Products(hi[:count, :, :q, :q], lo, unit[:count], unit[:count]), tallies[:count]
+    return Products(hi[:count, :, :q, :q], lo[:count, :, :q, :q], unit[:count], unit[:count]), tallies[:count]
 
 
 def _common_unit(squares: Array, units: Array) -> Array:
@@ -179,7 +191,7 @@ def _common_unit(squares: Array, units: Array) -> Array:
     return unit_of((squares / units / units).sum(axis=1))
 
 
-def _combined(parts: Products, unit_a: Array | None = None, unit_b: Array | None = None) -> Products:
+def combined(parts: Products, unit_a: Array | None = None, unit_b: Array | None = None) -> Products:
     """The sum over the second axis. Products of two different matrices need to be told the units."""
     if parts.hi.shape[1] == 1:
         return Products(*(array[:, 0] for array in parts))
@@ -199,80 +211,20 @@ def _records(_: Any, rows: Rows) -> Array:
     size, step = (rows.p + 1) ** 2, STRETCH * segment_rows(rows.p)
     records = np.zeros((rows.count, max(-(-rows.n // step), 1), 2, size + SUMS + rows.p))
     for number, start in enumerate(range(0, rows.n, step)):
-        parts, tallies = _segment_products(rows.between(start, start + step).flat(np))
-        hi, lo, unit, _ = _combined(parts)
-        for half, values in enumerate((hi, lo)):
+        parts, tallies = _segment_products(rows.between(start, start + step).flat(np), False)
+        hi, lo, unit, _ = combined(parts)
+        for half, values in enumerate((hi, (lo + lo.mT) / 2)):
             records[:, number, half, :size] = (values / unit[:, None] / unit[..., None]).reshape(-1, size)
         records[:, number, 0, size:] = tallies.sum(axis=1)
     return records.reshape(rows.count, -1, records.shape[-1])
 
 
 def own_products(backend: Any, rows: Rows) -> tuple[Products, Array]:
-    """Each model's products of ``[X | y]`` with itself, and its tallies."""
+    """Each model's products of ``[X | y]`` with itself, and its tallies. Only the symmetric part of `lo` counts."""
     q = rows.p + 1
     if rows.pieces is None and rows.n <= STRETCH * segment_rows(rows.p):
-        parts, tallies = _segment_products(rows.flat(np))
-        return _combined(parts), tallies.sum(axis=1)
+        parts, tallies = _segment_products(rows.flat(np), True)
+        return combined(parts), tallies[:, 0] if tallies.shape[1] == 1 else tallies.sum(axis=1)
     records = across(backend, rows, _records, added)
     hi, ones = records[..., : q * q].reshape(rows.count, -1, q, q), np.ones((1, 1, q))
-    return _combined(Products(hi, 0.0, ones, ones)), records[..., q * q :].sum(axis=1)
-
-
-def shared_products(rows: Rows) -> tuple[Products, Products, Products]:
-    """For flat rows with one design: ``[X | 1]`` with itself, each y with ``[X | 1]``, and each y with itself."""
-    count, n, p = rows.count, rows.n, rows.p
-    length = -(-n // -(-n // segment_rows(p)))
-    total, width = -(-n // length), -(-(p + 1) // 4) * 4
-    room, models = -(-count // BLOCK) * BLOCK, max(TILE // (BLOCK * length), 1) * BLOCK
-    design, responses = np.zeros((3, width, length)), np.empty((3, min(models, room), length))
-    xx, xy, yy = np.empty((2, 1, total, width, width)), np.empty((2, total, room, width)), np.empty((2, room, total))
-    unit_x, unit_y = np.empty((1, total, p + 1)), np.empty((room, total))
-    target = np.broadcast_to(rows.target, (count, n))
-
-    for segment in range(total):
-        span = slice(segment * length, (segment + 1) * length)
-        part = rows if total == 1 else rows.between(span.start, span.stop)
-        X, X_whole, X_fraction = design[..., : part.n]
-        X[:p], X[p] = part.X[0].T, 1
-        # A gap in a response stays NaN, which sends that model on to a factor of its own.
-        given = clear_unused([X[None]], part)
-        weights = None if given is None else _proper(given[0])
-        unit_x[0, segment] = _cut(Each, X[: p + 1], weights, X_whole[: p + 1], X_fraction[: p + 1])
-        xx[:, 0, segment] = X_whole @ X_whole.T, (X + X_whole) @ X_fraction.T
-        for first in range(0, count, models):
-            at, some = slice(first, first + models), target[first : first + models, span]
-            y, whole, fraction = responses[:, : -(-len(some) // BLOCK) * BLOCK, : part.n]
-            y[: len(some)], y[len(some) :] = some, 0
-            if given is not None:
-                y[:, given[0] == 0] = 0
-            unit_y[at, segment] = _cut(Each, y, weights, whole, fraction)
-            hi, lo = (half[segment, at].reshape(-1, BLOCK, width) for half in xy)
-            np.matmul(whole.reshape(-1, BLOCK, part.n), X_whole.T, out=hi)
-            np.matmul(whole.reshape(-1, BLOCK, part.n), X_fraction.T, out=lo)
-            lo += fraction.reshape(-1, BLOCK, part.n) @ X.T
-            yy[:, at, segment] = np.vecdot(whole, whole), np.vecdot(y, fraction) + np.vecdot(whole, fraction)
-
-    xx, xy, yy = xx[..., : p + 1, : p + 1], xy[:, :, :count, None, : p + 1].swapaxes(1, 2), yy[:, :count, :, None, None]
-    unit_y = unit_y[:count, :, None]
-    of_design = _combined(Products(xx[0], (xx[1] + xx[1].mT) / 2, unit_x, unit_x))
-    of_response = _combined(Products(yy[0], yy[1], unit_y, unit_y))
-    both = _combined(Products(xy[0], xy[1], unit_y, unit_x), of_response.unit_a, of_design.unit_a)
-    return of_design, both, of_response
-
-
-def leftovers(_: Any, rows: Rows, vectors: Array, targets: Array, center: Array) -> Array:
-    """Records of the weighted sums of ``y - center``, of its square, and of the squares of ``X v - target``.
-
-    Each model has ``(k, p)`` vectors v, and k targets.
-    """
-    sums = np.zeros((rows.count, 1, 2 + vectors.shape[1]))
-    for segment in segments(rows):
-        tile, weights = load(segment, ones=False)
-        for k in range(-1, vectors.shape[1]):
-            left = tile[:, -1] - center[:, None] if k < 0 else (vectors[:, k, None] @ tile[:, :-1])[:, 0]
-            left -= 0 if k < 0 else targets[:, k, None]
-            weighed = left if weights is None else weights * left
-            sums[:, 0, 2 + k] += np.vecdot(weighed, left)
-            if k < 0:
-                sums[:, 0, 0] += weighed.sum(axis=1)
-    return sums
+    return combined(Products(hi, 0.0, ones, ones)), records[..., q * q :].sum(axis=1)

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from gpuaurora._backend.numpy import quick_products
 from gpuaurora._backend.numpy.compensated import two_product, two_sum
 from gpuaurora._rows import batch_of, cut, window_shape, windows
 from gpuaurora._types import Array
@@ -70,10 +71,28 @@ def dot(
     minus_from: Array | None = None,
     exact: bool = True,
 ) -> Array:
-    batch, length = batch_of((a, 1), (b, 1), (minus_from, 0)), a.shape[-1]
     if not exact and b is not None:
         total = np.einsum("...k,...k->...", a, b, dtype=float)
         return total if minus_from is None else minus_from - total
+    batch, length = batch_of((a, 1), (b, 1), (minus_from, 0)), a.shape[-1]
+    if not (length and math.prod(batch) and quick_products.suits(a, b, batch)):
+        return _carefully(a, b, b_low, minus_from)
+    out, settled = quick_products.dot(a, b, b_low, minus_from, batch or (1,))
+    left, run = np.flatnonzero(~settled), max(TILE // length, 1)
+    for first in range(0, len(left), run):
+        at = np.unravel_index(left[first : first + run] if run > 1 else left[first], out.shape)
+        vectors = [x if x is None else np.broadcast_to(x, (*out.shape, length))[at] for x in (a, b, b_low)]
+        out[at] = _carefully(
+            vectors[0],
+            vectors[1],
+            vectors[2],
+            None if minus_from is None else np.broadcast_to(minus_from, out.shape)[at],
+        )
+    return out.reshape(batch)
+
+
+def _carefully(a: Array, b: Array | None, b_low: Array | None, minus_from: Array | None) -> Array:
+    batch, length = batch_of((a, 1), (b, 1), (minus_from, 0)), a.shape[-1]
     out = np.empty(math.prod(batch))
     for flat, window in windows(batch, TILE // max(length, 1)):
         shape = window_shape(window)

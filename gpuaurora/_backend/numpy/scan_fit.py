@@ -9,7 +9,9 @@ import numpy as np
 from gpuaurora import _rules as rules
 from gpuaurora._backend.numpy import cross_fit, gram_fit
 from gpuaurora._backend.numpy import exact_gram as gram
-from gpuaurora._backend.numpy.compensated import Pair, power_above, two_product, two_sum
+from gpuaurora._backend.numpy.compensated import Pair, power_above, shortened, two_product, two_sum
+from gpuaurora._backend.numpy.gram_inverse import Inverse
+from gpuaurora._backend.numpy.shared_gram import shared_products
 from gpuaurora._backend.numpy.sliding import row_products
 from gpuaurora._backend.numpy.stacks import Stacks, for_width
 from gpuaurora._records import Settings, Solution, layouts, packed_places, unpack, upper_places
@@ -23,7 +25,7 @@ _TILE = 2**18  # entries of the columns that are marked at a time
 
 def _less(stacks: Stacks, total: Pair, products: Pair, coef: Pair) -> Pair:
     """``total - products @ coef``. The first two are as `gram_fit.parts` gives them."""
-    short = gram_fit.rounded(coef[0], stacks.inner(abs(coef[0]), np.ones(coef[0].shape[1]))[:, None] + 1)
+    short = shortened(coef[0], stacks.inner(abs(coef[0]), np.ones(coef[0].shape[1]))[:, None] + 1)
     rest = total[1] - stacks.inner(products[1], coef[0]) - stacks.inner(products[0], (coef[0] - short) + coef[1])
     return two_sum(total[0] - stacks.inner(products[0], short), rest)
 
@@ -46,7 +48,7 @@ class Scanner:
         self.counted = ~np.isnan(table).any(axis=1) & (rows.weights is None or rows.weights > 0)
 
     def _products(self, columns: Array) -> tuple[gram.Products, gram.Products, gram.Products]:
-        return gram.shared_products(replace(self.others, y=columns, batch=columns.shape[:1]).flat(np))
+        return shared_products(replace(self.others, y=columns, batch=columns.shape[:1]).flat(np))
 
     def _beside(self, shared: Array, own: Array) -> Array:
         """The covariates' values, and then the scanned column's."""
@@ -78,7 +80,7 @@ class Scanner:
         column = left.coef * -last[:, None]
         variances = self._beside((factor[:, F.spread] / unit) ** 2 + column * column, last * last)
         squares = self._beside(diagonal, square[0] + square[1])
-        inverse = gram_fit.Inverse(root, variances, np.sqrt(stacks.inner(variances, squares)))
+        inverse = Inverse(root, variances, np.sqrt(stacks.inner(variances, squares)))
 
         # Its coefficient is that of y's residuals on its own, and the others give way to it.
         base = tuple(half * unit_y / unit for half in self.coef)
@@ -98,9 +100,9 @@ class Scanner:
         sound = gram_fit.is_in_range(squares[:, m], own_unit) & gram_fit.is_in_range(response, unit_y)
         sound &= inverse.frobenius <= min(rules.GRAM_LIMIT, 0.5 / max(settings.tol, rules.EPS))
         sound &= (nobs >= max(self.p, settings.min_rows)) & np.isfinite(found.rss)
-        center, total, unit_ones = 0.0, response, design.unit_a[0, -1]
+        fitted, unit_ones = gram_fit.Fitted(found, (each(yy[0]), each(yy[1])), each(unit_y)), design.unit_a[0, -1]
         if factor[0, F.constant]:
-            center, total = gram_fit.about_mean(take(shared, -1, -1), take(shared, m, -1), yy)
+            fitted.centre(take(shared, -1, -1), take(shared, m, -1), unit_ones)
         else:
             sums = np.add(*take(shared, -1, slice(m))) / unit_ones
             effects = stacks.apply(root.mT, sums)
@@ -113,10 +115,9 @@ class Scanner:
         fields |= {"spread": np.sqrt(variances) * units, "rank": rank, "frobenius": inverse.frobenius}
         fields["contraction"] = rules.contraction_of(inverse.frobenius, 0.0)
         self._store(solution.factor, self._beside(column, last), units, fields)
-        facts = {"status": status, "nobs": nobs, "df": each(nobs - rank), "spread": fields["spread"]}
-        facts |= {"total": each(total), "response": np.sqrt(response) / unit_y, "center": center * unit_ones / unit_y}
         inverse = inverse._replace(frobenius=errors / np.sqrt(found.size))
-        gram_fit.conclude(rows, solution, stacks, found, inverse, kept, (units, each(unit_y)), facts, settings.refine)
+        whole = gram_fit.Design(stacks, corner, squares, units, kept, inverse, nobs, rank)
+        gram_fit.conclude(rows, solution, whole, fitted, status, settings.refine)
 
     def _store(self, factors: Array, column: Array, units: Array, fields: dict[str, Array]) -> None:
         """Fill in factor records: the covariates' own, with the last `column` of the inverse and these `fields`."""

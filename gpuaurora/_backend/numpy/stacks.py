@@ -10,7 +10,7 @@ import numpy as np
 from gpuaurora._rules import EPS
 from gpuaurora._types import Array, Shape
 
-NARROW = 9  # columns; the widest matrices that are worked on across the models
+NARROW = 12  # columns; the widest matrices that are worked on across the models
 
 
 class Across:

@@ -31,9 +31,10 @@ def clear_unused(columns: list[Array], rows: Rows) -> Array | None:
             unused |= np.isnan(weights)
     if not unused.any():
         return weights
+    bits = np.subtract(unused, 1, dtype=np.int64)  # a mask clears NaN too, and is much faster than a choice
     for tile in columns:
-        np.copyto(tile, 0, where=unused[: len(tile), None])
-    return np.where(unused, 0.0, 1.0 if weights is None else weights)
+        np.bitwise_and(tile.view(np.int64), bits[: len(tile), None], out=tile.view(np.int64))
+    return (bits & (np.ones(1) if weights is None else weights).view(np.int64)).view(float)
 
 
 def load(rows: Rows, ones: bool) -> tuple[Array, Array | None]:
