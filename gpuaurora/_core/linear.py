@@ -11,6 +11,7 @@ from gpuaurora._core.rank import default_tol, pivot_by_norm
 from gpuaurora._core.robust import robust_fields, robust_root
 from gpuaurora._records import Settings
 from gpuaurora._rows import Rows
+from gpuaurora._status import Pending
 from gpuaurora._types import Array
 
 
@@ -56,12 +57,12 @@ def _for_shared(method: str) -> str:
     return "qr" if method == "cholesky" else method
 
 
-def factor_design(backend: Backend, rows: Rows, options: LinearOptions) -> SharedDesign:
-    """Factor the design that all of `rows` share."""
+def factor_design(backend: Backend, rows: Rows, options: LinearOptions) -> SharedDesign | None:
+    """Factor the design that all of `rows` share. None if it is so far out of range that each model needs rescaling."""
     design = rows.design(backend.xp)
     settings, fields = _settings(backend, design, options)
     solution, _ = solve_exactly(backend, design, replace(settings, refine=False), _for_shared(options.method))
-    return SharedDesign(settings, fields, solution.factor)
+    return None if backend.get(solution.seen)[Pending.RESCALE] else SharedDesign(settings, fields, solution.factor)
 
 
 def fit_linear(

@@ -204,3 +204,16 @@ def test_a_summed_meat_keeps_small_variances(monkeypatch, cov_type, weighted):
     assert_close(fit.wald_test([1, 1]).stderr, want.wald_test([1, 1]).stderr, 1e-14, 1e-15)
     assert_close(fit.wald_test([1, 1]).stderr[:4], want.wald_test([1, 1]).stderr[:4], 1e-12)
     assert_same_fit(on_cpu(X, y[[9, 0]], weights, cov_type=cov_type), fit[[9, 0]])
+
+
+@pytest.mark.parametrize("unit", [1e-300, 1e-95, 1e160])
+@pytest.mark.parametrize("weight", [1, 1e150])
+def test_a_shared_design_near_the_ends_of_the_range(backend, unit, weight):
+    X, y, _ = problem()
+    y[1, 3] = np.nan
+    want = fit_on(backend, X[0], y, nan_policy="omit")
+    weights = None if weight == 1 else np.full(40, weight)
+    fit = fit_on(backend, X[0] * [1, unit, 1], y, weights, nan_policy="omit")
+    assert_equal(fit.status, Status.OK)
+    assert_close(fit.coef * [1, unit, 1], want.coef, 1e-14)
+    assert_close(fit.stderr * [1, unit, 1], want.stderr, 1e-14)

@@ -7,7 +7,7 @@ import pytest
 
 from gpuaurora import linalg
 from tests import emulator
-from tests.checks import assert_equal, assert_within_ulp
+from tests.checks import assert_close, assert_equal, assert_within_ulp
 from tests.oracles import fractions
 
 CANCELLATIONS = np.array([1, 1e8, 1e16, 1e20, 9e24])
@@ -110,3 +110,16 @@ def test_the_cpu_rounds_correctly_whichever_way_it_takes(shape, shared):
 
 def test_a_sum_whose_sizes_overflow_though_it_does_not():
     assert linalg.fsum([1e308, 1e292, -1e308, 1e308, -1e308], device="cpu") == 1e292
+
+
+@pytest.mark.parametrize("bad", [np.nan, np.inf])
+def test_a_bad_entry_spoils_only_its_own_row_and_column(backend, bad):
+    rng = np.random.default_rng(0)
+    X, y, b = rng.normal(size=(90, 3)) * 1e9, rng.normal(size=90), rng.uniform(1, 2, 3)
+    residual, xtr = (
+        (fractions(y) - fractions(X) @ fractions(b)).astype(float),
+        (fractions(y) @ fractions(X)).astype(float),
+    )
+    X[7, 1], residual[7], xtr[1] = bad, -bad, bad * y[7]
+    assert_close(backend.get(linalg.exact_residual(backend.put(X), y, b)), residual, 3e-16)
+    assert_close(backend.get(linalg.exact_xtr(backend.put(X), y)), xtr, 3e-16)

@@ -32,7 +32,7 @@ def suits(a: Array, b: Array | None, batch: Shape) -> bool:
 def combination(stacks: Stacks, columns: Array, spare: Array, coef: Array, low: Array | None) -> tuple[Bounded, Array]:
     """``(coef + low) @ columns`` for a ``(models or 1, k, n)`` tile, and the powers of two that now scale it."""
     peak = np.abs(columns, out=spare).max(axis=-1)
-    unit = 2.0**26 / power_above(peak)
+    unit = np.where(peak < np.inf, 2.0**26 / power_above(peak), np.nan)
     columns *= unit[..., None]
     coef = coef / unit * (peak > 0)
     total = abs(coef).sum(axis=-1, keepdims=True)

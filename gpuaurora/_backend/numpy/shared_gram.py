@@ -107,7 +107,7 @@ def gapped_products(rows: Rows) -> tuple[Products, Array]:
     tallies[NOT_ONES] = (rows.X[0, complete, 0] != 1).any()
     tallies[SUMS:] = (hi[p, :p] + lo[p, :p]) / (unit[:p, None] * unit[p])
     # Gaps that take nearly all of a column leave too few bits of it.
-    hi[0, 0, (hi.diagonal()[:, :p] < design.hi[0].diagonal()[:p] / 2**7).any(axis=1)] = np.nan
+    hi[0, 0, ~(hi.diagonal()[:, :p] >= design.hi[0].diagonal()[:p] / 2**7).all(axis=1)] = np.nan
     for half, with_design, with_itself in zip(halves, both[:2], response[:2], strict=True):
         half[p, :p] = half[:p, p] = with_design[:, 0, :p].T
         half[p, p] = with_itself[:, 0, 0]
