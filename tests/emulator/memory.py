@@ -44,6 +44,8 @@ pool = MemoryPool()
 class Allocation(bytearray):
     """The bytes behind a device array and all its views."""
 
+    blank = False  # whether it began unwritten
+
     def __init__(self, nbytes):
         if pool.get_limit() and pool.used_bytes() + nbytes > pool.get_limit():
             raise OutOfMemoryError(nbytes, pool.used_bytes(), pool.get_limit())
@@ -79,6 +81,7 @@ def upload(values, *, keep_layout=False):
 
 def poison(values):
     """Overwrite the whole allocation behind `values`, as if it had never been written."""
+    allocation_of(values).blank = True
     np.frombuffer(allocation_of(values), np.uint8).fill(POISON)
 
 
@@ -90,10 +93,10 @@ def allocation_of(values):
 
 
 def extents():
-    """The address and size of every live array, in order."""
+    """The address and size of every live array, in order, and whether it began unwritten."""
     alive = [(address, reference()) for address, reference in sorted(_live.copy().items())]
-    found = [(address + array.start, array.nbytes) for address, array in alive if array is not None]
-    return np.array(found, np.uint64).reshape(-1, 2)
+    found = [(address + array.start, array.nbytes, array.blank) for address, array in alive if array is not None]
+    return np.array(found, np.uint64).reshape(-1, 3)
 
 
 def find_overrun():

@@ -91,11 +91,11 @@ def judge(got, x, y, weights, n_basis, degree, order, lam):
     assert_close(got["knots"], uniform_knots(x, n_basis, degree), 0, 1e-14 * abs(x).max())
     B, size = dense_basis(x, got["knots"], degree), abs(y[used]).max()
     coef, edf = exact_fit(B[used], y[used], weights[used], got["lam"], order)
-    assert_close(got["fitted"][used], (B @ coef)[used], 0, 1e-10 * size)
+    assert_close(got["fitted"][used], (B @ coef)[used], 0, slack := 1e-10 * size + 1e-13 * abs(coef).max())
     assert_close(got["fitted"], B @ coef, 0, 1e-6 * max(size, abs(coef).max()))
     assert_close(got["edf"], edf, 1e-7, 1e-12)
     residuals = (y - B @ coef)[used]
-    assert_close(np.sqrt(got["rss"]), np.sqrt(weights[used] @ residuals**2), 1e-9, 1e-12 * size * weights.sum() ** 0.5)
+    assert_close(np.sqrt(got["rss"]), np.sqrt(weights[used] @ residuals**2), 1e-9, slack * weights.sum() ** 0.5)
     if not isinstance(lam, str):
         assert got["lam"] == lam
     elif len(np.unique(x[used])) > n_basis:

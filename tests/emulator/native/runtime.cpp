@@ -29,7 +29,7 @@ alignas(16) unsigned char emulator_dynamic_shared[max_shared_bytes + shared_marg
 
 enum class Order { forward, reversed, shuffled };
 
-struct Segment { void* start; size_t bytes; };
+struct Segment { void* start; size_t bytes, blank; };
 
 struct Launch {  // mirrored in kernel.py
     void* library;

@@ -1,4 +1,4 @@
-// What compute-sanitizer's memcheck, initcheck and racecheck look for, in a kernel built with g++'s own instrumentation.
+// What compute-sanitizer's memcheck, initcheck and racecheck look for, in a kernel built with g++'s instrumentation.
 // That calls a hook before each access to memory, and for each index, sum or shift that is out of range.
 //
 // As in CUDA's model of memory, only barriers order the accesses of two threads. Shuffles and votes do not.
@@ -34,7 +34,8 @@ const void* instruction;
 }
 
 bool within(const char* at, size_t bytes, const void* start, size_t length) {
-    return size_t(at - static_cast<const char*>(start)) < length && at + bytes <= static_cast<const char*>(start) + length;
+    const size_t offset = size_t(at) - size_t(start);
+    return offset < length && bytes <= length - offset;
 }
 
 void check_shared(const char* at, bool writes) {
@@ -53,7 +54,7 @@ void check_shared(const char* at, bool writes) {
 }
 
 // Narrower values, such as -1 in a byte, are too often the poison's own bits.
-void check_device(const char* at, size_t bytes, bool writes) {
+void check_written(const char* at, size_t bytes, bool writes) {
     if (bytes < 4) return;
     if (writes) written.insert(at);
     else if (std::all_of(at, at + bytes, [](char byte) { return byte == char(poison); }) && !written.count(at))
@@ -62,7 +63,8 @@ void check_device(const char* at, size_t bytes, bool writes) {
 
 bool in_a_library(const char* at) {
     Dl_info found;
-    return library_pages.count(size_t(at) >> 12) || (dladdr(at, &found) && library_pages.insert(size_t(at) >> 12).second);
+    const size_t page = size_t(at) >> 12;
+    return library_pages.count(page) || (dladdr(at, &found) && library_pages.insert(page).second);
 }
 
 void check(const void* address, size_t bytes, bool writes, const void* caller) {
@@ -75,12 +77,16 @@ void check(const void* address, size_t bytes, bool writes, const void* caller) {
     const Segment* array = std::upper_bound(launch.arrays, launch.arrays + launch.array_count, at,
                                             [](const char* at, const Segment& array) { return at < array.start; });
     if (!shared && (array == launch.arrays || !within(at, bytes, array[-1].start, array[-1].bytes))) {
-        if (dynamic || writes || !in_a_library(at)) object(writes ? "a write outside any array" : "a read outside any array");
+        if (writes) object("a write outside any array");
+        if (dynamic || !in_a_library(at)) object("a read outside any array");
         return;
     }
     const size_t word = std::min<size_t>(bytes, 8);
     if (size_t(at) % word) object("a misaligned access");
-    for (const char* end = at + bytes; at < end; at += word) shared ? check_shared(at, writes) : check_device(at, word, writes);
+    for (const char* end = at + bytes; at < end; at += word) {
+        if (shared) check_shared(at, writes);
+        else if (array[-1].blank) check_written(at, word, writes);
+    }
 }
 
 }  // namespace
