@@ -24,8 +24,20 @@ struct Batch {
 };
 
 template <class Stored>
+__device__ double widen(Stored value) { return value; }
+
+#ifdef __CUDA_ARCH__
+// CuPy compiles with -ftz, under which a plain conversion would take a subnormal float for zero.
+__device__ inline double widen(float value) {
+    double wide;
+    asm("cvt.f64.f32 %0, %1;" : "=d"(wide) : "f"(value));
+    return wide;
+}
+#endif
+
+template <class Stored>
 __device__ double read(const char* at) {
-    return double(__ldg((const Stored*)at));
+    return widen(__ldg((const Stored*)at));
 }
 
 // Has a team start `count` entries, `step` bytes apart, on their way to the cache. Only adjacent ones are worth it.

@@ -76,7 +76,7 @@ struct Segment {
     __device__ void load_run(double* to, int i, int j) const {
         if constexpr (RUN == 2 && PAIRS_ALIGNED) {
             const XPair pair = __ldg((const XPair*)address(i, j));
-            to[0] = pair.x, to[1] = pair.y;
+            to[0] = widen(pair.x), to[1] = widen(pair.y);
         } else {
 #pragma unroll
             for (int k = 0; k < RUN; ++k) to[k] = entry(i, j + k);

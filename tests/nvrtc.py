@@ -6,6 +6,8 @@ from unittest import mock
 
 from cuda.bindings import nvrtc
 
+CUPY_OPTIONS = ("-ftz=true", "--device-as-default-execution-space")  # which it adds to every kernel's own
+
 
 @dataclass(frozen=True)
 class CompileReport:
@@ -14,6 +16,7 @@ class CompileReport:
     spill_bytes: int  # stores plus loads
     static_shared_bytes: int
     log: str
+    ptx: str
 
 
 def kernels_launched_by(calls):
@@ -28,7 +31,8 @@ def kernels_launched_by(calls):
 
 def compile_report(code, name, options, arch):
     """Compile the ``extern "C"`` kernel `name` for `arch`, such as ``"sm_90"``. Raises the log if that fails."""
-    log = _compile(code, name, (*options, f"--gpu-architecture={arch}", "--ptxas-options=-v", f"-Xptxas=-e={name}"))
+    options = (*options, *CUPY_OPTIONS, f"--gpu-architecture={arch}", "--ptxas-options=-v", f"-Xptxas=-e={name}")
+    log, ptx = _compile(code, name, options)
     frames = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+) bytes spill loads", log)
     return CompileReport(
         registers=int(re.search(r"Used (\d+) registers", log)[1]),
@@ -36,6 +40,7 @@ def compile_report(code, name, options, arch):
         spill_bytes=sum(int(stores) + int(loads) for _, stores, loads in frames),
         static_shared_bytes=int(found[1]) if (found := re.search(r"(\d+) bytes smem", log)) else 0,
         log=log,
+        ptx=ptx,
     )
 
 
@@ -46,9 +51,11 @@ def _compile(code, name, options):
         _, size = nvrtc.nvrtcGetProgramLogSize(program)
         buffer = bytearray(size)
         nvrtc.nvrtcGetProgramLog(program, buffer)
+        if status == nvrtc.nvrtcResult.NVRTC_SUCCESS:
+            nvrtc.nvrtcGetPTX(program, ptx := bytearray(nvrtc.nvrtcGetPTXSize(program)[1]))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
     log = buffer.decode().rstrip("\0")
     if status != nvrtc.nvrtcResult.NVRTC_SUCCESS:
         raise RuntimeError(f"NVRTC could not compile {name} ({status.name}):\n{log}")
-    return log
+    return log, ptx.decode()

@@ -81,3 +81,14 @@ def test_tuned_shapes_stay_in_registers(gpu, n, p, arch):
     for kernel in kernels:
         report = compile_report(*kernel, arch)
         assert (report.stack_bytes, report.spill_bytes) == (0, 0), kernel[1]
+
+
+@pytest.mark.parametrize("p", [3, 4])  # read singly, and in pairs
+def test_subnormal_float32_is_not_read_as_zero(gpu, p):
+    """CuPy compiles with flushing on, which only a real GPU or the assembly can show. Gaussian weights get so small."""
+    X, y = (array.astype(np.float32) for array in problem(40, p))
+    weights, fits = np.exp(-np.linspace(0, 100, 40)).astype(np.float32), []
+    kernels = kernels_launched_by(lambda: fits.append(ga.lstsq(X, y, weights=weights)))
+    assert fits[0].nobs.tolist() == [40, 40]
+    for kernel in kernels:
+        assert "cvt.ftz.f64.f32" not in compile_report(*kernel, "sm_90").ptx

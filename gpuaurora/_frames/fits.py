@@ -111,7 +111,7 @@ class FormulaFit(Fit):
             plain = {name: v.to_native().array if isinstance(v, nw.Series) else v for name, v in columns.items()}
             # With the caller's index, a column of a wide frame can be assigned to theirs.
             return pd.DataFrame(plain, index=origin.index[numbers] if origin.per_row and wide else None)
-        series = {name: _series(name, values, origin.library) for name, values in columns.items()}
+        series = {name: _series(name, values, origin.library).to_native() for name, values in columns.items()}
         return nw.from_dict(series, backend=origin.library).to_native()  # type: ignore[arg-type]
 
 

@@ -184,7 +184,9 @@ def read_column(name: str, series: nw.Series) -> Column:
     # Arrow's categories need not be text.
     coded = len(series) and (dtype == nw.String or (declared and not series.implementation.is_pyarrow()))
     values, places = _distinct(series) if coded else (series.to_numpy(), slice(None))
-    if declared and nw.is_ordered_categorical(series):
+    # Only an Enum declares an order in Polars. Its older versions report that of first appearance as one.
+    incidental = series.implementation.is_polars() and isinstance(dtype, nw.Categorical)
+    if declared and not incidental and nw.is_ordered_categorical(series):
         levels = series.cat.get_categories().to_numpy()
         return _labels(name, pd.Categorical(values, levels, ordered=True)[places], present, declared)
     if declared:

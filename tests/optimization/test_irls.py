@@ -209,7 +209,7 @@ def test_bad_arguments_are_named(change, kind, message):
 def test_a_sparse_design_stays_sparse(monkeypatch):
     monkeypatch.setenv("GPUAURORA_DEVICE", "cpu")
     rng = np.random.default_rng(0)
-    X = scipy.sparse.random_array((50_000, 500), density=0.02, format="csr", rng=rng)
+    X = scipy.sparse.random_array((50_000, 500), density=0.02, format="csr", random_state=rng)
     y = rng.poisson(np.exp(X @ rng.normal(0, 0.2, 500)))
     tracemalloc.start()
     result = irls(

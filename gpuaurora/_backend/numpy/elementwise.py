@@ -46,7 +46,8 @@ def leverage(X: Array, weights: Array | None, root: Array) -> Array:
         for first in range(0, n, run):
             rows = cut(X, 2, window)[..., first : first + run, :]
             w = np.ones(1) if weights is None else cut(weights, 1, window)[..., first : first + run].astype(float)
-            projected = (rows * np.sqrt(w)[..., None]) @ cut(root, 2, window)
+            # The order of a product's additions can follow the strides.
+            projected = np.multiply(rows, np.sqrt(w)[..., None], order="C") @ cut(root, 2, window)
             values = np.where(w == 0, 0, np.vecdot(projected, projected))
             out[flat].reshape(*window_shape(window), n)[..., first : first + run] = values
     return out.reshape(*batch, n)
