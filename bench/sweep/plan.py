@@ -15,7 +15,7 @@ MOST_ROWS = MOST_MODELS = 10**7
 
 def log_uniform(rng, low, high):
     """A whole number from `low` to `high`, with every scale as likely."""
-    return int(math.exp(rng.uniform(math.log(low), math.log(max(low, high) + 1))))
+    return int(math.exp(rng.uniform(math.log(max(low, 1)), math.log(max(low, high) + 1))))
 
 
 @dataclass(frozen=True)

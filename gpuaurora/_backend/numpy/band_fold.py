@@ -172,7 +172,7 @@ def fold(basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit
         sums = _Sums(*design(series), k) if sums is None or sets > 1 else sums
         # Measuring y from its top keeps an offset out of the squares, and lets fmin clear the NaNs.
         below = rows.y - rows.top[:, None]
-        np.fmin(below, 0, out=below)
+        np.fmin(below, np.zeros(n), out=below)  # with a scalar, NumPy takes a slower loop
         weighted = below * rows.weights if rows.weighted else below
         alike = sets == 1 and (rows.weights[-1] == rows.weights[0]).all() and (rows.weights == rows.weights[0]).all()
         triangles[:, :width, series] = sums(sums.double, rows.weights[: 1 if alike else None])
