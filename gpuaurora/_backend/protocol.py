@@ -28,6 +28,7 @@ class Backend(ABC):
     size_classes: tuple[int, int]  # of ragged models: the rows of the smallest, and the classes to a doubling
     scratch_size: int  # the doubles that one piece of chunked work should stay within
     widest_gram: float  # the most columns that `gram_parts` takes
+    passes_over_aliased = False  # whether the fast route of IRLS leaves out the columns that a given factor does
     bands: BandPrimitives
     descent: DescentPrimitives
     sparse: SparsePrimitives

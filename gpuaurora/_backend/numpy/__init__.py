@@ -35,6 +35,7 @@ class NumpyBackend(Backend):
     size_classes = (8, 2)
     scratch_size = 2**19
     widest_gram = math.inf
+    passes_over_aliased = True
     bands = bands
     descent = descent
     sparse = sparse

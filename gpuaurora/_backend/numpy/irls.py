@@ -131,6 +131,10 @@ def _advance(
     gram, (count, p) = sums.gram, sums.low.shape
     F, V, starts = layouts(p).factor, records(p).iterate, phase == Phase.START
     old = Coefficient._make(iterate[: len(Coefficient._fields) * p].reshape(-1, p, count).copy())
+    is_ranked = factor[F.rank] > 0
+    if basis is None and (aliased := (factor[F.scale] == 0) & is_ranked).any():
+        gram[:, :p][aliased.T] = 0
+        gram.mT[aliased.T] = 0
     diagonal = gram.reshape(count, -1)[:, : p * p : p + 1]
     scale, slope = np.sqrt(diagonal.T.copy()), total(np.multiply(old.step, gram[:, p].T, order="C"))
     if basis is not None:
@@ -144,7 +148,7 @@ def _advance(
     frobenius, lengths = np.sqrt(total(scale * scale * squares)), total(halves * halves)
     to_ones = total(inverse * halves[:, 1:]) if starts else change
     if basis is None:
-        full_rank, constant, spread = width, factor[F.constant], np.sqrt(squares)
+        full_rank, constant, spread = np.where(is_ranked, factor[F.rank], width), factor[F.constant], np.sqrt(squares)
         ratio = spread
         if starts:
             ones = sums.totals[StartSums._fields.index("prior")]
