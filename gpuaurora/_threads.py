@@ -3,9 +3,10 @@
 import os
 import threading
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from functools import partial
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -13,6 +14,7 @@ from threadpoolctl import ThreadpoolController
 Task = TypeVar("Task")
 THREAD_NAME = "gpuaurora"
 _inside = ContextVar("inside_worker", default=False)
+_pool_ended: ContextVar[threading.Event | None] = ContextVar("pool_ended", default=None)
 
 
 @contextmanager
@@ -41,11 +43,19 @@ def threads() -> int:
 @contextmanager
 def pool_of(count: int) -> Iterator[ThreadPoolExecutor]:
     """Threads that drop the work which they have not begun when the block ends, as by Ctrl-C."""
-    pool = ThreadPoolExecutor(count, THREAD_NAME)
+    ended = threading.Event()
+    pool = ThreadPoolExecutor(count, THREAD_NAME, partial(_pool_ended.set, ended))
     try:
         yield pool
     finally:
+        ended.set()
         pool.shutdown(cancel_futures=True)
+
+
+def stop_if_abandoned() -> None:
+    """For the loops of a pool's long tasks. Ctrl-C reaches only the main thread, which then waits for them."""
+    if (ended := _pool_ended.get()) and ended.is_set():
+        raise CancelledError
 
 
 class _OneBlasThread:

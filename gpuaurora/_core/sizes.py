@@ -7,6 +7,7 @@ from dataclasses import replace
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._rows import Rows
+from gpuaurora._threads import stop_if_abandoned
 from gpuaurora._types import Array
 
 
@@ -35,6 +36,7 @@ def in_copies(backend: Backend, rows: Rows) -> Iterator[Rows]:
         models, run = _numbers(backend, alike), max(backend.scratch_size // (2 * alike.n * (rows.p + 2) + 1), 1)
         run = run if rows.pieces is None else len(models) + 1  # only a piece is ever copied
         for first in range(0, len(models), run):
+            stop_if_abandoned()
             yield alike.only(models[first : first + run])
 
 

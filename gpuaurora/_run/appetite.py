@@ -21,6 +21,11 @@ class Appetite(NamedTuple):
     divisible: bool = False  # whether a model can be read by segments instead, when memory is short
 
 
+def piece_rows(p: int) -> int:
+    """The rows that a thread reads at a time of a tall model, which is one with twice as many."""
+    return max(PIECE // (p + 2), 16 * (p + 2))
+
+
 def of_regression(backend: Backend, rows: Rows, over: Layout | None, keeps_all: bool) -> Appetite:
     width = rows.p + 2
     doubles = 2 * width * width
@@ -32,7 +37,7 @@ def of_regression(backend: Backend, rows: Rows, over: Layout | None, keeps_all: 
         # Primitives take ragged rows in bounded pieces of their own, and in classes, which longer runs fill better.
         mean = 0 if over is not None and over.overlapping else rows.X.shape[-2] // max(rows.count, 1)
         return Appetite(doubles, backend.scratch_size // (doubles + mean * width // 4))
-    piece = max(PIECE // width, 16 * width)
+    piece = piece_rows(rows.p)
     tall = rows.n >= 2 * piece
     read = 1 if rows.column is not None else 4 if rows.shares_design and not rows.omit else width
     at_once = backend.scratch_size // ((piece if tall else rows.n) * read + doubles)

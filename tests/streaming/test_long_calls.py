@@ -5,6 +5,7 @@ import os
 import sys
 import threading
 import tracemalloc
+from concurrent.futures import Future
 
 import numpy as np
 import pytest
@@ -12,7 +13,8 @@ import pytest
 import gpuaurora as ga
 from gpuaurora import _lstsq, _threads
 from gpuaurora._backend.cuda import transfer
-from gpuaurora._run import appetite, progress
+from gpuaurora._rows import Rows
+from gpuaurora._run import appetite, cores, progress
 from tests.api.test_memory_and_chunks import limit_scratch
 from tests.fitting import assert_matches_lapack, problem
 from tests.streaming.helpers import poisson
@@ -28,19 +30,21 @@ def before_each_run(monkeypatch, action):
     monkeypatch.setattr(_lstsq, "fit_linear", watched)
 
 
-@pytest.mark.parametrize("case", ["stack", "one model", "other byte order", "glm", "groups", "smooth"])
+@pytest.mark.parametrize("case", ["stack", "one model", "other byte order", "glm", "groups", "one group", "smooth"])
 def test_a_memory_map_is_never_read_whole(monkeypatch, tmp_path, case):
     """In miniature: runs and pieces are a thirty-second of their usual size."""
     monkeypatch.setenv("OMP_NUM_THREADS", "2")
     monkeypatch.setenv("GPUAURORA_DEVICE", "cpu")
     monkeypatch.setattr(ga._dispatch.CPU, "scratch_size", 2**14)
     monkeypatch.setattr(appetite, "PIECE", 2**14)
-    shape = (300_000, 9) if case in ("one model", "groups") else (1500, 200, 9)
+    shape = (300_000, 9) if case in ("one model", "groups", "one group") else (1500, 200, 9)
     data = np.lib.format.open_memmap(tmp_path / "data.npy", "w+", ">f8" if "byte" in case else float, shape)
     data[...] = np.random.default_rng(0).random(shape)
     X, y, options = data[..., 1:], data[..., 0], {"keep": "coef"}
     if case == "groups":
         options["over"] = ga.Groups(np.arange(len(y)) // 200)
+    if case == "one group":
+        options |= {"over": ga.Groups(np.zeros(len(y), int)), "cov_type": "HC1"}
     call = {"glm": poisson, "smooth": ga.smooth}.get(case, ga.lstsq)
     inputs = (np.arange(200), data.swapaxes(1, 2)) if case == "smooth" else (X, y)
     options |= {"lam": 1.0, "n_basis": 8} if case == "smooth" else {}
@@ -93,6 +97,31 @@ def test_ctrl_c_stops_the_call_and_frees_its_buffers(backend, monkeypatch):
     assert (backend.xp is np or max(runs) > start) and used() <= start
     assert len(runs) < 50
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("gpuaurora")]
+
+
+@pytest.mark.parametrize("layout", ["windows", "tall groups"])
+def test_ctrl_c_stops_a_long_run_on_another_thread(monkeypatch, layout):
+    monkeypatch.setattr(cores, "threads", lambda: 2)
+    monkeypatch.setattr(appetite, "PIECE", 500)
+    monkeypatch.setattr(ga._dispatch.CPU, "scratch_size", 2**14)
+    X, y, _ = problem((), 6000)
+    over = ga.Rolling(200) if layout == "windows" else ga.Groups(np.arange(6000) % 2)
+    copies, gather, begun = [], Rows.gather, threading.Event()
+
+    def watched(*arguments):
+        begun.set()
+        copies.append(_threads._pool_ended.get().wait(60))
+        return gather(*arguments)
+
+    def interrupted(*_):
+        begun.wait(60)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(Rows, "gather", watched)
+    monkeypatch.setattr(Future, "result", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        poisson(X, np.round(abs(y)), over=over, device="cpu")
+    assert copies in ([True], [True, True])  # the one that each thread had begun
 
 
 class Terminal(io.StringIO):
