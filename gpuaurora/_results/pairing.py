@@ -128,7 +128,7 @@ class ByColumn(Pairing):
             design = xp.empty((*part.shape, fit._p))
             design[..., :-1], design[..., -1] = X, xp.where(part == self.missing, np.nan, part)
             result[first : first + run] = method(models[first : first + run], design, vectors)
-        return result.reshape(*fit.shape, -1)
+        return result.reshape(*fit.shape, len(X))
 
 
 def paired(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:

@@ -65,7 +65,7 @@ class Conveyor:
         self, total: int, cut: Callable[[int], Load], work: Callable[[slice, Rows], Any]
     ) -> Iterator[tuple[slice, Any]]:
         """``work(span, rows)`` for each load that `cut` starts at a position, up to `total`, in order."""
-        start, load = 0, cut(0)
+        start, load, room = 0, cut(0), self.room
         ahead: deque[tuple[Load, Rows, list[Future]]] = deque()
         while True:
             try:
@@ -89,6 +89,8 @@ class Conveyor:
                     finish(ahead.pop()[2])
             else:
                 ahead.popleft()
+                if load.least and load.rows.pieces is not None:  # the models after a tall one may need far less
+                    self.room = room
                 yield slice(start, load.stop), result
                 del result
                 if (start := load.stop) == total:
@@ -108,13 +110,13 @@ class Conveyed(Cut):
     def each(self, backend: Any, rows: Rows, work: Callable[[slice, Rows], Any]) -> list[Any]:
         unit = self.length or backend.segment_rows(rows.n)
         # Rescaling and robust covariances work on float64 copies.
-        row_size = 8 * rows.count * (rows.p + 3)
+        row_size = 8 * max(rows.count, 1) * (rows.p + 3)
 
         def cut(start: int) -> Load:
             units = 1 if self.length else max(self.conveyor.usual // (unit * row_size), 1)
             stop = min(start + units * unit, rows.n)
             piece = self.piece(rows, start, stop)
-            if piece.height is not None:
+            if piece.height is not None and not all(backend.holds(array) for array, _ in piece.arrays()):
                 piece = crop(replace(piece, extras={name: CPU.put(array) for name, array in piece.extras.items()}))
             return Load(stop, piece, max(stored_bytes(piece), (stop - start) * row_size), units == 1)
 

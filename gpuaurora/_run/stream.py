@@ -7,6 +7,7 @@ from typing import cast
 
 from gpuaurora._backend.gpu_protocol import Gpu
 from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.cross import largest_node
 from gpuaurora._core.linear import Outcome
 from gpuaurora._layouts.base import Arrangement
@@ -22,7 +23,7 @@ from gpuaurora._types import Array
 MOST_COPIERS = 16  # threads, each with a pinned buffer; eight already fill half of the fastest bus
 
 
-def _is_resident(backend: Gpu, rows: Rows) -> bool:
+def _is_resident(backend: Backend, rows: Rows) -> bool:
     return all(backend.holds(array) for array, _ in rows.arrays())
 
 
@@ -47,15 +48,21 @@ def _place(job: Job, room: int) -> Arrangement:
     if not (fits or whole_table):
         appetite = job.appetite(backend, rows)
         fits = not (appetite.divisible or appetite.piece)
-    if fits and size:
+    if fits and not _is_resident(backend, rows):
         rows = rows.apply(lambda array, inner: backend.put(array) if is_due(array, inner) else array, rows.batch)
-    return job.arrange(backend if fits else CPU, rows) if arranged is None else arranged._replace(rows=rows)
+    if arranged is not None:
+        return arranged._replace(rows=rows)
+    arranged = job.arrange(backend if fits else CPU, rows)
+    if job.over and not job.over.overlapping:  # groups take the GPU's size classes, wherever they were sorted
+        arranged.rows.height = max(arranged.rows.n, backend.size_classes[0])
+    return arranged
 
 
 class _Loads:
     """Cuts a batch into loads that suit the conveyor's room."""
 
-    def __init__(self, job: Job, rows: Rows, conveyor: Conveyor, progress: Progress) -> None:
+    def __init__(self, job: Job, rows: Rows, conveyor: Conveyor, progress: Progress, cramped: bool) -> None:
+        """It is `cramped` if the work that the models share has already failed for lack of memory."""
         backend = conveyor.backend
         self.conveyor, self.appetite = conveyor, job.appetite(backend, rows)
         self.by_rows = Conveyed(conveyor, progress, self.appetite.piece)
@@ -63,11 +70,12 @@ class _Loads:
         self.crops = rows.height is not None and CPU.holds(rows.extras["begin"])
         self.overlapping = job.over is not None and job.over.overlapping
         shared = [array for array, inner in rows.arrays() if is_shared(array, inner) and rows.height is None]
-        if rows.pieces is None and (self.appetite.piece or not all(map(backend.holds, shared))):
+        too_tall = self.appetite.piece or (cramped and self.appetite.divisible and rows.shares_design)
+        if rows.pieces is None and (too_tall or not all(map(backend.holds, shared))):
             rows = replace(rows, pieces=self.by_rows)
         self.rows = rows
         # Windows never go by rows, since each of them would read the whole series again.
-        self.divisible = self.appetite.divisible and not (self.resident or self.overlapping or rows.pieces)
+        self.divisible = self.appetite.divisible and not (self.overlapping or rows.pieces)
 
     def _load(self, start: int, most: int) -> Load:
         stop, window = window_at(self.rows.batch, start, most)
@@ -105,7 +113,7 @@ def _stream(job: Job, conveyor: Conveyor, shared_room: int) -> tuple[Outcome, Ar
     progress = Progress(job.progress, 0)
     try:
         arranged = _place(job, shared_room)
-        loads = _Loads(job, arranged.rows, conveyor, progress)
+        loads = _Loads(job, arranged.rows, conveyor, progress, not shared_room)
         # Cropped windows get a tree of their own rows.
         prepared: FitRun | None = None if loads.crops and loads.overlapping else job.prepare(backend, loads.rows)
     except MemoryError:

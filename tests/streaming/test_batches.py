@@ -138,3 +138,12 @@ if not REAL_GPU:
         assert (meter.live_bytes, meter.pinned_bytes) == (0, 0)
         assert sum(size for _, size in sent) == X.nbytes + y.nbytes
         assert [launches for launches, _ in sent[:6]] == [0] * 6
+
+
+@pytest.mark.parametrize("call", [ga.lstsq, poisson, ga.smooth], ids=["lstsq", "glm", "smooth"])
+@pytest.mark.parametrize("design", [(), (1,), (4,)], ids=str)
+def test_models_with_no_rows(gpu, call, design):
+    X = np.ones((*design, 0) if call is ga.smooth else (*design, 0, 3))
+    fit = call(X, np.ones((4, 0)), weights=np.ones(0), on_status="ignore")
+    assert fit.device.startswith("cuda")
+    assert_equal(fit.status, [ga.Status.TOO_FEW_ROWS] * 4)

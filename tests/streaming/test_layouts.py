@@ -100,3 +100,16 @@ def test_runs_cover_a_batch_once_and_in_order(batch, limit):
         assert flat.stop - flat.start <= max(limit, 1)
         seen += range(flat.start, flat.stop)
     assert seen == numbers.ravel().tolist()
+
+
+def test_short_groups_keep_their_bits_when_the_host_sorts_them(gpu):
+    X, y = table(6000)
+    assert_streams(gpu, poisson, X * 1e-200, y, ga.Groups(np.arange(6000) % 80), 600_000)
+
+
+def test_a_scan_of_no_columns_beside_covariates_that_do_not_fit(gpu):
+    X, y = table(12_000)
+    over = ga.Scan(np.ones((0, 12_000), np.int8))
+    got, _ = assert_streams(gpu, ga.lstsq, X, y, over, 250_000)
+    assert got.coef.shape == (0, 4)
+    assert got.predict(X[:5], columns=np.ones((0, 5))).shape == (0, 5)

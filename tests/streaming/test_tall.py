@@ -125,3 +125,33 @@ def test_a_spline_that_is_taller_than_memory(gpu, monkeypatch):
     with capped(gpu, 300_000):
         fit = ga.smooth(x, 1 + 2 * x, n_basis=8, lam=5.0)
     assert_close(fit.fitted, 1 + 2 * x, 1e-12)
+
+
+@pytest.mark.parametrize("case", ["one model", "shared design", "groups"])
+def test_rows_that_fit_on_the_gpu_are_read_in_pieces_if_their_copies_do_not(gpu, case):
+    X, y, _ = problem((), N)
+    X, y = gpu.put(X * 1e-200), gpu.put(np.stack([y, y * y]) if case == "shared design" else y)
+    over = ga.Groups(gpu.put(np.maximum(np.arange(N) - (N - 400), 0) // 10)) if case == "groups" else None
+    want = ga.lstsq(X, y, over=over, cov_type="HC3", on_status="ignore")
+    with capped(gpu, (5 if over else 2) * CAP):
+        got = ga.lstsq(X, y, over=over, cov_type="HC3", on_status="ignore")
+    for name in ("coef", "stderr", "status"):
+        assert_equal(on_host(getattr(got, name)), on_host(getattr(want, name)))
+
+
+@pytest.mark.usefixtures("short_pieces")
+@pytest.mark.parametrize("shuffled", [False, True])
+@pytest.mark.parametrize("call", [ga.lstsq, poisson], ids=["lstsq", "glm"])
+def test_tall_groups_among_short_ones(monkeypatch, call, shuffled):
+    labels = np.repeat(np.arange(7), [900, 20, 30, 4000, 800, 799, 1000])
+    labels = np.random.default_rng(0).permutation(labels) if shuffled else labels
+    X, y, weights = problem((), len(labels))
+    y, options = np.round(abs(y)), {"cov_type": "HC3", "device": "cpu"}
+    fit = call(X, y, weights=weights, over=ga.Groups(labels), **options)
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    for label in range(7):
+        own = labels == label
+        alone = call(X[own], y[own], weights=weights[own], over=ga.Groups(labels[own]), **options)
+        assert_same_bits(alone[0], fit[label])
+        family = sm.families.Poisson() if call is poisson else None
+        assert_close(fit.coef[label], sm.GLM(y[own], X[own], family, var_weights=weights[own]).fit().params, 1e-6)
