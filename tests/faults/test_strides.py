@@ -44,3 +44,22 @@ def test_fortran_ordered_inputs_are_not_overwritten(backend, method):
     assert_matches_lapack(OnHost(backend, ga.lstsq(X, y, weights=weights, method=method)), *originals)
     for array, original in zip(inputs, originals, strict=True):
         assert_equal(backend.get(array), original)
+
+
+@pytest.mark.parametrize("weighted", [False, True])
+def test_a_spline_has_the_same_bits_in_any_memory_order(weighted):
+    rng = np.random.default_rng(0)
+    x, y, weights = np.sort(rng.random((30, 100))), rng.normal(size=(30, 100)), rng.random((30, 100))
+    y[0, 3] = np.nan
+    rows, columns = (
+        ga.smooth(order(x), order(y), weights=order(weights) if weighted else None, device="cpu")
+        for order in (np.ascontiguousarray, np.asfortranarray)
+    )
+    for name in ("fitted", "lam", "rss"):
+        np.testing.assert_array_equal(getattr(columns, name), getattr(rows, name))
+
+
+def test_predictions_have_the_same_bits_in_any_memory_order():
+    X = np.random.default_rng(0).normal(size=(5, 40, 7))
+    fit = ga.lstsq(X[..., 1:], X[..., 0], device="cpu")
+    np.testing.assert_array_equal(fit.predict(np.asfortranarray(X[..., 1:])), fit.predict(X[..., 1:]))

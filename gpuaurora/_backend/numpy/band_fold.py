@@ -27,7 +27,7 @@ class _Rows:
 
     def __init__(self, marks: Array | None, y: Array, weights: Array | None, count: int, omit: bool) -> None:
         """`marks` is NaN or infinite where x is; None if it is finite throughout."""
-        y = y.astype(float, copy=False)
+        y = np.ascontiguousarray(y, float)  # the order of a sum follows the strides
         self.weighted = weights is not None or marks is not None
         self.tally = np.zeros((5, count))
         if (
@@ -39,7 +39,8 @@ class _Rows:
             self.weights = np.ascontiguousarray(np.broadcast_to(weights, y.shape), float)
             self.tally[NOBS], self.tally[WEIGHT] = y.shape[1], self.weights.sum(axis=1)
         elif self.weighted:
-            w, marks = np.ones((1, 1)) if weights is None else weights.astype(float), 0 if marks is None else marks
+            w = np.ones((1, 1)) if weights is None else np.ascontiguousarray(weights, float)
+            marks = 0 if marks is None else marks
             missing = np.isnan(y) | np.isnan(w) | np.isnan(marks)
             counted = (w != 0) & ~missing if omit else (w != 0) | np.zeros_like(missing)
             sound = counted & ~missing & (w > 0) & (w < np.inf) & np.isfinite(marks)

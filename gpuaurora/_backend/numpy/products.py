@@ -71,10 +71,14 @@ def dot(
     minus_from: Array | None = None,
     exact: bool = True,
 ) -> Array:
-    if not exact and b is not None:
-        total = np.einsum("...k,...k->...", a, b, dtype=float)
-        return total if minus_from is None else minus_from - total
     batch, length = batch_of((a, 1), (b, 1), (minus_from, 0)), a.shape[-1]
+    if not exact and b is not None:
+        total = np.empty(batch)
+        for _, window in windows(batch, 4 * TILE // max(length, 1)):
+            # The order of einsum's sum follows the strides.
+            left, right = (np.ascontiguousarray(cut(x, 1, window), float) for x in (a, b))
+            total[window] = np.einsum("...k,...k->...", left, right)
+        return total if minus_from is None else minus_from - total
     if not (length and math.prod(batch) and quick_products.suits(a, b, batch)):
         return _carefully(a, b, b_low, minus_from)
     out, settled = quick_products.dot(a, b, b_low, minus_from, batch or (1,))
