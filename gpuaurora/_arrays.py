@@ -55,6 +55,8 @@ def as_array(value: ArrayLike, name: str, streamed: bool = False) -> Array:
     dtype = array.dtype
     if dtype.kind == "O":
         return _from_objects(array, name)
+    if dtype.kind == "V" and np.can_cast(dtype, np.float32):  # bfloat16 and its kin, as JAX leaves them in NumPy
+        return array.astype(np.float32)
     if dtype.kind not in "fiub":
         kind = {"c": "complex", "U": "text", "S": "text", "T": "text"}.get(dtype.kind, "of another kind")
         mend = '; for days, subtract an origin and divide by np.timedelta64(1, "D")' if dtype.kind in "mM" else ""

@@ -34,7 +34,7 @@ class Operand(NamedTuple):
     def of(cls, value: ArrayLike, name: str, inner: int = 0) -> "Operand":
         array = dask_array(value)
         if array is None:
-            return cls(as_array(value, name), inner)
+            return cls(as_array(value, name, streamed=True), inner)
         if any(map(math.isnan, array.shape)):
             raise ValueError(
                 f"{name} has chunks of unknown size, as after indexing by a mask: call its compute_chunk_sizes(), "

@@ -19,7 +19,7 @@ from gpuaurora._types import Array, Shape
 _ALL = slice(None)
 
 
-def as_key(index: Any, shape: Shape) -> tuple[Any, ...]:
+def as_key(index: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:
     """An index whose arrays are NumPy's, once NumPy has found it right for this shape."""
 
     def on_host(part: Any) -> Any:
@@ -32,7 +32,7 @@ def as_key(index: Any, shape: Shape) -> tuple[Any, ...]:
             raise IndexError("a lazy fit cannot be indexed by a single True or False: compute it first")
         return part if not numbers.ndim else numbers if numbers.size or numbers.dtype == bool else numbers.astype(int)
 
-    key = tuple(map(on_host, index if isinstance(index, tuple) else (index,)))
+    key = tuple(map(on_host, index))
     np.broadcast_to(False, shape)[key]
     return key
 

@@ -120,7 +120,8 @@ class Job:
     def _in_layout(self) -> "Job":
         self.over.check(self.plan.rows)
         if self.plan.rows.extras and isinstance(self.over, Rolling | Scan):  # `glm` checks them against the models
-            self.plan.prepare(CPU, replace(self.plan.rows, batch=self.shape))
+            column = self.over._columns if isinstance(self.over, Scan) else None
+            self.plan.prepare(CPU, replace(self.plan.rows, batch=self.shape, column=column))
         if not isinstance(self.over, Rolling):
             return self
         # The windows are a batch axis that every block has whole.

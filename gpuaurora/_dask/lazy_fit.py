@@ -18,6 +18,7 @@ from gpuaurora._dask.arrays import Chunks
 from gpuaurora._dask.blocks import Blocks, join, map_blocks
 from gpuaurora._dask.indexing import as_key, select
 from gpuaurora._dask.job import Job
+from gpuaurora._interop.boundary import any_library
 from gpuaurora._results.fields import Batch
 from gpuaurora._results.pairing import Pairing
 from gpuaurora._types import Array, Shape
@@ -90,6 +91,10 @@ class LazyFit(DaskMethodsMixin):
 
     def __getitem__(self, index: Any) -> "LazyFit":
         """The lazy fit of the models that `index` chooses, as in an ordinary fit. A lazy index is computed first."""
+        return self._select(*index) if isinstance(index, tuple) else self._select(index)
+
+    @any_library
+    def _select(self, *index: Any) -> "LazyFit":
         key = as_key(index, self.shape)
         blocks = select(self._blocks, key)
         return LazyFit(blocks, self._blank, self._pairing.select(self, key, blocks.shape), self._sample)

@@ -307,8 +307,9 @@ def test_inputs_in_memory_are_in_the_graph_once_and_as_they_were():
     assert_lazy(fit.coef, want.coef)
 
 
-def test_a_memory_map_beside_dask_arrays_is_not_loaded(tmp_path):
-    designs = np.lib.format.open_memmap(tmp_path / "X.npy", "w+", float, (400, 1000, 3))
+@pytest.mark.parametrize("dtype", ["f8", ">f8", "f2"])
+def test_a_memory_map_beside_dask_arrays_is_not_loaded(tmp_path, dtype):
+    designs = np.lib.format.open_memmap(tmp_path / "X.npy", "w+", dtype, (400, 1000, 3))
     designs[...], responses, _ = problem((400,), 1000)
     responses = cut(responses, 20)
     ga.lstsq(designs[:1], responses[:1])
@@ -342,3 +343,13 @@ def test_dask_is_not_imported_unless_it_is_used():
     subprocess.run(
         [sys.executable, "-c", script], check=True, env=os.environ | {"PYTHONPATH": str(Path(ga.__file__).parents[1])}
     )
+
+
+@pytest.mark.parametrize("batch", [(), (6,)], ids=str)
+def test_the_start_of_a_scan_counts_the_scanned_column(batch):
+    X, y, _ = problem(())
+    y, columns, start = np.round(abs(y)), problem((6,))[1], np.full((*batch, 4), 0.1)
+    want = ga.glm(X, y, "poisson", over=ga.Scan(columns), start=start)
+    assert_same(ga.glm(X, y, "poisson", over=ga.Scan(cut(columns, 4)), start=start), want)
+    with pytest.raises(ValueError, match="the 4 columns"):
+        ga.glm(X, y, "poisson", over=ga.Scan(cut(columns, 4)), start=start[..., :3])

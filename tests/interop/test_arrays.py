@@ -12,6 +12,7 @@ import pytest
 import gpuaurora as ga
 from gpuaurora._interop.boundary import any_library
 from tests.checks import assert_close, assert_equal
+from tests.dask.helpers import assert_lazy, cut
 from tests.fitting import problem
 from tests.interop.libraries import Jax, Torch, address
 
@@ -238,3 +239,16 @@ def test_host_arrays_that_a_gpu_fits_come_back_to_the_host(gpu, kind):
     fit = ga.lstsq(host.put(X), host.put(Y), device="cuda")
     assert fit.device == "cuda:0"
     host.check_fit(fit, ga.lstsq(X, Y, device="cuda"))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("index", [[3, 0], [True, False, True, False, False]], ids=["numbers", "mask"])
+def test_a_lazy_fit_takes_any_library_as_its_index(library, index):
+    lazy = ga.lstsq(cut(X, 2), Y, device="cpu")
+    assert_lazy(lazy[library.put(np.array(index))].coef, ga.lstsq(X, Y, device="cpu").coef[index])
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float8_e4m3fn", "int4"])
+def test_the_narrow_dtypes_that_jax_leaves_in_numpy(dtype):
+    y = Y.astype(getattr(pytest.importorskip("jax.numpy"), dtype))
+    assert_equal(ga.lstsq(X, y, device="cpu").coef, ga.lstsq(X, y.astype(np.float32), device="cpu").coef)
