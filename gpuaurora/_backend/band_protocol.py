@@ -1,6 +1,6 @@
 """The primitives of splines. Each device has a module that provides them, as ``backend.bands``."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 from gpuaurora._bands import Basis, Solved, Sweep, Triangles
 from gpuaurora._types import Array
@@ -11,8 +11,8 @@ class BandPrimitives(Protocol):
 
     PIECE: int  # the rows of a tall series that are folded at a time. The last bits of its answer depend on this.
 
-    def design_matrix(self, x: Array, knots: Array, degree: int) -> Any:
-        """The library's B-spline matrix, with ``degree + 1`` entries in every row. `x` is in range, and not empty."""
+    def nonzero_splines(self, x: Array, knots: Array, degree: int) -> tuple[Array, Array]:
+        """The `first` and the `values` of a Basis, for a vector `x` that is in range, and not empty."""
 
     def fold(self, basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit: bool) -> Triangles:
         """The triangle of each series' rows, which are in order of `first`. With `omit`, a NaN drops its row."""

@@ -96,8 +96,7 @@ def _within(backend: Backend, x: Array, knots: Array, degree: int, derivative: i
         return xp.zeros(0, np.int32), xp.zeros((degree + 1, 0))
     steps = min(derivative, degree)
     lower = degree - steps
-    matrix = backend.bands.design_matrix(x, knots[steps : len(knots) - steps], lower)
-    first, values = matrix.indices[:: lower + 1].astype(np.int32), matrix.data.reshape(n, lower + 1).T.copy()
+    first, values = backend.bands.nonzero_splines(x, knots[steps : len(knots) - steps], lower)
     for p in range(lower + 1, degree + 1):
         # The slope of a B-spline of degree p is the difference of two of degree p - 1, each over its own support.
         starts = first + (degree - p + 1 + xp.arange(p))[:, None]

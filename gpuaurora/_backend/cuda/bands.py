@@ -1,7 +1,6 @@
 """Launches the kernels of splines. What they write has the series as its last axis in memory, one to a lane."""
 
 from functools import cache
-from typing import Any
 
 import cupy
 import numpy as np
@@ -32,10 +31,11 @@ def _kernel(name: str, team: int, **config: object) -> Kernel:
     return _compiled(cupy.cuda.runtime.getDevice(), name, team, **config)
 
 
-def design_matrix(x: Array, knots: Array, degree: int) -> Any:
+def nonzero_splines(x: Array, knots: Array, degree: int) -> tuple[Array, Array]:
     from cupyx.scipy.interpolate import BSpline  # on use, since it loads cuBLAS and cuSPARSE
 
-    return BSpline.design_matrix(x, knots, degree, extrapolate=True)
+    matrix = BSpline.design_matrix(x, knots, degree, extrapolate=True)
+    return matrix.indices[:: degree + 1].astype("int32"), matrix.data.reshape(len(x), degree + 1).T.copy()
 
 
 def _operands(basis: Basis) -> list[tuple[Array | None, int]]:

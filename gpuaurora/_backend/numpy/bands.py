@@ -10,20 +10,38 @@ from gpuaurora._backend.numpy.band_sweep import sweeps
 from gpuaurora._bands import Basis, Solved, Sweep, Triangles
 from gpuaurora._types import Array
 
-__all__ = ["PIECE", "design_matrix", "evaluate", "fold", "merge", "solve", "sweep"]
+__all__ = ["PIECE", "evaluate", "fold", "merge", "nonzero_splines", "solve", "sweep"]
 
 PIECE = 2**16
+_TILE = 2**13  # points
 
 
-def design_matrix(x: Array, knots: Array, degree: int) -> Any:
-    build = scipy.interpolate.BSpline.design_matrix
-    # SciPy walks from each point's interval to the next one's, which for points in no order takes n k steps.
-    if len(knots) < 100 or np.count_nonzero(x[1:] < x[:-1]) * len(knots) < 50 * len(x):
-        return build(x, knots, degree, extrapolate=True)
-    order = np.argsort(x)
-    place = np.empty_like(order)
-    place[order] = np.arange(len(x))
-    return build(x[order], knots, degree, extrapolate=True)[place]
+def _intervals(x: Array, breaks: Array) -> Array:
+    """How many of the inner `breaks` are at or below each point. Where they are evenly spaced, a guess is right."""
+    last = len(breaks) - 2
+    found = ((x - breaks[0]) * ((last + 1) / (breaks[-1] - breaks[0]))).astype(np.intp).clip(0, last)
+    wrong = np.flatnonzero((x < breaks.take(found)) | (x >= breaks[1:].take(found)))
+    found[wrong] = np.searchsorted(breaks[1:-1], x.take(wrong), side="right")
+    return found
+
+
+def nonzero_splines(x: Array, knots: Array, degree: int) -> tuple[Array, Array]:
+    """De Boor's recurrence. SciPy's walks from each point's interval to the next one's, and is several times slower."""
+    first, values = np.empty(len(x), np.int32), np.empty((degree + 1, len(x)))
+    for start in range(0, len(x), _TILE):
+        points, found = x[start : start + _TILE], values[:, start : start + _TILE]
+        first[start : start + _TILE] = at = _intervals(points, knots[degree : len(knots) - degree])
+        near = [knots[j:].take(at) for j in range(1, 2 * degree + 1)]  # the interval lies between the middle two
+        below, above = [points - knot for knot in near[:degree]], [knot - points for knot in near[degree:]]
+        found[0] = 1
+        for p in range(1, degree + 1):
+            carried: Array = 0.0
+            for j in range(p):
+                share = found[j] / (near[degree + j] - near[degree - p + j])
+                np.add(carried, share * above[j], out=found[j])
+                carried = share * below[degree - p + j]
+            found[p] = carried
+    return first, values
 
 
 def sweep(triangles: Triangles, lam: Array, order: int, rates: bool) -> Sweep:
