@@ -182,6 +182,8 @@ def cells(plan):
         for p in (rng.choice([3, 5, 9, log_uniform(rng, 3, 16)]), rng.choice([17, 33, 65, log_uniform(rng, 10, 100)])):
             # Enough rows that no model loses rank to its gaps.
             shape = plan.shape(rng, int(p), least_rows=2 * p + 20 if variant.task.omit else 2 * p + 2)
+            if variant.shared and not variant.task.omit:  # a model is then only its response, for the peers too
+                shape = (shape[0] * shape[2], *shape[1:])
             yield plan.job(f"lstsq, {name}", stacked, shape, variant)
 
     rng = plan.rng("lstsq", "tables")
