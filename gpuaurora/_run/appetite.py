@@ -4,6 +4,7 @@ from typing import NamedTuple, cast
 
 from gpuaurora._backend.gpu_protocol import Gpu
 from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.numpy.stacks import BLOCK
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._layouts.base import Layout
 from gpuaurora._rows import Rows
@@ -49,5 +50,7 @@ def of_gram_route(backend: Backend, rows: Rows, keeps_all: bool) -> Appetite:
     usual = of_regression(backend, rows, None, keeps_all)
     if backend is not CPU or usual.piece is not None or rows.n < rows.p:
         return usual
-    at_once = min(8 * usual.at_once, max(usual.at_once, -(-rows.count // threads())))
+    # Each run sums a shared design's products anew.
+    most = 8 * (backend.scratch_size // rows.n if rows.shares_design else usual.at_once)
+    at_once = min(most, max(usual.at_once, BLOCK * rows.shares_design, -(-rows.count // threads())))
     return usual._replace(at_once=max(min(at_once, backend.scratch_size // (usual.doubles + 48)), 1))

@@ -14,7 +14,7 @@ from gpuaurora._backend.numpy import exact_gram, shared_gram
 from gpuaurora._backend.numpy.compensated import Pair, halves, shortened, two_sum
 from gpuaurora._backend.numpy.exact_gram import LOG_WEIGHTS, NOBS, NOT_ONES, SUMS, WEIGHT
 from gpuaurora._backend.numpy.gram_inverse import Inverse, invert
-from gpuaurora._backend.numpy.stacks import Stacks, for_width
+from gpuaurora._backend.numpy.stacks import OneMatrix, Stacks, for_width
 from gpuaurora._backend.numpy.tiles import load, segments
 from gpuaurora._pieces import across, added
 from gpuaurora._records import Settings, Solution, layouts, unpack
@@ -246,7 +246,7 @@ def takes_shared(rows: Rows, factor: Array) -> bool:
 
 
 def fit_shared(rows: Rows, solution: Solution) -> None:
-    p, stacks, F, factor, flat = rows.p, for_width(rows.p), layouts(rows.p).factor, solution.factor, rows.flat(np)
+    p, stacks, F, factor, flat = rows.p, OneMatrix, layouts(rows.p).factor, solution.factor, rows.flat(np)
     if rows.omit and (gaps := (np.isnan(flat.y) & shared_gram.complete_rows(flat)).any(axis=1)).any():
         models = np.arange(rows.count) if rows.models is None else rows.models
         solution.status[models], solution.seen[_RETRY] = _RETRY, 1

@@ -18,14 +18,12 @@ from gpuaurora._backend.numpy.exact_gram import (
     padded,
     segment_length,
 )
-from gpuaurora._backend.numpy.stacks import Each
+from gpuaurora._backend.numpy.stacks import BLOCK, Each
 from gpuaurora._backend.numpy.tiles import clear_unused
 from gpuaurora._records import packed_places, upper_places
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array
 
-# The responses in one product. The last few are made up with ones: given one shape, BLAS treats every response alike.
-BLOCK = 8
 MOST_ROWS, MOST_COLUMNS = 8192, 12  # for `gapped_products`, whose table must pay for itself in one run
 
 
@@ -34,7 +32,7 @@ def shared_products(rows: Rows) -> tuple[Products, Products, Products]:
     count, p, length = rows.count, rows.p, segment_length(rows.n, rows.p)
     total, width = -(-rows.n // length), padded(p + 1)
     room, models = -(-count // BLOCK) * BLOCK, max(TILE // (2 * BLOCK * length), 1) * BLOCK
-    design, responses = np.zeros((3, width, length)), np.empty((3, min(models, room), length))
+    design, responses = np.zeros((3, width, length)), np.zeros((3, min(models, room), length))
     xx, xy, yy = np.empty((2, 1, total, width, width)), np.empty((2, total, room, width)), np.empty((2, room, total))
     unit_x, unit_y = np.empty((1, total, p + 1)), np.empty((room, total))
     target = np.broadcast_to(rows.target, (count, rows.n))
@@ -50,17 +48,19 @@ def shared_products(rows: Rows) -> tuple[Products, Products, Products]:
         unit_x[0, segment] = cut(Each, X[: p + 1], weights, X_whole[: p + 1], X_fraction[: p + 1])
         xx[:, 0, segment] = X_whole @ X_whole.T, (X + X_whole) @ X_fraction.T
         for first in range(0, count, models):
-            at, some = slice(first, first + models), target[first : first + models, span]
-            y, whole, fraction = responses[:, : -(-len(some) // BLOCK) * BLOCK, : part.n]
-            y[: len(some)], y[len(some) :] = some, 1
+            some = target[first : first + models, span]
+            at, (y, whole, fraction) = slice(first, first + len(some)), responses[:, : len(some), : part.n]
+            y[...] = some
             if given is not None:
                 y[:, given[0] == 0] = 0
             unit_y[at, segment] = cut(Each, y, weights, whole, fraction)
-            hi, lo = (half[segment, at].reshape(-1, BLOCK, width) for half in xy)
-            np.matmul(whole.reshape(-1, BLOCK, part.n), X_whole.T, out=hi)
-            np.matmul(whole.reshape(-1, BLOCK, part.n), X_fraction.T, out=lo)
-            lo += fraction.reshape(-1, BLOCK, part.n) @ X.T
             yy[:, at, segment] = np.vecdot(whole, whole), np.vecdot(y, fraction) + np.vecdot(whole, fraction)
+            blocks = -(-len(some) // BLOCK)
+            whole, fraction = responses.reshape(3, -1, BLOCK, length)[1:, :blocks, :, : part.n]
+            hi, lo = (half[segment, first : first + blocks * BLOCK].reshape(blocks, BLOCK, width) for half in xy)
+            np.matmul(whole, X_whole.T, out=hi)
+            np.matmul(whole, X_fraction.T, out=lo)
+            lo += fraction @ X.T
 
     xx, yy, unit_y = xx[..., : p + 1, : p + 1], yy[:, :count, :, None, None], unit_y[:count, :, None]
     xy = xy[:, :, :count, None, : p + 1].swapaxes(1, 2)

@@ -11,6 +11,9 @@ from gpuaurora._rules import EPS
 from gpuaurora._types import Array, Shape
 
 NARROW = 12  # columns; the widest matrices that are worked on across the models
+# The models in a product that spans models. The last few are made up: given always one shape, which its register
+# tiles divide evenly, BLAS treats every model alike.
+BLOCK = 24
 
 
 class Across:
@@ -50,6 +53,19 @@ class Across:
                 row -= np.einsum("im,ijm->jm", rows[:k, k], rows[:k, k : p + k + 1])
             row *= 1 / np.sqrt(np.maximum(row[0], floors[k]))
         return rows[:, p:].T
+
+
+class OneMatrix(Across):
+    """For a stack of vectors of any length that all meet the same matrix, which is a product of two matrices."""
+
+    @staticmethod
+    def apply(A: Array, v: Array) -> Array:
+        count, p = v.shape
+        both = np.zeros((2, p, -(-count // BLOCK) * BLOCK))
+        both[0, :, :count] = v.T
+        given, result = both.reshape(2, p, -1, BLOCK).swapaxes(1, 2)
+        np.matmul(np.ascontiguousarray(A[0]), given, out=result)
+        return both[1, :, :count].T
 
 
 class Each:
