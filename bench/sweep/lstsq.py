@@ -29,6 +29,7 @@ VARIANTS = {
     "uncentred": Variant("uncentred"),
     "correlated": Variant("correlated"),
     "year and square": Variant("year"),
+    "timestamps": Variant("timestamps"),
     "weights": Variant(weights=True),
     "30% missing": Variant(task=Task(omit=True)),
     "aliased": Variant("aliased"),
@@ -55,6 +56,8 @@ def designs(rng, shape, kind):
     elif kind == "year":
         X[..., 1] = rng.uniform(1980, 2025, shape[:2])
         X[..., 2] = X[..., 1] ** 2
+    elif kind == "timestamps":  # an hour of epoch seconds, which is beyond the Gram route
+        X[..., 1] = 1.7e9 + rng.uniform(0, 3600, shape[:2])
     if kind != "random":
         X[..., 0] = 1
     if kind == "aliased":
