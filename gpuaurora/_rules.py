@@ -225,6 +225,19 @@ def gram_resolves(
     return np.where(refine > 0, exact, squares >= 1e-11 * size)
 
 
+def coarse_precision(nobs: Value) -> Value:
+    """Of a COARSE pass in NumPy."""
+    return 2.0**-77 * np.sqrt(nobs)
+
+
+def coarse_may_finish(rss: Value, smallest: Value, size: Value, frobenius: Value, nobs: Value) -> Value:
+    """Whether `judge_step` is likely to be content with such a pass."""
+    hidden, residual = coarse_precision(nobs) * size, np.sqrt(rss)
+    return (hidden + coarse_precision(nobs) * frobenius * residual <= EPS / 2 * smallest) & (
+        hidden <= 8 * EPS * residual
+    )
+
+
 def may_span_constant(explained: Value, ones: Value) -> Value:
     """From the squared norm of the column of ones' projection on X. If not, `spans_constant` is false at any noise."""
     return ~(explained < (1 - 2e-6) * ones * ones)

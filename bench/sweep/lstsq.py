@@ -73,7 +73,10 @@ def answer(X, y, weights=None, cov_type="nonrobust", least_norm=False):
     norms = np.ones(X.shape[1]) if least_norm else np.linalg.norm(X, axis=0)
     influence = np.linalg.pinv(X / norms, rcond=1e-12).T / norms
     coef, leverage = y @ influence, np.vecdot(influence, X)
-    residual, df = y - X @ coef, len(y) - round(leverage.sum())
+    long = X.astype(np.longdouble)
+    # A step of refinement, or the reference would be the less accurate on ill-conditioned designs.
+    coef = coef + influence.T @ influence @ ((y - long @ coef) @ long).astype(float)
+    residual, df = (y - long @ coef).astype(float), len(y) - round(leverage.sum())
     if not df:
         return (coef,)
     if cov_type == "nonrobust":

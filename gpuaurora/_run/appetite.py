@@ -4,6 +4,7 @@ from typing import NamedTuple, cast
 
 from gpuaurora._backend.gpu_protocol import Gpu
 from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.numpy.gram_fit import is_faster
 from gpuaurora._backend.numpy.stacks import BLOCK
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._layouts.base import Layout
@@ -48,7 +49,7 @@ def of_regression(backend: Backend, rows: Rows, over: Layout | None, keeps_all: 
 def of_gram_route(backend: Backend, rows: Rows, keeps_all: bool) -> Appetite:
     """The CPU's Gram route reads stacks in tiles of its own. Longer runs spread the cost of its many small steps."""
     usual = of_regression(backend, rows, None, keeps_all)
-    if backend is not CPU or usual.piece is not None or rows.n < rows.p:
+    if backend is not CPU or usual.piece is not None or rows.n < rows.p or not is_faster(rows):
         return usual
     # Each run sums a shared design's products anew.
     most = 8 * (backend.scratch_size // rows.n if rows.shares_design else usual.at_once)

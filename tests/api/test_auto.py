@@ -33,7 +33,7 @@ def models_through(monkeypatch, device, primitive):
 
 
 @pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
-@pytest.mark.parametrize(("n", "p"), [(5, 2), (30, 5), (30, 11)])
+@pytest.mark.parametrize(("n", "p"), [(5, 2), (30, 5), (40, 11), (48, 13)])
 def test_both_sides_of_each_threshold(n, p, weighted):
     """The factor is corrected from a condition number of about 4, twice from 1e4, and left to QR from 3e5."""
     rng = np.random.default_rng([n, p, weighted])

@@ -25,7 +25,13 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._irls.state import Limits, Phase, Scheme
 from gpuaurora._records import Settings, Solution
 from gpuaurora._rows import Rows, collapse
+from gpuaurora._rules import Level
+from gpuaurora._status import Pending
 from gpuaurora._types import Array
+
+
+def _numbers(rows: Rows) -> Array:
+    return np.arange(rows.count) if rows.models is None else rows.models
 
 
 class NumpyBackend(Backend):
@@ -68,18 +74,36 @@ class NumpyBackend(Backend):
     def iterate(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> None:
         (irls.iterate_at_once if irls.can_hold(rows) else super().iterate)(rows, solution, scheme, limits)
 
+    def _steps(self, rows: Rows, solution: Solution, models: Array, *levels: Level) -> None:
+        """Passes over the rows of these models, of which they copy a few at a time."""
+        width = 4 if len(solution.factor) < len(solution.coef) else 2 * (rows.p + 2)
+        run = max(self.scratch_size // (width * rows.n + 1) if rows.pieces is None else rows.count, 1)
+        for first in range(0, len(models), run):
+            for level in levels:
+                self.step(
+                    rows if rows.count <= min(run, len(models)) else rows.only(models[first : first + run]),
+                    solution,
+                    level,
+                )
+        solution.seen[solution.status[_numbers(rows)]] = 1
+
+    def _polish(self, rows: Rows, solution: Solution) -> None:
+        if solution.seen[Pending.REFINING]:
+            self._steps(rows, solution, refine.worth_a_coarse_pass(solution, _numbers(rows)), Level.COARSE)
+
     def fit_by_gram(self, rows: Rows, solution: Solution, settings: Settings, shares_design: bool) -> None:
-        gram_fit.fit(self, rows, solution, settings, shares_design)
+        if gram_fit.is_faster(rows):
+            gram_fit.fit(self, rows, solution, settings, shares_design)
+            self._polish(rows, solution)
+        else:
+            self.fit(rows, solution, settings)
 
     def fit_shared(self, rows: Rows, solution: Solution) -> None:
         if gram_fit.takes_shared(rows, solution.factor[0]):
             gram_fit.fit_shared(rows, solution)
-            return
-        run = max(self.scratch_size // (4 * rows.n + 1), 1) if rows.pieces is None else rows.count
-        models = np.arange(rows.count) if rows.models is None else rows.models
-        for first in range(0, rows.count, run):  # these passes copy the responses
-            super().fit_shared(rows if rows.count <= run else rows.only(models[first : first + run]), solution)
-        solution.seen[solution.status[models]] = 1
+            self._polish(rows, solution)
+        else:
+            self._steps(rows, solution, _numbers(rows), Level.PLAIN, Level.COARSE)
 
     merge = staticmethod(triangles.merge)
     solve = staticmethod(solver.solve)

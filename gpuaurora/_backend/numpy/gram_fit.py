@@ -187,6 +187,11 @@ def conclude(rows: Rows, solution: Solution, design: Design, fitted: Fitted, sta
     solution.seen[status[:count] if status.any() else Status.OK] = 1
 
 
+def is_faster(rows: Rows) -> bool:
+    """Than QR. Correcting a wide factor takes five products of matrices, which only many rows repay."""
+    return rows.p <= 10 or rows.n >= 3 * rows.p + rows.p**2 // 24 or not rows.plain
+
+
 def fit(backend: Any, rows: Rows, solution: Solution, settings: Settings, shares_design: bool) -> None:
     if shares_design and shared_gram.takes_gaps(rows):
         products, tallies = shared_gram.gapped_products(rows.flat(np))
@@ -212,6 +217,9 @@ def from_products(
     kept = (squares > 0) & sound[:, None]
     inverse = invert(stacks, G, squares, kept)
     sound &= inverse.frobenius <= min(rules.GRAM_LIMIT, 0.5 / max(settings.tol, rules.EPS))
+    if backend is not None and not sound.any():  # a layout may still want the tallies
+        solution.status[slice(None) if rows.models is None else rows.models], solution.seen[_RETRY] = _RETRY, 1
+        return
     full_rank = kept.all()
     design = Design(stacks, G, squares, unit, kept, inverse, nobs, p if full_rank else kept.sum(axis=1))
     xy, yy = (top[:, p, :p], rest[:, p, :p]), (top[:, p, p], rest[:, p, p])

@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuaurora import _rules as rules
 from gpuaurora._backend.numpy.compensated import Pair, shortened
-from gpuaurora._backend.numpy.stacks import Across, Each, Stacks
+from gpuaurora._backend.numpy.stacks import Across, Each, Stacks, lost_pivot
 from gpuaurora._types import Array
 
 MOST_CORRECTIONS = 4
@@ -62,8 +62,15 @@ def invert(stacks: Stacks, G: Pair, squares: Array, kept: Array) -> Inverse:
     whole = G[0] + G[1]
     inverse = _first(stacks, whole, squares, kept)
     if not inverse.frobenius.max() <= rules.GRAM_LIMIT:
-        kept &= stacks.apply((inverse.root * inverse.root).mT, squares) <= rules.GRAM_LIMIT**2
+        lengths = stacks.apply((inverse.root * inverse.root).mT, squares)
+        # A column that is too nearly dependent, and yet has a pivot that is not lost, is a case for QR.
+        too_long = ~(lengths <= rules.GRAM_LIMIT**2)
+        hopeless = (too_long & (lengths * lost_pivot(kept.shape[1]) < 0.7)).any(axis=1)
+        kept &= ~(too_long | hopeless[:, None])
+        if not kept.any():
+            return inverse._replace(frobenius=np.full(len(kept), np.inf))
         inverse = _first(stacks, whole, squares, kept)
+        inverse.frobenius[hopeless] = np.inf
     due = inverse.frobenius <= rules.GRAM_LIMIT
     if stacks is Across:  # which raises no pivot of a sound model
         due &= ~rules.gram_suffices(inverse.frobenius, kept.shape[1] if kept.all() else kept.sum(axis=1))

@@ -94,6 +94,18 @@ def gradient(rows: Rows, solution: Solution, level: Level) -> Array:
     return parts
 
 
+def worth_a_coarse_pass(solution: Solution, models: Array) -> Array:
+    """Those of these models that are REFINING, and that the cheaper kind of pass is likely to finish."""
+    models = models[solution.status[models] == Pending.REFINING.value]
+    F, E = layouts(solution.coef.shape[1]).factor, layouts(solution.coef.shape[1]).estimate
+    factor, estimate, sizes = _factors(solution, models), solution.estimate[models], abs(solution.coef[models])
+    smallest = np.fmin.reduce(sizes / factor[:, F.spread], axis=1, initial=np.inf)
+    size = estimate[:, E.response] + np.vecdot(sizes, factor[:, F.scale])
+    return models[
+        rules.coarse_may_finish(estimate[:, E.rss], smallest, size, factor[:, F.frobenius], factor[:, F.nobs])
+    ]
+
+
 def correct(sums: Array, solution: Solution, models: Array | None, level: Level) -> None:
     p = solution.coef.shape[1]
     F, E, S = layouts(p).factor, layouts(p).estimate, layouts(p).sums
@@ -111,7 +123,7 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
     step = sums[:, None, S.gradient] @ inverse
     change = (step @ inverse.mT)[:, 0]
     coef, low = two_sum(coef, estimate[:, E.low] + change)
-    precisions = {Level.PLAIN: 1.0, Level.COARSE: 2.0**-77 * np.sqrt(nobs), Level.FINE: rules.FINE_PRECISION}
+    precisions = {Level.PLAIN: 1.0, Level.COARSE: rules.coarse_precision(nobs), Level.FINE: rules.FINE_PRECISION}
     precision = precisions.get(level, rules.CROSS_PRECISION * np.fmax(factor[:, F.frobenius], 1))
     verdict = rules.judge_step(
         factor[:, F.status],

@@ -16,6 +16,11 @@ NARROW = 12  # columns; the widest matrices that are worked on across the models
 BLOCK = 24
 
 
+def lost_pivot(p: int) -> float:
+    """The share of a diagonal entry that rounding may make up in a pivot."""
+    return 16 * p * EPS
+
+
 class Across:
     """For stacks in Fortran's order. They must have two models or more, or NumPy would sum along another axis."""
 
@@ -46,7 +51,7 @@ class Across:
         rows = np.zeros((p, 2 * p, count))  # [G | I] becomes [R | W']
         rows[:, :p] = G.T
         rows.reshape(-1, count)[p :: 2 * p + 1] = 1
-        floors = G.diagonal(0, 1, 2).T * (16 * p * EPS)
+        floors = G.diagonal(0, 1, 2).T * lost_pivot(p)
         for k in range(p):
             row = rows[k, k : p + k + 1]
             if k:
@@ -88,7 +93,7 @@ class Each:
         """As `Across` has it, but of a G whose whole diagonal is raised, since LAPACK stops at a lost pivot."""
         p = G.shape[-1]
         raised = G.copy()
-        raised.reshape(len(G), -1)[:, :: p + 1] *= 1 + 16 * p * EPS
+        raised.reshape(len(G), -1)[:, :: p + 1] *= 1 + lost_pivot(p)
         return invert_triangles(cholesky_or_nan(raised).mT)
 
 
