@@ -3,10 +3,10 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from importlib import import_module
 from types import ModuleType
 
 import numpy as np
-import scipy.special
 
 from bench.sweep.interfaces import as_library
 
@@ -49,17 +49,15 @@ def library_named(name):
             torch, lambda G: torch.linalg.inv_ex(G).inverse, invert_triangle, lambda A: torch.linalg.qr(A, "r").R
         )
     if name == "JAX":
-        from jax.scipy.special import betainc
-
         from bench.peers.with_jax import jnp as xp
     elif name == "CuPy":
         import cupy as xp
-        from cupyx.scipy.special import betainc
     else:
-        xp, betainc = np, scipy.special.betainc
+        xp = np
 
     def pvalue(t, df):
-        return betainc(df / 2, 0.5, df / (df + t * t))
+        special = {"JAX": "jax.scipy.special", "CuPy": "cupyx.scipy.special"}.get(name, "scipy.special")
+        return import_module(special).betainc(df / 2, 0.5, df / (df + t * t))
 
     return Library(xp, xp.linalg.inv, xp.linalg.inv, lambda A: xp.linalg.qr(A, mode="r"), pvalue)
 
