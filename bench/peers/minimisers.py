@@ -48,18 +48,6 @@ def newton(problem, starts):
     return call
 
 
-def jax_bfgs(problem, starts):
-    from jax.scipy.optimize import minimize
-
-    from bench.peers.with_jax import jax, jnp
-
-    def one(start):
-        return minimize(problem.loss, start, method="BFGS", options={"gtol": TOL, "norm": 2, "maxiter": MOST_STEPS}).x
-
-    compiled, on_device = jax.jit(jax.vmap(one)), jnp.from_dlpack(starts)
-    return lambda: compiled(on_device)
-
-
 def scipy_with(problem, starts, value_and_gradient):
     """L-BFGS-B, on a function of NumPy arrays that another library differentiates."""
     options = {"gtol": TOL / np.sqrt(starts.shape[-1]), "ftol": 0}

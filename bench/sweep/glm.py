@@ -137,6 +137,8 @@ def stacked(plan, rng, shape, variant):
         return np.insert(coef, p // 2 + 1, 0), np.insert(stderr, p // 2 + 1, np.nan)
 
     libraries = ["Dask"] if library == "Dask" else [plan.native, "PyTorch", "JAX"]
+    if "PyTorch" in libraries and not plan.gpu and variant not in (Variant(LOGIT), VARIANTS["logit, PyTorch"]):
+        libraries.remove("PyTorch")  # on the CPU it trails NumPy on the same code
     least_norm = (lambda model: of_model(model, least_norm=True)) if task.aliased else None
     peers = batched(libraries, task, arrays, least_norm, PEER_TOLERANCE if variant.dtype == np.float64 else 1e-2)
     if task in (LOGIT, POISSON) and weights is None and not plan.gpu:

@@ -99,10 +99,12 @@ def rolling(plan, rng, shape, variant):
     host, window = table(rng, count + first - 1, p, variant), None if variant.special else first
     arrays, libraries = [plan.place(array) for array in host], [plan.native, "PyTorch", "JAX"]
     peers = []
-    if window and count * window * p < 8 * plan.size:
-        peers += stacked(libraries, variant, ("windows", window), arrays, False)
+    if window and variant.summable:  # their time is linear in the windows, so a part will do
+        part = min(count, max(plan.size // (4 * window * p), 8))
+        some = [array if array is None else array[: part + window - 1] for array in arrays]
+        peers += stacked(libraries, variant, ("windows", window), some, False, models=part)
     elif not variant.summable:
-        peers += stacked(libraries[::2], variant, ("expanding", first), arrays, True)
+        peers += stacked(libraries[::2], variant, ("windows" if window else "expanding", first), arrays, not window)
     if variant.summable:
         peers += [peer("cumulative_sums", INEXACT, name, (variant.omit, window, first), arrays) for name in libraries]
     if variant == Variant() and not plan.gpu and find_spec("polars_ols"):

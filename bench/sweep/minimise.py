@@ -19,7 +19,7 @@ from bench.sweep.lstsq import designs
 from bench.sweep.plan import INEXACT, STABLE, log_uniform
 from gpuaurora import optimization
 
-LOOPED = 10  # problems
+LOOPED = 5  # problems
 
 
 @dataclass(frozen=True)
@@ -119,8 +119,8 @@ def minimising(plan, rng, shape, method, source):
             peer("SciPy trust-exact", "scipy_loop", "trust-exact", True),
             peer("NumPy Newton", "newton", part=starts),
         ]
-    if library == "JAX" and problem is ROSENBROCK:
-        peers.append(peer("JAX BFGS", "jax_bfgs", part=plan.place(starts)))
+    if library == "JAX" and plan.gpu:
+        peers.append(Peer("Optimistix BFGS", STABLE, "with_optimistix.bfgs", (plan.place(starts),)))
     return Case(count, lambda _: (np.ones(()),), [Ours(call)], peers)
 
 

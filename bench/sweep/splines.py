@@ -16,7 +16,7 @@ from bench.peers import bases, splines_cpu
 from bench.sweep.interfaces import as_library, finished
 from bench.sweep.plan import INEXACT, STABLE, log_uniform
 
-LOOPED = 200  # series
+LOOPED = 100  # series
 
 
 @dataclass(frozen=True)
