@@ -116,11 +116,11 @@ class Stack:
         return replace(self, **{name: a.take(order, axes[name]) for name, a in own.items()})
 
 
-def draw_shape(rng, widest=70, tallest=2600):
+def draw_shape(rng, widest=70, tallest=70_000):
     """Mostly small, and now and then beyond each width and height at which the kernels change."""
     p = pick(rng, *[rng.integers(1, 9)] * 8, *[rng.integers(9, 20)] * 3, rng.integers(20, 71))
     p = int(min(p, widest))
-    short, tall = rng.integers(0, p + 3), rng.integers(1000, 2600) if p < 12 else 3 * p
+    short, tall = rng.integers(0, p + 3), 1000 * 70 ** (rng.random() ** 3 / max(p / 3, 1)) if p < 24 else 3 * p
     return int(
         min(pick(rng, short, tall, *[p + rng.integers(2, 40)] * 4, *[p + rng.integers(40, 300)] * 2), tallest)
     ), p

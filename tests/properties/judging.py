@@ -92,6 +92,15 @@ def judge_rows(got, model, stack, in_range=True):
     return None
 
 
+def judge_r2(got, model, want, tol):
+    """Where it is clear whether the columns span a constant, and y is not nearly one."""
+    ones = np.ones(len(model.y))
+    apart = exact_lstsq(model.X[:, ~want.aliased], ones, model.weights, tol).unexplained
+    total = exact_lstsq(ones[:, None], model.y, model.weights, tol).unexplained if apart < 1e-50 else 1
+    if total > 1e-8 and not 1e-50 <= apart <= 100 * tol * want.condition:
+        assert_close(got.r2, 1 - (want.unexplained / total) ** 2, 0, 1e-13 / total)
+
+
 def judge_lstsq(got, model, stack):
     if (want := judge_rows(got, model, stack)) is None:
         return
@@ -103,6 +112,7 @@ def judge_lstsq(got, model, stack):
     assert_close(got.coef, want.coef, 1e-15, 1e-28 * terms * want.condition**2 * want.unit)
     if want.unexplained > 1e-13 * terms:
         assert_close(got.rss, want.rss, 1e-12)
+        judge_r2(got, model, want, default_tol(stack))
         lost = want.condition ** (2 if stack.options.get("method") == "cholesky" and want.condition < 1e5 else 1)
         assert_close(got.stderr[kept], want.stderr[kept], 1e-12 + 1e-14 * lost)
 
@@ -142,7 +152,7 @@ def judge_glm(got, model, stack):
 def judge(fit, stack, models, most=8):
     """Checks `most` of the models, evenly spread."""
     names = ("status", "nobs", "aliased", "coef", "stderr", "dispersion")
-    names += ("deviance", "theta") if "family" in stack.options else ("rss",)
+    names += ("deviance", "theta") if "family" in stack.options else ("rss", "r2")
     fields, models = {name: getattr(fit, name) for name in names}, list(models)
     assert len(models) == fields["status"].size > 0
     for model in models[:: -(-len(models) // most)]:

@@ -1,5 +1,6 @@
 """What must hold of any `lstsq` or `glm` of a stack of models."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -7,7 +8,7 @@ import pytest
 
 from tests.checks import assert_equal
 from tests.conftest import CPU
-from tests.properties.drawing import draw_glm, draw_lstsq, draw_powers, on_each_backend, scaled, seeds
+from tests.properties.drawing import draw_glm, draw_lstsq, draw_powers, on_each_backend, pick, scaled, seeds
 from tests.properties.judging import assert_same_answers, judge, naming
 
 pytestmark = pytest.mark.parametrize("draw", [draw_lstsq, draw_glm], ids=["lstsq", "glm"])
@@ -44,7 +45,11 @@ def test_the_order_of_the_rows_does_not_matter(backend, seed, draw):
 @on_each_backend(CPU_SEEDS, GPU_SEEDS)
 def test_a_model_has_the_same_bits_among_any_others(backend, seed, draw):
     stack, rng = draw(seed), np.random.default_rng(seed)
-    order = rng.integers(stack.batch[-1], size=rng.integers(2, 20))
+    many = 20 if backend.name == "emulated" else max(2**19 // (math.prod(stack.X.shape[-2:]) + 200), 3)
+    order = rng.integers(stack.batch[-1], size=rng.integers(2, pick(rng, 20, many)))
+    extras = [{}, {}, {"cov_type": "HC3"}]
+    extras += [{"refine": False}, {"pivoting": "norm"}, {"method": "svd"}] if draw is draw_lstsq else []
+    stack = replace(stack, options=stack.options | extras[seed % len(extras)])
     whole, chosen = stack.fit(backend), stack.with_models(order).fit(backend)
     for name in whole.raw.field_names():
         with naming(stack, name):
