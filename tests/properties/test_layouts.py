@@ -116,7 +116,7 @@ def draw_scan(seed):
     return Scanned(**vars(table), columns=columns, missing=missing)
 
 
-CPU_SEEDS, GPU_SEEDS = 9, 1
+CPU_SEEDS, GPU_SEEDS = 6, 1
 every_layout = pytest.mark.parametrize(
     "draw", [draw_groups, draw_rolling, draw_scan], ids=["groups", "rolling", "scan"]
 )

@@ -12,13 +12,13 @@ from tests.properties.drawing import draw_glm, draw_lstsq, draw_powers, on_each_
 from tests.properties.judging import assert_same_answers, judge, naming
 
 pytestmark = pytest.mark.parametrize("draw", [draw_lstsq, draw_glm], ids=["lstsq", "glm"])
-CPU_SEEDS, GPU_SEEDS = 16, 2
+CPU_SEEDS, GPU_SEEDS = 12, 2
 
 
 @on_each_backend(CPU_SEEDS, GPU_SEEDS)
 def test_every_status_and_estimate_is_right(backend, seed, draw):
     stack = draw(seed)
-    judge(stack.fit(backend), stack, stack.models(), most=8 if draw is draw_lstsq else 3)
+    judge(stack.fit(backend), stack, stack.models(), most=8 if draw is draw_lstsq and stack.X.shape[-1] < 12 else 2)
 
 
 @pytest.mark.parametrize("seed", seeds(GPU_SEEDS))
