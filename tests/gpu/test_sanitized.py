@@ -1,4 +1,4 @@
-"""No kernel reads or writes where it should not, or lacks a barrier. The emulator's sanitizer decides, GPU or not."""
+"""No kernel reads or writes where it should not, or lacks a barrier. On a real GPU, `make sanitize` decides that."""
 
 from pathlib import Path
 
