@@ -26,11 +26,14 @@ extern "C" __global__ void stall() {
 """
 
 
-def unbounded_caches():
-    """The size of each of the package's caches that has no limit."""
+def caches(bounded):
     kind, modules = type(cache(print)), [m for name, m in list(sys.modules.items()) if name.startswith("gpuaurora")]
-    caches = {value for module in modules for value in vars(module).values() if isinstance(value, kind)}
-    return {f"{f.__module__}.{f.__name__}": f.cache_info().currsize for f in caches if f.cache_info().maxsize is None}
+    found = {value for module in modules for value in vars(module).values() if isinstance(value, kind)}
+    return [function for function in found if (function.cache_info().maxsize is not None) == bounded]
+
+
+def unbounded_sizes():
+    return {f"{f.__module__}.{f.__name__}": f.cache_info().currsize for f in caches(bounded=False)}
 
 
 def device_bytes(backend):
@@ -50,18 +53,20 @@ def test_calls_leave_no_memory_behind(backend):
     gc.collect()
     gc.disable()
     try:
-        device, caches = device_bytes(backend), unbounded_caches()
-        run(numbers := range(2, 2 + rounds // 2))
+        device, sizes = device_bytes(backend), unbounded_sizes()
+        run(range(2, 2 + rounds // 2))
         assert device_bytes(backend) == device
         tracemalloc.start()
-        run(numbers)  # again, so that the bounded caches of shapes are full
+        run(range(2 + rounds // 2, 2 + rounds))
         assert device_bytes(backend) == device
+        for function in caches(bounded=True):
+            function.cache_clear()
         gc.collect()
         held = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/gpuaurora/*")])
     finally:
         tracemalloc.stop()
         gc.enable()
-    assert unbounded_caches() == caches
+    assert unbounded_sizes() == sizes
     assert sum(trace.size for trace in held.traces) < 50_000, held.statistics("lineno")[:3]
 
 
