@@ -11,6 +11,7 @@ import cupy
 import numpy as np
 import pytest
 
+from gpuaurora import _crossover
 from tests import emulator
 
 
@@ -49,6 +50,13 @@ else:
 
 def pytest_report_header():
     return f"backends: {CPU.name}, {GPU.name}"
+
+
+@pytest.fixture(autouse=True)
+def nothing_compiled(monkeypatch):
+    """The device that host inputs go to depends on what has run before."""
+    monkeypatch.setattr(_crossover, "_compiled", set())
+    monkeypatch.setattr(_crossover, "_forgone", {})
 
 
 @pytest.fixture(params=[CPU, GPU], ids=lambda backend: backend.name)

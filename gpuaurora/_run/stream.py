@@ -53,7 +53,8 @@ def _place(job: Job, room: int) -> Arrangement:
     if arranged is not None:
         return arranged._replace(rows=rows)
     arranged = job.arrange(backend if fits else CPU, rows)
-    if job.over and not job.over.overlapping:  # groups take the GPU's size classes, wherever they were sorted
+    if job.over and arranged.rows.height is not None and not job.over.overlapping:
+        # Groups take the GPU's size classes, wherever they were sorted
         arranged.rows.height = max(arranged.rows.n, backend.size_classes[0])
     return arranged
 

@@ -57,20 +57,18 @@ def chosen(models, call=ga.lstsq, p=8, **options):
 
 
 @pytest.fixture
-def nothing_compiled(no_default, monkeypatch):
-    monkeypatch.setattr(crossover, "_compiled", set())
-    monkeypatch.setattr(crossover, "_forgone", {})
+def one_thread(no_default, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "1")
 
 
-@pytest.mark.usefixtures("nothing_compiled")
+@pytest.mark.usefixtures("one_thread")
 def test_a_first_use_of_the_gpu_must_repay_its_compilation():
     assert [chosen(models) for models in (1, 20_000, 10**7)] == ["cpu", "cpu", "cuda:0"]
     assert [chosen(models) for models in (1, 2000)] == ["cpu", "cuda:0"]
     assert chosen(2000, p=9) == chosen(2000, ga.glm) == "cpu"
 
 
-@pytest.mark.usefixtures("nothing_compiled")
+@pytest.mark.usefixtures("one_thread")
 def test_repeated_calls_repay_it_together_unless_they_are_tiny():
     assert {chosen(10) for _ in range(20_000)} == {"cpu"}
     devices = [chosen(20_000) for _ in range(200)]
@@ -78,7 +76,7 @@ def test_repeated_calls_repay_it_together_unless_they_are_tiny():
     assert 3 < devices.index("cuda:0") < 150
 
 
-@pytest.mark.usefixtures("nothing_compiled")
+@pytest.mark.usefixtures("one_thread")
 def test_device_inputs_stay_and_host_results_come_back(no_default, monkeypatch):
     assert fit_on(no_default, X, Y).device == "cuda:0"
     monkeypatch.setattr(crossover, "GPU_CALL", 0.0)
