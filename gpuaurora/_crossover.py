@@ -1,6 +1,6 @@
 """Whether a job whose inputs are on the host would be done sooner on a GPU.
 
-docs/benchmarks.md has the measurements behind these rates.
+docs/benchmarks.md says which of these rates were measured, and on what.
 """
 
 from collections.abc import Hashable
@@ -9,7 +9,7 @@ from typing import NamedTuple
 from gpuaurora._threads import threads
 
 # Seconds of one core, for least squares: a call, a model, an entry of X, and an entry times the columns.
-CPU_CALL, CPU_MODEL, CPU_ENTRY, CPU_PRODUCT = 3e-4, 5e-7, 7e-9, 4e-11
+CPU_CALL, CPU_MODEL, CPU_ENTRY, CPU_PRODUCT = 3e-4, 3e-7, 6e-9, 1e-10
 THREAD_SHARE = 0.7  # of a core, which each further thread adds
 LEAST_SHARED = 2e-3  # seconds of work that keep a thread busy
 
@@ -25,17 +25,19 @@ class Workload(NamedTuple):
     models: int = 1
     effort: float = 1.0  # on the CPU, relative to least squares
     kernels: Hashable = None  # all that they are compiled for; None for one of many tasks, which share that cost
+    stored: int | None = None  # the bytes of the inputs, if not eight an entry
 
     def cpu_seconds(self) -> float:
         work = self.effort * (self.models * CPU_MODEL + self.entries * (CPU_ENTRY + self.columns * CPU_PRODUCT))
         if work > 2 * LEAST_SHARED:
             work /= 1 + THREAD_SHARE * (min(threads(), work / LEAST_SHARED) - 1)
-        return self.effort * CPU_CALL + work
+        return min(max(self.effort, 1), 10) * CPU_CALL + work
 
     def gpu_seconds(self) -> float:
         """With the kernels compiled. They take far less time than the transfers, which they overlap."""
-        doubles = self.entries + self.models * ((self.columns + 8) ** 2 // 2)
-        return GPU_CALL + 8 * doubles / (ONE_COPIER if doubles < 2**20 else min(threads() * ONE_COPIER, BUS))
+        moved = (8 * self.entries if self.stored is None else self.stored) + 4 * self.models * (self.columns + 8) ** 2
+        rate = ONE_COPIER if moved < 2**23 else min(threads() * ONE_COPIER, BUS)
+        return min(max(self.effort, 1), 2.5) * GPU_CALL + moved / rate  # more effort also takes more launches
 
 
 _compiled: set[Hashable] = set()

@@ -99,7 +99,7 @@ def smooth(
     options = SmoothOptions(grid, order, lam if each is None else None, whole_number("min_rows", min_rows, 1), fitted)
     shares_x = is_shared(rows.X, 2)
     call.kernels = grid.degree, order, isinstance(lam, str)
-    call.effort = (1 if shares_x else 12) + grid.n_basis * (150 if isinstance(lam, str) else 8) / max(rows.n, 1)
+    call.effort = (1 if shares_x else 14) + grid.n_basis * (80 if isinstance(lam, str) else 4) / max(rows.n, 1)
 
     def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
         shared = None

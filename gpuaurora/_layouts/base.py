@@ -40,6 +40,10 @@ class Layout(Carrier, ABC):
     def _held(self) -> list[Array]:
         return self.arrays()
 
+    def unshared(self, rows: Rows) -> float:
+        """The share of that work which is left to least squares, where models have products in common."""
+        return 1.0
+
     def least_rows(self, given: int | None, p: int) -> int:
         """The usable rows that a model needs, if the call was `given` this `min_rows`."""
         return 1 if given is None else given

@@ -50,7 +50,7 @@ class Groups(Layout):
         return [self._labels.keys]
 
     def work(self, rows: Rows) -> int:
-        return rows.n * rows.p
+        return 3 * rows.n * rows.p  # with sorting and gathering
 
     def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
         distinct, order, bounds = sort_rows(backend, self._labels)

@@ -51,7 +51,10 @@ class Rolling(Layout):
         return [] if self._labels is None else [self._labels.keys]
 
     def work(self, rows: Rows) -> int:
-        return rows.count * rows.n * min(self.window or rows.n, 256) * rows.p
+        return rows.count * rows.n * (min(self.window or rows.n, 256) + 32) * rows.p
+
+    def unshared(self, rows: Rows) -> float:
+        return 36 / (min(self.window or rows.n, 256) + 32)
 
     def least_rows(self, given: int | None, p: int) -> int:
         if given is not None and self.min_rows is not None:

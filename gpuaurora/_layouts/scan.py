@@ -64,6 +64,9 @@ class Scan(Layout):
     def work(self, rows: Rows) -> int:
         return self._columns.size * (rows.p + 1)
 
+    def unshared(self, rows: Rows) -> float:
+        return 1 / (rows.p + 1)
+
     def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
         scanned = replace(rows, batch=self._columns.shape[:1], column=self._columns, missing=self._missing)
         return Arrangement(scanned, ByColumn(self._missing))

@@ -17,7 +17,7 @@ from gpuaurora._dispatch import choose, home_of
 from gpuaurora._layouts.base import Layout
 from gpuaurora._records import layouts
 from gpuaurora._results.fields import Batch
-from gpuaurora._rows import Rows
+from gpuaurora._rows import Rows, collapse
 from gpuaurora._run.appetite import Appetite, of_regression
 from gpuaurora._run.cores import run_on_cores
 from gpuaurora._run.job import FitRun, Job
@@ -74,7 +74,9 @@ class Call:
         entries = over.work(rows) if over else rows.count * rows.n * rows.p
         dtypes = tuple([array.dtype for array, _ in rows.arrays()])
         kernels: Any = self.kernels, type(over), rows.p, rows.shares_design, rows.omit, dtypes
-        return Workload(entries, rows.p, rows.count, self.effort, kernels)
+        inputs = [*(array for array, _ in rows.arrays()), *(over.arrays() if over else ())]
+        stored = sum([collapse(array).nbytes for array in inputs])
+        return Workload(entries, rows.p, rows.count, self.effort, kernels, stored)
 
     @plannable
     def run(

@@ -51,7 +51,7 @@ def test_the_environment_sets_the_default(backend, monkeypatch):
 
 def chosen(models, call=ga.lstsq, p=8, **options):
     """The device for a batch of 64 rows a model, which is not run."""
-    X, y = np.broadcast_to(1.0, (models, 64, p)), np.broadcast_to(1.0, (models, 64))
+    X, y = np.broadcast_to(np.empty((models, 1, 1)), (models, 64, p)), np.broadcast_to(1.0, (models, 64))
     plan = plan_of(call, {"X": X, "y": y, **options})
     return dispatch.choose(plan.call.device, dispatch.CPU, plan.call.workload(plan.rows)).name
 
