@@ -79,13 +79,10 @@ class NumpyBackend(Backend):
         width = 4 if len(solution.factor) < len(solution.coef) else 2 * (rows.p + 2)
         run = max(self.scratch_size // (width * rows.n + 1) if rows.pieces is None else rows.count, 1)
         for first in range(0, len(models), run):
+            part = rows if rows.count <= min(run, len(models)) else rows.only(models[first : first + run])
             for level in levels:
-                self.step(
-                    rows if rows.count <= min(run, len(models)) else rows.only(models[first : first + run]),
-                    solution,
-                    level,
-                )
-        solution.seen[solution.status[_numbers(rows)]] = 1
+                self.step(part, solution, level)
+        solution.seen[solution.status[_numbers(rows)]] = 1  # each step has cleared what the others left REFINING
 
     def _polish(self, rows: Rows, solution: Solution) -> None:
         if solution.seen[Pending.REFINING]:

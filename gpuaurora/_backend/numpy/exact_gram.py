@@ -20,6 +20,7 @@ from gpuaurora._rules import TINY_VALUE
 from gpuaurora._types import Array
 
 TILE = 2**17  # numbers worked on at a time
+FEW_PRODUCTS = 200  # in a model whose arithmetic costs less than a call of BLAS
 STRETCH = 128  # segments whose products are held at a time
 
 # The tallies, which add up over segments. The weighted sums of the columns come last, and may be left at 0 if the
@@ -135,10 +136,8 @@ def _tally(stacks: Stacks, X: Array, weights: Array | None, tallies: Array, whol
     live, weighted = 1.0 if weights is None else weights != 0, is_weighted(weights)
     tallies[:, NOBS] = tallies[:, WEIGHT] = X.shape[-1] if weights is None else np.count_nonzero(live, axis=-1)
     if weighted and weights is not None:
-        tallies[:, WEIGHT], tallies[:, LOG_WEIGHTS] = (
-            weights.sum(axis=-1),
-            np.log(weights + (weights == 0)).sum(axis=-1),
-        )
+        tallies[:, WEIGHT] = weights.sum(axis=-1)
+        tallies[:, LOG_WEIGHTS] = np.log(weights + (weights == 0)).sum(axis=-1)
     others = X[:, 0] != live
     if others.any() or not whole_rows:
         tallies[:, NOT_ONES] = others.any(axis=-1)
@@ -150,11 +149,11 @@ def _segment_products(rows: Rows, whole_rows: bool) -> tuple[Products, Array]:
     """The products of flat rows with themselves, and the tallies, for each of ``(models, segments)``."""
     count, p, q, length = rows.count, rows.p, rows.p + 1, segment_length(rows.n, rows.p)
     total = -(-rows.n // length)
-    stacks: Stacks = Across if rows.n * q * q <= 200 else Each
+    stacks: Stacks = Across if rows.n * q * q <= FEW_PRODUCTS else Each
     width, least = (q, 2) if stacks is Across else (q if q == 2 else padded(q), 1)
     tile_rows = min(total, max(TILE // (width * length), 1)) * length
     models = max(min(count, TILE // (width * tile_rows)), least)
-    if stacks is Across:
+    if stacks is Across:  # a lone model is loaded twice, and the results have room for its twin
         buffers = np.empty((3, length, width, models)).transpose(0, 3, 2, 1)
     else:
         buffers = np.empty((3, width, models, tile_rows)).swapaxes(1, 2)
@@ -179,7 +178,7 @@ def _segment_products(rows: Rows, whole_rows: bool) -> tuple[Products, Array]:
         unit[at] = cut(stacks, tile, _in_segments(weights, length) if weighted else None, whole, fraction)
         tile += whole  # the symmetric part of (2H + L)'L is the rest
         for left, right, out in [(parts[1], parts[1], hi[at]), (parts[0], parts[2], lo[at])]:
-            if width == 2 and stacks is Each:
+            if width == 2 and stacks is Each:  # four inner products beat a product of matrices
                 out[...] = np.vecdot(left[:, :, :, None], right[:, :, None])
             else:
                 stacks.times(left, right.mT, out=out)
