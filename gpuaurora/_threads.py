@@ -85,10 +85,10 @@ class _OneBlasThread:
 one_blas_thread = _OneBlasThread()
 
 
-def spread(work: Callable[[Task], None], tasks: Iterable[Task]) -> None:
+def spread(work: Callable[[Task], None], tasks: Iterable[Task], fewest: int = 4) -> None:
     """Do each of these cache-sized tasks, on every core if there are several and this is not one of our threads."""
     tasks = list(tasks)
-    if len(tasks) < 4 or threads() == 1 or threading.current_thread().name.startswith(THREAD_NAME):
+    if len(tasks) < fewest or threads() == 1 or threading.current_thread().name.startswith(THREAD_NAME):
         for task in tasks:
             work(task)
         return

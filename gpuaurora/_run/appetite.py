@@ -53,5 +53,8 @@ def of_gram_route(backend: Backend, rows: Rows, keeps_all: bool) -> Appetite:
         return usual
     # Each run sums a shared design's products anew.
     most = 8 * (backend.scratch_size // rows.n if rows.shares_design else usual.at_once)
-    at_once = min(most, max(usual.at_once, BLOCK * rows.shares_design, -(-rows.count // threads())))
-    return usual._replace(at_once=max(min(at_once, backend.scratch_size // (usual.doubles + 48)), 1))
+    # Threads take turns at the interpreter between two steps, so they need longer steps, and more work to gain at all.
+    workers = threads()
+    at_once = min(most, max(2 * usual.at_once, BLOCK * rows.shares_design, -(-rows.count // workers)))
+    state = backend.scratch_size * (4 if workers > 1 and rows.p <= 3 else 1)
+    return usual._replace(at_once=max(min(at_once, state // (usual.doubles + 48)), 1))

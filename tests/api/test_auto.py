@@ -142,7 +142,7 @@ def test_a_response_to_a_shared_design_does_not_depend_on_its_place(n, p):
 
 
 def test_a_model_of_several_stretches(monkeypatch):
-    monkeypatch.setattr(exact_gram, "STRETCH", 2)
+    monkeypatch.setattr(exact_gram, "STRETCH", 7)
     X, y, weights = problem((2,), 5000)
     X[:, :2500, 1] *= 1e-20
     assert_same_fit(on_cpu(X, y, weights), on_cpu(X, y, weights, method="qr"), ["coef", "stderr", "rss", "r2"], 1e-14)
@@ -217,3 +217,9 @@ def test_a_shared_design_near_the_ends_of_the_range(backend, unit, weight):
     assert_equal(fit.status, Status.OK)
     assert_close(fit.coef * [1, unit, 1], want.coef, 1e-14)
     assert_close(fit.stderr * [1, unit, 1], want.stderr, 1e-14)
+
+
+def test_a_design_of_zeros_takes_the_same_route_beside_a_bad_model():
+    X, y, _ = problem((8,), p=1)
+    X[1:], y[0, 0], X[0, 0] = 0, 1, np.nan
+    assert_same_fit(on_cpu(X, y)[1:], on_cpu(X[1:], y[1:]))

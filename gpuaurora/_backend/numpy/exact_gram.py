@@ -21,7 +21,7 @@ from gpuaurora._types import Array
 
 TILE = 2**17  # numbers worked on at a time
 FEW_PRODUCTS = 200  # in a model whose arithmetic costs less than a call of BLAS
-STRETCH = 128  # segments whose products are held at a time
+STRETCH = 512  # segments whose products are held at a time
 
 # The tallies, which add up over segments. The weighted sums of the columns come last, and may be left at 0 if the
 # first column is all ones.
@@ -38,8 +38,8 @@ class Products(NamedTuple):
 
 
 def segment_rows(p: int) -> int:
-    """Longer segments would leave H fewer bits."""
-    return max(1024, 8 * p)
+    """Longer segments would leave H fewer bits. A narrow tile needs many, for the reason given in `_squares`."""
+    return 256 if p <= 3 else max(1024, 8 * p)
 
 
 def segment_length(n: int, p: int) -> int:
@@ -88,16 +88,21 @@ def _weigh(tile: Array, weights: Array, spare: Array) -> Array:
     return lost
 
 
+def _squares(stacks: Stacks, tile: Array) -> Array:
+    """`vecdot` and `matmul` hold the interpreter's lock unless they give over 500 numbers, which long rows do not."""
+    return (stacks if tile.shape[-1] <= 128 else Across).inner(tile, tile)
+
+
 def cut(stacks: Stacks, tile: Array, weights: Array | None, whole: Array, fraction: Array) -> Array:
     """Weigh and scale a ``(..., columns, rows)`` tile in place, and fill in its two parts. Returns the units."""
-    squares = stacks.inner(tile, tile)
+    squares = _squares(stacks, tile)
     if not squares.min() > TINY_VALUE**2:
         tiny = squares <= TINY_VALUE**2
         tile[tiny] *= np.where(tile[tiny].any(axis=-1, keepdims=True), np.nan, 1)
     lost = None
     if weights is not None:
         lost = _weigh(tile, weights[..., None, :], whole)
-        squares = stacks.inner(tile, tile)
+        squares = _squares(stacks, tile)
     unit = unit_of(squares)
     tile *= unit[..., None]
     np.rint(np.add(tile, _dither(tile.shape[-1]), out=whole), out=whole)
@@ -141,7 +146,10 @@ def _tally(stacks: Stacks, X: Array, weights: Array | None, tallies: Array, whol
     others = X[:, 0] != live
     if others.any() or not whole_rows:
         tallies[:, NOT_ONES] = others.any(axis=-1)
-        tallies[:, SUMS:] = stacks.apply(X, np.ones(X.shape[-1]) if weights is None else weights)
+        if X.shape[-1] <= 512:
+            tallies[:, SUMS:] = stacks.apply(X, np.ones(X.shape[-1]) if weights is None else weights)
+        else:  # as in `_squares`
+            tallies[:, SUMS:] = (X * weights[:, None] if weighted and weights is not None else X).sum(axis=-1)
     return weighted
 
 

@@ -67,7 +67,7 @@ def invert(stacks: Stacks, G: Pair, squares: Array, kept: Array) -> Inverse:
         too_long = ~(lengths <= rules.GRAM_LIMIT**2)
         hopeless = (too_long & (lengths * lost_pivot(kept.shape[1]) < 0.7)).any(axis=1)
         kept &= ~(too_long | hopeless[:, None])
-        if not kept.any():
+        if hopeless.all():
             return inverse._replace(frobenius=np.full(len(kept), np.inf))
         inverse = _first(stacks, whole, squares, kept)
         inverse.frobenius[hopeless] = np.inf

@@ -131,7 +131,7 @@ def dot(a: Array, b: Array | None, b_low: Array | None, minus_from: Array | None
         given = None if minus_from is None else np.broadcast_to(cut(minus_from, 0, window), shape).reshape(flat)
         out[window], settled[window] = (np.broadcast_to(x, flat).reshape(shape) for x in _rounded(found, given))
 
-    spread(work, itertools.product([window for _, window in windows(batch, max(TILE // cost, 2))], starts))
+    spread(work, itertools.product([window for _, window in windows(batch, max(TILE // cost, 2))], starts), fewest=16)
     if parts is None:
         return out, settled
     hi, lo, error = _sums(np.moveaxis(parts[:2].reshape(2 * len(starts), -1), 0, -1))
