@@ -36,6 +36,7 @@ lint: $(VENV)/.has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache
 
 reference: $(VENV)/.has-lint
 	$(BIN)/python docs/make_reference.py

@@ -13,9 +13,9 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from gpuaurora._arrays import as_array, as_matrix, as_vector, broadcast_batch, one_of
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._core.matrices import kept_first, transposed
 from gpuaurora._core.rank import aliased_in_order, default_tol
 from gpuaurora._crossover import Workload
+from gpuaurora._dense import kept_first, transposed
 from gpuaurora._dispatch import choose, home_of
 from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library
 from gpuaurora._run.gather import move

@@ -12,9 +12,9 @@ import scipy
 
 from gpuaurora._arrays import as_array, one_of, whole_number
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._compressed import Csr
 from gpuaurora._dispatch import home_of
 from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library, with_matrices
-from gpuaurora._matrices import Csr
 from gpuaurora._sparse.formats import as_csr, to_library
 from gpuaurora._spline.basis import basis_at, checked_knots
 from gpuaurora._types import Array, ArrayLike

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from gpuaurora._matrices import Csr, Diagonals, Symmetric
+from gpuaurora._compressed import Csr, Diagonals, Symmetric
 from gpuaurora._types import Array
 
 Operator = Callable[[Array], Array]

@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.exact import solve_exactly
 from gpuaurora._core.linear import Outcome
-from gpuaurora._core.matrices import inverse_factor
 from gpuaurora._core.rank import default_tol
 from gpuaurora._core.robust import LEVERAGE_POWERS, robust_fields, sandwich_root
 from gpuaurora._core.sizes import by_size, collect
+from gpuaurora._dense import inverse_factor
 from gpuaurora._irls.state import Limits, Phase, Scheme, records
 from gpuaurora._records import Settings, Solution, layouts
 from gpuaurora._rows import Rows

@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.exact import Start, solve_exactly
-from gpuaurora._core.matrices import inverse_factor
 from gpuaurora._core.minimum_norm import minimum_norm
 from gpuaurora._core.rank import default_tol, pivot_by_norm
 from gpuaurora._core.robust import robust_fields, robust_root
+from gpuaurora._dense import inverse_factor
 from gpuaurora._records import Settings
 from gpuaurora._rows import Rows
 from gpuaurora._status import Pending

@@ -3,8 +3,8 @@
 from typing import Any
 
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._core.matrices import diagonal, inverse_factor, kept_first, norm, transposed
 from gpuaurora._core.rescale import square_triangles
+from gpuaurora._dense import diagonal, inverse_factor, kept_first, norm, transposed
 from gpuaurora._records import Solution, layouts
 from gpuaurora._rows import Rows
 from gpuaurora._rules import EPS

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.exact import solve_exactly
-from gpuaurora._core.matrices import diagonal, norm
 from gpuaurora._core.rescale import square_triangles
+from gpuaurora._dense import diagonal, norm
 from gpuaurora._records import Settings, layouts
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array

@@ -9,9 +9,9 @@ import numpy as np
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.numpy import meat as summed_meat
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._core.matrices import norm, transposed
 from gpuaurora._core.rescale import square_triangles
 from gpuaurora._core.sizes import by_size, in_copies
+from gpuaurora._dense import norm, transposed
 from gpuaurora._pieces import State, across, added, derive, share_of
 from gpuaurora._records import Solution, layouts
 from gpuaurora._rows import Rows, windows

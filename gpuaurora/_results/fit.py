@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 from gpuaurora._arrays import as_array, as_matrix, as_vector, broadcast_batch
-from gpuaurora._core.matrices import diagonal, inverse_factor, kept_first, transposed
+from gpuaurora._dense import diagonal, inverse_factor, kept_first, transposed
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._records import layouts
 from gpuaurora._results import frames, summary, wald

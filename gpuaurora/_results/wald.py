@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._arrays import as_array, broadcast_batch
-from gpuaurora._core.matrices import inverse_factor, norm, transposed
 from gpuaurora._core.rank import aliased_in_order, default_tol, factor_columns
+from gpuaurora._dense import inverse_factor, norm, transposed
 from gpuaurora._records import Settings, layouts
 from gpuaurora._tails import KNOWN_DISPERSION, log_f_tail
 from gpuaurora._types import Array, ArrayLike

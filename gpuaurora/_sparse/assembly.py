@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._matrices import Csr, Diagonals, Symmetric
+from gpuaurora._compressed import Csr, Diagonals, Symmetric
 from gpuaurora._sparse.formats import by_diagonals, from_library, peaks, rows_of, to_library
 from gpuaurora._types import Array
 

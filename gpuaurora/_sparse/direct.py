@@ -7,7 +7,7 @@ import scipy
 
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.sparse_protocol import Operator
-from gpuaurora._matrices import Diagonals
+from gpuaurora._compressed import Diagonals
 from gpuaurora._sparse.formats import entries_of, on_host, padded_rows
 from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError, least_eigenvalue
 from gpuaurora._types import Array

@@ -8,8 +8,8 @@ import scipy
 
 from gpuaurora._arrays import as_array
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._compressed import Csr, Diagonals, Symmetric
 from gpuaurora._dispatch import home_of
-from gpuaurora._matrices import Csr, Diagonals, Symmetric
 from gpuaurora._types import Array, ArrayLike
 
 

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._matrices import Csr
+from gpuaurora._compressed import Csr
 from gpuaurora._sparse import direct, iterative
 from gpuaurora._sparse.assembly import drop_unweighted, normal_matrix
 from gpuaurora._sparse.formats import entries_of, peaks

@@ -7,9 +7,9 @@ import numpy as np
 
 from gpuaurora._arrays import as_matrix, as_vector, broadcast_batch
 from gpuaurora._backend.numpy import CPU
+from gpuaurora._compressed import Csr
 from gpuaurora._interop.library import library_of, plain
 from gpuaurora._lstsq import lstsq
-from gpuaurora._matrices import Csr
 from gpuaurora._sparse.formats import as_csr, is_sparse, to_library
 from gpuaurora._trace import Value
 from gpuaurora._types import Array, ArrayLike

@@ -13,7 +13,7 @@ import numpy as np
 from gpuaurora._backend.cuda.launch import Kernel, address, by_value, integers
 from gpuaurora._backend.cuda.source import c_type
 from gpuaurora._backend.sparse_protocol import Operator
-from gpuaurora._matrices import Csr, Diagonals, Symmetric
+from gpuaurora._compressed import Csr, Diagonals, Symmetric
 from gpuaurora._types import Array
 
 # The library's iteration costs as much in launches and waiting as some 30 products do.

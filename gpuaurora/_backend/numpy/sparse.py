@@ -8,8 +8,8 @@ import numpy as np
 import scipy
 
 from gpuaurora._backend.sparse_protocol import Operator
-from gpuaurora._core.matrices import norm
-from gpuaurora._matrices import Csr, Diagonals, Symmetric
+from gpuaurora._compressed import Csr, Diagonals, Symmetric
+from gpuaurora._dense import norm
 from gpuaurora._types import Array
 
 # A polynomial saves iterations but not products, and here the products are all of the cost. Degree 1 is Jacobi's.
