@@ -10,6 +10,7 @@ import numpy as np
 from gpuaurora._frames.design import Design, parse
 from gpuaurora._frames.fits import FormulaFit, Origin, with_formula
 from gpuaurora._frames.keys import GroupKeys, OrderedRolling, as_group_labels, number_rows
+from gpuaurora._frames.storage import rows_of
 from gpuaurora._frames.table import Column, Table
 from gpuaurora._glm import glm
 from gpuaurora._layouts.groups import Groups
@@ -112,7 +113,7 @@ def fit_frame(
     caption = formula.strip()
     for role, words in (("by", "by"), ("order_by", "in order of")):
         caption += f", {words} {' and '.join(map(str, named[role]))}" if named[role] else ""
-    keys = {column.name: table.frame.get_column(column.name)[shown].to_native() for column in (*by, *order_by)}
+    keys = {column.name: rows_of(table.frame.get_column(column.name), shown) for column in (*by, *order_by)}
     names = (*model.terms.names, *(["(scanned)"] if isinstance(over, Scan) else []))
     origin = Origin(
         model, groups, keys, table.frame.implementation, isinstance(over, Rolling), index, tuple(named["by"])

@@ -10,6 +10,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
+from gpuaurora._frames.storage import as_numpy, unpack
 from gpuaurora._types import Array
 
 _KINDS = {"f": "numbers", "i": "numbers", "u": "numbers", "b": "numbers", "M": "dates", "m": "durations"}
@@ -170,33 +171,31 @@ def _distinct(series: nw.Series) -> tuple[Array, Array]:
         places, labels = pd.factorize(series.to_native())
         return np.asarray(labels), places
     text = series.cast(nw.String)
-    labels = text.unique().to_numpy()
+    labels = as_numpy(text.unique())
     return labels, text.replace_strict(list(labels), range(len(labels)), return_dtype=nw.Int64).to_numpy()
 
 
 def read_column(name: str, series: nw.Series) -> Column:
+    series, declared, order = unpack(series)
     dtype = series.dtype
     # Nulls go first: beside one, integers would come out as floats, and large keys would run together.
     has_nulls = not dtype.is_float() and series.null_count()
     present = ~series.is_null().to_numpy().astype(bool) if has_nulls else np.ones(len(series), bool)
     series = series if present.all() else series.drop_nulls()
-    declared = isinstance(dtype, nw.Categorical | nw.Enum)
-    # Arrow's categories need not be text.
-    coded = len(series) and (dtype == nw.String or (declared and not series.implementation.is_pyarrow()))
+    coded = len(series) and isinstance(dtype, nw.String | nw.Categorical | nw.Enum)
     values, places = _distinct(series) if coded else (series.to_numpy(), slice(None))
-    # Only an Enum declares an order in Polars. Its older versions report that of first appearance as one.
-    incidental = series.implementation.is_polars() and isinstance(dtype, nw.Categorical)
-    if declared and not incidental and nw.is_ordered_categorical(series):
-        levels = series.cat.get_categories().to_numpy()
-        return _labels(name, pd.Categorical(values, levels, ordered=True)[places], present, declared)
-    if declared:
-        return _labels(name, sorted_levels(values)[places], present, declared)
-    if values.dtype.kind in "OUT":
+    if values.dtype.kind in "OUT" and not declared:
         values = _from_objects(name, values.astype(object, copy=False))[places]
-    if isinstance(values, pd.Categorical):
-        return _labels(name, values, present, declared=False)
-    if values.dtype.kind not in _KINDS or values.ndim != 1:
+    if not isinstance(values, pd.Categorical) and (values.ndim != 1 or not (declared or values.dtype.kind in _KINDS)):
         raise TypeError(f"column {name!r} must hold real numbers, text, dates or booleans, but holds {series.dtype}")
     if values.dtype.kind == "f" and (gaps := np.isnan(values)).any():
         present[present if has_nulls else slice(None)], values = ~gaps, values.take(np.flatnonzero(~gaps))
+    if values.dtype == np.float16:  # of which pandas makes no index
+        values = values.astype(float)
+    if order is not None:
+        return _labels(name, pd.Categorical(values, order, ordered=True)[places], present, declared)
+    if declared:
+        return _labels(name, sorted_levels(values)[places], present, declared)
+    if isinstance(values, pd.Categorical):
+        return _labels(name, values, present, declared=False)
     return Column(name, values, present)
