@@ -10,6 +10,7 @@ from gpuaurora._backend.numpy import CPU
 from gpuaurora._compressed import Csr
 from gpuaurora._interop.library import library_of, plain
 from gpuaurora._lstsq import lstsq
+from gpuaurora._rows import cut, windows
 from gpuaurora._sparse.formats import as_csr, is_sparse, to_library
 from gpuaurora._trace import Value
 from gpuaurora._types import Array, ArrayLike
@@ -19,6 +20,7 @@ from gpuaurora.optimization.result import worst_condition
 from gpuaurora.optimization.sparse_solvers import solve_sparse_penalized_ls
 
 MOST_RETREATS = 16
+_COPIED_ENTRIES = 2**18  # of the designs, at a time, where they are strided or not float64
 ROUGH_LIMIT = 1e4  # of the inverse factor's norm, up to which the normal equations give a step to 8 digits
 
 
@@ -37,9 +39,15 @@ class DenseDesign:
         self.condition: float | None = None
 
     def times(self, coef: Array) -> Array:
-        if self.backend is CPU and self.X.dtype == float and self.X.flags.c_contiguous:
-            return (self.X @ coef[..., None])[..., 0]
-        return self.backend.dot(self.X, coef[..., None, :], exact=False)
+        if self.backend is not CPU:
+            return self.backend.dot(self.X, coef[..., None, :], exact=False)
+        batch, (n, p) = coef.shape[:-1], self.X.shape[-2:]
+        products, coef = np.empty((*batch, n)), np.ascontiguousarray(coef)
+        for _, window in windows(batch, max(_COPIED_ENTRIES // (n * p), 1)):
+            # The order of a product's sums follows the strides.
+            X = np.ascontiguousarray(cut(self.X, 2, window), float)
+            np.matmul(X, coef[window][..., None], out=products[window][..., None])
+        return products
 
     def _fit(self, y: Array, weights: Array | None, **options: Any) -> Any:
         return lstsq(self.X, y, weights=weights, on_status="ignore", device=self.backend.name, **options)
@@ -134,8 +142,9 @@ class Model:
                 "give it one row for each problem"
             )
         self.design = SparseDesign(objective, X) if sparse else DenseDesign(objective, X)
-        self.y = objective.backend.put(y)
-        self.offset = 0.0 if offset is None else objective.backend.put(offset)
+        # The working rows would inherit other strides, and be summed in another order.
+        self.y = self.xp.ascontiguousarray(objective.backend.put(y))
+        self.offset = 0.0 if offset is None else self.xp.ascontiguousarray(objective.backend.put(offset))
 
     def _apply(self, function: Function, name: str, values: Array) -> Array:
         """One of the caller's functions of each row, on the arrays of the loss's library. A number serves every row."""

@@ -225,3 +225,28 @@ def test_a_sparse_design_stays_sparse(monkeypatch):
     assert result.success
     assert abs(X.T @ (y - np.exp(X @ result.x))).max() < 1e-8
     assert peak < 100e6
+
+
+STORAGES = {
+    "columns first": np.asfortranarray,
+    "every other": lambda array: np.repeat(array, 2, axis=-1)[..., ::2],
+    "padded problems": lambda array: np.concatenate([array, array], axis=1)[:, : array.shape[1]],
+}
+
+
+@pytest.mark.parametrize("store", STORAGES.values(), ids=STORAGES)
+def test_the_bits_of_a_problem_depend_on_neither_strides_nor_its_batch(store):
+    rng = np.random.default_rng(0)
+    X, y, offset = rng.standard_normal((3, 60, 6)) / 3, rng.poisson(2, (3, 60)).astype(float), rng.random((3, 60))
+
+    def solve(at, store):
+        def loss(b):
+            eta = (X[at] * np.ascontiguousarray(b)[..., None, :]).sum(-1) + offset[at]
+            return (np.exp(eta) - y[at] * eta).sum(-1)
+
+        data = {"design_matrix": store(X[at]), "response": store(y[at]), "offset": store(offset[at])}
+        return irls(loss, store(np.zeros((3, 6))[at]), **data, link=LOG, variance_fn=lambda mu: mu)
+
+    batch = solve(slice(None), store)
+    assert batch.success.all()
+    assert_equal(batch.x, [solve(i, np.asarray).x for i in range(3)])
