@@ -55,6 +55,7 @@ def test_a_gap_inside_an_encoding_drops_its_row(encoding, in_pandas):
     assert_close(ga.fit("y ~ C(g)", data).coef, [15, -13], 1e-15)
 
 
+@pytest.mark.skipif(len(pd.factorize(np.array(["a", "a\0"], object))[1]) < 2, reason="this pandas ends text at a NUL")
 @in_each_library
 @pytest.mark.parametrize("dtype", [object, "category", pd.CategoricalDtype(["a", "a\0"], ordered=True)], ids=str)
 def test_a_final_nul_keeps_labels_apart(convert, dtype):
