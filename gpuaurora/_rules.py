@@ -22,6 +22,7 @@ TINY_VALUE = 1e-90  # with no value or weight under this, a column whose norm co
 NEGLIGIBLE_SQUARE = 1e-280
 FINE_PRECISION = 2.0**-100  # of a FINE pass, relative to the size of the terms
 CROSS_PRECISION = 2.0**-92  # of a two-double Gram matrix, relative to the norms of the two columns
+CROSS_ROUNDING = 2.0**-102  # what such a matrix loses in practice, where the above has room for the worst case
 FIRST_PASS_NOISE = 1e-28  # of a sum of squares read off the triangle, relative to |y|^2
 GRAM_NOISE = 2e-7  # of a norm that is the root of a difference of squares
 CHOLESKY_LIMIT = 1e4  # of the inverse's Frobenius norm; the normal equations then keep 8 digits
@@ -184,13 +185,22 @@ def judge_response(
     return np.where(in_range & (nobs == design_nobs) & (design_status <= Status.RANK_DEFICIENT), status, Pending.RETRY)
 
 
-def judge_cross(status: Value, rss: Value, size: Value, response: Value, frobenius: Value, nobs: Value) -> Value:
+def cross_margin(coef: Value, spread: Value, rss: Value, size: Value) -> Value:
+    """``|coef| / spread``. Infinite if there are no digits to keep: for 0, or for the rounding of an exact fit's y."""
+    margin = abs(coef) / spread
+    return np.where(margin > np.where(rss == 0, EPS * size, 0), margin, np.inf)
+
+
+def judge_cross(
+    status: Value, rss: Value, size: Value, response: Value, frobenius: Value, nobs: Value, margin: Value
+) -> Value:
     """Cross products lose digits with the square of the condition number, and of the size of y over its residuals.
 
-    Such a model is fitted again from its rows. A long one that is plainly exact is not, or a series of them would take
-    quadratic time.
+    So does a coefficient whose `cross_margin` is small; `margin` is the least. Such a model is fitted again from its
+    rows. A long one that is plainly exact is not, or a series of them would take quadratic time.
     """
     resolved = (rss >= 1e-17 * size * size) | ((rss == 0) & (size <= 1e3 * response) & (nobs > 1024)) | (size == 0)
+    resolved = resolved & (CROSS_ROUNDING * frobenius * size <= 8 * EPS * margin)
     return np.where((status <= Status.RANK_DEFICIENT) & (frobenius <= 1e7) & resolved, status, Pending.RETRY)
 
 
@@ -253,9 +263,13 @@ def resolved_square(square: Value, size: Value) -> Value:
     return np.where(square <= CROSS_PRECISION * size * size, 0, square)
 
 
-def is_noise(coef: Value, moved: Value, error: Value) -> Value:
-    """Whether a coefficient is 0 for all that can be told. One that refinement never disturbed is small, not noise."""
-    return (abs(coef) <= error) & (abs(coef) <= 4 * moved)
+def is_noise(coef: Value, moved: Value, error: Value, rss: Value, level: Value) -> Value:
+    """Whether a coefficient is 0 for all that can be told. One that refinement never disturbed is small, not noise.
+
+    A step from cross products repeats their errors, and so may disturb nothing. There, `moved` includes the effect of
+    their rounding, and an exact fit is not asked for it, since its noise would be infinitely significant.
+    """
+    return (abs(coef) <= error) & ((abs(coef) <= 4 * moved) | ((level == Level.CROSS) & (rss == 0)))
 
 
 def mean_of(total: Value, ones: Value, constant: Value) -> Value:
@@ -287,6 +301,7 @@ KERNEL_RULES: tuple[Callable[..., Value], ...] = (
     judge_solve,
     judge_step,
     judge_response,
+    cross_margin,
     judge_cross,
     resolved_square,
     is_noise,
@@ -296,6 +311,7 @@ KERNEL_RULES: tuple[Callable[..., Value], ...] = (
 )
 KERNEL_CONSTANTS = {
     "CROSS_PRECISION": CROSS_PRECISION,
+    "CROSS_ROUNDING": CROSS_ROUNDING,
     "TINY_VALUE": TINY_VALUE,
     "NEGLIGIBLE_SQUARE": NEGLIGIBLE_SQUARE,
     "FINE_PRECISION": FINE_PRECISION,

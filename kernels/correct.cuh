@@ -13,6 +13,20 @@ __device__ void correct(const Sums& sums, const Factor& factor, Model& model) {
     const double bound = LEVEL == PLAIN ? 0 : estimate.residual, previous = LEVEL == PLAIN ? 0 : estimate.step;
     const double size = LEVEL == PLAIN ? response : size_of_terms<Team>(factor, model.coef, response);
 
+    if constexpr (LEVEL == CROSS) {  // see is_noise
+        for (int j = lane; j < P; j += Team::SIZE) {
+            double part = 0;
+            for (int i = 0; i <= j; ++i)
+                part += fabs(model.coef[i] * factor.scale[i] * factor.scale[i] * factor.inverse[row_start(P, i) + j]);
+            model.spare[j] = part;
+        }
+        Team::sync();
+        for (int i = lane; active && i < P; i += Team::SIZE)
+            for (int j = i; j < P; ++j)
+                estimate.moved[i] += CROSS_ROUNDING * fabs(factor.inverse[row_start(P, i) + j]) * model.spare[j];
+        Team::sync();
+    }
+
     double gain = 0;
     for (int j = lane; j < P; j += Team::SIZE) {
         double part = 0;
@@ -36,17 +50,22 @@ __device__ void correct(const Sums& sums, const Factor& factor, Model& model) {
                            : LEVEL == FINE ? FINE_PRECISION : CROSS_PRECISION * fmax(factor.frobenius, 1.0);
     auto verdict = judge_step(factor.status, sums.squares, Team::sum(gain), bound, previous, Team::least(smallest),
                               size, factor.frobenius, factor.contraction, factor.nobs - factor.rank, precision, LEVEL);
+    double margin = infinity();
+    for (int i = lane; LEVEL >= FINE && active && i < P; i += Team::SIZE) {
+        if (is_noise(model.coef[i], estimate.moved[i], factor.spread[i] * verdict.noise, verdict.rss, LEVEL))
+            model.coef[i] = estimate.low[i] = 0;
+        if constexpr (LEVEL == CROSS)
+            margin = fmin(margin, cross_margin(model.coef[i], factor.spread[i], verdict.rss, size));
+    }
     if constexpr (LEVEL == CROSS)
-        verdict.status = judge_cross(verdict.status, verdict.rss, size, response, factor.frobenius, factor.nobs);
+        verdict.status = judge_cross(verdict.status, verdict.rss, size, response, factor.frobenius, factor.nobs,
+                                     Team::least(margin));
     if constexpr (LEVEL == PLAIN)
         verdict.status =
             judge_response(verdict.status, factor.status, response, sums.magnitude, sums.nobs, factor.nobs);
     const double total = sum_about_mean(sums.shifted_squares, sums.shifted, factor.ones, factor.constant);
     Team::sync();
     if (active) {
-        for (int i = lane; LEVEL >= FINE && i < P; i += Team::SIZE)
-            if (is_noise(model.coef[i], estimate.moved[i], factor.spread[i] * verdict.noise))
-                model.coef[i] = estimate.low[i] = 0;
         model.conclude<Team>(verdict, factor);
         if (lane == 0) estimate.total = total;
         if (lane == 0 && LEVEL == PLAIN)

@@ -7,7 +7,7 @@ from dataclasses import replace
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.rescale import rescaled, restore
 from gpuaurora._core.sizes import by_size
-from gpuaurora._records import Settings, Solution
+from gpuaurora._records import Settings, Solution, layouts
 from gpuaurora._rows import Rows
 from gpuaurora._rules import Level
 from gpuaurora._status import FINAL_FAULTS, STATUS_CODES, Pending, Status
@@ -68,6 +68,11 @@ def solve_exactly(
     elif cross is not None:
         backend.solve(backend.factor_cross(cross, rows.p), solution, None, replace(settings, refine=True))
         backend.correct(backend.cross_gradient(cross, solution), solution, None, Level.CROSS)
+        if rows.column is not None:  # only overlapping windows need take the products' word for an exact fit
+            exact = solution.estimate[:, layouts(rows.p).estimate.rss] == 0
+            exact &= solution.status <= Status.RANK_DEFICIENT.value
+            solution.status[...] = xp.where(exact, Pending.RETRY.value, solution.status)
+            solution.seen[Pending.RETRY] |= exact.any()
         look()
         refining = False
         if seen[Pending.RESCALE]:  # or a scanned column has gaps: its rows will tell

@@ -66,7 +66,7 @@ def restore(xp: Any, copy: Rescaled, scaled: Solution, solution: Solution) -> No
     p = copy.rows.p
     F, E = layouts(p).factor, layouts(p).estimate
     columns, response, ones = copy.exponents[:, :p], copy.exponents[:, p], copy.exponents[:, p + 1]
-    per_coef = response[:, None] - columns
+    per_coef, kept = response[:, None] - columns, scaled.factor[:, F.scale] > 0
     for records, field, exponent in (
         (scaled.factor, F.inverse, -columns[:, xp.asarray(upper_places(p) // p)]),
         (scaled.factor, F.scale, columns),
@@ -80,6 +80,8 @@ def restore(xp: Any, copy: Rescaled, scaled: Solution, solution: Solution) -> No
         (scaled.stderr, np.s_[:], per_coef),
     ):
         records[:, field] = xp.ldexp(records[:, field], exponent)
+    # A norm that underflowed to 0 would mark its column as aliased.
+    scaled.factor[:, F.scale] = xp.maximum(scaled.factor[:, F.scale], kept * math.ulp(0.0))
     scaled.factor[:, F.log_weights] += scaled.factor[:, F.nobs] * ones * math.log(4)
     for name in ("coef", "stderr", "status", "estimate", "factor"):
         getattr(solution, name)[copy.models] = getattr(scaled, name)

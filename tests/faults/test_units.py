@@ -59,3 +59,9 @@ def test_float32_keeps_the_intercept(backend, method):
     fit = fit_on(backend, with_ones(10000 + k).astype(np.float32), 3 + 2 * k, method=method)
     assert fit.coef.dtype == np.float64
     assert_equal(fit.coef, [-19997, 2])
+
+
+def test_a_column_whose_weighted_norm_underflows_is_not_aliased(backend, method):
+    fit = fit_on(backend, with_ones(1e-250 * np.arange(4)), [1, 2, 2, 4], np.full(4, 1e-200), method=method)
+    assert_equal(fit.aliased, False)
+    assert_close(fit.coef, [0.9, 0.9e250])

@@ -122,6 +122,9 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
     inverse = unpack(np, factor[:, F.inverse], p)
     step = sums[:, None, S.gradient] @ inverse
     change = (step @ inverse.mT)[:, 0]
+    if level == Level.CROSS:  # see `is_noise`
+        sizes = abs(inverse)
+        estimate[:, E.moved] += rules.CROSS_ROUNDING * ((abs(coef) * scale * scale)[:, None] @ sizes @ sizes.mT)[:, 0]
     coef, low = two_sum(coef, estimate[:, E.low] + change)
     precisions = {Level.PLAIN: 1.0, Level.COARSE: rules.coarse_precision(nobs), Level.FINE: rules.FINE_PRECISION}
     precision = precisions.get(level, rules.CROSS_PRECISION * np.fmax(factor[:, F.frobenius], 1))
@@ -139,9 +142,6 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
         precision,
         np.float64(level),
     )
-    if level == Level.CROSS:
-        facts = verdict.rss, size, estimate[:, E.response], factor[:, F.frobenius], nobs
-        verdict = verdict._replace(status=rules.judge_cross(verdict.status, *facts))
     centring = sums[:, S.shifted], factor[:, F.ones], factor[:, F.constant]
     if level == Level.PLAIN:
         response = estimate[:, E.response], sums[:, S.magnitude], sums[:, S.nobs]
@@ -149,8 +149,12 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
         estimate[:, E.center] = rules.mean_of(*centring)
     else:
         estimate[:, E.moved] += abs(change)
-        noise = rules.is_noise(coef, estimate[:, E.moved], spread * verdict.noise[:, None])
+        noise = rules.is_noise(coef, estimate[:, E.moved], spread * verdict.noise[:, None], verdict.rss[:, None], level)
         coef, estimate[:, E.low] = np.where(noise, 0, coef), np.where(noise, 0, low)
+    if level == Level.CROSS:
+        margin = rules.cross_margin(coef, spread, verdict.rss[:, None], size[:, None]).min(axis=1)
+        facts = verdict.rss, size, estimate[:, E.response], factor[:, F.frobenius], nobs, margin
+        verdict = verdict._replace(status=rules.judge_cross(verdict.status, *facts))
     estimate[:, E.total] = rules.sum_about_mean(sums[:, S.shifted_squares], *centring)
     solution.estimate[at] = estimate
     conclude(solution, at, verdict, coef, factor)
