@@ -173,7 +173,10 @@ def judge_step(
         np.sqrt(np.where(done | stalled, rss, rss + 2 * contraction * squares)),
         _sigma(rss, df),
         np.where(fine, step, np.inf),
-        np.where(done & at_floor, 2 * noise, 0),
+        # Cross products take the rounding of y for an exact fit, so a term of that size plays no part in it.
+        np.fmax(
+            np.where(done & at_floor, 2 * noise, 0), np.where(done & exact & (level == Level.CROSS), EPS * size, 0)
+        ),
     )
 
 
@@ -186,9 +189,12 @@ def judge_response(
 
 
 def cross_margin(coef: Value, spread: Value, rss: Value, size: Value) -> Value:
-    """``|coef| / spread``. Infinite if there are no digits to keep: for 0, or for the rounding of an exact fit's y."""
+    """``|coef| / spread``, or infinite for 0, which has no digits to keep.
+
+    It is 0 in an exact fit if residuals too small for the products could explain it. Its rows will tell.
+    """
     margin = abs(coef) / spread
-    return np.where(margin > np.where(rss == 0, EPS * size, 0), margin, np.inf)
+    return np.where(margin > 0, np.where((rss == 0) & (margin <= CROSS_PRECISION**0.5 * size), 0, margin), np.inf)
 
 
 def judge_cross(

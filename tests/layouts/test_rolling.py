@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._backend.protocol import Backend
+from gpuaurora import _dispatch as dispatch
 from tests.checks import assert_close, assert_equal
 from tests.layouts.separately import assert_as_separate, fit_over, table, with_gaps
 
@@ -72,11 +72,9 @@ def test_expanding_windows_do_not_read_their_rows_again(backend, monkeypatch, no
     X, y, _, _ = table(3000)
     y = X @ [2, 0, 3] + noise * y
     read = []
-    for kind in Backend.__subclasses__():
-        fit = kind.fit
-        monkeypatch.setattr(
-            kind, "fit", lambda self, rows, *rest, fit=fit: (read.append(rows.n), fit(self, rows, *rest))
-        )
+    device = dispatch.choose(None, dispatch.CPU)
+    fit = device.fit
+    monkeypatch.setattr(device, "fit", lambda rows, *rest: (read.append(rows.n), fit(rows, *rest)))
     last = fit_over(backend, ga.lstsq, X, y, ga.Rolling(None))[-1]
     assert max(read, default=0) <= 1024
     assert_close(backend.get(last.coef), ga.lstsq(X, y).coef, 1e-14, 1e-15)

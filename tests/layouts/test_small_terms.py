@@ -52,3 +52,11 @@ def test_a_level_keeps_its_mean_beside_a_fill_value_in_another(backend):
     y[0] = 1e37
     fit = fit_over(backend, ga.lstsq, X, y, ga.Rolling(None))
     assert_digits(backend.get(fit.coef)[-1], [1e37 / 150, 3])
+
+
+def test_the_rounding_of_y_makes_no_column_of_a_long_window_significant(backend):
+    X = with_ones(*np.random.default_rng(0).normal(size=(2, 1110)))
+    y = 0.1 * X[:, 1]
+    window = fit_over(backend, ga.lstsq, X, y, ga.Rolling(1100))[-1]
+    assert_equal(backend.get(window.coef), [0, 0.1, 0])
+    assert_equal(backend.get(window.pvalue), [np.nan, 0, np.nan])
