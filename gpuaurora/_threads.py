@@ -1,6 +1,7 @@
 """Spreads host work over the cores that this call may use."""
 
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
@@ -31,13 +32,20 @@ def is_inside_worker() -> bool:
     return _inside.get()
 
 
+def _allowed() -> int:
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    return int(asked) if asked.isdecimal() and int(asked) else sys.maxsize
+
+
+# Read once, as OpenMP does: starting a Dask cluster sets it to 1 in the calling process too, for the workers' sake.
+ALLOWED = _allowed()
+
+
 def threads() -> int:
-    """One for each core that the process may run on, or as many as ``OMP_NUM_THREADS`` allows if that is fewer."""
+    """One for each core that the process may run on, or as many as ``OMP_NUM_THREADS`` allowed if that is fewer."""
     if _inside.get():
         return 1
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
-    return min(cores, int(asked) or cores) if asked.isdecimal() else cores
+    return min(len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1, ALLOWED)
 
 
 @contextmanager

@@ -1,11 +1,11 @@
 """What a task that reads rows sets up around itself."""
 
 import ctypes
-import os
 import platform
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from pathlib import Path
 
 from gpuaurora._threads import inside_worker, one_blas_thread
 
@@ -40,8 +40,13 @@ class _Heap:
 
 
 def _heap() -> _Heap | nullcontext[None]:
-    trim, mmap = os.environ.get("MALLOC_TRIM_THRESHOLD_", ""), os.environ.get("MALLOC_MMAP_THRESHOLD_", "131072")
-    is_eager = trim.isdecimal() and mmap.isdecimal() and int(trim) < 2**26 and platform.libc_ver()[0] == "glibc"
+    """glibc reads the environment that the process began with. A cluster's parent has these variables only later."""
+    if platform.libc_ver()[0] != "glibc":
+        return nullcontext()
+    entries = Path("/proc/self/environ").read_bytes().split(b"\0")
+    began = dict(entry.partition(b"=")[::2] for entry in entries)
+    trim, mmap = began.get(b"MALLOC_TRIM_THRESHOLD_", b""), began.get(b"MALLOC_MMAP_THRESHOLD_", b"131072")
+    is_eager = trim.isdigit() and mmap.isdigit() and int(trim) < 2**26
     return _Heap(int(trim), int(mmap)) if is_eager else nullcontext()
 
 

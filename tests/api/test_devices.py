@@ -58,7 +58,7 @@ def chosen(models, call=ga.lstsq, p=8, **options):
 
 @pytest.fixture
 def one_thread(no_default, monkeypatch):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr("gpuaurora._threads.ALLOWED", 1)
 
 
 @pytest.mark.usefixtures("one_thread")

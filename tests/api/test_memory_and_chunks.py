@@ -54,7 +54,7 @@ def test_calls_from_several_threads(backend):
 
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
 def test_cpu_scratch_does_not_grow_with_the_models(monkeypatch, shared):
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")  # the peak of several depends on their timing
+    monkeypatch.setattr("gpuaurora._threads.ALLOWED", 1)  # the peak of several depends on their timing
 
     def scratch(models):
         X, y, _ = problem((models,))

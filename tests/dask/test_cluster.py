@@ -12,6 +12,8 @@ import pytest
 from distributed import Client, LocalCluster
 
 import gpuaurora as ga
+from gpuaurora import _threads
+from gpuaurora._dask import worker
 from tests import emulator
 from tests.dask.helpers import assert_lazy, assert_same, cut, troubled
 from tests.fitting import REAL_GPU, problem
@@ -113,3 +115,10 @@ def test_a_worker_dies_in_a_later_pass_over_the_rows(client, tmp_path, fit):
     with dask.config.set(scheduler="threads"):
         assert_same(disturbed, fit(cut(X, 60), y))
     assert_same(disturbed, fit(X, y), 1e-9)
+
+
+def test_what_a_cluster_sets_for_its_workers_does_not_slow_this_process(monkeypatch):
+    before = _threads.threads(), type(worker._heap())
+    for name, value in dask.config.get("distributed.nanny.pre-spawn-environ").items():
+        monkeypatch.setenv(name, str(value))
+    assert (_threads.threads(), type(worker._heap())) == before

@@ -130,7 +130,7 @@ if not REAL_GPU:
             return placed, copies
 
         monkeypatch.setattr(device, "upload", upload)
-        monkeypatch.setenv("OMP_NUM_THREADS", "2")
+        monkeypatch.setattr("gpuaurora._threads.ALLOWED", 2)
         with emulator.metered() as meter:
             ga.lstsq(X, y)
         assert meter.peak_bytes <= 100_000

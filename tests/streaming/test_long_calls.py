@@ -33,7 +33,7 @@ def before_each_run(monkeypatch, action):
 @pytest.mark.parametrize("case", ["stack", "one model", "other byte order", "glm", "groups", "one group", "smooth"])
 def test_a_memory_map_is_never_read_whole(monkeypatch, tmp_path, case):
     """In miniature: runs and pieces are a thirty-second of their usual size."""
-    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setattr("gpuaurora._threads.ALLOWED", 2)
     monkeypatch.setenv("GPUAURORA_DEVICE", "cpu")
     monkeypatch.setattr(ga._dispatch.CPU, "scratch_size", 2**14)
     monkeypatch.setattr(appetite, "PIECE", 2**14)
@@ -63,6 +63,7 @@ def test_the_cpu_takes_a_thread_for_each_core_that_it_may_use(monkeypatch, allow
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     if allowed is not None:
         monkeypatch.setenv("OMP_NUM_THREADS", allowed)
+    monkeypatch.setattr(_threads, "ALLOWED", _threads._allowed())
     monkeypatch.setattr(ga._dispatch.CPU, "scratch_size", 2000)
     together, seen = threading.Barrier(wanted, timeout=60), set()
 
@@ -79,7 +80,7 @@ def test_the_cpu_takes_a_thread_for_each_core_that_it_may_use(monkeypatch, allow
 
 def test_ctrl_c_stops_the_call_and_frees_its_buffers(backend, monkeypatch):
     monkeypatch.setattr(transfer, "DIRECT", 2**10)
-    monkeypatch.setenv("OMP_NUM_THREADS", "2")
+    monkeypatch.setattr("gpuaurora._threads.ALLOWED", 2)
     limit_scratch(monkeypatch, backend, 2000)
     X, y, _ = problem((3000,))
     used, runs = (lambda: 0) if backend.xp is np else backend.xp.get_default_memory_pool().used_bytes, []

@@ -59,7 +59,7 @@ def test_the_cpu_gives_the_same_bits_on_any_number_of_threads(monkeypatch, optio
     X, y, weights = awkward((3,), 3001)
     options = options | {"weights": weights, "nan_policy": "omit", "on_status": "ignore", "device": "cpu"}
     fit = ga.lstsq(X, y, **options)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr("gpuaurora._threads.ALLOWED", 1)
     assert_same_bits(ga.lstsq(X, y, **options), fit)
     assert_same_bits(ga.lstsq(X[1], y[1], **options | {"weights": weights[1]}), fit[1])
     monkeypatch.setattr(appetite, "PIECE", 2**30)
@@ -148,7 +148,7 @@ def test_tall_groups_among_short_ones(monkeypatch, call, shuffled):
     X, y, weights = problem((), len(labels))
     y, options = np.round(abs(y)), {"cov_type": "HC3", "device": "cpu"}
     fit = call(X, y, weights=weights, over=ga.Groups(labels), **options)
-    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+    monkeypatch.setattr("gpuaurora._threads.ALLOWED", 1)
     for label in range(7):
         own = labels == label
         alone = call(X[own], y[own], weights=weights[own], over=ga.Groups(labels[own]), **options)
