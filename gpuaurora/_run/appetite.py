@@ -58,3 +58,11 @@ def of_gram_route(backend: Backend, rows: Rows, keeps_all: bool) -> Appetite:
     at_once = min(most, max(2 * usual.at_once, BLOCK * rows.shares_design, -(-rows.count // workers)))
     state = backend.scratch_size * (4 if workers > 1 and rows.p <= 3 else 1)
     return usual._replace(at_once=max(min(at_once, state // (usual.doubles + 48)), 1))
+
+
+def of_irls(backend: Backend, rows: Rows, over: Layout | None, keeps_all: bool) -> Appetite:
+    """An iteration is hundreds of NumPy calls. Unless runs are long, threads only queue for the interpreter."""
+    usual = of_regression(backend, rows, over, keeps_all)
+    if backend is not CPU or usual.piece is not None or not rows.plain:
+        return usual
+    return usual._replace(at_once=3 * usual.at_once)

@@ -189,7 +189,8 @@ def conclude(rows: Rows, solution: Solution, design: Design, fitted: Fitted, sta
 
 def is_faster(rows: Rows) -> bool:
     """Than QR. Correcting a wide factor takes five products of matrices, which only many rows repay."""
-    return rows.p <= 10 or rows.n >= 3 * rows.p + rows.p**2 // 24 or not rows.plain
+    p = rows.p
+    return rows.n >= (0 if p <= 4 else 2 * p if p <= 10 else 3 * p + p**2 // 24) or not rows.plain
 
 
 def fit(backend: Any, rows: Rows, solution: Solution, settings: Settings, shares_design: bool) -> None:
