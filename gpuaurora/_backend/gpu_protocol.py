@@ -6,7 +6,7 @@ from collections.abc import Callable
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._types import Array
 
-Copies = list[Callable[[], None]]  # any thread may run one, in any order
+Copies = list[Callable[[], None]]  # for the threads of a pool to run, in any order
 
 
 class Gpu(Backend):

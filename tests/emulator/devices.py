@@ -47,6 +47,11 @@ class Device:
     def __exit__(self, *exception):
         _selection.stack.pop()
 
+    def use(self):
+        _require_valid(self.id)
+        _selection.stack[-1] = self.id
+        return self
+
     def __int__(self):
         return self.id
 

@@ -119,6 +119,12 @@ def test_empty_batches(gpu, batch):
 
 if not REAL_GPU:
 
+    def test_a_second_gpu_gets_its_copies_on_its_own_streams(gpu):
+        X, y, _ = problem((200,))
+        want = resident(gpu, ga.lstsq, X, y)
+        assert_equal(ga.lstsq(X, y, device="cuda:1").coef, gpu.get(want.coef))
+        assert gpu.xp.cuda.Device().id == 0
+
     def test_memory_is_bounded_and_the_next_loads_are_sent_before_a_fit(gpu, monkeypatch):
         X, y, _ = problem((1000,))
         X, y, device, sent = X.astype(np.float32), y.astype(np.float32), dispatch.gpu(), []

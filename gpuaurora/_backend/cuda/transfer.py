@@ -6,8 +6,7 @@ it returns.
 """
 
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from functools import partial
 
 import cupy
@@ -28,27 +27,27 @@ class _PerThread(threading.local):
 _own = _PerThread()
 
 
-@contextmanager
-def _lane(device_slice: Array, ready: cupy.cuda.Event) -> Iterator[tuple[Array, cupy.cuda.Stream]]:
+def _lane(device_slice: Array, ready: cupy.cuda.Event) -> tuple[Array, cupy.cuda.Stream]:
     """A pinned twin of the slice, and a stream that has waited for the work that used the slice's memory last."""
-    with device_slice.device as device:
-        if device.id not in _own.streams:
-            _own.streams[device.id] = cupy.cuda.Stream(non_blocking=True)
-        stream = _own.streams[device.id]
-        stream.wait_event(ready)
-        yield np.ndarray(device_slice.shape, device_slice.dtype, cupy.cuda.alloc_pinned_memory(BUFFER)), stream
+    device = device_slice.device
+    device.use()  # for good: going back to device 0, where a new thread starts, would give that GPU a context too
+    if device.id not in _own.streams:
+        _own.streams[device.id] = cupy.cuda.Stream(non_blocking=True)
+    stream = _own.streams[device.id]
+    stream.wait_event(ready)
+    return np.ndarray(device_slice.shape, device_slice.dtype, cupy.cuda.alloc_pinned_memory(BUFFER)), stream
 
 
 def _up(host: Array, device: Array, ready: cupy.cuda.Event) -> None:
-    with _lane(device, ready) as (pinned, stream):
-        np.copyto(pinned, host)
-        device.set(pinned, stream)
-        stream.synchronize()
+    pinned, stream = _lane(device, ready)
+    np.copyto(pinned, host)
+    device.set(pinned, stream)
+    stream.synchronize()
 
 
 def _down(host: Array, device: Array, ready: cupy.cuda.Event) -> None:
-    with _lane(device, ready) as (pinned, stream):
-        np.copyto(host, device.get(stream, out=pinned))
+    pinned, stream = _lane(device, ready)
+    np.copyto(host, device.get(stream, out=pinned))
 
 
 def _slices(copy: Callable[..., None], host: Array, device: Array) -> list[Callable[[], None]]:
