@@ -188,8 +188,10 @@ class Job:
         """Of the largest block; or None if all the blocks together would not repay a worker's start on a GPU."""
         rows, share = self.plan.rows, math.prod(map(max, grid)) / max(math.prod(self.series), 1)
         entries = self.over.work(rows) if self.over else rows.count * rows.n * rows.p
-        entries *= share * max(row_chunks) / max(sum(row_chunks), 1)
-        block = Workload(round(entries), rows.p, round(share * math.prod(self.shape)), self.plan.call.effort)
+        part = share * max(row_chunks) / max(sum(row_chunks), 1)
+        stored = sum(each.array.nbytes for each in self.operands.values() if not each.shared or rows.count == 1)
+        models, effort = round(share * math.prod(self.shape)), self.plan.call.effort
+        block = Workload(round(part * entries), rows.p, models, effort, stored=round(part * stored))
         with inside_worker():
             saving = (block.cpu_seconds() - block.gpu_seconds()) * math.prod(map(len, (*grid, row_chunks)))
         return block if saving > COMPILING + STARTING else None

@@ -334,7 +334,7 @@ def test_blocks_go_to_the_gpu_together_and_only_if_the_whole_job_repays_it(gpu, 
     assert ga.smooth(np.arange(40), y).compute().device == "cpu"
     designs, responses, _ = problem(())
     many = da.broadcast_to(responses, (50_000_001, 40), chunks=(1_000_000, 40))
-    last_block = ga.lstsq(da.broadcast_to(designs, (*many.shape, 3), chunks=(1_000_000, 40, 3)), many)[-1]
+    last_block = ga.lstsq(designs, many)[-1]
     assert last_block.compute().device == "cuda:0"
 
 
