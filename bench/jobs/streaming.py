@@ -59,6 +59,7 @@ def memory_map(shape):
     with tempfile.TemporaryFile() as file:
         both = np.memmap(file, float, "w+", shape=(models, n, p + 1))
     data.generator(gpu=False).standard_normal(out=np.asarray(both))
+    both.flush()  # or writing it out would take a core from the first timings
     X, y = both[..., 1:], both[..., 0]
     tracemalloc.start()
     result = ga.lstsq(X, y, device="cpu")
