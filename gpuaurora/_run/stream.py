@@ -20,7 +20,7 @@ from gpuaurora._run.progress import Progress
 from gpuaurora._threads import pool_of, threads
 from gpuaurora._types import Array
 
-MOST_COPIERS = 16  # threads, each with a pinned buffer; eight already fill half of the fastest bus
+MOST_COPIERS = 16  # threads, each with a pinned buffer; more would only queue for the bus
 
 
 def _is_resident(backend: Backend, rows: Rows) -> bool:

@@ -8,8 +8,7 @@ from gpuaurora._rows import Rows
 from gpuaurora._status import Pending, Status
 from gpuaurora._types import Array
 
-# On an H100, the refined fit by Cholesky took half the time of QR's at 32 columns and a third at 64. At 16 it saved
-# less than a failed attempt costs.
+# With fewer columns, Cholesky saves less over QR than a failed attempt costs.
 WIDTHS = range(32, 65)
 MOST_ROWS = 4096  # the most that were measured
 SAMPLE_ROWS = 64
