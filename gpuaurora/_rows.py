@@ -69,6 +69,10 @@ class Rows:
         vectors = (self.y, self.weights, self.offset, self.order, self.column, *self.extras.values())
         return [(self.X, 2), *[(vector, 1) for vector in vectors if vector is not None]]
 
+    def numbers(self, xp: Any) -> Array:
+        """The flat numbers of the models meant."""
+        return xp.arange(self.count) if self.models is None else self.models
+
     def only(self, models: Array | None) -> "Rows":
         return replace(self, models=models)
 
@@ -112,12 +116,9 @@ class Rows:
     def at_places(self, xp: Any, array: Array, places: Array, inner: int = 1) -> Array:
         """Each model's entries at its own ``(models, k)`` places on the first axis of `array` after the batch."""
         if is_shared(array, inner):
-            table = array[(0,) * (array.ndim - inner)]
-            # `take` is faster, but first copies the whole of any other table.
-            return table.take(places, axis=0) if table.flags.c_contiguous and table.dtype.isnative else table[places]
-        numbers = xp.arange(self.count) if self.models is None else self.models
+            return take(array[(0,) * (array.ndim - inner)], places, 0)
         whole = xp.broadcast_to(array, self.batch + array.shape[array.ndim - inner :])
-        return whole[(*xp.unravel_index(numbers[:, None], self.batch), places)]
+        return whole[(*xp.unravel_index(self.numbers(xp)[:, None], self.batch), places)]
 
     def gather(self, xp: Any, places: Array, live: Array) -> "Rows":
         """Plain copies of ragged models' rows at ``(models, k)`` places. Those that are not `live` get weight 0."""
@@ -154,6 +155,13 @@ class Rows:
             X[..., :-1], X[..., -1] = rows.X, xp.where(rows.column == self.missing, math.nan, rows.column)
             rows.X, rows.column = X, None
         return rows
+
+
+def take(table: Array, places: Array, axis: int) -> Array:
+    """`table.take`, which is faster than indexing, unless it would first copy the whole table."""
+    if table.flags.c_contiguous and table.dtype.isnative:
+        return table.take(places, axis=axis)
+    return table[(*[slice(None)] * (axis % table.ndim), places)]
 
 
 def is_shared(array: Array, inner: int) -> bool:

@@ -10,7 +10,7 @@ from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.numpy import meat as summed_meat
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.rescale import square_triangles
-from gpuaurora._core.sizes import by_size, in_copies
+from gpuaurora._core.sizes import collect, in_copies
 from gpuaurora._dense import norm, transposed
 from gpuaurora._pieces import State, across, added, derive, share_of
 from gpuaurora._records import Solution, layouts
@@ -71,11 +71,12 @@ def _meat_rows(backend: Backend, rows: Rows, coef: Array, low: Array, unit: Arra
 
 def _summed(rows: Rows, state: State, kept: Array, power: float) -> tuple[Array, Array]:
     """On the CPU, each meat's triangle in the basis of the root, and flags for the models in which it is accurate."""
-    records = np.empty((rows.count, rows.p**2 + 1))
-    for part in by_size(CPU, rows):
-        at = slice(None) if part.models is None else part.models
-        work = partial(summed_meat.sums, power=power)
-        records[at] = across(CPU, part, work, added, *share_of(state, part.models)).sum(axis=1)
+    work = partial(summed_meat.sums, power=power)
+
+    def sum_part(part: Rows) -> Array:
+        return across(CPU, part, work, added, *share_of(state, part.models)).sum(axis=1)
+
+    records = collect(CPU, rows, rows.p**2 + 1, sum_part)
     return summed_meat.factors(records, np.broadcast_to(kept, (rows.count, rows.p)))
 
 

@@ -11,10 +11,6 @@ from gpuaurora._threads import stop_if_abandoned
 from gpuaurora._types import Array
 
 
-def _numbers(backend: Backend, rows: Rows) -> Array:
-    return backend.xp.arange(rows.count) if rows.models is None else rows.models
-
-
 def _classes(backend: Backend, rows: Rows, smallest: int, to_a_doubling: int) -> Iterator[Rows]:
     """A model's class, and so the shape of its arithmetic, depends on its own length alone."""
     xp = backend.xp
@@ -27,13 +23,13 @@ def _classes(backend: Backend, rows: Rows, smallest: int, to_a_doubling: int) ->
     heights.append(rows.height)
     classes = xp.searchsorted(xp.asarray(heights), lengths)
     for number in backend.get(xp.flatnonzero(xp.bincount(classes))) if rows.count else ():
-        yield replace(rows, models=_numbers(backend, rows)[classes == int(number)], height=heights[number])
+        yield replace(rows, models=rows.numbers(xp)[classes == int(number)], height=heights[number])
 
 
 def in_copies(backend: Backend, rows: Rows) -> Iterator[Rows]:
     """Subsets whose `flat` copies are small enough for scratch."""
     for alike in _classes(backend, rows, *CPU.size_classes):
-        models, run = _numbers(backend, alike), max(backend.scratch_size // (2 * alike.n * (rows.p + 2) + 1), 1)
+        models, run = alike.numbers(backend.xp), max(backend.scratch_size // (2 * alike.n * (rows.p + 2) + 1), 1)
         run = run if rows.pieces is None else len(models) + 1  # only a piece is ever copied
         for first in range(0, len(models), run):
             stop_if_abandoned()

@@ -21,6 +21,7 @@ from gpuaurora._dask.job import Job
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._results.fields import Batch
 from gpuaurora._results.pairing import Pairing
+from gpuaurora._results.summary import count_models
 from gpuaurora._types import Array, Shape
 
 _FACTS = ("names", "cov_type", "family", "link", "degree", "order")  # the same for every model
@@ -109,7 +110,7 @@ class LazyFit(DaskMethodsMixin):
         return (self[index] for index in range(len(self)))
 
     def __repr__(self) -> str:
-        models = f"{' x '.join(f'{size:,}' for size in self.shape)} models" if self.shape else "1 model"
+        models = count_models(self.shape)
         blocks = math.prod(map(len, self.chunks))
         return f"<lazy {type(self._blank).__name__}: {models} in {blocks:,} block{'s' * (blocks != 1)}>"
 

@@ -273,7 +273,7 @@ class Fit(Batch):
 
     @any_library
     def __repr__(self) -> str:
-        models = f"{' x '.join(f'{size:,}' for size in self.shape)} models" if self.shape else "1 model"
+        models = summary.count_models(self.shape)
         title = type(self).__name__ + (f" of {self._caption}" if self._caption else "")
         return f"<{title}: {models}, {self._p} columns, on {self.device}; {summary.count_statuses(self)}>"
 

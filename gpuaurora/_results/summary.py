@@ -26,6 +26,10 @@ def _table(rows: Table) -> list[str]:
     ]  # fmt: skip
 
 
+def count_models(shape: tuple[int, ...]) -> str:
+    return f"{' x '.join(f'{size:,}' for size in shape)} models" if shape else "1 model"
+
+
 def count_statuses(fit: Any) -> str:
     counts = np.bincount(fit._on_host("status").ravel(), minlength=len(Status))
     if not fit.shape:

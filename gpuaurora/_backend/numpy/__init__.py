@@ -30,10 +30,6 @@ from gpuaurora._status import Pending
 from gpuaurora._types import Array
 
 
-def _numbers(rows: Rows) -> Array:
-    return np.arange(rows.count) if rows.models is None else rows.models
-
-
 class NumpyBackend(Backend):
     name = "cpu"
     model = platform.machine()
@@ -82,11 +78,11 @@ class NumpyBackend(Backend):
             part = rows if rows.count <= min(run, len(models)) else rows.only(models[first : first + run])
             for level in levels:
                 self.step(part, solution, level)
-        solution.seen[solution.status[_numbers(rows)]] = 1  # each step has cleared what the others left REFINING
+        solution.seen[solution.status[rows.numbers(np)]] = 1  # each step has cleared what the others left REFINING
 
     def _polish(self, rows: Rows, solution: Solution) -> None:
         if solution.seen[Pending.REFINING]:
-            self._steps(rows, solution, refine.worth_a_coarse_pass(solution, _numbers(rows)), Level.COARSE)
+            self._steps(rows, solution, refine.worth_a_coarse_pass(solution, rows.numbers(np)), Level.COARSE)
 
     def fit_by_gram(self, rows: Rows, solution: Solution, settings: Settings, shares_design: bool) -> None:
         if gram_fit.is_faster(rows):
@@ -100,7 +96,7 @@ class NumpyBackend(Backend):
             gram_fit.fit_shared(rows, solution)
             self._polish(rows, solution)
         else:
-            self._steps(rows, solution, _numbers(rows), Level.PLAIN, Level.COARSE)
+            self._steps(rows, solution, rows.numbers(np), Level.PLAIN, Level.COARSE)
 
     merge = staticmethod(triangles.merge)
     solve = staticmethod(solver.solve)

@@ -89,6 +89,11 @@ def parts(stacks: Stacks, hi: Array, lo: Array) -> Pair:
     return top, rest
 
 
+def frobenius_limit(tol: float) -> float:
+    """Beyond this, the products cannot correct the inverse, or `tol` might drop a column."""
+    return min(rules.GRAM_LIMIT, 0.5 / max(tol, rules.EPS))
+
+
 def is_in_range(squares: Array, unit: Array) -> Array:
     """`exact_gram.cut` has made NaN of the tiny columns, but tiny weights can make more."""
     own = squares / unit / unit
@@ -217,7 +222,7 @@ def from_products(
     G, squares, unit = (top[:, :p, :p], rest[:, :p, :p]), squares[:, :p], units[:, :p]
     kept = (squares > 0) & sound[:, None]
     inverse = invert(stacks, G, squares, kept)
-    sound &= inverse.frobenius <= min(rules.GRAM_LIMIT, 0.5 / max(settings.tol, rules.EPS))
+    sound &= inverse.frobenius <= frobenius_limit(settings.tol)
     if backend is not None and not sound.any():  # a layout may still want the tallies
         solution.status[slice(None) if rows.models is None else rows.models], solution.seen[_RETRY] = _RETRY, 1
         return
@@ -257,7 +262,7 @@ def takes_shared(rows: Rows, factor: Array) -> bool:
 def fit_shared(rows: Rows, solution: Solution) -> None:
     p, stacks, F, factor, flat = rows.p, OneMatrix, layouts(rows.p).factor, solution.factor, rows.flat(np)
     if rows.omit and (gaps := (np.isnan(flat.y) & shared_gram.complete_rows(flat)).any(axis=1)).any():
-        models = np.arange(rows.count) if rows.models is None else rows.models
+        models = rows.numbers(np)
         solution.status[models], solution.seen[_RETRY] = _RETRY, 1
         if gaps.all():
             return

@@ -50,6 +50,11 @@ def flag_bits(flags: Array) -> Array:
     return np.negative(flags.view(np.int8), dtype=np.int64)
 
 
+def masked(values: Array, bits: Array) -> Array:
+    """Float64 `values` where the `flag_bits` are set, and elsewhere 0, even for NaN."""
+    return (values.view(np.int64) & bits).view(float)
+
+
 def selector(condition: Array) -> Array:
     """`condition` as `pick` takes it: True or False if it is the same throughout."""
     count = np.count_nonzero(condition)

@@ -98,7 +98,7 @@ class Scanner:
 
         response, ones, nobs, rank = yy[0] + yy[1], factor[:, F.ones], factor[:, F.nobs], factor[:, F.rank] + 1
         sound = gram_fit.is_in_range(squares[:, m], own_unit) & gram_fit.is_in_range(response, unit_y)
-        sound &= inverse.frobenius <= min(rules.GRAM_LIMIT, 0.5 / max(settings.tol, rules.EPS))
+        sound &= inverse.frobenius <= gram_fit.frobenius_limit(settings.tol)
         sound &= (nobs >= max(self.p, settings.min_rows)) & np.isfinite(found.rss)
         fitted, unit_ones = gram_fit.Fitted(found, (each(yy[0]), each(yy[1])), each(unit_y)), design.unit_a[0, -1]
         if factor[0, F.constant]:

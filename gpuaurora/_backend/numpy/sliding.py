@@ -11,9 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._backend.numpy.compensated import Pair, halves, two_product
-from gpuaurora._backend.numpy.printed import flag_bits
+from gpuaurora._backend.numpy.printed import flag_bits, masked
 from gpuaurora._records import layouts
-from gpuaurora._rows import Rows, batch_of, cut, windows
+from gpuaurora._rows import Rows, batch_of, cut, take, windows
 from gpuaurora._rules import TINY_VALUE
 from gpuaurora._types import Array
 
@@ -40,7 +40,7 @@ def row_products(columns: Array, weights: Array | None, live: Array | None, omit
     if not counts.all():
         bits = flag_bits(counts)
         columns.view(np.int64)[...] &= bits[:, None]
-        weights = weights if weights is None else (weights.view(np.int64) & bits).view(float)
+        weights = weights if weights is None else masked(weights, bits)
 
     hi, lo = np.empty((2, steps, layout.size, lanes))
     hi[:, layout.nobs], lo[:, layout.nobs :] = counts, 0
@@ -95,10 +95,7 @@ def _running(rows: Rows, places: Array, live: Array, carried: Pair | None = None
         """As ``(steps, columns, *series, blocks)``."""
         table = array.reshape((1,) * (len(series) + 1 + inner - array.ndim) + array.shape)
         table = table[..., 0, :, :] if inner == 2 else table[..., 0, :, None]
-        found = (
-            table.take(places, axis=-2) if table.flags.c_contiguous and table.dtype.isnative else table[..., places, :]
-        )
-        return np.moveaxis(found, (-3, -1), (0, 1))
+        return np.moveaxis(take(table, places, -2), (-3, -1), (0, 1))
 
     def lanes(values: Array) -> Array:
         return np.ascontiguousarray(np.broadcast_to(values, (steps, 1, *series, blocks))).reshape(steps, -1)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuaurora._backend.numpy.compensated import power_above, split, split_product, two_sum
-from gpuaurora._backend.numpy.printed import flag_bits, pick, printed, selector
+from gpuaurora._backend.numpy.printed import flag_bits, masked, pick, printed, selector
 from gpuaurora._backend.numpy.tiles import segments
 from gpuaurora._irls.rows import ROWS
 from gpuaurora._irls.state import MOST_TOTALS, Limits, Observation, Phase, Progress, Scheme, records
@@ -35,7 +35,7 @@ class Tile(NamedTuple):
 
     def of(self, models: Array) -> "Tile":
         """The rows of a slice or an array of the models."""
-        cut = [a if a is None or a.shape[-2] == 1 else _take(a, models, -2) for a in self[:-1]]
+        cut = [a if a is None or a.shape[-2] == 1 else _of_models(a, models) for a in self[:-1]]
         return Tile._make((*cut, self.finite))
 
 
@@ -50,12 +50,8 @@ def total(terms: Array) -> Array:
     return terms.sum(axis=0) if terms.size > len(terms) else terms.cumsum(axis=0)[-1]
 
 
-def _take(array: Array, places: Array, axis: int) -> Array:
-    return array[..., places, :] if isinstance(places, slice) else array.take(places, axis)
-
-
-def _masked(values: Array, live: Array) -> Array:
-    return (values.view(np.int64) & live).view(float)
+def _of_models(array: Array, models: Array) -> Array:
+    return array[..., models, :] if isinstance(models, slice) else array.take(models, -2)
 
 
 def _tile_rows(p: int) -> int:
@@ -76,11 +72,11 @@ def _load(rows: Rows, scheme: Scheme) -> Tile:
         live = flag_bits(~np.logical_or.reduce(np.broadcast_arrays(*unused)))
         # Ordinary values keep the formulas off their slow paths. A finite X does no harm once it is weighed by zero.
         y, offset = (
-            _masked(y, live) + _masked(np.float64(1), ~live),
-            offset if offset is None else _masked(offset, live),
+            masked(y, live) + masked(np.float64(1), ~live),
+            offset if offset is None else masked(offset, live),
         )
         if scheme.careful or not finite:
-            X = _masked(X, live)
+            X = masked(X, live)
             finite = finite or bool(np.isfinite(X).all())
     pairs = None
     if len(X) <= _PAIRED and not scheme.careful:
@@ -159,8 +155,8 @@ def _add_tile(
     values = _formulas(scheme, phase, tile.prior is not None)(row, model, limits)
     for k, share in enumerate(values[2:], 2):
         if share.shape or share:
-            totals[k] += _row_sums(share if tile.live is None else _masked(share, tile.live), n)
-    weight, score = values[:2] if tile.live is None else (_masked(value, tile.live) for value in values[:2])
+            totals[k] += _row_sums(share if tile.live is None else masked(share, tile.live), n)
+    weight, score = values[:2] if tile.live is None else (masked(value, tile.live) for value in values[:2])
     if tile.pairs is None:
         gram[:, :p] += _information(in_basis, weight, scheme.canonical or phase != Phase.STEP)
     else:
