@@ -5,9 +5,9 @@ import sys
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from contextvars import ContextVar, copy_context
-from functools import partial
+from functools import cache, partial
 from typing import Any, TypeVar
 
 from threadpoolctl import ThreadpoolController
@@ -66,31 +66,32 @@ def stop_if_abandoned() -> None:
         raise CancelledError
 
 
-class _OneBlasThread:
-    """Keeps BLAS to the calling thread, while any of our calls is in this block.
+class WhileInUse:
+    """Holds a process-wide setting from when the first thread enters until the last one leaves."""
 
-    Its own threads would fight ours for the cores, and make the last bits of a sum depend on their number.
-    """
-
-    def __init__(self) -> None:
-        self.lock, self.calls = threading.Lock(), 0
-        self.controller: Any = None
+    def __init__(self, setting: Callable[[], AbstractContextManager[Any]]) -> None:
+        self.setting, self.held, self.lock, self.users = setting, ExitStack(), threading.Lock(), 0
 
     def __enter__(self) -> None:
         with self.lock:
-            if not self.calls:
-                self.controller = self.controller or ThreadpoolController().select(user_api="blas")
-                self.limiter = self.controller.limit(limits=1)
-            self.calls += 1
+            if not self.users:
+                self.held.enter_context(self.setting())
+            self.users += 1
 
     def __exit__(self, *_: object) -> None:
         with self.lock:
-            self.calls -= 1
-            if not self.calls:
-                self.limiter.restore_original_limits()
+            self.users -= 1
+            if not self.users:
+                self.held.close()
 
 
-one_blas_thread = _OneBlasThread()
+@cache
+def _blas() -> Any:
+    return ThreadpoolController().select(user_api="blas")
+
+
+# BLAS's own threads would fight ours for the cores, and make the last bits of a sum depend on their number.
+one_blas_thread = WhileInUse(lambda: _blas().limit(limits=1))
 
 
 def spread(work: Callable[[Task], None], tasks: Iterable[Task], fewest: int = 4) -> None:
