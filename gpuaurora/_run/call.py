@@ -25,6 +25,7 @@ from gpuaurora._run.plan import plannable
 from gpuaurora._run.stream import run_on_gpu
 from gpuaurora._status import FitError, FitWarning, Status, callers_level
 from gpuaurora._threads import is_inside_worker
+from gpuaurora._types import Array
 
 _ADVICE = {
     Status.RANK_DEFICIENT: "fit.aliased marks the columns that the others explain",
@@ -70,12 +71,11 @@ class Call:
         return self.min_rows
 
     def workload(self, rows: Rows) -> Workload:
-        over = self.over
+        over, own = self.over, [array for array, _ in rows.arrays()]
         entries = over.work(rows) if over else rows.count * rows.n * rows.p
-        dtypes = tuple([array.dtype for array, _ in rows.arrays()])
+        dtypes = tuple([array.dtype for array in own])
         kernels: Any = self.kernels, type(over), rows.p, rows.shares_design, rows.omit, dtypes
-        inputs = [*(array for array, _ in rows.arrays()), *(over.arrays() if over else ())]
-        stored = sum([collapse(array).nbytes for array in inputs])
+        stored = sum([collapse(array).nbytes for array in own + (over.arrays() if over else [])])
         return Workload(entries, rows.p, rows.count, self.effort, kernels, stored)
 
     @plannable
@@ -109,10 +109,8 @@ class Call:
         except KeyboardInterrupt as interrupt:
             # A notebook keeps the last traceback, whose frames would keep every buffer.
             raise interrupt.with_traceback(None) from None
-        for name, values in outcome.own.items() if places is not None else ():
-            with home.activate():
-                by_series = values.reshape(-1, rows.batch[-1], *values.shape[1:])
-                outcome.own[name] = by_series.take(home.put(places), axis=1).reshape(values.shape)
+        if places is not None:
+            _restore_order(home, outcome, places)
         fit = self.kind.assemble(outcome, rows.batch, rows.p, backend.name, self.keep, _pairing=pairing, **facts)
         if outcome.flagged and self.on_status != "ignore":
             with home.activate():
@@ -147,6 +145,15 @@ class Call:
         if self.on_status == "raise":
             raise FitError(message)
         warnings.warn(message, FitWarning, stacklevel=callers_level())
+
+
+def _restore_order(home: Backend, outcome: Outcome, places: Array) -> None:
+    """Put the models along the last batch axis, which a layout has sorted, back in the caller's order."""
+    with home.activate():
+        places = home.put(places)
+        for name, values in outcome.own.items():
+            by_series = values.reshape(-1, len(places), *values.shape[1:])
+            outcome.own[name] = by_series.take(places, axis=1).reshape(values.shape)
 
 
 def _refuse_missing(backend: Backend, rows: Rows, outcome: Outcome) -> None:
