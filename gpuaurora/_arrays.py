@@ -10,6 +10,16 @@ import numpy as np
 from gpuaurora._rows import Rows, batch_of, readable
 from gpuaurora._types import Array, ArrayLike, Shape
 
+MOST_COLUMNS = 4096
+
+
+def check_width(columns: int, what: str = "the design") -> None:
+    if columns > MOST_COLUMNS:
+        raise ValueError(
+            f"{what} has {columns:,} columns, and a dense model may have at most {MOST_COLUMNS:,}; "
+            "for one large sparse system, see gpuaurora.optimization"
+        )
+
 
 def is_cupy(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))

@@ -9,14 +9,12 @@ import warnings
 from collections.abc import Iterable
 from functools import cache
 
-from gpuaurora._arrays import is_cupy
+from gpuaurora._arrays import check_width, is_cupy
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._crossover import Workload, gpu_gains, note_compiled
 from gpuaurora._status import DeviceError, DeviceWarning, callers_level
 from gpuaurora._types import Array
-
-WIDEST_ON_GPU = 4096  # columns
 
 
 @cache
@@ -99,11 +97,13 @@ def home_of(arrays: Iterable[Array | None]) -> Backend:
 
 def choose(device: str | None, home: Backend, workload: Workload | None = None) -> Backend:
     """The backend that computes, for a job whose results go to `home`. With no `workload` it never goes further."""
-    source, columns = "device", workload.columns if workload else 1
+    source = "device"
+    if workload:
+        check_width(workload.columns)
     if device is None:
         source, device = "GPUAURORA_DEVICE", os.environ.get("GPUAURORA_DEVICE") or None
     if device is None:
-        gains = home is CPU and workload and columns <= WIDEST_ON_GPU and gpu_gains(workload)
+        gains = home is CPU and workload and gpu_gains(workload)
         backend = (_gpu_if_any() or CPU) if gains else home
     elif device == "cpu":
         return CPU
@@ -111,8 +111,6 @@ def choose(device: str | None, home: Backend, workload: Workload | None = None) 
         backend = gpu(int(match[1])) if match[1] else gpu() if home is CPU else home
     else:
         raise ValueError(f'{source} must be "cpu", "cuda" or "cuda:N", not {device!r}')
-    if backend is not CPU and columns > WIDEST_ON_GPU:
-        raise ValueError(f'the GPU takes at most {WIDEST_ON_GPU} columns, and there are {columns}: pass device="cpu"')
     if backend is not CPU and workload:
         note_compiled(workload)
     return backend

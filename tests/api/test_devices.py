@@ -93,9 +93,9 @@ def test_a_gpu_that_does_not_exist(gpu):
         ga.lstsq(X, Y, device="cuda:99")
 
 
-def test_a_design_too_wide_for_the_gpu(gpu):
-    with pytest.raises(ValueError, match=r'columns.*device="cpu"'):
-        ga.lstsq(np.ones((1, dispatch.WIDEST_ON_GPU + 1)), [1])
+def test_too_wide_a_design_is_refused(backend):
+    with pytest.raises(ValueError, match=r"10,000 columns.*at most 4,096"):
+        ga.lstsq(np.ones((50, 10_000)), np.ones(50))
 
 
 @pytest.mark.parametrize(
