@@ -9,12 +9,12 @@ struct Workspace {
     Advancer advancer;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) advance(const Sweep* sweeps, const long long* models,
-                                                                 long long count, const Solution solution,
-                                                                 const Limits limits, double* overflow) {
-    const Job<SolveTeam> job(count);
-    const long long index = models ? models[job.index] : job.index;
-    Workspace& work = scratch<SolveTeam, Workspace>(overflow);
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    advance(Records<const Sweep> sweeps, const long long* models, long long count, const Solution solution,
+            const Uniform<Limits> limits, double* overflow) {
+    const Job<SolveTeam> job(blockIdx.x, count);
+    const Index index = models ? whole_at(models, job.index) : job.index;
+    Workspace& work = scratch<SolveTeam, Workspace>(shared, overflow, blockIdx.x);
     SolveTeam::copy(work.sweep, sweeps[job.index]);
     SolveTeam::copy(work.iterate, iterate_of(solution, index));
     SolveTeam::copy(work.factor, solution.factor(index));

@@ -9,7 +9,7 @@ struct Reflections {
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS) apply_q(const __grid_constant__ Reflections task, double* out) {
-    const Job<VectorTeam> job(task.count);
+    const Job<VectorTeam> job(blockIdx.x, task.count);
     const char *reflectors = task.batch.locate(task.reflectors, job.index), *v = task.batch.locate(task.v, job.index);
     const char* tau = task.batch.locate(task.tau, job.index);
     // A lane keeps to its own entries, so only the sums are collective.

@@ -9,14 +9,14 @@ struct Splines {
 
 extern "C" __global__ void __launch_bounds__(THREADS) band_evaluate(const __grid_constant__ Splines splines,
                                                                     double* out) {
-    const long long job = Team<1, 32>::in_grid(), series = job / splines.spans, start = job % splines.spans * SPAN;
+    const long long job = Team<1, WARP>::in_grid(blockIdx.x), series = job / splines.spans, start = job % splines.spans * SPAN;
     if (series >= splines.count) return;
     const char *firsts = splines.batch.locate(splines.first, series),
                *coef = splines.batch.locate(splines.coef, series);
     const char* values = splines.batch.locate(splines.values, series);
     const long long end = min(start + SPAN, splines.n);
 #pragma unroll 4
-    for (long long i = start + threadIdx.x % 32; i < end; i += 32) {
+    for (long long i = start + threadIdx.x % WARP; i < end; i += WARP) {
         const char* own = coef + __ldg((const int*)(firsts + i * splines.first.row)) * splines.coef.row;
         double sum = 0;
 #pragma unroll

@@ -5,24 +5,24 @@
 
 // A number and its derivative.
 struct Dual {
-    double value, rate;
-    __device__ Dual(double value = 0, double rate = 0) : value(value), rate(rate) {}
+    Real value, rate;
+    __device__ Dual(Real value = 0, Real rate = 0) : value(value), rate(rate) {}
 };
 __device__ inline Dual operator+(Dual a, Dual b) { return {a.value + b.value, a.rate + b.rate}; }
 __device__ inline Dual operator-(Dual a, Dual b) { return {a.value - b.value, a.rate - b.rate}; }
 __device__ inline Dual operator*(Dual a, Dual b) { return {a.value * b.value, a.value * b.rate + a.rate * b.value}; }
 
-__device__ inline double value_of(double a) { return a; }
-__device__ inline double value_of(Dual a) { return a.value; }
-__device__ inline double rate_of(double) { return 0; }
-__device__ inline double rate_of(Dual a) { return a.rate; }
+__device__ inline Real value_of(Real a) { return a; }
+__device__ inline Real value_of(Dual a) { return a.value; }
+__device__ inline Real rate_of(Real) { return 0; }
+__device__ inline Real rate_of(Dual a) { return a.rate; }
 
 // Divides by one number several times. The derivative is formed from quotients, since 1 / EMPTY cannot be squared.
 template <class Number>
 struct Divisor {
-    double inverse, growth;
+    Real inverse, growth;
     __device__ explicit Divisor(Number by) : inverse(__drcp_rn(value_of(by))), growth(rate_of(by) * inverse) {}
-    __device__ double operator()(double a) const { return a * inverse; }
+    __device__ Real operator()(Real a) const { return a * inverse; }
     __device__ Dual operator()(Dual a) const { return {a.value * inverse, (a.rate - a.value * growth) * inverse}; }
 };
 
@@ -31,9 +31,9 @@ template <class Number, int SIZE>
 struct Window {
     Number d[SIZE], u[SIZE][SIZE], z[SIZE];
     Number squares = 0;  // of what is left of the responses
-    const double empty;
+    Real empty;
 
-    __device__ explicit Window(double empty = EMPTY) : empty(empty) {
+    __device__ explicit Window(Real empty = EMPTY) : empty(empty) {
 #pragma unroll
         for (int i = 0; i < SIZE; ++i) {
             d[i] = empty, z[i] = 0;

@@ -4,7 +4,7 @@
 #include "packed.cuh"
 #include "records.h"
 
-constexpr int ENTRIES = Q * (Q + 1) / 2, TALLIES = sizeof(Triangle) / 8 - ENTRIES;
+constexpr int ENTRIES = Q * (Q + 1) / 2, TALLIES = FIELDS_OF<Triangle> - ENTRIES;
 
 __device__ inline int symmetric_place(int width, int i, int j) { return row_start(width, min(i, j)) + max(i, j); }
 

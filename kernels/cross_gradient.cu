@@ -2,25 +2,26 @@
 #include "cross.cuh"
 #include "solution.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS) cross_gradient(const Cross* crosses, long long count,
-                                                                     const Solution solution, Sums* all_sums) {
-    const Job<SolveTeam> job(count);
+extern "C" __global__ void __launch_bounds__(THREADS)
+    cross_gradient(Records<const Cross> crosses, long long count, const Solution solution, Records<Sums> all_sums) {
+    const Job<SolveTeam> job(blockIdx.x, count);
     const Cross& cross = crosses[job.index];
-    const double* coef = solution.coef + job.index * P;
+    const Vector& vector = solution.coef[job.index];
+    const Real* coef = vector.at;
     const Estimate& estimate = solution.estimates[job.index];
-    Sums& sums = all_sums[job.index];
-    double squares = 0;
+    auto&& sums = output(all_sums[job.index]);
+    Real squares = 0;
     for (int j = SolveTeam::lane(); j <= P; j += SolveTeam::SIZE) {
         const Pair with_y = entry_of(cross, j, P);
         TwoDoubleSum left = {with_y.hi, with_y.lo};
 #pragma unroll 4
         for (int i = 0; i < P; ++i) add_pair_product(left, entry_of(cross, i, j), {-coef[i], 0});
-        const double with_residual = left.hi + left.lo;
+        const Real with_residual = left.hi + left.lo;
         if (job.stores && j < P) sums.gradient[j] = with_residual;
         squares += j < P ? -coef[j] * with_residual : with_residual;
     }
     squares = SolveTeam::sum(squares);
-    const double size = size_of_terms<SolveTeam>(solution.factor(job.index), coef, estimate.response);
+    const Real size = size_of_terms<SolveTeam>(solution.factor(job.index), coef, estimate.response);
     if (!job.stores || SolveTeam::lane() > 0) return;
     const auto about_center = [&](int i) {
         const Pair own = entry_of(cross, i, P);

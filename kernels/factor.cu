@@ -2,6 +2,6 @@
 #include "solve.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) factor(double* records, long long size, long long count) {
-    const Job<SolveTeam> job(count);
+    const Job<SolveTeam> job(blockIdx.x, count);
     if (job.stores) cholesky<SolveTeam, false>(records + job.index * size);  // a team is at least a warp
 }

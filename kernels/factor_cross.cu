@@ -5,17 +5,17 @@
 
 struct Workspace {
     Cross cross;
-    double original[Q];
+    Real original[Q];
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) factor_cross(const Cross* crosses, long long count,
-                                                                      Triangle* triangles, double* overflow) {
-    const Job<SolveTeam> job(count);
-    Workspace& work = scratch<SolveTeam, Workspace>(overflow);
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    factor_cross(Records<const Cross> crosses, long long count, Records<Triangle> triangles, double* overflow) {
+    const Job<SolveTeam> job(blockIdx.x, count);
+    Workspace& work = scratch<SolveTeam, Workspace>(shared, overflow, blockIdx.x);
     Cross& R = work.cross;
     SolveTeam::copy(R, crosses[job.index]);
-    for (int j = SolveTeam::lane(); j < Q; j += SolveTeam::SIZE)
-        work.original[j] = entry_of(crosses[job.index], j, j).hi;
+    SolveTeam::sync();
+    for (int j = SolveTeam::lane(); j < Q; j += SolveTeam::SIZE) work.original[j] = entry_of(R, j, j).hi;
     SolveTeam::sync();
     const auto store = [&](int i, int j, Pair value) {
         R.hi[row_start(Q, i) + j] = value.hi, R.lo[row_start(Q, i) + j] = value.lo;
@@ -36,12 +36,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) factor_cross(const Cros
         const Pair pivot = entry_of(R, k, k), rough = {rsqrt(pivot.hi), 0};
         const Pair square = pair_product(pair_product(pivot, rough), rough);
         const Pair scale = {rough.hi, rough.hi * (__dsub_rn(1, square.hi) - square.lo) / 2};
-        const bool vanishes = isfinite(work.original[k]) && resolved_square(pivot.hi, sqrt(work.original[k]) / 4) == 0;
+        const Flag vanishes = isfinite(work.original[k]) && resolved_square(pivot.hi, sqrt(work.original[k]) / 4) == 0;
         SolveTeam::sync();
-        for (int j = k + SolveTeam::lane(); j < end; j += SolveTeam::SIZE)
-            store(k, j, vanishes ? Pair{0, 0} : pair_product(entry_of(R, k, j), scale));
+        for (int j = k + SolveTeam::lane(); j < end; j += SolveTeam::SIZE) {
+            const Pair entry = pair_product(entry_of(R, k, j), scale);
+            store(k, j, {vanishes ? 0 : entry.hi, vanishes ? 0 : entry.lo});
+        }
         SolveTeam::sync();
     }
+    auto&& triangle = output(triangles[job.index]);
     for (int field = SolveTeam::lane(); job.stores && field < ENTRIES + TALLIES; field += SolveTeam::SIZE)
-        ((double*)&triangles[job.index])[field] = field == row_start(Q, P) + P + 1 ? 0 : R.hi[field];
+        ((Real*)&triangle)[field] = field == row_start(Q, P) + P + 1 ? 0 : R.hi[field];
 }

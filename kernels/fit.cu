@@ -9,28 +9,28 @@
 static_assert(IN_SHARED, "where shared memory is short, the separate kernels serve");
 
 template <int LEVEL>
-__device__ void take_step(const Segment& segment, const Factor& factor, Model& model, Sums* sums) {
+__device__ void take_step(const Segment& segment, const Factor& factor, Model& model, SumsInTwo& sums) {
     if (LEVEL != PLAIN && !GradientTeam::anyone(model.status == REFINING)) return;
     sum_gradient<GradientTeam, GRADIENT_ROWS, LEVEL>(segment, factor, model.coef, model.estimate, sums, true);
-    correct<GradientTeam, LEVEL>(sums[0], factor, model);
+    correct<GradientTeam, LEVEL>(sums.parts[0], factor, model);
 }
 
 template <bool BORROWS_FACTOR>
 struct Workspace {
     Model model;
-    Sums sums[2];
+    SumsInTwo sums;
 
-    __device__ const Factor& start(const Segment& segment, const Solution& solution, const Settings&, bool) {
+    __device__ decltype(auto) start(const Segment& segment, const Solution& solution, const Settings&, bool) {
         prefetch<GradientTeam, YType>(segment.y, segment.rows.y.row, segment.length);
-        take_step<PLAIN>(segment, *solution.factors, model, sums);
-        return *solution.factors;
+        take_step<PLAIN>(segment, solution.factors[0], model, sums);
+        return solution.factors[0];
     }
 };
 
 template <>
 struct Workspace<false> {
     Model model;
-    Sums sums[2];
+    SumsInTwo sums;
     Triangle triangle;
     Factor factor;
 
@@ -47,9 +47,9 @@ struct Workspace<false> {
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) fit(const __grid_constant__ Rows rows,
                                                                   const Solution solution, const Settings settings) {
-    const Job<GradientTeam> job(rows.count);
-    const Segment segment = Segment::of(rows, job.index, 0);
-    auto& work = scratch<GradientTeam, Workspace<SHARED_DESIGN>>(nullptr);
+    const Job<GradientTeam> job(blockIdx.x, rows.count);
+    const Segment segment = Segment::of(rows, job.index, 0, shared);
+    auto& work = scratch<GradientTeam, Workspace<SHARED_DESIGN>>(shared);
     const Factor& factor = work.start(segment, solution, settings, job.stores);
     if (settings.refine) take_step<COARSE>(segment, factor, work.model, work.sums);
     if (job.stores) solution.store<GradientTeam>(segment.model, work.model);

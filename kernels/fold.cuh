@@ -8,8 +8,8 @@
 template <class Team, int T>
 struct Folder {
     static constexpr int GC = Team::COLUMNS, SLOTS = ceil_div(Q, GC), FIRST_TAIL = P / GC;
-    double* R;
-    double tail[SLOTS - FIRST_TAIL] = {};
+    Real* R;
+    Real tail[SLOTS - FIRST_TAIL] = {};
 
     __device__ explicit Folder(Triangle& triangle) : R(triangle.entries) {
         Team::clear(triangle.entries);
@@ -17,7 +17,7 @@ struct Folder {
     }
 
     // Destroys `a`. The tile's columns before `from` are known to be zero.
-    __device__ void take(double (&a)[T][SLOTS], int from = 0) {
+    __device__ void take(Real (&a)[T][SLOTS], int from = 0) {
 #pragma unroll
         for (int slot = 0; slot < ceil_div(P, GC); ++slot) {
 #pragma unroll 1
@@ -36,17 +36,17 @@ struct Folder {
 #pragma unroll
         for (int m = FIRST_TAIL; m < SLOTS; ++m) {
             const int j = m * GC + Team::column();
-            const double square = Team::sum_rows(tail[m - FIRST_TAIL]);
+            const Real square = Team::sum_rows(tail[m - FIRST_TAIL]);
             if (Team::row() == 0 && j >= P && j < Q) R[row_start(Q, j) + j] = sqrt(square);
         }
     }
 
   private:
     // Gives every lane its rows of column k, which the lanes of column `owner` hold in `slot`.
-    __device__ __forceinline__ static void share(double (&v)[T], const double (&a)[T][SLOTS], int slot, int owner) {
+    __device__ __forceinline__ static void share(Real (&v)[T], const Real (&a)[T][SLOTS], int slot, int owner) {
         if constexpr (Team::BLOCK) {
             // Two buffers in turn, so that one barrier a column is enough.
-            __shared__ __align__(16) double buffer[2][T];
+            __shared__ __align__(16) Real buffer[2][T];
             if (Team::column() == owner) {
 #pragma unroll
                 for (int t = 0; t < T; ++t) buffer[owner % 2][t] = a[t][slot];
@@ -61,26 +61,34 @@ struct Folder {
     }
 
     // Loops over slots start at 0 and test `m >= slot`: other forms send `a` to local memory on some compilers.
-    __device__ __forceinline__ void reflect(double (&a)[T][SLOTS], int slot, int owner) {
+    //
+    // Lanes that share rows first start all their sums, which then travel together. A lane that is alone finishes
+    // each column while it has it in registers.
+    __device__ __forceinline__ void reflect(Real (&a)[T][SLOTS], int slot, int owner) {
+        constexpr int HELD = Team::ALONE ? 1 : SLOTS;
         const int k = slot * GC + owner, c = Team::column();
-        double* row = R + row_start(Q, k);
-        const double diagonal = row[k];
-        double v[T], dot[SLOTS], old[SLOTS];
+        Real* __restrict__ row = R + row_start(Q, k);
+        const Real diagonal = row[k];
+        Real v[T], dot[HELD], old[HELD];
+        const auto times_v = [&](int m) {
+            constexpr int PARTS = Team::ALONE ? 2 : 1;  // which need not wait for one another
+            Real parts[PARTS] = {};
 #pragma unroll
-        for (int m = 0; m < SLOTS; ++m)
+            for (int t = 0; t < T; ++t) parts[t % PARTS] += v[t] * a[t][m];
+            return Team::ALONE ? parts[0] + parts[PARTS - 1] : Team::sum_rows(parts[0]);
+        };
+#pragma unroll
+        for (int m = 0; !Team::ALONE && m < SLOTS; ++m)
             if (m >= slot) old[m] = m * GC + c > k && m * GC + c < Q ? row[m * GC + c] : 0;
         share(v, a, slot, owner);
         if (Team::BLOCK && (SLOTS - 1) * GC + (c | 31) < k) return;  // this warp's columns are finished
 #pragma unroll
-        for (int m = 0; m < SLOTS; ++m) {
-            if (m < slot) continue;
-            dot[m] = 0;
-#pragma unroll
-            for (int t = 0; t < T; ++t) dot[m] += v[t] * a[t][m];
-            dot[m] = Team::sum_rows(dot[m]);
-        }
-        double square = 0;
-        if constexpr (Team::BLOCK) {
+        for (int m = 0; !Team::ALONE && m < SLOTS; ++m)
+            if (m >= slot) dot[m] = times_v(m);
+        Real square = 0;
+        if constexpr (Team::ALONE) {
+            square = times_v(slot);
+        } else if constexpr (Team::BLOCK) {
 #pragma unroll
             for (int t = 0; t < T; ++t) square += v[t] * v[t];
         } else {
@@ -88,17 +96,20 @@ struct Folder {
             __syncwarp();  // every lane has read the row that is about to change
         }
         // Rows of zeros change no bit, so a model does not feel the tiles that it takes for a longer neighbour.
-        const bool skip = square < NEGLIGIBLE_SQUARE;
+        const Flag skip = square < NEGLIGIBLE_SQUARE;
+        if (Team::ALONE && all(skip)) return;
         square += diagonal * diagonal;
-        const double inverse_norm = rsqrt(skip ? 1 : square);
-        const double beta = -copysign(square * inverse_norm, diagonal), head = diagonal - beta;
-        const double scale = skip ? 0 : -inverse_norm * __drcp_rn(skip ? 1 : fabs(head));  // 1 / (beta head)
+        const Real inverse_norm = rsqrt(skip ? 1 : square);
+        const Real beta = -copysign(square * inverse_norm, diagonal), head = diagonal - beta;
+        const Real scale = skip ? 0 : -inverse_norm * __drcp_rn(skip ? 1 : fabs(head));  // 1 / (beta head)
+        if constexpr (Team::ALONE) row[k] = skip ? diagonal : beta;
 #pragma unroll
-        for (int m = 0; m < SLOTS; ++m) {
+        for (int m = Team::ALONE ? k + 1 : 0; m < SLOTS; ++m) {
             if (m < slot) continue;
             const int j = m * GC + c;
-            const double s = (head * old[m] + dot[m]) * scale;
-            if (Team::row() == 0 && j >= k && j < Q) row[j] = j > k ? old[m] + s * head : skip ? diagonal : beta;
+            const Real before = Team::ALONE ? row[j] : old[m];
+            const Real s = (head * before + (Team::ALONE ? times_v(m) : dot[m])) * scale;
+            if (Team::row() == 0 && j >= k && j < Q) row[j] = j > k ? before + s * head : skip ? diagonal : beta;
             if (GC == 1 && m == slot) continue;
 #pragma unroll
             for (int t = 0; t < T; ++t) a[t][m] += s * v[t];
@@ -125,10 +136,14 @@ __device__ void fold_rows(const Segment& segment, Triangle& triangle) {
 
 // Has `fill` build a triangle in shared memory where it fits, else in place: only block teams, which always have a job
 // of their own, need that.
-template <class Team, class Fill>
-__device__ void build(Triangle& result, bool stores, Fill fill) {
+template <class Team, class Result, class Fill>
+__device__ void build(Result&& result, bool stores, double* shared, Fill fill) {
     static_assert(IN_SHARED || Team::BLOCK, "an idle team would write its neighbour's result");
-    Triangle& triangle = IN_SHARED ? scratch<Team, Triangle>(nullptr) : result;
-    fill(triangle);
-    if (IN_SHARED && stores) Team::copy(result, triangle);
+    if constexpr (IN_SHARED) {
+        Triangle& triangle = scratch<Team, Triangle>(shared);
+        fill(triangle);
+        if (stores) Team::copy(result, triangle);
+    } else {
+        fill(result);
+    }
 }

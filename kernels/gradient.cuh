@@ -6,22 +6,26 @@
 template <int LEVEL> struct SumAt { using Type = OffsetSum; };
 template <> struct SumAt<FINE> { using Type = TwoDoubleSum; };
 
-// The Sums of a segment, as two records that add up to them. The team is at most a warp, and all of it calls.
+// Two records that add up to the Sums of a segment.
+struct SumsInTwo { Sums parts[2]; };
+
+// The team is at most a warp, and all of it calls.
 // At PLAIN the coefficients are taken as zero and not read. COARSE takes their low parts as zero.
 template <class Team, int T, int LEVEL>
-__device__ void sum_gradient(const Segment& segment, const Factor& factor, const double* coef, const Estimate& estimate,
-                             Sums* sums, bool stores) {
+__device__ void sum_gradient(const Segment& segment, const Factor& factor, const Real* coef, const Estimate& estimate,
+                             SumsInTwo& result, bool stores) {
+    Sums* sums = result.parts;
     using Sum = typename SumAt<LEVEL>::Type;
     using GradientTile = Tile<Team, T, P, P % (2 * Team::COLUMNS) == 0 ? 2 : 1>;
     constexpr int SLOTS = GradientTile::SLOTS, GC = Team::COLUMNS;
     GradientTile tile;
 
     // By Cauchy-Schwarz these bound the terms of a weighted residual, and of an entry of the gradient.
-    const double residual_offset = LEVEL == COARSE ? 4 * size_of_terms<Team>(factor, coef, estimate.response) : 0;
+    const Real residual_offset = LEVEL == COARSE ? 4 * size_of_terms<Team>(factor, coef, estimate.response) : 0;
     const auto gradient_offset = [&](int slot) {
         return LEVEL == COARSE && tile.in_X(slot) ? 4 * factor.scale[tile.column(slot)] * estimate.residual : 0;
     };
-    const double center = LEVEL == PLAIN ? 0 : estimate.center;
+    const Real center = LEVEL == PLAIN ? 0 : estimate.center;
     Pair minus_b[SLOTS];
     Sum gradient[SLOTS];
 #pragma unroll
@@ -30,17 +34,17 @@ __device__ void sum_gradient(const Segment& segment, const Factor& factor, const
         minus_b[m].lo = LEVEL == FINE && tile.in_X(m) ? -estimate.low[tile.column(m)] : 0;
         gradient[m].start(gradient_offset(m));
     }
-    double squares = 0, shifted = 0, shifted_squares = 0, magnitude = 0;
-    int nobs = 0;
+    Real squares = 0, shifted = 0, shifted_squares = 0, magnitude = 0;
+    Whole nobs = 0;
     for (int first = 0, end = segment.longest(); first < end; first += tile.HEIGHT) {
         tile.load(segment, first);
-        nobs += __popc(tile.live);
+        nobs += bits_set(tile.live);
 #pragma unroll
         for (int t = 0; t < T; ++t) {
             Pair residual = {tile.y[t], 0};
             if constexpr (LEVEL != PLAIN) {
-                const double offset =
-                    WEIGHTED && tile.is_live(t) ? residual_offset * rsqrt(tile.w[t]) : residual_offset;
+                const Real offset =
+                    !WEIGHTED ? residual_offset : tile.is_live(t) ? residual_offset * rsqrt(tile.w[t]) : residual_offset;
                 Sum sum;
                 sum.start(offset);
                 sum.add(Team::column() == 0 ? tile.y[t] : 0);
@@ -57,8 +61,8 @@ __device__ void sum_gradient(const Segment& segment, const Factor& factor, const
                 weighed.lo += tile.w[t] * residual.lo;
             }
             squares += weighed.hi * residual.hi;
-            const double distance = tile.is_live(t) ? tile.y[t] - center : 0;
-            const double weighed_distance = WEIGHTED ? tile.w[t] * distance : distance;
+            const Real distance = tile.is_live(t) ? tile.y[t] - center : 0;
+            const Real weighed_distance = WEIGHTED ? tile.w[t] * distance : distance;
             shifted += weighed_distance;
             if constexpr (LEVEL == PLAIN) magnitude += fabs(tile.y[t]);
             else shifted_squares += weighed_distance * distance;
@@ -84,7 +88,7 @@ __device__ void sum_gradient(const Segment& segment, const Factor& factor, const
     else shifted_squares = Team::sum_rows(shifted_squares);
     if (stores && Team::lane() == 0) {
         sums[0].squares = squares, sums[0].shifted = shifted, sums[0].shifted_squares = shifted_squares;
-        sums[0].magnitude = magnitude, sums[0].nobs = nobs;
+        sums[0].magnitude = magnitude, sums[0].nobs = real(nobs);
         sums[1].squares = sums[1].shifted = sums[1].shifted_squares = sums[1].magnitude = sums[1].nobs = 0;
     }
     Team::sync();

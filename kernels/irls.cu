@@ -17,22 +17,21 @@ struct Workspace {
 
     // Returns whether any model of the warp was due.
     template <int PHASE>
-    __device__ __forceinline__ bool take_turn(const Segment& segment, const Limits& limits, bool real) {
-        const bool due = real && is_due(iterate.progress, PHASE);
+    __device__ __forceinline__ bool take_turn(const Segment& segment, const Limits& limits, bool stores) {
+        const Flag due = stores && is_due(iterate.progress, PHASE);
         if (!SweepTeam::anyone(due)) return false;
-        Segment own = segment;
-        if (!due) own.length = 0;
-        Sweeper<PHASE>{iterate, factor, limits}.template sum<SweepTeam>(own, sweep, tile, true);
+        Sweeper<PHASE>{{iterate, factor, limits}}.template sum<SweepTeam>(segment.if_any(due), sweep, tile, true);
         advancer.advance<SweepTeam, PHASE>(sweep, iterate, factor, limits, due);
         return true;
     }
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) irls(const __grid_constant__ Rows rows,
-                                                                   const Solution solution, const Limits limits) {
-    const Job<SweepTeam> job(rows.count);
-    const Segment segment = Segment::of(rows, job.index, 0);
-    Workspace& work = scratch<SweepTeam, Workspace>(nullptr);
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+    irls(const __grid_constant__ Rows rows, const Solution solution, const Uniform<Limits> given) {
+    const Limits limits = given;
+    const Job<SweepTeam> job(blockIdx.x, rows.count);
+    const Segment segment = Segment::of(rows, job.index, 0, shared);
+    Workspace& work = scratch<SweepTeam, Workspace>(shared);
     SweepTeam::copy(work.iterate, iterate_of(solution, segment.model));
     if constexpr (CAREFUL) SweepTeam::copy(work.factor, solution.factor(segment.model));
     else SweepTeam::clear(work.factor);

@@ -3,14 +3,14 @@
 #include "traced.h"
 
 struct Iterate {
-    double point[P], point_low[P], base[P], base_low[P], step[P], null[P], diverges[P];  // point = base + step
+    Real point[P], point_low[P], base[P], base_low[P], step[P], null[P], diverges[P];  // point = base + step
     Progress progress;
 };
 
 // What a sweep sums. The triangle holds the information, with the score and X'W1 as its last columns.
 struct Sweep {
     Triangle triangle;
-    double low[P], totals[MOST_TOTALS];
+    Real low[P], totals[MOST_TOTALS];
 };
 
 // The sums that each phase takes from a row, and the decision that follows. USED has a bit for each sum that
@@ -43,8 +43,8 @@ template <> struct PhaseOf<SANDWICH> {
 // A struct of doubles, read or written as an array. Copies by bytes keep it in registers.
 template <class Struct>
 struct Fields {
-    static constexpr int COUNT = sizeof(Struct) / 8;
-    double at[COUNT];
+    static constexpr int COUNT = FIELDS_OF<Struct>;
+    Real at[COUNT];
     __device__ static Fields of(const Struct& value) {
         Fields fields;
         memcpy(&fields, &value, sizeof value);
@@ -57,11 +57,11 @@ struct Fields {
     }
 };
 
-__device__ inline Iterate& iterate_of(const Solution& solution, long long index) {
-    return ((Iterate*)solution.estimates)[index];
+__device__ inline decltype(auto) iterate_of(const Solution& solution, Index index) {
+    return Records<Iterate>(solution.estimates)[index];
 }
 
 // Whether a model's next sweep is of this phase, on the route that this kernel takes.
-__device__ inline bool is_due(const Progress& progress, int phase) {
+__device__ inline Flag is_due(const Progress& progress, int phase) {
     return progress.phase == phase && progress.careful == CAREFUL;
 }

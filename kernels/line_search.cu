@@ -4,7 +4,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS)
     line_search(const __grid_constant__ Problems problems, const __grid_constant__ Limits limits, const double* values,
                 const double* gradients) {
-    const Job<VectorTeam> job(problems.count);
+    const Job<VectorTeam> job(blockIdx.x, problems.count);
     const bool waiting = job.stores && problems.stage(job.index) < TURNING;
     if (!VectorTeam::anyone(waiting)) return;
 

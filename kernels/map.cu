@@ -1,5 +1,5 @@
 // Applies a traced function to every item of a batch. "traced.h" defines `apply`, which reads item `index` of each
-// input and writes result r to out[r * count].
+// input and puts result r at r * count in `out`.
 #include "team.cuh"
 #include "operand.cuh"
 
@@ -8,7 +8,7 @@ struct Inputs {
     Operand operand[INPUTS];
 
     template <class Stored>
-    __device__ double array(int which, long long index) const {
+    __device__ Real array(int which, Index index) const {
         return read<Stored>(batch.locate(operand[which], index));
     }
 
@@ -20,6 +20,6 @@ struct Inputs {
 
 extern "C" __global__ void __launch_bounds__(THREADS) map(const __grid_constant__ Inputs inputs, long long count,
                                                           double* out) {
-    const long long index = blockIdx.x * (long long)blockDim.x + threadIdx.x;
-    if (index < count) apply(inputs, index, count, out + index);
+    const Job<Team<1, 1>> job(blockIdx.x, count);
+    if (job.stores) apply(inputs, job.index, count, Doubles(out, job.index));
 }

@@ -5,7 +5,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) moments(const __grid_const
                                                               const double* weights, const double* z, long long count,
                                                               double* sums) {
     using RowTeam = Team<1, LANES>;
-    const long long job = RowTeam::in_grid();
+    const long long job = RowTeam::in_grid(blockIdx.x);
     if (job >= count * B.rows) return;
     const long long response = count == 1 ? 0 : job / B.rows, row = job - response * B.rows;
     const double weighted = weights[row] * z[job];

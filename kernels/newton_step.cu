@@ -118,14 +118,14 @@ __device__ Search turn(const Search& s, const Limits& limits, const System& syst
 extern "C" __global__ void __launch_bounds__(THREADS)
     newton_step(const __grid_constant__ Problems problems, const __grid_constant__ Limits limits,
                 const double* hessians, double* trials, double* overflow) {
-    const Job<VectorTeam> job(problems.count);
+    const Job<VectorTeam> job(blockIdx.x, problems.count);
     if (!job.stores) return;
     const long long first = job.index * WIDTH;
     const double* x = problems.x + first;
     double* direction = problems.direction + first;
     Search s = problems.load(job.index);
     if (s.stage == TURNING) {
-        Factor& L = scratch<VectorTeam, Factor>(overflow);
+        Factor& L = scratch<VectorTeam, Factor>(shared, overflow, blockIdx.x);
         s = turn(s, limits, {hessians + first * WIDTH, problems.gradient + first, L}, x, direction);
         if (VectorTeam::lane() == 0) problems.store(job.index, s);
     }

@@ -27,38 +27,39 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_co
                                                                  double* reflectors, double* taus,
                                                                  long long* pivots, double* overflow) {
     constexpr int GR = QrTeam::ROWS, GC = QrTeam::COLUMNS, UNROLL = HELD ? HELD : 4;
-    using Index = IndexType;
+    using Row = IndexType;
     static_assert(sizeof(Column) == 8 * COLUMN_DOUBLES && (!HELD || SCRATCH_DOUBLES == GR * HELD + GC * COLUMN_DOUBLES),
                   "the launcher has the wrong size for this scratch");
-    Job<QrTeam> job(task.count);
+    Job<QrTeam> job(blockIdx.x, task.count);
     job.index += task.first;
-    const Index n = task.n, depth = HELD ? HELD : (n + GR - 1) / GR, height = depth * GR;
+    const Row n = task.n, depth = HELD ? HELD : (n + GR - 1) / GR, height = depth * GR;
     const int p = task.p, r = QrTeam::row(), c = QrTeam::column(), steps = min(task.n, task.p);
     const int width = HELD ? GC : ceil_div(p, GC) * GC;
     const long long bookkeeping = height + width * (sizeof(Column) / 8);
     double* v = HELD ? shared + QrTeam::in_block() * int(bookkeeping | 1)
-                     : overflow + QrTeam::in_grid() * (bookkeeping + (long long)height * width);
+                     : overflow + QrTeam::in_grid(blockIdx.x) * (bookkeeping + (long long)height * width);
     Column* columns = (Column*)(v + height);
     double held[HELD ? HELD : 1];
-    const auto a = [&](Index t, int j) -> double& {
+    const auto a = [&](Row t, int j) -> double& {
         return HELD ? held[HELD ? t : 0] : v[bookkeeping + (long long)j * height + t * GR + r];
     };
     // In registers, only a lane's first TOP rows can be on or above a diagonal. The others need no tests.
     constexpr int TOP = HELD ? ceil_div(GC + 1, GR) : 0;
-    const auto is_below = [&](Index t, int k) { return (HELD && t >= TOP) || t * GR + r > k; };
+    const auto is_below = [&](Row t, int k) { return (HELD && t >= TOP) || t * GR + r > k; };
     // The sum of products down a column, in four parts, so that the additions need not wait for one another.
     const auto sum_down = [&](int j, auto factor) {
+        ANY_ORDER
         double parts[4] = {};
 #pragma unroll UNROLL
-        for (Index t = 0; t < depth; ++t) parts[HELD ? t % 4 : 0] += factor(t) * a(t, j);
+        for (Row t = 0; t < depth; ++t) parts[HELD ? t % 4 : 0] += factor(t) * a(t, j);
         return (parts[0] + parts[1]) + (parts[2] + parts[3]);
     };
     // Notes column j's square below row k + 1, which its reflector would need, and its norm below row k.
     const auto measure = [&](int j, int k, bool waiting) {
-        const double next = sum_down(j, [&](Index t) { return is_below(t, k + 1) ? a(t, j) : 0; });
+        const double next = sum_down(j, [&](Row t) { return is_below(t, k + 1) ? a(t, j) : 0; });
         double first = 0;
 #pragma unroll UNROLL
-        for (Index t = 0; t < (HELD ? min(TOP, HELD) : min(depth, Index((k + 1) / GR + 1))); ++t)
+        for (Row t = 0; t < (HELD ? min(TOP, HELD) : min(depth, Row((k + 1) / GR + 1))); ++t)
             if (t * GR + r == k + 1) first = a(t, j) * a(t, j);
         const double below = QrTeam::sum_rows(next), square = BY_NORM ? below + QrTeam::sum_rows(first) : 0;
         if (r == 0 && waiting) columns[j].below = below, columns[j].remaining = columns[j].unit * sqrt(square);
@@ -68,15 +69,15 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_co
     for (int j = c; j < width; j += GC) {
         int largest = 0;  // by the high words
 #pragma unroll UNROLL
-        for (Index t = 0; t < depth; ++t) {
-            const Index i = t * GR + r;
+        for (Row t = 0; t < depth; ++t) {
+            const Row i = t * GR + r;
             a(t, j) = i < n && j < p ? read<AType>(A + i * task.A.row + j * task.A.column) : 0;
             largest = max(largest, __double2hiint(a(t, j)) & 0x7fffffff);
         }
         const int exponent = min(max(QrTeam::over_rows(largest, QrTeam::Greater()) >> 20, 1), 2045);
         const double unit = __hiloint2double(exponent << 20, 0), shrink = __hiloint2double((2046 - exponent) << 20, 0);
 #pragma unroll UNROLL
-        for (Index t = 0; t < depth; ++t) a(t, j) *= shrink;
+        for (Row t = 0; t < depth; ++t) a(t, j) *= shrink;
         if (r == 0) columns[j].unit = unit, columns[j].diagonal = 0, columns[j].place = j < p ? -1 : p;
         measure(j, -1, true);
         if (r == 0) columns[j].original = columns[j].remaining;
@@ -87,7 +88,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_co
         int pivot = task.order ? int(task.order[job.index * p + k]) : k;
         if constexpr (BY_NORM) {
             // Each warp of the team reaches the same choice by itself.
-            constexpr int LANES = HELD && GC < 32 ? GC : 32;
+            constexpr int LANES = HELD && GC < 32 ? GC : WARP;
             using Voters = Team<1, LANES>;
             double most = -1, its_original = 0;
             for (int j = Voters::lane(); j < p; j += LANES)
@@ -105,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_co
         if (c == pivot % GC) {
             if (r == 0) columns[pivot].place = k;
 #pragma unroll UNROLL
-            for (Index t = 0; t < depth; ++t) v[t * GR + r] = a(t, pivot);
+            for (Row t = 0; t < depth; ++t) v[t * GR + r] = a(t, pivot);
         }
         if (job.stores && QrTeam::lane() == 0) pivots[job.index * p + k] = pivot;
         QrTeam::sync();
@@ -121,11 +122,11 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_co
         for (int j = c; j < width; j += GC) {
             const bool waiting = columns[j].place < 0;
             if (!HELD && !waiting && j != pivot) continue;  // a column is a whole warp here
-            const auto reflector = [&](Index t) { return is_below(t, k) ? v[t * GR + r] : t * GR + r == k ? head : 0; };
+            const auto reflector = [&](Row t) { return is_below(t, k) ? v[t * GR + r] : t * GR + r == k ? head : 0; };
             const double dot = QrTeam::sum_rows(sum_down(j, reflector));
             if (waiting) {
 #pragma unroll UNROLL
-                for (Index t = 0; t < depth; ++t) a(t, j) += dot * scale * reflector(t);
+                for (Row t = 0; t < depth; ++t) a(t, j) += dot * scale * reflector(t);
             }
             measure(j, k, waiting);
             if (r == 0 && j == pivot) columns[j].diagonal = beta, columns[j].remaining = inverse_head;
@@ -137,8 +138,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_co
         const Column column = columns[j];  // `remaining` is now 1 / head
         double* out = reflectors + job.index * task.n * p + column.place;
 #pragma unroll UNROLL
-        for (Index t = 0; t < depth; ++t) {
-            const Index i = t * GR + r;
+        for (Row t = 0; t < depth; ++t) {
+            const Row i = t * GR + r;
             const double of_R = (i == column.place ? column.diagonal : a(t, j)) * column.unit;
             if (i < n) out[i * p] = is_below(t, int(column.place)) ? a(t, j) * column.remaining : of_R;
         }

@@ -1,57 +1,56 @@
 // The cross products of each model of a scan: those of its own column are summed, and the rest copied.
 //
-// `others` is the transposed [X | y | 1], and `bounds` the largest magnitude in each of its rows. `known` is their own
-// Cross, which has one column fewer.
-#include "rows.cuh"
+// `others` is the transposed [X | y | 1], `padded` with zeros to whole tiles, and `bounds` the largest magnitude in each
+// of its rows. `known` is their own Cross, which has one column fewer.
+#include "source.cuh"
 #include "cross.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) scan_cross(
         const __grid_constant__ Rows rows,
-        const double* __restrict__ others,
+        const double* __restrict__ others, long long padded,
+        const double* __restrict__ weights,
         const double* __restrict__ bounds,
-        const double* __restrict__ known, Cross* crosses) {
+        const double* __restrict__ known, Records<Cross> crosses) {
     constexpr int OTHERS = Q - 1, OWN = P - 1, T = SCAN_ROWS, LANES = ScanTeam::SIZE;
     constexpr int KNOWN_ENTRIES = OTHERS * Q / 2;
-    const Job<ScanTeam> job(rows.count);
-    const long long model = rows.model(job.index);
+    const Job<ScanTeam> job(blockIdx.x, rows.count);
+    const Index model = rows.model(job.index);
     TwoDoubleSum sums[OTHERS + 1] = {};
     constexpr int HEIGHT = T * LANES;
-    __shared__ double staged[OTHERS][HEIGHT];  // every team of the block takes the same rows
+    __shared__ double staged[OTHERS][ON_HOST ? 1 : HEIGHT];  // every team of the block takes the same rows
+    const Source source(rows, model, 0, 0);
     for (long long first = 0; first < rows.n; first += HEIGHT) {
-        const Segment segment(rows, model, first, min(rows.n - first, (long long)HEIGHT));
-        double column[T], largest = 0, reach = 0;
-#pragma unroll
-        for (int t = 0; t < T; ++t) {
-            const int i = t * LANES + ScanTeam::lane();
-            column[t] = i < segment.length ? segment.stored(i) : 0;
-        }
+        const int length = int(min(rows.n - first, (long long)HEIGHT));
+        const Address start = source.column + first * rows.column.row;
+        Real column[T], largest = 0, reach = 0;
+        read_turns<ScanTeam, ColumnType>(column, start, rows.column.row, length);
         const int ahead = int(min(rows.n - first - HEIGHT, (long long)HEIGHT));
-        prefetch<ScanTeam, ColumnType>(segment.column + HEIGHT * rows.column.row, rows.column.row, ahead);
+        prefetch<ScanTeam, ColumnType>(start + HEIGHT * rows.column.row, rows.column.row, ahead);
         __syncthreads();
 #pragma unroll
-        for (int j = 0; j < OTHERS; ++j) {
-            for (int i = threadIdx.x; i < HEIGHT; i += THREADS)
-                staged[j][i] = i < segment.length ? others[j * rows.n + first + i] : 0;
+        for (int j = 0; !ON_HOST && j < OTHERS; ++j) {
+            for (int i = threadIdx.x; i < HEIGHT; i += THREADS) staged[j][i] = others[j * padded + first + i];
         }
         __syncthreads();
         Pair weighed[T];
 #pragma unroll
         for (int t = 0; t < T; ++t) {
             const int i = t * LANES + ScanTeam::lane();
-            const double w = i < segment.length ? segment.weight(i) : 0;
-            column[t] = w == 0 ? 0 : segment.unless_missing(column[t]);
+            const double w = i >= length ? 0 : WEIGHTED ? weights[first + i] : 1;
+            column[t] = w == 0 ? 0 : source.unless_missing(column[t]);
             weighed[t] = WEIGHTED ? two_product(w, column[t]) : Pair{column[t], 0};
             largest = fmax(largest, fabs(column[t])), reach += fabs(weighed[t].hi);
         }
         // Each tile has offsets of its own, so the column's norm need not be known beforehand.
 #pragma unroll
         for (int j = 0; j <= OTHERS; ++j) {
-            const double offset = 4 * reach * (j < OTHERS ? bounds[j] : largest);
+            const Real offset = 4 * reach * (j < OTHERS ? bounds[j] : largest);
             OffsetSum sum;
             sum.start(offset);
 #pragma unroll
             for (int t = 0; t < T; ++t) {
-                const double other = j < OTHERS ? staged[j % OTHERS][t * LANES + ScanTeam::lane()] : column[t];
+                const int i = t * LANES + ScanTeam::lane();
+                const Real other = j == OTHERS ? column[t] : ON_HOST ? others[j * padded + first + i] : staged[j % OTHERS][i];
                 sum.add_product(other, weighed[t].hi);
                 if constexpr (WEIGHTED) sum.add_small_product(other, weighed[t].lo);
             }
@@ -60,8 +59,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) scan_cross(
         }
     }
 
-    Cross& cross = crosses[job.index];
-    double square = 0;
+    auto&& cross = output(crosses[job.index]);
+    Real square = 0;
 #pragma unroll
     for (int j = 0; j <= OTHERS; ++j) {
         const Pair total = sums[j].total<1, LANES>(0);
@@ -78,5 +77,5 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) scan_cross(
     }
     // The last tally is `tiny`: a square of 0 may have underflowed.
     for (int k = ScanTeam::lane(); k < TALLIES; k += LANES)
-        cross.hi[ENTRIES + k] = known[KNOWN_ENTRIES + k] + (k == TALLIES - 1 && square == 0);
+        cross.hi[ENTRIES + k] = known[KNOWN_ENTRIES + k] + one_if(k == TALLIES - 1 && square == 0);
 }

@@ -8,12 +8,12 @@ struct Workspace {
     Model model;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS, 1) solve(const Triangle* triangles, const long long* models,
-                                                               long long count, const Solution solution,
-                                                               const Settings settings, double* overflow) {
-    const Job<SolveTeam> job(count);
-    const long long index = models ? models[job.index] : job.index;
-    Workspace& work = scratch<SolveTeam, Workspace>(overflow);
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
+    solve(Records<const Triangle> triangles, const long long* models, long long count, const Solution solution,
+          const Settings settings, double* overflow) {
+    const Job<SolveTeam> job(blockIdx.x, count);
+    const Index index = models ? whole_at(models, job.index) : job.index;
+    Workspace& work = scratch<SolveTeam, Workspace>(shared, overflow, blockIdx.x);
     SolveTeam::copy(work.triangle, triangles[job.index]);
     SolveTeam::sync();
     if constexpr (FROM_GRAM) cholesky<SolveTeam>(work.triangle.entries);

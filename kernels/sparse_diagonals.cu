@@ -11,7 +11,7 @@ struct Offsets {
 extern "C" __global__ void __launch_bounds__(THREADS) sparse_diagonals(const __grid_constant__ Csr<double> A,
                                                                        Offsets offsets, Out* out) {
     using RowTeam = Team<1, LANES>;
-    const long long row = RowTeam::in_grid();
+    const long long row = RowTeam::in_grid(blockIdx.x);
     if (row >= A.rows) return;
     const long long end = A.indptr[row + 1];
     for (long long at = A.indptr[row] + RowTeam::lane(); at < end; at += LANES) {

@@ -44,7 +44,7 @@ struct Step {
 // `x` holds size / rows vectors, one after the other.
 extern "C" __global__ void __launch_bounds__(THREADS) sparse_product(const __grid_constant__ Step step, const double* x,
                                                                      const double* r, double* out) {
-    const Job<RowTeam> job(step.size);
+    const Job<RowTeam> job(blockIdx.x, step.size);
     const long long at = job.index, row = RELAX ? at : at % step.A.rows;
     const double product = row_times(step.A, row, x + (at - row));
     if (!job.stores || RowTeam::lane() > 0) return;

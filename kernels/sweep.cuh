@@ -2,99 +2,28 @@
 //
 // A lane takes a whole row, so that its link and family are evaluated once. Up to HELD_COLUMNS columns, the lane sums
 // that row's products in its own registers. Beyond, a warp's rows meet in a tile and go through the tensor cores.
-#include "rows.cuh"
-#include "compensated.cuh"
 #include "tensor.cuh"
-#include "irls.cuh"
+#include "working_row.cuh"
 
 constexpr bool TILED = P > HELD_COLUMNS;
 
 // Rows are an odd number of doubles apart, so that lanes which each walk their own use different banks.
 struct RowTile {
     static constexpr int WIDTH = TILED ? (ceil_div(P, 8) * 8) | 1 : 1, HEIGHT = TILED ? 32 : 1;
-    double x[HEIGHT][WIDTH], in_basis[CAREFUL ? HEIGHT : 1][CAREFUL ? WIDTH : 1], weight[HEIGHT], score[HEIGHT];
-};
-
-struct Response {
-    double y, prior, offset;
-    bool omitted;
-
-    __device__ void load(const Segment& segment, int i) {
-        y = segment.response(i), prior = segment.weight(i), offset = segment.known(i);
-        omitted = OMIT && (y != y || prior != prior || offset != offset);
-        for (int j = 0; j < MASK_COLUMNS; ++j) omitted |= isnan(segment.entry(i, j));
-    }
-
-    __device__ bool counts(const double* x) const {
-        bool missing = omitted;
-#pragma unroll UNROLL
-        for (int j = 0; OMIT && j < P; ++j) missing |= x[j] != x[j];
-        return !missing && prior != 0;
-    }
+    Real x[HEIGHT][WIDTH], in_basis[CAREFUL ? HEIGHT : 1][CAREFUL ? WIDTH : 1], weight[HEIGHT], score[HEIGHT];
 };
 
 template <int PHASE>
-struct Sweeper {
+struct Sweeper : WorkingRows<PHASE> {
     using Sums = typename PhaseOf<PHASE>::Sums;
-    const Iterate& iterate;
-    const Factor& factor;
-    const Limits& limits;
-    double totals[Fields<Sums>::COUNT] = {};
-
-    // Adds row x to the totals and returns its working values. The careful route also writes it, in the basis of the
-    // factor, to `q`.
-    __device__ __forceinline__ Sums work(const double* x, double* q, const Response& response, const Progress& model) {
-        Observation row = {response.y, response.prior, response.offset};
-        if constexpr (PHASE == START || !CAREFUL) {
-#pragma unroll UNROLL
-            for (int j = 0; j < P; ++j) row.linear += x[j] * (PHASE == START ? 0 : iterate.point[j]);
-        } else {
-            TwoDoubleSum linear = {0, 0};
-#pragma unroll UNROLL
-            for (int j = 0; j < P; ++j) {
-                linear.add_product(x[j], iterate.point[j]);
-                linear.add_small_product(x[j], iterate.point_low[j]);
-                row.change += x[j] * iterate.step[j], row.extent += fabs(x[j]) * factor.spread[j];
-            }
-            row.linear = linear.hi + linear.lo;
-        }
-        if constexpr (CAREFUL) {
-#pragma unroll (TILED ? 1 : P)
-            for (int j = 0; j < P; ++j) {
-                double entry = 0;
-#pragma unroll (TILED ? 4 : P)
-                for (int i = 0; i <= j; ++i) entry += x[i] * factor.inverse[row_start(P, i) + j];
-                q[j] = entry, row.reach += entry * entry;
-            }
-        }
-        const Sums sums = PhaseOf<PHASE>::row(row, model, limits);
-        const auto fields = Fields<Sums>::of(sums);
-#pragma unroll
-        for (int k = 2; k < fields.COUNT; ++k)
-            if (PhaseOf<PHASE>::USED >> k & 1) totals[k] += fields.at[k];
-        return sums;
-    }
-
-    __device__ static void add_score(TwoDoubleSum& sum, double x, double score) {
-        if constexpr (CAREFUL) sum.add_product(x, score);
-        else sum.hi += x * score;
-    }
-
-    template <class Team>
-    __device__ void store_totals(Sweep& sweep, bool stores) const {
-#pragma unroll
-        for (int k = 2; k < Fields<Sums>::COUNT; ++k) {
-            if (!(PhaseOf<PHASE>::USED >> k & 1)) continue;
-            const double total = Team::sum(totals[k]);
-            if (stores && Team::lane() == 0) sweep.totals[k] = total;
-        }
-        Team::sync();
-    }
+    using WorkingRows<PHASE>::iterate;
+    using WorkingRows<PHASE>::work;
+    using WorkingRows<PHASE>::add_score;
 
     template <class Team>
     __device__ void sum_in_registers(const Segment& segment, Sweep& sweep, bool stores) {
         constexpr int RUN = P % 2 ? 1 : 2;
-        double information[P][P] = {}, with_one[P] = {}, next_x[P];
+        Real information[P][P] = {}, with_one[P] = {}, next_x[P];
         TwoDoubleSum score[P] = {};
         Response next;
         const auto fetch = [&](int i) {
@@ -109,18 +38,18 @@ struct Sweeper {
         const Progress model = iterate.progress;
         fetch(Team::lane());
         for (int i = Team::lane(); i < segment.length; i += Team::SIZE) {
-            double x[P], in_basis[P];
+            Real x[P], in_basis[P];
 #pragma unroll
             for (int j = 0; j < P; ++j) x[j] = next_x[j];
             const Response response = next;
             fetch(i + Team::SIZE);  // travels while this row is worked on
             if ((WEIGHTED || OMIT) && !response.counts(x)) continue;
             const Sums row = work(x, in_basis, response, model);
-            const double* q = CAREFUL ? in_basis : x;
+            const Real* q = CAREFUL ? in_basis : x;
 #pragma unroll
             for (int j = 0; j < P; ++j) {
                 add_score(score[j], x[j], row.score);
-                const double weighed = row.weight * q[j];
+                const Real weighed = row.weight * q[j];
                 if constexpr (PHASE == START) with_one[j] += weighed;
 #pragma unroll
                 for (int k = 0; k < P; ++k)
@@ -128,17 +57,17 @@ struct Sweeper {
             }
         }
         const bool writes = stores && Team::lane() == 0;
-        double* G = sweep.triangle.entries;
+        Real* G = sweep.triangle.entries;
 #pragma unroll
         for (int j = 0; j < P; ++j) {
 #pragma unroll
             for (int k = 0; k < P; ++k) {
                 if (k < j) continue;
-                const double total = Team::sum(information[j][k]);
+                const Real total = Team::sum(information[j][k]);
                 if (writes) G[row_start(Q, j) + k] = total;
             }
             const Pair total = CAREFUL ? score[j].template total<1, Team::SIZE>(0) : Pair{Team::sum(score[j].hi), 0};
-            const double ones = PHASE == START ? Team::sum(with_one[j]) : 0;
+            const Real ones = PHASE == START ? Team::sum(with_one[j]) : 0;
             if (writes) G[row_start(Q, j) + P] = total.hi, sweep.low[j] = total.lo, G[row_start(Q, j) + P + 1] = ones;
         }
     }
@@ -147,10 +76,10 @@ struct Sweeper {
     __device__ void sum_through_tile(const Segment& segment, Sweep& sweep, RowTile& tile, bool stores) {
         constexpr int SLOTS = ceil_div(P, 8), HELD = NARROW ? SLOTS : 1;
         const int lane = BlockTeam::lane(), r = BlockTeam::row(), c = BlockTeam::column();
-        double information[HELD][HELD][2] = {}, with_one[HELD] = {};
+        Real information[HELD][HELD][2] = {}, with_one[HELD] = {};
         TwoDoubleSum score[HELD] = {};
-        double* G = sweep.triangle.entries;
-        const auto flush_block = [&](int m, int k, double (&sum)[2]) {
+        Real* G = sweep.triangle.entries;
+        const auto flush_block = [&](int m, int k, Real (&sum)[2]) {
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
                 const int i = 8 * m + c, j = 8 * k + 2 * r + half;
@@ -158,7 +87,7 @@ struct Sweeper {
                 sum[half] = 0;
             }
         };
-        const auto flush_columns = [&](int m, TwoDoubleSum& sum, double& ones) {
+        const auto flush_columns = [&](int m, TwoDoubleSum& sum, Real& ones) {
             const int j = 8 * m + c;
             const bool writes = stores && r == 0 && j < P;
             if (writes) sum.add(G[row_start(Q, j) + P]), sum.lo += sweep.low[j];
@@ -180,8 +109,8 @@ struct Sweeper {
                 tile.x[i][j] = first + i < segment.length ? segment.entry(first + i, j) : 0;
             }
             __syncwarp();
-            double* x = tile.x[lane];
-            double* q = CAREFUL ? &tile.in_basis[lane][0] : x;
+            Real* x = tile.x[lane];
+            Real* q = CAREFUL ? &tile.in_basis[lane][0] : x;
             tile.weight[lane] = tile.score[lane] = 0;
             if (inside && response.counts(x)) {
                 const Sums row = work(x, q, response, model);
@@ -198,7 +127,7 @@ struct Sweeper {
 #pragma unroll UNROLL
             for (int m = 0; m < SLOTS; ++m) {
                 const int held_m = NARROW ? m : 0;
-                double weighed[8];
+                Real weighed[8];
 #pragma unroll
                 for (int t = 0; t < 8; ++t) {
                     weighed[t] = tile.weight[row_of(t)] * basis(t, m);
@@ -232,6 +161,6 @@ struct Sweeper {
         Team::sync();
         if constexpr (TILED) sum_through_tile(segment, sweep, tile, stores);
         else sum_in_registers<Team>(segment, sweep, stores);
-        store_totals<Team>(sweep, stores);
+        this->template store_totals<Team>(sweep, stores);
     }
 };

@@ -1,10 +1,26 @@
 // A team is the group of threads that works on one model, or on one segment of its rows.
+#include "real.cuh"
 
+#ifndef ANY_ORDER  // see host/cuda.h
+#define ANY_ORDER
+#endif
+
+constexpr int WARP = ON_HOST ? PACK : 32;  // the jobs of one lane each that move in step
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
 
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
 __device__ inline double not_a_number() { return __longlong_as_double(0x7ff8000000000000ll); }
 __device__ inline double infinity() { return __longlong_as_double(0x7ff0000000000000ll); }
+
+template <class T, class Value>
+__device__ __forceinline__ void set(Flag when, T& place, Value value) {
+    if constexpr (PACK > 1) place = when ? T(value) : place;
+    else if (any(when)) place = value;
+}
+
+// The doubles that a struct of Reals has for each job.
+template <class Record>
+constexpr int FIELDS_OF = sizeof(Record) / sizeof(Real);
 
 // ROW_LANES x COLUMN_LANES threads: a power of two up to a warp, or else a whole block of whole warps.
 //
@@ -14,13 +30,13 @@ __device__ inline double infinity() { return __longlong_as_double(0x7ff000000000
 template <int ROW_LANES, int COLUMN_LANES, bool ROWS_ADJACENT = false>
 struct Team {
     static constexpr int ROWS = ROW_LANES, COLUMNS = COLUMN_LANES, SIZE = ROWS * COLUMNS;
-    static constexpr bool BLOCK = SIZE > 32;
+    static constexpr bool BLOCK = SIZE > 32, ALONE = SIZE == 1;
 
     __device__ static int lane() { return threadIdx.x % SIZE; }
     __device__ static int row() { return ROWS_ADJACENT ? lane() % ROWS : lane() / COLUMNS; }
     __device__ static int column() { return ROWS_ADJACENT ? lane() / ROWS : lane() % COLUMNS; }
     __device__ static int in_block() { return threadIdx.x / SIZE; }
-    __device__ static long long in_grid() { return blockIdx.x * (long long)(blockDim.x / SIZE) + in_block(); }
+    __device__ static long long in_grid(long long block) { return block * (blockDim.x / SIZE) + in_block(); }
 
     __device__ static void sync() {
         if constexpr (BLOCK) __syncthreads();
@@ -28,9 +44,9 @@ struct Team {
     }
 
     // Whether this team, or one that shares its collectives, wants to take a branch.
-    __device__ static bool anyone(bool wants) {
-        if constexpr (BLOCK) return __syncthreads_or(wants);
-        else return __any_sync(WHOLE_WARP, wants);
+    __device__ static bool anyone(Flag wants) {
+        if constexpr (BLOCK) return __syncthreads_or(any(wants));
+        else return __any_sync(WHOLE_WARP, any(wants));
     }
 
     // Combines lanes whose numbers differ by multiples of FROM, within aligned runs of TO lanes.
@@ -78,24 +94,27 @@ struct Team {
     template <class T> __device__ static T least(T value) { return reduce<1, SIZE>(value, Lesser()); }
     template <class T> __device__ static T greatest(T value) { return reduce<1, SIZE>(value, Greater()); }
 
-    // Copies a struct of doubles. The caller synchronises before and after.
-    template <class Record>
-    __device__ static void copy(Record& to, const Record& from) {
-        for (int i = lane(); i < int(sizeof(Record) / 8); i += SIZE) ((double*)&to)[i] = ((const double*)&from)[i];
+    // Copies a record. The caller synchronises before and after.
+    template <class To, class From>
+    __device__ static void copy(To&& to, const From& from) {
+        if constexpr (ALONE) assign(to, from);
+        else for (int i = lane(); i < FIELDS_OF<From>; i += SIZE) ((Real*)&to)[i] = ((const Real*)&from)[i];
     }
 
     template <class Record>
     __device__ static void clear(Record& record) {
-        for (int i = lane(); i < int(sizeof(Record) / 8); i += SIZE) ((double*)&record)[i] = 0;
+        for (int i = lane(); i < FIELDS_OF<Record>; i += SIZE) ((Real*)&record)[i] = 0;
     }
 };
 
-// A team's place among `count` jobs. Teams past the end take the last job, and must not store.
+// A team's place among `count` jobs. Teams past the end take the last job, and must not store. Lanes of a pack that
+// are past the end do likewise, but store it again.
 template <class Team>
 struct Job {
-    long long index;
+    Index index;
     bool stores;
-    __device__ explicit Job(long long count) : index(Team::in_grid()), stores(index < count) {
-        if (!stores) index = count - 1;
+    __device__ Job(long long block, long long count)
+        : index(Team::in_grid(block) * PACK + places()), stores(any(index < count)) {
+        set(index >= count, index, count - 1);
     }
 };

@@ -18,7 +18,7 @@ __device__ void each_entry(bool wanted, Visit visit) {
 
 extern "C" __global__ void __launch_bounds__(THREADS)
     two_loop(const __grid_constant__ Problems problems, const __grid_constant__ Limits limits, double* trials) {
-    const Job<VectorTeam> job(problems.count);
+    const Job<VectorTeam> job(blockIdx.x, problems.count);
     const long long first = job.index * WIDTH;
     const double *x = problems.x + first, *gradient = problems.gradient + first;
     double* direction = problems.direction + first;

@@ -1,0 +1,44 @@
+// What Python calls. `kernel` takes its block's number and its thread's memory before its own arguments.
+
+#ifdef _WIN32
+// The C runtime is not linked, as it would take a minute to build.
+extern "C" int DllMainCRTStartup() { return 1; }
+#endif
+
+struct Launch {
+    long long blocks, turn;  // threads take turns at so many blocks
+    long long next;          // the first that no thread has taken
+    char arguments[];        // each a multiple of 8 bytes
+};
+
+template <class Argument>
+__forceinline__ const Argument& unpack(const char*& at) {
+    static_assert(sizeof(Argument) % 8 == 0, "Python packs arguments as 8-byte words");
+    return *(const Argument*)((at += sizeof(Argument)) - sizeof(Argument));
+}
+
+// Braces evaluate from left to right, which a call's arguments need not.
+template <class... Arguments>
+struct Call {
+    __forceinline__ Call(void (*body)(Dim, double*, Arguments...), long long first, long long end, double* shared,
+                         const Arguments&... arguments) {
+        for (long long block = first; block < end; ++block) body({block}, shared, arguments...);
+    }
+};
+
+template <class... Arguments>
+__forceinline__ void run_blocks(void (*body)(Dim, double*, Arguments...), long long first, long long end,
+                                double* shared, const char* at) {
+    Call<Arguments...>{body, first, end, shared, unpack<Arguments>(at)...};
+}
+
+// Runs the blocks of one turn after another. Returns whether it stopped only because it has had its `turns`.
+EXPORTED bool run(Launch* launch, double* shared, long long turns) {
+    shared[-1] = 0;  // see `Staged`
+    for (; turns; --turns) {
+        const long long first = __atomic_fetch_add(&launch->next, launch->turn, __ATOMIC_RELAXED);
+        if (first >= launch->blocks) return false;
+        run_blocks(kernel, first, min(first + launch->turn, launch->blocks), shared, launch->arguments);
+    }
+    return true;
+}
