@@ -4,12 +4,12 @@ Entries broadcast, so what the series have in common is worked out once. A few s
 """
 
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 
 from gpuaurora._backend.numpy.band_window import Window
-from gpuaurora._backend.numpy.printed import printed
 from gpuaurora._bands import ALIASED, EMPTY, FAINT, RSS, WEIGHT, Sweep, Triangles
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
@@ -140,8 +140,7 @@ def _sweep(rows: Array, tally: Array, lam: Array, order: int, rates: bool, facto
     state = _state(Window(size, empty), rates)
     unpenalised = lam <= least_pivot
     growth = _Growth(size, lanes) if unpenalised.any() else None
-    count = width + 3 + len(state)
-    columns = [printed(_column, width, order, penalised, rates, count=count) for penalised in (False, True)]
+    columns = [partial(_column, width, order, penalised, rates) for penalised in (False, True)]
     log_det = left_out = edf = 0.0
     for j, (entries, response) in enumerate(zip(design, rows[:, -1], strict=True)):
         row = *entries, response
@@ -150,7 +149,7 @@ def _sweep(rows: Array, tally: Array, lam: Array, order: int, rates: bool, facto
         if growth:
             kept = kept & (~unpenalised | (pivot > growth.needed(row)))
         if not (kept.all() if lanes else kept):
-            others = printed(_dropped, size, rates, count=1 + len(done) + len(state))(empty, *done, *state)
+            others = _dropped(size, rates, empty, *done, *state)
             state = tuple(np.where(kept, *both)[()] for both in zip(state, others, strict=True))
             done, pivot, left_out = (
                 [np.where(kept, entry, 0.0) for entry in done],
