@@ -1,7 +1,6 @@
 """The public call for generalised linear models."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,6 @@ from gpuaurora._layouts.base import Layout
 from gpuaurora._lazy import accepts_dask
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._rows import Rows
-from gpuaurora._run.appetite import of_irls
 from gpuaurora._run.call import Call
 from gpuaurora._types import ArrayLike, Shape
 
@@ -138,4 +136,4 @@ def glm(
     options = GeneralisedOptions(scheme, limits, cov_type, call.keep is None or "null_deviance" in call.keep)
     call.kernels, call.effort = (scheme, cov_type), 20.0 if estimates_theta else 3.0
     facts = {"cov_type": cov_type, "family": chosen.name, "_scheme": scheme, "_weighted": weights is not None}
-    return call.run(rows, prepare, partial(of_irls, over=over, keeps_all=keep is None), **facts)
+    return call.run(rows, prepare, **facts)

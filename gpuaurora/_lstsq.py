@@ -1,7 +1,6 @@
 """The public least-squares call."""
 
 from collections.abc import Callable, Iterable
-from functools import partial
 
 import numpy as np
 
@@ -10,13 +9,11 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.cross import cross_products
 from gpuaurora._core.linear import LinearOptions, Outcome, factor_design, fit_linear
 from gpuaurora._core.robust import COV_TYPES
-from gpuaurora._core.starts import start_of
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.base import Layout
 from gpuaurora._lazy import accepts_dask
 from gpuaurora._results.linear import LinearFit
 from gpuaurora._rows import Rows
-from gpuaurora._run.appetite import of_gram_route
 from gpuaurora._run.call import Call
 from gpuaurora._types import ArrayLike
 
@@ -54,9 +51,8 @@ def lstsq(
     over : Groups, Rolling or Scan, optional
         Makes the models from the groups of a long table, from windows, or from many candidate columns.
     method : {"auto", "qr", "cholesky", "svd"}
-        ``"auto"`` solves a model from its Gram matrix where that is proved as accurate as QR, and otherwise by QR.
-        ``"qr"`` is Householder QR. ``"cholesky"`` solves the normal equations, with QR only for the models that are
-        too ill-conditioned for them. ``"svd"`` gives the solution of least norm.
+        ``"auto"`` and ``"qr"`` are Householder QR. ``"cholesky"`` solves the normal equations, with QR only for the
+        models that are too ill-conditioned for them. ``"svd"`` gives the solution of least norm.
     pivoting : {"order", "norm"}
         ``"order"`` drops the later of dependent columns, as R does. ``"norm"`` takes columns by largest remaining norm.
     tol : float, optional
@@ -111,9 +107,8 @@ def lstsq(
     def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
         if over is not None:
             with backend.activate():
-                start = start_of(backend, rows, over.overlapping, options)
-                cross = None if start else cross_products(backend, rows, over.overlapping, options.min_rows)
-            return lambda part: fit_linear(backend, part, options, None, cross(part) if cross else None, start)
+                cross = cross_products(backend, rows, over.overlapping, options.min_rows)
+            return lambda part: fit_linear(backend, part, options, None, cross(part) if cross else None)
         shared = None
         # With norm pivoting, a model's own gaps can change which of the shared columns it keeps.
         if rows.shares_design and not (rows.omit and pivoting == "norm"):
@@ -121,6 +116,4 @@ def lstsq(
                 shared = factor_design(backend, rows, options)
         return lambda part: fit_linear(backend, part, options, shared)
 
-    by_gram = method == "auto" and pivoting == "order" and over is None
-    appetite = partial(of_gram_route, keeps_all=keep is None) if by_gram else None
-    return call.run(rows, prepare, appetite, cov_type=cov_type, _weighted=weights is not None)
+    return call.run(rows, prepare, cov_type=cov_type, _weighted=weights is not None)

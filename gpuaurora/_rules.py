@@ -26,7 +26,6 @@ CROSS_ROUNDING = 2.0**-102  # what such a matrix loses in practice, where the ab
 FIRST_PASS_NOISE = 1e-28  # of a sum of squares read off the triangle, relative to |y|^2
 GRAM_NOISE = 2e-7  # of a norm that is the root of a difference of squares
 CHOLESKY_LIMIT = 1e4  # of the inverse's Frobenius norm; the normal equations then keep 8 digits
-GRAM_LIMIT = 3e5  # of the same; up to here, cross products of 73 bits fix the factor as well as Householder QR does
 
 
 class Level(IntEnum):
@@ -208,60 +207,6 @@ def judge_cross(
     resolved = (rss >= 1e-17 * size * size) | ((rss == 0) & (size <= 1e3 * response) & (nobs > 1024)) | (size == 0)
     resolved = resolved & (CROSS_ROUNDING * frobenius * size <= 8 * EPS * margin)
     return np.where((status <= Status.RANK_DEFICIENT) & (frobenius <= 1e7) & resolved, status, Pending.RETRY)
-
-
-def gram_suffices(frobenius: Value, rank: Value) -> Value:
-    """Whether Cholesky in one double is as accurate as QR.
-
-    Their errors in a variance go as ``1 / s^2`` and ``1 / s``, for the least singular value s of the unit-norm
-    columns. The squared singular values add up to the rank, and each ``s^2 + 1 / s^2`` is at least 2, which bounds
-    ``1 / s^2``. Up to 10, the factor of 3 is no more than QR loses through its many more roundings.
-    """
-    return frobenius * frobenius - rank + 2 <= 10
-
-
-def meat_suffices(frobenius: Value, p: Value) -> Value:
-    """The same for the meat of a sandwich. Unequal residuals always correlate its columns a little."""
-    return frobenius * frobenius <= 4 * p + 8
-
-
-def gram_precision(rows: Value, p: Value) -> Value:
-    """Of cross products from segments of this many rows, and of a gradient from them, relative to the norms."""
-    return 2.0**-78 * (np.sqrt(rows) + p)
-
-
-def gram_resolves(
-    squares: Value, smallest: Value, size: Value, frobenius: Value, precision: Value, refine: Value
-) -> Value:
-    """Whether such products settle a sum of `squares` and the coefficients. `size` is squared too.
-
-    `smallest` is as in `judge_step`. Without `refine`, they need only be as accurate as by QR.
-    """
-    exact = (precision * size <= 8 * EPS * squares) & (precision * frobenius * np.sqrt(size) <= EPS / 2 * smallest)
-    return np.where(refine > 0, exact, squares >= 1e-11 * size)
-
-
-def coarse_precision(nobs: Value) -> Value:
-    """Of a COARSE pass in NumPy."""
-    return 2.0**-77 * np.sqrt(nobs)
-
-
-def coarse_may_finish(rss: Value, smallest: Value, size: Value, frobenius: Value, nobs: Value) -> Value:
-    """Whether `judge_step` is likely to be content with such a pass."""
-    hidden, residual = coarse_precision(nobs) * size, np.sqrt(rss)
-    return (hidden + coarse_precision(nobs) * frobenius * residual <= EPS / 2 * smallest) & (
-        hidden <= 8 * EPS * residual
-    )
-
-
-def may_span_constant(explained: Value, ones: Value) -> Value:
-    """From the squared norm of the column of ones' projection on X. If not, `spans_constant` is false at any noise."""
-    return ~(explained < (1 - 2e-6) * ones * ones)
-
-
-def is_plainly_aliased(left: Value, size: Value, tol: Value) -> Value:
-    """Whether `is_aliased` is sure to hold, given the squared norms of a combination of columns and of its terms."""
-    return np.sqrt(left / size) + 64 * EPS < 0.9 * tol
 
 
 def resolved_square(square: Value, size: Value) -> Value:

@@ -15,7 +15,6 @@ from gpuaurora._records import Settings, Solution
 from gpuaurora._rows import Rows
 from gpuaurora._rules import Level
 from gpuaurora._status import Pending
-from gpuaurora._tails import log_t_tails
 from gpuaurora._types import Array
 
 
@@ -28,7 +27,6 @@ class Backend(ABC):
     size_classes: tuple[int, int]  # of ragged models: the rows of the smallest, and the classes to a doubling
     scratch_size: int  # the doubles that one piece of chunked work should stay within
     widest_gram: float  # the most columns that `gram_parts` takes
-    passes_over_aliased = False  # whether the fast route of IRLS leaves out the columns that a given factor does
     bands: BandPrimitives
     descent: DescentPrimitives
     sparse: SparsePrimitives
@@ -181,18 +179,7 @@ class Backend(ABC):
         state = share_of((solution.coef, solution.estimate, solution.factor), rows.models)
         return across(self, rows, work, added, *state)
 
-    @abstractmethod
-    def fit_by_gram(self, rows: Rows, solution: Solution, settings: Settings, shares_design: bool) -> None:
-        """As `fit`, but from the Gram matrix where that proves as accurate as QR. A model may be left with RETRY.
-
-        `shares_design` speaks of the whole call, which a few of its models cannot tell.
-        """
-
     # Sequences of primitives, which a device may fuse.
-
-    def t_tails(self, statistic: Array, df: Array) -> Array:
-        """``P(|T| > |statistic|)``, where `df` broadcasts to the shape of `statistic`."""
-        return self.xp.exp(self.map(log_t_tails, statistic, df))
 
     def step(self, rows: Rows, solution: Solution, level: Level) -> None:
         """One pass over the rows, and its correction."""

@@ -13,9 +13,6 @@ from gpuaurora._rules import Level
 from gpuaurora._status import FINAL_FAULTS, STATUS_CODES, Pending, Status
 from gpuaurora._types import Array
 
-# A layout's own first step. It gives each model a final status, REFINING or RETRY.
-Start = Callable[[Rows, Solution, Settings], None]
-
 
 def solve_exactly(
     backend: Backend,
@@ -24,11 +21,10 @@ def solve_exactly(
     method: str = "qr",
     shared_factor: Array | None = None,
     cross: Array | None = None,
-    start: Start | None = None,
 ) -> tuple[Solution, bool]:
     """The solution of every model, and whether any status is other than OK.
 
-    The first step starts from a `shared_factor` or from each model's `cross` products, or is `start`, if any is given.
+    The first step starts from a `shared_factor` or from each model's `cross` products, if either is given.
     Most batches finish in it, and the host waits for the device once. Only the models that need more take part in the
     later steps.
     """
@@ -61,11 +57,7 @@ def solve_exactly(
         models = having(Pending.RETRY)
         return rows if len(models) == rows.count else rows.only(models)
 
-    by_gram = method == "auto" and settings.dropped is None and rows.count > 0 and rows.n >= rows.p
-    if start is not None:
-        start(rows, solution, settings)
-        refining = look()
-    elif cross is not None:
+    if cross is not None:
         backend.solve(backend.factor_cross(cross, rows.p), solution, None, replace(settings, refine=True))
         backend.correct(backend.cross_gradient(cross, solution), solution, None, Level.CROSS)
         if rows.column is not None:  # only overlapping windows need take the products' word for an exact fit
@@ -80,13 +72,9 @@ def solve_exactly(
             look()
     elif shared_factor is not None:
         refining = for_each_size(rows, backend.fit_shared)
-    elif by_gram:
-        refining, by_gram = for_each_size(rows, backend.fit_by_gram, settings, False), False
     else:
         refining = for_each_size(rows, backend.fit, settings, method == "cholesky")
 
-    if seen[Pending.RETRY] and by_gram and cross is None:
-        refining |= for_each_size(pending(), backend.fit_by_gram, settings, shared_factor is not None)
     if seen[Pending.RETRY]:
         refining |= for_each_size(pending(), backend.fit, settings, copies=True)
     if seen[Pending.RESCALE]:

@@ -35,17 +35,6 @@ def _decide_aliasing(backend: Backend, rows: Rows, models: Array, solution: Solu
         solution.factor[extreme.models] = solve_exactly(backend, extreme, settings)[0].factor[extreme.models]
 
 
-def _retry_without_aliased(
-    backend: Backend, rows: Rows, models: Array, solution: Solution, scheme: Scheme, limits: Limits
-) -> None:
-    """The other columns may be well conditioned. A model that leaves the fast route again still has a basis."""
-    rank = solution.factor[models, layouts(rows.p).factor.rank]
-    if len(models := models[(rank > 0) & (rank < rows.p)]):
-        solution.estimate[models, records(rows.p).iterate.careful] = 0
-        for part in by_size(backend, rows.only(models)):
-            backend.iterate(part, solution, scheme, limits)
-
-
 def _iterate(
     backend: Backend, rows: Rows, scheme: Scheme, limits: Limits, alpha: Array | None
 ) -> tuple[Solution, bool]:
@@ -67,10 +56,7 @@ def _iterate(
             solution.factor[unstarted] = 1.0
         elif len(unstarted):
             _decide_aliasing(backend, rows, unstarted, solution)
-            if backend.passes_over_aliased:
-                _retry_without_aliased(backend, rows, unstarted, solution, scheme, limits)
-                left = xp.flatnonzero(solution.status == Pending.RETRY.value)
-        for part in by_size(backend, rows.only(left)) if len(left) else ():
+        for part in by_size(backend, rows.only(left)):
             backend.iterate(part, solution, replace(scheme, careful=True), limits)
         seen = backend.get(solution.seen).tobytes()
     return solution, any(seen[FINAL_FAULTS])

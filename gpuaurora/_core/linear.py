@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._core.exact import Start, solve_exactly
+from gpuaurora._core.exact import solve_exactly
 from gpuaurora._core.minimum_norm import minimum_norm
 from gpuaurora._core.rank import default_tol, pivot_by_norm
 from gpuaurora._core.robust import robust_fields, robust_root
@@ -71,7 +71,6 @@ def fit_linear(
     options: LinearOptions,
     shared: SharedDesign | None,
     cross: Array | None = None,
-    start: Start | None = None,
 ) -> Outcome:
     """`cross` holds each model's cross products, if its layout has a cheap way to them."""
     xp = backend.xp
@@ -79,7 +78,7 @@ def fit_linear(
     whole = cross if rows.column is None else None
     if shared is None:
         settings, by_design = _settings(backend, rows, options, whole)
-        solution, flagged = solve_exactly(backend, rows, settings, options.method, cross=cross, start=start)
+        solution, flagged = solve_exactly(backend, rows, settings, options.method, cross=cross)
     else:
         settings, by_design = shared.settings, dict(shared.fields)
         if settings.dropped is not None:
@@ -95,7 +94,7 @@ def fit_linear(
     own = {"coef": solution.coef, "stderr": solution.stderr, "status": solution.status, "estimate": solution.estimate}
     if options.cov_type != "nonrobust":
         root = by_design["root"] if "root" in by_design else inverse_factor(xp, solution.factor, rows.p)
-        cov_root = robust_root(backend, rows, solution, root, options.cov_type, options.method == "auto")
+        cov_root = robust_root(backend, rows, solution, root, options.cov_type)
         own |= robust_fields(backend, cov_root, solution.stderr)
     by_design["factor"] = solution.factor
     return Outcome(own, by_design, flagged) if still_shared else Outcome(own | by_design, {}, flagged)

@@ -1,18 +1,16 @@
 """Heteroskedasticity-consistent covariances."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 
 import numpy as np
 
-from gpuaurora._backend.numpy import CPU
-from gpuaurora._backend.numpy import meat as summed_meat
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.rescale import square_triangles
-from gpuaurora._core.sizes import collect, in_copies
+from gpuaurora._core.sizes import in_copies
 from gpuaurora._dense import norm, transposed
-from gpuaurora._pieces import State, across, added, derive, share_of
+from gpuaurora._pieces import derive, share_of
 from gpuaurora._records import Solution, layouts
 from gpuaurora._rows import Rows, windows
 from gpuaurora._rules import discount
@@ -69,36 +67,14 @@ def _meat_rows(backend: Backend, rows: Rows, coef: Array, low: Array, unit: Arra
     return replace(rows, weights=weights, omit=False)
 
 
-def _summed(rows: Rows, state: State, kept: Array, power: float) -> tuple[Array, Array]:
-    """On the CPU, each meat's triangle in the basis of the root, and flags for the models in which it is accurate."""
-    work = partial(summed_meat.sums, power=power)
-
-    def sum_part(part: Rows) -> Array:
-        return across(CPU, part, work, added, *share_of(state, part.models)).sum(axis=1)
-
-    records = collect(CPU, rows, rows.p**2 + 1, sum_part)
-    return summed_meat.factors(records, np.broadcast_to(kept, (rows.count, rows.p)))
-
-
-def robust_root(
-    backend: Backend, rows: Rows, solution: Solution, root: Array, cov_type: str, may_sum: bool = False
-) -> Array:
-    """The root of each model's robust covariance.
-
-    The meat is folded, so that small variances keep their digits, unless it `may_sum` and has no such variances.
-    """
+def robust_root(backend: Backend, rows: Rows, solution: Solution, root: Array, cov_type: str) -> Array:
+    """The root of each model's robust covariance. The meat is folded, so that small variances keep their digits."""
     xp, p = backend.xp, rows.p
     F, E = layouts(p).factor, layouts(p).estimate
     power, unit = LEVERAGE_POWERS.get(cov_type, 0.0), solution.estimate[:, E.residual]
     state = solution.coef, solution.estimate[:, E.low], unit, root
-    if may_sum and backend is CPU and rows.count:
-        meat, accurate = _summed(rows, state, solution.factor[:, F.scale] > 0, power)
-        rest: Iterable[tuple[Array, Rows]] = (
-            [] if accurate.all() else _runs(backend, rows.only(np.flatnonzero(~accurate)))
-        )
-    else:
-        meat, rest = xp.empty((rows.count, p, p)), _runs(backend, rows)
-    for flat, part in rest:
+    meat = xp.empty((rows.count, p, p))
+    for flat, part in _runs(backend, rows):
         own = share_of(state, flat)
         weighed = derive(backend, part, partial(_meat_rows, power=power), *own)
         meat[flat] = square_triangles(backend, weighed, if_invalid=np.nan)[:, :p, :p] @ own[-1]

@@ -14,7 +14,6 @@ class Arrangement(NamedTuple):
     rows: Rows
     pairing: Pairing  # how the fit will pair rows with its models
     quiet: Array | None = None  # flags, along the last batch axis, for the models whose status is no news
-    places: Array | None = None  # if the models along that axis are in another order: where each of the caller's is
 
 
 class Layout(Carrier, ABC):

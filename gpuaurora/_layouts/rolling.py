@@ -3,7 +3,6 @@
 from dataclasses import replace
 
 from gpuaurora._arrays import whole_number
-from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._interop.boundary import built_from_any_library
 from gpuaurora._labels import as_labels, group_of_rows, sort_rows
@@ -83,9 +82,7 @@ class Rolling(Layout):
             lambda array, inner: array[(..., None, *[slice(None)] * inner)], (*rows.batch, n)
         )
         enough = max(min_rows, min(rows.p, self.window or rows.p))  # a shorter window fails whatever its data are
-        quiet, places = end - begin < enough, None
-        if order is not None and backend is CPU and not rows.extras:  # neighbours then share their rows and sums
-            places, begin, end = end - 1, begin[order], end[order]
+        quiet = end - begin < enough
         spans = {"begin": begin[:, None], "end": end[:, None]}
         windows = replace(spread, extras=rows.extras | spans, height=height, order=order)
-        return Arrangement(windows, ByWindow(), quiet, places)
+        return Arrangement(windows, ByWindow(), quiet)

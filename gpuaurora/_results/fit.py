@@ -135,9 +135,7 @@ class Fit(Batch):
     @field
     def pvalue(self) -> Array:
         """``(..., p)``: the two-sided p-value of `statistic`, for each coefficient being 0."""
-        if self._known_dispersion:
-            return self._xp.exp(self._log_pvalue())
-        return self._backend.t_tails(self.statistic, self.df_resid[..., None])
+        return self._xp.exp(self._log_pvalue())
 
     @field
     def log10_pvalue(self) -> Array:

@@ -4,12 +4,9 @@ from typing import NamedTuple, cast
 
 from gpuaurora._backend.gpu_protocol import Gpu
 from gpuaurora._backend.numpy import CPU
-from gpuaurora._backend.numpy.gram_fit import is_faster
-from gpuaurora._backend.numpy.stacks import BLOCK
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._layouts.base import Layout
 from gpuaurora._rows import Rows
-from gpuaurora._threads import threads
 
 PIECE = 2**19  # entries of a tall model that a thread reads at a time. The last bits of its answer depend on this.
 
@@ -44,25 +41,3 @@ def of_regression(backend: Backend, rows: Rows, over: Layout | None, keeps_all: 
     read = 1 if rows.column is not None else 4 if rows.shares_design and not rows.omit else width
     at_once = backend.scratch_size // ((piece if tall else rows.n) * read + doubles)
     return Appetite(doubles, max(at_once, 1), piece if tall else None)
-
-
-def of_gram_route(backend: Backend, rows: Rows, keeps_all: bool) -> Appetite:
-    """The CPU's Gram route reads stacks in tiles of its own. Longer runs spread the cost of its many small steps."""
-    usual = of_regression(backend, rows, None, keeps_all)
-    if backend is not CPU or usual.piece is not None or rows.n < rows.p or not is_faster(rows):
-        return usual
-    # Each run sums a shared design's products anew.
-    most = 8 * (backend.scratch_size // rows.n if rows.shares_design else usual.at_once)
-    # Threads take turns at the interpreter between two steps, so they need longer steps, and more work to gain at all.
-    workers = threads()
-    at_once = min(most, max(2 * usual.at_once, BLOCK * rows.shares_design, -(-rows.count // workers)))
-    state = backend.scratch_size * (4 if workers > 1 and rows.p <= 3 else 1)
-    return usual._replace(at_once=max(min(at_once, state // (usual.doubles + 48)), 1))
-
-
-def of_irls(backend: Backend, rows: Rows, over: Layout | None, keeps_all: bool) -> Appetite:
-    """An iteration is hundreds of NumPy calls. Unless runs are long, threads only queue for the interpreter."""
-    usual = of_regression(backend, rows, over, keeps_all)
-    if backend is not CPU or usual.piece is not None or not rows.plain:
-        return usual
-    return usual._replace(at_once=3 * usual.at_once)

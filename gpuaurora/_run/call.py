@@ -25,7 +25,6 @@ from gpuaurora._run.plan import plannable
 from gpuaurora._run.stream import run_on_gpu
 from gpuaurora._status import FitError, FitWarning, Status, callers_level
 from gpuaurora._threads import is_inside_worker
-from gpuaurora._types import Array
 
 _ADVICE = {
     Status.RANK_DEFICIENT: "fit.aliased marks the columns that the others explain",
@@ -105,12 +104,10 @@ class Call:
         progress = self.progress if not is_inside_worker() else False
         job = Job(rows, over, self.min_rows, backend, home, prepare_run, appetite or self._appetite, progress)
         try:
-            outcome, (rows, pairing, quiet, places) = run_on_cores(job) if backend is CPU else run_on_gpu(job)
+            outcome, (rows, pairing, quiet) = run_on_cores(job) if backend is CPU else run_on_gpu(job)
         except KeyboardInterrupt as interrupt:
             # A notebook keeps the last traceback, whose frames would keep every buffer.
             raise interrupt.with_traceback(None) from None
-        if places is not None:
-            _restore_order(home, outcome, places)
         fit = self.kind.assemble(outcome, rows.batch, rows.p, backend.name, self.keep, _pairing=pairing, **facts)
         if outcome.flagged and self.on_status != "ignore":
             with home.activate():
@@ -145,15 +142,6 @@ class Call:
         if self.on_status == "raise":
             raise FitError(message)
         warnings.warn(message, FitWarning, stacklevel=callers_level())
-
-
-def _restore_order(home: Backend, outcome: Outcome, places: Array) -> None:
-    """Put the models along the last batch axis, which a layout has sorted, back in the caller's order."""
-    with home.activate():
-        places = home.put(places)
-        for name, values in outcome.own.items():
-            by_series = values.reshape(-1, len(places), *values.shape[1:])
-            outcome.own[name] = by_series.take(places, axis=1).reshape(values.shape)
 
 
 def _refuse_missing(backend: Backend, rows: Rows, outcome: Outcome) -> None:

@@ -70,7 +70,6 @@ def test_finished_models_leave_the_batch(backend, monkeypatch):
         return sweeps
 
     monkeypatch.setattr(device, "sweep", counting)
-    monkeypatch.setattr("gpuaurora._backend.numpy.irls._HELD_ENTRIES", 0)
     X, y, _ = problem(batch=(12,), n=1100)
     y[5] = 0
     fit = glm_on(backend, X, y, "poisson")

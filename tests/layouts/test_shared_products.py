@@ -1,4 +1,4 @@
-"""On the CPU, windows and scans start from products that their models share. They must stay exact and independent."""
+"""Windows and scans start from products that their models share. They must stay exact and independent."""
 
 import numpy as np
 import pytest

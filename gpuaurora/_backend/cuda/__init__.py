@@ -11,7 +11,6 @@ from gpuaurora._backend.cuda import (
     cross,
     descent,
     elementwise,
-    gram_route,
     householder,
     irls,
     least_squares,
@@ -25,8 +24,6 @@ from gpuaurora._backend.numpy import CPU
 from gpuaurora._irls.state import Limits, Scheme
 from gpuaurora._records import Settings, Solution
 from gpuaurora._rows import Rows
-from gpuaurora._rules import Level
-from gpuaurora._status import Pending
 from gpuaurora._threads import run_all
 from gpuaurora._types import Array
 
@@ -95,19 +92,6 @@ class CudaBackend(Gpu):
     def fit(self, rows: Rows, solution: Solution, settings: Settings, by_cholesky: bool = False) -> None:
         if by_cholesky or not least_squares.fit_at_once(rows, solution, settings, False):
             super().fit(rows, solution, settings, by_cholesky)
-
-    def fit_by_gram(self, rows: Rows, solution: Solution, settings: Settings, shares_design: bool) -> None:
-        chosen = cupy.flatnonzero(gram_route.look_promising(rows)) if gram_route.suits(rows, settings) else ()
-        if not len(chosen):
-            self.fit(rows, solution, settings)
-            return
-        if len(chosen) < rows.count:
-            solution.status[slice(None) if rows.models is None else rows.models] = Pending.RETRY.value
-            solution.seen[Pending.RETRY] = 1
-            rows = rows.only(chosen if rows.models is None else rows.models[chosen])
-        self.solve(self.gram(rows), solution, rows.models, settings, True)
-        gram_route.withdraw_unproved(rows, solution, settings)
-        self.step(rows, solution, Level.COARSE)
 
     def fit_shared(self, rows: Rows, solution: Solution) -> None:
         if not least_squares.fit_at_once(rows, solution, Settings(0.0), True):

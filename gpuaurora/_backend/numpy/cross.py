@@ -1,39 +1,29 @@
 """Cross products in two doubles, and the factor and the gradient that follow from them."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from gpuaurora import _rules as rules
-from gpuaurora._backend.numpy.compensated import Pair, power_above, split, split_product, two_product, two_sum
-from gpuaurora._backend.numpy.triangles import tallied_tile
+from gpuaurora._backend.numpy.compensated import Pair, add, multiply, times, total, two_product, two_sum
+from gpuaurora._backend.numpy.tiles import load, tiles
+from gpuaurora._backend.numpy.triangles import tally
 from gpuaurora._records import LEAF_ROWS, Solution, layouts, packed_places, upper_places
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array
 
-_BITS, _LEVELS, _SEGMENT_ROWS = 20, 3, 4096  # of a scan's split products
+
+def _entries(cross: Array, p: int, places: Array) -> Pair:
+    """Those at these places of each packed Gram matrix."""
+    return cross.take(places, axis=1), cross.take(layouts(p).cross.lo.start + places, axis=1)
 
 
-def _add(a: Pair, b: Pair) -> Pair:
-    hi, lost = two_sum(a[0], b[0])
-    return hi, lost + (a[1] + b[1])
+def _store(cross: Array, p: int, places: Array, values: Pair) -> None:
+    cross[:, places], cross[:, layouts(p).cross.lo.start + places] = values
 
 
-def _multiply(a: Pair, b: Pair) -> Pair:
-    hi, lost = two_product(a[0], b[0])
-    return hi, lost + (a[0] * b[1] + a[1] * b[0])
-
-
-def _total(terms: Pair) -> Pair:
-    """Over the first axis, normalised."""
-    total = np.zeros(terms[0].shape[1:]), terms[1].sum(axis=0)
-    for term in terms[0]:
-        total = _add(total, (term, 0.0))
-    return two_sum(*total)
-
-
-def _entries(cross: Array, p: int) -> Pair:
-    """The packed Gram matrices, with the models along the last axis."""
-    layout = layouts(p)
-    return cross[:, layout.triangle.entries].T.copy(), cross[:, layout.cross.lo].T.copy()
+def _tallies(p: int) -> slice:
+    return slice(layouts(p).triangle.entries.stop, layouts(p).triangle.size)
 
 
 def _odd_ends(begin: Array, end: Array, unit: int, last: bool) -> tuple[Array, Array, Array, Array]:
@@ -48,18 +38,17 @@ def _odd_ends(begin: Array, end: Array, unit: int, last: bool) -> tuple[Array, A
 
 
 def span_cross(rows: Rows, fan: int, levels: int) -> Array:
-    layout, width = layouts(rows.p), rows.p + 2
-    entries, tallies = layout.triangle.entries, slice(layout.triangle.entries.stop, layout.triangle.size)
-    cross = np.zeros((rows.count, layout.cross.size))
+    p, layout = rows.p, layouts(rows.p)
+    hi, lo, cross = layout.triangle.entries, layout.cross.lo, np.zeros((rows.count, layout.cross.size))
+    sums = cross[:, hi], cross[:, lo]
     begin, end = (rows.per_model(np, rows.extras[name]) for name in ("begin", "end"))
     places, live, begin, end = _odd_ends(begin, end, LEAF_ROWS, levels == 0)
-    tile, weights = tallied_tile(rows.gather(np, places, live), cross)
-    left, right = np.divmod(upper_places(width), width)
-    total: Pair = cross[:, entries], cross[:, layout.cross.lo]
-    for k in range(tile.shape[2]):
-        row = np.ascontiguousarray(tile[:, :, k])
-        weighed = (row, np.zeros_like(row)) if weights is None else two_product(weights[:, k, None].copy(), row)
-        total = _add(total, _multiply((weighed[0][:, left], weighed[1][:, left]), (row[:, right], 0.0)))
+    left, right = np.divmod(upper_places(p + 2), p + 2)
+    for k in range(places.shape[1]):
+        row = load(rows.gather(np, places[:, k, None], live[:, k, None]))
+        tally(row, cross)
+        weighed = two_product(row.weights, row.columns[..., 0])
+        sums = add(sums, times((weighed[0][:, left], weighed[1][:, left]), row.columns[:, right, 0]))
 
     tree, done = rows.extras["tree"], 0
     tree = tree.reshape(*tree.shape[:-1], -1, layout.cross.size)
@@ -68,89 +57,61 @@ def span_cross(rows: Rows, fan: int, levels: int) -> Array:
         for k in range(places.shape[1]):
             nodes = rows.at_places(np, tree, done + np.where(live[:, k, None], places[:, k, None], 0), 2)[:, 0]
             nodes[~live[:, k]] = 0
-            total = _add(total, (nodes[:, entries], nodes[:, layout.cross.lo]))
-            cross[:, tallies] += nodes[:, tallies]
+            sums = add(sums, (nodes[:, hi], nodes[:, lo]))
+            cross[:, _tallies(p)] += nodes[:, _tallies(p)]
         done += rows.X.shape[-2] // (LEAF_ROWS * fan**level)
-    cross[:, entries], cross[:, layout.cross.lo] = two_sum(*total)
+    cross[:, hi], cross[:, lo] = two_sum(*sums)
     return cross
 
 
-def _with_columns(vector: Pair, matrix: Array) -> Pair:
-    """``vector @ matrix`` for ``(models or 1, k, m)`` matrices."""
-    unit = power_above(abs(matrix).max(axis=1))
-    pieces, left = split(matrix / unit[:, None], 1.0, _BITS, _LEVELS)
-    hi, lo = split_product([*pieces, left[-1]], vector, power_above(abs(vector[0]).max(axis=1))[:, None], _BITS)
-    return hi * unit, lo * unit
-
-
 def scan_cross(rows: Rows, others: Array, weights: Array | None, shared: Array) -> Array:
-    p, layout = rows.p, layouts(rows.p)
-    with_others: Pair = (0.0, 0.0)
-    with_itself: Pair = (0.0, 0.0)
-    for first in range(0, rows.n, _SEGMENT_ROWS):
-        part = slice(first, first + _SEGMENT_ROWS)
-        column = rows.per_model(np, rows.column)[:, part].astype(float)
-        column[column == rows.missing] = np.nan
-        weighed: Pair = (column, 0.0)
-        if weights is not None:
-            column[:, weights[part] == 0] = 0
-            weighed = two_product(weights[part], column)
-        with_others = _add(with_others, _with_columns(weighed, others[None, :, part].mT))
-        with_itself = _add(with_itself, _with_columns(weighed, column[:, :, None]))
-
-    cross, places = np.empty((rows.count, layout.cross.size)), packed_places(p + 2)
-    rest, known = np.delete(np.arange(p + 2), p - 1), layouts(p - 1)
-    inherited = places[np.ix_(rest, rest)].flat[upper_places(p + 1)]
-    cross[:, layout.triangle.entries.stop : layout.triangle.size] = shared[
-        :, known.triangle.entries.stop : known.triangle.size
-    ]
-    for half, source in enumerate(_entries(shared, p - 1)):
-        start = layout.cross.lo.start * half
-        cross[:, start + inherited] = source.T
-        cross[:, start + places[p - 1, rest]] = two_sum(*with_others)[half]
-        cross[:, start + places[p - 1, p - 1]] = two_sum(*with_itself)[half][:, 0]
-    cross[:, layout.triangle.tiny] += with_itself[0][:, 0] == 0
+    p, places = rows.p, packed_places(rows.p + 2)
+    hi, lo = np.zeros((2, rows.count, p + 2))
+    for at, tile in tiles(replace(rows, X=others[:-2].T, y=others[-2], weights=weights, omit=False)):
+        weighed = two_product(tile.weights[:, None], tile.columns[:, None, p - 1])
+        hi[at], lo[at] = two_sum(*add((hi[at], lo[at]), total(times(weighed, tile.columns))))
+    cross, rest = np.empty((rows.count, layouts(p).cross.size)), np.delete(np.arange(p + 2), p - 1)
+    _store(cross, p, places[p - 1], (hi, lo))
+    _store(cross, p, places[np.ix_(rest, rest)], _entries(shared, p - 1, packed_places(p + 1)))
+    cross[:, _tallies(p)] = shared[:, _tallies(p - 1)]
+    cross[:, layouts(p).triangle.tiny] += hi[:, p - 1] == 0  # a square of 0 may have underflowed
     return cross
 
 
 def factor_cross(cross: Array, p: int) -> Array:
-    width, places = p + 2, packed_places(p + 2)
-    hi, lo = _entries(cross, p)
-    original = hi[np.diagonal(places)]
-    for k in range(width):
-        row = places[k, k:] if k < p else places[k, k : k + 1]
-        above, beside = places[: min(k, p), k, None], places[: min(k, p), k : k + len(row)]
-        taken = _total(_multiply((hi[above], lo[above]), (hi[beside], lo[beside])))
-        left = two_sum(*_add((hi[row], lo[row]), (-taken[0], -taken[1])))
+    R, places = cross.copy(), packed_places(p + 2)
+    for k in range(p + 2):
+        columns = slice(k, p + 2 if k < p else k + 1)  # of the last two, only the norms of the remainders are kept
+        above, beside = (_entries(R, p, places[: min(k, p), at]) for at in (slice(k, k + 1), columns))
+        taken = total(multiply((-above[0], -above[1]), beside), axis=-2)
+        left = two_sum(*add(_entries(R, p, places[k, columns]), taken))
         # One Newton step takes the reciprocal root to two doubles.
-        pivot, rough = (left[0][0], left[1][0]), 1 / np.sqrt(left[0][0])
-        square = _multiply(_multiply(pivot, (rough, 0.0)), (rough, 0.0))
-        scaled = two_sum(*_multiply(left, (rough, rough * ((1 - square[0]) - square[1]) / 2)))
-        vanishes = rules.resolved_square(pivot[0], np.sqrt(original[k]) / 4) == 0
-        hi[row], lo[row] = (np.where(vanishes & np.isfinite(original[k]), 0, half) for half in scaled)
-    hi[places[p, p + 1]] = 0
-    triangles = cross[:, layouts(p).cross.hi].copy()
-    triangles[:, layouts(p).triangle.entries] = hi.T
-    return triangles
+        pivot, rough = (left[0][:, :1], left[1][:, :1]), 1 / np.sqrt(left[0][:, :1])
+        square = times(times(pivot, rough), rough)
+        hi, lo = two_sum(*multiply(left, (rough, rough * ((1 - square[0]) - square[1]) / 2)))
+        original = cross[:, places[k, k], None]
+        vanishes = np.isfinite(original) & (rules.resolved_square(pivot[0], np.sqrt(original) / 4) == 0)
+        _store(R, p, places[k, columns], (np.where(vanishes, 0, hi), np.where(vanishes, 0, lo)))
+    R[:, places[p, p + 1]] = 0
+    return R[:, layouts(p).cross.hi].copy()
 
 
 def cross_gradient(cross: Array, solution: Solution) -> Array:
     count, p = solution.coef.shape
-    layout, places = layouts(p), packed_places(p + 2)
-    hi, lo = _entries(cross, p)
-    minus_b = -solution.coef.T[:, None]
-    products = _multiply((hi[places[:p, : p + 1]], lo[places[:p, : p + 1]]), (minus_b, 0.0))
-    left = np.add(*_add((hi[places[p, : p + 1]], lo[places[p, : p + 1]]), _total(products)))
-    response, center = (solution.estimate[:, field] for field in (layout.estimate.response, layout.estimate.center))
-    size = response + np.vecdot(abs(solution.coef), solution.factor[:, layout.factor.scale])
+    E, S, places = layouts(p).estimate, layouts(p).sums, packed_places(p + 2)
+    response, center = solution.estimate[:, E.response], solution.estimate[:, E.center]
+    size = response + np.vecdot(abs(solution.coef), solution.factor[:, layouts(p).factor.scale])
 
-    def about_center(own: int, with_one: int) -> Array:
-        return np.add(*_add((hi[own], lo[own]), _multiply((hi[with_one], lo[with_one]), (-center, 0.0))))
+    def with_combination(columns: slice, factors: Array) -> Array:
+        """The products of ``[X | y | 1]`` with y less a combination of these columns."""
+        taken = total(times(_entries(cross, p, places[columns]), -factors[..., None]), axis=-2)
+        return np.add(*add(_entries(cross, p, places[p]), taken))
 
-    sums = np.zeros((count, layout.sums.size))
-    sums[:, layout.sums.gradient] = left[:p].T
-    sums[:, layout.sums.squares] = rules.resolved_square(left[p] + (minus_b[:, 0] * left[:p]).sum(axis=0), size)
-    sums[:, layout.sums.shifted] = shifted = about_center(places[p, p + 1], places[p + 1, p + 1])
-    spread = about_center(places[p, p], places[p, p + 1]) - center * shifted
-    sums[:, layout.sums.shifted_squares] = rules.resolved_square(spread, response)
+    with_residual = with_combination(slice(p), solution.coef)
+    with_distance = with_combination(slice(p + 1, None), center[:, None])
+    sums = np.zeros((count, S.size))
+    sums[:, S.gradient], sums[:, S.shifted] = with_residual[:, :p], with_distance[:, p + 1]
+    squares = with_residual[:, p] - np.vecdot(solution.coef, with_residual[:, :p])
+    sums[:, S.squares] = rules.resolved_square(squares, size)
+    sums[:, S.shifted_squares] = rules.resolved_square(with_distance[:, p] - center * sums[:, S.shifted], response)
     return sums

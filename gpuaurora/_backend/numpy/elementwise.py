@@ -1,26 +1,22 @@
-"""Work on each entry or each row by itself, a cache-sized piece at a time."""
+"""Work on each entry or each row by itself, a tile at a time."""
 
 import math
 from collections.abc import Callable
 from typing import Any
 
 import numpy as np
-from scipy import special
 
-from gpuaurora._rows import Window, batch_of, cut, window_shape, windows
-from gpuaurora._threads import spread
+from gpuaurora._backend.numpy.tiles import TILE
+from gpuaurora._rows import batch_of, cut, window_shape, windows
 from gpuaurora._types import Array
-
-_TILE = 2**14
 
 
 def apply(function: Callable[..., Any], *inputs: Array | float) -> Any:
     arrays = [np.asarray(value) for value in inputs]
     batch = np.broadcast(*arrays).shape
     out: Array = None
-    for _, window in windows(batch, _TILE):
-        pieces = arrays if math.prod(batch) <= _TILE else (cut(array, 0, window) for array in arrays)
-        result = function(*(piece.astype(float, copy=False) for piece in pieces))
+    for _, window in windows(batch, TILE // 4):  # a formula has many temporaries
+        result = function(*(cut(array, 0, window).astype(float) for array in arrays))
         parts = result if isinstance(result, tuple) else (result,)
         out = np.empty((len(parts), *batch)) if out is None else out
         for index, part in enumerate(parts):
@@ -28,20 +24,10 @@ def apply(function: Callable[..., Any], *inputs: Array | float) -> Any:
     return tuple(out[index, ...] for index in range(len(out))) if isinstance(result, tuple) else out[0, ...]
 
 
-def t_tails(statistic: Array, df: Array) -> Array:
-    out = -abs(statistic)
-
-    def fill(run: tuple[slice, Window]) -> None:
-        out[run[1]] = 2 * special.stdtr(cut(df, 0, run[1]).astype(float), out[run[1]])
-
-    spread(fill, windows(out.shape, 2**13))
-    return out
-
-
 def leverage(X: Array, weights: Array | None, root: Array) -> Array:
     batch, (n, p) = batch_of((X, 2), (weights, 1), (root, 2)), X.shape[-2:]
     out = np.empty((math.prod(batch), n))
-    run = max(2**17 // p, 1)
+    run = max(TILE // p, 1)
     for flat, window in windows(batch, run // max(n, 1)):
         for first in range(0, n, run):
             rows = cut(X, 2, window)[..., first : first + run, :]

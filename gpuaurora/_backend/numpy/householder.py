@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from gpuaurora import _rules as rules
-from gpuaurora._rows import Window, batch_of, cut, windows
-from gpuaurora._threads import spread
+from gpuaurora._backend.numpy.tiles import TILE
+from gpuaurora._rows import batch_of, cut, windows
 from gpuaurora._types import Array
 
 
@@ -44,66 +44,18 @@ def _factor_by_norm(columns: Array) -> tuple[Array, Array, Array]:
     return columns, tau, pivot
 
 
-def _guess_pivots(columns: Array) -> Array:
-    """The order of pivoted Cholesky, which is QR's unless the columns are nearly dependent or nearly tied."""
-    count, p, _ = columns.shape
-    G, each = columns @ columns.mT, np.arange(count)
-    remaining, R, pivot = G.diagonal(0, 1, 2).copy(), np.empty((count, p, p)), np.empty((count, p), int)
-    earlier_first = 1 - np.arange(p) * 2.0**-40
-    for k in range(p):
-        pivot[:, k] = chosen = (remaining * earlier_first).argmax(axis=1)
-        row = G[each, chosen] - (R[each, None, :k, chosen] @ R[:, :k])[:, 0]
-        R[:, k] = row / np.sqrt(row[each, chosen, None])
-        remaining = np.where(remaining < 0, remaining, np.fmax(remaining - R[:, k] ** 2, 0))
-        remaining[each, chosen] = -1
-    return pivot
-
-
-def _follows_the_rule(factored: Array, pivot: Array) -> Array:
-    """Whether `_next_pivots` would have taken the columns of these ``(count, p, n)`` factors in this order."""
-    p = pivot.shape[1]
-    later = np.tri(p, dtype=bool)
-    remaining = np.sqrt((factored[:, :, :p] ** 2 * later) @ later.astype(float))  # of each column, at each step
-    original, taken = remaining[:, :, :1], remaining.diagonal(0, 1, 2)[:, None]
-    behind = rules.is_behind(remaining, original, taken, original.mT)
-    # Half the allowance, so that columns which tie with the one taken also tie with one another.
-    ahead = rules.is_behind(taken, original.mT / 2, remaining, original / 2)
-    fair = ~later | (~ahead & (behind | (pivot[:, :, None] >= pivot[:, None])))
-    in_range = (taken > rules.LOWEST_NORM) & (original.mT < rules.HIGHEST_NORM)
-    return (fair & in_range).all(axis=(1, 2))
-
-
-def _in_order(columns: Array, pivot: Array) -> tuple[Array, Array]:
-    return np.linalg.qr(columns[np.arange(len(pivot))[:, None], pivot].mT, mode="raw")
-
-
-def _by_norm(columns: Array) -> tuple[Array, Array, Array]:
-    """LAPACK is much faster than a loop over the columns, but must be told their order."""
-    if columns.shape[2] < columns.shape[1] or not columns.size:
-        return _factor_by_norm(columns)
-    pivot = _guess_pivots(columns)
-    factored, tau = _in_order(columns, pivot)
-    if (wrong := ~_follows_the_rule(factored, pivot)).any():
-        factored[wrong], tau[wrong], pivot[wrong] = _factor_by_norm(columns[wrong])
-    return factored, tau, pivot
-
-
 def qr(A: Array, by_norm: bool, order: Array | None = None) -> tuple[Array, Array, Array]:
     *leading, n, p = A.shape
     count = math.prod(leading)
     reflectors, tau = np.empty((count, n, p)), np.empty((count, min(n, p)))
     pivot = np.tile(np.arange(p), (count, 1)) if order is None else order.reshape(count, p)
-
-    def factor(run: tuple[slice, Window]) -> None:
-        flat, window = run
-        columns = cut(A, 2, window).astype(float, copy=False).reshape(flat.stop - flat.start, n, p).mT
+    for flat, window in windows(tuple(leading), TILE // max(n * p, 1)):
+        columns = cut(A, 2, window).mT.astype(float, order="C").reshape(flat.stop - flat.start, p, n)
         if by_norm:
-            columns, tau[flat], pivot[flat] = _by_norm(columns.copy())
+            columns, tau[flat], pivot[flat] = _factor_by_norm(columns)
         elif columns.size:
-            columns, tau[flat] = np.linalg.qr(columns.mT, "raw") if order is None else _in_order(columns, pivot[flat])
+            columns, tau[flat] = np.linalg.qr(columns[np.arange(len(columns))[:, None], pivot[flat]].mT, mode="raw")
         reflectors[flat] = columns.mT
-
-    spread(factor, windows(tuple(leading), 2**16 // max(n * p, 1)))
     return reflectors.reshape(A.shape), tau.reshape(*leading, min(n, p)), pivot.reshape(*leading, p)
 
 
@@ -111,7 +63,7 @@ def apply_q(reflectors: Array, tau: Array, v: Array, transpose: bool) -> Array:
     batch = batch_of((reflectors, 2), (v, 1))
     out: Array = np.array(np.broadcast_to(v, (*batch, v.shape[-1])), float, order="C")
     steps = range(tau.shape[-1])
-    for _, window in windows(batch, 2**17 // max(v.shape[-1], 1)):
+    for _, window in windows(batch, TILE // max(v.shape[-1], 1)):
         z, columns, scales = out[(*window, ...)], cut(reflectors, 2, window), cut(tau, 1, window)
         for k in steps if transpose else reversed(steps):
             reflector = columns[..., k:, k].copy()

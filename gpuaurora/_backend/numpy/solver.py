@@ -3,7 +3,8 @@
 import numpy as np
 
 from gpuaurora import _rules as rules
-from gpuaurora._records import Settings, Solution, layouts, unpack, upper_places
+from gpuaurora._backend.numpy.triangles import pack
+from gpuaurora._records import Settings, Solution, layouts, unpack
 from gpuaurora._status import Status
 from gpuaurora._types import Array
 
@@ -24,62 +25,51 @@ def cholesky_factors(grams: Array, p: int) -> Array:
     return G[:, :p, :p]
 
 
-def _drop(R: Array, scale: Array, models: Array, columns: Array) -> None:
-    """Leave out one column of each of these models, by rotating its row into those below."""
-    p = scale.shape[1]
-    scale[models, columns] = 0
-    leaving = R[models, columns]
-    R[models, columns] = 0
-    for k in range(columns.min() + 1, p):
-        kept = R[models, k]
-        rotates = (k > columns) & (scale[models, k] > 0) & (leaving[:, k] ** 2 >= rules.NEGLIGIBLE_SQUARE)
-        norm = np.hypot(kept[:, k], leaving[:, k])
-        cosine = np.where(rotates, kept[:, k] / norm, 1)[:, None]
-        sine = np.where(rotates, leaving[:, k] / norm, 0)[:, None]
-        R[models, k, k:] = cosine * kept[:, k:] + sine * leaving[:, k:]
-        leaving = cosine * leaving - sine * kept
-    for j in (p, p + 1):
-        R[models, j, j] = np.hypot(R[models, j, j], leaving[:, j])
+def substitute(R: Array, kept: Array) -> Array:
+    """``[R^-1 | coef | coef of the ones]``, by back substitution, with zeros for the columns that are not `kept`."""
+    count, p = kept.shape
+    solved = np.zeros((count, p, p + 2))
+    for i in np.flatnonzero(kept.any(axis=0))[::-1]:
+        row = np.zeros((count, p + 2))
+        row[:, i], row[:, p:] = 1, R[:, i, p:]
+        row[:, i + 1 :] -= (R[:, None, i, i + 1 : p] @ solved[:, i + 1 :, i + 1 :])[:, 0]
+        solved[:, i, i:] = np.where(kept[:, i, None], row[:, i:] / R[:, i, i, None], 0)
+    return solved
 
 
-def substitute(R: Array, scale: Array) -> tuple[Array, Array]:
-    """``[R^-1 | coef | coef of the ones]`` with zeros for columns of scale 0, and the reciprocal diagonal."""
-    count, p = scale.shape
-    diagonal = np.diagonal(R, axis1=1, axis2=2)[:, :p]
-    reciprocal = np.where((scale > 0) & (diagonal**2 >= rules.NEGLIGIBLE_SQUARE), 1 / diagonal, 0)
-    steps = R[:, :p] * -reciprocal[:, :, None]
-    solved = np.zeros((count, p + 2, p + 2))
-    solved[:, range(p), range(p)] = reciprocal
-    solved[:, p, p] = solved[:, p + 1, p + 1] = -1
-    for i in reversed(range(p)):
-        np.matmul(steps[:, i : i + 1, i + 1 :], solved[:, i + 1 :, i + 1 :], out=solved[:, i : i + 1, i + 1 :])
-    return solved[:, :p], reciprocal
+def _gather_remainder(R: Array, kept: Array, j: int) -> None:
+    """Reflect into row j what column j has in the rows of the earlier columns that are left out."""
+    v = np.where(kept[:, : j + 1], 0, R[:, : j + 1, j])
+    square = np.vecdot(v, v)
+    if len(models := np.flatnonzero(kept[:, j] & (square >= rules.NEGLIGIBLE_SQUARE))):
+        v, block = v[models], R[models, : j + 1, j:]
+        beta = -np.copysign(np.sqrt(square[models] + block[:, j, 0] ** 2), block[:, j, 0])
+        v[:, j] = block[:, j, 0] - beta
+        v /= v[:, j, None]
+        tau = (beta - block[:, j, 0]) / beta
+        R[models, : j + 1, j:] = block - (tau[:, None] * v)[:, :, None] * (v[:, None] @ block)
 
 
-def _invert(R: Array, scale: Array, nobs: Array, usable: Array, tol: float) -> tuple[Array, Array]:
-    """Invert, leaving out, first to last, each column that the ones before it explain to within `tol`.
+def _leave_out_aliased(R: Array, scale: Array, kept: Array, nobs: Array, usable: Array, tol: float) -> None:
+    """Clear, first to last, the flag of each column that the ones before it explain, or that has no row left.
 
-    Returns what `substitute` solves, and the Frobenius norm of the inverse on unit-norm columns.
+    `R` becomes the triangle of the columns that are still `kept`, with zeros in the rows of the others.
     """
     count, p = scale.shape
-    result, frobenius = np.empty((count, p, p + 2)), np.empty(count)
-    models: Array = slice(None)
-    while True:
-        norms = scale[models]
-        solved, reciprocal = substitute(R[models], norms)
-        kept = (norms > 0) & usable[models, None]
-        lengths = np.where(kept, (norms[:, None] ** 2 @ solved[:, :, :p] ** 2)[:, 0], 0)
-        result[models], frobenius[models] = solved, np.sqrt(lengths.sum(axis=1))
-        surplus = kept & (kept.cumsum(axis=1) > nobs[models, None])
-        flagged = surplus | (kept & ((reciprocal == 0) | rules.is_aliased(lengths, tol)))
-        if not flagged.any():
-            return result, frobenius
-        again = flagged.any(axis=1)
-        models, surplus, first = np.arange(count)[models][again], surplus[again], flagged[again].argmax(axis=1)
-        # Once there are as many columns as rows, all the rest go at once.
-        saturated = surplus[np.arange(len(first)), first]
-        scale[models] = np.where(surplus & saturated[:, None], 0, scale[models])
-        _drop(R, scale, models, first)
+    inverse, rank = np.zeros((count, p, p)), np.zeros(count)  # on unit-norm columns
+    for j in np.flatnonzero(kept.any(axis=0)):
+        kept[:, j] &= ~usable | (rank < nobs)
+        _gather_remainder(R, kept, j)
+        column = np.concatenate([-(inverse[:, :j, :j] @ R[:, :j, j, None])[..., 0], scale[:, j, None]], axis=1)
+        column /= R[:, j, j, None]
+        aliased = (R[:, j, j] ** 2 < rules.NEGLIGIBLE_SQUARE) | rules.is_aliased(np.vecdot(column, column), tol)
+        kept[:, j] &= ~(usable & aliased)
+        inverse[:, : j + 1, j] = np.where(kept[:, j, None], column, 0)
+        rank += kept[:, j]
+    for j in (p, p + 1):
+        left = np.where(kept, 0, R[:, :p, j])
+        R[:, j, j] = np.hypot(R[:, j, j], np.sqrt(np.vecdot(left, left)))
+    R[:, :p][~kept] = 0
 
 
 def conclude(solution: Solution, models: Array, verdict: rules.Verdict, coef: Array, factor: Array) -> None:
@@ -110,22 +100,21 @@ def solve(
     lowest = np.where(counted, norms, np.inf).min(axis=1)
     invalid = triangles[:, layout.triangle.invalid]
     obstacle = rules.judge_rows(nobs, invalid, lowest, norms.sum(axis=1), settings.min_rows, settings.in_range)
-    scale, response, ones = norms[:, :p], norms[:, p], norms[:, p + 1]
+    response, ones, usable = norms[:, p], norms[:, p + 1], obstacle == Status.OK
 
-    leaves = (scale == 0) if settings.dropped is None else (scale == 0) | settings.dropped[at]
-    for j in np.flatnonzero(leaves.any(axis=0)):
-        which = np.flatnonzero(leaves[:, j])
-        _drop(R, scale, which, np.full(len(which), j))
-    solved, frobenius = _invert(R, scale, nobs, obstacle == Status.OK, settings.tol)
+    kept = norms[:, :p] > 0 if settings.dropped is None else (norms[:, :p] > 0) & ~settings.dropped[at]
+    _leave_out_aliased(R, norms[:, :p], kept, nobs, usable, settings.tol)
+    scale, rank, solved = np.where(kept, norms[:, :p], 0), kept.sum(axis=1), substitute(R, kept)
     inverse, coef = solved[:, :, :p], solved[:, :, p]
+    spread = np.sqrt(np.vecdot(inverse, inverse))
+    frobenius = np.where(usable, np.sqrt(np.vecdot(scale * spread, scale * spread)), 0)
 
-    rank = (scale > 0).sum(axis=1)
     ones_size = np.vecdot(abs(solved[:, :, p + 1]), scale)
     ones_left, residual = abs(R[:, p + 1, p + 1]), abs(R[:, p, p])
     design = rules.judge_design(obstacle, p, rank, frobenius, ones, ones_left, ones_size, settings.tol, from_gram)
     factor = np.empty((len(R), layout.factor.size))
-    factor[:, layout.factor.inverse] = inverse[:, *np.divmod(upper_places(p), p)]
-    fields = {"scale": scale, "spread": np.sqrt(np.vecdot(inverse, inverse)), "rank": rank, "nobs": nobs, "ones": ones}
+    factor[:, layout.factor.inverse] = pack(inverse)
+    fields = {"scale": scale, "spread": spread, "rank": rank, "nobs": nobs, "ones": ones}
     fields |= {"log_weights": triangles[:, layout.triangle.log_weights], "frobenius": frobenius, **design._asdict()}
     for field, values in fields.items():
         factor[:, getattr(layout.factor, field)] = values

@@ -1,47 +1,47 @@
-"""Reads rows into float64 tiles, with each column contiguous."""
+"""Reads rows into float64 tiles of bounded size. Layouts, dtypes, strides and omitted rows end here."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array
 
-SEGMENT_ROWS = 4096
+TILE = 2**16  # entries
 
 
-def segments(rows: Rows, at_least: int = 0) -> Iterator[Rows]:
-    """The models along one axis, a run of rows at a time."""
-    length = max(SEGMENT_ROWS, at_least)
-    for start in range(0, max(rows.n, 1), length):
-        yield (rows if rows.n <= length else rows.between(start, start + length)).flat(np)
+class Tile(NamedTuple):
+    """Some rows of some models. A row that counts nowhere holds zeros."""
+
+    columns: Array  # (models, p + 2, n): [X | y - offset | 1], transposed
+    weights: Array  # (models, n)
+    y: Array  # (models, n)
+    offset: Array  # (models, n), or 0
 
 
-def clear_unused(columns: list[Array], rows: Rows) -> Array | None:
-    """Zero, in place, the rows of ``(models, width, n)`` tiles that count nowhere.
-
-    Returns the weights, 0 on those rows, or None if every row has weight 1.
-    """
-    weights = None if rows.weights is None else rows.weights.astype(float)
-    unused = np.zeros((1, 1), bool) if weights is None else weights == 0
+def load(rows: Rows) -> Tile:
+    rows, p = rows.flat(np), rows.p
+    columns, weights = np.ones((rows.count, p + 2, rows.n)), np.ones((rows.count, rows.n))
+    columns[:, :p], columns[:, p] = rows.X.mT, rows.y
+    if rows.weights is not None:
+        weights[...] = rows.weights
+    offset = np.float64(0) if rows.offset is None else rows.offset.astype(float, order="C")
     if rows.omit:
-        for tile in columns:
-            unused = unused | np.isnan(tile).any(axis=1)
-        if weights is not None:
-            unused |= np.isnan(weights)
-    if not unused.any():
-        return weights
-    bits = np.subtract(unused, 1, dtype=np.int64)  # a mask clears NaN too, and is much faster than a choice
-    for tile in columns:
-        np.bitwise_and(tile.view(np.int64), bits[: len(tile), None], out=tile.view(np.int64))
-    return (bits & (np.ones(1) if weights is None else weights).view(np.int64)).view(float)
+        weights[np.isnan(columns).any(axis=1) | np.isnan(weights) | np.isnan(offset)] = 0
+    if (unused := weights == 0).any():
+        columns.mT[unused], offset = 0, np.where(unused, 0, offset)
+    y = columns[:, p].copy()
+    columns[:, p] -= offset
+    return Tile(columns, weights, y, offset)
 
 
-def load(rows: Rows, ones: bool) -> tuple[Array, Array | None]:
-    """``[X | y]'`` or ``[X | y | 1]'`` for flat rows, and the weights as `clear_unused` gives them."""
-    p = rows.p
-    tile = np.empty((rows.count, p + 1 + ones, rows.n))
-    tile[:, :p] = rows.X.mT
-    tile[:, p] = rows.target
-    tile[:, p + 1 :] = 1
-    return tile, clear_unused([tile], rows)
+def tiles(rows: Rows) -> Iterator[tuple[slice, Tile]]:
+    """Each tile, with its models' places among those meant. Where a model's rows are cut depends on `p` alone."""
+    width, numbers = rows.p + 2, rows.numbers(np)
+    height = max(TILE // width, 4 * width)
+    run = max(TILE // (width * (min(rows.n, height) + width)), 1)
+    for first in range(0, rows.count, run):
+        some = rows if rows.count <= run else rows.only(numbers[first : first + run])
+        for start in range(0, rows.n, height):
+            yield slice(first, first + run), load(some.between(start, start + height))
