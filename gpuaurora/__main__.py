@@ -8,6 +8,9 @@ import numpy as np
 
 import gpuaurora as ga
 from gpuaurora import _dispatch as dispatch
+from gpuaurora._backend.cpu import CPU
+from gpuaurora._backend.cpu.compiler import cache_folder
+from gpuaurora._backend.numpy import NUMPY
 
 
 def _fit_is_right(device: str) -> bool:
@@ -18,16 +21,18 @@ def _fit_is_right(device: str) -> bool:
 
 
 def main() -> int:
-    """Returns 1 if a fit is wrong, or a GPU is present but unusable."""
+    """Returns 1 if a fit is wrong, or a device is present but unusable."""
     print(f"gpuaurora {ga.__version__}, Python {platform.python_version()}, NumPy {np.__version__}")
     driver = dispatch.driver_version()
     print("NVIDIA driver:", f"supports CUDA {driver[0]}.{driver[1]}" if driver else "not found")
     wheels = importlib.metadata.packages_distributions().get("cupy", [])
     print("CuPy:", ", ".join(f"{name} {importlib.metadata.version(name)}" for name in wheels) or "not installed")
-    healthy, backends = True, {"cpu": platform.machine()}
+    healthy, backends = CPU.or_numpy() is CPU, {backend.name: backend.model for backend in (CPU, NUMPY)}
+    print("CPU kernels:", f"cached in {cache_folder()}" if healthy else "cannot be compiled")
     try:
         dispatch.gpu()
-        backends |= {name: dispatch.gpu(number).model for number, name in enumerate(ga.devices()[1:])}
+        gpus = [name for name in ga.devices() if name.startswith("cuda")]
+        backends |= {name: dispatch.gpu(number).model for number, name in enumerate(gpus)}
     except ga.DeviceError as error:
         print("GPU:", error)
         healthy = isinstance(error, dispatch.NoGpuError)

@@ -10,9 +10,10 @@ from collections.abc import Iterable
 from functools import cache
 
 from gpuaurora._arrays import check_width, is_cupy
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.cpu import CPU
+from gpuaurora._backend.numpy import NUMPY
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._crossover import Workload, gpu_gains, note_compiled
+from gpuaurora._crossover import Workload, gpu_gains
 from gpuaurora._status import DeviceError, DeviceWarning, callers_level
 from gpuaurora._types import Array
 
@@ -71,8 +72,9 @@ def _open(number: int, process: int) -> Backend:
 
 
 def devices() -> list[str]:
-    """The devices that can be used, such as ``["cpu", "cuda:0"]``. Warns of a GPU that is present but unusable."""
-    return ["cpu"] + ([f"cuda:{number}" for number in range(_cuda().device_count())] if _gpu_if_any() else [])
+    """The devices that can be used, such as ``["cpu", "cuda:0", "numpy"]``. Warns of any that is unusable."""
+    gpus = [f"cuda:{number}" for number in range(_cuda().device_count())] if _gpu_if_any() else []
+    return list(dict.fromkeys([CPU.or_numpy().name, *gpus, NUMPY.name]))
 
 
 def _gpu_if_any() -> Backend | None:
@@ -87,12 +89,19 @@ def _gpu_if_any() -> Backend | None:
         return None
 
 
-def home_of(arrays: Iterable[Array | None]) -> Backend:
-    """Where results go: the GPU of the device arrays, if there are any."""
+def _default() -> str | None:
+    return os.environ.get("GPUAURORA_DEVICE") or None
+
+
+def home_of(arrays: Iterable[Array | None], device: str | None = None) -> Backend:
+    """Where results go, and what works on them later: the GPU of the device arrays, if there are any.
+
+    On the host that is NumPy for results which that `device` computed, and otherwise the kernels.
+    """
     numbers = {array.device.id for array in arrays if is_cupy(array)}  # type: ignore[union-attr]
     if len(numbers) > 1:
         raise ValueError(f"the arrays are on different GPUs ({sorted(numbers)}): move them to one")
-    return gpu(numbers.pop()) if numbers else CPU
+    return gpu(numbers.pop()) if numbers else NUMPY if (device or _default()) == NUMPY.name else CPU
 
 
 def choose(device: str | None, home: Backend, workload: Workload | None = None) -> Backend:
@@ -101,16 +110,15 @@ def choose(device: str | None, home: Backend, workload: Workload | None = None) 
     if workload:
         check_width(workload.columns)
     if device is None:
-        source, device = "GPUAURORA_DEVICE", os.environ.get("GPUAURORA_DEVICE") or None
+        source, device = "GPUAURORA_DEVICE", _default()
+    if device is None and not home.on_host:
+        return home
     if device is None:
-        gains = home is CPU and workload and gpu_gains(workload)
-        backend = (_gpu_if_any() or CPU) if gains else home
-    elif device == "cpu":
-        return CPU
-    elif isinstance(device, str) and (match := re.fullmatch(r"cuda(?::(\d+))?", device)):
-        backend = gpu(int(match[1])) if match[1] else gpu() if home is CPU else home
-    else:
-        raise ValueError(f'{source} must be "cpu", "cuda" or "cuda:N", not {device!r}')
-    if backend is not CPU and workload:
-        note_compiled(workload)
-    return backend
+        return (_gpu_if_any() if workload and gpu_gains(workload) else None) or CPU.or_numpy()
+    if device == "cpu":
+        return CPU.or_numpy()
+    if device == NUMPY.name:
+        return NUMPY
+    if isinstance(device, str) and (match := re.fullmatch(r"cuda(?::(\d+))?", device)):
+        return gpu(int(match[1])) if match[1] else gpu() if home.on_host else home
+    raise ValueError(f'{source} must be "cpu", "cuda", "cuda:N" or "numpy", not {device!r}')

@@ -134,6 +134,6 @@ def glm(
     estimates_theta = isinstance(chosen, families.NegativeBinomial) and chosen.theta is None
     scheme = Scheme(chosen._distribution, mean, offset is not None, estimates_theta)
     options = GeneralisedOptions(scheme, limits, cov_type, call.keep is None or "null_deviance" in call.keep)
-    call.kernels, call.effort = (scheme, cov_type), 20.0 if estimates_theta else 3.0
+    call.effort = 40.0 if estimates_theta else 6.0
     facts = {"cov_type": cov_type, "family": chosen.name, "_scheme": scheme, "_weighted": weights is not None}
     return call.run(rows, prepare, **facts)

@@ -26,7 +26,7 @@ class Layout:
             setattr(self, field, self.size)
             members.append(field)
             self.size += 1
-        self.struct = f"struct {name} {{ double {', '.join(members)}; }};\n"
+        self.struct = f"struct {name} {{ Real {', '.join(members)}; }};\n"
 
     def __getattr__(self, field: str) -> Any:
         raise AttributeError(field)

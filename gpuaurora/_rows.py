@@ -41,6 +41,14 @@ class Rows:
         return self.X.shape[-2] if self.height is None else self.height
 
     @property
+    def mean_rows(self) -> float:
+        """Of a model, roughly. Groups have a height of at least their device's smallest class."""
+        if self.height is None or not self.count:
+            return self.n
+        begin, end = self.extras["begin"], self.extras["end"]
+        return min(float((end - begin).mean()), self.n) if isinstance(begin, np.ndarray) else self.n
+
+    @property
     def p(self) -> int:
         return self.X.shape[-1] + (self.column is not None)
 

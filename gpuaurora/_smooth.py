@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterable
 
 from gpuaurora._arrays import as_array, broadcast_batch, one_of, whole_number
-from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._interop.boundary import any_library
@@ -98,7 +97,6 @@ def smooth(
     fitted = call.keep is None or "fitted" in call.keep
     options = SmoothOptions(grid, order, lam if each is None else None, whole_number("min_rows", min_rows, 1), fitted)
     shares_x = is_shared(rows.X, 2)
-    call.kernels = grid.degree, order, isinstance(lam, str)
     call.effort = (1 if shares_x else 14) + grid.n_basis * (80 if isinstance(lam, str) else 4) / max(rows.n, 1)
 
     def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
@@ -115,7 +113,7 @@ def smooth(
         search = isinstance(lam, str) * (300 if weights is None else 600 + n)
         doubles = n * (1 if shares_x else 16) + grid.n_basis * 16 + search
         # NumPy makes a hundred calls for each column, and threads gain only while those are long.
-        at_once = max((16 if backend is CPU else 8) * backend.scratch_size // doubles, 1)
+        at_once = max((16 if backend.on_host else 8) * backend.scratch_size // doubles, 1)
         return Appetite(doubles, 1 if tall and not shares_x else at_once, piece if tall else None)
 
     return call.run(rows, prepare, appetite, order=order, _grid=grid)

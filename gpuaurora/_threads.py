@@ -3,19 +3,15 @@
 import os
 import sys
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager
-from contextvars import ContextVar, copy_context
-from functools import cache, partial
-from typing import Any, TypeVar
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextvars import ContextVar
+from functools import cache
+from typing import Any
 
-from threadpoolctl import ThreadpoolController
-
-Task = TypeVar("Task")
 THREAD_NAME = "gpuaurora"
 _inside = ContextVar("inside_worker", default=False)
-_pool_ended: ContextVar[threading.Event | None] = ContextVar("pool_ended", default=None)
 
 
 @contextmanager
@@ -51,19 +47,11 @@ def threads() -> int:
 @contextmanager
 def pool_of(count: int) -> Iterator[ThreadPoolExecutor]:
     """Threads that drop the work which they have not begun when the block ends, as by Ctrl-C."""
-    ended = threading.Event()
-    pool = ThreadPoolExecutor(count, THREAD_NAME, partial(_pool_ended.set, ended))
+    pool = ThreadPoolExecutor(count, THREAD_NAME)
     try:
         yield pool
     finally:
-        ended.set()
         pool.shutdown(cancel_futures=True)
-
-
-def stop_if_abandoned() -> None:
-    """For the loops of a pool's long tasks. Ctrl-C reaches only the main thread, which then waits for them."""
-    if (ended := _pool_ended.get()) and ended.is_set():
-        raise CancelledError
 
 
 class WhileInUse:
@@ -86,24 +74,41 @@ class WhileInUse:
 
 
 @cache
-def _blas() -> Any:
-    return ThreadpoolController().select(user_api="blas")
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """Threads that wait for work, since starting one takes longer than a small launch. A fork's child has its own."""
+    return ThreadPoolExecutor(os.cpu_count(), THREAD_NAME)
 
 
-# BLAS's own threads would fight ours for the cores, and make the last bits of a sum depend on their number.
-one_blas_thread = WhileInUse(lambda: _blas().limit(limits=1))
+def together(work: Callable[[], bool], workers: int) -> None:
+    """Call `work` until it has no more to do, in this thread and in up to ``workers - 1`` others.
 
+    None of them is still at it when this ends, also by Ctrl-C, so that they may use the caller's memory.
+    """
+    going = True
 
-def spread(work: Callable[[Task], None], tasks: Iterable[Task], fewest: int = 4) -> None:
-    """Do each of these cache-sized tasks, on every core if there are several and this is not one of our threads."""
-    tasks = list(tasks)
-    if len(tasks) < fewest or threads() == 1 or threading.current_thread().name.startswith(THREAD_NAME):
-        for task in tasks:
-            work(task)
-        return
-    context = copy_context()  # which holds NumPy's error state
-    with one_blas_thread, pool_of(threads()) as pool:
-        list(pool.map(lambda task: context.copy().run(work, task), tasks))
+    def keep_on() -> None:
+        while going and work():
+            pass
+
+    if workers == 1:
+        return keep_on()
+    helping: list[Future] = []
+    try:
+        with suppress(RuntimeError):  # no thread can be started, as when the interpreter is closing
+            for _ in range(workers - 1):
+                helping.append(_helpers(os.getpid()).submit(keep_on))
+        keep_on()
+    finally:
+        going, interrupt = False, None
+        while helping:
+            try:
+                if not helping[-1].cancel():
+                    helping[-1].exception()
+                helping.pop()
+            except KeyboardInterrupt as error:
+                interrupt = error
+        if interrupt:
+            raise interrupt
 
 
 def run_all(tasks: list[Callable[[], None]]) -> None:

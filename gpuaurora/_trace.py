@@ -1,4 +1,4 @@
-"""Runs scalar formulas on NumPy arrays, or prints them as CUDA.
+"""Runs scalar formulas on NumPy arrays, or prints them for the kernels.
 
 A traced function is ordinary NumPy code that treats every entry alike: operators, the ufuncs in `_CUDA_FORMS`,
 `np.where`, `branch` and `iterate`. Called on `Symbol`s, it records a C++ statement for each operation.
@@ -15,16 +15,15 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 Value: TypeAlias = Any  # a number, a NumPy array or a Symbol
 
+_LOGICAL = {"bitwise_and": "{} && {}", "bitwise_or": "{} || {}", "invert": "!{}"}
 _CONDITIONS = {
+    **_LOGICAL,
     "less": "{} < {}",
     "less_equal": "{} <= {}",
     "greater": "{} > {}",
     "greater_equal": "{} >= {}",
     "equal": "{} == {}",
     "not_equal": "{} != {}",
-    "bitwise_and": "{} && {}",
-    "bitwise_or": "{} || {}",
-    "invert": "!{}",
     "isfinite": "isfinite({})",
     "isnan": "isnan({})",
 }
@@ -61,19 +60,19 @@ class Body(list[str]):
         self.append("}")
         self.known = outer
 
-    def variable(self, expression: str, kind: str = "double") -> "Symbol":
+    def variable(self, expression: str, kind: str = "Real") -> "Symbol":
         name = f"v{len(self)}"
         self.append(f"{kind} {name} = {expression};")
         return Symbol(name, kind, self)
 
 
 class Symbol(NDArrayOperatorsMixin):
-    """A double or a bool in the function that is being printed."""
+    """A Real or a Flag in the function that is being printed."""
 
     def __init__(self, name: str, kind: str, lines: Body) -> None:
         self.name, self.kind, self.lines = name, kind, lines
 
-    def define(self, expression: str, kind: str = "double") -> "Symbol":
+    def define(self, expression: str, kind: str = "Real") -> "Symbol":
         """The variable that holds `expression`, which is computed once."""
         if expression not in self.lines.known:
             self.lines.known[expression] = self.lines.variable(expression, kind)
@@ -81,20 +80,21 @@ class Symbol(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Symbol":
         form = _CUDA_FORMS[ufunc.__name__]
-        return self.define(form.format(*map(spell, inputs)), "bool" if ufunc.__name__ in _CONDITIONS else "double")
+        operands = map(_spell_flag if ufunc.__name__ in _LOGICAL else spell, inputs)
+        return self.define(form.format(*operands), "Flag" if ufunc.__name__ in _CONDITIONS else "Real")
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> "Symbol":
         if function is not np.where:
             return NotImplemented
-        return self.define("{} ? {} : {}".format(*map(spell, args)))
+        return self.define("{} ? {} : {}".format(_spell_flag(args[0]), *map(spell, args[1:])))
 
     def select(self, then: Callable[[], Value], otherwise: Callable[[], Value]) -> Value:
         """`branch`, with this as its condition."""
         result = self.lines.variable("0")
-        for opening, side in ((f"if ({self.name})", then), ("else", otherwise)):
-            with self.lines.scope(opening):
+        for flag, side in ((_spell_flag(self), then), (f"!{_spell_flag(self)}", otherwise)):
+            with self.lines.scope(f"if (any({flag}))"):
                 value = spell(side())
-                self.lines.append(f"{result.name} = {value};")
+                self.lines.append(f"set({flag}, {result.name}, {value});")
         return result
 
     def __bool__(self) -> bool:
@@ -102,13 +102,19 @@ class Symbol(NDArrayOperatorsMixin):
 
 
 def spell(value: Value) -> str:
-    """A symbol or a number as C++."""
+    """A symbol or a number as C++. A condition counts as 0 or 1."""
     if isinstance(value, Symbol):
-        return value.name
+        return value.name if value.kind == "Real" else f"one_if({value.name})"
     number = float(value)
     if math.isnan(number):
         return "not_a_number()"
     return f"({number!r})".replace("inf", "infinity()")
+
+
+def _spell_flag(value: Value) -> str:
+    if isinstance(value, Symbol):
+        return value.name if value.kind == "Flag" else f"({value.name} != 0)"
+    return f"Flag({str(bool(value)).lower()})"
 
 
 class lazy:  # noqa: N801
@@ -142,12 +148,12 @@ def iterate(step: Callable[..., Sequence[Value]], state: Sequence[Value], limit:
     if symbol is not None:
         body = symbol.lines
         variables = [body.variable(spell(value)) for value in state]
-        counter = Symbol(f"k{len(body)}", "double", body)
-        with body.scope(f"for (double {counter.name} = 1; {counter.name} <= {limit}; ++{counter.name})"):
-            done, *updated = step(counter, *variables)
+        going, counter = body.variable("true", "Flag").name, f"k{len(body)}"
+        with body.scope(f"for (double {counter} = 1; {counter} <= {limit} && any({going}); ++{counter})"):
+            done, *updated = step(body.variable(counter), *variables)
             copies = [body.variable(spell(value)) for value in updated]
-            body.extend(f"{old.name} = {new.name};" for old, new in zip(variables, copies, strict=True))
-            body.append(f"if ({spell(done)}) break;")
+            body.extend(f"set({going}, {old.name}, {new.name});" for old, new in zip(variables, copies, strict=True))
+            body.append(f"{going} = {going} && !{_spell_flag(done)};")
         return variables
 
     results = np.array(np.broadcast_arrays(*state), float)
@@ -167,41 +173,42 @@ def iterate(step: Callable[..., Sequence[Value]], state: Sequence[Value], limit:
 
 
 def trace(function: Callable[..., Any], inputs: Sequence[str]) -> tuple[list[str], Any]:
-    """The statements that compute `function` from doubles with these names, and what it returned."""
+    """The statements that compute `function` from Reals with these names, and what it returned."""
     lines = Body()
-    return lines, function(*(Symbol(name, "double", lines) for name in inputs))
+    return lines, function(*(Symbol(name, "Real", lines) for name in inputs))
 
 
 def struct(kind: Any) -> str:
-    """The declaration of a named tuple class, whose fields are doubles or named tuples. It may be repeated."""
+    """The declaration of a named tuple class, whose fields are Reals or named tuples. It may be repeated."""
     members = {name: member for name, member in kind.__annotations__.items() if hasattr(member, "_fields")}
-    fields = " ".join(f"{members[name].__name__ if name in members else 'double'} {name};" for name in kind._fields)
+    fields = " ".join(f"{members[name].__name__ if name in members else 'Real'} {name};" for name in kind._fields)
     name = kind.__name__
     guarded = f"#ifndef HAS_STRUCT_{name}\n#define HAS_STRUCT_{name}\nstruct {name} {{ {fields} }};\n#endif\n"
     return "".join(map(struct, members.values())) + guarded
 
 
 def _initialiser(value: Value) -> str:
-    return f"{{{', '.join(map(_initialiser, value))}}}" if isinstance(value, tuple) else f"double({spell(value)})"
+    return f"{{{', '.join(map(_initialiser, value))}}}" if isinstance(value, tuple) else f"Real({spell(value)})"
 
 
 def device_function(function: Callable[..., Any], name: str | None = None) -> str:
-    """`function` as a CUDA function of doubles. Named tuples, as results or as annotated parameters, are structs."""
+    """`function` as a device function of Reals. Named tuples, as results or as annotated parameters, are structs."""
     body, declarations, parameters, arguments = Body(), [], [], []
     for parameter in inspect.signature(function).parameters.values():
         kind = parameter.annotation
         if hasattr(kind, "_fields"):
             declarations.append(struct(kind))
             parameters.append(f"const {kind.__name__}& {parameter.name}")
-            arguments.append(kind(*(Symbol(f"{parameter.name}.{field}", "double", body) for field in kind._fields)))
+            arguments.append(kind(*(Symbol(f"{parameter.name}.{field}", "Real", body) for field in kind._fields)))
         elif parameter.default is parameter.empty:
-            parameters.append(f"double {parameter.name}")
-            arguments.append(Symbol(parameter.name, "double", body))
+            parameters.append(f"Real {parameter.name}")
+            arguments.append(Symbol(parameter.name, "Real", body))
     result = function(*arguments)
     if isinstance(result, tuple):
         declarations.append(struct(type(result)))
         returns, value = type(result).__name__, _initialiser(result)
     else:
-        returns, value = getattr(result, "kind", "double"), spell(result)
+        returns = getattr(result, "kind", "Real")
+        value = _spell_flag(result) if returns == "Flag" else spell(result)
     head = f"__device__ __forceinline__ {returns} {name or function.__name__}({', '.join(parameters)}) {{"
     return "".join(declarations) + "\n    ".join([head, *body, f"return {value};"]) + "\n}\n"

@@ -27,8 +27,7 @@ __all__ = ["QR", "exact_residual", "exact_xtr", "fsum", "qr"]
 def _compute(work: Callable[..., tuple[Array, ...]], device: str | None, *arrays: Array, columns: int = 1) -> Any:
     """The results of ``work(backend, *arrays)``, from the device that suits to the one the arrays came from."""
     home = home_of(arrays)
-    kernels = work.__code__, columns, *(array.dtype for array in arrays)
-    backend = choose(device, home, Workload(max(array.size for array in arrays), columns, kernels=kernels))
+    backend = choose(device, home, Workload(max(array.size for array in arrays), columns))
     with backend.activate():
         results = work(backend, *map(backend.put, arrays))
     return [move(result, backend, home) for result in results]

@@ -4,7 +4,7 @@
 template <class Stored>
 struct Csr {
     const Stored* data;
-    const Index* indices;
+    const ColumnIndex* indices;
     const Start* indptr;
     long long rows, columns;
 };

@@ -15,12 +15,12 @@ extern "C" __global__ void __launch_bounds__(THREADS) stencil_gram(const __grid_
     const EntryPair pair = pairs[job % sizes.pairs];
     const long long end = min(start + RUN, B.rows);
     bool broken = false;
-    Index column = __ldg(B.indices + start * sizes.width + pair.a);
+    ColumnIndex column = __ldg(B.indices + start * sizes.width + pair.a);
     double sum = 0;
 #pragma unroll 4
     for (long long row = start; row < end; ++row) {
         const long long at = row * sizes.width;
-        const Index here = __ldg(B.indices + at + pair.a);
+        const ColumnIndex here = __ldg(B.indices + at + pair.a);
         const double term = __ldg(weights + row) * __ldg(B.data + at + pair.a) * __ldg(B.data + at + pair.b);
         broken |= __ldg(B.indptr + row) != at || here - __ldg(B.indices + at) != pair.distance;
         if (here != column) {

@@ -21,7 +21,3 @@ class Gpu(Backend):
     @abstractmethod
     def download(self, array: Array, out: Array) -> Copies:
         """The copies that bring `array` into the host's `out`, after the work that is on the current stream now."""
-
-    @abstractmethod
-    def segment_rows(self, n: int) -> int:
-        """Pieces of a model that are multiples of this long give the same bits as the whole."""

@@ -23,6 +23,7 @@ class Backend(ABC):
 
     name: str  # as `fit.device` gives it
     model: str  # the hardware
+    on_host = False  # whether its arrays are NumPy's
     xp: Any  # its array library
     size_classes: tuple[int, int]  # of ragged models: the rows of the smallest, and the classes to a doubling
     scratch_size: int  # the doubles that one piece of chunked work should stay within

@@ -4,10 +4,9 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.numpy import NUMPY
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._rows import Rows
-from gpuaurora._threads import stop_if_abandoned
 from gpuaurora._types import Array
 
 
@@ -28,11 +27,10 @@ def _classes(backend: Backend, rows: Rows, smallest: int, to_a_doubling: int) ->
 
 def in_copies(backend: Backend, rows: Rows) -> Iterator[Rows]:
     """Subsets whose `flat` copies are small enough for scratch."""
-    for alike in _classes(backend, rows, *CPU.size_classes):
+    for alike in _classes(backend, rows, *NUMPY.size_classes):
         models, run = alike.numbers(backend.xp), max(backend.scratch_size // (2 * alike.n * (rows.p + 2) + 1), 1)
         run = run if rows.pieces is None else len(models) + 1  # only a piece is ever copied
         for first in range(0, len(models), run):
-            stop_if_abandoned()
             yield alike.only(models[first : first + run])
 
 
@@ -41,7 +39,7 @@ def by_size(backend: Backend, rows: Rows, copies: bool = False) -> Iterator[Rows
 
     NumPy's primitives copy what is not plain. `copies` says that this one would copy more than the run was cut for.
     """
-    if backend is CPU and (copies or not rows.plain) and rows.pieces is None:
+    if backend is NUMPY and (copies or not rows.plain) and rows.pieces is None:
         return in_copies(backend, rows)
     return _classes(backend, rows, *backend.size_classes)
 

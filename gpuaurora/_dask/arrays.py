@@ -13,7 +13,7 @@ from dask.base import tokenize
 from dask.task_spec import DataNode
 
 from gpuaurora._arrays import as_array, is_cupy
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.host import to_host
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._dispatch import gpu, home_of
 from gpuaurora._lazy import dask_array
@@ -140,7 +140,7 @@ def from_memory(array: Array, chunks: Chunks, for_later: bool = True) -> da.Arra
     with home.activate():
         parts = {index: stored[(*window, ...)] for index, window in blocks_of(own)}
         parts = parts if keeps else {index: part.copy(order="C") for index, part in parts.items()}
-        digests = [tokenize(np.ascontiguousarray(CPU.put(part))) for part in parts.values() if for_later]
+        digests = [tokenize(np.ascontiguousarray(to_host(part))) for part in parts.values() if for_later]
         meta = home.xp.empty((0,) * array.ndim, array.dtype)
     name = f"array-{tokenize(digests, own, home.name) if for_later else uuid.uuid4().hex}"
     whole = da.Array({(name, *at): DataNode((name, *at), part) for at, part in parts.items()}, name, own, meta=meta)

@@ -14,7 +14,7 @@ import numpy as np
 from dask.base import tokenize
 from dask.utils import parse_bytes
 
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.cpu import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._crossover import COMPILING, STARTING, Workload
 from gpuaurora._dask.arrays import Chunks, Operand, at_most, common_grid, home_like
@@ -191,7 +191,7 @@ class Job:
         part = share * max(row_chunks) / max(sum(row_chunks), 1)
         stored = sum(each.array.nbytes for each in self.operands.values() if not each.shared or rows.count == 1)
         models, effort = round(share * math.prod(self.shape)), self.plan.call.effort
-        block = Workload(round(part * entries), rows.p, models, effort, stored=round(part * stored))
+        block = Workload(round(part * entries), rows.p, models, effort, round(part * stored), one_of_many=True)
         with inside_worker():
             saving = (block.cpu_seconds() - block.gpu_seconds()) * math.prod(map(len, (*grid, row_chunks)))
         return block if saving > COMPILING + STARTING else None

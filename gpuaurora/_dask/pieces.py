@@ -14,7 +14,8 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from gpuaurora._arrays import as_array
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.cpu import CPU
+from gpuaurora._backend.host import to_host
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.sizes import in_copies
 from gpuaurora._dask.arrays import Operand, blocks_of, common_grid, edges
@@ -149,11 +150,11 @@ class _Blocks(Pieces):
         """The blocks that hold rows of the models with these rising numbers. No model is in two trees."""
 
     def map(self, backend: Backend, rows: Rows, work: Work, condense: Condense, state: State) -> Array:
-        numbers = np.broadcast_to(CPU.put(rows.extras[NUMBER])[..., 0], rows.batch).ravel()
-        numbers = numbers if rows.models is None else numbers[CPU.put(rows.models)]
+        numbers = np.broadcast_to(to_host(rows.extras[NUMBER])[..., 0], rows.batch).ravel()
+        numbers = numbers if rows.models is None else numbers[to_host(rows.models)]
         # The stand-in for y holds ones. `Rows.design` puts zeros in its place.
         job = Pass(work, condense, self.device, rows.omit, bool(rows.y[(0,) * rows.y.ndim]))
-        state, token = tuple(map(CPU.put, state)), uuid.uuid4().hex
+        state, token = tuple(map(to_host, state)), uuid.uuid4().hex
         tasks: list[Any] = [DataNode(f"pass-{token}", job)]
 
         def add(label: str, kind: Any, *arguments: Any) -> TaskRef:

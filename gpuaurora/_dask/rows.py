@@ -6,7 +6,8 @@ from typing import Any
 import dask
 import numpy as np
 
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.cpu import CPU
+from gpuaurora._backend.host import to_host
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._crossover import Workload
 from gpuaurora._dask.job import PER_MODEL, Job
@@ -47,7 +48,11 @@ def _backend(job: Job) -> Backend:
     device, home = job.plan.call.device, job.home
     workload = job.workload(() if job.over else job.grid, job.row_chunks)
     backend = choose(device, home, workload)
-    if device is None and backend is not home and dask.delayed(_device_of_worker)(workload).compute() == CPU.name:
+    if (
+        device is None
+        and backend is not home
+        and dask.delayed(_device_of_worker)(workload).compute() in (CPU.name, "numpy")
+    ):
         return home
     return backend
 
@@ -67,8 +72,8 @@ class _GroupsInBlocks(Groups):
         grouped, pairing, *_ = super().arrange(backend, home, rows, min_rows)
         if not grouped.count:
             return Arrangement(grouped, pairing)
-        order, ends = None if grouped.order is None else CPU.put(grouped.order), grouped.extras
-        bounds = np.append(CPU.put(ends["begin"][0]), CPU.put(ends["end"]))
+        order, ends = None if grouped.order is None else to_host(grouped.order), grouped.extras
+        bounds = np.append(to_host(ends["begin"][0]), to_host(ends["end"]))
         pieces = BlocksOfGroups(self._job, self._device, group_of_rows(np, rows.n, order, bounds))
         return Arrangement(_numbered(replace(rows, batch=grouped.batch), pieces), pairing)
 

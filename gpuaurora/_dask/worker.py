@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
-from gpuaurora._threads import WhileInUse, inside_worker, one_blas_thread
+from gpuaurora._threads import WhileInUse, inside_worker
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3  # the names of glibc's settings
 
@@ -45,5 +45,5 @@ _HEAP = _heap()
 
 @contextmanager
 def as_task() -> Iterator[None]:
-    with inside_worker(), one_blas_thread, _HEAP:
+    with inside_worker(), _HEAP:
         yield

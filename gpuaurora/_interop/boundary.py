@@ -12,7 +12,6 @@ from typing import Any, ClassVar, ParamSpec, TypeVar
 import numpy as np
 
 from gpuaurora._arrays import is_cupy
-from gpuaurora._backend.numpy import CPU
 from gpuaurora._interop.library import FOREIGN, NUMPY, Library, library_of, name_of
 from gpuaurora._interop.streams import on_stream_of
 from gpuaurora._sparse.formats import is_sparse
@@ -66,9 +65,9 @@ class _Crossing:
     @contextmanager
     def activate(self) -> Iterator[None]:
         library, backend = self.library, self.library.backend
-        on_gpus = {source for source in (library, *self.sources) if source.backend is not CPU}
+        on_gpus = {source for source in (library, *self.sources) if not source.backend.on_host}
         others = []
-        if backend is not CPU:
+        if not backend.on_host:
             with backend.activate():
                 others = [source.stream() for source in on_gpus if source.backend is backend]
                 stream = library.stream()

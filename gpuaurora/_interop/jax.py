@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.cpu import CPU
 from gpuaurora._dispatch import gpu
 from gpuaurora._interop.library import Library
 from gpuaurora._types import Array, Shape
@@ -67,7 +67,7 @@ class Jax(Library):
         if not isinstance(value, jax.Array):
             raise TypeError(f"{name} must be dense, but is a {type(value).__name__}: pass {name}.todense()")
         value = _readable(value, name)
-        return np.asarray(value) if self.backend is CPU else self.backend.xp.from_dlpack(value)
+        return np.asarray(value) if self.backend.on_host else self.backend.xp.from_dlpack(value)
 
     def view_matrix(self, value: Any, name: str) -> Any:
         if isinstance(value, jax.Array):

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._arrays import as_array, is_cupy
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.cpu import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._dispatch import gpu, home_of
 from gpuaurora._types import Array, Shape
@@ -31,7 +31,7 @@ class Library:
     def __init__(self, name: str, backend: Backend) -> None:
         self.name, self.backend = name, backend
         self.is_foreign = name in FOREIGN
-        self.precedence = (backend is not CPU, _PRECEDENCE.index(name))  # the greatest in a call gets the results
+        self.precedence = (not backend.on_host, _PRECEDENCE.index(name))  # the greatest in a call gets the results
 
     def context(self) -> AbstractContextManager[Any]:
         """What makes the library compute in float64, for as long as it lasts."""

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._interop.library import Library
 
@@ -34,7 +33,7 @@ def on_stream_of(library: Library, others: Iterable[Any]) -> Iterator[None]:
     The second wait matters as much as the first. A memory pool reuses a freed block at once on the stream that
     allocated it, whichever other stream is still reading it.
     """
-    if library.backend is CPU:
+    if library.backend.on_host:
         yield
         return
     with library.backend.activate():

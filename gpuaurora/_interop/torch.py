@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.cpu import CPU
 from gpuaurora._dispatch import gpu
 from gpuaurora._interop.library import Library
 from gpuaurora._interop.streams import borrowed
@@ -72,7 +72,7 @@ class Torch(Library):
         if value.layout != torch.strided:
             raise TypeError(f"{name} must be dense, but its layout is {value.layout}: pass {name}.to_dense()")
         value = _readable(value, name)
-        if self.backend is CPU:
+        if self.backend.on_host:
             return np.from_dlpack(value.cpu())
         with torch.cuda.device(self.device):  # PyTorch exports only from its current device
             return self.backend.xp.from_dlpack(value)

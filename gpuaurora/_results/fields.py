@@ -61,7 +61,7 @@ class Batch(Carrier):
     shape : tuple of int
         The batch shape; ``()`` for one model.
     device : str
-        Where the fit ran: ``"cpu"``, ``"cuda:0"``, ...
+        Where the fit ran: ``"cpu"``, ``"numpy"``, ``"cuda:0"``, ...
     """
 
     _pairing = Pairing()
@@ -90,7 +90,7 @@ class Batch(Carrier):
 
     @property
     def _backend(self) -> Backend:
-        return home_of([self._stored["status"]])
+        return home_of([self._stored["status"]], self.device)
 
     @property
     def _xp(self) -> Any:

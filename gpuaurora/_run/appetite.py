@@ -1,14 +1,18 @@
 """How many models, and how many of their rows, a device takes at a time."""
 
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
-from gpuaurora._backend.gpu_protocol import Gpu
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.cpu.launch import WIDEST_PACK
+from gpuaurora._backend.kernels.teams import SEGMENT_ROWS, segments
+from gpuaurora._backend.numpy import NUMPY
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._core.cross import SHORT_WINDOW
 from gpuaurora._layouts.base import Layout
-from gpuaurora._rows import Rows
+from gpuaurora._rows import Rows, is_shared
+from gpuaurora._threads import threads
 
-PIECE = 2**19  # entries of a tall model that a thread reads at a time. The last bits of its answer depend on this.
+PIECE = 2**19  # entries of a tall model that NumPy reads at a time. The last bits of its answer depend on this.
+BETWEEN_REPORTS = 2**27  # entries of X for each core, which take it about a fifth of a second
 
 
 class Appetite(NamedTuple):
@@ -20,24 +24,46 @@ class Appetite(NamedTuple):
     divisible: bool = False  # whether a model can be read by segments instead, when memory is short
 
 
-def piece_rows(p: int) -> int:
-    """The rows that a thread reads at a time of a tall model, which is one with twice as many."""
-    return max(PIECE // (p + 2), 16 * (p + 2))
-
-
-def of_regression(backend: Backend, rows: Rows, over: Layout | None, keeps_all: bool) -> Appetite:
+def _of_numpy(rows: Rows, over: Layout | None, doubles: int) -> Appetite:
     width = rows.p + 2
-    doubles = 2 * width * width
-    if backend is not CPU:
-        # A plain fit's scratch is its result, so there is nothing to gain from runs.
-        at_once = rows.count if keeps_all and over is None else 4 * backend.scratch_size // doubles
-        return Appetite(doubles + 64, at_once, None, cast(Gpu, backend).segment_rows(rows.n) < rows.n)
     if rows.height is not None:
         # Primitives take ragged rows in bounded pieces of their own, and in classes, which longer runs fill better.
         mean = 0 if over is not None and over.overlapping else rows.X.shape[-2] // max(rows.count, 1)
-        return Appetite(doubles, backend.scratch_size // (doubles + mean * width // 4))
-    piece = piece_rows(rows.p)
+        return Appetite(doubles, NUMPY.scratch_size // (doubles + mean * width // 4))
+    piece = max(PIECE // width, 16 * width)
     tall = rows.n >= 2 * piece
     read = 1 if rows.column is not None else 4 if rows.shares_design and not rows.omit else width
-    at_once = backend.scratch_size // ((piece if tall else rows.n) * read + doubles)
+    at_once = NUMPY.scratch_size // ((piece if tall else rows.n) * read + doubles)
     return Appetite(doubles, max(at_once, 1), piece if tall else None)
+
+
+def _of_cores(backend: Backend, rows: Rows, over: Layout | None, doubles: int, only_results: bool) -> Appetite:
+    """The kernels read rows in place, so a chunk is bounded by its scratch, its copies, and the wait for progress."""
+    if rows.count <= 1 and rows.n <= SEGMENT_ROWS:
+        return Appetite(doubles, 1)
+    cores, width, (length, parts) = threads(), rows.p + 2, segments(rows.n)
+    room, pack = cores * backend.scratch_size, 8 if rows.p <= WIDEST_PACK else 1
+    copied = not all(backend.holds(array) or is_shared(array, inner) for array, inner in rows.arrays())
+    if rows.height is not None:
+        by_tree = over is not None and over.overlapping and rows.n > SHORT_WINDOW
+        scratch, read = (doubles if by_tree or not only_results else 0), min(rows.mean_rows, SEGMENT_ROWS) * width
+    else:
+        # A piece is whole segments, so its length changes no bit.
+        piece = length * max(room // (max(length, 1) * width), 2 * cores * pack)
+        if rows.n > 2 * piece:
+            return Appetite(doubles, max(room // (parts * doubles), 1) if rows.column is not None else 1, piece)
+        scratch = 0 if only_results and parts == 1 and rows.column is None else parts * doubles
+        read = rows.n * (2 if rows.column is not None or rows.shares_design else width)
+    at_once = min(room // (scratch + copied * read + 1e-3), cores * BETWEEN_REPORTS // (read + doubles))
+    return Appetite(doubles, max(int(at_once), -(-2 * cores * pack // parts)))
+
+
+def of_regression(backend: Backend, rows: Rows, over: Layout | None, keeps_all: bool) -> Appetite:
+    """A plain fit's scratch is its result, so if it `keeps_all` there is no memory to gain from chunks."""
+    doubles = 2 * (rows.p + 2) ** 2
+    if backend is NUMPY:
+        return _of_numpy(rows, over, doubles)
+    if backend.on_host:
+        return _of_cores(backend, rows, over, doubles, keeps_all)
+    at_once = rows.count if keeps_all and over is None else 4 * backend.scratch_size // doubles
+    return Appetite(doubles + 64, at_once, None, segments(rows.n)[1] > 1)

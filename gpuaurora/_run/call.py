@@ -1,14 +1,13 @@
 """What every fitting call does: checks the common options, picks the device, runs, and reports the statuses."""
 
 import warnings
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from gpuaurora._arrays import one_of, whole_number
-from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._core.sizes import collect
@@ -49,7 +48,6 @@ class Call:
     over: Layout | None = None
     min_rows: int = 1
     effort: float = 1.0  # on the CPU, relative to least squares
-    kernels: Hashable = None  # the options that its kernels are compiled for
 
     def __post_init__(self) -> None:
         one_of("nan_policy", self.nan_policy, ("propagate", "omit", "raise"))
@@ -72,10 +70,8 @@ class Call:
     def workload(self, rows: Rows) -> Workload:
         over, own = self.over, [array for array, _ in rows.arrays()]
         entries = over.work(rows) if over else rows.count * rows.n * rows.p
-        dtypes = tuple([array.dtype for array in own])
-        kernels: Any = self.kernels, type(over), rows.p, rows.shares_design, rows.omit, dtypes
         stored = sum([collapse(array).nbytes for array in own + (over.arrays() if over else [])])
-        return Workload(entries, rows.p, rows.count, self.effort, kernels, stored)
+        return Workload(entries, rows.p, rows.count, self.effort, stored)
 
     @plannable
     def run(
@@ -104,7 +100,7 @@ class Call:
         progress = self.progress if not is_inside_worker() else False
         job = Job(rows, over, self.min_rows, backend, home, prepare_run, appetite or self._appetite, progress)
         try:
-            outcome, (rows, pairing, quiet) = run_on_cores(job) if backend is CPU else run_on_gpu(job)
+            outcome, (rows, pairing, quiet) = run_on_cores(job) if backend.on_host else run_on_gpu(job)
         except KeyboardInterrupt as interrupt:
             # A notebook keeps the last traceback, whose frames would keep every buffer.
             raise interrupt.with_traceback(None) from None

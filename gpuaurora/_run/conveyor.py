@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from gpuaurora._backend.gpu_protocol import Copies, Gpu
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.host import is_on_host, to_host
 from gpuaurora._pieces import Cut
 from gpuaurora._rows import Rows
 from gpuaurora._run.crop import crop, gathered, stored_bytes
@@ -51,14 +51,14 @@ class Conveyor:
         def upload(array: Array, _: int) -> Array:
             if self.backend.holds(array):
                 return array
-            placed, own = self.backend.upload(CPU.put(array))
+            placed, own = self.backend.upload(to_host(array))
             copies.extend(own)
             return placed
 
         if rows.pieces is not None:
             extras = {name: upload(array, 1) for name, array in rows.extras.items()}
             return replace(rows, extras=extras), self.submit(copies)
-        placed = (gathered(rows) if CPU.holds(rows.order) else rows).apply(upload, rows.batch)
+        placed = (gathered(rows) if is_on_host(rows.order) else rows).apply(upload, rows.batch)
         return replace(placed, models=rows.models), self.submit(copies)
 
     def carry(
@@ -117,7 +117,7 @@ class Conveyed(Cut):
             stop = min(start + units * unit, rows.n)
             piece = self.piece(rows, start, stop)
             if piece.height is not None and not all(backend.holds(array) for array, _ in piece.arrays()):
-                piece = crop(replace(piece, extras={name: CPU.put(array) for name, array in piece.extras.items()}))
+                piece = crop(replace(piece, extras={name: to_host(array) for name, array in piece.extras.items()}))
             return Load(stop, piece, max(stored_bytes(piece), (stop - start) * row_size), units == 1)
 
         results = []

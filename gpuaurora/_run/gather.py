@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import cast
 
 from gpuaurora._backend.gpu_protocol import Gpu
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.host import is_on_host
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._types import Array
@@ -50,7 +50,7 @@ class Gatherer:
                 self.using_common.append(flat)
                 self.common = self.common or {name: move(a, backend, home) for name, a in outcome.common.items()}
         for name, values in outcome.own.items():
-            if home is CPU and not CPU.holds(values):
+            if home.on_host and not is_on_host(values):
                 copies += cast(Gpu, backend).download(values, self._room_for(name, values)[flat])
             elif flat.stop - flat.start == self.count:
                 self.own[name] = move(values, backend, home)

@@ -5,8 +5,10 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import cast
 
+from gpuaurora._backend.cpu import CPU
 from gpuaurora._backend.gpu_protocol import Gpu
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.host import is_on_host
+from gpuaurora._backend.kernels.teams import segments
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.cross import largest_node
 from gpuaurora._core.linear import Outcome
@@ -68,7 +70,7 @@ class _Loads:
         self.conveyor, self.appetite = conveyor, job.appetite(backend, rows)
         self.by_rows = Conveyed(conveyor, progress, self.appetite.piece)
         self.resident = _is_resident(backend, rows)
-        self.crops = rows.height is not None and CPU.holds(rows.extras["begin"])
+        self.crops = rows.height is not None and is_on_host(rows.extras["begin"])
         self.overlapping = job.over is not None and job.over.overlapping
         shared = [array for array, inner in rows.arrays() if is_shared(array, inner) and rows.height is None]
         too_tall = self.appetite.piece or (cramped and self.appetite.divisible and rows.shares_design)
@@ -95,7 +97,7 @@ class _Loads:
         elif rows.pieces is not self.by_rows:  # they are read elsewhere, and only records come here
             return Load(rows.count, rows, room, True)
         elif not self.appetite.piece:
-            size += 8 * (rows.p + 3) * self.conveyor.backend.segment_rows(rows.n)
+            size += 8 * (rows.p + 3) * segments(rows.n)[0]
         load = self._load(start, min((room // 4 if self.resident else usual) // size, self.appetite.at_once))
         # The average misleads where groups are uneven. Fewer models gain nothing where most of a load is shared.
         while load.size > 2 * usual and load.rows.count > 1 and not self.resident:

@@ -5,7 +5,7 @@ import math
 import numpy as np
 import scipy
 
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.cpu import CPU
 from gpuaurora._backend.sparse_protocol import Operator
 from gpuaurora._compressed import Diagonals
 from gpuaurora._sparse.formats import entries_of, on_host, padded_rows

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._arrays import as_array
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.cpu import CPU
+from gpuaurora._backend.host import to_host
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._bands import Basis
 from gpuaurora._types import Array, ArrayLike
@@ -16,7 +17,7 @@ FEW_POINTS = 4096  # the host sets up this many sooner than the GPU's launches w
 
 def checked_knots(knots: ArrayLike, degree: int) -> Array:
     """A copy on the host."""
-    t = np.array(CPU.put(as_array(knots, "knots")), float)
+    t = np.array(to_host(as_array(knots, "knots")), float)
     if t.ndim != 1 or len(t) < 2 * degree + 2:
         raise ValueError(
             f"knots has shape {t.shape}, but degree {degree} needs a vector of at least {2 * degree + 2}: "
@@ -118,9 +119,9 @@ class Design(NamedTuple):
     @classmethod
     def of(cls, backend: Backend, x: Array, grid: Grid, frame: tuple[Array, Array] | None = None) -> "Design":
         """`frame` is the origin and the span, if these are not all the points."""
-        if backend is not CPU and x.size <= FEW_POINTS and frame is None:
+        if not backend.on_host and x.size <= FEW_POINTS and frame is None:
             with CPU.activate():
-                basis, order, origin, span = cls.of(CPU, CPU.put(x), grid)
+                basis, order, origin, span = cls.of(CPU, to_host(x), grid)
             put = backend.put
             return cls(Basis(*map(put, basis)), None if order is None else put(order), put(origin), put(span))
         xp, x, order = backend.xp, x.astype(float, copy=False), None

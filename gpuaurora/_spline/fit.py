@@ -4,7 +4,6 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._bands import INVALID, NOBS, PEAK, WEIGHT
 from gpuaurora._core.linear import Outcome
@@ -72,8 +71,8 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
                 typical = nobs * weight * xp.exp(series.log_shares(units, weight) / nobs)
             inner = choose_lambda(backend, triangles, inner, typical, options.order, lam)
             reported = inner if units is None else inner * units[1]
-        # On the GPU the edf and the rss come almost free. On the CPU they would double the time, and wait for a use.
-        swept, coef, _ = backend.bands.solve(triangles, inner, options.order, rates=backend is not CPU)
+        # On the GPU the edf and the rss come almost free. On the host they would double the time, and wait for a use.
+        swept, coef, _ = backend.bands.solve(triangles, inner, options.order, rates=not backend.on_host)
         status, reported = backend.map(_conclude, status, swept.rank, k, reported)
         if typical is not None:
             status = backend.map(_doubt, status, inner, weight, typical, k)

@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from gpuaurora import _descent_rules as rules
-from gpuaurora._backend.numpy import CPU
 from gpuaurora._descent_rules import Limits, Problems, Search, TrialRule
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
@@ -52,7 +51,7 @@ class Descent(ABC):
         self.reported, self.max_iter = 0, limits.max_iter
         self.checkpoint = math.inf  # the updates after which a problem is audited even though it has not stopped
         # Waiting for the device costs nothing beside a round of differences, and a callback must wait anyway.
-        self.ahead = 1 if self.backend is CPU or callback or derivatives.differences else ROUNDS_AHEAD
+        self.ahead = 1 if self.backend.on_host or callback or derivatives.differences else ROUNDS_AHEAD
 
         xp, batch, x = self.xp, objective.batch, objective.start()
         table = xp.empty((len(Search._fields), *batch))

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._backend.numpy import CPU
 from gpuaurora._interop.library import Library, library_of, name_of, plain
 from gpuaurora._interop.streams import on_stream_of
 from gpuaurora._trace import Value
@@ -79,7 +78,7 @@ class Objective:
     def activate(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self.backend.activate())
-            if self.library.is_foreign and self.backend is not CPU:  # the start and the data may be CuPy's
+            if self.library.is_foreign and not self.backend.on_host:  # the start and the data may be CuPy's
                 stack.enter_context(on_stream_of(self.library, [self.xp.cuda.get_current_stream()]))
             stack.enter_context(self.library.context())
             # A loss may use JAX whatever it is given, and one float32 trace of a compiled loss breaks later ones.
@@ -112,7 +111,7 @@ class Objective:
 
     def as_value(self, returned: Any) -> Value:
         """A loss as the primitives take it: a float for a single problem on the CPU."""
-        single = self.backend is CPU and not self.batch
+        single = self.backend.on_host and not self.batch
         if single and isinstance(returned, float):
             return float(returned)
         if isinstance(returned, tuple):

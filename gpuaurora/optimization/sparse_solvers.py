@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._arrays import as_array, as_vector, one_of, tolerance, whole_number
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.cpu import CPU
 from gpuaurora._crossover import Workload
 from gpuaurora._dispatch import choose, home_of
 from gpuaurora._interop.boundary import with_matrices
@@ -102,7 +102,7 @@ def solve_sparse_penalized_ls(
 
     batch = z.shape[:-1]
     home = home_of([B.data, S.data, z, weights])
-    backend = choose(device, home, Workload(len(B.data) + z.size, effort=3.0, kernels=("sparse", method)))
+    backend = choose(device, home, Workload(len(B.data) + z.size, effort=50.0))
     with backend.activate():
         xp = backend.xp
         z = xp.ascontiguousarray(backend.put(z), float).reshape(math.prod(batch), n)

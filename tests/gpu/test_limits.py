@@ -7,10 +7,10 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
+from gpuaurora._backend.cuda.binding import FLOAT64, Form
 
 import gpuaurora as ga
 from gpuaurora._backend.cuda import binding, cross, descent, householder, irls, launch, least_squares, teams
-from gpuaurora._backend.cuda.binding import FLOAT64, Form
 from gpuaurora._core.cross import WIDEST_SCAN
 from gpuaurora._dispatch import WIDEST_ON_GPU
 from gpuaurora._distributions import Count

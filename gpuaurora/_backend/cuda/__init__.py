@@ -1,4 +1,4 @@
-"""The primitives as CUDA kernels. Only this package imports CuPy."""
+"""The kernels on a GPU. Only this package imports CuPy."""
 
 from contextlib import AbstractContextManager
 from typing import Any
@@ -6,43 +6,34 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpuaurora._backend.cuda import (
-    bands,
-    cross,
-    descent,
-    elementwise,
-    householder,
-    irls,
-    least_squares,
-    products,
-    sparse,
-    teams,
-    transfer,
-)
+from gpuaurora._backend.cuda import launch, sparse, teams, transfer
 from gpuaurora._backend.gpu_protocol import Gpu
-from gpuaurora._backend.numpy import CPU
-from gpuaurora._irls.state import Limits, Scheme
-from gpuaurora._records import Settings, Solution
-from gpuaurora._rows import Rows
+from gpuaurora._backend.host import to_host
+from gpuaurora._backend.kernels import KernelBackend
+from gpuaurora._backend.kernels.device import Kernel, Recipe
 from gpuaurora._threads import run_all
 from gpuaurora._types import Array
 
 
-class CudaBackend(Gpu):
+class CudaBackend(KernelBackend, Gpu):
     xp = cupy
     size_classes = (1024, 1)
     scratch_size = 2**25
     widest_gram = teams.NARROW
-    bands = bands
-    descent = descent
+    teams = teams
     sparse = sparse
 
     def __init__(self, device: int) -> None:
+        super().__init__()
         self.device, self.name = device, f"cuda:{device}"
         self.model = cupy.cuda.runtime.getDeviceProperties(device)["name"].decode()
+        self.shared_doubles = launch.shared_doubles(device)
         # A missing compiler or header shows here, once, instead of in the middle of a fit.
         with self.activate():
             cupy.RawKernel('extern "C" __global__ void probe() {}', "probe")((1,), (1,), ())
+
+    def compile(self, recipe: Recipe) -> Kernel:
+        return launch.CudaKernel(recipe)
 
     def activate(self) -> AbstractContextManager[Any]:
         return cupy.cuda.Device(self.device)
@@ -53,7 +44,7 @@ class CudaBackend(Gpu):
     def put(self, array: Array) -> Array:
         if self.holds(array):
             return array
-        placed, copies = self.upload(CPU.put(array))
+        placed, copies = self.upload(to_host(array))
         run_all(copies)
         return placed
 
@@ -64,42 +55,16 @@ class CudaBackend(Gpu):
         run_all(self.download(array, out))
         return out
 
-    def segment_rows(self, n: int) -> int:
-        return teams.segments(n)[0]
+    def nonzero_splines(self, x: Array, knots: Array, degree: int) -> tuple[Array, Array]:
+        from cupyx.scipy.interpolate import BSpline  # on use, since it loads cuBLAS and cuSPARSE
 
+        matrix = BSpline.design_matrix(x, knots, degree, extrapolate=True)
+        return matrix.indices[:: degree + 1].astype("int32"), matrix.data.reshape(len(x), degree + 1).T.copy()
+
+    address = staticmethod(launch.address)
     free_bytes = staticmethod(transfer.free_bytes)
     upload = staticmethod(transfer.upload)
     download = staticmethod(transfer.download)
-    fold_parts = staticmethod(least_squares.fold)
-    merge = staticmethod(least_squares.merge)
-    gram_parts = staticmethod(least_squares.gram)
-    solve = staticmethod(least_squares.solve)
-    gradient_parts = staticmethod(least_squares.gradient)
-    correct = staticmethod(least_squares.correct)
-    span_cross = staticmethod(cross.span_cross)
-    scan_cross = staticmethod(cross.scan_cross)
-    factor_cross = staticmethod(cross.factor_cross)
-    cross_gradient = staticmethod(cross.cross_gradient)
-    sweep_parts = staticmethod(irls.sweep)
-    advance = staticmethod(irls.advance)
-    cholesky = staticmethod(irls.cholesky_factors)
-    dot = staticmethod(products.dot)
-    leverage = staticmethod(elementwise.leverage)
-    map = staticmethod(elementwise.apply)
-    qr = staticmethod(householder.qr)
-    apply_q = staticmethod(householder.apply_q)
-
-    def fit(self, rows: Rows, solution: Solution, settings: Settings, by_cholesky: bool = False) -> None:
-        if by_cholesky or not least_squares.fit_at_once(rows, solution, settings, False):
-            super().fit(rows, solution, settings, by_cholesky)
-
-    def fit_shared(self, rows: Rows, solution: Solution) -> None:
-        if not least_squares.fit_at_once(rows, solution, Settings(0.0), True):
-            super().fit_shared(rows, solution)
-
-    def iterate(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> None:
-        if not irls.iterate_at_once(rows, solution, scheme, limits):
-            super().iterate(rows, solution, scheme, limits)
 
 
 def device_count() -> int:

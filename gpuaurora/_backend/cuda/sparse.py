@@ -10,8 +10,10 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpuaurora._backend.cuda.launch import Kernel, address, by_value, integers
-from gpuaurora._backend.cuda.source import c_type
+from gpuaurora._backend.cuda.launch import CudaKernel, address
+from gpuaurora._backend.kernels.arguments import by_value, integers
+from gpuaurora._backend.kernels.device import Kernel, Recipe
+from gpuaurora._backend.kernels.source import c_type
 from gpuaurora._backend.sparse_protocol import Operator
 from gpuaurora._compressed import Csr, Diagonals, Symmetric
 from gpuaurora._types import Array
@@ -37,7 +39,7 @@ def product_cost(entries: int) -> float:
 
 @cache
 def _compiled(device: int, name: str, team: int, **config: object) -> Kernel:
-    return Kernel(name, config, team, 128)
+    return CudaKernel(Recipe(name, config, team, 128))
 
 
 def _kernel(name: str, team: int, **config: object) -> Kernel:
@@ -45,7 +47,7 @@ def _kernel(name: str, team: int, **config: object) -> Kernel:
 
 
 def _index_types(matrix: Csr) -> dict[str, str]:
-    return {"Index": c_type(matrix.indices.dtype), "Start": c_type(matrix.indptr.dtype)}
+    return {"ColumnIndex": c_type(matrix.indices.dtype), "Start": c_type(matrix.indptr.dtype)}
 
 
 def _fields(matrix: Csr) -> tuple[int, ...]:
@@ -129,7 +131,7 @@ class _Product:
         if isinstance(matrix, Csr):
             self.k, self.lanes, self.types = matrix.shape[0], 8, _index_types(matrix)
         else:
-            self.k, self.lanes, self.types = matrix.data.shape[1], 1, {"Index": "long long", "Start": "long long"}
+            self.k, self.lanes, self.types = matrix.data.shape[1], 1, {"ColumnIndex": "long long", "Start": "long long"}
             self.offsets = cupy.asarray(matrix.offsets.astype(np.int64))
         self.kernel, self.fields = self._bind(matrix.data, False)
 

@@ -1,46 +1,21 @@
-"""How models are cut into segments and spread over lanes.
+"""How a GPU spreads a model over lanes. `kernels.teams.Teams` says what each name is for."""
 
-All of it follows from a model's own shape, so its answer does not depend on its neighbours or on free memory.
-"""
-
-from functools import lru_cache
 from math import ceil
-from typing import NamedTuple
+
+from gpuaurora._backend.kernels.teams import Team, power_of_two
 
 NARROW = 64  # the most columns that a warp folds; wider models get a block each
-HELD_COLUMNS = 10  # the most columns whose information IRLS sums in one lane's registers
-FUSED = 38  # the most columns that are fitted in a single launch
-SEGMENT_ROWS, LONGEST_SEGMENT, MANY_SEGMENTS = 1024, 65536, 2048
+HELD_COLUMNS = 10
+FUSED = 38
+WARP = 32
 
 
-class Team(NamedTuple):
-    """Lanes across rows and across columns, and the rows that each lane holds at a time."""
-
-    rows: int
-    columns: int
-    depth: int = 1
-
-    @property
-    def size(self) -> int:
-        return self.rows * self.columns
-
-    @property
-    def spelled(self) -> str:
-        return f"Team<{self.rows}, {self.columns}>"
+def lanes(wanted: int) -> int:
+    return wanted
 
 
-def power_of_two(at_least: float) -> int:
-    return 1 << max(ceil(at_least) - 1, 0).bit_length()
-
-
-@lru_cache(maxsize=1024)
-def segments(n: int) -> tuple[int, int]:
-    """The length of a segment, and how many there are."""
-    length = min(max(SEGMENT_ROWS, n // MANY_SEGMENTS), LONGEST_SEGMENT)
-    if n <= length:
-        return n, 1
-    length = 64 * ceil(n / ceil(n / length) / 64)  # even shares, in whole tiles
-    return length, ceil(n / length)
+def height(rows: int) -> int:
+    return 16 if rows <= 16 else 32 if rows <= 32 else 64
 
 
 def _block_lanes(p: int, most: int) -> int:
@@ -49,7 +24,7 @@ def _block_lanes(p: int, most: int) -> int:
     return 32 * ceil((p + 2) / (32 * turns))
 
 
-SCAN_TEAM, SCAN_THREADS = Team(8, 1, 16), 128
+SCAN_TEAM = Team(8, 1, 16)
 
 # The widest p that each shape serves. A lane holds at most 80 doubles of a tile, with the two right-hand sides.
 _FOLD = {
@@ -94,8 +69,20 @@ def solve_team(p: int) -> Team:
     return Team(1, _block_lanes(p, 512) if p > 38 else min(max(power_of_two((p + 2) / 3), 4), 32) if p < 23 else 32)
 
 
-def gram_depth(p: int) -> int:
-    return 8 if 4 < p <= 16 else 4
+def gram_team(p: int) -> Team:
+    return Team(4, 8, 8 if 4 < p <= 16 else 4)
+
+
+def qr_team(n: int, p: int) -> Team:
+    rows, columns = power_of_two(n / 32), max(power_of_two(p), 4)
+    if rows > 32 or rows * columns > 512:
+        return Team(32, 16, 0)
+    return Team(rows, columns, max(8 * ceil(n / rows / 8), 8))
+
+
+def row_tile(p: int, careful: bool) -> int:
+    entries = 32 * (-(-p // 8) * 8 + 1) if p > HELD_COLUMNS else 1
+    return entries + (entries if careful else 1) + (64 if entries > 1 else 2)
 
 
 def sweep_team(n: int, p: int) -> Team:
@@ -104,7 +91,6 @@ def sweep_team(n: int, p: int) -> Team:
 
 
 def sweep_blocks(p: int, careful: bool) -> int:
-    """As `resident_blocks`, for the fused IRLS kernel."""
     return 4 if careful or 6 < p <= HELD_COLUMNS or p > 16 else 8 if p > HELD_COLUMNS else 6
 
 
@@ -114,5 +100,4 @@ def merge_fan(p: int) -> int:
 
 
 def resident_blocks(p: int, shared_design: bool) -> int:
-    """The 64-thread blocks of the fused kernel that should fit on a multiprocessor, which caps its registers."""
     return 6 if shared_design or p <= 4 else 4

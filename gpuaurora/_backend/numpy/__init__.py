@@ -1,12 +1,8 @@
 """Plain NumPy twins of the kernels, vectorised over models. A model's arithmetic is the same alone as in a batch."""
 
 import math
-import platform
-from contextlib import AbstractContextManager
-from typing import Any
 
-import numpy as np
-
+from gpuaurora._backend.host import Host
 from gpuaurora._backend.numpy import (
     bands,
     cross,
@@ -21,37 +17,16 @@ from gpuaurora._backend.numpy import (
     sweeps,
     triangles,
 )
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._rows import collapse
-from gpuaurora._types import Array
 
 
-class NumpyBackend(Backend):
-    name = "cpu"
-    model = platform.machine()
-    xp = np
+class NumpyBackend(Host):
+    name = "numpy"
     size_classes = (8, 2)
     scratch_size = 2**19
     widest_gram = math.inf
     bands = bands
     descent = descent
     sparse = sparse
-
-    def activate(self) -> AbstractContextManager[Any]:
-        # A bad model's NaN and overflow are reported through its status.
-        return np.errstate(all="ignore")
-
-    def holds(self, array: Array) -> bool:
-        return isinstance(array, np.ndarray | np.generic)
-
-    def put(self, array: Array) -> Array:
-        if self.holds(array):
-            return array
-        with array.device:
-            return np.broadcast_to(collapse(array).get(), array.shape)
-
-    def get(self, array: Array) -> Array:
-        return array
 
     fold_parts = staticmethod(triangles.fold)
     gram_parts = staticmethod(triangles.gram)
@@ -73,4 +48,4 @@ class NumpyBackend(Backend):
     qr = staticmethod(householder.qr)
 
 
-CPU = NumpyBackend()
+NUMPY = NumpyBackend()

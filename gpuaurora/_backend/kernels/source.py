@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 from gpuaurora import _rules as rules
 from gpuaurora._records import layouts
@@ -40,19 +41,26 @@ def _records_header(p: int) -> str:
     return f"constexpr int P = {p}, Q = P + 2;\n{structs}"
 
 
-def assemble(name: str, config: Mapping[str, object], traced: str = "") -> str:
-    """The whole source of ``kernels/<name>.cu``. It is joined here because CuPy's disk cache ignores headers.
+@cache
+def read(file: str, folders: tuple[str, ...] = ()) -> str:
+    """A file of kernels/, or its namesake in the first of these folders there that has one."""
+    return next(path for folder in (*folders, "") if (path := _KERNELS / folder / file).exists()).read_text("utf-8")
+
+
+def assemble(name: str, config: Mapping[str, Any], traced: str = "", folders: tuple[str, ...] = ()) -> str:
+    """The whole source of ``kernels/<name>.cu``. It is joined here because the disk caches ignore headers.
 
     `config` becomes "config.h": numbers as constants, strings as type aliases. Its entry P sizes "records.h".
     """
-    settings = [
-        f"using {key} = {value};\n" if isinstance(value, str) else f"constexpr int {key} = {int(value)};\n"  # type: ignore[call-overload]
+    numbers = [
+        f"constexpr int {key} = {int(value)};\n"
         for key, value in config.items()
-        if key != "P"
+        if not isinstance(value, str) and key != "P"
     ]
+    types = [f"using {key} = {value};\n" for key, value in config.items() if isinstance(value, str)]
     generated = {
-        "config.h": '#include "team.cuh"\n' + "".join(settings),
-        "records.h": _records_header(config.get("P", 1)),  # type: ignore[arg-type]
+        "config.h": "".join([*numbers, '#include "team.cuh"\n', *types]),
+        "records.h": _records_header(config.get("P", 1)),
         "rules.h": _rules_header(),
         "traced.h": traced,
     }
@@ -62,7 +70,7 @@ def assemble(name: str, config: Mapping[str, object], traced: str = "") -> str:
         if file in included:
             return ""
         included.add(file)
-        text = generated[file] if file in generated else (_KERNELS / file).read_text()
+        text = generated[file] if file in generated else read(file, folders)
         return _INCLUDE.sub(lambda match: expand(match[1]), text)
 
     return expand("config.h") + expand(f"{name}.cu")

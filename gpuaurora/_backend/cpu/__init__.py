@@ -1,0 +1,94 @@
+"""The kernels, compiled for this processor."""
+
+import sys
+import warnings
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._backend.cpu import compiler, launch, teams
+from gpuaurora._backend.cpu.target import NATIVE
+from gpuaurora._backend.host import Host, to_host
+from gpuaurora._backend.kernels import KernelBackend, bands, descent
+from gpuaurora._backend.kernels.device import Kernel, Recipe
+from gpuaurora._backend.numpy import NUMPY
+from gpuaurora._rows import Rows, collapse, readable
+from gpuaurora._status import DeviceWarning, callers_level
+from gpuaurora._types import Array
+
+
+class CpuBackend(Host, KernelBackend):
+    name = "cpu"
+    model = f"{NATIVE.machine}, {NATIVE.level}"
+    size_classes = (1024, 1)
+    scratch_size = 2**20
+    widest_gram = sys.maxsize
+    shared_doubles = sys.maxsize
+    teams = teams
+    sparse = NUMPY.sparse
+    address = staticmethod(launch.address)
+    nonzero_splines = staticmethod(NUMPY.bands.nonzero_splines)
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.works = True
+        methods = [name for name, member in vars(KernelBackend).items() if callable(member) and name[0] != "_"]
+        for owner, twin, names in (
+            (self, NUMPY, methods),
+            (self.bands, NUMPY.bands, bands.__all__),
+            (self.descent, NUMPY.descent, descent.__all__),
+        ):
+            for name in names:
+                setattr(owner, name, self._or_else(getattr(owner, name), getattr(twin, name)))
+
+    @cached_property
+    def _probe(self) -> object:
+        return self._or_else(compiler.load, len)('extern "C" int probe() { return 0; }')
+
+    def or_numpy(self) -> Host:
+        """The backend for a call. A missing compiler shows here, before any work is cut up to suit the kernels."""
+        return self if self._probe and self.works else NUMPY
+
+    def _or_else(self, compiled: Callable[..., Any], twin: Callable[..., Any]) -> Callable[..., Any]:
+        """The compiler can also fail within a call, as when the disk fills. The twins share the kernels' records."""
+
+        def primitive(*args: Any, **options: Any) -> Any:
+            try:
+                return (compiled if self.works else twin)(*args, **options)
+            except compiler.CompileError as error:
+                warned, self.works, self.name = not self.works, False, NUMPY.name
+                if not warned:
+                    message = f"Using NumPy, which is far slower, because kernels cannot be compiled: {error}"
+                    warnings.warn(message, DeviceWarning, stacklevel=callers_level())
+            return twin(*args, **options)
+
+        return primitive
+
+    def compile(self, recipe: Recipe) -> Kernel:
+        return launch.CpuKernel(recipe)
+
+    def holds(self, array: Array) -> bool:
+        return super().holds(array) and array.dtype == readable(array.dtype)
+
+    def put(self, array: Array) -> Array:
+        if self.holds(array):
+            return array
+        array = to_host(array)
+        stored = collapse(array).astype(readable(array.dtype), copy=False)
+        return stored if stored.shape == array.shape else np.broadcast_to(stored, array.shape)
+
+    def in_launch_order(self, rows: Rows) -> Rows:
+        """A pack takes as long as its longest model, so ragged ones go by length."""
+        if rows.height is None or rows.count <= NATIVE.pack:
+            return rows
+        lengths = rows.per_model(np, rows.extras["end"] - rows.extras["begin"])[:, 0]
+        if lengths.mean() > 0.9 * lengths.max():
+            return rows
+        # NumPy sorts 16 bits by radix.
+        order = np.argsort(lengths.astype(np.uint16), kind="stable")
+        return rows.only(order if rows.models is None else rows.models[order])
+
+
+CPU = CpuBackend()

@@ -1,0 +1,78 @@
+"""Launches the kernels that form and use cross products in two doubles."""
+
+from dataclasses import replace
+from functools import cache
+
+from gpuaurora._backend.kernels.binding import Form, bind, solution_struct, team_kernel
+from gpuaurora._backend.kernels.device import Device, Kernel, Recipe
+from gpuaurora._backend.kernels.teams import power_of_two
+from gpuaurora._records import LEAF_ROWS, Solution, layouts
+from gpuaurora._rows import Rows
+from gpuaurora._types import Array
+
+
+@cache
+def _span_kernel(form: Form, fan: int) -> Kernel:
+    config = form.config | {"LEAF_ROWS": LEAF_ROWS, "FAN": fan}
+    return form.device.compile(
+        Recipe("span_cross", config, 1, 128, 2 * layouts(form.p).triangle.size * form.device.on_host)
+    )
+
+
+def span_cross(device: Device, rows: Rows, fan: int, levels: int) -> Array:
+    # The tree rides in the place of a scanned column, so that it is located as the model's other arrays are.
+    form, argument, _ = bind(device, replace(rows, column=rows.extras["tree"]))
+    layout = layouts(rows.p)
+    cross = device.xp.empty((rows.count, layout.cross.size))
+    kernel = _span_kernel(form._replace(p=rows.p, column=None, height=0), fan)
+    jobs = rows.count * (1 if device.on_host else layout.triangle.size)
+    kernel(jobs, argument, rows.X.shape[-2], levels, cross, size=8 * (LEAF_ROWS + fan))
+    return cross
+
+
+@cache
+def _scan_kernel(form: Form) -> Kernel:
+    team = form.device.teams.SCAN_TEAM
+    config = {
+        "BLOCKS": 3 if form.p <= 12 and form.weights is None else 2,
+        "ScanTeam": team.spelled,
+        "SCAN_ROWS": team.depth,
+    }
+    return form.device.compile(Recipe("scan_cross", form.config | config, team.size, 128, packs=True))
+
+
+def scan_cross(device: Device, rows: Rows, others: Array, weights: Array | None, shared: Array) -> Array:
+    form, argument, _ = bind(device, replace(rows, weights=weights))
+    team, xp = device.teams.SCAN_TEAM, device.xp
+    padded = xp.zeros((len(others), rows.n + -rows.n % (team.size * team.depth)))
+    padded[:, : rows.n] = others
+    cross, bounds = xp.empty((rows.count, layouts(rows.p).cross.size)), abs(others).max(axis=1)
+    kernel = _scan_kernel(form._replace(height=0))
+    kernel(rows.count, argument, padded, padded.shape[1], weights, bounds, shared, cross, size=rows.n / 4)
+    return cross
+
+
+@cache
+def _factor_kernel(device: Device, p: int) -> Kernel:
+    team = device.teams.solve_team(p)
+    return team_kernel("factor_cross", {"P": p, "SolveTeam": team.spelled}, device, team, layouts(p).cross.size + p + 2)
+
+
+def factor_cross(device: Device, cross: Array, p: int) -> Array:
+    kernel, count = _factor_kernel(device, p), len(cross)
+    triangles = device.xp.empty((count, layouts(p).triangle.size))
+    kernel(count, cross, count, triangles, kernel.overflow(count), size=4 * p)
+    return triangles
+
+
+@cache
+def _gradient_kernel(device: Device, p: int) -> Kernel:
+    lanes = device.teams.lanes(min(power_of_two(p + 1), 32))
+    return device.compile(Recipe("cross_gradient", {"P": p, "SolveTeam": f"Team<1, {lanes}>"}, lanes, 128, packs=True))
+
+
+def cross_gradient(device: Device, cross: Array, solution: Solution) -> Array:
+    count, p = solution.coef.shape
+    sums = device.xp.empty((count, layouts(p).sums.size))
+    _gradient_kernel(device, p)(count, cross, count, solution_struct(device, solution), sums, size=2 * p)
+    return sums
