@@ -3,6 +3,24 @@
 #include "packed.cuh"
 #include "scratch.cuh"
 
+// The reflection that takes (diagonal, v) to (beta, 0), given the square of v. It adds `scale` times the product of
+// (head, v) with a column, times (head, v), to that column.
+struct Reflection {
+    Real beta, head, scale;
+    Flag skip;
+
+    __device__ __forceinline__ Reflection(Real square, Real diagonal) {
+        // Rows of zeros change no bit, so a model does not feel the tiles that it takes for a longer neighbour.
+        skip = square < NEGLIGIBLE_SQUARE;
+        square += diagonal * diagonal;
+        // A GPU is quick at reciprocal roots, and the CPU has none.
+        const Real inverse_norm = rsqrt(skip ? 1 : square), norm = ON_HOST ? sqrt(square) : square * inverse_norm;
+        beta = -copysign(norm, diagonal), head = diagonal - beta;
+        scale = skip ? 0 : ON_HOST ? 1 / (beta * head) : -inverse_norm * __drcp_rn(skip ? 1 : fabs(head));
+        beta = skip ? diagonal : beta;
+    }
+};
+
 // Reflects [R; tile] into [R; 0], tile after tile. The last two columns are right-hand sides: of what X leaves of
 // them, only the norms are kept, on the diagonal.
 template <class Team, int T>
@@ -16,10 +34,13 @@ struct Folder {
         Team::sync();
     }
 
-    // Destroys `a`. The tile's columns before `from` are known to be zero.
-    __device__ void take(Real (&a)[T][SLOTS], int from = 0) {
+    // Destroys `a`. The tile's columns before `from` are known to be zero. A lane that is alone calls `meanwhile` once
+    // for each column.
+    template <class Meanwhile>
+    __device__ void take(Real (&a)[T][SLOTS], int from, Meanwhile meanwhile) {
+        if constexpr (Team::ALONE) reflect_alone(a, from, meanwhile);
 #pragma unroll
-        for (int slot = 0; slot < ceil_div(P, GC); ++slot) {
+        for (int slot = 0; !Team::ALONE && slot < ceil_div(P, GC); ++slot) {
 #pragma unroll 1
             for (int owner = 0; owner < GC && slot * GC + owner < P; ++owner)
                 if (slot * GC + owner >= from) reflect(a, slot, owner);
@@ -61,58 +82,77 @@ struct Folder {
     }
 
     // Loops over slots start at 0 and test `m >= slot`: other forms send `a` to local memory on some compilers.
-    //
-    // Lanes that share rows first start all their sums, which then travel together. A lane that is alone finishes
-    // each column while it has it in registers.
     __device__ __forceinline__ void reflect(Real (&a)[T][SLOTS], int slot, int owner) {
-        constexpr int HELD = Team::ALONE ? 1 : SLOTS;
         const int k = slot * GC + owner, c = Team::column();
-        Real* __restrict__ row = R + row_start(Q, k);
+        Real* row = R + row_start(Q, k);
         const Real diagonal = row[k];
-        Real v[T], dot[HELD], old[HELD];
-        const auto times_v = [&](int m) {
-            constexpr int PARTS = Team::ALONE ? 2 : 1;  // which need not wait for one another
-            Real parts[PARTS] = {};
+        Real v[T], dot[SLOTS], old[SLOTS];
 #pragma unroll
-            for (int t = 0; t < T; ++t) parts[t % PARTS] += v[t] * a[t][m];
-            return Team::ALONE ? parts[0] + parts[PARTS - 1] : Team::sum_rows(parts[0]);
-        };
-#pragma unroll
-        for (int m = 0; !Team::ALONE && m < SLOTS; ++m)
+        for (int m = 0; m < SLOTS; ++m)
             if (m >= slot) old[m] = m * GC + c > k && m * GC + c < Q ? row[m * GC + c] : 0;
         share(v, a, slot, owner);
         if (Team::BLOCK && (SLOTS - 1) * GC + (c | 31) < k) return;  // this warp's columns are finished
 #pragma unroll
-        for (int m = 0; !Team::ALONE && m < SLOTS; ++m)
-            if (m >= slot) dot[m] = times_v(m);
+        for (int m = 0; m < SLOTS; ++m) {
+            if (m < slot) continue;
+            dot[m] = 0;
+#pragma unroll
+            for (int t = 0; t < T; ++t) dot[m] += v[t] * a[t][m];
+            dot[m] = Team::sum_rows(dot[m]);
+        }
         Real square = 0;
-        if constexpr (Team::ALONE) {
-            square = times_v(slot);
-        } else if constexpr (Team::BLOCK) {
+        if constexpr (Team::BLOCK) {
 #pragma unroll
             for (int t = 0; t < T; ++t) square += v[t] * v[t];
         } else {
             square = GC > 1 ? __shfl_sync(WHOLE_WARP, dot[slot], owner, GC) : dot[slot];
             __syncwarp();  // every lane has read the row that is about to change
         }
-        // Rows of zeros change no bit, so a model does not feel the tiles that it takes for a longer neighbour.
-        const Flag skip = square < NEGLIGIBLE_SQUARE;
-        if (Team::ALONE && all(skip)) return;
-        square += diagonal * diagonal;
-        const Real inverse_norm = rsqrt(skip ? 1 : square);
-        const Real beta = -copysign(square * inverse_norm, diagonal), head = diagonal - beta;
-        const Real scale = skip ? 0 : -inverse_norm * __drcp_rn(skip ? 1 : fabs(head));  // 1 / (beta head)
-        if constexpr (Team::ALONE) row[k] = skip ? diagonal : beta;
+        const Reflection h(square, diagonal);
 #pragma unroll
-        for (int m = Team::ALONE ? k + 1 : 0; m < SLOTS; ++m) {
+        for (int m = 0; m < SLOTS; ++m) {
             if (m < slot) continue;
             const int j = m * GC + c;
-            const Real before = Team::ALONE ? row[j] : old[m];
-            const Real s = (head * before + (Team::ALONE ? times_v(m) : dot[m])) * scale;
-            if (Team::row() == 0 && j >= k && j < Q) row[j] = j > k ? before + s * head : skip ? diagonal : beta;
+            const Real s = (h.head * old[m] + dot[m]) * h.scale;
+            if (Team::row() == 0 && j >= k && j < Q) row[j] = j > k ? old[m] + s * h.head : h.beta;
             if (GC == 1 && m == slot) continue;
 #pragma unroll
             for (int t = 0; t < T; ++t) a[t][m] += s * v[t];
+        }
+    }
+
+    // The same steps in the order that suits a lane with no others to hide its waits. It finishes each column while it
+    // has it in registers, and starts on the next reflection as soon as that one's column is ready.
+    template <class Meanwhile>
+    __device__ __forceinline__ void reflect_alone(Real (&a)[T][SLOTS], int from, Meanwhile meanwhile) {
+        Real* __restrict__ entries = R;
+        const auto reflection = [&](int k) {
+            Real parts[4] = {};
+#pragma unroll
+            for (int t = 0; t < T; ++t) parts[t % 4] += a[t][k] * a[t][k];
+            return Reflection((parts[0] + parts[1]) + (parts[2] + parts[3]), entries[row_start(Q, k) + k]);
+        };
+        Reflection next = reflection(min(from, P));
+#pragma unroll
+        for (int k = from; k < P; ++k) {
+            const Reflection h = next;
+            Real *row = entries + row_start(Q, k), v[T];
+            share(v, a, k, 0);
+            const auto reflect_column = [&](int j) __attribute__((always_inline)) {
+                Real parts[2] = {h.head * row[j], Real(0)}, column[T];
+#pragma unroll
+                for (int t = 0; t < T; ++t) column[t] = a[t][j], parts[t % 2] += v[t] * column[t];
+                const Real s = (parts[0] + parts[1]) * h.scale;
+                row[j] += s * h.head;
+#pragma unroll
+                for (int t = 0; t < T; ++t) a[t][j] = column[t] + s * v[t];
+            };
+            row[k] = h.beta;
+            reflect_column(k + 1);
+            next = reflection(k + 1);
+            meanwhile();
+            if (PACK == 1 && all(h.skip)) continue;  // as most columns of a factor with many levels are
+            for (int j = k + 2; j < Q; ++j) reflect_column(j);
         }
     }
 };
@@ -127,7 +167,7 @@ __device__ void fold_rows(const Segment& segment, Triangle& triangle) {
         tile.load(segment, first);
         tally.add(tile);
         tile.weigh();
-        folder.take(tile.x);
+        folder.take(tile.x, 0, [&] { segment.prefetch(T / 8); });
     }
     folder.finish();
     tally.store<Team>(triangle, true);

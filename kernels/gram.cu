@@ -6,7 +6,7 @@
 extern "C" __global__ void __launch_bounds__(THREADS) gram(const __grid_constant__ Rows rows, Triangle* grams) {
     const Job<BlockTeam> job(blockIdx.x, rows.count * rows.segments);
     if (!job.stores) return;
-    const Segment segment = Segment::of(rows, job.index / rows.segments, job.index % rows.segments, shared);
+    const Segment segment = Segment::of(rows, job.index / rows.segments, job.index % rows.segments);
     constexpr int RUN = P % 16 == 0 ? 2 : 1;
     using GramTile = Tile<BlockTeam, GRAM_ROWS, P, RUN>;
     constexpr int SLOTS = GramTile::SLOTS;

@@ -20,7 +20,7 @@ __device__ void fold_triangles(Records<const Triangle> parts, Index start, Whole
                 a[t][m] = j >= i && j < Q ? field(part, row_start(Q, i) + j) : 0;
             }
         }
-        merger.take(a, first / FAN);
+        merger.take(a, first / FAN, [] {});
     }
     merger.finish();
     // The fields after the entries all add up.

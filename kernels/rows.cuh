@@ -23,7 +23,7 @@ struct Tile {
     __device__ Flag is_live(int t) const { return (live >> t & 1) != 0; }
     __device__ Real weight(int t) const { return WEIGHTED ? w[t] : one_if(is_live(t)); }
 
-    __device__ void load(const Segment& segment, int first) {
+    __device__ __forceinline__ void load(const Segment& segment, int first) {
         segment.stage(first);
         live = 0;
 #pragma unroll

@@ -59,6 +59,7 @@ struct Source {
 
     __device__ bool can_read(int i) const { return all(i < length); }
     __device__ void stage(int) const {}
+    __device__ void prefetch(int) const {}
 
     __device__ Index row(int i) const { return ORDERED ? read_index(order + 8ll * i, i < length) : i; }
     __device__ Real response(int i) const { return read<YType>(y + row(i) * rows.y.row); }

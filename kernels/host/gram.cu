@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) gram(const Rows rows, Reco
         tile.load(segment, first);
         tally.add(tile);
         for (int t = 0; !WEIGHTED && t < GRAM_ROWS; ++t) tile.w[t] = 1;
-        add_products(result.entries, tile.x, tile.w);
+        add_products(result.entries, tile.x, tile.w, segment);
     }
     result.entries[row_start(Q, P) + P + 1] = 0;
     tally.store<Lane>(result, true);

@@ -29,9 +29,10 @@ struct Sweeper : WorkingRows<PHASE> {
                 const auto row = this->work(x, tile.in_basis[CAREFUL ? t : 0], response, model, counts);
                 weight[t] = counts ? row.weight : 0, score[t] = counts ? row.score : 0;
             }
-            add_products(G, basis, weight);
+            add_products(G, basis, weight, segment);
             for (int j = 0; j < P; ++j) {
                 TwoDoubleSum sum = {G[row_start(Q, j) + P], sweep.low[j]};
+#pragma unroll
                 for (int t = 0; t < T; ++t) this->add_score(sum, tile.x[t][j], score[t]);
                 G[row_start(Q, j) + P] = sum.hi, sweep.low[j] = sum.lo;
                 for (int t = 0; PHASE == START && t < T; ++t) G[row_start(Q, j) + P + 1] += weight[t] * basis[t][j];

@@ -23,7 +23,8 @@ KEPT_BYTES = 2**24  # of a thread's memory, from one launch to the next
 WORTH_A_THREAD, LONGEST_TURN, BETWEEN_SIGNALS = 4e4, 5e6, 5e7  # nanoseconds
 
 _ENTRY = re.compile(r'extern "C" __global__ void __launch_bounds__\([^)]*\)\s+\w+\(\s*')
-_UNROLLING = re.compile(r"^#pragma unroll.*\n", re.MULTILINE)  # which is chosen for a GPU's registers
+# Unrolling is chosen for a GPU's many registers, and would take long to compile. It stays for the rows of a tile.
+_UNROLLING = re.compile(r"^#pragma unroll.*\n(?! *for \(int t = 0; t < T; \+\+t\) [^{])", re.MULTILINE)
 _WORD = struct.Struct("q").pack
 
 

@@ -107,7 +107,7 @@ __noinline__ void read_run(const Address& from, long long step, int count, Real*
         for (int lane = 0; lane < PACK; ++lane) {
             const char* at = start.of(lane) + first * sizeof(Stored);
             square[lane] = read_adjacent<Stored>(at);
-            __builtin_prefetch(at + ahead, 0, 2);
+            if (ahead) __builtin_prefetch(at + ahead, 0, 2);
         }
         transpose(square);
 #pragma clang loop unroll(full)

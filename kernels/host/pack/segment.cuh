@@ -41,6 +41,15 @@ struct Segment {
         if (i < origin || i >= end) stage_block(i / BLOCK_ROWS * BLOCK_ROWS);
     }
 
+    // Sends for so many more lines of each job's later rows. Memory takes its time over a burst of such requests, so a
+    // kernel gains by spreading them through its work on a block.
+    __forceinline__ void prefetch(int lines) const {
+        for (; lines && wanted < wanted_end; --lines, wanted += 64) {
+#pragma clang loop unroll(full)
+            for (int lane = 0; lane < PACK; ++lane) __builtin_prefetch((const char*)source.X.starts[lane] + wanted, 0, 2);
+        }
+    }
+
     Real response(int i) const { return staged.y[i - origin]; }
     Real weight(int i) const { return WEIGHTED ? staged.weights[i - origin] : 1; }
     Real known(int i) const { return HAS_OFFSET ? staged.offset[i - origin] : 0; }
@@ -58,6 +67,7 @@ struct Segment {
     Staged& staged;
     const int shortest, most;
     mutable int origin = 0, end = 0;  // of the rows that are staged
+    mutable long long wanted = 0, wanted_end = 0;  // the bytes of X that are still to be sent for
     bool has_design;
 
     // How far on to send for an array's entries: to the same ones of the next pack, unless the cache would lose them.
@@ -78,7 +88,9 @@ struct Segment {
         const Address X = source.X + first * down;
         if (has_design) {
         } else if (across == sizeof(XType) && down == COLUMNS * across && !HAS_COLUMN) {
-            read_run<XType>(X, across, count * COLUMNS, staged.X[at], 1, ahead(X, down));
+            prefetch(-1);
+            read_run<XType>(X, across, count * COLUMNS, staged.X[at], 1, 0);
+            if (X.apart < 0 || X.apart > down) wanted = X.offset + ahead(X, down), wanted_end = wanted + count * down;
         } else if (across == sizeof(XType) && STORED_COLUMNS >= PACK) {
             for (int i = 0; i < count; ++i)
                 read_run<XType>(X + i * down, across, STORED_COLUMNS, staged.X[at + i], 1, ahead(X, down));
