@@ -8,7 +8,7 @@ from gpuaurora._trace import Value
 
 
 def _is(entry: Value, number: float) -> bool:
-    return isinstance(entry, float) and entry == number
+    return type(entry) is float and entry == number  # a NumPy scalar is data
 
 
 def _times(a: Value, b: Value) -> Value:
