@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._backend.numpy import CPU
+from gpuaurora import _dispatch as dispatch
 from tests.checks import assert_close, assert_equal
 
 
@@ -31,29 +31,29 @@ def assert_as_by_qr(fit, X, y, weights):
 @pytest.mark.parametrize(
     ("seed", "p", "window"), [(0, 2, 9), (1, 3, 25), (2, 4, 61), (3, 5, 97), (4, 11, 400), (5, 3, 997)]
 )
-def test_every_window_is_exact(seed, p, window):
+def test_every_window_is_exact(backend, seed, p, window):
     _, X, y, weights = problem(seed, window + 300, p)
     y[::17] = np.nan
-    options = {"weights": weights, "nan_policy": "omit", "device": "cpu", "on_status": "ignore"}
+    options = {"weights": weights, "nan_policy": "omit", "on_status": "ignore"}
     fit = ga.lstsq(X, y, over=ga.Rolling(window, 1), **options)[window - 1 :]
     rows = np.arange(301)[:, None] + np.arange(window)
     assert_as_by_qr(fit, X[rows], y[rows], None if weights is None else weights[rows])
 
 
 @pytest.mark.parametrize("window", [20, 70, None])
-def test_a_window_has_the_same_bits_whatever_the_runs_and_the_rows_outside_it(window, monkeypatch):
+def test_a_window_has_the_same_bits_whatever_the_runs_and_the_rows_outside_it(backend, window, monkeypatch):
     rng, X, y, weights = problem(1, 900, 3)
     labels = rng.integers(0, 3, 900).astype(float)
     labels[::50] = np.nan
 
     def fields():
         over = ga.Rolling(window, 5, labels)
-        fit = ga.lstsq(X, np.stack([y, y * y]), weights=weights, over=over, device="cpu", on_status="ignore")
+        fit = ga.lstsq(X, np.stack([y, y * y]), weights=weights, over=over, on_status="ignore")
         return np.concatenate([fit.coef, fit.stderr, fit.nobs[..., None]], axis=-1)
 
     whole = fields()
     assert_equal(whole[:, ::50, -1], 0)
-    monkeypatch.setattr(CPU, "scratch_size", 2**11)
+    monkeypatch.setattr(dispatch.CPU if backend.xp is np else dispatch.gpu(), "scratch_size", 2**11)
     X[labels == 1] *= 1e30
     X[800:] = np.nan
     untouched = (labels != 1) & (np.arange(900) < 800)
@@ -63,12 +63,12 @@ def test_a_window_has_the_same_bits_whatever_the_runs_and_the_rows_outside_it(wi
 @pytest.mark.parametrize(
     ("seed", "n", "p"), [(0, 30, 1), (1, 90, 3), (2, 200, 8), (3, 1500, 4), (4, 300, 12), (5, 120, 40)]
 )
-def test_every_scanned_column_is_exact_and_independent_of_the_others(seed, n, p):
+def test_every_scanned_column_is_exact_and_independent_of_the_others(backend, seed, n, p):
     rng, X, y, weights = problem(seed, n, p + 1)
     X, columns = X[:, 1:] if seed % 4 == 2 else X[:, :-1], rng.standard_normal((200, n)) + rng.uniform(0, 50, (200, 1))
     columns[:40] += y * 10 ** rng.uniform(-1, 4, (40, 1))
     columns[20:120][rng.random((100, n)) < 0.2] = np.nan
-    options = {"weights": weights, "nan_policy": "omit", "device": "cpu", "on_status": "ignore"}
+    options = {"weights": weights, "nan_policy": "omit", "on_status": "ignore"}
     fit = ga.lstsq(X, y, over=ga.Scan(columns), **options)
     assert_as_by_qr(fit, np.concatenate([np.broadcast_to(X, (200, n, p)), columns[..., None]], axis=2), y, weights)
     for some in (np.s_[:1], np.s_[70:71], np.s_[115:126], np.s_[199:]):

@@ -92,8 +92,8 @@ def test_infinity_nan_and_empty_sums(backend):
 
 @pytest.mark.parametrize("shape", [(40, 3, 2), (3, 70, 9), (2, 300, 70), (1, 4500, 2)], ids=str)
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
-def test_the_cpu_rounds_correctly_whichever_way_it_takes(shape, shared):
-    """Residuals of every size straddle the point where two doubles stop being enough."""
+def test_the_cpu_rounds_correctly(shape, shared):
+    """With residuals of every size, down to the rounding of the terms."""
     rng = np.random.default_rng(shape)
     models, n, p = shape
     X = rng.normal(size=(1 if shared else models, n, p)) * 10 ** rng.uniform(-9, 9, p)

@@ -22,7 +22,10 @@ from gpuaurora._backend.numpy import (
     triangles,
 )
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._rows import collapse
+from gpuaurora._records import Solution
+from gpuaurora._rows import Rows, collapse
+from gpuaurora._rules import Level
+from gpuaurora._status import Pending
 from gpuaurora._types import Array
 
 
@@ -52,6 +55,14 @@ class NumpyBackend(Backend):
 
     def get(self, array: Array) -> Array:
         return array
+
+    def step(self, rows: Rows, solution: Solution, level: Level) -> None:
+        """An exact pass costs more than the rest of a fit, so only the models that it can change take it."""
+        numbers = rows.numbers(np)
+        due = numbers if level == Level.PLAIN else numbers[solution.status[numbers] == Pending.REFINING]
+        solution.seen[Pending.REFINING] = 0
+        if len(due):
+            super().step(rows if len(due) == rows.count else rows.only(due), solution, level)
 
     fold_parts = staticmethod(triangles.fold)
     gram_parts = staticmethod(triangles.gram)
