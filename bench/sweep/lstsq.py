@@ -56,7 +56,7 @@ def designs(rng, shape, kind):
     elif kind == "year":
         X[..., 1] = rng.uniform(1980, 2025, shape[:2])
         X[..., 2] = X[..., 1] ** 2
-    elif kind == "timestamps":  # an hour of epoch seconds, which is beyond the Gram route
+    elif kind == "timestamps":  # an hour of epoch seconds
         X[..., 1] = 1.7e9 + rng.uniform(0, 3600, shape[:2])
     if kind != "random":
         X[..., 0] = 1

@@ -148,3 +148,16 @@ def test_a_design_of_zeros_is_the_same_beside_a_bad_model(backend):
     X, y, _ = problem((8,), p=1)
     X[1:], y[0, 0], X[0, 0] = 0, 1, np.nan
     assert_same_fit(fit_on(backend, X, y)[1:], fit_on(backend, X[1:], y[1:]))
+
+
+def test_many_empty_and_aliased_columns_in_any_place(backend):
+    X, y, _ = problem((3,), 48, 13)
+    aliased = np.zeros((3, 13), bool)
+    aliased[0, 1::2] = aliased[1, [0, 3, 4, 5, 12]] = aliased[2, 1:-1] = True
+    for model, j in np.argwhere(aliased):
+        X[model, :, j] = 0 if j % 3 == 0 else X[model, :, :j].sum(axis=1)
+    fit = fit_on(backend, X, y)
+    assert_equal(fit.aliased, aliased)
+    for model in range(3):
+        assert_as_on_complete_rows(fit[model], X[model], y[model], kept=~aliased[model])
+        assert_same_fit(fit_on(backend, X[model], y[model]), fit[model])

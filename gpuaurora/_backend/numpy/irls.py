@@ -95,7 +95,7 @@ def advance(
     action = Action._make(np.asarray(values, float)[..., None] for values in action)
     _commit(solved[..., :p], scale, action, iterate, factor, scheme.careful)
 
-    change, base, low, step = solved[..., p], iterate[:, V.base], iterate[:, V.base_low], 0.0
+    change, base, low, step = solved[..., p], iterate[:, V.base], iterate[:, V.base_low], np.zeros(scale.shape)
     if phase == Phase.START:
         factor[:, F.rank], factor[:, F.nobs], factor[:, F.status] = summary.rank, progress.nobs, progress.outcome
         iterate[:, V.null] = iterate[:, V.level, None] * solved[..., p + 1]

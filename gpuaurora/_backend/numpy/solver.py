@@ -57,7 +57,7 @@ def _leave_out_aliased(R: Array, scale: Array, kept: Array, nobs: Array, usable:
     """
     count, p = scale.shape
     inverse, rank = np.zeros((count, p, p)), np.zeros(count)  # on unit-norm columns
-    for j in np.flatnonzero(kept.any(axis=0)):
+    for j in np.flatnonzero(kept.any(axis=0)).tolist():
         kept[:, j] &= ~usable | (rank < nobs)
         _gather_remainder(R, kept, j)
         column = np.concatenate([-(inverse[:, :j, :j] @ R[:, :j, j, None])[..., 0], scale[:, j, None]], axis=1)
