@@ -19,25 +19,25 @@ template <int PHASE> struct PhaseOf;
 template <> struct PhaseOf<START> {
     using Sums = StartSums;
     static constexpr unsigned USED = START_USED;
-    template <class... A> __device__ static Sums row(const A&... a) { return start_row(a...); }
+    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return start_row(a...); }
     template <class... A> __device__ static Move decide(const A&... a) { return after_start(a...); }
 };
 template <> struct PhaseOf<STEP> {
     using Sums = StepSums;
     static constexpr unsigned USED = STEP_USED;
-    template <class... A> __device__ static Sums row(const A&... a) { return step_row(a...); }
+    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return step_row(a...); }
     template <class... A> __device__ static Move decide(const A&... a) { return after_step(a...); }
 };
 template <> struct PhaseOf<CLOSE> {
     using Sums = CloseSums;
     static constexpr unsigned USED = CLOSE_USED;
-    template <class... A> __device__ static Sums row(const A&... a) { return close_row(a...); }
+    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return close_row(a...); }
     template <class... A> __device__ static Move decide(const A&... a) { return after_close(a...); }
 };
 template <> struct PhaseOf<SANDWICH> {
     using Sums = SandwichSums;
     static constexpr unsigned USED = SANDWICH_USED;
-    template <class... A> __device__ static Sums row(const A&... a) { return sandwich_row(a...); }
+    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return sandwich_row(a...); }
 };
 
 // A struct of doubles, read or written as an array. Copies by bytes keep it in registers.

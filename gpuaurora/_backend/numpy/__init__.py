@@ -17,6 +17,10 @@ from gpuaurora._backend.numpy import (
     sweeps,
     triangles,
 )
+from gpuaurora._records import Solution
+from gpuaurora._rows import Rows
+from gpuaurora._rules import Level
+from gpuaurora._status import Pending
 
 
 class NumpyBackend(Host):
@@ -27,6 +31,14 @@ class NumpyBackend(Host):
     bands = bands
     descent = descent
     sparse = sparse
+
+    def step(self, rows: Rows, solution: Solution, level: Level) -> None:
+        """An exact pass costs more than the rest of a fit, so only the models that it can change take it."""
+        numbers = rows.numbers(self.xp)
+        due = numbers if level == Level.PLAIN else numbers[solution.status[numbers] == Pending.REFINING]
+        solution.seen[Pending.REFINING] = 0
+        if len(due):
+            super().step(rows if len(due) == rows.count else rows.only(due), solution, level)
 
     fold_parts = staticmethod(triangles.fold)
     gram_parts = staticmethod(triangles.gram)

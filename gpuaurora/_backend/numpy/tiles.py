@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._rows import Rows
-from gpuaurora._threads import stop_if_abandoned
 from gpuaurora._types import Array
 
 TILE = 2**16  # entries
@@ -45,5 +44,4 @@ def tiles(rows: Rows) -> Iterator[tuple[slice, Tile]]:
     for first in range(0, rows.count, run):
         some = rows if rows.count <= run else rows.only(numbers[first : first + run])
         for start in range(0, rows.n, height):
-            stop_if_abandoned()
             yield slice(first, first + run), load(some.between(start, start + height))
