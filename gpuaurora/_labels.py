@@ -1,5 +1,6 @@
 """Sorts the rows of a long table by their labels."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,11 @@ import numpy as np
 from gpuaurora._arrays import is_cupy
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._lazy import computed
+from gpuaurora._status import callers_level
 from gpuaurora._types import Array, ArrayLike
+
+# What pandas reads as missing and other readers leave as text.
+_MARKERS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"})
 
 
 class Labels(NamedTuple):
@@ -29,17 +34,38 @@ def _is_missing(label: Any) -> bool:
     return label is None or type(label).__name__ == "NAType" or label != label
 
 
+def warn_of_lookalikes(what: str, levels: list[str]) -> None:
+    """Of distinct texts that probably stand for one label, or for none."""
+    doubts = []
+    if markers := _MARKERS.intersection(levels):
+        doubts.append(f"{min(markers)!r}, which counts as a label and not as missing")
+    if len(set(map(str.casefold, levels))) < len(levels):
+        first: dict[str, str] = {}
+        twin = next(level for level in levels if first.setdefault(level.casefold(), level) != level)
+        doubts.append(f"both {first[twin.casefold()]!r} and {twin!r}, which count as different labels")
+    if doubts:
+        message = f"{what} has {'; and '.join(doubts)}. Clean the text, or make it categorical if that is meant"
+        warnings.warn(message, UserWarning, stacklevel=callers_level())
+
+
+def _trimmed(label: Any) -> Any:
+    if isinstance(label, tuple):
+        return label if (parts := tuple(map(_trimmed, label))) == label else parts
+    return label.strip() if isinstance(label, str) else label
+
+
 def _number(labels: Array) -> Labels:
     """Through a dictionary, which is far faster than sorting Python objects."""
     places: dict[Any, int] = {}
     first_seen = np.fromiter((places.setdefault(label, len(places)) for label in labels), np.int64, len(labels))
+    distinct = [None if _is_missing(label) else _trimmed(label) for label in places]
     try:
-        present = sorted(label for label in places if not _is_missing(label))
+        present = sorted(label for label in dict.fromkeys(distinct) if label is not None)
     except TypeError:
-        kinds = sorted({type(label).__name__ for label in places if not _is_missing(label)})
+        kinds = sorted({type(label).__name__ for label in distinct if label is not None})
         raise TypeError(f"the labels cannot be sorted, as they mix {' and '.join(kinds)}") from None
-    ranks = np.full(len(places), -1)
-    ranks[[places[label] for label in present]] = np.arange(len(present))
+    rank_of = {label: rank for rank, label in enumerate(present)}
+    ranks = np.array([rank_of.get(label, -1) for label in distinct], np.int64)
     return Labels(ranks[first_seen], np.fromiter(present, object, len(present)))
 
 
@@ -67,8 +93,20 @@ def as_labels(values: ArrayLike, name: str) -> Labels:
     if labels.dtype.kind == "O":
         return _number(labels)
     names, keys = np.unique(labels, return_inverse=True)
+    if names.dtype.kind in "UT" and ((trimmed := np.strings.strip(names)) != names).any():
+        names, merged = np.unique(trimmed, return_inverse=True)
+        keys = merged[keys]
     present = names == names  # all but NaT, which sorts last
     return Labels(np.where(present[keys], keys, -1), names[present])
+
+
+def as_group_keys(values: ArrayLike, name: str) -> Labels:
+    """Labels that are to make models."""
+    labels = as_labels(values, name)
+    is_declared = str(getattr(values, "dtype", getattr(values, "type", ""))).lower().startswith(("cat", "enum", "dict"))
+    if labels.names is not None and not is_declared:
+        warn_of_lookalikes(name, [label for label in labels.names.tolist() if isinstance(label, str)])
+    return labels
 
 
 def _stable_order(keys: Array) -> Array:

@@ -12,12 +12,13 @@ import dask.array as da
 import numpy as np
 
 from gpuaurora._arrays import as_matrix, as_vector, broadcast_batch
+from gpuaurora._backend.numpy import CPU
 from gpuaurora._dask.arrays import Operand, home_like
 from gpuaurora._dask.blocks import Blocks, map_blocks
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._lazy import computed
 from gpuaurora._results.fit import Fit
-from gpuaurora._results.pairing import ByColumn, ByGroup, Pairing
+from gpuaurora._results.pairing import ByColumn, ByGroup, Pairing, own_argument
 from gpuaurora._types import Array
 
 METHODS = ("predict", "residuals", "leverage", "stderr", "conf_int", "wald_test")
@@ -51,7 +52,7 @@ def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
     design, pairing, p = next(iter(given)), fit._pairing, fit._blank._p
     X = Operand.of(given.pop(design), design, 1)
     shown = as_matrix(X.stand_in(design), design)
-    own = given.pop(pairing.takes, None)
+    own = own_argument(pairing, given)
     along = [role for role in ("y", "weights", "offset") if given.get(role) is not None]
     vectors = {role: Operand.of(given.pop(role), role) for role in along}
     for role, vector in vectors.items():
@@ -65,7 +66,8 @@ def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
         operands = {design: Operand(X, 1)} | {role: Operand(values) for role, values in vectors.items()}
         return _along_rows(fit, name, given, operands, Pairing())
 
-    arrays, outline = {role: vector.array for role, vector in vectors.items()}, SimpleNamespace(shape=fit.shape, _p=p)
+    arrays = {role: vector.array for role, vector in vectors.items()}
+    outline = SimpleNamespace(shape=fit.shape, _p=p, _backend=CPU)  # Dask takes NumPy's indices and functions
     if isinstance(pairing, ByColumn) and own is not None:
         vectors["columns"] = columns = Operand.of(own, "columns")
         pairing.check(outline, shown, as_vector(columns.stand_in("columns"), "columns", shown))
@@ -78,7 +80,7 @@ def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
         return _by_group(fit, name, given, {design: X, "groups": Operand(numbers)} | vectors)
     if isinstance(pairing, ByGroup):
         return as_stack(fit, X.array, arrays)
-    return pairing.apply(outline, as_stack, X.array, arrays, None)
+    return pairing.apply(outline, as_stack, X.array, arrays, own)
 
 
 def _of_groups(name: str, options: dict[str, Any], fit: Any, **arrays: Array) -> Array:

@@ -42,22 +42,36 @@ class FormulaFit(Fit):
             raise AttributeError("only a fit made with by=, and without windows, has groups")
         return self._origin.groups.index.to_numpy()[self._stored["number"]]
 
+    @property
+    def _response(self) -> str:
+        """What the fit explains, as text that is equal for equal expressions. Least squares takes off the offset."""
+        return self._origin.model.explained(less_offset=isinstance(self, LinearFit))
+
     def _strangers(self, table: Table) -> Array:
         """The rows that meet a window of another group. Some of the windows may take later rows, as forecasts do."""
-        numbers, strangers = self._stored["number"], np.zeros(table.length, bool)
-        for name, key in self._origin.keys.items():
-            if name not in table.names or numbers.shape != strangers.shape:
-                continue
+        numbers, origin = self._stored["number"], self._origin
+        strangers, lead = np.zeros(table.length, bool), np.zeros(table.length)  # of a window's end over its row's time
+        for name, key in origin.keys.items() if numbers.shape == strangers.shape else ():
             fitted = nw.from_native(key, series_only=True)
-            differs = ~table.column(name, "by").matches(read_column(name, fitted[numbers]))
-            if len(fitted) == table.length and differs.any():
+            is_whole = len(fitted) == table.length
+            if name not in table.names and is_whole and (numbers == np.arange(table.length)).all():
+                continue
+            signs = read_column(name, fitted[numbers]).compare(table.column(name, "the fit of these windows"))
+            if is_whole and signs.any():
                 raise ValueError(
-                    f"each row goes with its own window, but {name!r} in row {differs.argmax()} (counting from 0) is "
-                    "not as it was in the fit: pass the rows that were fitted, in the same order"
+                    f"each row goes with its own window, but {name!r} in row {(signs != 0).argmax()} (counting from 0) "
+                    "is not as it was in the fit: pass the rows that were fitted, in the same order"
                 )
-            if name in self._origin.by:
-                strangers |= differs
-        return strangers
+            if name in origin.by:
+                strangers |= signs != 0
+            else:
+                lead = np.where(lead == 0, signs, lead)
+        if (is_late := (lead > 0) & ~strangers).any():
+            raise ValueError(
+                f"row {is_late.argmax()} (counting from 0) would be given a window that ends after it. To forecast "
+                "each row from the window before it, in a frame of any order, pass lag=1 with the whole fit and frame"
+            )
+        return strangers | np.isnan(lead)
 
     def _on_rows(self, method: str, data: Any, wanted: tuple[str, ...], *args: Any, **options: Any) -> Array:
         """Call the method for arrays, on those that a frame gives."""
@@ -66,7 +80,7 @@ class FormulaFit(Fit):
             if isinstance(data, dict) or "groups" in options:
                 raise TypeError(f"this fit came from a formula, so pass {method} a frame with the columns that it read")
             return on_arrays(data, *args, **options)
-        if args or options.keys() - {"which", "kind", "columns"}:
+        if args or options.keys() - {"which", "kind", "columns", "lag"}:
             raise TypeError(f"{method} reads the response, weights, offset and groups from the frame: pass only that")
         table, groups = Table(data), self._origin.groups
         arrays = self._origin.model.read(table, wanted)

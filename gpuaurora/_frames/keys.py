@@ -3,10 +3,12 @@
 from dataclasses import dataclass
 from typing import Any
 
+import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._frames.storage import rows_of
 from gpuaurora._frames.table import Column, Table
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._types import Array
@@ -77,6 +79,29 @@ class GroupKeys:
         return np.append(self.index.get_indexer(_index(columns, examples)), -1)[numbers]
 
 
+def _require_order(column: Column) -> None:
+    """Text sorts by its letters. So do the categories that pandas makes of text, which is no declaration."""
+    levels = column.values.categories if column.kind == "labels" else pd.Index([])
+    if levels.inferred_type != "string" or column.values.ordered or levels.str.fullmatch(_ISO_DATE).all():
+        return
+    if not column.has_order or (levels.is_monotonic_increasing and column.spelling()):
+        cause = column.disguise() or f"column {column.name!r} holds text"
+        raise TypeError(f"{cause}, but order_by needs numbers, dates or ordered categories: convert the column")
+
+
+def key_series(table: Table, column: Column, rows: Array) -> Any:
+    """The caller's own series at these row numbers; or, for text with stray spaces, that text without them."""
+    native = rows_of(table.frame.get_column(column.name), rows)
+    if not column.is_trimmed:
+        return native
+    codes = np.full(table.length, -1)
+    codes[column.present] = column.values.codes
+    text = np.array([*column.values.categories, None], object)[codes[rows]].tolist()
+    if table.frame.implementation.is_pandas():
+        return pd.Series(text)
+    return nw.new_series(column.name, text, nw.String, backend=table.frame.implementation).to_native()
+
+
 class OrderedRolling(Rolling):
     """Windows that follow `order_by` within each `by`. The rows stay where they are, and so do their models."""
 
@@ -84,9 +109,7 @@ class OrderedRolling(Rolling):
         if rolling.arrays():
             raise ValueError("with a frame, name the groups' column in by=, and give Rolling no groups")
         for column in order_by:
-            if column.is_text and not column.values.categories.str.fullmatch(_ISO_DATE).all():
-                cause = column.disguise() or f"column {column.name!r} holds text"
-                raise TypeError(f"{cause}, but order_by needs numbers, dates or ordered categories: convert the column")
+            _require_order(column)
         super().__init__(rolling.window, rolling.min_rows)
         groups, examples = number_rows(table, by)
         times, moments = number_rows(table, order_by)

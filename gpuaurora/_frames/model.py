@@ -7,18 +7,22 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from gpuaurora._frames.design import Design, parse
+from gpuaurora._frames.design import Design, matrices
 from gpuaurora._frames.fits import FormulaFit, Origin, with_formula
-from gpuaurora._frames.keys import GroupKeys, OrderedRolling, as_group_labels, number_rows
-from gpuaurora._frames.storage import rows_of
+from gpuaurora._frames.grammar import parse
+from gpuaurora._frames.keys import GroupKeys, OrderedRolling, as_group_labels, key_series, number_rows
+from gpuaurora._frames.syntax import ROLE, quoted
 from gpuaurora._frames.table import Column, Table
 from gpuaurora._glm import glm
+from gpuaurora._labels import warn_of_lookalikes
 from gpuaurora._layouts.groups import Groups
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.scan import Scan
 from gpuaurora._lazy import at_once
 from gpuaurora._lstsq import lstsq
 from gpuaurora._types import Array
+
+_SAMPLED = 2000  # of the rows, to see whether float32 columns depend on one another
 
 
 @dataclass(frozen=True)
@@ -27,11 +31,17 @@ class Model:
     terms: Design
     beside: dict[str, str]  # the columns of "weights" and "offset", where there are any
 
+    def explained(self, less_offset: bool) -> str:
+        """The response's expression, in one spelling."""
+        (factor,) = self.response.factors.values()
+        return factor.expression.canonical(self.beside.get("offset") if less_offset else None)
+
     def _columns(self, table: Table, wanted: tuple[str, ...]) -> tuple[list[Column], dict[str, Column]]:
         columns = self.terms.columns(table)
         if "y" in wanted:
-            for column in self.response.bare_labels(table):
-                example = f"I({column.name} == {column.values[0]!r})" if len(column.values) else "I(...)"
+            (factor,) = self.response.factors.values()
+            if (name := factor.expression.column) is not None and (column := table.column(name, ROLE)).kind == "labels":
+                example = f"I({quoted(str(name))} == {column.values[0]!r})" if len(column.values) else "I(...)"
                 column.require("numbers", "the response", f", or for a yes or no write {example}")
             columns += self.response.columns(table)
         beside = {role: table.column(name, role) for role, name in self.beside.items() if role in wanted}
@@ -44,28 +54,50 @@ class Model:
     ) -> dict[str, Array]:
         """X, and those of y, weights and offset that are `wanted`. A row that lacks any of their columns is NaN."""
         columns, beside = self._columns(table, wanted)
+        for column in () if self.terms.is_fixed else {each.name: each for each in (*columns, *keys)}.values():
+            if table.length and not len(column.values):
+                raise ValueError(f"column {column.name!r} has no value in any row, so every row would be dropped")
+            if column.is_text:
+                warn_of_lookalikes(f"column {column.name!r}", column.values.categories.tolist())
         for column in (*columns, *keys) if refuse_gaps else ():
             if not column.present.all():
                 raise ValueError(
                     f"column {column.name!r} has no value in row {column.present.argmin()} (counting from 0), and "
                     'nan_policy is "raise"; "omit" would drop such rows'
                 )
-        rows = table.complete([*columns, *keys])
-        arrays = {"X": self.terms.matrix(table, rows)}
-        if "y" in wanted:
-            y = self.response.matrix(table, rows)
+        designs = [self.terms, self.response] if "y" in wanted else [self.terms]
+        X, *responses = matrices(designs, table, table.complete([*columns, *keys]), refuse_gaps)
+        arrays = {"X": X}
+        for y in responses:
             if y.shape[1] != 1:
                 raise ValueError(f"the response must be one column of numbers, but gives {list(self.response.names)}")
             arrays["y"] = y[:, 0]
         return arrays | {role: column.spread() for role, column in beside.items()}
 
     def narrow(self, table: Table, X: Array) -> Array:
-        """Back in float32 if it came from that and loses nothing, so that rank is judged at the data's precision."""
-        if any(column.values.dtype == "float32" for column in self.terms.columns(table)):
-            with np.errstate(over="ignore"):
-                if np.array_equal(single := X.astype(np.float32), X, equal_nan=True):
-                    return single
-        return X
+        """Back in float32 if some of it came from that, so that rank is judged at the data's precision.
+
+        Where that would round other columns, it is done only if the float32 ones depend on one another.
+        """
+        coarse = [column for column in self.terms.columns(table) if column.values.dtype == "float32"]
+        if not coarse:
+            return X
+        with np.errstate(over="ignore"):
+            single = X.astype(np.float32)
+        return single if np.array_equal(single, X, equal_nan=True) or _are_dependent(table, coarse) else X
+
+
+def _are_dependent(table: Table, columns: list[Column]) -> bool:
+    """Whether they and a constant are, at float32's precision but not at float64's."""
+    rows = table.complete(columns)
+    step = np.count_nonzero(rows) // max(_SAMPLED, 2 * len(columns)) + 1
+    sample = np.column_stack([column.at(rows)[::step] for column in columns])
+    sample = np.insert(sample, 0, 1, axis=1)
+    single, double = (
+        lstsq(sample.astype(dtype), sample[:, 0], keep="rank", on_status="ignore", device="cpu").rank
+        for dtype in (np.float32, float)
+    )
+    return bool(single < double)
 
 
 def _names(value: Any, role: str, several: bool) -> list[Any]:
@@ -85,7 +117,7 @@ def fit_frame(
     if isinstance(data, str) and not isinstance(formula, str):
         raise TypeError("the formula comes first, and the frame second")
     table = Table(data)
-    sides = parse(formula, [name for name in table.names if isinstance(name, str) and name not in taken], context)
+    sides = parse(formula, table, taken, context)
     model = Model(*sides, {role: named[role][0] for role in ("weights", "offset") if named[role]})
     by, order_by = ([table.column(name, role) for name in named[role]] for role in ("by", "order_by"))
 
@@ -113,7 +145,7 @@ def fit_frame(
     caption = formula.strip()
     for role, words in (("by", "by"), ("order_by", "in order of")):
         caption += f", {words} {' and '.join(map(str, named[role]))}" if named[role] else ""
-    keys = {column.name: rows_of(table.frame.get_column(column.name), shown) for column in (*by, *order_by)}
+    keys = {column.name: key_series(table, column, shown) for column in (*by, *order_by)}
     names = (*model.terms.names, *(["(scanned)"] if isinstance(over, Scan) else []))
     origin = Origin(
         model, groups, keys, table.frame.implementation, isinstance(over, Rolling), index, tuple(named["by"])

@@ -44,20 +44,23 @@ def as_numpy(series: nw.Series) -> Array:
     return np.array(series.to_list(), object) if series.dtype == nw.String else series.to_numpy()
 
 
-def unpack(series: nw.Series) -> tuple[nw.Series, bool, Array | None]:
-    """The values; whether the frame declares them as categories; and those, if it also declares their order."""
+def unpack(series: nw.Series) -> tuple[nw.Series, bool, pd.CategoricalDtype | None]:
+    """The values; whether the frame declares them as categories; and those, if it also declares their order.
+
+    Polars' Categorical and an unordered Arrow dictionary list theirs as they happened to appear.
+    """
     if (chunks := _chunks(series)) is None:
+        order = series.to_native().dtype
+        if series.implementation.is_polars() and isinstance(series.dtype, nw.Enum):
+            order = pd.CategoricalDtype(list(series.dtype.categories), ordered=True)
         declared = isinstance(series.dtype, nw.Categorical | nw.Enum)
-        # Only an Enum declares an order in Polars. Its older versions report that of first appearance as one.
-        incidental = series.implementation.is_polars() and isinstance(series.dtype, nw.Categorical)
-        ordered = declared and not incidental and nw.is_ordered_categorical(series)
-        return series, declared, as_numpy(series.cat.get_categories()) if ordered else None
+        return series, declared, order if isinstance(order, pd.CategoricalDtype) else None
     if (plain := _plain(chunks)) is chunks:
         return series, False, None
     order, declared = None, _is_dictionary(chunks)
     if declared and chunks.type.ordered and chunks.num_chunks:
         entries = [_plain(part.dictionary).drop_null().to_numpy(zero_copy_only=False) for part in chunks.chunks]
-        order = pd.Index(np.concatenate(entries)).dropna().unique().to_numpy()
+        order = pd.CategoricalDtype(pd.Index(np.concatenate(entries)).dropna().unique(), ordered=True)
     return nw.from_native(plain, series_only=True), declared, order
 
 

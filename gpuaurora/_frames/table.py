@@ -2,6 +2,7 @@
 
 import difflib
 import re
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
@@ -16,7 +17,14 @@ from gpuaurora._types import Array
 _KINDS = {"f": "numbers", "i": "numbers", "u": "numbers", "b": "numbers", "M": "dates", "m": "durations"}
 _DATE = re.compile(r"\s*(\d{1,4}[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]|[A-Za-z]{3,9}\.? \d\d?, )\d{1,4}([ T]\d.*)?\s*")
 _NUMBER = re.compile(r"[\s'(<>+\-−$€£¥]*[.,]?\d[\d\s.,'’_]*([eE][-+]?\d+)?[\s)%$€£¥-]*")
+_MEASUREMENT = re.compile(r"[<>~+\-−]?\s*[.,]?\d[\d\s.,]*([^\d\s.,][^\d]{0,12}[23]?)|([A-Z]{3}) ?-?[\d,]+[.,]\d\d")
 _SAMPLED = 1000  # of a column's distinct texts, to judge what they stand for
+_MOST_DOSES = 12  # with more levels than this, text such as "5 mg" is taken for measurements
+
+
+def in_days(times: Array) -> Array:
+    """Durations, or dates since 1970."""
+    return (times - np.datetime64(0, "D") if times.dtype.kind == "M" else times) / np.timedelta64(1, "D")
 
 
 @dataclass(frozen=True)
@@ -27,6 +35,9 @@ class Column:
     values: Any
     present: Array
     is_text: bool = False  # levels that the frame did not declare as categories
+    has_order: bool = False  # whether it declared the order of the levels
+    is_trimmed: bool = False  # whether some text has lost spaces at its ends
+    zone: str | None = None  # in which the frame shows its dates; the `values` are in UTC
 
     @property
     def kind(self) -> str:
@@ -43,11 +54,23 @@ class Column:
         return self.values.take(np.flatnonzero(rows if self.complete else rows[self.present]))
 
     def numbers(self, rows: Array) -> Array:
-        """As floats, so that arithmetic in a formula cannot overflow. Time is in days, whatever its unit."""
+        """As floats. Time is in days, whatever its unit."""
         values = self.at(rows)
-        if self.kind == "dates":
-            values = values - np.datetime64(0, "D")
-        return values / np.timedelta64(1, "D") if values.dtype.kind == "m" else values.astype(float, copy=False)
+        return in_days(values) if values.dtype.kind in "Mm" else values.astype(float, copy=False)
+
+    def typed(self, rows: Array) -> pd.Series:
+        """As an expression sees them: in their own type, but with numbers at full width."""
+        values = self.at(rows)
+        if self.is_text:
+            values = values.categories.take(values.codes)
+        elif self.kind == "labels":
+            values = values.remove_unused_categories()
+        elif values.dtype.kind == "f":
+            values = values.astype(float, copy=False)
+        elif values.dtype.kind == "i" or (values.dtype.kind == "u" and values.max(initial=0) < 2**63):
+            values = values.astype(np.int64, copy=False)
+        series = pd.Series(values, name=self.name, copy=True)  # a function may write to it
+        return series.dt.tz_localize("UTC").dt.tz_convert(self.zone) if self.zone else series
 
     def spread(self) -> Array:
         """A float for each row, which is NaN where there is no value."""
@@ -60,27 +83,54 @@ class Column:
         full[np.flatnonzero(self.present)] = values
         return full
 
-    def matches(self, other: "Column") -> Array:
-        """Which rows have the same value in both, or none in either."""
-        same, both = self.present == other.present, self.present & other.present
-        same[both] = self.kind == other.kind and np.asarray(self.at(both)) == np.asarray(other.at(both))
-        return same
+    def compare(self, other: "Column") -> Array:
+        """-1, 0 or 1 where a row's value comes before the other's, equals it or follows it; NaN if only one has any."""
+        signs, both = np.where(self.present == other.present, 0.0, np.nan), self.present & other.present
+        if both.any():
+            other.require(self.kind, "the fit")
+            mine, theirs = self.at(both), other.at(both)
+            if self.kind == "labels":
+                levels = mine.categories if self.has_order else mine.categories.union(theirs.categories)
+                mine, theirs = (levels.get_indexer(each.categories)[each.codes] for each in (mine, theirs))
+            signs[both] = (mine > theirs).astype(float) - (mine < theirs)
+        return signs
+
+    def spelling(self) -> str | None:
+        """The word "dates" or "numbers", if these are labels that mostly spell such."""
+        levels = self.values.categories if self.kind == "labels" else pd.Index([])
+        sample = levels[:: len(levels) // _SAMPLED + 1] if levels.inferred_type == "string" else ()
+        for what, pattern in (("dates", _DATE), ("numbers", _NUMBER)):
+            if 2 * sum(bool(pattern.fullmatch(level)) for level in sample) >= max(len(sample), 1):
+                return what
+        return None
 
     def disguise(self) -> str | None:
         """If this is text that mostly spells numbers or dates, a sentence that says so."""
+        if not self.is_text or not (what := self.spelling()):
+            return None
+        odd = np.flatnonzero(pd.isna(pd.to_numeric(self.values.categories, errors="coerce"))[self.values.codes])
+        if what == "dates" or not len(odd):
+            return f"column {self.name!r} holds {what} as text, such as {self.values[0]!r}"
+        return (
+            f"column {self.name!r} holds numbers as text, because of values such as {self.values[odd[0]]!r} "
+            f"in row {np.flatnonzero(self.present)[odd[0]]} (counting from 0)"
+        )
+
+    def individuality(self) -> str | None:
+        """If this is text that describes single rows, as measurements and names do, a sentence that says so."""
         if not self.is_text:
             return None
-        levels = self.values.categories
-        sample = levels[:: len(levels) // _SAMPLED + 1]
-        for what, pattern in (("dates", _DATE), ("numbers", _NUMBER)):
-            if 2 * sum(bool(pattern.fullmatch(str(level))) for level in sample) >= max(len(sample), 1):
-                odd = np.flatnonzero(pd.isna(pd.to_numeric(levels, errors="coerce"))[self.values.codes])
-                if what == "dates" or not len(odd):
-                    return f"column {self.name!r} holds {what} as text, such as {self.values[0]!r}"
-                return (
-                    f"column {self.name!r} holds numbers as text, because of values such as {self.values[odd[0]]!r} "
-                    f"in row {np.flatnonzero(self.present)[odd[0]]} (counting from 0)"
-                )
+        levels, rows = self.values.categories, len(self.values)
+        if len(levels) > _MOST_DOSES or rows < 2 * len(levels):
+            sample = levels[:: len(levels) // _SAMPLED + 1]
+            units = Counter(match[1] or match[2] for match in map(_MEASUREMENT.fullmatch, sample) if match)
+            if units and 2 * sum(count for _, count in units.most_common(2)) > len(sample):
+                return f"column {self.name!r} holds numbers with a unit as text, such as {self.values[0]!r}"
+        if rows > 4 and len(levels) > 0.9 * rows:
+            return (
+                f"column {self.name!r} has {len(levels):,} levels in {rows:,} rows, such as {self.values[0]!r}, "
+                "and would give nearly every row a coefficient of its own"
+            )
         return None
 
     def require(self, kind: str, role: str, other_mend: str = "") -> None:
@@ -127,7 +177,7 @@ class Table:
             mend = ": collect it first" if isinstance(frame, nw.LazyFrame) else ""
             raise TypeError(f"data must be a pandas or Polars frame or an Arrow table, not {type(data).__name__}{mend}")
         self.frame, self.names, self.length = frame, frame.columns, len(frame)
-        self._read: dict[str, Column] = {}
+        self._names, self._read = set(self.names), dict[str, Column]()
 
     def absent(self, name: str, role: str) -> str:
         """What to say of a name that is no column."""
@@ -142,7 +192,7 @@ class Table:
         return f"{message}; it has {', '.join(map(repr, self.names[:20]))}{', ...' if len(self.names) > 20 else ''}"
 
     def column(self, name: str, role: str) -> Column:
-        if name not in self.names:
+        if name not in self._names:
             raise ValueError(self.absent(name, role))
         if name not in self._read:
             self._read[name] = read_column(name, self.frame.get_column(name))
@@ -156,13 +206,16 @@ class Table:
         return rows
 
 
-def _labels(name: str, values: pd.Categorical, present: Array, declared: bool) -> Column:
-    """Blank text is missing: of one empty cell, some readers make a null and others a level that sorts first."""
-    text = values.categories.inferred_type == "string"
-    if text and (blank := np.asarray(values.categories.str.strip() == "")).any():
-        filled = ~blank[values.codes]
-        present[present], values = filled, values[filled].remove_unused_categories()
-    return Column(name, values, present, is_text=text and not declared)
+def _labels(name: str, values: pd.Categorical, present: Array, declared: bool, has_order: bool = False) -> Column:
+    """Text loses the spaces at its ends. If blank it is missing: some readers make that of an empty cell."""
+    if values.categories.inferred_type != "string":
+        return Column(name, values, present, has_order=has_order)
+    trimmed = values.categories.str.strip()
+    if (is_trimmed := not trimmed.equals(values.categories)) or (trimmed == "").any():
+        places, levels = pd.factorize(trimmed.where(trimmed != ""), sort=not has_order)
+        filled = (codes := places[values.codes]) >= 0
+        present[present], values = filled, pd.Categorical.from_codes(codes[filled], levels, values.ordered)
+    return Column(name, values, present, not declared, has_order, is_trimmed)
 
 
 def _distinct(series: nw.Series) -> tuple[Array, Array]:
@@ -193,9 +246,9 @@ def read_column(name: str, series: nw.Series) -> Column:
     if values.dtype == np.float16:  # of which pandas makes no index
         values = values.astype(float)
     if order is not None:
-        return _labels(name, pd.Categorical(values, order, ordered=True)[places], present, declared)
+        return _labels(name, pd.Categorical(values, dtype=order)[places], present, declared, has_order=True)
     if declared:
         return _labels(name, sorted_levels(values)[places], present, declared)
     if isinstance(values, pd.Categorical):
         return _labels(name, values, present, declared=False)
-    return Column(name, values, present)
+    return Column(name, values, present, zone=getattr(series.dtype, "time_zone", None))

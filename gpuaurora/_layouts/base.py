@@ -44,6 +44,10 @@ class Layout(Carrier, ABC):
         """The share of that work which is left to least squares, where models have products in common."""
         return 1.0
 
+    def shortage(self, min_rows: int) -> str:
+        """What to tell a caller whose models have too few rows."""
+        return "fit.nobs has the usable rows"
+
     def least_rows(self, given: int | None, p: int) -> int:
         """The usable rows that a model needs, if the call was `given` this `min_rows`."""
         return 1 if given is None else given

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._interop.boundary import built_from_any_library
-from gpuaurora._labels import Labels, as_labels, sort_rows
+from gpuaurora._labels import Labels, as_group_keys, sort_rows
 from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._results.pairing import ByGroup
 from gpuaurora._rows import Rows
@@ -26,7 +26,7 @@ class Groups(Layout):
     ----------
     labels : (N,) array
         Of any sortable type, in any order, for ``X (N, p)`` and ``y (N,)``. A row whose label is NaN, NaT or None
-        belongs to no model.
+        belongs to no model. Text loses the spaces at its ends.
 
     Examples
     --------
@@ -39,7 +39,7 @@ class Groups(Layout):
     ragged = True
 
     def __init__(self, labels: ArrayLike) -> None:
-        self._labels = as_labels(labels, "labels")
+        self._labels = as_group_keys(labels, "labels")
 
     def check(self, rows: Rows) -> None:
         if rows.batch:

@@ -6,10 +6,10 @@ from gpuaurora._arrays import whole_number
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._interop.boundary import built_from_any_library
-from gpuaurora._labels import as_labels, group_of_rows, sort_rows
+from gpuaurora._labels import as_group_keys, group_of_rows, sort_rows
 from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._layouts.groups import check_labels
-from gpuaurora._results.pairing import ByWindow
+from gpuaurora._results.pairing import ByWindow, Timeline
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array, ArrayLike
 
@@ -41,7 +41,7 @@ class Rolling(Layout):
     def __init__(self, window: int | None, min_rows: int | None = None, groups: ArrayLike | None = None) -> None:
         self.window = None if window is None else whole_number("window", window, 1)
         self.min_rows = None if min_rows is None else whole_number("min_rows", min_rows, 1)
-        self._labels = None if groups is None else as_labels(groups, "groups")
+        self._labels = None if groups is None else as_group_keys(groups, "groups")
 
     def check(self, rows: Rows) -> None:
         if self._labels is not None:
@@ -63,6 +63,16 @@ class Rolling(Layout):
         if self.window is not None and least > self.window:
             raise ValueError(f"min_rows is {least}, which a window of {self.window} rows can never reach")
         return least
+
+    def shortage(self, min_rows: int) -> str:
+        return (
+            f"a window of Rolling({self.window}) needs min_rows={min_rows} usable rows, and one for each column; "
+            "fit.nobs has those that it found"
+        )
+
+    def pairing(self, n: int) -> ByWindow:
+        """For a fit of `n` rows that is made elsewhere."""
+        return ByWindow(Timeline(n, *(self._series(CPU) or ())))
 
     def _series(self, backend: Backend) -> tuple[Array | None, Array] | None:
         """The order and the bounds of the series that windows run along, if the rows are not just one."""
@@ -88,4 +98,7 @@ class Rolling(Layout):
             places, begin, end = end - 1, begin[order], end[order]
         spans = {"begin": begin[:, None], "end": end[:, None]}
         windows = replace(spread, extras=rows.extras | spans, height=height, order=order)
-        return Arrangement(windows, ByWindow(), quiet, places)
+        with home.activate():
+            timeline = Timeline(n, *(part if part is None else home.put(part) for part in series or ()))
+        # Windows that are still filling are no news, unless none ever fills.
+        return Arrangement(windows, ByWindow(timeline), None if quiet.all() else quiet, places)

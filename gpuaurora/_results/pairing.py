@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, ParamSpec, TypeVar
+from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from gpuaurora._arrays import as_matrix, as_vector
+from gpuaurora._arrays import as_matrix, as_vector, whole_number
+from gpuaurora._backend.protocol import Backend
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._labels import as_labels, find, group_of_rows
 from gpuaurora._lazy import accepts_dask
@@ -18,6 +19,7 @@ Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 # Takes a fit, a design, and the named arrays that go along its rows.
 Method = Callable[[Any, Array, dict[str, Array]], Array]
+_LAYOUTS = {"groups": "Groups", "columns": "Scan", "lag": "Rolling"}  # by the argument that only their fits take
 
 
 @dataclass(frozen=True)
@@ -38,24 +40,61 @@ def _one_row_each(fit: Any, method: Method, X: Array, vectors: dict[str, Array])
     return method(fit, X[..., None, :], {name: values[..., None] for name, values in vectors.items()})[..., 0]
 
 
+class Timeline(NamedTuple):
+    """The series that windows run along, as `Sorted` describes groups. Without `bounds` the rows are one series."""
+
+    rows: int
+    order: Array | None = None
+    bounds: Array | None = None
+
+    def shifted(self, backend: Backend, steps: int) -> Array:
+        """For each row, the one that is this many steps later in its own series, or -1."""
+        xp, order = backend.xp, None if self.order is None else backend.put(self.order)
+        places, bounds = (
+            xp.arange(self.rows),
+            backend.put(np.array([0, self.rows]) if self.bounds is None else self.bounds),
+        )
+        series = group_of_rows(xp, self.rows, None, bounds)
+        others = places + max(min(steps, self.rows), -self.rows)
+        others = xp.where((series >= 0) & (others >= bounds[series]) & (others < bounds[series + 1]), others, -1)
+        if order is not None:
+            others[order] = xp.where(others < 0, -1, order[others])
+        return others
+
+
+@dataclass(frozen=True)
 class ByWindow(Pairing):
+    timeline: Timeline | None = None  # while the fit has all its windows, in their order
+    takes = "lag"
+
     def apply(self, fit: Any, method: Method, X: Array, vectors: dict[str, Array], own: Any) -> Array:
         if X.shape[-2] != fit.shape[-1]:
             raise ValueError(
                 f"each row goes with its own window, so X needs {fit.shape[-1]:,} rows, but has shape {X.shape}; "
                 "to apply the last window's model to new rows, use fit[..., -1]"
             )
-        return _one_row_each(fit, method, X, vectors)
+        if own is None or not (lag := whole_number("lag", own, 0)):
+            return _one_row_each(fit, method, X, vectors)
+        if self.timeline is None:
+            raise ValueError(
+                "lag= needs all the windows in their order: pass it to the whole fit, and index the result"
+            )
+        # The rows go to the windows and their results come back, since a row is far smaller than a model.
+        later, earlier = (self.timeline.shifted(fit._backend, steps) for steps in (lag, -lag))
+        ahead = _one_row_each(fit, method, X[..., later, :], {name: each[..., later] for name, each in vectors.items()})
+        return fit._backend.xp.concatenate([ahead, ahead[..., :1] * np.nan], axis=-1)[..., earlier]
 
     def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> Pairing:
         """Windows stay paired while their axis stays the last: whole, sliced, masked or picked from by a list."""
         used = sum(part.ndim if getattr(part, "dtype", None) == "bool" else part is not None for part in key)
         reaches = any(part is ... for part in key) or used >= len(fit.shape)
-        if not shape or not reaches or key[-1] is ... or isinstance(key[-1], slice):
+        if not shape or not reaches or key[-1] is ...:
             return self if shape else Pairing()
+        if isinstance(key[-1], slice):
+            return self if key[-1].indices(fit.shape[-1]) == (0, fit.shape[-1], 1) else ByWindow()
         # Indices that a slice keeps apart send their axis to the front.
         picks = [not (part is None or part is ... or isinstance(part, slice)) for part in key]
-        return self if getattr(key[-1], "ndim", 0) and (len(shape) == 1 or picks == sorted(picks)) else Pairing()
+        return ByWindow() if getattr(key[-1], "ndim", 0) and (len(shape) == 1 or picks == sorted(picks)) else Pairing()
 
 
 @dataclass(frozen=True)
@@ -131,9 +170,22 @@ class ByColumn(Pairing):
         return result.reshape(*fit.shape, len(X))
 
 
+def own_argument(pairing: Pairing, given: dict[str, Any]) -> Any:
+    """Takes each layout's own argument out of `given`, and returns that of this one."""
+    own = {name: given.pop(name, None) for name in _LAYOUTS}
+    for name, value in own.items():
+        if value is not None and name != pairing.takes:
+            raise ValueError(f"{name}= is for fits made with over=ga.{_LAYOUTS[name]}")
+    return own.get(pairing.takes)
+
+
 def paired(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Lets a method that is written for a stack follow the fit's layout. Its first argument is the design."""
     signature = inspect.signature(method)
+    if method.__name__ != "leverage" and "lag" not in signature.parameters:
+        lag = inspect.Parameter("lag", inspect.Parameter.KEYWORD_ONLY, default=None)
+        signature = signature.replace(parameters=[*signature.parameters.values(), lag])
+        vars(method)["__signature__"] = signature
 
     @accepts_dask
     @wraps(method)
@@ -141,10 +193,7 @@ def paired(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
         given = dict(signature.bind(*args, **kwargs).arguments)
         fit, design = given.pop("self"), next(iter(given))
         pairing = fit._pairing
-        own = {name: given.pop(name, None) for name in ("groups", "columns")}
-        for name, values in own.items():
-            if values is not None and name != pairing.takes:
-                raise ValueError(f"{name}= is for fits made with over=ga.{'Groups' if name == 'groups' else 'Scan'}")
+        own = own_argument(pairing, given)
         if type(pairing) is Pairing:
             return method(*args, **kwargs)
         with fit._backend.activate():
@@ -152,8 +201,6 @@ def paired(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
             along = [name for name in ("y", "weights", "offset") if given.get(name) is not None]
             vectors = {name: fit._backend.put(as_vector(given.pop(name), name, X)) for name in along}
             call: Any = method
-            return pairing.apply(
-                fit, lambda fit, X, vectors: call(fit, X, **given, **vectors), X, vectors, own.get(pairing.takes)
-            )
+            return pairing.apply(fit, lambda fit, X, vectors: call(fit, X, **given, **vectors), X, vectors, own)
 
     return any_library(by_layout)

@@ -5,6 +5,7 @@ from decimal import Decimal
 import numpy as np
 import pandas as pd
 import pytest
+import statsmodels.formula.api as smf
 
 import gpuaurora as ga
 from tests.checks import assert_close, assert_equal, assert_same_fit
@@ -14,9 +15,20 @@ FORMULA = "y ~ x + arm + C(dose) + smoker + center(day)"
 
 
 def categorical(data):
-    """With levels out of order, and one that no row has."""
-    arms = pd.CategoricalDtype(["placebo", "absent", "low", "high"])
-    return data.astype({"arm": arms, "site": pd.CategoricalDtype(["york", "leeds", "hull", "bath"])})
+    """With levels that no row has."""
+    arms = pd.CategoricalDtype(["absent", "high", "low", "placebo"])
+    return data.astype({"arm": arms, "site": pd.CategoricalDtype(["bath", "hull", "leeds", "york"])})
+
+
+def as_they_appear(data):
+    """With levels in the order of no declaration, as Arrow and Polars make them."""
+    return data.astype({name: pd.CategoricalDtype(data[name].dropna().unique()[::-1]) for name in ("arm", "site")})
+
+
+def padded(data):
+    """With spaces at the ends of some of the text."""
+    pads = np.resize(["", " ", "\t", "\xa0", "  "], len(data))
+    return data.assign(site=data.site + pads, arm=pads[::-1] + data.arm)
 
 
 def with_nan_for_null(data):
@@ -41,9 +53,12 @@ FLAVOURS = {
     "arrow": to_arrow,
     "arrow dates": lambda data: to_arrow(data.assign(day=data.day.dt.date)),
     "arrow chunks": lambda data: pytest.importorskip("pyarrow").concat_tables([(t := to_arrow(data))[:9], t[9:]]),
-    "arrow dictionaries": lambda data: to_arrow(categorical(data)),
+    "arrow dictionaries": lambda data: to_arrow(as_they_appear(data)),
     "polars": lambda data: to_polars(data.convert_dtypes()),
-    "polars categorical": lambda data: to_polars(categorical(data)),
+    "polars categorical": lambda data: to_polars(as_they_appear(data)),
+    "spaces": padded,
+    "spaces in categories": lambda data: to_arrow(padded(data).astype({"site": "category", "arm": "category"})),
+    "spaces in polars": lambda data: to_polars(padded(data)),
     "polars NaN": with_nan_for_null,
 }
 
@@ -95,6 +110,25 @@ def test_ordered_categories_keep_their_order(convert):
         data = data.cast({"arm": pl.String}).cast({"arm": pl.Enum(["placebo", "absent", "low", "high"])})
     assert ga.fit("y ~ arm", data).names == ["Intercept", "arm[T.low]", "arm[T.high]"]
     assert ga.fit("y ~ x", data, by="arm").groups.tolist() == ["placebo", "low", "high"]
+
+
+def test_categories_of_pandas_keep_their_declared_order_though_unordered():
+    data = trial(gaps=False).astype({"arm": pd.CategoricalDtype(["placebo", "absent", "low", "high"])})
+    for formula in ("y ~ arm", "y ~ C(arm)"):
+        fit, oracle = ga.fit(formula, data), smf.ols(formula, data.assign(arm=data.arm.cat.remove_unused_categories()))
+        assert fit.names == oracle.exog_names
+        assert_close(fit.coef, oracle.fit().params, 1e-12)
+    assert ga.fit("y ~ x", data, by="arm").groups.tolist() == ["placebo", "low", "high"]
+
+
+def test_windows_follow_declared_categories_and_refuse_those_sorted_by_their_letters():
+    months, windows = ["Jan", "Feb", "Mar", "Apr"], {"order_by": "t", "over": ga.Rolling(None)}
+    data = pd.DataFrame({"t": pd.Categorical(months[::-1], months), "y": [7, 5, 3, 1]})
+    assert_equal(ga.fit("y ~ 1", data, **windows).coef[:, 0], [4, 3, 2, 1])
+    dates = data.assign(t=pd.Categorical(["02/01/2024", "01/02/2024", "03/01/2024", "01/03/2024"]))
+    for frame in (dates, to_polars(data), to_arrow(data)):
+        with pytest.raises(TypeError, match="'t' holds text, but order_by"):
+            ga.fit("y ~ 1", frame, **windows)
 
 
 def test_bins_are_levels_and_keys():

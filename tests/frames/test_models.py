@@ -91,7 +91,11 @@ def test_frames_without_rows(convert):
     assert (fit.shape, len(fit.to_frame())) == ((0,), 0)
     assert_equal(fit.predict(convert(trial(5))), np.full(5, np.nan))
     assert ga.fit("y ~ x + arm", convert(trial()), by="site").predict(convert(trial()[:0])).shape == (0,)
-    assert ga.fit("y ~ x + unused", convert(trial()), on_status="ignore").status == ga.Status.TOO_FEW_ROWS
+    apart = convert(trial().assign(w=lambda data: data.w.where(data.x.isna())))
+    for terms in ("x + w", "x + arm + poly(w, 2)"):
+        fit = ga.fit(f"y ~ {terms}", apart, on_status="ignore")
+        assert fit.status == ga.Status.TOO_FEW_ROWS
+        assert_equal(fit.predict(convert(trial(5))), np.full(5, np.nan))
 
 
 @in_each_library
@@ -133,6 +137,20 @@ def test_float32_columns_are_judged_at_their_precision():
     assert_equal(ga.fit("y ~ x + z", data, on_status="ignore").aliased, [0, 0, 1])
 
 
+@pytest.mark.parametrize("family", [None, "poisson"])
+@pytest.mark.parametrize("terms", ["0 + one + a + b + c", "w + a + b + c", "a + center(b) + c"])
+def test_float32_columns_are_judged_so_beside_float64_ones(terms, family):
+    data = trial(gaps=False).assign(one=1.0, a=lambda d: d.x.astype("f4"), b=lambda d: d.y.astype("f4"))
+    fit = ga.fit(f"count ~ {terms}", data.assign(c=data.a + data.b), family=family, on_status="ignore")
+    assert fit.status == ga.Status.RANK_DEFICIENT
+    assert fit.aliased.tolist() == [name == "c" for name in fit.names]
+
+
+def test_float32_columns_do_not_round_the_others():
+    data = trial(gaps=False).astype({"x": "f4", "w": "f4"}).assign(t=1.7e9 + np.arange(150))
+    assert_same_fit(ga.fit("y ~ t + x + w", data), ga.fit("y ~ t + x + w", data.astype({"x": float, "w": float})))
+
+
 def test_arithmetic_is_in_floats_and_gaps_stay_gaps():
     data = trial()
     narrow = data.assign(k=np.arange(len(data), dtype=np.uint8), positive=(data.x > 0).where(data.x.notna()))
@@ -156,6 +174,45 @@ def test_windows_never_predict_the_rows_of_another_group(convert):
     for order, name in (([0, 3, 1, 4, 2, 5], "site"), ([1, 0, 2, 3, 4, 5], "day")):
         with pytest.raises(ValueError, match=f"'{name}' in row"):
             fit.residuals(convert(data.iloc[order]))
+
+
+@in_each_library
+@pytest.mark.parametrize("lag", [0, 1, 3])
+@pytest.mark.parametrize("family", [None, "poisson"])
+def test_a_lag_follows_time_within_each_group_in_a_frame_of_any_order(backend, convert, lag, family):
+    data = trial(60)
+    windows = {"by": "site", "order_by": "day", "over": ga.Rolling(8, 5), "offset": "exposure", "on_status": "ignore"}
+    fit = ga.fit("count ~ x", convert(data), family=family, **windows)
+    coef = data.assign(a=fit.coef[:, 0], b=fit.coef[:, 1]).dropna(subset="day").sort_values("day")
+    coef = coef.groupby("site")[["a", "b"]].shift(lag).reindex(data.index)
+    want = coef.a + coef.b * data.x + data.exposure
+    want = np.exp(want) if family else want
+    assert want.count() > 25
+    assert_close(fit.predict(convert(data), lag=lag), want, 1e-12)
+    assert_close(fit.residuals(convert(data), lag=lag), data["count"] - want, 1e-10)
+
+
+@in_each_library
+@pytest.mark.parametrize(
+    "times",
+    [
+        {"t": [4, 3, 2, 1]},
+        {"t": pd.date_range("2024-01-01", periods=4)[::-1]},
+        {"t": ["2024-02-01", "2024-01-31", "2024-01-30", "2023-12-31"]},
+        {"year": [2024, 2024, 2023, 2023], "month": [2, 1, 12, 11]},
+    ],
+    ids=["numbers", "dates", "text", "two columns"],
+)
+def test_no_row_is_forecast_from_a_later_window(convert, times):
+    data = convert(pd.DataFrame({"y": [7, 5, 3, 1], **times}))
+    fit = ga.fit("y ~ 1", data, order_by=list(times), over=ga.Rolling(None))
+    with pytest.raises(ValueError, match=r"row 0 .* ends after it.*lag=1"):
+        fit[:-1].predict(data[1:])
+    with pytest.raises(ValueError, match="no such column"):
+        fit[:-1].predict(convert(pd.DataFrame({"y": [5, 3, 1]})))
+    assert_equal(fit[1:].predict(data[:3]), [3, 2, 1])
+    assert_equal(fit[1:].predict(data[1:]), [3, 2, 1])
+    assert_equal(fit.predict(data, lag=1), [3, 2, 1, np.nan])
 
 
 @pytest.mark.parametrize("terms", ["a + b", "0 + b + a", "a + `c d` + flag + day - 1", "1"])

@@ -101,10 +101,46 @@ def test_rows_are_paired_with_their_own_window(backend):
         fit.predict(X[:3])
 
 
+@pytest.mark.parametrize("lag", [0, 1, 4, 10**30])
+@pytest.mark.parametrize("labels", [None, np.repeat([0, 1], 20), np.resize([2, 0, np.nan, 0, 2], 40)], ids=range(3))
+def test_a_lag_gives_each_row_an_earlier_window_of_its_own_series(backend, lag, labels):
+    X, y, _, _ = table(40)
+    responses = np.stack([y, y[::-1]])
+    fit = fit_over(backend, ga.lstsq, X, responses, ga.Rolling(8, groups=labels))
+    coef, want = backend.get(fit.coef), np.full((2, 40), np.nan)
+    for row in range(40):
+        series = np.arange(row + 1) if labels is None else np.flatnonzero(labels[: row + 1] == labels[row])
+        if lag < len(series):
+            want[:, row] = coef[:, series[-1 - lag]] @ X[row]
+    assert_close(backend.get(fit.predict(X, lag=lag)), want, 1e-12)
+    assert_close(backend.get(fit[1, :].residuals(X, responses[1], lag=lag)), responses[1] - want[1], 1e-10)
+
+
+def test_a_lag_needs_all_the_windows_and_looks_only_back():
+    X, y, _, _ = table(20)
+    fit = ga.lstsq(X, y, over=ga.Rolling(12), keep="coef", on_status="ignore")
+    assert_equal(fit.predict(X, lag=1)[1:], fit[:-1].predict(X[1:]))
+    for call, message in (
+        (lambda: fit.predict(X, lag=-1), "lag must be a whole number"),
+        (lambda: fit[::-1].predict(X, lag=1), "whole fit"),
+        (lambda: fit[5:].residuals(X[5:], y[5:], lag=1), "whole fit"),
+        (lambda: ga.lstsq(X, y).predict(X, lag=1), "over=ga.Rolling"),
+    ):
+        with pytest.raises(ValueError, match=message):
+            call()
+
+
+@pytest.mark.parametrize("groups", [None, np.arange(100) % 5])
+def test_windows_that_never_fill_warn(backend, groups):
+    X, y, _, _ = table(100)
+    over = ga.Rolling(1000 if groups is None else 21, groups=groups)
+    with pytest.warns(ga.FitWarning, match="100 TOO_FEW_ROWS"):
+        assert_equal(ga.lstsq(X, y, over=over).status, ga.Status.TOO_FEW_ROWS)
+
+
 def test_short_series_and_bad_arguments(backend):
     X, y, _, _ = table(5)
     assert ga.lstsq(X[:0], y[:0], over=ga.Rolling(3)).coef.shape == (0, 3)
-    assert_equal(ga.lstsq(X, y, over=ga.Rolling(500)).status, ga.Status.TOO_FEW_ROWS)
     with pytest.raises(ValueError, match="both"):
         ga.lstsq(X, y, over=ga.Rolling(3, min_rows=2), min_rows=2)
     with pytest.raises(ValueError, match="never reach"):
