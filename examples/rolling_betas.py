@@ -66,6 +66,8 @@ def main():
     low, high = fit.conf_int()[:, 1].T
     table = table.assign(beta=fit.coef[:, 1], low=low, high=high)
     print(f"The median error of a beta is {(table.beta - table.true_beta).abs().median():.2f}.")
+    hedged = fit.residuals(table, lag=1)  # each day by the window that ended the day before
+    print(f"Hedging with yesterday's beta removes {1 - np.nanvar(hedged) / table.excess.var():.0%} of the variance.")
 
     plot(table, arguments.plot)
     print(f"Saved the plot to {arguments.plot}")

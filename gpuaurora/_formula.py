@@ -30,7 +30,7 @@ def fit(
     data : pandas or Polars frame, or Arrow table
         A row with a missing value in any column that the call names is dropped.
     by : column name, or a list of them, optional
-        One model for each key, in sorted order. Every group gets the same columns.
+        One model for each key, in sorted order or that of its categories. Every group gets the same columns.
     order_by : column name, or a list of them, optional
         With ``over=ga.Rolling(...)``, what the windows follow within each `by`. Ties keep the order of the rows.
     family, link : str or object, optional

@@ -1,5 +1,6 @@
 """Sorts the rows of a long table by their labels."""
 
+import unicodedata
 import warnings
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from gpuaurora._types import Array, ArrayLike
 
 # What pandas reads as missing and other readers leave as text.
 _MARKERS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"})
+_END = "\uffff"  # which Unicode keeps out of all text
 
 
 class Labels(NamedTuple):
@@ -34,15 +36,22 @@ def _is_missing(label: Any) -> bool:
     return label is None or type(label).__name__ == "NAType" or label != label
 
 
+def _looks(levels: list[str]) -> list[str]:
+    """Without case, a final stop, spacing, or the choice among Unicode's forms. One long text is fastest."""
+    text = unicodedata.normalize("NFKC", _END.join([*levels, ""])).casefold().replace("." + _END, _END)
+    return " ".join(text.replace("\u200b", "").replace("\ufeff", "").split()).split(_END)[: len(levels)]
+
+
 def warn_of_lookalikes(what: str, levels: list[str]) -> None:
     """Of distinct texts that probably stand for one label, or for none."""
     doubts = []
     if markers := _MARKERS.intersection(levels):
         doubts.append(f"{min(markers)!r}, which counts as a label and not as missing")
-    if len(set(map(str.casefold, levels))) < len(levels):
+    if len(set(looks := _looks(levels))) < len(levels):
         first: dict[str, str] = {}
-        twin = next(level for level in levels if first.setdefault(level.casefold(), level) != level)
-        doubts.append(f"both {first[twin.casefold()]!r} and {twin!r}, which count as different labels")
+        pairs = ((first.setdefault(look, level), level) for look, level in zip(looks, levels, strict=True))
+        one, other = next(pair for pair in pairs if pair[0] != pair[1])
+        doubts.append(f"both {one!a} and {other!a}, which count as different labels")
     if doubts:
         message = f"{what} has {'; and '.join(doubts)}. Clean the text, or make it categorical if that is meant"
         warnings.warn(message, UserWarning, stacklevel=callers_level())
@@ -58,15 +67,17 @@ def _number(labels: Array) -> Labels:
     """Through a dictionary, which is far faster than sorting Python objects."""
     places: dict[Any, int] = {}
     first_seen = np.fromiter((places.setdefault(label, len(places)) for label in labels), np.int64, len(labels))
-    distinct = [None if _is_missing(label) else _trimmed(label) for label in places]
     try:
-        present = sorted(label for label in dict.fromkeys(distinct) if label is not None)
+        present = sorted(label for label in places if not _is_missing(label))
     except TypeError:
-        kinds = sorted({type(label).__name__ for label in distinct if label is not None})
+        kinds = sorted({type(label).__name__ for label in places if not _is_missing(label)})
         raise TypeError(f"the labels cannot be sorted, as they mix {' and '.join(kinds)}") from None
-    rank_of = {label: rank for rank, label in enumerate(present)}
-    ranks = np.array([rank_of.get(label, -1) for label in distinct], np.int64)
-    return Labels(ranks[first_seen], np.fromiter(present, object, len(present)))
+    trimmed = list(map(_trimmed, present))
+    names = np.fromiter(trimmed, object, len(trimmed))
+    merged = Labels(np.arange(len(names)), names) if trimmed == present else _number(names)
+    ranks = np.full(len(places), -1)
+    ranks[[places[label] for label in present]] = merged.keys
+    return Labels(ranks[first_seen], merged.names)
 
 
 def _holds_array(label: Any) -> bool:

@@ -39,7 +39,7 @@ def _check_levels(name: Any, found: pd.Index, known: list[Any]) -> None:
 def _side_by_side(columns: list[Column | None], rows: Array) -> Array:
     """Columns of numbers, or ones for None, with NaN outside the mask `rows`."""
     values = np.empty((len(rows), len(columns)))
-    filled = [column and column.spread() for column in columns]
+    filled = [None if column is None else column.spread() for column in columns]
     step = 2**16 // max(len(columns), 1) + 1  # rows that stay in cache until all their columns are written
     for first in range(0, len(rows), step):
         for j, column in enumerate(filled):

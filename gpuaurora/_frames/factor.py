@@ -94,7 +94,7 @@ class Factor:
             column = table.column(name, ROLE)
             return Levels(column.at(rows), name) if column.kind == "labels" else column.numbers(rows)
         try:
-            return self._run(self._inputs(table, rows), np.count_nonzero(rows))
+            return self._run(self._inputs(table, rows), int(np.count_nonzero(rows)))
         except Exception as error:
             text = [name for name in self.columns if table.column(name, ROLE).kind == "labels"]
             note = f" (the columns of text are {text})" if text and isinstance(error, TypeError | ValueError) else ""

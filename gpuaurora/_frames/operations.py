@@ -26,7 +26,7 @@ _ARITHMETIC = {
     "Add": operator.add, "Sub": operator.sub, "Mult": operator.mul, "Div": operator.truediv, "Pow": operator.pow,
     "FloorDiv": operator.floordiv, "Mod": operator.mod, "MatMult": operator.matmul,
 }  # fmt: skip
-_BITWISE = {
+_BITWISE: dict[str, Function] = {
     "BitAnd": operator.and_, "BitOr": operator.or_, "BitXor": operator.xor,
     "LShift": np.left_shift, "RShift": np.right_shift,
 }  # fmt: skip
@@ -37,6 +37,7 @@ _COMPARISONS = {
 _SCALARS = (
     (bool, "b"), (numbers.Integral, "i"), (numbers.Real, "f"), (datetime.date, "M"), (datetime.timedelta, "m"),
 )  # fmt: skip
+_OPERATORS = ("add", "sub", "subtract", "mul", "multiply", "pow", "rpow")  # as methods of a series
 _BASES = ("bs", "cc", "cr", "cs", "poly", "hashed")  # whose arguments say how many columns they make
 
 
@@ -152,7 +153,22 @@ def _is_numerical(function: Function) -> bool:
 
 
 def _unless_rounded(value: Any) -> Any:
-    return as_numbers(value) if _is_array(value) and _kind(value) in "iu" and (abs(value) < 2**53).all() else value
+    is_small = _is_array(value) and (_kind(value) == "b" or (_kind(value) in "iu" and (abs(value) < 2**53).all()))
+    return as_numbers(value) if is_small else value
+
+
+def _with_suitable_types(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+    """Floats are tried first, as they cannot overflow. A function that needs bits, indices or days refuses the rest."""
+    first = as_numbers if _is_numerical(function) else _unless_rounded
+    errors: dict[tuple[str, ...], Exception] = {}
+    for convert in (first, lambda value: value, as_numbers):
+        converted = list(map(convert, args))
+        if (kinds := tuple(map(_kind, converted))) not in errors:
+            try:
+                return function(*converted, **options)
+            except (TypeError, IndexError, ValueError) as error:
+                errors[kinds] = error
+    raise next(iter(errors.values()))
 
 
 def call(state: dict[int, Any], rows: int, number: int, function: Function, /, *args: Any, **options: Any) -> Any:
@@ -164,15 +180,10 @@ def call(state: dict[int, Any], rows: int, number: int, function: Function, /, *
         return _transform(function, state.setdefault(number, {}), *map(as_numbers, args), **options)
     if number in state:
         return state[number]
-    convert = as_numbers if _is_numerical(function) else _unless_rounded
-    converted = [convert(arg) for arg in args]
-    try:
-        result = function(*converted, **options)
-    except (TypeError, IndexError, ValueError):  # it may need integers, for their bits or as indices
-        if all(map(operator.is_, converted, args)):
-            raise
-        result = function(*args, **options)
-    inputs = (getattr(function, "__self__", None), *args)
-    if pd.api.types.is_scalar(result) and any(_is_array(each) and each.shape[:1] == (rows,) for each in inputs):
+    owner = getattr(function, "__self__", None)
+    if isinstance(owner, pd.Series) and function.__name__ in _OPERATORS and _kind(owner) in "biu":
+        function = getattr(as_numbers(owner), function.__name__)
+    result, inputs = _with_suitable_types(function, args, options), (owner, *args)
+    if pd.api.types.is_scalar(result) and any(_is_array(each) and np.shape(each)[:1] == (rows,) for each in inputs):
         state[number] = result  # such as a mean, which new rows must not change
     return result

@@ -135,8 +135,12 @@ class Column:
 
     def require(self, kind: str, role: str, other_mend: str = "") -> None:
         if self.kind != kind and self.present.any():
-            cause = self.disguise() or f"column {self.name!r} holds {'text' if self.is_text else self.kind}"
-            raise TypeError(f"{cause}, but {role} needs {kind}: convert the column{other_mend}")
+            if cause := self.disguise():
+                raise TypeError(f"{cause}, but {role} needs {kind}: convert the column")
+            held = "text" if self.is_text else self.kind
+            raise TypeError(
+                f"column {self.name!r} holds {held}, but {role} needs {kind}: convert the column{other_mend}"
+            )
 
 
 def sorted_levels(values: Any) -> pd.Categorical:
@@ -184,6 +188,8 @@ class Table:
         message = f"{role} names {name!r}, but the frame has no such column"
         if name in getattr(nw.maybe_get_index(self.frame), "names", ()):
             return f"{message}: it is in the index, so pass data.reset_index()"
+        if len(self.names) == 1 and str(name) in (parts := re.split(r"[;,\t|]", str(self.names[0]))) and parts[1:]:
+            return f"{message}: its only one is {self.names[0]!r:.80}, so the file was read with the wrong separator"
         plain = {str(other).strip().lower(): other for other in self.names}
         if close := difflib.get_close_matches(str(name).lower(), plain, n=1):
             meant = plain[close[0]]

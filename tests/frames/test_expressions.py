@@ -73,6 +73,7 @@ def typed():
 
 
 CONTEXT = {"pd": pd, "both": lambda a, b: a & b, "cube": lambda k: k**3, "pick": lambda k: np.array([0, 5, 2, 9])[k]}
+CONTEXT |= {"season": lambda days: np.sin(days / 58), "month": lambda dates: dates.dt.month}
 DAY = pd.Timedelta(days=1)
 TERMS = {
     "I(smoker & after)": lambda d: d.smoker & d.after,
@@ -89,6 +90,9 @@ TERMS = {
     "I(id % 3)": lambda d: d.id % 3,
     "both(smoker, after)": lambda d: d.smoker & d.after,
     "cube(seconds)": lambda d: (1.0 * d.seconds) ** 3,
+    "seconds.pow(3)": lambda d: (1.0 * d.seconds) ** 3,
+    "season(day)": lambda d: np.sin((d.day - pd.Timestamp(0)) / DAY / 58),
+    "month(day)": lambda d: d.day.dt.month,
     "pick(dose)": lambda d: d.dose.map({1: 5, 2: 2, 3: 9}),
     "I(day >= '2024-02-01')": lambda d: d.day.dt.month > 1,
     "I(day > 19750)": lambda d: d.day > pd.Timestamp(19750, unit="D"),
@@ -132,10 +136,10 @@ def test_a_remembered_mean_survives_pickling():
 @pytest.mark.parametrize(
     "term",
     [
-        "x.shift(1)", "x.diff()", "np.cumsum(x)", "x.rank()", "I(x.rolling(3).mean())", "np.roll(x, 1)", "np.gradient(x)",
-        "I(x - x.groupby(site).transform('mean'))", "{x.groupby(site).transform(lambda v: v - v.mean())}", "I(x - x[0])",
+        "x.shift(1)", "x.diff()", "np.cumsum(x)", "x.rank()", "I(x.rolling(3).mean())", "np.roll(x, 1)", "I(x - x[0])",
+        "I(x - x.groupby(site).transform('mean'))", "{x.groupby(site).transform(lambda v: v - v.mean())}",
         "np.arange(len(x))", "C(pd.qcut(x, 4, labels=False))", "C(pd.cut(x, 3))", "centred(x)", "capped(x)",
-        "center(x.shift(-1))", "site.duplicated()", "I(x * positions)",
+        "center(x.shift(-1))", "site.duplicated()", "I(x * positions)", "np.gradient(x)",
     ],
 )  # fmt: skip
 @pytest.mark.parametrize("rows", [12, 30_000])

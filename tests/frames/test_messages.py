@@ -103,7 +103,10 @@ def test_a_few_doses_are_levels_and_a_name_for_each_row_is_not():
 
 
 @in_each_library
-@pytest.mark.parametrize(("odd", "message"), [("Bath", "both 'Bath' and 'bath'"), ("NA", "'NA', which counts")])
+@pytest.mark.parametrize(
+    ("odd", "message"),
+    [("Bath", "both 'Bath' and 'bath'"), ("york.", "both 'york' and"), ("ｙork", "both 'york'"), ("NA", "'NA', which")],
+)
 @pytest.mark.parametrize(("formula", "by"), [("y ~ x", "site"), ("y ~ site", None), ("y ~ C(site):x", None)])
 def test_labels_that_look_like_others_or_like_gaps_warn(convert, odd, message, formula, by):
     data = trial(gaps=False)
@@ -175,6 +178,7 @@ def test_dates_read_as_text(spelling):
         (lambda data: data.assign(x=1j), "'x' must hold real numbers"),
         (lambda data: data.rename(columns={"x": " x"}), "did you mean ' x'.*backticks"),
         (lambda data: data.set_index("x"), "reset_index"),
+        (lambda data: pd.read_csv(io.StringIO("x;y\n1;2\n")), "'x;y'.*wrong separator"),
         (lambda data: data.to_dict(), "data must be.*not dict"),
         (lambda data: to_polars(data).lazy(), "collect"),
         (lambda _: pd.DataFrame({"y": 0, "x": [f"id{k}" for k in range(5000)] * 2}), "'x' has 5,000 levels.*by="),
