@@ -7,6 +7,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._interop.boundary import Carrier
 from gpuaurora._results.pairing import Pairing
 from gpuaurora._rows import Rows
+from gpuaurora._status import Status
 from gpuaurora._types import Array
 
 
@@ -44,9 +45,9 @@ class Layout(Carrier, ABC):
         """The share of that work which is left to least squares, where models have products in common."""
         return 1.0
 
-    def shortage(self, min_rows: int) -> str:
-        """What to tell a caller whose models have too few rows."""
-        return "fit.nobs has the usable rows"
+    def advice(self, min_rows: int) -> dict[Status, str]:
+        """What a warning says of these statuses, in place of the usual."""
+        return {}
 
     def least_rows(self, given: int | None, p: int) -> int:
         """The usable rows that a model needs, if the call was `given` this `min_rows`."""

@@ -11,6 +11,7 @@ from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._layouts.groups import check_labels
 from gpuaurora._results.pairing import ByWindow, Timeline
 from gpuaurora._rows import Rows
+from gpuaurora._status import Status
 from gpuaurora._types import Array, ArrayLike
 
 
@@ -64,11 +65,9 @@ class Rolling(Layout):
             raise ValueError(f"min_rows is {least}, which a window of {self.window} rows can never reach")
         return least
 
-    def shortage(self, min_rows: int) -> str:
-        return (
-            f"a window of Rolling({self.window}) needs min_rows={min_rows} usable rows, and one for each column; "
-            "fit.nobs has those that it found"
-        )
+    def advice(self, min_rows: int) -> dict[Status, str]:
+        needs = f"a window of Rolling({self.window}) needs min_rows={min_rows} usable rows, and one for each column"
+        return {Status.TOO_FEW_ROWS: f"{needs}; fit.nobs has those that it found"}
 
     def pairing(self, n: int) -> ByWindow:
         """For a fit of `n` rows that is made elsewhere."""
