@@ -12,13 +12,12 @@ import dask.array as da
 import numpy as np
 
 from gpuaurora._arrays import as_matrix, as_vector, broadcast_batch
-from gpuaurora._backend.numpy import CPU
 from gpuaurora._dask.arrays import Operand, home_like
 from gpuaurora._dask.blocks import Blocks, map_blocks
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._lazy import computed
 from gpuaurora._results.fit import Fit
-from gpuaurora._results.pairing import ByColumn, ByGroup, Pairing, own_argument
+from gpuaurora._results.pairing import ByColumn, ByGroup, ByWindow, Pairing, own_argument
 from gpuaurora._types import Array
 
 METHODS = ("predict", "residuals", "leverage", "stderr", "conf_int", "wald_test")
@@ -66,8 +65,12 @@ def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
         operands = {design: Operand(X, 1)} | {role: Operand(values) for role, values in vectors.items()}
         return _along_rows(fit, name, given, operands, Pairing())
 
-    arrays = {role: vector.array for role, vector in vectors.items()}
-    outline = SimpleNamespace(shape=fit.shape, _p=p, _backend=CPU)  # Dask takes NumPy's indices and functions
+    arrays, outline = {role: vector.array for role, vector in vectors.items()}, SimpleNamespace(shape=fit.shape, _p=p)
+    if isinstance(pairing, ByWindow) and own is not None:  # every block has all the windows, and gets all the rows
+        pairing.check(outline, shown, own)
+        broadcast_batch(**{design: (shown, 1), "the fit": _models(fit)}, **{k: (v, 0) for k, v in arrays.items()})
+        samples = [fit._sample, *(operand.sample for operand in (X, *vectors.values()))]
+        return _map(fit, name, given | {"lag": own}, {design: X} | vectors, pairing).as_array((), float, samples)
     if isinstance(pairing, ByColumn) and own is not None:
         vectors["columns"] = columns = Operand.of(own, "columns")
         pairing.check(outline, shown, as_vector(columns.stand_in("columns"), "columns", shown))
@@ -80,7 +83,7 @@ def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
         return _by_group(fit, name, given, {design: X, "groups": Operand(numbers)} | vectors)
     if isinstance(pairing, ByGroup):
         return as_stack(fit, X.array, arrays)
-    return pairing.apply(outline, as_stack, X.array, arrays, own)
+    return pairing.apply(outline, as_stack, X.array, arrays, None)
 
 
 def _of_groups(name: str, options: dict[str, Any], fit: Any, **arrays: Array) -> Array:

@@ -183,7 +183,8 @@ def call(state: dict[int, Any], rows: int, number: int, function: Function, /, *
     owner = getattr(function, "__self__", None)
     if isinstance(owner, pd.Series) and function.__name__ in _OPERATORS and _kind(owner) in "biu":
         function = getattr(as_numbers(owner), function.__name__)
-    result, inputs = _with_suitable_types(function, args, options), (owner, *args)
-    if pd.api.types.is_scalar(result) and any(_is_array(each) and np.shape(each)[:1] == (rows,) for each in inputs):
+    result = _with_suitable_types(function, args, options)
+    inputs: tuple[Any, ...] = (owner, *args)
+    if pd.api.types.is_scalar(result) and any(_is_array(each) and each.shape[:1] == (rows,) for each in inputs):
         state[number] = result  # such as a mean, which new rows must not change
     return result

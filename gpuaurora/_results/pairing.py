@@ -67,22 +67,23 @@ class ByWindow(Pairing):
     timeline: Timeline | None = None  # while the fit has all its windows, in their order
     takes = "lag"
 
-    def apply(self, fit: Any, method: Method, X: Array, vectors: dict[str, Array], own: Any) -> Array:
+    def check(self, fit: Any, X: Array, lag: Any) -> None:
         if X.shape[-2] != fit.shape[-1]:
             raise ValueError(
                 f"each row goes with its own window, so X needs {fit.shape[-1]:,} rows, but has shape {X.shape}; "
                 "to apply the last window's model to new rows, use fit[..., -1]"
             )
-        if own is None or not (lag := whole_number("lag", own, 0)):
+        if lag is not None and whole_number("lag", lag, 0) and self.timeline is None:
+            raise ValueError("lag= needs all the windows in order: pass it to the whole fit, and index the result")
+
+    def apply(self, fit: Any, method: Method, X: Array, vectors: dict[str, Array], own: Any) -> Array:
+        self.check(fit, X, own)
+        if not own or self.timeline is None:
             return _one_row_each(fit, method, X, vectors)
-        if self.timeline is None:
-            raise ValueError(
-                "lag= needs all the windows in their order: pass it to the whole fit, and index the result"
-            )
         # The rows go to the windows and their results come back, since a row is far smaller than a model.
-        later, earlier = (self.timeline.shifted(fit._backend, steps) for steps in (lag, -lag))
+        later, earlier = (self.timeline.shifted(fit._backend, steps) for steps in (int(own), -int(own)))
         ahead = _one_row_each(fit, method, X[..., later, :], {name: each[..., later] for name, each in vectors.items()})
-        return fit._backend.xp.concatenate([ahead, ahead[..., :1] * np.nan], axis=-1)[..., earlier]
+        return fit._xp.concatenate([ahead, ahead[..., :1] * np.nan], axis=-1)[..., earlier]
 
     def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> Pairing:
         """Windows stay paired while their axis stays the last: whole, sliced, masked or picked from by a list."""
