@@ -1,5 +1,6 @@
 """The methods of a lazy fit. Each tries its options on a fit of no models, then runs on the blocks."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -24,6 +25,7 @@ METHODS = ("predict", "residuals", "leverage", "stderr", "conf_int", "wald_test"
 
 
 def _call(name: str, options: dict[str, Any], pairing: Pairing, fit: Any, **arrays: Array) -> Any:
+    fit = copy.copy(fit)  # other tasks may be pairing the same block otherwise
     fit._pairing = pairing
     return getattr(fit, name)(**arrays, **options)
 
@@ -44,6 +46,10 @@ def _along_rows(
 ) -> da.Array:
     samples = [fit._sample, *(operand.sample for operand in operands.values())]
     return _map(fit, name, options, operands, pairing, along_rows=True).as_array((), float, samples)
+
+
+def _with_whole_rows(operand: Operand) -> Operand:
+    return operand._replace(array=operand.array.rechunk({len(operand.leading) - 1: -1})) if operand.lazy else operand
 
 
 def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
@@ -69,8 +75,9 @@ def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
     if isinstance(pairing, ByWindow) and own is not None:  # every block has all the windows, and gets all the rows
         pairing.check(outline, shown, own)
         broadcast_batch(**{design: (shown, 1), "the fit": _models(fit)}, **{k: (v, 0) for k, v in arrays.items()})
-        samples = [fit._sample, *(operand.sample for operand in (X, *vectors.values()))]
-        return _map(fit, name, given | {"lag": own}, {design: X} | vectors, pairing).as_array((), float, samples)
+        operands = {role: _with_whole_rows(operand) for role, operand in ({design: X} | vectors).items()}
+        samples = [fit._sample, *(operand.sample for operand in operands.values())]
+        return _map(fit, name, given | {"lag": own}, operands, pairing).as_array((), float, samples)
     if isinstance(pairing, ByColumn) and own is not None:
         vectors["columns"] = columns = Operand.of(own, "columns")
         pairing.check(outline, shown, as_vector(columns.stand_in("columns"), "columns", shown))
