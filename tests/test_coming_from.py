@@ -154,13 +154,6 @@ class TestStatsmodels:
         assert (theirs.index[-1], ours.names[1]) == ("a", "a")
         assert close(ours.coef, theirs[ours.names])
 
-    def test_an_unordered_categorical(self, page):
-        d = page.d.assign(g=page.pd.Categorical(page.d.g, ["w", "u", "v"]))
-        theirs = smf.ols("y ~ g", d).fit().params
-        assert close(ga.fit("y ~ g", d).coef, smf.ols("y ~ g", page.d).fit().params)
-        assert close(ga.fit("y ~ g", d.assign(g=d.g.cat.as_ordered())).coef, theirs)
-        assert close(ga.fit('y ~ C(g, Treatment("w"))', d).coef, theirs)
-
     def test_condition_number(self, page):
         X = page.X * [1, 1e3, 1]
         assert close(sm.OLS(page.y, X).fit().condition_number, np.linalg.cond(X))

@@ -24,7 +24,7 @@ from gpuaurora._dispatch import choose, home_of
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.scan import Scan
 from gpuaurora._lazy import computed, held_name
-from gpuaurora._results.pairing import ByColumn, ByWindow, Pairing
+from gpuaurora._results.pairing import ByColumn, Pairing
 from gpuaurora._rows import Rows
 from gpuaurora._run.plan import Plan, plan_of
 from gpuaurora._status import DeviceError
@@ -151,7 +151,7 @@ class Job:
     def pairing(self) -> Pairing:
         if isinstance(self.over, Scan):
             return ByColumn(self.over._missing)
-        return ByWindow() if self.windows else Pairing()
+        return self.over.pairing(*self.windows) if self.windows else Pairing()
 
     @property
     def home(self) -> Backend:

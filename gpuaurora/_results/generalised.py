@@ -154,6 +154,7 @@ class GLMFit(Fit):
         *,
         groups: ArrayLike | None = None,
         columns: ArrayLike | None = None,
+        lag: int | None = None,
     ) -> Array:
         """The predictions, of shape ``(..., m)``.
 
@@ -165,7 +166,7 @@ class GLMFit(Fit):
             Needed if the fit had an offset.
         which : {"mean", "linear"}
             The mean of the response, or the linear predictor.
-        groups, columns
+        groups, columns, lag
             As for `LinearFit.predict`.
         """
         one_of("which", which, ("mean", "linear"))
@@ -184,6 +185,7 @@ class GLMFit(Fit):
         offset: ArrayLike | None = None,
         groups: ArrayLike | None = None,
         columns: ArrayLike | None = None,
+        lag: int | None = None,
     ) -> Array:
         """The residuals, of shape ``(..., n)``.
 
@@ -197,7 +199,7 @@ class GLMFit(Fit):
             Needed if the fit had weights, unless `kind` is ``"response"``.
         offset : (..., n) array, optional
             Needed if the fit had an offset.
-        groups, columns
+        groups, columns, lag
             As for `LinearFit.predict`.
         """
         one_of("kind", kind, ("response", "pearson", "deviance"))

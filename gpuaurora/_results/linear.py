@@ -71,7 +71,14 @@ class LinearFit(Fit):
         return 2 * (self.rank + 1) - 2 * self.loglik
 
     @paired
-    def predict(self, X_new: ArrayLike, *, groups: ArrayLike | None = None, columns: ArrayLike | None = None) -> Array:
+    def predict(
+        self,
+        X_new: ArrayLike,
+        *,
+        groups: ArrayLike | None = None,
+        columns: ArrayLike | None = None,
+        lag: int | None = None,
+    ) -> Array:
         """The predictions ``X_new @ coef``, of shape ``(..., m)``.
 
         Parameters
@@ -82,13 +89,21 @@ class LinearFit(Fit):
             For a fit over `Groups`, the label of each row. By default the rows are those that were fitted.
         columns : (B, m) array, optional
             For a fit over `Scan`, each model's scanned column at these rows.
+        lag : int, optional
+            For a fit over `Rolling`, each row goes with the window that ended this many rows before it, in its group.
         """
         with self._backend.activate():
             return self._backend.dot(self._design(X_new, "X_new"), self.coef[..., None, :], exact=False)
 
     @paired
     def residuals(
-        self, X: ArrayLike, y: ArrayLike, *, groups: ArrayLike | None = None, columns: ArrayLike | None = None
+        self,
+        X: ArrayLike,
+        y: ArrayLike,
+        *,
+        groups: ArrayLike | None = None,
+        columns: ArrayLike | None = None,
+        lag: int | None = None,
     ) -> Array:
         """``y - X @ coef``, unweighted and without cancellation, of shape ``(..., n)``.
 
@@ -96,7 +111,7 @@ class LinearFit(Fit):
         ----------
         X, y : (..., n, p) and (..., n) arrays
             The rows that were fitted, or others. A row with a NaN gives NaN.
-        groups, columns
+        groups, columns, lag
             As for `LinearFit.predict`.
         """
         with self._backend.activate():

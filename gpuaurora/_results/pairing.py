@@ -183,10 +183,6 @@ def own_argument(pairing: Pairing, given: dict[str, Any]) -> Any:
 def paired(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Lets a method that is written for a stack follow the fit's layout. Its first argument is the design."""
     signature = inspect.signature(method)
-    if method.__name__ != "leverage" and "lag" not in signature.parameters:
-        lag = inspect.Parameter("lag", inspect.Parameter.KEYWORD_ONLY, default=None)
-        signature = signature.replace(parameters=[*signature.parameters.values(), lag])
-        vars(method)["__signature__"] = signature
 
     @accepts_dask
     @wraps(method)

@@ -137,7 +137,8 @@ class Call:
             return
         first = int((status != Status.OK.value).argmax())
         place = ", ".join(map(str, np.unravel_index(first, batch)))
-        found = "; ".join(f"{count:,} {code.name} ({_ADVICE[code]})" for code, count in counts.items() if count)
+        advice = _ADVICE | (self.over.advice(self.min_rows) if self.over else {})
+        found = "; ".join(f"{count:,} {code.name} ({advice[code]})" for code, count in counts.items() if count)
         message = f"{sum(counts.values()):,} of {len(status):,} models are not OK: {found}. "
         if batch:
             message += f"The first is fit[{place}], which is {Status(int(status[first])).name}. "

@@ -88,6 +88,17 @@ def test_windows_and_scans_pair_rows_as_in_memory():
         fit.predict(X[0, :, ::2], columns=columns[:2])
 
 
+@pytest.mark.parametrize("groups", [None, np.arange(40) % 2])
+def test_a_lag_pairs_rows_as_in_memory(backend, groups):
+    X, y, _ = problem((3,))
+    lazy, over = cut(X, 2, 11, backend=backend), ga.Rolling(8, groups=groups)
+    fit, want = ga.lstsq(lazy, y, over=over), ga.lstsq(backend.put(X), y, over=over)
+    for each in (fit, want):
+        got = each.residuals(lazy, y, lag=2).compute()
+        np.testing.assert_array_equal(backend.get(got), backend.get(want.residuals(X, y, lag=2)))
+    np.testing.assert_array_equal(backend.get(fit.compute().predict(X, lag=1)), backend.get(want.predict(X, lag=1)))
+
+
 def test_an_ordinary_fit_keeps_lazy_rows_lazy(backend):
     X, y, _ = problem(())
     labels = np.array(list("abc") * 14)[:40]

@@ -134,8 +134,15 @@ def test_a_lag_needs_all_the_windows_and_looks_only_back():
 def test_windows_that_never_fill_warn(backend, groups):
     X, y, _, _ = table(100)
     over = ga.Rolling(1000 if groups is None else 21, groups=groups)
-    with pytest.warns(ga.FitWarning, match="100 TOO_FEW_ROWS"):
+    with pytest.warns(ga.FitWarning, match=rf"100 TOO_FEW_ROWS.*Rolling\({over.window}\)"):
         assert_equal(ga.lstsq(X, y, over=over).status, ga.Status.TOO_FEW_ROWS)
+
+
+def test_gaps_that_leave_windows_without_a_fit_name_min_rows(backend):
+    X, y, _, _ = table(100)
+    y[::25] = np.nan
+    with pytest.warns(ga.FitWarning, match="71 TOO_FEW_ROWS.*min_rows=30"):
+        ga.lstsq(X, y, over=ga.Rolling(30), nan_policy="omit")
 
 
 def test_short_series_and_bad_arguments(backend):
