@@ -16,12 +16,22 @@ _PADDING = 4  # storage by diagonals may be this many times the entries
 
 
 class Normal(NamedTuple):
-    """``matrix = gram + lam penalty``, rounded."""
+    """``matrix = gram + lam penalty`` and ``gram = B'WB``, each rounded."""
 
     matrix: Symmetric
     gram: Symmetric
     lam: float
     penalty: Csr
+    B: Csr
+    weights: Array
+
+
+class Responses(NamedTuple):
+    z: Array  # (m, n)
+    d: Array  # (m, k): B'Wz
+
+    def only(self, which: int) -> "Responses":
+        return Responses(self.z[which : which + 1], self.d[which : which + 1])
 
 
 def drop_unweighted(backend: Backend, B: Csr, weights: Array, z: Array) -> tuple[Csr, Array]:
@@ -64,7 +74,7 @@ def _from_stencil(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: f
     gram = backend.sparse.stencil_gram(B, weights, stencil, np.searchsorted(offsets, distances), len(offsets))
     if gram is None:
         return None
-    return Normal(Diagonals(gram + lam * upper, offsets), Diagonals(gram, offsets), lam, penalty)
+    return Normal(Diagonals(gram + lam * upper, offsets), Diagonals(gram, offsets), lam, penalty, B, weights)
 
 
 def _from_product(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Normal:
@@ -77,7 +87,7 @@ def _from_product(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: f
     gram = A.T.tocsr() @ A
     matrix = from_library(backend, gram + S * lam)
     halves = by_diagonals(backend, matrix, np.zeros(1, int), _PADDING * (len(matrix.data) // 2 + B.shape[1]))
-    return Normal(matrix if halves is None else halves[0], from_library(backend, gram), lam, penalty)
+    return Normal(matrix if halves is None else halves[0], from_library(backend, gram), lam, penalty, B, weights)
 
 
 def _check_penalty(largest: float, asymmetry: float) -> None:

@@ -8,7 +8,8 @@ import scipy
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.sparse_protocol import Operator
 from gpuaurora._compressed import Diagonals
-from gpuaurora._sparse.formats import entries_of, on_host, padded_rows
+from gpuaurora._sparse.assembly import Responses
+from gpuaurora._sparse.formats import entries_of, on_host, peaks
 from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError, least_eigenvalue
 from gpuaurora._types import Array
 
@@ -17,7 +18,8 @@ MOST_WORK = 2e12  # floating-point operations
 MOST_FILL = 16  # a band may hold this many times the entries; past that, sparse elimination needs less
 BACKWARD_ERROR = 1e-12
 ILL_CONDITIONED = 1e-5  # a least eigenvalue, at a unit diagonal, that costs five digits
-MOST_REFINEMENTS = 20
+MOST_REFINEMENTS = 40
+NEGLIGIBLE, MOST_ERROR = 1e-10, 1e-6  # of the largest coefficient: not worth a pass over the rows, and no success
 _SPARSE_SLOWNESS = 4  # of sparse elimination, against a band of the same envelope
 
 
@@ -70,8 +72,8 @@ def _factor(system: System) -> Operator | None:
     return None if solver is None else lambda b: backend.put(np.ascontiguousarray(solver(backend.get(b))))
 
 
-def solve(system: System, d: Array) -> tuple[Array, float]:
-    """The solutions for right-hand sides ``(m, k)``, and about the least eigenvalue at a unit diagonal.
+def solve(system: System, d: Array) -> tuple[Operator, Array, float]:
+    """A solver, its solutions for right-hand sides ``(m, k)``, and about the least eigenvalue at a unit diagonal.
 
     Raises `UnsolvableError` unless the matrix is definite.
     """
@@ -83,31 +85,32 @@ def solve(system: System, d: Array) -> tuple[Array, float]:
     least = least_eigenvalue(system.backend, probe, solved[-1] / system.scale)
     if not least > system.noise:
         raise UnsolvableError(NOT_DEFINITE)
-    return _refined(system, solver, d, solved[:-1]) if least < ILL_CONDITIONED and len(d) else solved[:-1], least
+    return solver, solved[:-1], least
 
 
-def _refined(system: System, solver: Operator, d: Array, beta: Array) -> Array:
-    """Win back the digits of B'WB that were rounded away when a large penalty was added to it.
+def _refined(system: System, solver: Operator, responses: Responses, beta: Array, least: float) -> tuple[Array, Array]:
+    """Win back the digits that were rounded away as the matrix was formed.
 
-    The residual is formed from the two terms apart. That of the penalty cancels, so its sums are exact.
+    Also returns, on the host, about the error of each solution, relative to its largest entry.
     """
-    backend, xp, (_, gram, lam, penalty) = system.backend, system.backend.xp, system.normal
-    if lam == 0 or not len(penalty.data):
-        return beta
-    gram_times, groups = backend.sparse.product(gram), padded_rows(backend, penalty)
-    penalised, last = xp.zeros(beta.shape), math.inf
+    backend, from_rows = system.backend, system.gram_rounding(least) > NEGLIGIBLE
+
+    def relative(change: Array) -> Array:
+        moved, size = peaks(backend, change, beta)
+        return moved / np.where(size > 0, size, 1.0)
+
+    last, going = np.full(len(beta), math.inf), np.ones(len(beta), bool)
+    error = np.zeros(len(beta))
     for _ in range(MOST_REFINEMENTS):
-        for rows, columns, entries in groups:
-            penalised[:, rows] = backend.dot(beta[:, columns], entries)
-        change = solver(d - gram_times(beta) - lam * penalised)
-        size = abs(beta).max(axis=1)
-        moved = float((abs(change).max(axis=1) / xp.where(size > 0, size, 1.0)).max())
-        if not moved < last:
+        residual, rounding = system.exact_residual(responses, beta, from_rows)
+        change = solver(residual)
+        error = np.where(going, relative(change), error)
+        going &= error < last
+        beta = backend.xp.where(backend.put(going)[:, None], beta + change, beta)
+        going, last = going & (error >= 1e-13), error
+        if not going.any():
             break
-        beta, last = beta + change, moved
-        if moved < 1e-13:
-            break
-    return beta
+    return beta, error + relative(solver(rounding * system.probe())) if from_rows else error
 
 
 def refuse_if_large(system: System) -> None:
@@ -118,13 +121,24 @@ def refuse_if_large(system: System) -> None:
         )
 
 
-def answer(system: System, d: Array) -> Answer:
-    """Success is a small backward error: at a large lambda even the exact answer, once rounded, leaves a residual."""
-    scale = system.scale
-    beta, _ = solve(system, d)
+def answer(system: System, responses: Responses) -> Answer:
+    """Success is a small backward error: at a large lambda even the exact answer, once rounded, leaves a residual.
+
+    That says little of an ill-conditioned system, whose refinement must also settle.
+    """
+    scale, d = system.scale, responses.d
+    (solver, beta, least), error = solve(system, d), np.zeros(len(d))
+    if least < ILL_CONDITIONED * system.imbalance and len(d):
+        beta, error = _refined(system, solver, responses, beta, least)
     r = d - system.times(beta)
     norms = system.backend.sparse.norms(r, d, r * scale, d * scale, beta / scale)
     residual = norms[0] / np.where(norms[1] == 0, 1.0, norms[1])
     success = (norms[2] <= BACKWARD_ERROR * (norms[3] + norms[4])) & (norms[4] < math.inf)
     message = "" if success.all() else "the solution overflows, or the factorisation lost its accuracy"
+    if success.all() and not (error <= MOST_ERROR).all():
+        message = (
+            f"beta may be off by {error.max():.1g} of its size, since the system is ill conditioned: a few weights "
+            "dwarf the rest, or lambda_ does, or columns of B are nearly dependent"
+        )
+    success &= error <= MOST_ERROR
     return Answer("direct", beta, success, np.zeros(len(d), int), residual, message)

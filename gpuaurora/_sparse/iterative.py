@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._sparse import direct
+from gpuaurora._sparse.assembly import Responses
 from gpuaurora._sparse.formats import peaks, scaled
 from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError, least_eigenvalue
 from gpuaurora._types import Array
@@ -18,6 +19,7 @@ _PROBE_SHARE = 1e-3
 # A few heavy rows can fill |d|, so that the residual meets tol while the other rows are not fitted at all. The bound on
 # the error, which is seldom nearly reached, must therefore be within this many times tol, or times the default tol.
 _SLACK, _DEFAULT_TOL = 1e4, 1e-8
+_COARSE = 0.1  # of that error: what the rounding of the matrix may add unseen
 
 
 class _Iterate(NamedTuple):
@@ -59,7 +61,7 @@ class Krylov:
         if self.bound < 2 - 1e-6:  # the diagonal dominates
             return 2 - self.bound
         if direct.is_narrow(system):
-            return direct.solve(system, self.zeros[None][:0])[1]
+            return direct.solve(system, self.zeros[None][:0])[2]
         count = 0
 
         def checked(p: Array) -> Array:
@@ -77,13 +79,18 @@ class Krylov:
         solution = self.backend.sparse.krylov("cg", checked, probe, self.precondition, tol, limit + 1, step)
         return least_eigenvalue(self.backend, probe, solution) if count <= limit else None
 
-    def solve(self, method: str, d: Array, tol: float, limit: int, eigenvalue: float) -> tuple[_Iterate, int]:
+    def solve(
+        self, method: str, response: Responses, tol: float, limit: int, eigenvalue: float
+    ) -> tuple[_Iterate, int]:
         """The best solution found, and the iterations taken.
 
         Each run solves for a correction. The libraries stop on a running estimate of the residual, which drifts, and
         MINRES on a looser test altogether, so a run that falls short makes the next one stricter.
         """
-        norms, scale = self.backend.sparse.norms, self.system.scale
+        system, d = self.system, response.d[0]
+        norms, scale = self.backend.sparse.norms, system.scale
+        # The matrix itself may be too coarse a copy of the problem to judge an answer by.
+        from_rows = system.noise * system.imbalance / eigenvalue > _COARSE * _most_error(tol)
         b = d * scale
         size, unit = norms(d, b).tolist()
         if size == 0:
@@ -102,10 +109,14 @@ class Krylov:
                 method, self.times, b / unit, self.precondition, wanted, limit - count, step
             )
             beta = beta + change * unit * scale
-            r = d - self.system.times(beta)
-            b = r * scale
+            if from_rows:
+                r, rounding = (each[0] for each in system.exact_residual(response, beta[None], True))
+                b, doubt = r * scale, (abs(r) + rounding) * scale
+            else:
+                r = d - system.times(beta)
+                b = doubt = r * scale
             length, unit = norms(r, b).tolist()
-            jacobi_step, largest = peaks(self.backend, b * scale, beta).tolist()
+            jacobi_step, largest = peaks(self.backend, doubt * scale, beta).tolist()
             relative_step = jacobi_step / largest if largest else math.nan
             found = _Iterate(beta, length / size, relative_step / eigenvalue)
             if not math.isfinite(found.residual + found.error):
@@ -139,11 +150,11 @@ def _chebyshev(degree: int, bound: float) -> tuple[float, list[tuple[float, floa
 
 
 def answer(
-    system: System, d: Array, method: str, tol: float, maxiter: int | None, give_up: int | None = None
+    system: System, responses: Responses, method: str, tol: float, maxiter: int | None, give_up: int | None = None
 ) -> Answer:
     """With `give_up`, stop at the first run that takes more iterations than that, or that fails."""
-    count, limit = len(d), default_limit(system.k) if give_up is None else give_up
-    beta = system.backend.xp.zeros(d.shape)
+    count, limit = len(responses.d), default_limit(system.k) if give_up is None else give_up
+    beta = system.backend.xp.zeros(responses.d.shape)
     success, iterations, residual = np.zeros(count, bool), np.zeros(count, int), np.ones(count)
     krylov = Krylov(system)
     message = ""
@@ -153,7 +164,7 @@ def answer(
         return Answer(method, beta, success, iterations, residual, "gave up")
     limit = limit if maxiter is None else maxiter
     for which in range(count):
-        found, iterations[which] = krylov.solve(method, d[which], tol, limit, eigenvalue)
+        found, iterations[which] = krylov.solve(method, responses.only(which), tol, limit, eigenvalue)
         beta[which], residual[which] = found.beta, found.residual
         success[which] = limit > 0 and found.residual <= tol and found.error <= _most_error(tol)
         if not success[which] and not message:

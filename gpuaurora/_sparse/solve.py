@@ -5,7 +5,7 @@ import numpy as np
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._compressed import Csr
 from gpuaurora._sparse import direct, iterative
-from gpuaurora._sparse.assembly import drop_unweighted, normal_matrix
+from gpuaurora._sparse.assembly import Responses, drop_unweighted, normal_matrix
 from gpuaurora._sparse.formats import entries_of, peaks
 from gpuaurora._sparse.system import Answer, System, UnsolvableError
 from gpuaurora._types import Array
@@ -36,8 +36,8 @@ def solve(
         valid = np.isfinite(peaks(backend, d)[0])
         if not valid.all():
             finite = backend.put(valid)[:, None]
-            d = xp.where(finite, d, 0.0)
-        answer = _by_method(system, d, method, tol, maxiter)
+            z, d = xp.where(finite, z, 0.0), xp.where(finite, d, 0.0)
+        answer = _by_method(system, Responses(z, d), method, tol, maxiter)
     except UnsolvableError as cause:
         failed = np.zeros(count, bool), np.zeros(count, int), np.full(count, np.nan)
         return Answer("direct" if method == "auto" else method, xp.full((count, k), np.nan), *failed, str(cause))
@@ -51,32 +51,31 @@ def solve(
     )
 
 
-def _by_method(system: System, d: Array, method: str, tol: float, maxiter: int | None) -> Answer:
+def _by_method(system: System, responses: Responses, method: str, tol: float, maxiter: int | None) -> Answer:
     if method in ("cg", "minres"):
-        return iterative.answer(system, d, method, tol, maxiter)
+        return iterative.answer(system, responses, method, tol, maxiter)
     if method == "direct":
         direct.refuse_if_large(system)
-    elif system.k > SMALL and not direct.is_narrow(system) and (answer := _iterate_if_cheaper(system, d, tol, maxiter)):
-        return answer
-    return direct.answer(system, d)
+    may_iterate = method == "auto" and system.k > SMALL and not direct.is_narrow(system)
+    return (may_iterate and _iterate_if_cheaper(system, responses, tol, maxiter)) or direct.answer(system, responses)
 
 
-def _iterate_if_cheaper(system: System, d: Array, tol: float, maxiter: int | None) -> Answer | None:
+def _iterate_if_cheaper(system: System, responses: Responses, tol: float, maxiter: int | None) -> Answer | None:
     """CG's answer, or None if the matrix is better factored."""
-    sparse = system.backend.sparse
+    sparse, count = system.backend.sparse, len(responses.d)
 
     def within(products: float) -> Answer | None:
         give_up = min(int(products / sparse.POLYNOMIAL_DEGREE), iterative.default_limit(system.k))
-        answer = iterative.answer(system, d, "cg", tol, maxiter, give_up)
+        answer = iterative.answer(system, responses, "cg", tol, maxiter, give_up)
         return answer if answer.success.all() else None
 
     # On a large matrix that is no band, even estimating the factorisation takes longer than CG usually does.
-    irregular = system.k > LARGE and len(d) <= FEW and direct.band_reach(system) is None
+    irregular = system.k > LARGE and count <= FEW and direct.band_reach(system) is None
     if irregular and (answer := within(3 * TYPICAL_PRODUCTS)):
         return answer
-    work = direct.work(system, len(d))
+    work = direct.work(system, count)
     if work > direct.MOST_WORK:
-        return iterative.answer(system, d, "cg", tol, maxiter)
+        return iterative.answer(system, responses, "cg", tol, maxiter)
     # CG may run until it has cost what the factorisation would, so a wrong guess costs a small multiple at most.
-    products = work / (max(len(d), 1) * sparse.product_cost(entries_of(system.matrix)))
+    products = work / (max(count, 1) * sparse.product_cost(entries_of(system.matrix)))
     return within(products) if products > TYPICAL_PRODUCTS else None

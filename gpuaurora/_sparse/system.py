@@ -2,20 +2,21 @@
 
 import math
 from functools import cached_property
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._backend.sparse_protocol import Product
 from gpuaurora._rules import EPS
-from gpuaurora._sparse.assembly import Normal
-from gpuaurora._sparse.formats import main_diagonal
+from gpuaurora._sparse.assembly import Normal, Responses
+from gpuaurora._sparse.formats import main_diagonal, padded_rows, peaks, to_library
 from gpuaurora._types import Array
 
 NOT_DEFINITE = (
     "B'WB + lambda_ S is singular or indefinite to working precision: the data and the penalty leave some combination "
-    "of coefficients undetermined, or the penalty is not positive semidefinite, or lambda_ is so large that the data "
-    "are lost in its rounding"
+    "of coefficients undetermined, or the penalty is not positive semidefinite, or lambda_ or a few weights are so "
+    "large that the other data are lost in their rounding"
 )
+_USUAL_IMBALANCE = 1e3  # the largest scale over the least, which the ends of a basis alone can reach
 
 
 class UnsolvableError(Exception):
@@ -56,10 +57,46 @@ class System:
             raise UnsolvableError(f"B'WB + lambda_ S is {cause} coefficient {int(diagonal.argmin())}")
         self.k, self.scale = len(diagonal), diagonal**-0.5
         self.noise = EPS * (16 + math.sqrt(terms))  # an eigenvalue below this cannot be told from 0
+        # Rounding is small beside the scaled coefficients as a whole, which those of heavy rows can dwarf.
+        self.imbalance = max(math.sqrt(most) / math.sqrt(least) / _USUAL_IMBALANCE, 1.0)
 
     @cached_property
     def times(self) -> Product:
         return self.backend.sparse.product(self.matrix)
+
+    def gram_rounding(self, eigenvalue: float) -> float:
+        """About the relative error that the rounding of B'WB leaves in a solution, given the least eigenvalue."""
+        share = main_diagonal(self.backend, self.normal.gram) * self.scale**2
+        return self.noise * self.imbalance * peaks(self.backend, share).item() / eigenvalue
+
+    def exact_residual(self, responses: Responses, beta: Array, from_rows: bool) -> tuple[Array, Array]:
+        """``B'W(z - B beta) - lam S beta`` for ``beta (m, k)``, and about the rounding that is left in it.
+
+        The matrix has rounded the data against a large penalty, and B'WB the light rows against the heavy ones. This
+        keeps the terms apart, and with `from_rows` the rows too. The penalty's sums cancel, so they are exact.
+        """
+        backend, xp, (_, _, lam, _, B, weights) = self.backend, self.backend.xp, self.normal
+        penalised = xp.zeros(beta.shape)
+        for rows, columns, entries in self._penalty_rows:
+            penalised[:, rows] = backend.dot(beta[:, columns], entries)
+        if not from_rows:
+            return responses.d - self._gram_times(beta) - lam * penalised, xp.zeros(beta.shape)
+        misfit = xp.ascontiguousarray(responses.z - (self._design @ beta.T).T)
+        # Heavy rows that contradict each other keep large terms, which cancel and take the light rows with them.
+        terms = backend.sparse.moments(B._replace(data=abs(B.data)), weights, abs(misfit))
+        return backend.sparse.moments(B, weights, misfit) - lam * penalised, EPS * terms
+
+    @cached_property
+    def _penalty_rows(self) -> list[tuple[Array, Array, Array]]:
+        return padded_rows(self.backend, self.normal.penalty) if self.normal.lam else []
+
+    @cached_property
+    def _gram_times(self) -> Product:
+        return self.backend.sparse.product(self.normal.gram)
+
+    @cached_property
+    def _design(self) -> Any:
+        return to_library(self.backend, self.normal.B)  # a copy, since CuPy sorts the entries in place
 
     def probe(self) -> Array:
         """A fixed vector that favours no direction, so that it has a part in any null space.

@@ -64,7 +64,8 @@ def solve_sparse_penalized_ls(
         ``method`` (the one used), ``device`` and ``message`` (the cause, if any response failed); and, as numbers for
         one response or arrays for many, ``success``, ``iterations`` and ``residual``, the recomputed
         ``|d - C beta| / |d|``. CG and MINRES succeed if `residual` meets `tol` and the error that it leaves in
-        `beta` is small, and a factorisation if its backward error is. No method succeeds on a singular or indefinite C.
+        `beta` is small, and a factorisation if its backward error and that error are. No method succeeds on a singular
+        or indefinite C.
 
     Raises
     ------

@@ -1,11 +1,13 @@
-"""Iterative solvers that claim success without earning it, or give up too soon."""
+"""Sparse solvers that claim success without earning it, or give up too soon."""
 
+import mpmath
 import numpy as np
 import pytest
 import scipy.sparse
 
+from gpuaurora.splines import BSplineBasis
 from tests.checks import assert_close
-from tests.splines.helpers import curve, normal_equations, solve_on
+from tests.splines.helpers import curve, normal_equations, scattered, solve_on, surface
 
 ITERATIVE = ("cg", "minres")
 
@@ -86,3 +88,55 @@ def test_a_tolerance_below_rounding_ends_soon(backend, method):
     assert "rounding" in info.message
     assert info.residual < 1e-14
     assert info.iterations < 300
+
+
+def exact_solution(B, z, w, S):
+    with mpmath.workdps(80):
+        C, d = mpmath.matrix(S.toarray().tolist()), mpmath.zeros(B.shape[1], 1)
+        for row, response, weight in zip(B.toarray(), z, w, strict=True):
+            entries = [(int(j), mpmath.mpf(row[j])) for j in np.flatnonzero(row)]
+            for a, left in entries:
+                d[a] += left * weight * response
+                for b, right in entries:
+                    C[a, b] += left * weight * right
+        return np.array(list(mpmath.lu_solve(C, d)), float)
+
+
+def pinned_near_a_knot():
+    """The heavy row has one entry far above its others, so the matrix looks well conditioned at a unit diagonal."""
+    x, basis = np.append(1e-11, np.linspace(0.01, 1, 59)), BSplineBasis(BSplineBasis.create_knots([0, 1], 10))
+    return basis.basis_matrix(x, sparse=True), np.cos(5 * x), np.ones(60), basis.penalty_matrix(sparse=True)
+
+
+@pytest.mark.parametrize("twin", [None, 0.0, 1.0], ids=["alone", "repeated", "contradicted"])
+@pytest.mark.parametrize(
+    "make",
+    [lambda: curve(400, 15), lambda: surface(60, 4, 5), lambda: scattered(80, 20), pinned_near_a_knot],
+    ids=["curve", "surface", "scattered", "knot"],
+)
+def test_a_heavy_row_gives_the_answer_or_no_success(backend, make, twin):
+    B, z, w, S = make()
+    heavy = [0]
+    if twin is not None:
+        B, z, w, heavy = scipy.sparse.vstack([B, B[[0]]]), np.append(z, z[0] + twin), np.append(w, 1), [0, -1]
+    # To give up takes thousands of iterations, which the emulator is slow at.
+    few = backend.name == "emulated" and (make is not pinned_near_a_knot or twin is not None)
+    for weight in 1e8, 1e13, 1e15, 1e16, 1e23:
+        w[heavy] = weight
+        want = exact_solution(B, z, w, S)
+        for method in ("auto", *ITERATIVE)[: 1 if few else 3]:
+            beta, info = solve_on(backend, B, z, w, S, 1.0, method)
+            assert info.success or weight > (1e13 if method == "auto" and not twin else 1e8), info.message
+            if info.success:
+                assert_close(beta, want, 0, (1e-6 if method == "auto" else 2e-4) * abs(want).max())
+            else:
+                assert any(cause in info.message for cause in ("weights", "ill conditioned", "rounding"))
+
+
+def test_each_response_is_refined_and_judged_alone(backend):
+    B, z, w, S = curve(400, 15)
+    B, w = scipy.sparse.vstack([B, B[[0]]]), np.append(w, 1e15)
+    w[0], z = 1e15, np.stack([np.append(z, z[0]), np.append(z, z[0] + 1), np.full(401, np.nan)])
+    beta, info = solve_on(backend, B, z, w, S, 1.0, "direct")
+    assert info.success.tolist() == [True, False, False]
+    assert_close(beta[0], exact_solution(B, z[0], w, S), 0, 1e-12)
