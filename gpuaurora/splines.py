@@ -21,7 +21,9 @@ from gpuaurora._types import Array, ArrayLike
 
 __all__ = ["BSplineBasis", "tensor_basis", "tensor_penalty"]
 
-MOST_DENSE = 2**30  # entries
+MOST_DENSE, MOST_SPARSE = 2**30, 2**32  # entries
+MOST_FUNCTIONS = 10**7
+HIGHEST_DEGREE = 25  # and order, up to which the entries of D'D are whole numbers that a double holds
 
 
 @built_from_any_library
@@ -33,7 +35,7 @@ class BSplineBasis(Carrier):
     knots : (n_basis + degree + 1,) array
         In rising order. The basis spans the range from ``knots[degree]`` to ``knots[n_basis]``.
     degree : int
-        0 for steps, 1 for broken lines, 3 for cubics.
+        0 for steps, 1 for broken lines, 3 for cubics; at most 25.
 
     Attributes
     ----------
@@ -57,7 +59,7 @@ class BSplineBasis(Carrier):
     _shown = ("knots",)
 
     def __init__(self, knots: ArrayLike, degree: int = 3) -> None:
-        self.degree = whole_number("degree", degree, 0)
+        self.degree = _at_most("degree", degree, 0, HIGHEST_DEGREE)
         self._knots = checked_knots(knots, self.degree)
         self.n_basis = len(self._knots) - self.degree - 1
         home = home_of([knots])
@@ -78,13 +80,13 @@ class BSplineBasis(Carrier):
         x : (n,) array
             The points. NaN is ignored.
         n_basis, degree : int
-            The number and the degree of the functions that the knots are for.
+            The number and the degree of the functions that the knots are for: at most 10 million, and 25.
         method : {"quantile", "uniform"}
             The inner knots are at quantiles of `x`, or equally spaced. Where ties would make quantiles coincide, they
             are those of the distinct values.
         """
-        degree = whole_number("degree", degree, 0)
-        n_basis = whole_number("n_basis", n_basis, degree + 1)
+        degree = _at_most("degree", degree, 0, HIGHEST_DEGREE)
+        n_basis = _at_most("n_basis", n_basis, degree + 1, MOST_FUNCTIONS)
         one_of("method", method, ("quantile", "uniform"))
         backend, points = _points(x)
         xp = backend.xp
@@ -96,10 +98,9 @@ class BSplineBasis(Carrier):
             if method == "uniform":
                 breaks = np.linspace(low, high, n_basis - degree + 1)
             else:
-                shares = xp.linspace(0, 1, n_basis - degree + 1)
-                breaks = backend.get(xp.quantile(points, shares))
+                breaks = _quantiles(backend, xp.sort(points), n_basis - degree + 1)
                 if (np.diff(breaks) <= 0).any():
-                    breaks = backend.get(xp.quantile(xp.unique(points), shares))
+                    breaks = _quantiles(backend, xp.unique(points), n_basis - degree + 1)
             return backend.put(np.concatenate([[low] * (degree + 1), breaks[1:-1], [high] * (degree + 1)]))
 
     @any_library
@@ -111,7 +112,7 @@ class BSplineBasis(Carrier):
         """
         backend, points = _points(x, self.knots)
         xp, n, width = backend.xp, len(points), self.degree + 1
-        _refuse_dense(sparse, n, self.n_basis)
+        _refuse_large(n, self.n_basis, n * width if sparse else None)
         with backend.activate():
             first, values = basis_at(backend, points[None], self._knots, self.degree)
             index = _index_type(n * width)
@@ -127,12 +128,12 @@ class BSplineBasis(Carrier):
     def penalty_matrix(self, order: int = 2, sparse: bool = False) -> Any:
         """``(n_basis, n_basis)``: ``D'D``, where D takes plain differences of the coefficients, `order` times.
 
-        With `sparse`, it is a ``csr_array``.
+        The order is at most 25. With `sparse`, it is a ``csr_array``.
         """
-        order, k = whole_number("order", order, 0), self.n_basis
+        order, k = _at_most("order", order, 0, HIGHEST_DEGREE), self.n_basis
         if order >= k:
             raise ValueError(f"differences of order {order} need more than {k} functions")
-        _refuse_dense(sparse, k, k)
+        _refuse_large(k, k, k * (2 * order + 1) if sparse else None)
         D = scipy.sparse.eye_array(k, format="csr")
         for _ in range(order):
             D = D[1:] - D[:-1]
@@ -163,6 +164,7 @@ def tensor_basis(B1: ArrayLike, B2: ArrayLike) -> Any:
         a_counts, b_counts = xp.diff(A.indptr), xp.diff(B.indptr)
         starts = xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(a_counts.astype(np.int64) * b_counts)])
         entries = int(starts[-1])
+        _refuse_large(n, k, entries)
         if entries and (a_counts == a_counts[0]).all() and (b_counts == b_counts[0]).all():
             A, B = (
                 M._replace(data=M.data.reshape(shape), indices=M.indices.reshape(shape))
@@ -191,7 +193,8 @@ def tensor_penalty(S1: ArrayLike, S2: ArrayLike) -> Any:
     for name, (rows, columns) in ("S1", A.shape), ("S2", B.shape):
         if rows != columns:
             raise ValueError(f"{name} must be square, but has shape {(rows, columns)}")
-    library = backend.sparse.library()
+    k1, k2, library = A.shape[0], B.shape[0], backend.sparse.library()
+    _refuse_large(k1 * k2, k1 * k2, max(len(A.data) * k2 + len(B.data) * k1, k1 * k2))
     with backend.activate():
         return library.csr_array(library.kronsum(to_library(backend, B), to_library(backend, A), format="csr"))
 
@@ -215,8 +218,28 @@ def _index_type(largest: int) -> type:
     return np.int32 if largest < 2**31 else np.int64
 
 
-def _refuse_dense(sparse: bool, rows: int, columns: int) -> None:
-    if not sparse and rows * columns > MOST_DENSE:
+def _quantiles(backend: Backend, rising: Array, count: int) -> Array:
+    """At equal steps, on the host. NumPy's `quantile` takes quadratic time when it is asked for many."""
+    places = np.linspace(0, len(rising) - 1, count)
+    below = places.astype(np.int64)
+    low, high = backend.get(rising[backend.put(np.stack([below, np.minimum(below + 1, len(rising) - 1)]))])
+    return low + (places - below) * (high - low)
+
+
+def _at_most(name: str, value: int, least: int, most: int) -> int:
+    if whole_number(name, value, least) > most:
+        raise ValueError(f"{name} must be at most {most:,}, not {value:,}")
+    return int(value)
+
+
+def _refuse_large(rows: int, columns: int, entries: int | None) -> None:
+    """`entries` is None for a dense matrix."""
+    if entries is not None and entries > MOST_SPARSE:
+        raise ValueError(
+            f"a sparse {rows:,} × {columns:,} matrix with {entries:,} entries takes {entries / 2**26:,.0f} GiB, and "
+            f"the limit is {MOST_SPARSE:,} entries: use fewer points or functions, and sparse inputs"
+        )
+    if entries is None and rows * columns > MOST_DENSE:
         raise ValueError(
             f"a dense {rows:,} × {columns:,} matrix takes {rows * columns / 2**27:,.0f} GiB: pass sparse=True"
         )

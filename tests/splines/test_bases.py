@@ -64,6 +64,12 @@ def test_tensor_basis(backend, density):
     assert_equal(get_sparse(backend, tensor_basis(A, backend.put(B))).toarray(), want)
 
 
+def test_as_many_quantiles_as_points(backend):
+    x = np.random.default_rng(0).permutation(200_001) ** 2.0
+    knots = backend.get(BSplineBasis.create_knots(backend.put(x), 100_003))
+    assert_close(knots[3:-3], np.sort(x)[::2], 1e-12)
+
+
 def test_tensor_penalty(backend):
     S1, S2 = (D.T @ D for D in (differences(4), differences(6, 1)))
     got = get_sparse(backend, tensor_penalty(backend.put(S1), put_sparse(backend, S2)))
@@ -85,6 +91,13 @@ def test_tensor_penalty(backend):
         (lambda: BSplineBasis(np.arange(8)).penalty_matrix(4), "more than 4"),
         (lambda: BSplineBasis(np.arange(10**5)).penalty_matrix(), "sparse=True"),
         (lambda: BSplineBasis(np.arange(10**5)).basis_matrix(np.ones(10**5)), "sparse=True"),
+        (lambda: BSplineBasis.create_knots([0, 1], 10**12), "n_basis must be at most 10,000,000"),
+        (lambda: BSplineBasis.create_knots([0, 1], 10**6, 10**5), "degree must be at most 25"),
+        (lambda: BSplineBasis(np.arange(10**5), 10**4), "degree must be at most 25"),
+        (lambda: BSplineBasis(np.arange(10**5)).penalty_matrix(10**4, sparse=True), "order must be at most 25"),
+        (lambda: BSplineBasis(np.arange(8)).basis_matrix(np.broadcast_to(0.0, 10**10), sparse=True), "the limit is"),
+        (lambda: tensor_basis(*[np.ones((1, 10**5))] * 2), "10,000,000,000 entries"),
+        (lambda: tensor_penalty(*[scipy.sparse.eye_array(10**5)] * 2), "20,000,000,000 entries"),
         (lambda: tensor_basis(np.eye(3), np.eye(4)), r"\(3, 3\) and B2 has shape \(4, 4\)"),
         (lambda: tensor_penalty(np.eye(3), np.ones((2, 3))), "S2 must be square"),
     ],
