@@ -17,6 +17,7 @@ from gpuaurora._spline.fit import SmoothOptions, fit_smooth
 from gpuaurora._types import Array, ArrayLike
 
 HIGHEST_DEGREE = 5  # and order: a thread holds the triangle of that many coefficients in registers
+LONGEST_PIECE = 2**21  # rows of a tall series, for any number of functions
 MOST_FUNCTIONS = 100_000  # a series' columns are taken one after another
 WORST_PENALTY = 1e12  # n_basis^order, the condition number of D: a very stiff fit then keeps five or six digits
 
@@ -28,10 +29,10 @@ def smooth(
     y: ArrayLike,
     *,
     weights: ArrayLike | None = None,
-    n_basis: int = 20,
+    n_basis: int | None = None,
     degree: int = 3,
     order: int = 2,
-    lam: str | ArrayLike = "reml",
+    lam: str | ArrayLike = "auto",
     knots: ArrayLike | None = None,
     nan_policy: str = "omit",
     min_rows: int = 1,
@@ -49,15 +50,19 @@ def smooth(
     y : (..., n) array
         The series, with NaN for gaps.
     weights : (..., n) array, optional
-        Precision weights. A row of weight 0 is a gap.
-    n_basis : int
-        The number of B-splines. Their knots are equally spaced, with those numbered `degree` and `n_basis` at the
-        least and the greatest finite `x` of the series, gaps included.
+        Precision weights. A row of weight 0 counts nowhere, whatever it holds, but has a fitted value.
+    n_basis : int, optional
+        The number of B-splines. By default it is the first of 20, 30, 40, 60, 80, 120, ... that is at least ``n / 2``,
+        or the most that is allowed. Their knots are equally spaced, with those numbered `degree` and `n_basis` at the
+        least and the greatest finite `x` of the series. Rows with NaN in `y` count towards that range, and rows of
+        weight 0 do not.
     degree, order : int
         The degree of the B-splines, and the order of the differences D. Each is at most 5, and ``n_basis ** order``
         at most 1e12.
-    lam : "reml", "gcv", number, or (...) array
+    lam : "auto", "reml", "gcv", number, or (...) array
         The smoothing parameter, from 0 to infinity; or the criterion whose lowest minimum chooses it for each series.
+        ``"auto"`` is REML, unless GCV shows that a rougher curve predicts far better, as when REML takes a short
+        cycle for noise.
     knots : (n_basis + degree + 1,) array, optional
         All the knots, for every series. `n_basis` then follows from them.
     nan_policy : {"omit", "propagate", "raise"}
@@ -81,20 +86,14 @@ def smooth(
            [3., 2.]])
     """
     call = Call(SmoothFit, nan_policy, keep, on_status, device, progress)
-    grid, order = _grid(n_basis, degree, knots), _small("order", order)
-    if order >= grid.n_basis:
-        raise ValueError(f"differences of order {order} need more than {grid.n_basis} functions: raise n_basis")
-    if grid.n_basis**order > WORST_PENALTY:
-        raise ValueError(
-            f"differences of order {order} take at most {int(WORST_PENALTY ** (1 / order) + 1e-6):,} functions, since "
-            f"rounding would swamp them, and there are {grid.n_basis:,}: lower order or n_basis"
-        )
     if isinstance(lam, str):
-        one_of("lam, if it is not a number,", lam := lam.lower(), ("reml", "gcv"))
+        one_of("lam, if it is not a number,", lam := lam.lower(), ("auto", "reml", "gcv"))
     else:
         lam = _lambdas(lam)
     each = None if isinstance(lam, str | float) else lam
     rows = _as_rows(x, y, weights, each, nan_policy == "omit")
+    order = _small("order", order)
+    grid = _grid(n_basis, _small("degree", degree), order, knots, rows.n)
     fitted = call.keep is None or "fitted" in call.keep
     options = SmoothOptions(grid, order, lam if each is None else None, whole_number("min_rows", min_rows, 1), fitted)
     shares_x = is_shared(rows.X, 2)
@@ -109,8 +108,8 @@ def smooth(
         return lambda part: fit_smooth(backend, part, options, shared)
 
     def appetite(backend: Backend, rows: Rows) -> Appetite:
-        piece = max(backend.bands.PIECE, 128 * grid.n_basis)
-        tall = rows.n > 2 * piece
+        piece = max(backend.bands.PIECE, min(128 * grid.n_basis, LONGEST_PIECE))
+        tall = rows.n > 2 * piece and rows.count > 0
         n = piece if tall else rows.n
         search = isinstance(lam, str) * (300 if weights is None else 600 + n)
         doubles = n * (1 if shares_x else 16) + grid.n_basis * 16 + search
@@ -127,14 +126,37 @@ def _small(name: str, value: int) -> int:
     return int(value)
 
 
-def _grid(n_basis: int, degree: int, knots: ArrayLike | None) -> Grid:
-    degree = _small("degree", degree)
+def _enough_functions(n: int) -> int:
+    """One for every two points, so that lambda and not the basis limits the curve.
+
+    It rises in steps, so that series of like lengths have one basis, on which a lambda means the same.
+    """
+    count = 20
+    while 3 * count < n:
+        count *= 2
+    return count if 2 * count >= n else count * 3 // 2
+
+
+def _grid(n_basis: int | None, degree: int, order: int, knots: ArrayLike | None, n: int) -> Grid:
     given = None if knots is None else Grid(checked_knots(knots, degree), degree, 1, False)
-    count = whole_number("n_basis", n_basis, degree + 1) if given is None else given.n_basis
+    stable = int(WORST_PENALTY ** (1 / max(order, 1)) + 1e-6)
+    if given is not None:
+        count = given.n_basis
+    elif n_basis is None:
+        count = min(_enough_functions(n), MOST_FUNCTIONS, stable)
+    else:
+        count = whole_number("n_basis", n_basis, degree + 1)
     if count > MOST_FUNCTIONS:
         raise ValueError(
             f"smooth takes at most {MOST_FUNCTIONS:,} functions, not {count:,}; "
             "gpuaurora.optimization.solve_sparse_penalized_ls takes any number"
+        )
+    if count <= order:
+        raise ValueError(f"differences of order {order} need more than {count} functions: raise n_basis")
+    if count > stable:
+        raise ValueError(
+            f"differences of order {order} take at most {stable:,} functions, since rounding would swamp them, and "
+            f"there are {count:,}: lower order or n_basis"
         )
     return given or Grid.uniform(count, degree)
 
@@ -144,7 +166,7 @@ def _lambdas(value: ArrayLike) -> Array | float:
     lam = as_array(value, "lam")
     if (lam < 0).any() if lam.ndim else not float(lam) >= 0:
         found = "has a negative entry" if lam.ndim else f"is {value!r}"
-        raise ValueError(f'lam must be "reml", "gcv" or at least 0, but {found}')
+        raise ValueError(f'lam must be "auto", "reml", "gcv" or at least 0, but {found}')
     return lam if lam.ndim else float(lam)
 
 

@@ -30,6 +30,12 @@ def _variance(rss: Value, df: Value) -> Value:
     return np.where(df > _NO_DF, rss / df, np.nan)
 
 
+def _once(values: Array) -> Array:
+    """One entry if all are the same, so that the series can share a basis."""
+    first = values[(*[slice(0, 1)] * values.ndim, ...)]
+    return first if values.size > 1 and (values == first).all() else values
+
+
 class SmoothFit(Batch):
     """A batch of P-splines, from `smooth`.
 
@@ -189,7 +195,7 @@ class SmoothFit(Batch):
         backend = home_of([self._stored["status"], x])
         with backend.activate():
             xp = backend.xp
-            points = [(backend.put(x), 1), *((backend.put(part), 0) for part in self._frame())]
+            points = [(backend.put(x), 1), *((_once(backend.put(part)), 0) for part in self._frame())]
             own = [(backend.put(array), inner) for array, inner in inputs]
 
             def flat(array: Array, inner: int, window: tuple[slice, ...]) -> Array:

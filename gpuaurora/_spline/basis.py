@@ -46,19 +46,20 @@ class Grid(NamedTuple):
         return len(self.knots) - self.degree - 1
 
     @staticmethod
-    def ends(backend: Backend, x: Array) -> Array:
-        """``(sets, 2)``: the least and the greatest finite point, or infinities."""
+    def ends(backend: Backend, x: Array, weights: Array | None = None) -> Array:
+        """``(sets, 2)``: the least and the greatest finite point whose weight is not 0, or infinities."""
         xp = backend.xp
-        finite, axis = xp.isfinite(x), 1 if len(x) > 1 else None  # along an axis, CuPy gives each row one block
-        low = xp.where(finite, x, math.inf).min(axis=axis).reshape(-1)
-        return xp.stack([low, xp.where(finite, x, -math.inf).max(axis=axis).reshape(-1)], axis=1)
+        counted = xp.isfinite(x) if weights is None else xp.isfinite(x) & (weights != 0)
+        axis = 1 if len(counted) > 1 else None  # along an axis, CuPy gives each row one block
+        low = xp.where(counted, x, math.inf).min(axis=axis).reshape(-1)
+        return xp.stack([low, xp.where(counted, x, -math.inf).max(axis=axis).reshape(-1)], axis=1)
 
-    def frame(self, backend: Backend, x: Array) -> tuple[Array, Array]:
+    def frame(self, backend: Backend, x: Array, weights: Array | None = None) -> tuple[Array, Array]:
         """The origin and the span of each row of ``x (sets, n)``."""
         xp = backend.xp
         if not (self.follows_x and x.size):
             return xp.zeros(len(x)), xp.ones(len(x))
-        low, high = self.ends(backend, x).T
+        low, high = self.ends(backend, x, weights).T
         span = xp.where(high > low, high - low, 1.0)
         # A span that overflows would turn the far points into gaps. With 0 they are infinite, and so invalid.
         return xp.where(high >= low, low, 0.0), xp.where(span < math.inf, span, 0.0)
@@ -110,6 +111,7 @@ def _within(backend: Backend, x: Array, knots: Array, degree: int, derivative: i
 class Design(NamedTuple):
     """Points ``(sets, n)``, put in rising order."""
 
+    x: Array
     basis: Basis
     order: Array | None  # None if they were in order
     origin: Array
@@ -117,18 +119,18 @@ class Design(NamedTuple):
 
     @classmethod
     def of(cls, backend: Backend, x: Array, grid: Grid, frame: tuple[Array, Array] | None = None) -> "Design":
-        """`frame` is the origin and the span, if these are not all the points."""
+        """`frame` is the origin and the span. Without it, these are all the points, and every series has them."""
         if backend is not CPU and x.size <= FEW_POINTS and frame is None:
             with CPU.activate():
-                basis, order, origin, span = cls.of(CPU, CPU.put(x), grid)
+                x, basis, order, origin, span = cls.of(CPU, CPU.put(x), grid)
             put = backend.put
-            return cls(Basis(*map(put, basis)), None if order is None else put(order), put(origin), put(span))
+            return cls(put(x), Basis(*map(put, basis)), None if order is None else put(order), put(origin), put(span))
         xp, x, order = backend.xp, x.astype(float, copy=False), None
         if not (x[:, 1:] >= x[:, :-1]).all():
             order = xp.argsort(x, axis=1)
             x = xp.take_along_axis(x, order, 1)
         origin, span = frame or grid.frame(backend, x)
-        return cls(grid.basis(backend, x, origin, span), order, origin, span)
+        return cls(x, grid.basis(backend, x, origin, span), order, origin, span)
 
     def in_order(self, backend: Backend, values: Array) -> Array:
         return values if self.order is None else backend.xp.take_along_axis(values, self.order, 1)

@@ -11,7 +11,7 @@ from gpuaurora._core.linear import Outcome
 from gpuaurora._rows import Rows
 from gpuaurora._spline.basis import Design, Grid
 from gpuaurora._spline.search import choose_lambda, out_of_reach
-from gpuaurora._spline.series import Series, TallSeries, Units
+from gpuaurora._spline.series import Units, read_series
 from gpuaurora._status import Pending, Status
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
@@ -57,7 +57,7 @@ def _unit(size: Value, status: Value) -> Value:
 def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Design | None) -> Outcome:
     """`shared` is the design of an x that all series of the call have."""
     xp, count, grid = backend.xp, rows.count, options.grid
-    series = Series(backend, rows, grid, shared) if rows.pieces is None else TallSeries(backend, rows, grid)
+    series = read_series(backend, rows, grid, shared)
     lam = rows.per_model(xp, rows.extras["lam"])[:, 0] if options.lam is None else options.lam
 
     def attempt(units: Units) -> dict[str, Array]:
@@ -97,6 +97,7 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
         units = xp.stack([y_unit, weight_unit], axis=1)
     own["units"] = units
     frame = {"origin": series.origin, "span": series.span}
-    if shared is None:
+    common = shared is not None and rows.weights is None
+    if not common:
         own |= {name: xp.broadcast_to(values, (count,)) for name, values in frame.items()}
-    return Outcome(own, {} if shared is None else frame, worst != Status.OK)
+    return Outcome(own, frame if common else {}, worst != Status.OK)

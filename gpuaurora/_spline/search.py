@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._bands import ALIASED, NOBS, PEAK, WEIGHT, Basis, Triangles
+from gpuaurora._bands import ALIASED, NOBS, PEAK, WEIGHT, Basis, Sweep, Triangles
 from gpuaurora._rules import EPS
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
@@ -24,6 +24,10 @@ LEAST_DF = 1e-5  # below this, GCV is one rounding error over another
 LEAST_LAMBDA = 4 * ALIASED  # of the total weight: under this, a coefficient in a gap would be dropped
 EVEN = 3  # the logarithm of the mean weight over the typical one, up to which the usual grid serves
 DEEPEST = 48  # further steps of 1 that reach LEAST_LAMBDA for any number of functions
+# A cycle lowers the logarithm of GCV while the edf grows FAR times to its best: by ABRUPT times the fall before that,
+# and CLEAR_GAIN + CHANCE_GAIN / n more. These are set by simulation, so that noise seldom passes, even if correlated.
+FAR, ABRUPT, CLEAR_GAIN, CHANCE_GAIN = 3, 4, 0.1, 14
+MOST_EDF = 2 / 3  # of the points: nearer to interpolation, GCV is too erratic to overrule REML
 
 
 def grid(k: int, order: int, depth: int = 0) -> Array:
@@ -98,6 +102,41 @@ def _gcv(edf: Value, rss: Value, rank: Value, rho: Value, nobs: Value, floor: Va
     """n times its logarithm, which is on the scale of REML."""
     df = nobs - edf
     return _usable(nobs * np.log(np.fmax(rss, floor) / (df * df)), rho, (rank == k) & (df > LEAST_DF))
+
+
+def _over_step(nobs: Value, floor: Value, k: Value, *ends: Value) -> tuple[Value, Value]:
+    """The logarithm of GCV, and the edf, over a step of the grid.
+
+    The edf and the rss are rates of what REML's sweeps give, so their means over the step need no more sweeps.
+    """
+    high, log_det_high, penalised_high, rank_high, low, log_det_low, penalised_low, rank_low = ends
+    edf, shrinkage = k - (log_det_high - log_det_low) / (high - low), np.exp(low - high)
+    rss = (penalised_low - shrinkage * penalised_high) / (1 - shrinkage)
+    score = np.log(np.fmax(rss, floor) / ((nobs - edf) * (nobs - edf)))
+    return np.where((rank_high + rank_low == 2 * k) & (edf <= MOST_EDF * nobs) & np.isfinite(score), score, np.inf), edf
+
+
+def _rivals(score: Value, edf: Value, high: Value, best_edf: Value, reml: Value) -> tuple[Value, Value]:
+    """The score if the step is no rougher than REML's choice; and if it is that, or far smoother than GCV's."""
+    return np.where(high >= reml, score, np.inf), np.where((high >= reml) | (edf * FAR <= best_edf), score, np.inf)
+
+
+def _overrule(reml: Value, high: Value, low: Value, best: Value, start: Value, part_way: Value, nobs: Value) -> Value:
+    early, late = start - part_way, part_way - best
+    return np.where(late - ABRUPT * early > CLEAR_GAIN + CHANCE_GAIN / nobs, 0.5 * (high + low), reml)
+
+
+def _with_cycles(backend: Backend, reml: Array, rho: Array, swept: Sweep, nobs: Array, floor: Array, k: int) -> Array:
+    """REML's rho, or the step of the grid with the least GCV if that has found a cycle.
+
+    REML's prior expects faster waves to be weaker, so it can take a short cycle for noise, however plain to the eye.
+    GCV does not, but it follows correlated noise too. That lowers it gradually as the edf grows, and a cycle abruptly.
+    """
+    ends = (values[part] for part in (slice(-1), slice(1, None)) for values in (rho, *swept[:3]))
+    scores, edf = backend.map(_over_step, nobs, floor, k, *ends)
+    at, series = scores.argmin(axis=0), backend.xp.arange(len(reml))
+    rivals = (each.min(axis=0) for each in backend.map(_rivals, scores, edf, rho[:-1], edf[at, series], reml))
+    return backend.map(_overrule, reml, rho[at, series], rho[at + 1, series], scores[at, series], *rivals, nobs)
 
 
 def _valley(before: Value, here: Value, after: Value, ratio: Value, best: Value) -> Value:
@@ -180,14 +219,17 @@ def choose_lambda(
     nobs, weight, peak = (triangles.tally[:, column] for column in (NOBS, WEIGHT, PEAK))
     floor = backend.map(noise_floor, weight if typical is None else typical, peak)
 
-    def score(rho: Array) -> Array:
-        swept = backend.bands.sweep(triangles, backend.map(_lambda, rho, unit), order, criterion == "gcv")
+    def sweep(rho: Array) -> Sweep:
+        return backend.bands.sweep(triangles, backend.map(_lambda, rho, unit), order, criterion == "gcv")
+
+    def score(rho: Array, swept: Sweep) -> Array:
         if criterion == "gcv":
             return backend.map(_gcv, swept.edf, swept.rss, swept.rank, rho, nobs, floor, k)
         return backend.map(_reml, swept.log_det, swept.penalised, swept.rank, rho, nobs, floor, k, order)
 
     rho = _grids(backend, k, order, None if typical is None else weight / typical)
-    scores, steps = score(rho), rho[1:] - rho[:-1]
+    on_grid = sweep(rho)
+    scores, steps = score(rho, on_grid), rho[1:] - rho[:-1]
     valleys = backend.map(_valley, scores[:-2], scores[1:-1], scores[2:], steps[1:] / steps[:-1], scores.min(axis=0))
     series, places, depths = xp.arange(count), [], []
     for _ in range(VALLEYS):
@@ -201,5 +243,9 @@ def choose_lambda(
         # Few searches end in under four steps, so the host does not wait to ask. Slow ones are made to shrink.
         if step >= 4 and xp.isnan(search.trial).all():
             break
-        search = _Search(*backend.map(_advance, score(search.trial), step >= 10 and step % 2, *search))
-    return backend.map(_lambda, search.x[search.fx.argmin(axis=0), series], unit)
+        tried = score(search.trial, sweep(search.trial))
+        search = _Search(*backend.map(_advance, tried, step >= 10 and step % 2, *search))
+    best = search.x[search.fx.argmin(axis=0), series]
+    if criterion == "auto":
+        best = _with_cycles(backend, best, rho, on_grid, nobs, floor, k)
+    return backend.map(_lambda, best, unit)

@@ -1,12 +1,13 @@
 """What a smoother reads from its points, whether they are at hand or come a piece at a time."""
 
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._bands import EMPTY, PEAK, RSS, Basis, Triangles
-from gpuaurora._rows import Rows
+from gpuaurora._rows import Rows, window_at
 from gpuaurora._spline.basis import Design, Grid
 from gpuaurora._spline.search import log_shares
 from gpuaurora._types import Array
@@ -17,9 +18,8 @@ Units = tuple[Array, Array] | None  # of each series' y and of its weights
 class Series:
     """Series whose rows are on the device."""
 
-    def __init__(self, backend: Backend, rows: Rows, grid: Grid, design: Design | None) -> None:
-        self.backend, self.rows, self.k = backend, rows.flat(backend.xp), grid.n_basis
-        self.design = design = Design.of(backend, self.rows.X[..., 0], grid) if design is None else design
+    def __init__(self, backend: Backend, rows: Rows, grid: Grid, design: Design) -> None:
+        self.backend, self.rows, self.k, self.design = backend, rows.flat(backend.xp), grid.n_basis, design
         self.origin, self.span = design.origin, design.span
         self.y = design.in_order(backend, self.rows.y)
         self.weights = None if rows.weights is None else design.in_order(backend, self.rows.weights)
@@ -54,17 +54,11 @@ class _Part:
 class TallSeries:
     """Series with one x, whose `pieces` are each sorted and folded alone. Their triangles are then folded as rows."""
 
-    def __init__(self, backend: Backend, rows: Rows, grid: Grid) -> None:
-        self.backend, self.rows, self.grid = backend, rows, grid
-        self.points = replace(rows, y=np.broadcast_to(0.0, rows.n), weights=None)
-        ends = rows.pieces.each(backend, self.points, lambda _, piece: grid.ends(backend, self._x(piece)))
-        self.origin, self.span = grid.frame(backend, backend.xp.concatenate(ends, axis=1))
-
-    def _x(self, piece: Rows) -> Array:
-        return piece.X[(0,) * (piece.X.ndim - 2)].T.astype(float, copy=False)
+    def __init__(self, backend: Backend, rows: Rows, grid: Grid, frame: tuple[Array, Array]) -> None:
+        self.backend, self.rows, self.grid, (self.origin, self.span) = backend, rows, grid, frame
 
     def _series(self, piece: Rows) -> Series:
-        design = Design.of(self.backend, self._x(piece), self.grid, (self.origin, self.span))
+        design = Design.of(self.backend, _shared_x(piece), self.grid, (self.origin, self.span))
         return Series(self.backend, piece, self.grid, design)
 
     def fold(self, units: Units) -> Triangles:
@@ -86,11 +80,111 @@ class TallSeries:
         out = (backend.xp if on_device else np).empty((len(coef), self.rows.n))
 
         def evaluate(span: slice, piece: Rows) -> None:
-            values = backend.bands.evaluate(self.grid.basis(backend, self._x(piece), self.origin, self.span), coef)
+            values = backend.bands.evaluate(self.grid.basis(backend, _shared_x(piece), self.origin, self.span), coef)
             out[:, span] = values if on_device else backend.get(values)
 
-        self.rows.pieces.each(backend, self.points, evaluate)
+        self.rows.pieces.each(backend, replace(_without_y(self.rows), weights=None), evaluate)
         return out
+
+
+def _shared_x(rows: Rows) -> Array:
+    return rows.X[(0,) * (rows.X.ndim - 2)].T.astype(float, copy=False)
+
+
+def _without_y(rows: Rows) -> Rows:
+    return replace(rows, y=np.broadcast_to(0.0, rows.n))
+
+
+@dataclass(frozen=True)
+class Trimmed:
+    """Series with one x, of which some have a weight of 0 at an end of it, and so knots of their own.
+
+    All are read on the knots of `whole`, which costs least, and those few are then read again.
+    """
+
+    whole: Series | TallSeries
+    origin: Array
+    span: Array
+    again: Callable[[], Iterator[tuple[Array | slice, Series | TallSeries]]]  # their numbers, and themselves
+
+    def fold(self, units: Units) -> Triangles:
+        triangles = self.whole.fold(units)
+        for which, series in self.again():
+            triangles.rows[which], triangles.tally[which] = series.fold(units and (units[0][which], units[1][which]))
+        return triangles
+
+    def log_shares(self, units: Units, total: Array) -> Array:
+        sums = self.whole.log_shares(units, total)
+        for which, series in self.again():
+            sums[which] = series.log_shares(units and (units[0][which], units[1][which]), total[which])
+        return sums
+
+    def fitted(self, coef: Array) -> Array:
+        values = self.whole.fitted(coef)
+        for which, series in self.again():
+            values[which] = series.fitted(coef[which])
+        return values
+
+
+def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None) -> Series | TallSeries | Trimmed:
+    """`shared` is the design of an x that all series of the call have, whatever their weights."""
+    if rows.pieces is not None:
+        return _read_tall(backend, rows, grid)
+    rows, design = rows.flat(backend.xp), shared
+    if design is None:
+        x = rows.X[..., 0].astype(float, copy=False)
+        design = Design.of(backend, x, grid, grid.frame(backend, x, rows.weights if len(x) > 1 else None))
+    whole = Series(backend, rows, grid, design)
+    return _trimmed(backend, whole, grid) if len(design.x) == 1 and grid.follows_x else whole
+
+
+def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | Trimmed:
+    xp, rows, weights, (x, _, order, origin, span) = backend.xp, whole.rows, whole.weights, whole.design
+    if weights is None or not weights.size:
+        return whole
+    finite = xp.isfinite(x[0])
+    at_ends = weights[:, xp.stack([finite.argmax(), rows.n - 1 - finite[::-1].argmax()])]
+    numbers = xp.flatnonzero((at_ends == 0).any(axis=1))
+    if not len(numbers):
+        return whole
+    if len(weights) == 1:
+        frame = grid.frame(backend, x, weights)
+        return Series(backend, rows, grid, Design(x, grid.basis(backend, x, *frame), order, *frame))
+    run = max(backend.scratch_size // (4 * rows.n), 1)
+    runs = [numbers[start : start + run] for start in range(0, len(numbers), run)]
+    origin, span = xp.repeat(origin, rows.count), xp.repeat(span, rows.count)
+    for which in runs:
+        origin[which], span[which] = grid.frame(backend, x, weights[which])
+
+    def again() -> Iterator[tuple[Array, Series]]:
+        for which in runs:
+            # Masks of clouds or outages leave few distinct ranges, and each needs its basis once.
+            origins, spans = (xp.unique(values[which], return_inverse=True)[1] for values in (origin, span))
+            _, firsts, copies = xp.unique(origins * len(which) + spans, return_index=True, return_inverse=True)
+            first, values = grid.basis(backend, x, origin[which[firsts]], span[which[firsts]])
+            design = Design(x, Basis(first[copies], values[:, copies]), order, origin[which], span[which])
+            yield which, Series(backend, rows.only(which), grid, design)
+
+    return Trimmed(whole, origin, span, again)
+
+
+def _read_tall(backend: Backend, rows: Rows, grid: Grid) -> TallSeries | Trimmed:
+    xp = backend.xp
+
+    def ends(_: slice, piece: Rows) -> Array:
+        return grid.ends(backend, _shared_x(piece), piece.flat(xp).weights)
+
+    # A piece with no point that counts has infinite ends, which are passed over in their turn.
+    origin, span = grid.frame(backend, xp.concatenate(rows.pieces.each(backend, _without_y(rows), ends), axis=1))
+    whole = TallSeries(backend, rows, grid, (origin[:1], span[:1]))
+    others = backend.get(xp.flatnonzero((origin != origin[:1]) | (span != span[:1]))).tolist()
+
+    def again() -> Iterator[tuple[slice, TallSeries]]:
+        for number in others:
+            which, window = slice(number, number + 1), window_at(rows.batch, number, 1)[1]
+            yield which, TallSeries(backend, rows.within(window), grid, (origin[which], span[which]))
+
+    return Trimmed(whole, origin, span, again) if others else whole
 
 
 def _merge(backend: Backend, parts: list[_Part], k: int) -> Triangles:

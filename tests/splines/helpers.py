@@ -13,13 +13,16 @@ from gpuaurora.optimization import solve_sparse_penalized_ls
 from tests.fitting import OnHost
 
 
-def uniform_knots(x, k, degree=3):
+def uniform_knots(x, k, degree=3, weights=None):
+    x = x if weights is None else x[weights != 0]
     low, high = np.nanmin(x), np.nanmax(x)
     return low + (high - low) * np.arange(-degree, k + 1) / (k - degree)
 
 
 def dense_basis(x, knots, degree=3):
-    return BSpline(knots, np.eye(len(knots) - degree - 1), degree)(x)
+    """Continued as straight lines beyond the ends."""
+    splines, inside = BSpline(knots, np.eye(len(knots) - degree - 1), degree), x.clip(knots[degree], knots[-degree - 1])
+    return splines(inside) + (x - inside)[:, None] * splines(inside, 1)
 
 
 def differences(k, order=2):
@@ -28,7 +31,7 @@ def differences(k, order=2):
 
 def dense_fit(x, y, lam, weights=None, k=20, degree=3, order=2, knots=None):
     """One series, by Householder QR of the weighted rows under those of the penalty."""
-    B = dense_basis(x, uniform_knots(x, k, degree) if knots is None else knots, degree)
+    B = dense_basis(x, uniform_knots(x, k, degree, weights) if knots is None else knots, degree)
     k = B.shape[1]
     w = np.where(np.isnan(y), 0, 1 if weights is None else weights)
     root, D, n = np.sqrt(w), differences(k, order), np.count_nonzero(w)

@@ -24,14 +24,14 @@ def valleys(scores):
 @pytest.mark.parametrize("order", [1, 2])
 def test_lambda_is_the_minimiser(backend, criterion, order):
     x, y, w = series((3,), 100)
-    fit = smooth_on(backend, x, y, weights=w, lam=criterion.upper(), order=order)
+    fit = smooth_on(backend, x, y, weights=w, n_basis=20, lam=criterion.upper(), order=order)
     for i, rho in enumerate(np.log(fit.lam)):
 
         def slope(point, i=i):
             return np.diff(profile(x, y[i], criterion, [point - 1e-4, point + 1e-4], weights=w[i], order=order))[0]
 
         assert_close(rho, scipy.optimize.brentq(slope, rho - 0.2, rho + 0.2), 0, 1e-4)
-    assert_equal(smooth_on(backend, x, y, weights=w, lam=fit.lam, order=order).fitted, fit.fitted)
+    assert_equal(smooth_on(backend, x, y, weights=w, n_basis=20, lam=fit.lam, order=order).fitted, fit.fitted)
 
 
 @pytest.mark.parametrize("criterion", CRITERIA)
@@ -88,9 +88,9 @@ def test_data_without_noise_are_followed(backend, criterion):
 @pytest.mark.parametrize("level", [0, 1e6])
 def test_a_row_pinned_by_a_huge_weight(backend, criterion, level):
     """Past 1e8 the pin is as good as exact, and more weight changes nothing until it hides the other rows."""
-    x, y, _ = series((), 60, 0)
-    w = np.ones((7, 60))
-    w[:, 30] = [1, 1e8, 1e12, 1e16, 1e20, 1e24, 1e60]
+    x, y, _ = series((), 40, 0)
+    w = np.ones((7, 40))
+    w[:, 20] = [1, 1e8, 1e12, 1e16, 1e20, 1e24, 1e60]
     fit = smooth_on(backend, x, y + level, weights=w, lam=criterion)
     assert fit.status.tolist() == [ga.Status.OK] * 5 + [ga.Status.NOT_CONVERGED] * 2
     assert profile(x, y, criterion, np.log(fit.lam[1:2]), weights=w[1]) <= profile(x, y, criterion, weights=w[1]).min()
@@ -107,7 +107,7 @@ def test_a_row_pinned_by_a_huge_weight(backend, criterion, level):
 def test_negligible_weights_and_those_of_gaps_do_not_hinder_the_search(backend, dtype):
     x, y, _ = series((2,))
     w = np.where(np.isnan(y), 1e30, np.where(np.arange(60) % 4, 1, 1e-300)).astype(dtype)
-    fit = smooth_on(backend, x, y, weights=w)
+    fit = smooth_on(backend, x, y, weights=w, n_basis=20)
     assert_equal(fit.status, ga.Status.OK)
     options = {"weights": w[0].astype(float)}
     assert profile(x, y[0], "reml", np.log(fit.lam[:1]), **options) <= profile(x, y[0], "reml", **options).min()

@@ -22,6 +22,7 @@ def assert_matches_dense(fit, x, y, lam, weights=None, **options):
     __tracebackhide__ = True
     x, y, weights = np.broadcast_arrays(x, y, 1.0 if weights is None else weights)
     assert_equal(fit.status, OK)
+    options = {"k": fit.coef.shape[-1]} | options
     for i in np.ndindex(y.shape[:-1]):
         want = dense_fit(x[i], y[i], np.broadcast_to(lam, y.shape[:-1])[i], weights[i], **options)
         for name in "coef", "fitted", "edf", "rss", "dispersion", "nobs":
@@ -63,7 +64,7 @@ def test_hard_series_against_80_digits(backend, kind, lam):
 def test_the_rounding_of_heavy_rows_stays_out_of_the_rss(backend):
     x, y, _ = series((), 60, 0)
     pinned = np.isin(np.arange(60), [0, 30, 31, 59])
-    fit = smooth_on(backend, x, y + 1e6 * x, weights=np.where(pinned, 1e20, 1), lam=1)
+    fit = smooth_on(backend, x, y + 1e6 * x, weights=np.where(pinned, 1e20, 1), n_basis=20, lam=1)
     assert_close(fit.rss, dense_fit(x, y, 1, np.where(pinned, 1e10, 1)).rss, 1e-5)
 
 
@@ -73,7 +74,7 @@ def test_points_in_any_order_shared_or_not(backend, shape):
     x = rng.random(shape) * rng.uniform(1, 9, (*shape[:-1], 1))
     _, y, w = series((2, 3), shape[-1])
     lam = rng.uniform(0.1, 9, 3)
-    assert_matches_dense(smooth_on(backend, x, y, weights=w[0], lam=lam), x, y, lam, w[0])
+    assert_matches_dense(smooth_on(backend, x, y, weights=w[0], n_basis=20, lam=lam), x, y, lam, w[0])
 
 
 def test_one_series_with_many_weights_or_lambdas(backend):
@@ -89,7 +90,7 @@ def test_long_series_with_clumps_and_gaps(backend, noise):
     x = np.concatenate([rng.random(39_000) * 0.01, rng.random(600) * 0.5, 0.8 + 0.2 * rng.random(500)])
     y = x**2 + noise * rng.normal(size=(2, len(x)))
     y[1, 100:20_000] = np.nan
-    assert_matches_dense(smooth_on(backend, x, y, lam=1e-3), x, y, 1e-3)
+    assert_matches_dense(smooth_on(backend, x, y, n_basis=20, lam=1e-3), x, y, 1e-3)
 
 
 def test_given_knots_and_data_beyond_them(backend):
@@ -113,7 +114,7 @@ def test_dtypes_and_strides(backend):
 def test_predictions_and_their_derivatives(backend):
     x, y, _ = series()
     fit = smooth_on(backend, x, y, lam=1)
-    assert_close(fit.knots[0], uniform_knots(x, 20), 0, 1e-13)
+    assert_close(fit.knots[0], uniform_knots(x, 30), 0, 1e-13)
     spline = BSpline(fit.knots[0], fit.coef.T, 3)
     inside, ends = np.linspace(x[0], x[-1], 8), x[[0, -1]]
     for derivative in range(5):
@@ -214,7 +215,7 @@ def test_indexing_pickling_and_keep(backend):
     assert_same_fit(one, smooth_on(backend, x, y[1, 2]), FIELDS)
     assert_same_fit(copy, fit, FIELDS)
     assert_close(one.stderr(x), fit.stderr(x)[1, 2])
-    assert repr(one.raw).startswith("<SmoothFit of shape (): 20 B-splines of degree 3")
+    assert repr(one.raw).startswith("<SmoothFit of shape (): 30 B-splines of degree 3")
     kept = smooth_on(backend, x, y, keep=("edf", "knots"))
     assert_same_fit(kept, fit, ("edf", "knots", "status"))
     for ask in lambda: kept.fitted, lambda: kept.predict(x), lambda: kept.stderr(x):
