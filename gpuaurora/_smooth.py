@@ -111,7 +111,7 @@ def smooth(
         piece = max(backend.bands.PIECE, min(128 * grid.n_basis, LONGEST_PIECE))
         tall = rows.n > 2 * piece and rows.count > 0
         n = piece if tall else rows.n
-        search = isinstance(lam, str) * (300 if weights is None else 600 + n)
+        search = ((500 if lam == "auto" else 300) + (weights is not None) * (300 + n)) if isinstance(lam, str) else 0
         doubles = n * (1 if shares_x else 16) + grid.n_basis * 16 + search
         # NumPy makes a hundred calls for each column, and threads gain only while those are long.
         at_once = max((16 if backend is CPU else 8) * backend.scratch_size // doubles, 1)

@@ -155,7 +155,7 @@ def long_series(shape):
     (n, k), rng = shape, data.generator()
     x = rng.random(n)
     y, some = library(True).sin(40 * x) + 0.1 * rng.standard_normal(n), np.linspace(0.01, 0.99, 99)
-    ours = Ours(lambda: (ga.smooth(x, y, n_basis=k).predict(some)[None],), tolerance=0.01)
+    ours = Ours(lambda: (ga.smooth(x, y, n_basis=k, lam="reml").predict(some)[None],), tolerance=0.01)
     return Case(1, lambda _: (np.sin(40 * some),), [ours], note="Points in no order, and lambda by REML.")
 
 
