@@ -81,7 +81,7 @@ class System:
             penalised[:, rows] = backend.dot(beta[:, columns], entries)
         if not from_rows:
             return responses.d - self._gram_times(beta) - lam * penalised, xp.zeros(beta.shape)
-        misfit = xp.ascontiguousarray(responses.z - (self._design @ beta.T).T)
+        misfit = xp.ascontiguousarray(xp.where(weights > 0, responses.z - (self._design @ beta.T).T, 0.0))
         # Heavy rows that contradict each other keep large terms, which cancel and take the light rows with them.
         terms = backend.sparse.moments(B._replace(data=abs(B.data)), weights, abs(misfit))
         return backend.sparse.moments(B, weights, misfit) - lam * penalised, EPS * terms

@@ -14,13 +14,22 @@ _LANES = 2**13  # lanes or points at a time, which bounds the memory
 _STEP = 2.0**-150  # a factor of 1 + i _STEP on the weights leaves each result's rate in its imaginary part
 
 
+def _intervals(x: Array, breaks: Array) -> Array:
+    """How many of the inner `breaks` are at or below each point. Where they are evenly spaced, a guess is right."""
+    last = len(breaks) - 2
+    found = ((x - breaks[0]) * ((last + 1) / (breaks[-1] - breaks[0]))).astype(np.intp).clip(0, last)
+    wrong = np.flatnonzero((x < breaks.take(found)) | (x >= breaks[1:].take(found)))
+    found[wrong] = np.searchsorted(breaks[1:-1], x.take(wrong), side="right")
+    return found
+
+
 def nonzero_splines(x: Array, knots: Array, degree: int) -> tuple[Array, Array]:
     """De Boor's recurrence. SciPy's walks from each point's interval to the next one's, however far that is."""
-    first: Array = np.searchsorted(knots[degree + 1 : len(knots) - degree - 1], x, side="right")
-    values = np.ones((degree + 1, len(x)))
+    first, values = np.empty(len(x), np.int32), np.ones((degree + 1, len(x)))
     for start in range(0, len(x), _LANES):
         part = slice(start, start + _LANES)
-        at, points, found = first[part], x[part], values[:, part]
+        points, found = x[part], values[:, part]
+        first[part] = at = _intervals(points, knots[degree : len(knots) - degree])
         near = [knots[j:].take(at) for j in range(1, 2 * degree + 1)]  # the interval lies between the middle two
         for p in range(1, degree + 1):
             carried: Array = 0.0
@@ -28,7 +37,7 @@ def nonzero_splines(x: Array, knots: Array, degree: int) -> tuple[Array, Array]:
                 share = found[j] / (high - low)
                 found[j], carried = carried + share * (high - points), share * (points - low)
             found[p] = carried
-    return first.astype(np.int32), values
+    return first, values
 
 
 def evaluate(basis: Basis, coef: Array) -> Array:
