@@ -1,5 +1,7 @@
 """Sorts the rows of a long table by their labels."""
 
+import unicodedata
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +9,12 @@ import numpy as np
 from gpuaurora._arrays import is_cupy
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._lazy import computed
+from gpuaurora._status import callers_level
 from gpuaurora._types import Array, ArrayLike
+
+# What pandas reads as missing and other readers leave as text.
+_MARKERS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"})
+_END = "\uffff"  # which Unicode keeps out of all text
 
 
 class Labels(NamedTuple):
@@ -29,6 +36,33 @@ def _is_missing(label: Any) -> bool:
     return label is None or type(label).__name__ == "NAType" or label != label
 
 
+def _looks(levels: list[str]) -> list[str]:
+    """Without case, a final stop, spacing, or the choice among Unicode's forms. One long text is fastest."""
+    text = unicodedata.normalize("NFKC", _END.join([*levels, ""])).casefold().replace("." + _END, _END)
+    return " ".join(text.replace("\u200b", "").replace("\ufeff", "").split()).split(_END)[: len(levels)]
+
+
+def warn_of_lookalikes(what: str, levels: list[str]) -> None:
+    """Of distinct texts that probably stand for one label, or for none."""
+    doubts = []
+    if markers := _MARKERS.intersection(levels):
+        doubts.append(f"{min(markers)!r}, which counts as a label and not as missing")
+    if len(set(looks := _looks(levels))) < len(levels):
+        first: dict[str, str] = {}
+        pairs = ((first.setdefault(look, level), level) for look, level in zip(looks, levels, strict=True))
+        one, other = next(pair for pair in pairs if pair[0] != pair[1])
+        doubts.append(f"both {one!a} and {other!a}, which count as different labels")
+    if doubts:
+        message = f"{what} has {'; and '.join(doubts)}. Clean the text, or make it categorical if that is meant"
+        warnings.warn(message, UserWarning, stacklevel=callers_level())
+
+
+def _trimmed(label: Any) -> Any:
+    if isinstance(label, tuple):
+        return label if (parts := tuple(map(_trimmed, label))) == label else parts
+    return label.strip() if isinstance(label, str) else label
+
+
 def _number(labels: Array) -> Labels:
     """Through a dictionary, which is far faster than sorting Python objects."""
     places: dict[Any, int] = {}
@@ -38,9 +72,12 @@ def _number(labels: Array) -> Labels:
     except TypeError:
         kinds = sorted({type(label).__name__ for label in places if not _is_missing(label)})
         raise TypeError(f"the labels cannot be sorted, as they mix {' and '.join(kinds)}") from None
+    trimmed = list(map(_trimmed, present))
+    names = np.fromiter(trimmed, object, len(trimmed))
+    merged = Labels(np.arange(len(names)), names) if trimmed == present else _number(names)
     ranks = np.full(len(places), -1)
-    ranks[[places[label] for label in present]] = np.arange(len(present))
-    return Labels(ranks[first_seen], np.fromiter(present, object, len(present)))
+    ranks[[places[label] for label in present]] = merged.keys
+    return Labels(ranks[first_seen], merged.names)
 
 
 def _holds_array(label: Any) -> bool:
@@ -67,8 +104,20 @@ def as_labels(values: ArrayLike, name: str) -> Labels:
     if labels.dtype.kind == "O":
         return _number(labels)
     names, keys = np.unique(labels, return_inverse=True)
+    if names.dtype.kind in "UT" and ((trimmed := np.strings.strip(names)) != names).any():
+        names, merged = np.unique(trimmed, return_inverse=True)
+        keys = merged[keys]
     present = names == names  # all but NaT, which sorts last
     return Labels(np.where(present[keys], keys, -1), names[present])
+
+
+def as_group_keys(values: ArrayLike, name: str) -> Labels:
+    """Labels that are to make models."""
+    labels = as_labels(values, name)
+    is_declared = str(getattr(values, "dtype", getattr(values, "type", ""))).lower().startswith(("cat", "enum", "dict"))
+    if labels.names is not None and not is_declared:
+        warn_of_lookalikes(name, [label for label in labels.names.tolist() if isinstance(label, str)])
+    return labels
 
 
 def _stable_order(keys: Array) -> Array:

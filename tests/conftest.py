@@ -1,24 +1,29 @@
-"""One test body runs on NumPy and on a GPU: the real one where there is one, otherwise the emulator.
+"""One test body runs on NumPy, on the compiled CPU and on a GPU: the real one if there is one, else the emulator.
 
 Set GPUAURORA_TEST_EMULATE=1 to use the emulator even beside a real GPU.
 """
 
 import os
 from dataclasses import dataclass
+from pathlib import Path
 from types import ModuleType
 
 import cupy
 import numpy as np
 import pytest
 
-from gpuaurora import _crossover
 from tests import emulator
 
 
 @dataclass(frozen=True)
 class Backend:
-    name: str  # "numpy", "emulated" or "cuda"
+    name: str  # "numpy", "cpu", "emulated" or "cuda"
     xp: ModuleType
+
+    @property
+    def device(self):
+        """As `fit.device` gives it."""
+        return self.name if self.xp is np else "cuda:0"
 
     def put(self, host_array):
         """A copy of a host array on this backend, in the same dtype."""
@@ -40,7 +45,10 @@ def real_gpu_usable():
         return False
 
 
-CPU = Backend("numpy", np)
+# Subprocesses inherit this, so the tests never touch the user's own cache.
+os.environ.setdefault("GPUAURORA_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "kernels"))
+
+NUMPY, CPU = Backend("numpy", np), Backend("cpu", np)
 if os.environ.get("GPUAURORA_TEST_EMULATE") != "1" and real_gpu_usable():
     GPU = Backend("cuda", cupy)
 else:
@@ -49,20 +57,13 @@ else:
 
 
 def pytest_report_header():
-    return f"backends: {CPU.name}, {GPU.name}"
+    return f"backends: {NUMPY.name}, {CPU.name}, {GPU.name}"
 
 
-@pytest.fixture(autouse=True)
-def nothing_compiled(monkeypatch):
-    """The device that host inputs go to depends on what has run before."""
-    monkeypatch.setattr(_crossover, "_compiled", set())
-    monkeypatch.setattr(_crossover, "_forgone", {})
-
-
-@pytest.fixture(params=[CPU, GPU], ids=lambda backend: backend.name)
+@pytest.fixture(params=[NUMPY, CPU, GPU], ids=lambda backend: backend.name)
 def backend(request, monkeypatch):
     """Each backend in turn, as the default device."""
-    monkeypatch.setenv("GPUAURORA_DEVICE", "cpu" if request.param is CPU else "cuda")
+    monkeypatch.setenv("GPUAURORA_DEVICE", request.param.device)
     return request.param
 
 

@@ -21,9 +21,9 @@ class CompileReport:
 
 def kernels_launched_by(calls):
     """The ``(code, name, options)`` of each kernel that `calls()` launches, on the real or the emulated GPU."""
-    from gpuaurora._backend.cuda.launch import Kernel  # after conftest has chosen which CuPy that imports
+    from gpuaurora._backend.cuda.launch import CudaKernel  # after conftest has chosen which CuPy that imports
 
-    with mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launch:
+    with mock.patch.object(CudaKernel, "__call__", autospec=True, side_effect=CudaKernel.__call__) as launch:
         calls()
     raws = (call.args[0].raw for call in launch.call_args_list)
     return list(dict.fromkeys((raw.code, raw.name, tuple(raw.options)) for raw in raws))

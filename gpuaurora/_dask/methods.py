@@ -1,5 +1,6 @@
 """The methods of a lazy fit. Each tries its options on a fit of no models, then runs on the blocks."""
 
+import copy
 import dataclasses
 import inspect
 from collections.abc import Callable
@@ -17,13 +18,14 @@ from gpuaurora._dask.blocks import Blocks, map_blocks
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._lazy import computed
 from gpuaurora._results.fit import Fit
-from gpuaurora._results.pairing import ByColumn, ByGroup, Pairing
+from gpuaurora._results.pairing import ByColumn, ByGroup, ByWindow, Pairing, own_argument
 from gpuaurora._types import Array
 
 METHODS = ("predict", "residuals", "leverage", "stderr", "conf_int", "wald_test")
 
 
 def _call(name: str, options: dict[str, Any], pairing: Pairing, fit: Any, **arrays: Array) -> Any:
+    fit = copy.copy(fit)  # other tasks may be pairing the same block otherwise
     fit._pairing = pairing
     return getattr(fit, name)(**arrays, **options)
 
@@ -46,12 +48,16 @@ def _along_rows(
     return _map(fit, name, options, operands, pairing, along_rows=True).as_array((), float, samples)
 
 
+def _with_whole_rows(operand: Operand) -> Operand:
+    return operand._replace(array=operand.array.rechunk({len(operand.leading) - 1: -1})) if operand.lazy else operand
+
+
 def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
     """`predict`, `residuals` or `leverage` of a regression."""
     design, pairing, p = next(iter(given)), fit._pairing, fit._blank._p
     X = Operand.of(given.pop(design), design, 1)
     shown = as_matrix(X.stand_in(design), design)
-    own = given.pop(pairing.takes, None)
+    own = own_argument(pairing, given)
     along = [role for role in ("y", "weights", "offset") if given.get(role) is not None]
     vectors = {role: Operand.of(given.pop(role), role) for role in along}
     for role, vector in vectors.items():
@@ -66,6 +72,12 @@ def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
         return _along_rows(fit, name, given, operands, Pairing())
 
     arrays, outline = {role: vector.array for role, vector in vectors.items()}, SimpleNamespace(shape=fit.shape, _p=p)
+    if isinstance(pairing, ByWindow) and own is not None:  # every block has all the windows, and gets all the rows
+        pairing.check(outline, shown, own)
+        broadcast_batch(**{design: (shown, 1), "the fit": _models(fit)}, **{k: (v, 0) for k, v in arrays.items()})
+        operands = {role: _with_whole_rows(operand) for role, operand in ({design: X} | vectors).items()}
+        samples = [fit._sample, *(operand.sample for operand in operands.values())]
+        return _map(fit, name, given | {"lag": own}, operands, pairing).as_array((), float, samples)
     if isinstance(pairing, ByColumn) and own is not None:
         vectors["columns"] = columns = Operand.of(own, "columns")
         pairing.check(outline, shown, as_vector(columns.stand_in("columns"), "columns", shown))

@@ -7,6 +7,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._interop.boundary import Carrier
 from gpuaurora._results.pairing import Pairing
 from gpuaurora._rows import Rows
+from gpuaurora._status import Status
 from gpuaurora._types import Array
 
 
@@ -42,6 +43,10 @@ class Layout(Carrier, ABC):
     def unshared(self, rows: Rows) -> float:
         """The share of that work which is left to least squares, where models have products in common."""
         return 1.0
+
+    def advice(self, min_rows: int) -> dict[Status, str]:
+        """What a warning says of these statuses, in place of the usual."""
+        return {}
 
     def least_rows(self, given: int | None, p: int) -> int:
         """The usable rows that a model needs, if the call was `given` this `min_rows`."""

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._backend.cuda.launch import Kernel
+from gpuaurora._backend.cuda.launch import CudaKernel
 from tests import emulator
 from tests.checks import assert_digits, assert_equal
 from tests.emulator import memory
@@ -61,7 +61,7 @@ if REAL_GPU:
 
 def test_launches_do_not_grow_with_the_number_of_models(gpu):
     X, y, _ = problem((100_000 if REAL_GPU else 2000,), n=16)
-    with mock.patch.object(Kernel, "__call__", autospec=True, side_effect=Kernel.__call__) as launch:
+    with mock.patch.object(CudaKernel, "__call__", autospec=True, side_effect=CudaKernel.__call__) as launch:
         fit = fit_on(gpu, X, y)
     assert 1 <= launch.call_count <= 3
     assert_matches_lapack(fit, X, y)

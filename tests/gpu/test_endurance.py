@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from gpuaurora._backend.cuda.launch import Kernel
+from gpuaurora._backend.cuda.launch import CudaKernel
 from tests.checks import assert_close
 from tests.fitting import REAL_GPU
 from tests.gpu.calls import CALLS, sparse
@@ -98,7 +98,7 @@ def test_threads_on_their_own_streams_get_the_answers_of_one_thread(backend):
 @pytest.mark.parametrize("call", CALLS, ids=lambda call: call.__name__)
 def test_every_launch_is_on_the_current_stream(gpu, call):
     """On a real GPU each launch also waits behind a slow kernel, so that work on another stream would read too soon."""
-    want, streams, launch = gpu.get(call(gpu, 0)), set(), Kernel.__call__
+    want, streams, launch = gpu.get(call(gpu, 0)), set(), CudaKernel.__call__
 
     def watched(kernel, *arguments):
         streams.add(gpu.xp.cuda.get_current_stream().ptr)
@@ -106,6 +106,6 @@ def test_every_launch_is_on_the_current_stream(gpu, call):
             gpu.xp.RawKernel(STALL, "stall")((1,), (1,), ())
         launch(kernel, *arguments)
 
-    with mock.patch.object(Kernel, "__call__", watched), gpu.xp.cuda.Stream(non_blocking=True) as stream:
+    with mock.patch.object(CudaKernel, "__call__", watched), gpu.xp.cuda.Stream(non_blocking=True) as stream:
         assert_same_answer(call, gpu.get(call(gpu, 0)), want)
     assert streams == {stream.ptr}

@@ -1,6 +1,6 @@
 """Random problems from a seed: shapes, dtypes, strides, scales and missing patterns.
 
-``GPUAURORA_TEST_SEEDS=100:400`` runs those seeds on both backends, instead of the few that keep CI short.
+``GPUAURORA_TEST_SEEDS=100:400`` runs those seeds on every backend, instead of the few that keep CI short.
 """
 
 import os
@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from tests.conftest import CPU, GPU
+from tests.conftest import CPU, GPU, NUMPY
 from tests.fitting import OnHost, conditioned
 
 ARRAYS = ("X", "y", "weights", "offset")
@@ -22,9 +22,9 @@ def seeds(quick):
     return range(quick)
 
 
-def on_each_backend(cpu, gpu):
-    """Parametrises `backend` and `seed`. The GPU gets fewer seeds, since each one compiles its own kernels."""
-    cases = [(backend, seed) for backend, quick in ((CPU, cpu), (GPU, gpu)) for seed in seeds(quick)]
+def on_each_backend(numpy, kernels):
+    """Parametrises `backend` and `seed`. Kernels get fewer seeds, since each one compiles its own."""
+    cases = [(backend, seed) for backend, quick in ((NUMPY, numpy), (CPU, kernels), (GPU, kernels)) for seed in seeds(quick)]
     names = [f"{backend.name}-{seed}" for backend, seed in cases]
     return pytest.mark.parametrize(("backend", "seed"), cases, indirect=["backend"], ids=names)
 

@@ -88,7 +88,7 @@ def judge(got, x, y, weights, n_basis, degree, order, lam):
     if got["status"] != Status.OK:
         return
     # Knots far from zero are rounded, and the spline is that of the knots as they are reported.
-    assert_close(got["knots"], uniform_knots(x, n_basis, degree), 0, 1e-14 * abs(x).max())
+    assert_close(got["knots"], uniform_knots(x, n_basis, degree, weights), 0, 1e-14 * abs(x).max())
     B, size = dense_basis(x, got["knots"], degree), abs(y[used]).max()
     coef, edf = exact_fit(B[used], y[used], weights[used], got["lam"], order)
     assert_close(got["fitted"][used], (B @ coef)[used], 0, slack := 1e-10 * size + 1e-13 * abs(coef).max())
