@@ -51,6 +51,23 @@ class Cut(Pieces):
         return backend.xp.concatenate(self.each(backend, rows, read), axis=1)
 
 
+@dataclass(frozen=True)
+class Slices(Cut):
+    """The pieces of rows that are on the host, which are read in turn."""
+
+    length: int
+    report: Callable[[int], None] = lambda rows: None
+
+    def each(self, backend: Any, rows: Rows, work: Callable[[slice, Rows], Any]) -> list[Any]:
+        results = []
+        for start in range(0, rows.n, self.length):
+            piece = self.piece(rows, start, start + self.length)
+            piece = piece.apply(lambda array, _: backend.put(array), rows.batch).only(rows.models)
+            results.append(work(slice(start, start + self.length), piece))
+            self.report(piece.n)
+        return results
+
+
 def across(backend: Any, rows: Rows, work: Work, condense: Condense, *state: Array) -> Array:
     """The records that `work` gives for these rows, wherever they are."""
     if rows.pieces is None:

@@ -111,8 +111,7 @@ def smooth(
         n = piece if tall else rows.n
         search = ((500 if lam == "auto" else 300) + (weights is not None) * (300 + n)) if isinstance(lam, str) else 0
         doubles = n * (1 if shares_x else 16) + grid.n_basis * 16 + search
-        # NumPy makes a hundred calls for each column, and threads gain only while those are long.
-        at_once = max((16 if backend.on_host else 8) * backend.scratch_size // doubles, 1)
+        at_once = max(8 * backend.scratch_size // doubles, 1)
         return Appetite(doubles, 1 if tall and not shares_x else at_once, piece if tall else None)
 
     return call.run(rows, prepare, appetite, order=order, _grid=grid)

@@ -12,6 +12,7 @@ import cupy
 import numpy as np
 import pytest
 
+from gpuaurora import _dispatch
 from tests import emulator
 
 
@@ -24,6 +25,11 @@ class Backend:
     def device(self):
         """As `fit.device` gives it."""
         return self.name if self.xp is np else "cuda:0"
+
+    @property
+    def engine(self):
+        """The package's own object."""
+        return _dispatch.choose(self.device, _dispatch.CPU)
 
     def put(self, host_array):
         """A copy of a host array on this backend, in the same dtype."""

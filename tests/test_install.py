@@ -64,7 +64,7 @@ def test_the_installed_package_fits_a_batch(site, backend, tmp_path):
     script = tmp_path / "fit.py"
     script.write_text(FIT_A_BATCH)
     launcher = ("-m", "tests.emulator") if backend.name == "emulated" else ()
-    device = "cpu" if backend.name == "numpy" else "cuda"
+    device = backend.device
     # The checkout comes last, and only for the emulator: the script checks which copy of the package it got.
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), str(ROOT)])}
     run(sys.executable, *launcher, script, site, device, cwd=tmp_path, env=environment)

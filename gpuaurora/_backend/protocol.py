@@ -48,6 +48,10 @@ class Backend(ABC):
     def get(self, array: Array) -> Array:
         """One of this device's arrays, as NumPy's."""
 
+    def piece_rows(self, n: int, p: int) -> int | None:
+        """The rows to read at a time of a model that is too tall to be copied whole, if that is fixed beforehand."""
+        return None
+
     # A primitive that reads rows gives ``(models, parts, size)`` records, which `fold` and its like combine.
 
     @abstractmethod

@@ -6,6 +6,7 @@ from dataclasses import replace
 
 from gpuaurora._backend.numpy import NUMPY
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._pieces import Slices
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array
 
@@ -28,6 +29,10 @@ def _classes(backend: Backend, rows: Rows, smallest: int, to_a_doubling: int) ->
 def in_copies(backend: Backend, rows: Rows) -> Iterator[Rows]:
     """Subsets whose `flat` copies are small enough for scratch."""
     for alike in _classes(backend, rows, *NUMPY.size_classes):
+        if rows.pieces is None and (length := backend.piece_rows(alike.n, rows.p)):
+            for model in alike.numbers(backend.xp)[:, None]:
+                yield replace(alike, models=model, pieces=Slices(length))
+            continue
         models, run = alike.numbers(backend.xp), max(backend.scratch_size // (2 * alike.n * (rows.p + 2) + 1), 1)
         run = run if rows.pieces is None else len(models) + 1  # only a piece is ever copied
         for first in range(0, len(models), run):

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from gpuaurora._backend.cpu.launch import WIDEST_PACK
+from gpuaurora._backend.cpu import CPU
 from gpuaurora._backend.kernels.teams import SEGMENT_ROWS, segments
 from gpuaurora._backend.numpy import NUMPY
 from gpuaurora._backend.protocol import Backend
@@ -11,7 +11,6 @@ from gpuaurora._layouts.base import Layout
 from gpuaurora._rows import Rows, is_shared
 from gpuaurora._threads import threads
 
-PIECE = 2**19  # entries of a tall model that NumPy reads at a time. The last bits of its answer depend on this.
 BETWEEN_REPORTS = 2**27  # entries of X for each core, which take it about a fifth of a second
 
 
@@ -30,32 +29,30 @@ def _of_numpy(rows: Rows, over: Layout | None, doubles: int) -> Appetite:
         # Primitives take ragged rows in bounded pieces of their own, and in classes, which longer runs fill better.
         mean = 0 if over is not None and over.overlapping else rows.X.shape[-2] // max(rows.count, 1)
         return Appetite(doubles, NUMPY.scratch_size // (doubles + mean * width // 4))
-    piece = max(PIECE // width, 16 * width)
-    tall = rows.n >= 2 * piece
+    piece = NUMPY.piece_rows(rows.n, rows.p)
     read = 1 if rows.column is not None else 4 if rows.shares_design and not rows.omit else width
-    at_once = NUMPY.scratch_size // ((piece if tall else rows.n) * read + doubles)
-    return Appetite(doubles, max(at_once, 1), piece if tall else None)
+    at_once = NUMPY.scratch_size // ((piece or rows.n) * read + doubles)
+    return Appetite(doubles, max(at_once, 1), piece)
 
 
-def _of_cores(backend: Backend, rows: Rows, over: Layout | None, doubles: int, only_results: bool) -> Appetite:
+def _of_cores(rows: Rows, over: Layout | None, doubles: int, only_results: bool) -> Appetite:
     """The kernels read rows in place, so a chunk is bounded by its scratch, its copies, and the wait for progress."""
     if rows.count <= 1 and rows.n <= SEGMENT_ROWS:
         return Appetite(doubles, 1)
-    cores, width, (length, parts) = threads(), rows.p + 2, segments(rows.n)
-    room, pack = cores * backend.scratch_size, 8 if rows.p <= WIDEST_PACK else 1
-    copied = not all(backend.holds(array) or is_shared(array, inner) for array, inner in rows.arrays())
-    if rows.height is not None:
-        by_tree = over is not None and over.overlapping and rows.n > SHORT_WINDOW
-        scratch, read = (doubles if by_tree or not only_results else 0), min(rows.mean_rows, SEGMENT_ROWS) * width
+    cores, parts, piece = threads(), 1, None
+    if rows.height is None:
+        parts, piece = segments(rows.n)[1], CPU.piece_rows(rows.n, rows.p)
+        from_products = rows.column is not None
+        read = (piece or rows.n) * (2 if from_products or rows.shares_design else rows.p + 2)
     else:
-        # A piece is whole segments, so its length changes no bit.
-        piece = length * max(room // (max(length, 1) * width), 2 * cores * pack)
-        if rows.n > 2 * piece:
-            return Appetite(doubles, max(room // (parts * doubles), 1) if rows.column is not None else 1, piece)
-        scratch = 0 if only_results and parts == 1 and rows.column is None else parts * doubles
-        read = rows.n * (2 if rows.column is not None or rows.shares_design else width)
-    at_once = min(room // (scratch + copied * read + 1e-3), cores * BETWEEN_REPORTS // (read + doubles))
-    return Appetite(doubles, max(int(at_once), -(-2 * cores * pack // parts)))
+        from_products = over is not None and over.overlapping and rows.n > SHORT_WINDOW
+        read = int(min(rows.mean_rows, SHORT_WINDOW) if from_products else rows.mean_rows) * (rows.p + 2)
+    scratch = 0 if only_results and parts == 1 and not from_products else parts * doubles
+    copies = 0 if all([CPU.holds(array) for array, _ in rows.arrays()]) else read
+    at_once = cores * BETWEEN_REPORTS // (read + doubles)
+    if scratch + copies:
+        at_once = min(at_once, cores * CPU.scratch_size // (scratch + copies))
+    return Appetite(doubles, max(at_once, -(-CPU.least_jobs(rows.p) // parts)), piece)
 
 
 def of_regression(backend: Backend, rows: Rows, over: Layout | None, keeps_all: bool) -> Appetite:
@@ -64,6 +61,6 @@ def of_regression(backend: Backend, rows: Rows, over: Layout | None, keeps_all: 
     if backend is NUMPY:
         return _of_numpy(rows, over, doubles)
     if backend.on_host:
-        return _of_cores(backend, rows, over, doubles, keeps_all)
+        return _of_cores(rows, over, doubles, keeps_all)
     at_once = rows.count if keeps_all and over is None else 4 * backend.scratch_size // doubles
     return Appetite(doubles + 64, at_once, None, segments(rows.n)[1] > 1)

@@ -1,68 +1,59 @@
 """Runs a job on the host, a chunk of models or of rows at a time. The kernels spread each chunk over the cores."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import Any
-
-from gpuaurora._backend.host import to_host
+from gpuaurora._backend.host import is_on_host, to_host
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._layouts.base import Arrangement
-from gpuaurora._pieces import Cut
+from gpuaurora._pieces import Slices
 from gpuaurora._rows import Rows, is_shared, windows
+from gpuaurora._run.crop import crop, gathered
 from gpuaurora._run.gather import Gatherer
 from gpuaurora._run.job import Job
 from gpuaurora._run.progress import Progress
 
 
+def _is_placed(backend: Backend, rows: Rows) -> bool:
+    """Whether the backend can read every array as it is. Pieces are placed as they are read."""
+    return rows.pieces is not None or all([backend.holds(array) for array, _ in rows.arrays()])
+
+
 def _placed(backend: Backend, rows: Rows) -> Rows:
-    """With every array where the backend can read it. Pieces are placed as they are read."""
-    if rows.pieces is not None or all(backend.holds(array) for array, _ in rows.arrays()):
+    if _is_placed(backend, rows):
         return rows
-    return replace(rows.apply(lambda array, _: backend.put(array), rows.batch), models=rows.models)
+    own = rows if rows.height is None else gathered(crop(rows))
+    return own.apply(lambda array, _: backend.put(array), rows.batch)
 
 
-@dataclass(frozen=True)
-class _Slices(Cut):
-    length: int
-    progress: Progress
-
-    def each(self, backend: Any, rows: Rows, work: Callable[[slice, Rows], Any]) -> list[Any]:
-        results = []
-        for start in range(0, rows.n, self.length):
-            piece = _placed(backend, self.piece(rows, start, start + self.length))
-            results.append(work(slice(start, start + self.length), piece))
-            self.progress.advance(rows=piece.n)
-        return results
+def _arranged(job: Job) -> Arrangement:
+    """The models, with whatever must be at hand for all of them."""
+    backend, rows = job.backend, job.rows
+    if job.over is not None and not all(is_on_host(array) for array, _ in rows.arrays()):
+        rows = rows.apply(lambda array, _: to_host(array), rows.batch)
+    if job.over is not None and (job.over.overlapping or not job.over.ragged):  # every model may read every row
+        rows = _placed(backend, rows)
+    return job.arrange(backend, rows)
 
 
 def run_on_cores(job: Job) -> tuple[Outcome, Arrangement]:
-    backend, rows = job.backend, job.rows
+    backend = job.backend
     with backend.activate():
-        arranged = job.arrange(backend, _placed(backend, rows) if job.over else rows)
+        arranged = _arranged(job)
         rows = arranged.rows
-        appetite = job.appetite(backend, rows)
-        with Progress(job.progress, rows.count) as progress:
-            if rows.pieces is not None or (rows.count <= appetite.at_once and appetite.piece is None):
-                runs = None
-                rows = _placed(backend, rows)
-            elif appetite.piece is None:
-                runs = windows(rows.batch, appetite.at_once)
-                rows = rows.apply(
-                    lambda array, inner: backend.put(array) if is_shared(array, inner) else array, rows.batch
-                )
-            else:
-                runs = windows(rows.batch, appetite.at_once)
-                rows = rows.apply(lambda array, inner: to_host(array), rows.batch)
-                rows.pieces = _Slices(appetite.piece, progress)
+        appetite, progress = job.appetite(backend, rows), Progress(job.progress, rows.count)
+        at_once = rows.count if rows.pieces is not None else appetite.at_once
+        if appetite.piece is not None and rows.pieces is None:
+            rows = rows.apply(lambda array, _: to_host(array), rows.batch)
+            rows.pieces = Slices(appetite.piece, lambda read: progress.advance(rows=read))
+        elif rows.height is None and not _is_placed(backend, rows):
+            rows = rows.apply(lambda array, inner: backend.put(array) if is_shared(array, inner) else array, rows.batch)
+        with progress:
             fit_run = job.prepare(backend, rows)
-            if runs is None and job.home.on_host:
-                outcome = fit_run(rows)
+            if rows.count <= at_once and job.home.on_host:
+                outcome = fit_run(_placed(backend, rows))
                 progress.advance(rows.count)
                 return outcome, arranged
             gatherer = Gatherer(backend, job.home, rows.count)
-            for flat, window in runs or windows(rows.batch, rows.count):
-                part = rows if runs is None else _placed(backend, rows.within(window))
-                gatherer.add(flat, fit_run(part))
-                progress.advance(part.count)
+            for flat, window in windows(rows.batch, at_once):
+                gatherer.add(flat, fit_run(_placed(backend, rows.within(window))))
+                progress.advance(flat.stop - flat.start)
     return gatherer.finish(), arranged

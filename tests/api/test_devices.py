@@ -43,7 +43,7 @@ def test_device_beats_the_environment_and_results_follow_the_inputs(backend, dev
 
 
 def test_the_environment_sets_the_default(backend, monkeypatch):
-    assert ga.lstsq(X, Y).device == ("cpu" if backend.xp is np else "cuda:0")
+    assert ga.lstsq(X, Y).device == backend.device
     monkeypatch.setenv("GPUAURORA_DEVICE", "fastest")
     with pytest.raises(ValueError, match="GPUAURORA_DEVICE must be"):
         ga.lstsq(X, Y)

@@ -16,7 +16,7 @@ ROUTES = [{}, {"method": "cholesky"}, {"method": "svd"}, {"pivoting": "norm"}, {
 
 
 def limit_scratch(monkeypatch, backend, doubles):
-    monkeypatch.setattr(dispatch.CPU if backend.xp is np else dispatch.gpu(), "scratch_size", doubles)
+    monkeypatch.setattr(backend.engine, "scratch_size", doubles)
 
 
 @pytest.mark.parametrize("options", [*ROUTES, {"nan_policy": "omit"}, {"method": "svd", "tol": 1e-9}], ids=str)

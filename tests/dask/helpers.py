@@ -15,7 +15,7 @@ def cut(array, *chunks, backend=CPU):
     array = np.asanyarray(array)
     lazy = da.from_array(array, (*chunks, *[-1] * (array.ndim - len(chunks))))
     return (
-        lazy if backend is CPU else lazy.map_blocks(backend.put, meta=backend.xp.empty((0,) * array.ndim, array.dtype))
+        lazy if backend.xp is np else lazy.map_blocks(backend.put, meta=backend.xp.empty((0,) * array.ndim, array.dtype))
     )
 
 

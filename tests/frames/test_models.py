@@ -26,7 +26,7 @@ def test_each_group_agrees_with_statsmodels(backend, formula):
     data = trial()
     fit = ga.fit(formula, data, by="site")
     assert fit.groups.tolist() == ["bath", "leeds", "york"]
-    assert (fit.device == "cpu") == (backend.name == "numpy")
+    assert fit.device == backend.device
     for model, (_, rows) in zip(fit, data.groupby("site"), strict=True):
         oracle = smf.ols(formula, rows).fit()
         assert_agrees(model, oracle)

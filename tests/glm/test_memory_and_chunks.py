@@ -61,7 +61,7 @@ def test_host_inputs_stream_through_bounded_device_memory(gpu, monkeypatch):
 
 def test_finished_models_leave_the_batch(backend, monkeypatch):
     """Long models take a sweep at a time, so the models that each sweep reads can be counted."""
-    device = dispatch.CPU if backend.xp is np else dispatch.gpu()
+    device = backend.engine
     sweep, swept = device.sweep, []
 
     def counting(*arguments):

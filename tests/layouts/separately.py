@@ -40,7 +40,7 @@ def assert_as_separate(backend, fit, call, models, rtol=1e-9, **options):
     compared = 0
     for index, X, y, rows in models:
         own = {name: value[rows] if isinstance(value, np.ndarray) else value for name, value in options.items()}
-        want = call(X, y, on_status="ignore", device="cpu", **own)
+        want = call(X, y, on_status="ignore", device="numpy", **own)
         for name in COUNTS:
             assert_equal(got[name][index], getattr(want, name))
         for name in names if want.status < ga.Status.NOT_CONVERGED else ():

@@ -10,7 +10,7 @@ import pyarrow as pa
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._backend.numpy import CPU
+from gpuaurora._backend.numpy import NUMPY
 from gpuaurora._labels import as_labels, sort_rows
 from tests.checks import assert_close, assert_equal
 from tests.layouts.separately import assert_as_separate, fit_over, table, with_gaps
@@ -194,5 +194,5 @@ def test_labels_of_any_range_keep_each_groups_rows_in_order(dtype, wide):
     labels = rng.choice(np.array(values).astype(dtype) if dtype == "bool" else np.array(values, dtype), 300)
     if labels.dtype.kind == "f":
         labels[::7] = np.nan
-    found = sort_rows(CPU, as_labels(labels, "labels"))
+    found = sort_rows(NUMPY, as_labels(labels, "labels"))
     assert_equal(np.arange(300) if found.order is None else found.order, np.argsort(labels, kind="stable"))

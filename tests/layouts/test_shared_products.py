@@ -19,7 +19,7 @@ def problem(seed, n, p):
 
 def assert_as_by_qr(fit, X, y, weights):
     """Two correct roundings of one exact solution differ by at most an ulp."""
-    want = ga.lstsq(X, y, weights=weights, nan_policy="omit", method="qr", device="cpu", on_status="ignore")
+    want = ga.lstsq(X, y, weights=weights, nan_policy="omit", method="qr", device="numpy", on_status="ignore")
     assert_equal(fit.status, want.status)
     assert_equal(fit.nobs, want.nobs)
     assert_close(fit.coef, want.coef, 2.3e-16)
@@ -53,7 +53,7 @@ def test_a_window_has_the_same_bits_whatever_the_runs_and_the_rows_outside_it(ba
 
     whole = fields()
     assert_equal(whole[:, ::50, -1], 0)
-    monkeypatch.setattr(dispatch.CPU if backend.xp is np else dispatch.gpu(), "scratch_size", 2**11)
+    monkeypatch.setattr(backend.engine, "scratch_size", 2**11)
     X[labels == 1] *= 1e30
     X[800:] = np.nan
     untouched = (labels != 1) & (np.arange(900) < 800)

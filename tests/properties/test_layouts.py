@@ -7,7 +7,7 @@ import pytest
 
 import gpuaurora as ga
 from tests.checks import assert_equal
-from tests.conftest import CPU
+from tests.conftest import NUMPY
 from tests.properties import drawing
 from tests.properties.drawing import STRIDES, Model, Stack, draw_powers, on_each_backend, pick, scaled, seeds
 from tests.properties.judging import assert_same_answers, judge, naming
@@ -116,28 +116,28 @@ def draw_scan(seed):
     return Scanned(**vars(table), columns=columns, missing=missing)
 
 
-CPU_SEEDS, GPU_SEEDS = 6, 1
+NUMPY_SEEDS, KERNEL_SEEDS = 6, 1
 every_layout = pytest.mark.parametrize(
     "draw", [draw_groups, draw_rolling, draw_scan], ids=["groups", "rolling", "scan"]
 )
 
 
 @every_layout
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_every_status_and_estimate_is_right(backend, seed, draw):
     table = draw(seed)
     judge(table.fit(backend), table, table.models(), most=8 if table.call is ga.lstsq else 3)
 
 
 @every_layout
-@pytest.mark.parametrize("seed", seeds(GPU_SEEDS))
+@pytest.mark.parametrize("seed", seeds(KERNEL_SEEDS))
 def test_the_backends_agree(gpu, seed, draw):
     table = draw(seed)
-    assert_same_answers(table.fit(gpu), table.fit(CPU, device="cpu"), table)
+    assert_same_answers(table.fit(gpu), table.fit(NUMPY, device="numpy"), table)
 
 
 @every_layout
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_rescaling_a_column_rescales_its_coefficient(backend, seed, draw):
     table, rng = draw(seed), np.random.default_rng(seed)
     powers = draw_powers(rng, table.X, table.X.shape[-1], 450)
@@ -146,7 +146,7 @@ def test_rescaling_a_column_rescales_its_coefficient(backend, seed, draw):
 
 
 @pytest.mark.parametrize("draw", [draw_groups, draw_scan], ids=["groups", "scan"])
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_the_order_of_the_rows_does_not_matter(backend, seed, draw):
     table = draw(seed)
     shuffled = table.with_rows(np.random.default_rng(seed).permutation(len(table.y)))
@@ -159,7 +159,7 @@ def assert_same_bits(part, whole, chosen, table):
             assert_equal(getattr(part, name), getattr(whole, name)[chosen])
 
 
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_a_group_has_the_same_bits_without_the_others(backend, seed):
     table, rng = draw_groups(seed), np.random.default_rng(seed)
     labels = np.unique(table.labels)
@@ -168,14 +168,14 @@ def test_a_group_has_the_same_bits_without_the_others(backend, seed):
     assert_same_bits(part.fit(backend), table.fit(backend), chosen, table)
 
 
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_a_scanned_column_has_the_same_bits_among_any_others(backend, seed):
     table, rng = draw_scan(seed), np.random.default_rng(seed)
     chosen = rng.integers(len(table.columns), size=rng.integers(2, 20))
     assert_same_bits(replace(table, columns=table.columns[chosen]).fit(backend), table.fit(backend), chosen, table)
 
 
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_a_window_does_not_see_later_rows(backend, seed):
     table, rng = draw_rolling(seed), np.random.default_rng(seed)
     cut = rng.integers(len(table.y)) + 1

@@ -9,13 +9,13 @@ import pytest
 import gpuaurora as ga
 from gpuaurora import Status
 from tests.checks import assert_close, assert_equal
-from tests.conftest import CPU
+from tests.conftest import NUMPY
 from tests.fitting import OnHost
 from tests.properties.drawing import STRIDES, draw_weights, on_each_backend, pick, seeds
 from tests.properties.judging import DIGITS, exact_products, naming
 from tests.splines.helpers import dense_basis, dense_fit, differences, uniform_knots
 
-CPU_SEEDS, GPU_SEEDS = 10, 1
+NUMPY_SEEDS, KERNEL_SEEDS = 10, 1
 FIELDS = ("status", "nobs", "fitted", "coef", "lam", "edf", "rss", "dispersion")
 
 
@@ -105,7 +105,7 @@ def judge(got, x, y, weights, n_basis, degree, order, lam):
         assert getattr(chosen, lam) <= min(getattr(fit, lam) for fit in fits) + 1e-3
 
 
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_every_status_and_curve_is_right(backend, seed):
     series = draw(seed)
     fit = series.fit(backend)
@@ -128,13 +128,13 @@ def assert_same_curves(got, want, series, rows=slice(None), unit=1):
         assert_close(got.fitted[:, rows][used] / unit, want.fitted[used], 0, slack * size[used])
 
 
-@pytest.mark.parametrize("seed", seeds(GPU_SEEDS))
+@pytest.mark.parametrize("seed", seeds(KERNEL_SEEDS))
 def test_the_backends_agree(gpu, seed):
     series = draw(seed)
-    assert_same_curves(series.fit(gpu), series.fit(CPU, device="cpu"), series)
+    assert_same_curves(series.fit(gpu), series.fit(NUMPY, device="numpy"), series)
 
 
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_the_units_of_x_and_y_do_not_matter(backend, seed):
     series, rng = draw(seed), np.random.default_rng(seed)
     of_x, of_y = (2.0 ** rng.integers(-300, 300) if a.dtype == float else 4 for a in (series.x, series.y))
@@ -142,7 +142,7 @@ def test_the_units_of_x_and_y_do_not_matter(backend, seed):
     assert_same_curves(rescaled.fit(backend), series.fit(backend), series, unit=of_y)
 
 
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_the_order_of_the_points_does_not_matter(backend, seed):
     series = draw(seed)
     order = np.random.default_rng(seed).permutation(series.y.shape[1])
@@ -150,7 +150,7 @@ def test_the_order_of_the_points_does_not_matter(backend, seed):
     assert_same_curves(shuffled.fit(backend), series.fit(backend), series, rows=np.argsort(order))
 
 
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_a_series_has_the_same_bits_among_any_others(backend, seed):
     series, rng = draw(seed), np.random.default_rng(seed)
     order = rng.integers(len(series.y), size=rng.integers(2, 40))

@@ -7,27 +7,27 @@ import numpy as np
 import pytest
 
 from tests.checks import assert_equal
-from tests.conftest import CPU
+from tests.conftest import NUMPY
 from tests.properties.drawing import draw_glm, draw_lstsq, draw_powers, on_each_backend, pick, scaled, seeds
 from tests.properties.judging import assert_same_answers, judge, naming
 
 pytestmark = pytest.mark.parametrize("draw", [draw_lstsq, draw_glm], ids=["lstsq", "glm"])
-CPU_SEEDS, GPU_SEEDS = 12, 2
+NUMPY_SEEDS, KERNEL_SEEDS = 12, 2
 
 
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_every_status_and_estimate_is_right(backend, seed, draw):
     stack = draw(seed)
     judge(stack.fit(backend), stack, stack.models(), most=8 if draw is draw_lstsq and stack.X.shape[-1] < 12 else 2)
 
 
-@pytest.mark.parametrize("seed", seeds(GPU_SEEDS))
+@pytest.mark.parametrize("seed", seeds(KERNEL_SEEDS))
 def test_the_backends_agree(gpu, seed, draw):
     stack = draw(seed)
-    assert_same_answers(stack.fit(gpu), stack.fit(CPU, device="cpu"), stack)
+    assert_same_answers(stack.fit(gpu), stack.fit(NUMPY, device="numpy"), stack)
 
 
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_rescaling_a_column_rescales_its_coefficient(backend, seed, draw):
     stack, rng = draw(seed), np.random.default_rng(seed)
     powers = draw_powers(rng, stack.X, stack.X.shape[-1], 450)
@@ -35,14 +35,14 @@ def test_rescaling_a_column_rescales_its_coefficient(backend, seed, draw):
     assert_same_answers(rescaled.fit(backend), stack.fit(backend), stack, units=np.ldexp(1.0, powers))
 
 
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_the_order_of_the_rows_does_not_matter(backend, seed, draw):
     stack = draw(seed)
     shuffled = stack.with_rows(np.random.default_rng(seed).permutation(stack.y.shape[-1]))
     assert_same_answers(shuffled.fit(backend), stack.fit(backend), stack)
 
 
-@on_each_backend(CPU_SEEDS, GPU_SEEDS)
+@on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
 def test_a_model_has_the_same_bits_among_any_others(backend, seed, draw):
     stack, rng = draw(seed), np.random.default_rng(seed)
     many = 20 if backend.name == "emulated" else max(2**19 // (math.prod(stack.X.shape[-2:]) + 200), 3)

@@ -118,7 +118,7 @@ def test_masked_ends_are_filled_and_each_series_keeps_its_bits(backend, lam, mon
 def test_masked_ends_of_series_that_are_read_in_pieces(backend, monkeypatch):
     x, y, w = masked(2100)
     whole = smooth_on(backend, x, y, weights=w, n_basis=8, lam=2.0)
-    monkeypatch.setattr((dispatch.CPU if backend.xp is np else dispatch.gpu()).bands, "PIECE", 1024)
+    monkeypatch.setattr(backend.engine.bands, "PIECE", 1024)
     fit = ga.smooth(x, y, weights=w, n_basis=8, lam=2.0, on_status="ignore")
     assert_equal(fit.knots, whole.knots)
     assert_close(fit.fitted, whole.fitted, 1e-9)

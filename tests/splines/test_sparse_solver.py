@@ -44,7 +44,7 @@ def test_each_method_on_each_pattern(backend, make, method):
     assert (type(info.success), type(info.iterations), type(info.residual)) == (bool, int, float)
     assert (info.iterations > 0) == (info.method != "direct")
     assert info.residual <= 1e-8
-    assert info.device == ("cpu" if backend.xp is np else "cuda:0")
+    assert info.device == backend.device
 
 
 def test_a_program_for_aurora(backend):

@@ -110,7 +110,7 @@ def test_a_spline_in_pieces_is_that_of_the_whole(backend, monkeypatch, case):
     x, y, weights = long_series(case)
     options = {"weights": weights, "n_basis": 8, "on_status": "ignore", "lam": "reml" if case == "weights" else 0.3}
     whole = ga.smooth(x, y, **options)
-    monkeypatch.setattr((dispatch.CPU if backend.xp is np else dispatch.gpu()).bands, "PIECE", 1024)
+    monkeypatch.setattr(backend.engine.bands, "PIECE", 1024)
     fit = ga.smooth(x, y, **options)
     assert_equal([fit.status, fit.nobs], [whole.status, whole.nobs])
     assert_equal(fit.knots, whole.knots)

@@ -16,6 +16,8 @@ from gpuaurora._backend.kernels.device import Kernel, Recipe
 from gpuaurora._backend.numpy import NUMPY
 from gpuaurora._rows import Rows, collapse, readable
 from gpuaurora._status import DeviceWarning, callers_level
+from gpuaurora._threads import threads
+from gpuaurora._backend.kernels.teams import segments
 from gpuaurora._types import Array
 
 
@@ -78,6 +80,16 @@ class CpuBackend(Host, KernelBackend):
         array = to_host(array)
         stored = collapse(array).astype(readable(array.dtype), copy=False)
         return stored if stored.shape == array.shape else np.broadcast_to(stored, array.shape)
+
+    def piece_rows(self, n: int, p: int) -> int | None:
+        """Whole segments, so that their number changes no bit, and enough of them for every core."""
+        length, parts = segments(n)
+        wanted = max(threads() * self.scratch_size // (length * (p + 2)), self.least_jobs(p)) if parts > 2 else 1
+        return length * wanted if parts > 2 * wanted else None
+
+    def least_jobs(self, p: int) -> int:
+        """Those that keep the cores busy."""
+        return 2 * threads() * (NATIVE.pack if p <= launch.WIDEST_PACK else 1)
 
     def in_launch_order(self, rows: Rows) -> Rows:
         """A pack takes as long as its longest model, so ragged ones go by length."""

@@ -32,6 +32,11 @@ class NumpyBackend(Host):
     descent = descent
     sparse = sparse
 
+    def piece_rows(self, n: int, p: int) -> int | None:
+        """The last bits of a tall model's answer depend on this."""
+        piece = max(self.scratch_size // (p + 2), 16 * (p + 2))
+        return piece if n >= 2 * piece else None
+
     def step(self, rows: Rows, solution: Solution, level: Level) -> None:
         """An exact pass costs more than the rest of a fit, so only the models that it can change take it."""
         numbers = rows.numbers(self.xp)
