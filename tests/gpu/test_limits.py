@@ -9,10 +9,10 @@ from unittest import mock
 import pytest
 
 import gpuaurora as ga
+from gpuaurora._arrays import MOST_COLUMNS
 from gpuaurora._backend.cuda import binding, cross, descent, householder, irls, launch, least_squares, teams
 from gpuaurora._backend.cuda.binding import FLOAT64, Form
 from gpuaurora._core.cross import WIDEST_SCAN
-from gpuaurora._dispatch import WIDEST_ON_GPU
 from gpuaurora._distributions import Count
 from gpuaurora._irls.state import Phase, Scheme
 from gpuaurora._means import LogMean
@@ -90,7 +90,7 @@ def test_the_launches_of_every_width_are_within_the_limits(arch):
         mock.patch.object(launch, "assemble", lambda name, config, traced: config),
         mock.patch.object(launch.cupy, "RawKernel", planned),
     ):
-        for p in range(1, WIDEST_ON_GPU + 1):
+        for p in range(1, MOST_COLUMNS + 1):
             for kernel in kernels_for(p, (16, 32, 64), (None, FLOAT64)) if p <= 130 else kernels_for(p):
                 raw, team = kernel.raw, kernel.threads // kernel.teams
                 assert kernel.threads % 32 == 0 == kernel.threads % team, (raw.name, p)
