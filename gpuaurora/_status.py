@@ -1,10 +1,37 @@
 """What became of each model, and how a call reports it."""
 
+import operator
 import sys
+from collections.abc import Callable
 from enum import IntEnum
+from typing import Any
+
+_COMPARISONS = "eq", "ne", "lt", "le", "gt", "ge"
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
 
 
-class Status(IntEnum):
+def _by_value(name: str, reflected: bool = False) -> Callable[[IntEnum, Any], Any]:
+    operation = getattr(operator, f"__{name}__")
+    return lambda self, other: operation(other, int(self)) if reflected else operation(int(self), other)
+
+
+class _Code(IntEnum):
+    """An integer that any library's operators take.
+
+    CuPy refuses every subclass of `int`, but leaves an operator to an operand of higher priority, which then repeats it
+    with a plain `int`. NumPy does so too, hence the arithmetic. An `__array_ufunc__` would break Dask's operators.
+    """
+
+    __array_priority__ = 1000.0
+
+
+for _name in _COMPARISONS + _ARITHMETIC:
+    setattr(_Code, f"__{_name}__", _by_value(_name))
+for _name in _ARITHMETIC:
+    setattr(_Code, f"__r{_name}__", _by_value(_name, reflected=True))
+
+
+class Status(_Code):
     """The outcome for one model. Where two apply, the larger is reported.
 
     Attributes
