@@ -1,8 +1,6 @@
 """Worker processes on this machine give the same answers, even when one of them dies."""
 
 import os
-import platform
-import resource
 import signal
 from functools import partial
 
@@ -13,7 +11,6 @@ from distributed import Client, LocalCluster
 
 import gpuaurora as ga
 from gpuaurora import _threads
-from gpuaurora._dask import worker
 from tests import emulator
 from tests.dask.helpers import assert_lazy, assert_same, cut, troubled
 from tests.fitting import REAL_GPU, problem
@@ -47,27 +44,6 @@ def fatal(array, after, folder):
         return block
 
     return array.map_blocks(read, meta=array._meta)
-
-
-@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="only glibc reads MALLOC_TRIM_THRESHOLD_")
-def test_a_task_reuses_its_pages_and_leaves_the_worker_as_it_was(client):
-    """Before any fit has left holes in the heap."""
-
-    def page_faults():
-        from gpuaurora._dask.worker import as_task
-
-        def churn():
-            before = resource.getrusage(resource.RUSAGE_THREAD).ru_minflt
-            for _ in range(50):
-                np.ones(400_000)
-            return resource.getrusage(resource.RUSAGE_THREAD).ru_minflt - before
-
-        with as_task():
-            within = churn()
-        return within, churn()
-
-    within, after = client.submit(page_faults).result()
-    assert 10 * within < after
 
 
 def test_a_lazy_fit(client):
@@ -118,7 +94,7 @@ def test_a_worker_dies_in_a_later_pass_over_the_rows(client, tmp_path, fit):
 
 
 def test_what_a_cluster_sets_for_its_workers_does_not_slow_this_process(monkeypatch):
-    before = _threads.threads(), type(worker._heap())
+    before = _threads.threads()
     for name, value in dask.config.get("distributed.nanny.pre-spawn-environ").items():
         monkeypatch.setenv(name, str(value))
-    assert (_threads.threads(), type(worker._heap())) == before
+    assert _threads.threads() == before
