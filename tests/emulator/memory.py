@@ -73,7 +73,7 @@ def upload(values, *, keep_layout=False):
     if values.dtype.char not in DEVICE_DTYPES:
         raise ValueError(f"Unsupported dtype {values.dtype}")
     allocation = Allocation(values.nbytes)
-    strides = values.strides if keep_layout and values.size else None
+    strides = (0,) * values.ndim if not values.size else values.strides if keep_layout else None
     copy = np.ndarray(values.shape, values.dtype.newbyteorder("="), allocation, allocation.start, strides)
     copy[...] = values
     return copy

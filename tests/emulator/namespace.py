@@ -32,8 +32,8 @@ def _module(name, members, numpy_module=None, real_module=None):
     return module
 
 
-def asarray(a, dtype=None, order=None, *, blocking=False):
-    return arrays.array(a, dtype, copy=False, order=order or "K")
+def asarray(a, dtype=None, order=None, *, copy=None, blocking=False):
+    return arrays.array(a, dtype, copy=copy, order=order or "K")
 
 
 def asnumpy(a, stream=None, order="C", out=None, *, blocking=True):
@@ -46,7 +46,7 @@ def get_array_module(*args):
 
 def _uninitialised(make_zeros):
     def make(*args, **kwargs):
-        result = arrays.apply(make_zeros, *args, **kwargs)
+        result = arrays.on_device(make_zeros, getattr(real_cupy, make_zeros.__name__))(*args, **kwargs)
         memory.poison(result._values)
         return result
 
