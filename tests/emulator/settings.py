@@ -13,6 +13,7 @@ class Settings:
     fused: bool = False  # optimise, and contract a * b + c into one rounding as NVRTC does
     sanitized: bool = os.environ.get("GPUAURORA_TEST_SANITIZE") == "1"  # check every access: see sanitizer.cpp
     shared_memory_limit: int = 64 * 1024  # bytes a block may opt in to; this is sm_75's, the smallest supported
+    pinnable: bool = True  # whether the host has any memory left to pin
 
 
 current = Settings()

@@ -8,7 +8,11 @@ import itertools
 import threading
 import weakref
 
-from . import devices, meter
+from cupy.cuda.runtime import CUDARuntimeError
+
+from . import devices, meter, settings
+
+OUT_OF_MEMORY = 2  # cudaErrorMemoryAllocation
 
 _addresses = itertools.count(4096, 256)
 _by_address = weakref.WeakValueDictionary()
@@ -74,6 +78,8 @@ class _Pinned(bytearray):
 
 
 def alloc_pinned_memory(size):
+    if not settings.current.pinnable:
+        raise CUDARuntimeError(OUT_OF_MEMORY)
     buffer = _Pinned(size)
     meter.count_pinned(size)
     weakref.finalize(buffer, meter.count_pinned, -size).atexit = False

@@ -125,6 +125,14 @@ if not REAL_GPU:
         assert_equal(ga.lstsq(X, y, device="cuda:1").coef, gpu.get(want.coef))
         assert gpu.xp.cuda.Device().id == 0
 
+    def test_a_call_goes_on_without_pinned_memory(gpu):
+        X, y, _ = awkward((300,), 40)
+        want = resident(gpu, ga.lstsq, X, y)
+        with emulator.configured(pinnable=False), emulator.metered() as meter:
+            assert_same_bits(ga.lstsq(X, y, on_status="ignore"), want)
+            assert_same_bits(ga.lstsq(X[0], y, on_status="ignore"), resident(gpu, ga.lstsq, X[0], y))
+        assert meter.peak_pinned_bytes == 0
+
     def test_memory_is_bounded_and_the_next_loads_are_sent_before_a_fit(gpu, monkeypatch):
         X, y, _ = problem((1000,))
         X, y, device, sent = X.astype(np.float32), y.astype(np.float32), dispatch.gpu(), []

@@ -8,6 +8,7 @@ it returns.
 import threading
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import cupy
 import numpy as np
@@ -27,6 +28,14 @@ class _PerThread(threading.local):
 _own = _PerThread()
 
 
+def _buffer() -> Any:
+    """Pinned memory, or else ordinary memory, which the driver copies more slowly."""
+    try:
+        return cupy.cuda.alloc_pinned_memory(BUFFER)
+    except cupy.cuda.runtime.CUDARuntimeError:
+        return np.empty(BUFFER, np.uint8)
+
+
 def _lane(device_slice: Array, ready: cupy.cuda.Event) -> tuple[Array, cupy.cuda.Stream]:
     """A pinned twin of the slice, and a stream that has waited for the work that used the slice's memory last."""
     device = device_slice.device
@@ -35,7 +44,7 @@ def _lane(device_slice: Array, ready: cupy.cuda.Event) -> tuple[Array, cupy.cuda
         _own.streams[device.id] = cupy.cuda.Stream(non_blocking=True)
     stream = _own.streams[device.id]
     stream.wait_event(ready)
-    return np.ndarray(device_slice.shape, device_slice.dtype, cupy.cuda.alloc_pinned_memory(BUFFER)), stream
+    return np.ndarray(device_slice.shape, device_slice.dtype, _buffer()), stream
 
 
 def _up(host: Array, device: Array, ready: cupy.cuda.Event) -> None:
