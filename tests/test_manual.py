@@ -14,6 +14,8 @@ from urllib.parse import urlsplit
 import pytest
 
 import gpuaurora as ga
+from tests.conftest import GPU
+from tests.emulator.reader import read_with_device_arrays
 from tests.pages import ROOT, blocks, tokens
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -41,13 +43,36 @@ def on_the_cpu(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
-def test_a_page_runs_from_top_to_bottom(page):
+def run(name, examples):
     names = {}
-    for block in blocks(page):
-        exec(compile(block, page.name, "exec"), names)
+    for example in examples:
+        exec(compile(example, name, "exec"), names)
+    return names
+
+
+@pytest.fixture
+def reader(backend, monkeypatch):
+    """The pages run as written on each device, and under the emulator with CuPy's arrays in place of NumPy's."""
+    if backend.name == "emulated":
+        read_with_device_arrays(monkeypatch)
+    return backend
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if blocks(page)], ids=lambda page: page.name)
+def test_a_page_runs_from_top_to_bottom(page, reader):
     assert "gpuaurora" in page.read_text()
-    assert len(names) > 1
+    assert len(run(page.name, blocks(page))) > 1
+
+
+if GPU.name == "emulated":
+
+    def test_a_page_gets_device_arrays_that_refuse_what_cupy_does(gpu, monkeypatch):
+        read_with_device_arrays(monkeypatch)
+        start = "import numpy as np, gpuaurora as ga; y = np.arange(3.0); fit = ga.lstsq(np.ones((3, 1)), y)"
+        assert gpu.get(run("page.md", [start, "rest = y - fit.coef"])["rest"]).tolist() == [-1, 0, 1]
+        for misuse in "fit.coef.max(initial=0)", "fit.coef * [2]", "np.where(True, fit.status, ga.Status.OK)":
+            with pytest.raises(TypeError):
+                run("page.md", [start, misuse])
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -90,6 +115,13 @@ def test_docstring_examples():
     for example in examples:
         test = doctest.DocTestParser().get_doctest(example, {}, REFERENCE.name, None, None)
         assert doctest.DocTestRunner().run(test).failed == 0
+
+
+def test_docstring_examples_run_on_each_device(reader):
+    """What they print is not compared: where NumPy gives a scalar, CuPy gives an array."""
+    for example in blocks(REFERENCE, "pycon"):
+        lines = doctest.DocTestParser().get_examples(example)
+        assert len(run(REFERENCE.name, [line.source for line in lines if not line.exc_msg])) > 1
 
 
 @pytest.mark.parametrize(
