@@ -267,7 +267,9 @@ def _wrap(result, operands, function_name):
         return tuple(_wrap(item, operands, function_name) for item in result)
     if not isinstance(result, np.ndarray | np.generic) and function_name not in SCALAR_RESULTS:
         return result
-    is_view = memory.allocation_of(result) is not None and (result.size or function_name != "diagonal")
+    is_view = memory.allocation_of(result) is not None
+    if is_view and not result.size and function_name in ("diagonal", "ravel", "reshape"):
+        result = np.lib.stride_tricks.as_strided(result, strides=(0,) * result.ndim)  # as in a new empty array
     if is_view:  # which may be taken from any device
         return next((operand for operand in operands if operand._values is result), ndarray(result))
     _require_current_device(operands)

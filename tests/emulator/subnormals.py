@@ -11,11 +11,12 @@ MOVES = {
     *("full", "hstack", "ravel", "repeat", "reshape", "roll", "stack", "take", "take_along_axis", "tile", "tril"),
     *("triu", "vstack", "where", "column_stack"),
 }
-# Views, what works in place, and the sorts, which are compiled ahead of time without that flag
+# Views, constants, what works in place, and the sorts, which are compiled ahead of time without that flag
 UNTOUCHED = {
     *("__setitem__", "argsort", "at", "broadcast_arrays", "broadcast_to", "as_strided", "copyto", "diagonal"),
     *("empty_like", "expand_dims", "fill", "flip", "imag", "moveaxis", "ndim", "ones_like", "put", "real", "shape"),
     *("size", "sort", "split", "squeeze", "swapaxes", "transpose", "view", "zeros_like", "atleast_1d", "atleast_2d"),
+    *("ones", "zeros"),
 }
 
 

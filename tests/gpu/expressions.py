@@ -11,7 +11,7 @@ STRANGERS = ["Code.ONE", "Status.OK", "Number(1)", "Fraction(1)", "'1'", "[1, 1,
 STRANGERS += ["np.array(1)", "np.ones(1)", "np.ones(3)", "np.longdouble(1)", "np.datetime64(1, 'D')"]
 LAYOUTS = ["new()", "new().T", "new()[:, ::2]", "new()[::-1]", "new()[:0]", "new('f8', (0, 3))", "new('f8', (2, 0))"]
 LAYOUTS += ["xp.broadcast_to(new(), (4, 2, 3))", "new('f8', (4, 2, 3)).transpose(1, 2, 0)"]
-LAYOUTS += ["new()[0]", "new('f8', ())"]
+LAYOUTS += ["new()[0]", "new('f8', 0)", "new('f8', ())"]
 
 OPERATORS = ["+", "-", "*", "/", "//", "%", "**", "&", "|", "^", "<<", "<", "==", "!=", ">="]
 UNARY = ["abs", "ceil", "exp", "floor", "frexp", "isfinite", "isnan", "log", "log1p", "logical_not", "negative"]
