@@ -9,6 +9,7 @@ import numpy as np
 from gpuaurora._arrays import is_cupy
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._lazy import computed
+from gpuaurora._rows import as_float64
 from gpuaurora._status import callers_level
 from gpuaurora._types import Array, ArrayLike
 
@@ -136,8 +137,13 @@ def _stable_order(keys: Array) -> Array:
     return np.bitwise_and(ranks, 2**bits - 1, dtype=np.int64)
 
 
+def _comparable(keys: Array) -> Array:
+    return as_float64(keys) if is_cupy(keys) and keys.dtype == np.float32 else keys
+
+
 def sort_rows(backend: Backend, labels: Labels) -> Sorted:
-    xp, keys, order = backend.xp, backend.put(labels.keys), None
+    xp, given, order = backend.xp, backend.put(labels.keys), None
+    keys = _comparable(given)
     if not (keys[1:] >= keys[:-1]).all():
         if xp is np and len(keys) < 2**31:
             order = _stable_order(keys)
@@ -150,7 +156,8 @@ def sort_rows(backend: Backend, labels: Labels) -> Sorted:
     stop = len(keys) - int(xp.isnan(keys).sum()) if keys.dtype.kind == "f" else len(keys)
     changes = xp.flatnonzero(keys[start + 1 : stop] != keys[start : max(stop - 1, 0)]) + (start + 1)
     bounds = xp.concatenate([xp.asarray([start]), changes, xp.asarray([stop])])[: len(changes) + 1 + (stop > start)]
-    return Sorted(keys.take(bounds[:-1]) if labels.names is None else labels.names, order, bounds)
+    firsts = bounds[:-1] if order is None else order.take(bounds[:-1])
+    return Sorted(given.take(firsts) if labels.names is None else labels.names, order, bounds)
 
 
 def find(backend: Backend, distinct: Array, labels: Labels) -> Array:
@@ -159,7 +166,7 @@ def find(backend: Backend, distinct: Array, labels: Labels) -> Array:
     kinds = {distinct.dtype.kind, labels.keys.dtype.kind}
     through_floats = kinds == {"i", "u"} and np.result_type(distinct.dtype, labels.keys.dtype).kind == "f"
     if labels.names is None and distinct.dtype.kind in "iubf" and not through_floats:
-        known, wanted = backend.put(distinct), backend.put(labels.keys)
+        known, wanted = _comparable(backend.put(distinct)), _comparable(backend.put(labels.keys))
         if not len(known):
             return xp.full(len(wanted), -1)
         order = xp.argsort(known)

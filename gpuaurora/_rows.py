@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
-from functools import cache
+from functools import cache, singledispatch
 from typing import Any
 
 import numpy as np
@@ -56,7 +56,7 @@ class Rows:
     @property
     def target(self) -> Array:
         """What least squares fits: y less the offset."""
-        return self.y if self.offset is None else self.y.astype(float) - self.offset
+        return self.y if self.offset is None else as_float64(self.y) - as_float64(self.offset)
 
     @property
     def shares_design(self) -> bool:
@@ -151,8 +151,8 @@ class Rows:
             return self.gather(xp, places, places < self.per_model(xp, self.extras["end"]))
         rows = self.chosen(xp)
         if rows.column is not None:
-            X = xp.empty((self.count, self.n, self.p))
-            X[..., :-1], X[..., -1] = rows.X, xp.where(rows.column == self.missing, math.nan, rows.column)
+            X, column = xp.empty((self.count, self.n, self.p)), as_float64(rows.column)
+            X[..., :-1], X[..., -1] = as_float64(rows.X), xp.where(column == self.missing, math.nan, column)
             rows.X, rows.column = X, None
         return rows
 
@@ -216,6 +216,16 @@ def readable(dtype: np.dtype) -> np.dtype:
     if dtype.kind == "f" and dtype.itemsize not in (4, 8):
         return np.dtype(np.float32 if dtype.itemsize < 4 else float)
     return dtype.newbyteorder("=")
+
+
+@singledispatch
+def as_float64(array: Array) -> Array:
+    """The same values in float64, not copied if they are so already.
+
+    An input goes through this before any array operation that is not a primitive or a plain copy: CuPy's casts,
+    comparisons and arithmetic take a subnormal float32 for zero. The CUDA backend registers a cast that does not.
+    """
+    return array.astype(float, copy=False)
 
 
 def batch_of(*operands: tuple[Array | None, int]) -> Shape:

@@ -15,6 +15,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._compressed import Csr
 from gpuaurora._dispatch import home_of
 from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library, with_matrices
+from gpuaurora._rows import as_float64
 from gpuaurora._sparse.formats import as_csr, to_library
 from gpuaurora._spline.basis import basis_at, checked_knots
 from gpuaurora._types import Array, ArrayLike
@@ -205,7 +206,7 @@ def _points(x: ArrayLike, beside: Array | None = None) -> tuple[Backend, Array]:
         raise ValueError(f"x must be a vector, but has shape {points.shape}: pass x.ravel()")
     backend = home_of([points, beside])
     with backend.activate():
-        return backend, backend.put(points).astype(float, copy=False).reshape(points.size)
+        return backend, as_float64(backend.put(points)).reshape(points.size)
 
 
 def _together(A: Csr, B: Csr) -> tuple[Backend, Csr, Csr]:

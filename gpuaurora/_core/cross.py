@@ -9,7 +9,7 @@ from dataclasses import replace
 
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._records import LEAF_ROWS, layouts
-from gpuaurora._rows import Rows, batch_of, cut, window_shape, windows
+from gpuaurora._rows import Rows, as_float64, batch_of, cut, window_shape, windows
 from gpuaurora._types import Array
 
 SHORT_WINDOW = 256  # rows; up to here it is faster to read each window's own
@@ -60,10 +60,10 @@ def _of_scan(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows], Ar
         return None  # that would be every model's verdict, but a column's own gaps can change it
 
     others = xp.ones((rows.p + 1, n))
-    others[:-2], others[-2] = rows.X.T, rows.y
+    others[:-2], others[-2] = as_float64(rows.X).T, as_float64(rows.y)
     weights = None
     if rows.weights is not None or rows.omit:
-        weights = xp.ones(n) if rows.weights is None else rows.weights.astype(float)
+        weights = xp.ones(n) if rows.weights is None else as_float64(rows.weights)
         if rows.omit:
             weights = xp.where(xp.isnan(others).any(axis=0) | xp.isnan(weights), 0.0, weights)
         others = xp.where(weights == 0, 0.0, others)

@@ -11,7 +11,7 @@ from gpuaurora._core.sizes import by_size, collect
 from gpuaurora._dense import inverse_factor
 from gpuaurora._irls.state import Limits, Phase, Scheme, records
 from gpuaurora._records import Settings, Solution, layouts
-from gpuaurora._rows import Rows
+from gpuaurora._rows import Rows, as_float64
 from gpuaurora._status import FINAL_FAULTS, Pending, Status
 from gpuaurora._types import Array
 
@@ -45,7 +45,7 @@ def _iterate(
     if alpha is not None:
         iterate[:, layout.alpha] = alpha
     if limits.has_start:
-        iterate[:, layout.base] = rows.per_model(xp, rows.extras["start"])
+        iterate[:, layout.base] = as_float64(rows.per_model(xp, rows.extras["start"]))
     solution = Solution.allocate(xp, rows.count, p, xp.zeros((rows.count, layouts(p).factor.size)), iterate)
     for part in by_size(backend, rows) if rows.count else ():
         backend.iterate(part, solution, scheme, limits)
@@ -86,7 +86,7 @@ def _robust_root(backend: Backend, rows: Rows, solution: Solution, options: Gene
 
 def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -> Outcome:
     xp, scheme = backend.xp, options.scheme
-    own = {"theta": rows.per_model(xp, rows.extras["theta"])[:, 0].astype(float)} if "theta" in rows.extras else {}
+    own = {"theta": as_float64(rows.per_model(xp, rows.extras["theta"])[:, 0])} if "theta" in rows.extras else {}
     alpha = 1 / own["theta"] if own else None
     if own:
         own["theta"] = xp.where(own["theta"] > 0, own["theta"], xp.nan)

@@ -11,7 +11,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.sizes import collect, in_copies
 from gpuaurora._pieces import across, derive, greatest
 from gpuaurora._records import Solution, layouts, unpack, upper_places
-from gpuaurora._rows import Rows
+from gpuaurora._rows import Rows, as_float64
 from gpuaurora._status import Pending
 from gpuaurora._types import Array
 
@@ -29,8 +29,8 @@ def _scaled(backend: Backend, rows: Rows, exponents: Array | None = None) -> Row
     xp, p = backend.xp, rows.p
     flat = rows.flat(xp)
     values = xp.empty((rows.count, rows.n, p + 1))
-    values[..., :p], values[..., p] = flat.X, flat.target
-    weights = xp.ones(values.shape[:2]) if flat.weights is None else flat.weights.astype(float)
+    values[..., :p], values[..., p] = as_float64(flat.X), as_float64(flat.target)
+    weights = xp.ones(values.shape[:2]) if flat.weights is None else as_float64(flat.weights)
     live = (weights > 0) & ~xp.isnan(values).any(axis=2)
     if exponents is not None:
         values = xp.ldexp(values, -exponents[:, None, :-1])

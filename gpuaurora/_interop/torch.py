@@ -11,7 +11,7 @@ from gpuaurora._backend.numpy import CPU
 from gpuaurora._dispatch import gpu
 from gpuaurora._interop.library import Library
 from gpuaurora._interop.streams import borrowed
-from gpuaurora._rows import collapse
+from gpuaurora._rows import as_float64, collapse
 from gpuaurora._types import Array, Shape
 
 
@@ -85,10 +85,10 @@ class Torch(Library):
         value, sparse = value.detach(), self.backend.sparse.library()
         if value.layout == torch.sparse_csr:
             data, *places = (self.view(v, name) for v in (value.values(), value.col_indices(), value.crow_indices()))
-            return sparse.csr_array((data.astype(float, copy=False), *places), shape=tuple(value.shape))
+            return sparse.csr_array((as_float64(data), *places), shape=tuple(value.shape))
         value = value.to_sparse_coo().coalesce()
         data, (rows, columns) = self.view(value.values(), name), self.view(value.indices(), name)
-        return sparse.coo_array((data.astype(float, copy=False), (rows, columns)), shape=tuple(value.shape))
+        return sparse.coo_array((as_float64(data), (rows, columns)), shape=tuple(value.shape))
 
     def give(self, array: Array) -> Any:
         return torch.from_dlpack(array).to(self.device)

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 from gpuaurora._arrays import whole_number
+from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._interop.boundary import built_from_any_library
 from gpuaurora._labels import as_group_keys, group_of_rows, sort_rows

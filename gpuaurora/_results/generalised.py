@@ -12,6 +12,7 @@ from gpuaurora._irls.state import Scheme, records
 from gpuaurora._results.fields import field
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.pairing import paired
+from gpuaurora._rows import as_float64
 from gpuaurora._trace import Value
 from gpuaurora._types import Array, ArrayLike
 
@@ -138,7 +139,7 @@ class GLMFit(Fit):
         if offset is None and self._scheme.has_offset:
             raise ValueError(f"the fit had an offset, so {method} needs one too: pass offset=, with zeros for none")
         linear = self._backend.dot(X, self.coef[..., None, :], exact=method != "predict")
-        return linear if offset is None else linear + self._along_rows(offset, "offset", X)
+        return linear if offset is None else linear + as_float64(self._along_rows(offset, "offset", X))
 
     def _map_rows(self, kind: str, X: Array, y: Array, weights: ArrayLike | None, eta: Array) -> Array:
         prior = 1.0 if weights is None else self._along_rows(weights, "weights", X)

@@ -13,6 +13,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._labels import as_labels, find, group_of_rows
 from gpuaurora._lazy import accepts_dask
+from gpuaurora._rows import as_float64
 from gpuaurora._types import Array
 
 Arguments = ParamSpec("Arguments")
@@ -164,9 +165,9 @@ class ByColumn(Pairing):
         models, columns = (fit, columns) if fit.shape else (fit[None], columns[None])
         result, run = xp.empty(columns.shape), max(backend.scratch_size // (X.shape[0] * fit._p + 1), 1)
         for first in range(0, len(columns), run):
-            part = backend.put(columns[first : first + run])
+            part = as_float64(backend.put(columns[first : first + run]))
             design = xp.empty((*part.shape, fit._p))
-            design[..., :-1], design[..., -1] = X, xp.where(part == self.missing, np.nan, part)
+            design[..., :-1], design[..., -1] = as_float64(X), xp.where(part == self.missing, np.nan, part)
             result[first : first + run] = method(models[first : first + run], design, vectors)
         return result.reshape(*fit.shape, len(X))
 

@@ -12,7 +12,7 @@ from gpuaurora._dispatch import home_of
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._lazy import accepts_dask
 from gpuaurora._results.fields import Batch, field
-from gpuaurora._rows import cut, is_shared, window_shape, windows
+from gpuaurora._rows import as_float64, cut, is_shared, window_shape, windows
 from gpuaurora._spline.basis import Grid
 from gpuaurora._spline.search import noise_floor
 from gpuaurora._spline.variance import unscaled_stderr
@@ -204,7 +204,7 @@ class SmoothFit(Batch):
 
             def basis_of(window: tuple[slice, ...]) -> Basis:
                 x, origin, span = (flat(*operand, window) for operand in points)
-                return self._grid.basis(backend, x.astype(float, copy=False), origin, span, derivative)
+                return self._grid.basis(backend, as_float64(x), origin, span, derivative)
 
             out = xp.empty((math.prod(batch), m))
             if out.size:

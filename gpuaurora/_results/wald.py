@@ -10,6 +10,7 @@ from gpuaurora._arrays import as_array, broadcast_batch
 from gpuaurora._core.rank import aliased_in_order, default_tol, factor_columns
 from gpuaurora._dense import inverse_factor, norm, transposed
 from gpuaurora._records import Settings, layouts
+from gpuaurora._rows import as_float64
 from gpuaurora._tails import KNOWN_DISPERSION, log_f_tail
 from gpuaurora._types import Array, ArrayLike
 
@@ -57,8 +58,9 @@ def _estimable(fit: Any, L: Array) -> Array:
 
 def _redundant(fit: Any, L: Array) -> Array:
     """Flags for the rows that those before them imply, judged whatever the units of the columns."""
-    units = norm(fit._xp, L.astype(float), axis=-2)[..., None, :]
-    return aliased_in_order(fit._backend, transposed(L / fit._xp.where(units > 0, units, 1.0)), default_tol(L))
+    units = norm(fit._xp, as_float64(L), axis=-2)[..., None, :]
+    scaled = as_float64(L) / fit._xp.where(units > 0, units, 1.0)
+    return aliased_in_order(fit._backend, transposed(scaled), default_tol(L))
 
 
 def _joint(fit: Any, L: Array, value: Array, spread: Array, distance: Array) -> tuple[Array, Array]:
@@ -67,8 +69,8 @@ def _joint(fit: Any, L: Array, value: Array, spread: Array, distance: Array) -> 
     batch = spread.shape[:-2]
     redundant = xp.broadcast_to(_redundant(fit, L), (*batch, q))
     if bool(redundant.any()) and bool((value != 0).any()):
-        sides = xp.broadcast_to(L, (*batch, *L.shape[-2:])), xp.broadcast_to(value, (*batch, q))[..., None]
-        contradicts = (_redundant(fit, xp.concatenate(sides, axis=-1).astype(float)) != redundant).any(axis=-1)
+        sides = xp.broadcast_to(as_float64(L), (*batch, *L.shape[-2:])), xp.broadcast_to(value, (*batch, q))[..., None]
+        contradicts = (_redundant(fit, xp.concatenate(sides, axis=-1)) != redundant).any(axis=-1)
         spread = xp.where(contradicts[..., None, None], np.nan, spread)
     df = (~redundant).sum(axis=-1)
     settings = Settings(1e-14, dropped=xp.ascontiguousarray(redundant.reshape(-1, q)))
@@ -84,11 +86,11 @@ def test(fit: Any, L: ArrayLike, value: ArrayLike) -> WaldTest:
     backend, xp = fit._backend, fit._xp
     given = backend.put(_contrasts(L, fit._p))
     given = given[None] if (single := given.ndim == 1) else given
-    L = given.astype(float)
+    L = as_float64(given)
     broadcast_batch(L=(L, 2), coef=(fit.coef, 1))
     estimable = _estimable(fit, L)
     estimate = xp.where(estimable, backend.dot(L, fit.coef[..., None, :]), np.nan)
-    value = backend.put(as_array(value, "value"))
+    value = as_float64(backend.put(as_array(value, "value")))
     value = value[..., None] if single else value
     if broadcast_batch(value=(value, 0), estimate=(estimate, 0)) != estimate.shape:
         raise ValueError(f"value must be a number, or have an entry for each contrast; it has shape {value.shape}")

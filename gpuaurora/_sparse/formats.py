@@ -10,6 +10,7 @@ from gpuaurora._arrays import as_array
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._compressed import Csr, Diagonals, Symmetric
 from gpuaurora._dispatch import home_of
+from gpuaurora._rows import as_float64
 from gpuaurora._types import Array, ArrayLike
 
 
@@ -28,14 +29,14 @@ def as_csr(value: ArrayLike, name: str) -> Csr:
     backend = home_of([getattr(matrix, "data", None) if is_sparse(matrix) else matrix])
     with backend.activate():
         if not is_sparse(matrix):
-            matrix = backend.sparse.library().csr_array(matrix.astype(float, copy=False))
+            matrix = backend.sparse.library().csr_array(as_float64(matrix))
         return from_library(backend, matrix)
 
 
 def from_library(backend: Backend, matrix: Any) -> Csr:
     rows = matrix.tocsr()
     contiguous = backend.xp.ascontiguousarray
-    return Csr(contiguous(rows.data, float), contiguous(rows.indices), contiguous(rows.indptr), rows.shape)
+    return Csr(contiguous(as_float64(rows.data)), contiguous(rows.indices), contiguous(rows.indptr), rows.shape)
 
 
 def to_library(backend: Backend, matrix: Csr, copy: bool = True) -> Any:

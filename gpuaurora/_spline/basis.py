@@ -9,6 +9,7 @@ from gpuaurora._arrays import as_array
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._bands import Basis
+from gpuaurora._rows import as_float64
 from gpuaurora._types import Array, ArrayLike
 
 FEW_POINTS = 4096  # the host sets up this many sooner than the GPU's launches would
@@ -125,7 +126,7 @@ class Design(NamedTuple):
                 x, basis, order, origin, span = cls.of(CPU, CPU.put(x), grid)
             put = backend.put
             return cls(put(x), Basis(*map(put, basis)), None if order is None else put(order), put(origin), put(span))
-        xp, x, order = backend.xp, x.astype(float, copy=False), None
+        xp, x, order = backend.xp, as_float64(x), None
         if not (x[:, 1:] >= x[:, :-1]).all():
             order = xp.argsort(x, axis=1)
             x = xp.take_along_axis(x, order, 1)

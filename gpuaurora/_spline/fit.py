@@ -8,7 +8,7 @@ from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._bands import INVALID, NOBS, PEAK, WEIGHT
 from gpuaurora._core.linear import Outcome
-from gpuaurora._rows import Rows
+from gpuaurora._rows import Rows, as_float64
 from gpuaurora._spline.basis import Design, Grid
 from gpuaurora._spline.search import choose_lambda, out_of_reach
 from gpuaurora._spline.series import Units, read_series
@@ -58,7 +58,7 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
     """`shared` is the design of an x that all series of the call have."""
     xp, count, grid = backend.xp, rows.count, options.grid
     series = read_series(backend, rows, grid, shared)
-    lam = rows.per_model(xp, rows.extras["lam"])[:, 0] if options.lam is None else options.lam
+    lam = as_float64(rows.per_model(xp, rows.extras["lam"])[:, 0]) if options.lam is None else options.lam
 
     def attempt(units: Units) -> dict[str, Array]:
         k = options.grid.n_basis

@@ -7,7 +7,7 @@ import numpy as np
 
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._bands import EMPTY, PEAK, RSS, Basis, Triangles
-from gpuaurora._rows import Rows, window_at
+from gpuaurora._rows import Rows, as_float64, window_at
 from gpuaurora._spline.basis import Design, Grid
 from gpuaurora._spline.search import log_shares
 from gpuaurora._types import Array
@@ -28,7 +28,8 @@ class Series:
         if units is None:
             return self.y, self.weights
         weight_unit = self.backend.xp.broadcast_to(units[1][:, None], (self.rows.count, self.rows.n))
-        return self.y / units[0][:, None], (1 if self.weights is None else self.weights) / weight_unit
+        weights = 1 if self.weights is None else as_float64(self.weights)
+        return as_float64(self.y) / units[0][:, None], weights / weight_unit
 
     def fold(self, units: Units, first: int = 0, k: int | None = None) -> Triangles:
         """Of the `k` functions from the `first`, if the points reach no others."""
@@ -88,7 +89,7 @@ class TallSeries:
 
 
 def _shared_x(rows: Rows) -> Array:
-    return rows.X[(0,) * (rows.X.ndim - 2)].T.astype(float, copy=False)
+    return as_float64(rows.X[(0,) * (rows.X.ndim - 2)].T)
 
 
 def _without_y(rows: Rows) -> Rows:
@@ -132,7 +133,7 @@ def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None)
         return _read_tall(backend, rows, grid)
     rows, design = rows.flat(backend.xp), shared
     if design is None:
-        x = rows.X[..., 0].astype(float, copy=False)
+        x = as_float64(rows.X[..., 0])
         design = Design.of(backend, x, grid, grid.frame(backend, x, rows.weights if len(x) > 1 else None))
     whole = Series(backend, rows, grid, design)
     return _trimmed(backend, whole, grid) if len(design.x) == 1 and grid.follows_x else whole

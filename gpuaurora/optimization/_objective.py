@@ -12,6 +12,7 @@ import numpy as np
 from gpuaurora._backend.numpy import CPU
 from gpuaurora._interop.library import Library, library_of, name_of, plain
 from gpuaurora._interop.streams import on_stream_of
+from gpuaurora._rows import as_float64
 from gpuaurora._trace import Value
 from gpuaurora._types import Array, ArrayLike, Shape
 from gpuaurora.optimization._library import as_argument, open_for_loss, requested
@@ -89,7 +90,7 @@ class Objective:
 
     def start(self) -> Array:
         """A new copy of the starting point."""
-        return self.xp.array(self.backend.put(self._start), dtype=float, order="C")
+        return self.xp.array(as_float64(self.backend.put(self._start)), order="C")
 
     def call(self, function: Function, x: Array) -> Any:
         """Call one of the caller's functions, which may keep `x` or write to it."""
@@ -108,7 +109,7 @@ class Objective:
                     f"but returned shape {array.shape}{mend}"
                 )
             array = array.reshape(shape)
-        return self.xp.asarray(self.backend.put(array), dtype=float, order="C")
+        return self.xp.asarray(as_float64(self.backend.put(array)), order="C")
 
     def as_value(self, returned: Any) -> Value:
         """A loss as the primitives take it: a float for a single problem on the CPU."""

@@ -10,7 +10,7 @@ from gpuaurora._backend.numpy import CPU
 from gpuaurora._compressed import Csr
 from gpuaurora._interop.library import library_of, plain
 from gpuaurora._lstsq import lstsq
-from gpuaurora._rows import cut, windows
+from gpuaurora._rows import as_float64, cut, windows
 from gpuaurora._sparse.formats import as_csr, is_sparse, to_library
 from gpuaurora._trace import Value
 from gpuaurora._types import Array, ArrayLike
@@ -144,7 +144,7 @@ class Model:
         self.design = SparseDesign(objective, X) if sparse else DenseDesign(objective, X)
         # The working rows would inherit other strides, and be summed in another order.
         self.y = self.xp.ascontiguousarray(objective.backend.put(y))
-        self.offset = 0.0 if offset is None else self.xp.ascontiguousarray(objective.backend.put(offset))
+        self.offset = 0.0 if offset is None else self.xp.ascontiguousarray(as_float64(objective.backend.put(offset)))
 
     def _apply(self, function: Function, name: str, values: Array) -> Array:
         """One of the caller's functions of each row, on the arrays of the loss's library. A number serves every row."""

@@ -10,6 +10,7 @@ from gpuaurora._backend.numpy import CPU
 from gpuaurora._crossover import Workload
 from gpuaurora._dispatch import choose, home_of
 from gpuaurora._interop.boundary import with_matrices
+from gpuaurora._rows import as_float64
 from gpuaurora._run.gather import move
 from gpuaurora._sparse.formats import as_csr
 from gpuaurora._sparse.solve import solve
@@ -106,8 +107,8 @@ def solve_sparse_penalized_ls(
     backend = choose(device, home, Workload(len(B.data) + z.size, effort=3.0, kernels=("sparse", method)))
     with backend.activate():
         xp = backend.xp
-        z = xp.ascontiguousarray(backend.put(z), float).reshape(math.prod(batch), n)
-        weights = xp.ones(n) if weights is None else xp.ascontiguousarray(backend.put(weights), float)
+        z = xp.ascontiguousarray(as_float64(backend.put(z))).reshape(math.prod(batch), n)
+        weights = xp.ones(n) if weights is None else xp.ascontiguousarray(as_float64(backend.put(weights)))
         answer = solve(
             backend, B.apply(backend.put), z, weights, S.apply(backend.put), float(lam), method, tol, maxiter
         )

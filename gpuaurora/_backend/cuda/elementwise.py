@@ -11,8 +11,8 @@ import numpy as np
 
 from gpuaurora._backend.cuda.launch import Kernel, describe, integers
 from gpuaurora._backend.cuda.source import c_type
-from gpuaurora._rows import batch_of
-from gpuaurora._trace import spell, trace
+from gpuaurora._rows import as_float64, batch_of
+from gpuaurora._trace import Value, spell, trace
 from gpuaurora._types import Array
 
 
@@ -49,6 +49,16 @@ def apply(function: Callable[..., Any], *inputs: Array | float) -> Any:
     out = cupy.empty(batch if results is None else (results, *batch))
     kernel(math.prod(batch), integers(*fields), math.prod(batch), out)
     return out if results is None else tuple(out[which] for which in range(results))
+
+
+def _same(value: Value) -> Value:
+    return value
+
+
+@as_float64.register(cupy.ndarray)
+def _widen(array: Array) -> Array:
+    with array.device:
+        return apply(_same, array) if array.dtype == np.float32 else array.astype(float, copy=False)
 
 
 @cache
