@@ -68,7 +68,7 @@ def _cuda():  # type: ignore[no-untyped-def]
 def _open(number: int, process: int) -> Backend:
     if number >= (count := _cuda().device_count()):
         raise NoGpuError(f"there is no cuda:{number}: the {count} visible GPUs are numbered from 0")
-    return _cuda().CudaBackend(number)
+    return _cuda().backend_of(number)
 
 
 def devices() -> list[str]:

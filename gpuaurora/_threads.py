@@ -2,13 +2,11 @@
 
 import os
 import sys
-import threading
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import cache
-from typing import Any
 
 THREAD_NAME = "gpuaurora"
 _inside = ContextVar("inside_worker", default=False)
@@ -52,25 +50,6 @@ def pool_of(count: int) -> Iterator[ThreadPoolExecutor]:
         yield pool
     finally:
         pool.shutdown(cancel_futures=True)
-
-
-class WhileInUse:
-    """Holds a process-wide setting from when the first thread enters until the last one leaves."""
-
-    def __init__(self, setting: Callable[[], AbstractContextManager[Any]]) -> None:
-        self.setting, self.held, self.lock, self.users = setting, ExitStack(), threading.Lock(), 0
-
-    def __enter__(self) -> None:
-        with self.lock:
-            if not self.users:
-                self.held.enter_context(self.setting())
-            self.users += 1
-
-    def __exit__(self, *_: object) -> None:
-        with self.lock:
-            self.users -= 1
-            if not self.users:
-                self.held.close()
 
 
 @cache

@@ -8,7 +8,7 @@ from gpuaurora._backend.numpy import NUMPY
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.cross import SHORT_WINDOW
 from gpuaurora._layouts.base import Layout
-from gpuaurora._rows import Rows, is_shared
+from gpuaurora._rows import Rows
 from gpuaurora._threads import threads
 
 BETWEEN_REPORTS = 2**27  # entries of X for each core, which take it about a fifth of a second

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora import _dispatch as dispatch
 from tests import emulator
 from tests.checks import FIELDS, assert_same_fit
 from tests.fitting import REAL_GPU, fit_on, problem

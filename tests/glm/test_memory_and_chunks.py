@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora import _dispatch as dispatch
 from tests import emulator
 from tests.api.test_memory_and_chunks import limit_scratch, peak_device_bytes
 from tests.checks import assert_equal, assert_same_fit

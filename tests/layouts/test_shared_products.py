@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora import _dispatch as dispatch
 from tests.checks import assert_close, assert_equal
 
 

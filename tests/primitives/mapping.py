@@ -1,9 +1,5 @@
 """Runs a traced function on a test backend."""
 
-import numpy as np
-
-from gpuaurora import _dispatch as dispatch
-
 
 def map_on(backend, function, *inputs):
     """Python numbers stay numbers; anything else becomes an array on the backend."""

@@ -24,7 +24,9 @@ def seeds(quick):
 
 def on_each_backend(numpy, kernels):
     """Parametrises `backend` and `seed`. Kernels get fewer seeds, since each one compiles its own."""
-    cases = [(backend, seed) for backend, quick in ((NUMPY, numpy), (CPU, kernels), (GPU, kernels)) for seed in seeds(quick)]
+    cases = [
+        (backend, seed) for backend, quick in ((NUMPY, numpy), (CPU, kernels), (GPU, kernels)) for seed in seeds(quick)
+    ]
     names = [f"{backend.name}-{seed}" for backend, seed in cases]
     return pytest.mark.parametrize(("backend", "seed"), cases, indirect=["backend"], ids=names)
 

@@ -5,7 +5,6 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora import _dispatch as dispatch
 from tests.api.test_memory_and_chunks import limit_scratch
 from tests.checks import assert_close, assert_equal, assert_same_fit
 from tests.fitting import OnHost

@@ -13,11 +13,11 @@ from gpuaurora._backend.cpu.target import NATIVE
 from gpuaurora._backend.host import Host, to_host
 from gpuaurora._backend.kernels import KernelBackend, bands, descent
 from gpuaurora._backend.kernels.device import Kernel, Recipe
+from gpuaurora._backend.kernels.teams import segments
 from gpuaurora._backend.numpy import NUMPY
 from gpuaurora._rows import Rows, collapse, readable
 from gpuaurora._status import DeviceWarning, callers_level
 from gpuaurora._threads import threads
-from gpuaurora._backend.kernels.teams import segments
 from gpuaurora._types import Array
 
 

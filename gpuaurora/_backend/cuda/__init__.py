@@ -1,6 +1,7 @@
 """The kernels on a GPU. Only this package imports CuPy."""
 
 from contextlib import AbstractContextManager
+from functools import cache
 from typing import Any
 
 import cupy
@@ -11,7 +12,9 @@ from gpuaurora._backend.gpu_protocol import Gpu
 from gpuaurora._backend.host import to_host
 from gpuaurora._backend.kernels import KernelBackend
 from gpuaurora._backend.kernels.device import Kernel, Recipe
+from gpuaurora._rows import as_float64
 from gpuaurora._threads import run_all
+from gpuaurora._trace import Value
 from gpuaurora._types import Array
 
 
@@ -65,6 +68,21 @@ class CudaBackend(KernelBackend, Gpu):
     free_bytes = staticmethod(transfer.free_bytes)
     upload = staticmethod(transfer.upload)
     download = staticmethod(transfer.download)
+
+
+backend_of = cache(CudaBackend)
+
+
+def _same(value: Value) -> Value:
+    return value
+
+
+@as_float64.register(cupy.ndarray)
+def _widen(array: Array) -> Array:
+    with array.device:
+        if array.dtype == np.float32:
+            return backend_of(array.device.id).map(_same, array)
+        return array.astype(float, copy=False)
 
 
 def device_count() -> int:
