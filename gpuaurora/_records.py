@@ -40,7 +40,8 @@ class Layouts:
         what X leaves of them. A Gram matrix is stored alike. The scalars add up over segments: the usable rows, the
         sum of their log weights, and whether any value is not finite (or a weight negative) or is tiny.
     cross
-        A Gram matrix in two doubles: a triangle record of the high parts, then the low parts.
+        A Gram matrix in two doubles: a triangle record of the high parts, then the low parts. One in three doubles
+        has the lowest parts after these.
     factor
         What depends on the design alone: the packed inverse of R, with zeros for aliased columns; the columns' norms
         (0 if aliased); the inverse's row norms; the norm of the column of ones, and whether X spans it; the
@@ -64,6 +65,10 @@ class Layouts:
         self.estimate = Layout("Estimate", {"low": p, "moved": p}, "response center total residual rss step")
         self.sums = Layout("Sums", {"gradient": p}, "squares shifted shifted_squares magnitude nobs")
 
+    def cross_size(self, words: int) -> int:
+        """Of a cross record in two or three doubles."""
+        return self.triangle.size + (words - 1) * self.triangle.entries.stop
+
 
 layouts = cache(Layouts)
 
@@ -80,6 +85,12 @@ def packed_places(width: int) -> Array:
     places = np.zeros((width, width), int)
     places.flat[upper_places(width)] = np.arange(width * (width + 1) // 2)
     return np.maximum(places, places.T)
+
+
+def cross_words(cross: Array, p: int) -> list[Array]:
+    """Views of the packed high, low and any lowest parts of cross records."""
+    entries, start = layouts(p).triangle.entries.stop, layouts(p).triangle.size
+    return [cross[:, at : at + entries] for at in (0, *range(start, cross.shape[1], entries))]
 
 
 def unpack(xp: Any, packed: Array, width: int) -> Array:

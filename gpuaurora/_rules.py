@@ -23,6 +23,8 @@ NEGLIGIBLE_SQUARE = 1e-280
 FINE_PRECISION = 2.0**-100  # of a FINE pass, relative to the size of the terms
 CROSS_PRECISION = 2.0**-92  # of a two-double Gram matrix, relative to the norms of the two columns
 CROSS_ROUNDING = 2.0**-102  # what such a matrix loses in practice, where the above has room for the worst case
+FINE_CROSS_ROUNDING = 2.0**-150  # what a three-double one loses
+LONG_WINDOW = 1024  # rows, beyond which fitting each window from its own would take too long
 FIRST_PASS_NOISE = 1e-28  # of a sum of squares read off the triangle, relative to |y|^2
 GRAM_NOISE = 2e-7  # of a norm that is the root of a difference of squares
 CHOLESKY_LIMIT = 1e4  # of the inverse's Frobenius norm; the normal equations then keep 8 digits
@@ -204,7 +206,9 @@ def judge_cross(
     So does a coefficient whose `cross_margin` is small; `margin` is the least. Such a model is fitted again from its
     rows. A long one that is plainly exact is not, or a series of them would take quadratic time.
     """
-    resolved = (rss >= 1e-17 * size * size) | ((rss == 0) & (size <= 1e3 * response) & (nobs > 1024)) | (size == 0)
+    resolved = (
+        (rss >= 1e-17 * size * size) | ((rss == 0) & (size <= 1e3 * response) & (nobs > LONG_WINDOW)) | (size == 0)
+    )
     resolved = resolved & (CROSS_ROUNDING * frobenius * size <= 8 * EPS * margin)
     return np.where((status <= Status.RANK_DEFICIENT) & (frobenius <= 1e7) & resolved, status, Pending.RETRY)
 

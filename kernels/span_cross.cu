@@ -10,23 +10,48 @@
 
 constexpr int FIELDS = ENTRIES + TALLIES, OWN_FIELDS = ON_HOST ? FIELDS : 1;
 
+// A Cross, with WORDS doubles to an entry.
+struct Node { double hi[FIELDS], lower[WORDS - 1][ENTRIES]; };
+
 // The sums of OWN_FIELDS fields, from `first` on.
 struct Share {
     const int first;
-    double *__restrict__ hi, *__restrict__ lo;
+    double* __restrict__ words;  // (WORDS, OWN_FIELDS)
 
-    template <class Change>
-    __device__ __forceinline__ void update(int field, Change change) {
-        TwoDoubleSum sum = {hi[field - first], lo[field - first]};
-        change(sum);
-        hi[field - first] = sum.hi, lo[field - first] = sum.lo;
+    // Adds three terms, each about as small as the rounding of the one before. Two doubles ignore the last.
+    __device__ __forceinline__ void add(int field, double term, double small = -0.0, double smallest = -0.0) {
+        double* own = words + field - first;
+        if constexpr (WORDS == 2) {
+            TwoDoubleSum sum = {own[0], own[OWN_FIELDS]};
+            sum.add(term);
+            own[0] = sum.hi, own[OWN_FIELDS] = sum.lo + small;
+        } else {
+            ThreeDoubleSum sum = {own[0], own[OWN_FIELDS], own[2 * OWN_FIELDS]};
+            sum.add(term), sum.add_small(small);
+            own[0] = sum.hi, own[OWN_FIELDS] = sum.middle, own[2 * OWN_FIELDS] = sum.lo + smallest;
+        }
     }
 
-    __device__ void add_node(const Cross& node) {
+    __device__ __forceinline__ void add_product(int field, Pair a, double b) {
+        const Pair product = two_product(a.hi, b), rest = two_product(a.lo, b), small = two_sum(product.lo, rest.hi);
+        if constexpr (WEIGHTED) add(field, product.hi, small.hi, small.lo + rest.lo);
+        else add(field, product.hi, product.lo);
+    }
+
+    __device__ void add_node(const Node& node) {
         for (int field = first; field < min(first + OWN_FIELDS, ENTRIES); ++field)
-            update(field, [&](TwoDoubleSum& sum) { sum.add(node.hi[field]), sum.lo += node.lo[field]; });
-        for (int field = max(first, ENTRIES); field < first + OWN_FIELDS; ++field)
-            update(field, [&](TwoDoubleSum& sum) { sum.add(node.hi[field]); });
+            add(field, node.hi[field], node.lower[0][field], node.lower[WORDS - 2][field]);
+        for (int field = max(first, ENTRIES); field < first + OWN_FIELDS; ++field) add(field, node.hi[field]);
+    }
+
+    __device__ void store(Node& node) const {
+        for (int k = 0; k < OWN_FIELDS; ++k) {
+            const Pair top = two_sum(words[k], words[OWN_FIELDS + k]);
+            node.hi[first + k] = top.hi;
+            if (first + k >= ENTRIES) continue;
+            const Pair rest = WORDS == 2 ? Pair{top.lo, 0} : two_sum(top.lo, words[(WORDS - 1) * OWN_FIELDS + k]);
+            node.lower[WORDS - 2][first + k] = rest.lo, node.lower[0][first + k] = rest.hi;
+        }
     }
 
     __device__ void add_rows(const Source& source) {
@@ -48,30 +73,25 @@ struct Share {
             for (int left = top; first < ENTRIES && left < (ON_HOST ? Q : top + 1); ++left) {
                 const Pair x = WEIGHTED ? two_product(w, augmented(left)) : Pair{augmented(left), 0};
                 for (int j = max(left, right); j < (ON_HOST ? Q : right + 1); ++j)
-                    update(ON_HOST ? row_start(Q, left) + j : first, [&](TwoDoubleSum& sum) {
-                        sum.add_product(x.hi, augmented(j));
-                        if constexpr (WEIGHTED) sum.add_small_product(x.lo, augmented(j));
-                    });
+                    add_product(ON_HOST ? row_start(Q, left) + j : first, x, augmented(j));
             }
             // In the order of Triangle's fields.
             for (int k = max(first - ENTRIES, 0); k < first + OWN_FIELDS - ENTRIES; ++k)
-                update(ENTRIES + k, [&](TwoDoubleSum& sum) {
-                    sum.add(k == 0 ? 1 : k == 1 ? (WEIGHTED ? log(w) : 0) : k == 2 ? invalid : tiny);
-                });
+                add(ENTRIES + k, k == 0 ? 1 : k == 1 ? (WEIGHTED ? log(w) : 0) : k == 2 ? invalid : tiny);
         }
     }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    span_cross(const __grid_constant__ Rows rows, long long length, long long levels, Cross* crosses) {
+    span_cross(const __grid_constant__ Rows rows, long long length, long long levels, Node* crosses) {
     const long long index = Team<1, 1>::in_grid(blockIdx.x) * OWN_FIELDS, item = index / FIELDS;
     if (item >= rows.count) return;
     const long long model = rows.model(item);
-    const Cross* nodes = (const Cross*)rows.batch.locate(rows.column, model);
+    const Node* nodes = (const Node*)rows.batch.locate(rows.column, model);
     long long begin = rows.place(rows.begin, model), end = rows.place(rows.end, model);
-    double held[2];
-    Share share = {int(index % FIELDS), ON_HOST ? shared : held, (ON_HOST ? shared : held) + OWN_FIELDS};
-    for (int k = 0; k < OWN_FIELDS; ++k) share.hi[k] = share.lo[k] = 0;
+    double held[WORDS];
+    Share share = {int(index % FIELDS), ON_HOST ? shared : held};
+    for (int k = 0; k < WORDS * OWN_FIELDS; ++k) share.words[k] = 0;
     // Level -1 is the rows. Each level takes the ends of the span that do not fill a node of the next.
     for (int level = -1; level < levels && begin < end; ++level) {
         const auto add = [&](long long from, long long to) {
@@ -89,9 +109,5 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         if (level >= 0) nodes += length;
         length = in_units(length);
     }
-    for (int k = 0; k < OWN_FIELDS; ++k) {
-        const Pair total = two_sum(share.hi[k], share.lo[k]);
-        crosses[item].hi[share.first + k] = total.hi;
-        if (share.first + k < ENTRIES) crosses[item].lo[share.first + k] = total.lo;
-    }
+    share.store(crosses[item]);
 }

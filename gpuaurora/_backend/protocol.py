@@ -115,10 +115,11 @@ class Backend(ABC):
         """Apply a traced function to inputs that broadcast. Returns a float64 array, or a tuple of them."""
 
     @abstractmethod
-    def span_cross(self, rows: Rows, fan: int, levels: int) -> Array:
+    def span_cross(self, rows: Rows, fan: int, levels: int, words: int = 2) -> Array:
         """The cross record of each ragged model, from its odd rows and `levels` levels of ``rows.extras["tree"]``.
 
-        The nodes of the first level sum `_records.LEAF_ROWS` rows each, and those of the next `fan` nodes each.
+        The nodes of the first level sum `_records.LEAF_ROWS` rows each, and those of the next `fan` nodes each. Sums
+        have two or three `words`.
         """
 
     @abstractmethod

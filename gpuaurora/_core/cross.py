@@ -9,7 +9,8 @@ from dataclasses import replace
 
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._records import LEAF_ROWS, layouts
-from gpuaurora._rows import Rows, as_float64, batch_of, cut, window_shape, windows
+from gpuaurora._rows import Rows, as_float64, batch_of, window_shape, windows
+from gpuaurora._rules import LONG_WINDOW
 from gpuaurora._types import Array
 
 SHORT_WINDOW = 256  # rows; up to here it is faster to read each window's own
@@ -26,24 +27,46 @@ def largest_node(window: int) -> int:
     return rows
 
 
-def _plant(backend: Backend, rows: Rows, fan: int) -> tuple[Array, int]:
-    """The tree of each series of rows, with its nodes along the last axis, and its number of levels."""
-    xp, size = backend.xp, layouts(rows.p).cross.size
-    series = batch_of((rows.X, 2), (rows.y, 1), (rows.weights, 1))[:-1]
+def _levels(rows: Rows, fan: int) -> list[int]:
+    """The nodes on each level of a series' tree."""
     counts: list[int] = []
     while count := rows.X.shape[-2] // (LEAF_ROWS * fan ** len(counts)):
         counts.append(count)
-    tree = xp.empty((*series, 1, max(sum(counts), 1) * size))
-    nodes, done = tree.reshape(*series, max(sum(counts), 1), size), 0
+    return counts
+
+
+def _room_for_tree(backend: Backend, rows: Rows, fan: int, words: int) -> Array:
+    """A tree for each series of rows, with its nodes along the last axis."""
+    series = batch_of((rows.X, 2), (rows.y, 1), (rows.weights, 1))[:-1]
+    return backend.xp.empty((*series, 1, max(sum(_levels(rows, fan)), 1) * layouts(rows.p).cross_size(words)))
+
+
+def _plant(backend: Backend, rows: Rows, fan: int, words: int = 2, tree: Array | None = None) -> tuple[Array, int]:
+    """The trees, in `tree` if that is given, and their number of levels."""
+    xp, size, counts = backend.xp, layouts(rows.p).cross_size(words), _levels(rows, fan)
+    tree = _room_for_tree(backend, rows, fan, words) if tree is None else tree
+    series, done = tree.shape[:-2], 0
     for level, count in enumerate(counts):
         length = LEAF_ROWS * fan**level
         begin = xp.arange(0, count * length, length)[:, None]
-        spans = replace(rows, batch=(*series, count), extras={"begin": begin, "end": begin + length, "tree": tree})
+        extras = {"begin": begin, "end": begin + length, "tree": tree}
+        spans = replace(rows, batch=(*series, count), extras=extras, models=None)
         for _, window in windows(spans.batch, backend.scratch_size // (2 * size)):
-            sums = backend.span_cross(spans.within(window), fan, level)
-            cut(nodes[..., done : done + count, :], 1, window)[...] = sums.reshape(*window_shape(window), size)
+            sums = backend.span_cross(spans.within(window), fan, level, words)
+            own = slice((done + window[-1].start) * size, (done + window[-1].stop) * size)
+            tree[(*window[:-1], 0, own)] = sums.reshape(*window_shape(window)[:-1], -1)
         done += count
     return tree, len(counts)
+
+
+def in_three_doubles(backend: Backend, windows: Rows) -> Array:
+    """The cross records of these windows, from trees that are planted when they are first needed."""
+    tree, planted = windows.extras["fine_tree"], windows.extras["planted"]
+    if not planted.all():
+        _plant(backend, windows, _WINDOW_FAN, 3, tree)
+        planted[...] = True
+    spans = replace(windows, extras=windows.extras | {"tree": tree})
+    return backend.span_cross(spans, _WINDOW_FAN, len(_levels(windows, _WINDOW_FAN)), 3)
 
 
 def _of_scan(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows], Array] | None:
@@ -80,5 +103,8 @@ def cross_products(backend: Backend, rows: Rows, overlapping: bool, min_rows: in
         return _of_scan(backend, rows, min_rows)
     if overlapping and rows.n > SHORT_WINDOW:
         rows.extras["tree"], levels = _plant(backend, rows, _WINDOW_FAN)
+        if rows.n > LONG_WINDOW:
+            rows.extras["fine_tree"] = tree = _room_for_tree(backend, rows, _WINDOW_FAN, 3)
+            rows.extras["planted"] = backend.xp.zeros((*tree.shape[:-1], 1), bool)
         return lambda part: backend.span_cross(part, _WINDOW_FAN, levels)
     return None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._core.long_windows import retry_long_windows
 from gpuaurora._core.rescale import rescaled, restore
 from gpuaurora._core.sizes import by_size
 from gpuaurora._records import Settings, Solution, layouts
@@ -69,6 +70,9 @@ def solve_exactly(
         refining = False
         if seen[Pending.RESCALE]:  # or a scanned column has gaps: its rows will tell
             solution.status[having(Pending.RESCALE)] = solution.seen[Pending.RETRY] = Pending.RETRY.value
+            look()
+        if seen[Pending.RETRY] and "fine_tree" in rows.extras:
+            retry_long_windows(backend, rows, solution, settings, cross)
             look()
     elif shared_factor is not None:
         refining = for_each_size(rows, backend.fit_shared)

@@ -48,7 +48,7 @@ def _of_cores(rows: Rows, over: Layout | None, doubles: int, only_results: bool)
         from_products = over is not None and over.overlapping and rows.n > SHORT_WINDOW
         read = int(min(rows.mean_rows, SHORT_WINDOW) if from_products else rows.mean_rows) * (rows.p + 2)
     scratch = 0 if only_results and parts == 1 and not from_products else parts * doubles
-    copies = 0 if all([CPU.holds(array) for array, _ in rows.arrays()]) else read
+    copies = 0 if all(CPU.holds(array) for array, _ in rows.arrays()) else read
     at_once = cores * BETWEEN_REPORTS // (read + doubles)
     if scratch + copies:
         at_once = min(at_once, cores * CPU.scratch_size // (scratch + copies))

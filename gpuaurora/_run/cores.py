@@ -14,7 +14,7 @@ from gpuaurora._run.progress import Progress
 
 def _is_placed(backend: Backend, rows: Rows) -> bool:
     """Whether the backend can read every array as it is. Pieces are placed as they are read."""
-    return rows.pieces is not None or all([backend.holds(array) for array, _ in rows.arrays()])
+    return rows.pieces is not None or all(backend.holds(array) for array, _ in rows.arrays())
 
 
 def _placed(backend: Backend, rows: Rows) -> Rows:

@@ -1,7 +1,7 @@
 """Builds shared libraries with the clang in the `ziglang` wheel, through a disk cache that belongs to the user.
 
-An entry is a folder named by all that went into it, and its file is named by its own digest. So nothing is locked, and a
-damaged file is never loaded.
+An entry is a folder named by all that went into it, and its file is named by its own digest. So nothing is locked, and
+a damaged file is never loaded.
 """
 
 import ctypes

@@ -12,19 +12,18 @@ from gpuaurora._types import Array
 
 
 @cache
-def _span_kernel(form: Form, fan: int) -> Kernel:
-    config = form.config | {"LEAF_ROWS": LEAF_ROWS, "FAN": fan}
-    return form.device.compile(
-        Recipe("span_cross", config, 1, 128, 2 * layouts(form.p).triangle.size * form.device.on_host)
-    )
+def _span_kernel(form: Form, fan: int, words: int) -> Kernel:
+    config = form.config | {"LEAF_ROWS": LEAF_ROWS, "FAN": fan, "WORDS": words}
+    doubles = words * layouts(form.p).triangle.size if form.device.on_host else 0
+    return form.device.compile(Recipe("span_cross", config, 1, 128, doubles))
 
 
-def span_cross(device: Device, rows: Rows, fan: int, levels: int) -> Array:
+def span_cross(device: Device, rows: Rows, fan: int, levels: int, words: int = 2) -> Array:
     # The tree rides in the place of a scanned column, so that it is located as the model's other arrays are.
     form, argument, _ = bind(device, replace(rows, column=rows.extras["tree"]))
     layout = layouts(rows.p)
-    cross = device.xp.empty((rows.count, layout.cross.size))
-    kernel = _span_kernel(form._replace(p=rows.p, column=None, height=0), fan)
+    cross = device.xp.empty((rows.count, layout.cross_size(words)))
+    kernel = _span_kernel(form._replace(p=rows.p, column=None, height=0), fan, words)
     jobs = rows.count * (1 if device.on_host else layout.triangle.size)
     kernel(jobs, argument, rows.X.shape[-2], levels, cross, size=8 * (LEAF_ROWS + fan))
     return cross

@@ -1,6 +1,7 @@
 """Cross products in two doubles, and the factor and the gradient that follow from them."""
 
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -8,7 +9,7 @@ from gpuaurora import _rules as rules
 from gpuaurora._backend.numpy.compensated import Pair, add, multiply, times, total, two_product, two_sum
 from gpuaurora._backend.numpy.tiles import load, tiles
 from gpuaurora._backend.numpy.triangles import tally
-from gpuaurora._records import LEAF_ROWS, Solution, layouts, packed_places, upper_places
+from gpuaurora._records import LEAF_ROWS, Solution, cross_words, layouts, packed_places, upper_places
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array
 
@@ -37,30 +38,39 @@ def _odd_ends(begin: Array, end: Array, unit: int, last: bool) -> tuple[Array, A
     return places, places < end, np.where(whole, first, 0), np.where(whole, stop, 0)
 
 
-def span_cross(rows: Rows, fan: int, levels: int) -> Array:
-    p, layout = rows.p, layouts(rows.p)
-    hi, lo, cross = layout.triangle.entries, layout.cross.lo, np.zeros((rows.count, layout.cross.size))
-    sums = cross[:, hi], cross[:, lo]
+def _add_into(words: list[Array], *terms: Array) -> None:
+    """Term k is about as large as word k. What a word's addition loses goes to the next."""
+    for first, term in enumerate(terms):
+        for word in words[first:-1]:
+            word[...], term = two_sum(word, term)  # noqa: PLW2901
+        words[-1] += term
+
+
+def span_cross(rows: Rows, fan: int, levels: int, words: int = 2) -> Array:
+    p, size = rows.p, layouts(rows.p).cross_size(words)
+    cross = np.zeros((rows.count, size))
+    sums = cross_words(cross, p)
     begin, end = (rows.per_model(np, rows.extras[name]) for name in ("begin", "end"))
     places, live, begin, end = _odd_ends(begin, end, LEAF_ROWS, levels == 0)
     left, right = np.divmod(upper_places(p + 2), p + 2)
     for k in range(places.shape[1]):
         row = load(rows.gather(np, places[:, k, None], live[:, k, None]))
         tally(row, cross)
-        weighed = two_product(row.weights, row.columns[..., 0])
-        sums = add(sums, times((weighed[0][:, left], weighed[1][:, left]), row.columns[:, right, 0]))
+        for order, part in enumerate(two_product(row.weights, row.columns[..., 0])):
+            _add_into(sums[order:], *two_product(part[:, left], row.columns[:, right, 0]))
 
     tree, done = rows.extras["tree"], 0
-    tree = tree.reshape(*tree.shape[:-1], -1, layout.cross.size)
+    tree = tree.reshape(*tree.shape[:-1], -1, size)
     for level in range(levels):
         places, live, begin, end = _odd_ends(begin, end, fan, level == levels - 1)
         for k in range(places.shape[1]):
             nodes = rows.at_places(np, tree, done + np.where(live[:, k, None], places[:, k, None], 0), 2)[:, 0]
             nodes[~live[:, k]] = 0
-            sums = add(sums, (nodes[:, hi], nodes[:, lo]))
+            _add_into(sums, *cross_words(nodes, p))
             cross[:, _tallies(p)] += nodes[:, _tallies(p)]
         done += rows.X.shape[-2] // (LEAF_ROWS * fan**level)
-    cross[:, hi], cross[:, lo] = two_sum(*sums)
+    for upper, lower in pairwise(sums):
+        upper[...], lower[...] = two_sum(upper, lower)
     return cross
 
 
