@@ -105,7 +105,7 @@ def lstsq(
     rows = as_rows(X, y, weights, nan_policy == "omit")
     options = LinearOptions(method, pivoting, tol, bool(refine), cov_type, call.least_rows(min_rows, rows.p))
     own = over.unshared(rows) if over else 0.2 if rows.shares_design else 1.0
-    call.kernels = method, pivoting, cov_type
+    call.kernels, call.rank_tol = (method, pivoting, cov_type), tol
     call.effort = own * (1.0 if method == "auto" else 1.8) + (cov_type != "nonrobust")
 
     def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:

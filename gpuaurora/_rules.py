@@ -220,11 +220,6 @@ def gram_suffices(frobenius: Value, rank: Value) -> Value:
     return frobenius * frobenius - rank + 2 <= 10
 
 
-def meat_suffices(frobenius: Value, p: Value) -> Value:
-    """The same for the meat of a sandwich. Unequal residuals always correlate its columns a little."""
-    return frobenius * frobenius <= 4 * p + 8
-
-
 def gram_precision(rows: Value, p: Value) -> Value:
     """Of cross products from segments of this many rows, and of a gradient from them, relative to the norms."""
     return 2.0**-78 * (np.sqrt(rows) + p)
@@ -293,9 +288,17 @@ def sum_about_mean(shifted_squares: Value, shifted: Value, ones: Value, constant
     return total_norm(shifted_squares - shifted * mean_of(shifted, ones, constant), shifted_squares, 1e-11)
 
 
-def discount(leverage: Value, power: Value) -> Value:
-    """``(1 - leverage)^-power`` for a power of 0, 1 or 2. Infinite for a row that is fitted by force."""
-    once = np.where(leverage > 1 - 1e-10, np.inf, 1 / (1 - leverage))
+def forced_margin(contraction: Value) -> Value:
+    """How near 1 a leverage must be for its row to count as fitted by force, given the rounding of a QR factor."""
+    return np.fmax(contraction, 1e-10)
+
+
+def discount(leverage: Value, power: Value, margin: Value = 1e-7) -> Value:
+    """``(1 - leverage)^-power`` for a power of 0, 1 or 2. Infinite for a row that may be fitted by force.
+
+    The default `margin` allows for the factor of a well-conditioned Gram matrix.
+    """
+    once = np.where(leverage > 1 - margin, np.inf, 1 / (1 - leverage))
     return np.where(power > 1, once * once, np.where(power > 0, once, 1.0))
 
 

@@ -21,6 +21,7 @@ class Outcome(NamedTuple):
     own: dict[str, Array]
     common: dict[str, Array]
     flagged: bool  # false only if every status is OK
+    cross: Array | None = None  # the models' cross products, if they were fitted from those
 
 
 @dataclass(slots=True)
@@ -95,7 +96,7 @@ def fit_linear(
     own = {"coef": solution.coef, "stderr": solution.stderr, "status": solution.status, "estimate": solution.estimate}
     if options.cov_type != "nonrobust":
         root = by_design["root"] if "root" in by_design else inverse_factor(xp, solution.factor, rows.p)
-        cov_root = robust_root(backend, rows, solution, root, options.cov_type, options.method == "auto")
+        cov_root = robust_root(backend, rows, solution, root, options.cov_type)
         own |= robust_fields(backend, cov_root, solution.stderr)
     by_design["factor"] = solution.factor
-    return Outcome(own, by_design, flagged) if still_shared else Outcome(own | by_design, {}, flagged)
+    return Outcome(own, by_design, flagged) if still_shared else Outcome(own | by_design, {}, flagged, whole)

@@ -1,32 +1,36 @@
 """Heteroskedasticity-consistent covariances."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
+from functools import cache, partial
 
 import numpy as np
 
-from gpuaurora._backend.numpy import CPU
-from gpuaurora._backend.numpy import meat as summed_meat
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._core.exact import solve_exactly
 from gpuaurora._core.rescale import square_triangles
-from gpuaurora._core.sizes import collect, in_copies
-from gpuaurora._dense import norm, transposed
-from gpuaurora._pieces import State, across, added, derive, share_of
-from gpuaurora._records import Solution, layouts
+from gpuaurora._core.sizes import in_copies
+from gpuaurora._dense import inverse_factor, norm, transposed
+from gpuaurora._irls.state import Scheme, records
+from gpuaurora._pieces import State, derive, share_of
+from gpuaurora._records import Settings, Solution, layouts
 from gpuaurora._rows import Rows, windows
-from gpuaurora._rules import discount
+from gpuaurora._rules import discount, forced_margin
+from gpuaurora._status import Status
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
 
 COV_TYPES = ("nonrobust", "HC0", "HC1", "HC2", "HC3")
 LEVERAGE_POWERS = {"HC2": 1.0, "HC3": 2.0}
 
+# Gives each row's residual and weight, from plain rows and the state of their models.
+Working = Callable[..., tuple[Array, Array | None]]
 
-def meat_weight(residual: Value, weight: Value, leverage: Value, unit: Value, power: Value) -> Value:
+
+def meat_weight(residual: Value, weight: Value, leverage: Value, unit: Value, power: Value, margin: Value) -> Value:
     """``(w r / unit)^2 / (1 - h)^power``: 0 for a row that counts nowhere, infinite for one that is fitted by force."""
     scaled = np.sqrt(weight) * residual / unit
-    factor = discount(leverage, power)
+    factor = discount(leverage, power, margin)
     counts = (weight > 0) & (unit > 0) & ~np.isnan(residual)
     return np.where(counts, np.where(factor < np.inf, weight * scaled * scaled * factor, np.inf), 0)
 
@@ -54,53 +58,127 @@ def _runs(backend: Backend, rows: Rows) -> Iterator[tuple[Array, Rows]]:
             yield part.models, part
 
 
-def _meat_rows(backend: Backend, rows: Rows, coef: Array, low: Array, unit: Array, root: Array, power: float) -> Rows:
-    """The same rows, weighted so that their cross products are the meat."""
-    rows, p = rows if rows.plain and rows.models is None else rows.flat(backend.xp), rows.p
-    coef, low = (values.reshape(*rows.batch, 1, p) for values in (coef, low))
-    residual = backend.dot(rows.X, coef, b_low=low, minus_from=rows.y)
-    leverage: Array = 0.0
-    if power:
-        leverage = backend.leverage(
-            rows.X, rows.weights, root[0] if len(root) == 1 else root.reshape(*rows.batch, p, p)
-        )
-    prior = 1.0 if rows.weights is None else rows.weights
-    weights = backend.map(meat_weight, residual, prior, leverage, unit.reshape(*rows.batch, 1), power)
+def _linear_rows(backend: Backend, rows: Rows, coef: Array, low: Array) -> tuple[Array, Array | None]:
+    coef, low = (values.reshape(*rows.batch, 1, rows.p) for values in (coef, low))
+    return backend.dot(rows.X, coef, b_low=low, minus_from=rows.y), rows.weights
+
+
+def _meat_rows(
+    backend: Backend,
+    rows: Rows,
+    root: Array,
+    unit: Array,
+    margin: Array,
+    *state: Array,
+    working: Working,
+    power: float,
+    forced: bool | None = None,
+) -> Rows:
+    """The same rows, weighted so that their cross products are the meat.
+
+    If `forced` is false, those that are fitted by force are left out. If it is true, only they count, as in the fit.
+    """
+    xp, p = backend.xp, rows.p
+    rows = rows if rows.plain and rows.models is None else rows.flat(xp)
+    residual, weights = working(backend, rows, *state)
+    root, margin = (
+        (root[0], margin) if len(root) == 1 else (root.reshape(*rows.batch, p, p), margin.reshape(*rows.batch, 1))
+    )
+    leverage = backend.leverage(rows.X, weights, root) if power else 0.0
+    prior = 1.0 if weights is None else weights
+    weights = backend.map(meat_weight, residual, prior, leverage, unit.reshape(*rows.batch, 1), power, margin)
+    if forced is not None:
+        weights = xp.where(weights == np.inf, prior if forced else 0.0, 0.0 if forced else weights)
     return replace(rows, weights=weights, omit=False)
 
 
-def _summed(rows: Rows, state: State, kept: Array, power: float) -> tuple[Array, Array]:
-    """On the CPU, each meat's triangle in the basis of the root, and flags for the models in which it is accurate."""
-    work = partial(summed_meat.sums, power=power)
-
-    def sum_part(part: Rows) -> Array:
-        return across(CPU, part, work, added, *share_of(state, part.models)).sum(axis=1)
-
-    records = collect(CPU, rows, rows.p**2 + 1, sum_part)
-    return summed_meat.factors(records, np.broadcast_to(kept, (rows.count, rows.p)))
+def _meat(backend: Backend, rows: Rows, change: Callable[..., Rows], state: State) -> Array:
+    """Its triangle, in the basis of the root that `state` starts with. A fold keeps small variances' digits."""
+    weighed = derive(backend, rows, change, *state)
+    return square_triangles(backend, weighed, if_invalid=np.nan)[:, : rows.p, : rows.p] @ state[0]
 
 
-def robust_root(
-    backend: Backend, rows: Rows, solution: Solution, root: Array, cov_type: str, may_sum: bool = False
-) -> Array:
-    """The root of each model's robust covariance.
+def _without_forced(
+    backend: Backend, rows: Rows, working: Working, cov_type: str, factor: Array, root: Array, unit: Array, state: State
+) -> tuple[Array, Array]:
+    """The covariances' roots, without the rows of leverage 1; and flags for the models that have such rows.
 
-    The meat is folded, so that small variances keep their digits, unless it `may_sum` and has no such variances.
+    Those rows have no residual to show their variance, so each coefficient that they move is NaN.
     """
-    xp, p = backend.xp, rows.p
+    xp, F = backend.xp, layouts(rows.p).factor
+    state = root, unit, forced_margin(factor[:, F.contraction]), *state
+    change = partial(_meat_rows, working=working, power=LEVERAGE_POWERS[cov_type])
+    forced, meat = (_meat(backend, rows, partial(change, forced=only), state) for only in (True, False))
+    moved = norm(xp, root @ transposed(forced), axis=2) > 4 * factor[:, F.contraction, None] * norm(xp, root, axis=2)
+    cov_root = sandwich_root(backend, root, meat, factor[:, F.nobs], factor[:, F.rank], cov_type) * unit[:, None, None]
+    return xp.where(moved[:, :, None], np.nan, cov_root), moved.any(axis=1)
+
+
+def _have_residuals(solution: Solution) -> Array:
+    F = layouts(solution.coef.shape[1]).factor
+    status = solution.status
+    failed = (status == Status.TOO_FEW_ROWS.value) | (status == Status.INVALID_DATA.value)
+    return ~failed & (solution.factor[:, F.nobs] > solution.factor[:, F.rank])
+
+
+def robust_root(backend: Backend, rows: Rows, solution: Solution, root: Array, cov_type: str) -> Array:
+    """The root of each linear model's robust covariance."""
+    xp, p, factor = backend.xp, rows.p, solution.factor
     F, E = layouts(p).factor, layouts(p).estimate
     power, unit = LEVERAGE_POWERS.get(cov_type, 0.0), solution.estimate[:, E.residual]
-    state = solution.coef, solution.estimate[:, E.low], unit, root
-    if may_sum and backend is CPU and rows.count:
-        meat, accurate = _summed(rows, state, solution.factor[:, F.scale] > 0, power)
-        rest: Iterable[tuple[Array, Rows]] = (
-            [] if accurate.all() else _runs(backend, rows.only(np.flatnonzero(~accurate)))
-        )
-    else:
-        meat, rest = xp.empty((rows.count, p, p)), _runs(backend, rows)
-    for flat, part in rest:
-        own = share_of(state, flat)
-        weighed = derive(backend, part, partial(_meat_rows, power=power), *own)
-        meat[flat] = square_triangles(backend, weighed, if_invalid=np.nan)[:, :p, :p] @ own[-1]
-    nobs, rank = solution.factor[:, F.nobs], solution.factor[:, F.rank]
-    return sandwich_root(backend, root, meat, nobs, rank, cov_type) * unit[:, None, None]
+    state = solution.coef, solution.estimate[:, E.low]
+    margin, meat = forced_margin(factor[:, F.contraction]), xp.empty((rows.count, p, p))
+    change = partial(_meat_rows, working=_linear_rows, power=power)
+    for flat, part in _runs(backend, rows):
+        meat[flat] = _meat(backend, part, change, share_of((root, unit, margin, *state), flat))
+    cov_root = sandwich_root(backend, root, meat, factor[:, F.nobs], factor[:, F.rank], cov_type) * unit[:, None, None]
+    if power and len(models := xp.flatnonzero(xp.isnan(meat[:, 0, 0]) & _have_residuals(solution))):
+        for part in in_copies(backend, rows.only(models)):
+            own = share_of((factor, root, unit, *state), part.models)
+            cov_root[part.models] = _without_forced(backend, part, _linear_rows, cov_type, *own[:3], own[3:])[0]
+    return cov_root
+
+
+@cache
+def _working_row(scheme: Scheme) -> Callable[..., tuple[Value, Value]]:
+    def of_row(eta: Value, y: Value, prior: Value, alpha: Value) -> tuple[Value, Value]:
+        slopes = scheme.distribution.slopes(y, scheme.link(eta), alpha)
+        counts = (prior > 0) & ~np.isnan(eta + y)
+        return slopes.score / slopes.expected, np.where(counts, prior * slopes.expected, 0.0)
+
+    return of_row
+
+
+def _generalised_rows(backend: Backend, rows: Rows, coef: Array, alpha: Array, scheme: Scheme) -> tuple[Array, Array]:
+    eta = backend.dot(rows.X, coef.reshape(*rows.batch, 1, rows.p))
+    eta, prior = eta if rows.offset is None else eta + rows.offset, 1.0 if rows.weights is None else rows.weights
+    return backend.map(_working_row(scheme), eta, rows.y, prior, alpha.reshape(*rows.batch, 1))
+
+
+def allow_for_forced(
+    backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, cov_root: Array, cov_type: str
+) -> Array:
+    """Mends the `cov_root` of the generalised models that have rows of leverage 1.
+
+    A sweep gives NaN for all of such a model. If it is ill-conditioned, rounding may hide the rows from the sweep.
+    """
+    if cov_type not in LEVERAGE_POWERS:
+        return cov_root
+    xp, p, state = backend.xp, rows.p, records(rows.p).iterate
+    spoilt, working = ~xp.isfinite(cov_root).all(axis=(1, 2)), partial(_generalised_rows, scheme=scheme)
+    models = xp.flatnonzero((spoilt | (solution.estimate[:, state.careful] > 0)) & _have_residuals(solution))
+
+    def weighed(backend: Backend, rows: Rows, *own: Array) -> Rows:
+        rows = rows.flat(backend.xp)
+        return replace(rows, weights=working(backend, rows, *own)[1], omit=False)
+
+    for part in in_copies(backend, rows.only(models)) if len(models) else ():
+        at = part.models
+        own, unit = (solution.coef[at], solution.estimate[at, state.alpha]), solution.estimate[at, state.unit]
+        # QR tells how far the leverages can be trusted, which the factor of a sweep does not.
+        settings = Settings(0.0, refine=False, dropped=solution.factor[at, layouts(p).factor.scale] == 0)
+        factor = solve_exactly(backend, derive(backend, part, weighed, *own), settings)[0].factor
+        root = inverse_factor(xp, factor, p)
+        mended, has_forced = _without_forced(backend, part, working, cov_type, factor, root, unit, own)
+        cov_root[at] = xp.where((has_forced | spoilt[at])[:, None, None], mended, cov_root[at])
+    return cov_root

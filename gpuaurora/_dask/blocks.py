@@ -17,7 +17,7 @@ from dask.task_spec import List, Task, TaskRef
 
 from gpuaurora._dask.arrays import Chunks, Index, Operand, blocks_of, common_grid, edges, home_like
 from gpuaurora._dask.worker import as_task
-from gpuaurora._results.fields import Batch
+from gpuaurora._results.fields import RECORD, Batch
 from gpuaurora._rows import Window, collapse
 from gpuaurora._types import Array, Shape
 
@@ -25,7 +25,7 @@ from gpuaurora._types import Array, Shape
 @sizeof.register(Batch)
 def _size_of_fit(fit: Batch) -> int:
     """Workers place and spill results by their size."""
-    return sum(collapse(values).nbytes for values in fit._stored.values())
+    return sum(collapse(values).nbytes for values in (*fit._stored.values(), fit._records) if values is not None)
 
 
 class Unfused(Task):
@@ -166,8 +166,27 @@ def map_blocks(
     return Blocks.of(name, [task(index) for index, _ in blocks_of(grid)], grid, [*fits, *arrays], padding)
 
 
+def _with_one_table(fits: Sequence[Batch]) -> Sequence[Batch]:
+    """The same fits, whose models' records are places in one table."""
+    tables = [fit._records for fit in fits if fit._records is not None]
+    if not tables:
+        return fits
+    backend, copies, before = fits[0]._backend, [copy.copy(fit) for fit in fits], 0
+    with backend.activate():
+        xp = backend.xp
+        table = xp.concatenate([backend.put(part) for part in (tables[0][:1], *(own[1:] for own in tables))])
+        for fit in copies:
+            numbers = xp.zeros(fit.shape, np.int32)
+            if fit._records is not None:
+                own = backend.put(fit._stored[RECORD])
+                numbers, before = xp.where(own > 0, own + before, 0), before + len(fit._records) - 1
+            fit._records, fit._stored = table, fit._stored | {RECORD: numbers}
+    return copies
+
+
 def join(fits: Sequence[Batch], chunks: Chunks) -> Any:
     """One fit from those of every block, in the order of `blocks_of`. It shares no memory with them."""
+    fits = _with_one_table(fits)
     shape, whole = tuple(map(sum, chunks)), copy.copy(fits[0])
     backend, axes = whole._backend, len(chunks)
     stored = {}

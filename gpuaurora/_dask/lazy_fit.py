@@ -4,7 +4,7 @@ import copy
 import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from functools import partial
+from functools import partial, wraps
 from operator import attrgetter
 from typing import Any
 
@@ -19,6 +19,7 @@ from gpuaurora._dask.blocks import Blocks, join, map_blocks
 from gpuaurora._dask.indexing import as_key, select
 from gpuaurora._dask.job import Job
 from gpuaurora._interop.boundary import any_library
+from gpuaurora._interop.labelled import Axes, by_labels
 from gpuaurora._results.fields import Batch
 from gpuaurora._results.pairing import Pairing
 from gpuaurora._results.summary import count_models
@@ -27,9 +28,9 @@ from gpuaurora._types import Array, Shape
 _FACTS = ("names", "cov_type", "family", "link", "degree", "order")  # the same for every model
 
 
-def _gather(fits: Sequence[Batch], chunks: Chunks, pairing: Pairing) -> Batch:
+def _gather(fits: Sequence[Batch], chunks: Chunks, pairing: Pairing, axes: Axes | None) -> Batch:
     fit = join(fits, chunks)
-    fit._pairing = pairing
+    fit._pairing, fit._axes = pairing, axes
     return fit
 
 
@@ -65,6 +66,15 @@ class LazyFit(DaskMethodsMixin):
         """The sizes of the blocks along each batch axis."""
         return self._blocks.chunks
 
+    @property
+    def _axes(self) -> Axes | None:
+        return self._blank._axes
+
+    @_axes.setter
+    def _axes(self, axes: Axes | None) -> None:
+        self._blank = copy.copy(self._blank)
+        self._blank._axes = axes
+
     def _offered(self) -> list[str]:
         kind = type(self._blank)
         shared = [name for name in (*methods.METHODS, "summary", "to_frame") if callable(getattr(kind, name, None))]
@@ -82,7 +92,8 @@ class LazyFit(DaskMethodsMixin):
             blocks = map_blocks(name, attrgetter(name), [self._blocks], padding=len(tail))
             return self.__dict__.setdefault(name, blocks.as_array(tail, sample.dtype, [self._sample]))
         if name in methods.METHODS:
-            return methods.bound(self, name)
+            method = methods.bound(self, name)
+            return wraps(method)(lambda *args, **kwargs: by_labels(method, method, args, kwargs, self))
         if name in ("summary", "to_frame"):
             return partial(self._once_computed, name)
         return sample
@@ -98,7 +109,9 @@ class LazyFit(DaskMethodsMixin):
     def _select(self, *index: Any) -> "LazyFit":
         key = as_key(index, self.shape)
         blocks = select(self._blocks, key)
-        return LazyFit(blocks, self._blank, self._pairing.select(self, key, blocks.shape), self._sample)
+        part = LazyFit(blocks, self._blank, self._pairing.select(self, key, blocks.shape), self._sample)
+        part._axes = self._axes and self._axes.of_part()
+        return part
 
     def __len__(self) -> int:
         return Batch.__len__(self)  # type: ignore[arg-type]
@@ -131,7 +144,7 @@ class LazyFit(DaskMethodsMixin):
     __dask_scheduler__ = staticmethod(da.Array.__dask_scheduler__)
 
     def __dask_postcompute__(self) -> tuple[Callable[..., Batch], tuple[Any, ...]]:
-        return _gather, (self.chunks, self._pairing)
+        return _gather, (self.chunks, self._pairing, self._axes)
 
     def __dask_postpersist__(self) -> tuple[Callable[..., "LazyFit"], tuple[Any, ...]]:
         return self._rebuild, ()
@@ -155,6 +168,7 @@ def as_lazy(fit: Any) -> Any:
         models.__class__ = type(fit).__bases__[-1]
         del models._origin  # type: ignore[attr-defined]
     models._pairing = Pairing()  # a table's order of rows need not travel
+    models._axes = None  # the arguments of a method have been matched to them by now
     name, chunks = f"fit-{tokenize(models)}", tuple((size,) for size in fit.shape)
     blocks = Blocks.of(name, [DataNode((name, *(0,) * len(chunks)), models)], chunks, [])
     return LazyFit(blocks, models[None][([],) * (len(chunks) + 1)], fit._pairing, fit._xp.empty(0))

@@ -132,17 +132,8 @@ class Leaves(NamedTuple):
 
 class _Blocks(Pieces):
     read: Any
-
-    def __init__(self, job: Job, device: str) -> None:
-        batch = common_grid(job.series, [each.chunks for each in job.along_rows.values()])
-        self.device, self.grid, arrays = device, (*batch, job.row_chunks), {}
-        for name, each in job.along_rows.items():
-            # The rows are now one more axis of the grid. What all models share must stay one array.
-            array = each.array if each.lazy else collapse(each.array, each.inner)
-            placed = Operand(array, each.inner - 1).on_grid(self.grid, for_later=False)
-            arrays[name] = placed if each.lazy else placed.persist(), each.inner - 1  # sent once, not in every pass
-        self.blocks = from_arrays("rows", _bundle, (" ".join(arrays),), list(arrays.values()), self.grid)
-        self.sources = [self.blocks]
+    device: str
+    sources: list[Any]  # the collections that its tasks read
 
     @abstractmethod
     def trees(self, numbers: Array) -> Iterator[list[Leaves]]:
@@ -192,6 +183,17 @@ def _gather(count: int, results: list[Records]) -> Array:
 class BlocksOfStack(_Blocks):
     read = staticmethod(_read_stack)
 
+    def __init__(self, job: Job, device: str) -> None:
+        batch = common_grid(job.series, [each.chunks for each in job.along_rows.values()])
+        self.device, self.grid, arrays = device, (*batch, job.row_chunks), {}
+        for name, each in job.along_rows.items():
+            # The rows are now one more axis of the grid. What all models share must stay one array.
+            array = each.array if each.lazy else collapse(each.array, each.inner)
+            placed = Operand(array, each.inner - 1).on_grid(self.grid, for_later=False)
+            arrays[name] = placed if each.lazy else placed.persist(), each.inner - 1  # sent once, not in every pass
+        self.blocks = from_arrays("rows", _bundle, (" ".join(arrays),), list(arrays.values()), self.grid)
+        self.sources = [self.blocks]
+
     def trees(self, numbers: Array) -> Iterator[list[Leaves]]:
         *batch, along_rows = self.grid
         # With a first axis of length 1, a single model needs no case of its own.
@@ -213,12 +215,12 @@ class BlocksOfStack(_Blocks):
 class BlocksOfGroups(_Blocks):
     read = staticmethod(_read_groups)
 
-    def __init__(self, job: Job, device: str, group_of_row: Array) -> None:
-        super().__init__(job, device)
-        sortings = [sort_rows(CPU, Labels(group_of_row[window], None)) for _, window in blocks_of(self.grid)]
+    def __init__(self, table: BlocksOfStack, group_of_row: Array) -> None:
+        self.device, self.blocks = table.device, table.blocks
+        sortings = [sort_rows(CPU, Labels(group_of_row[window], None)) for _, window in blocks_of(table.grid)]
         self.held = [sorting.distinct for sorting in sortings]
         self.sortings = dask.persist(*(dask.delayed(sorting, traverse=False) for sorting in sortings))
-        self.sources += self.sortings
+        self.sources = [*table.sources, *self.sortings]
 
     def trees(self, numbers: Array) -> Iterator[list[Leaves]]:
         tree = []

@@ -60,16 +60,16 @@ def _numbered(rows: Rows, pieces: Pieces) -> Rows:
 class _GroupsInBlocks(Groups):
     """The same models, as a stack whose rows are not at hand."""
 
-    def __init__(self, job: Job, device: str) -> None:
-        self._job, self._labels, self._device = job, job.over._labels, device
+    def __init__(self, job: Job, table: BlocksOfStack) -> None:
+        self._labels, self._table = job.over._labels, table
 
     def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
         grouped, pairing, *_ = super().arrange(backend, home, rows, min_rows)
         if not grouped.count:
-            return Arrangement(grouped, pairing)
+            return Arrangement(replace(grouped, pieces=None), pairing)
         order, ends = None if grouped.order is None else CPU.put(grouped.order), grouped.extras
         bounds = np.append(CPU.put(ends["begin"][0]), CPU.put(ends["end"]))
-        pieces = BlocksOfGroups(self._job, self._device, group_of_rows(np, rows.n, order, bounds))
+        pieces = BlocksOfGroups(self._table, group_of_rows(np, rows.n, order, bounds))
         return Arrangement(_numbered(replace(rows, batch=grouped.batch), pieces), pairing)
 
 
@@ -97,8 +97,8 @@ def fit_now(job: Job) -> Any:
             name: computed(each.array) if name in PER_MODEL else home.put(each.ones(name))
             for name, each in job.operands.items()
         }
-    layout = {"over": _GroupsInBlocks(job, device)} if job.over else {}
+    stack = BlocksOfStack(job, device)
+    layout = {"over": _GroupsInBlocks(job, stack)} if job.over else {}
     plan = job.recipe.plan(arrays, device=backend.name, **layout)
-    if not job.over:
-        plan = replace(plan, rows=_numbered(plan.rows, BlocksOfStack(job, device)))
-    return job.recipe.run(plan)
+    # Under groups, these are the rows of the whole table, whose rank those of the groups are held against.
+    return job.recipe.run(replace(plan, rows=_numbered(plan.rows, stack)))

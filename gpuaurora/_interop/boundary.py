@@ -1,10 +1,11 @@
-"""Lets public calls, which are written for NumPy and CuPy, take and give PyTorch's and JAX's arrays."""
+"""Lets public calls, which are written for NumPy and CuPy, take and give other libraries' arrays."""
 
 import copy
 import inspect
 import sys
 from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial, wraps
 from typing import Any, ClassVar, ParamSpec, TypeVar
@@ -13,6 +14,7 @@ import numpy as np
 
 from gpuaurora._arrays import is_cupy
 from gpuaurora._backend.numpy import CPU
+from gpuaurora._interop.labelled import by_labels, is_labelled, remember_labelled
 from gpuaurora._interop.library import FOREIGN, NUMPY, Library, library_of, name_of
 from gpuaurora._interop.streams import on_stream_of
 from gpuaurora._sparse.formats import is_sparse
@@ -21,6 +23,19 @@ from gpuaurora._types import Array
 Arguments = ParamSpec("Arguments")
 Result = TypeVar("Result")
 Kind = TypeVar("Kind", bound=type)
+
+_PLAIN = frozenset({np.ndarray, type(None), str, bool, int, float})
+
+# Set while a fit's fields are read by its own code, which must not see what a caller has done to them.
+reads_own_fields = ContextVar("reads_own_fields", default=False)
+
+
+def with_own_fields(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+    token = reads_own_fields.set(True)
+    try:
+        return function(*args, **kwargs)
+    finally:
+        reads_own_fields.reset(token)
 
 
 @dataclass(frozen=True)
@@ -38,6 +53,7 @@ class Carrier:
     """
 
     _tie: Tie | None = None
+    _has_fields: ClassVar[bool] = False  # whether it is a fit
     _shown: ClassVar[tuple[str, ...]] = ()  # the public attributes that hold arrays
 
     def _held(self) -> list[Array]:
@@ -170,16 +186,24 @@ def _diverted(
     cross: Callable[[tuple, dict], Any],
     crosses: Callable[[tuple], bool] = _has_foreign,
 ) -> Callable[Arguments, Result]:
-    """`function`, but ``cross(args, kwargs)`` if `crosses` holds for the arguments' values."""
+    """`function`, but ``cross(args, kwargs)`` if `crosses` holds for the arguments' values, once aligned."""
+
+    def by_position(*args: Any, **kwargs: Any) -> Result:
+        return cross(args, kwargs) if crosses((*args, *kwargs.values())) else function(*args, **kwargs)
 
     @wraps(function)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         compiler: Any = sys.modules.get("torch.compiler")
         if compiler and hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling():
             return compiler.disable(call)(*args, **kwargs)  # or torch.compile would rewrite the NumPy calls inside
-        if crosses((*args, *kwargs.values())):
-            return cross(args, kwargs)
-        return function(*args, **kwargs)
+        values = (*args, *kwargs.values())
+        if _PLAIN.issuperset(map(type, values)):
+            return function(*args, **kwargs)
+        fits = [value for value in values if isinstance(value, Carrier) and value._has_fields]
+        run = partial(with_own_fields, by_position) if fits else by_position
+        if any(map(is_labelled, values)):
+            return by_labels(function, run, args, kwargs, fits[0] if fits else None)
+        return run(*args, **kwargs)
 
     return call
 
@@ -201,7 +225,7 @@ def in_own_library(method: Callable[Arguments, Result]) -> Callable[Arguments, R
 
 def built_from_any_library(kind: Kind) -> Kind:
     """Makes the constructor of a `Carrier` take any library's arrays."""
-    initialise = kind.__init__  # type: ignore[misc]
+    initialise = remember_labelled(kind.__init__)  # type: ignore[misc]
 
     @wraps(initialise)
     def twin(kind: type[Carrier], *args: Any, **kwargs: Any) -> Carrier:

@@ -11,13 +11,19 @@ from gpuaurora._arrays import is_cupy
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._dispatch import home_of
-from gpuaurora._interop.boundary import Carrier, any_library, in_own_library
+from gpuaurora._interop.boundary import Carrier, any_library, in_own_library, reads_own_fields, with_own_fields
+from gpuaurora._interop.labelled import Axes
 from gpuaurora._results.pairing import Pairing
 from gpuaurora._types import Array, Shape
 
+RECORD = "record"  # among the stored arrays: each model's place in `Batch._records`
+
 
 class field:  # noqa: N801
-    """A public array with the batch shape in front. The method may return length-1 axes where models agree."""
+    """A public array with the batch shape in front. The method may return length-1 axes where models agree.
+
+    The caller gets an array that nothing else reads, and may change it. Other fields and methods get the fit's own.
+    """
 
     def __init__(self, compute: Callable[[Any], Array]) -> None:
         self.compute, self.name, self.__doc__ = compute, compute.__name__, compute.__doc__
@@ -25,22 +31,40 @@ class field:  # noqa: N801
     def __get__(self, fit: "Batch | None", owner: type | None = None) -> Any:
         if fit is None:
             return self
-        if fit._tie:
-            return fit.__dict__.setdefault(self.name, _field_of_twin(fit, self.name))
-        values = fit._stored.get(self.name)
-        if values is None:
-            fit._need(self.name)
+        if reads_own_fields.get() and not fit._tie:
+            return self.own(fit)
+        if self.name not in fit.__dict__:
+            fit.__dict__[self.name] = _field_of_twin(fit, self.name) if fit._tie else self.for_caller(fit)
+        return fit.__dict__[self.name]
+
+    def __set__(self, fit: "Batch", values: Array) -> None:
+        fit.__dict__[self.name] = values
+
+    def _values(self, fit: "Batch") -> Array:
+        if (values := fit._stored.get(self.name)) is not None:
+            return values
+        fit._need(self.name)
+        return with_own_fields(self.compute, fit)
+
+    def own(self, fit: "Batch") -> Array:
+        known = fit.__dict__.setdefault("_known", {})
+        if self.name not in known:
             with fit._backend.activate():
-                values = self.compute(fit)
-        values = fit._whole(values)
-        # One model's numbers are NumPy scalars, which hash and format as numbers do.
-        fit.__dict__[self.name] = values = values[()] if not values.ndim else values
-        return values
+                known[self.name] = fit._whole(self._values(fit))
+        return known[self.name]
+
+    def for_caller(self, fit: "Batch") -> Array:
+        """What is worked out anew is handed over as it is, so that only what the fit holds is ever copied."""
+        with fit._backend.activate():
+            values = self._values(fit)
+            held = (*fit._stored.values(), *fit.__dict__.get("_known", {}).values())
+            is_new = getattr(values.flags, "owndata", False) and not any(values is array for array in held)
+            return fit._whole(values if is_new else values.copy())
 
 
 @any_library
 def _field_of_twin(fit: "Batch", name: str) -> Array:
-    return getattr(fit, name)
+    return getattr(type(fit), name).for_caller(fit)
 
 
 def _as_index(backend: Backend, part: Any) -> Any:
@@ -65,6 +89,9 @@ class Batch(Carrier):
     """
 
     _pairing = Pairing()
+    _has_fields = True
+    _records: Array | None = None  # of what only some models need. The first is zeros, and stands for none.
+    _axes: Axes | None = None  # the labels of its inputs, if they had any
 
     def __init__(self, stored: dict[str, Array], shape: Shape, p: int, device: str, kept: Iterable[str] | None) -> None:
         self._stored, self.shape, self._p, self.device, self._kept = stored, shape, p, device, kept
@@ -106,20 +133,25 @@ class Batch(Carrier):
                 f"fit again {'with it in keep, or ' if what in self.field_names() else ''}without keep"
             )
 
+    def _kept_arrays(self, names: Iterable[str]) -> dict[str, Array]:
+        """What a fit that keeps only these fields stores."""
+        return {name: getattr(type(self), name).own(self) for name in names}
+
     def _has(self, name: str) -> bool:
         return name in self.field_names() and (self._kept is None or name in self._kept)
 
     def _whole(self, values: Array) -> Array:
         """Spread over the batch. Matrices that all models share stay one matrix, in a broadcast view."""
         axes = len(self.shape)
-        if values.shape[:axes] == self.shape:
-            return values
-        with self._backend.activate():
+        if values.shape[:axes] != self.shape:
             spread = self._xp.broadcast_to(values, self.shape + values.shape[axes:])
-            return spread if values.ndim - axes > 1 else spread.copy()
+            values = spread if values.ndim - axes > 1 else spread.copy()
+        # One model's numbers are NumPy scalars, which hash and format as numbers do.
+        return values if values.ndim else values[()]
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in self.__dict__.items() if name not in self.field_names()}
+        derived = {"_known", *self.field_names()}
+        return {name: value for name, value in self.__dict__.items() if name not in derived}
 
     def __getitem__(self, index: Any) -> Self:
         """The fit of the models that `index` would choose from an array of the batch shape."""
@@ -131,7 +163,16 @@ class Batch(Carrier):
             key = tuple(_as_index(self._backend, part) for part in index)
             fit = self._take(*key)
             fit._pairing = self._pairing.select(self, key, fit.shape)
+            fit._drop_unused_records()
+        fit._axes = self._axes and self._axes.of_part()
         return fit
+
+    def _drop_unused_records(self) -> None:
+        if self._records is not None:
+            xp, numbers = self._xp, self._stored[RECORD]
+            used = xp.unique(xp.concatenate([xp.zeros(1, numbers.dtype), numbers.ravel()]))
+            places = xp.searchsorted(used, numbers.ravel()).astype(numbers.dtype)
+            self._records, self._stored[RECORD] = self._records[used], places.reshape(numbers.shape)
 
     def _take(self, *key: Any) -> Self:
         """These models, as a plain stack."""

@@ -9,12 +9,14 @@ import numpy as np
 from scipy import special
 
 from gpuaurora._arrays import as_array, as_matrix, as_vector, broadcast_batch
+from gpuaurora._core.estimable import COEF, cannot_estimate, is_estimable
 from gpuaurora._dense import diagonal, inverse_factor, kept_first, transposed
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._records import layouts
 from gpuaurora._results import frames, summary, wald
-from gpuaurora._results.fields import Batch, field
+from gpuaurora._results.fields import RECORD, Batch, field
 from gpuaurora._results.pairing import ByGroup
+from gpuaurora._rows import is_shared
 from gpuaurora._status import Status
 from gpuaurora._tails import log_normal_tails, log_t_tails
 from gpuaurora._types import Array, ArrayLike
@@ -51,8 +53,9 @@ class Fit(Batch):
 
     @property
     def names(self) -> list[str]:
-        """The names of the columns: a formula's terms, or ``x0``, ``x1``, ..."""
-        return list(self._names) or [f"x{j}" for j in range(self._p)]
+        """The names of the columns: a formula's terms, a frame's columns, or ``x0``, ``x1``, ..."""
+        given = self._names or (self._axes.names(self._p) if self._axes else ())
+        return list(given) or [f"x{j}" for j in range(self._p)]
 
     @property
     @any_library
@@ -60,7 +63,7 @@ class Fit(Batch):
         """The label of each model, for a fit over `Groups`."""
         if not isinstance(self._pairing, ByGroup):
             raise AttributeError("only a fit made with over=ga.Groups(...) has groups")
-        return self._pairing.labels.reshape(self.shape)[()]
+        return self._pairing.labels.reshape(self.shape).copy()[()]
 
     def _of_factor(self, name: str) -> Array:
         return self._stored["factor"][..., getattr(layouts(self._p).factor, name)]
@@ -93,8 +96,38 @@ class Fit(Batch):
 
     @property
     def _undefined(self) -> Array:
-        """The coefficients that have no row in `cov`."""
-        return self._of_factor("scale") == 0
+        """The coefficients that no contrast may involve: those dropped, unless only this model's own rows drop them."""
+        return (self._of_factor("scale") == 0) & ~self._inestimable
+
+    @property
+    def _inestimable(self) -> Array:
+        """The terms that the design would tell apart, and a model's own rows do not."""
+        if self._records is None:
+            return self._xp.zeros((1,) * len(self.shape) + (self._p,), bool)
+        return cannot_estimate(self._records)[self._stored[RECORD]]
+
+    @property
+    def _solution(self) -> Array:
+        """`coef` with nothing masked. It gives every estimable row its fitted value."""
+        if self._records is None or self._records.shape[1] <= COEF:
+            return self.coef
+        numbers = self._stored[RECORD]
+        return self._xp.where(numbers[..., None] > 0, self._records[numbers, COEF], self.coef)
+
+    def _times_coef(self, X: Array, **options: Any) -> Array:
+        """The `dot` of rows ``(..., m, p)`` and `coef`; NaN for a row that its model cannot estimate."""
+        backend, xp = self._backend, self._xp
+        values = backend.dot(X, self._solution[..., None, :], **options)
+        if self._records is None or not values.size:
+            return values
+        batch, flat = (1, *values.shape[:-1]), values.reshape(-1, values.shape[-1])
+        numbers = xp.broadcast_to(self._stored[RECORD], batch).ravel()
+        models, run = xp.flatnonzero(numbers), backend.scratch_size // math.prod(X.shape[-2:]) + 1
+        for first in range(0, len(models), run):
+            at = models[first : first + run]
+            rows = xp.broadcast_to(X, batch + X.shape[-2:])[xp.unravel_index(at[:1] if is_shared(X, 2) else at, batch)]
+            flat[at] = xp.where(is_estimable(backend, rows, self._records[numbers[at]]), flat[at], np.nan)
+        return flat.reshape(values.shape)
 
     @property
     def _total_weight(self) -> Array:
@@ -108,15 +141,16 @@ class Fit(Batch):
         square = root @ transposed(root)
         if "projector" in self._stored:
             return square
+        blank = blank | self._inestimable
         return self._xp.where(blank[..., None] | blank[..., None, :], np.nan, square)
 
     @field
     def coef(self) -> Array:
-        """``(..., p)``: the coefficients; 0 where a column was dropped."""
+        """``(..., p)``: the coefficients; 0 where a column was dropped, NaN where a group or window cannot tell."""
 
     @field
     def stderr(self) -> Array:
-        """``(..., p)``: the standard errors of `coef`, of kind `cov_type`; NaN where aliased."""
+        """``(..., p)``: the standard errors of `coef`, of kind `cov_type`; NaN where aliased or not estimable."""
 
     @field
     def status(self) -> Array:
@@ -240,8 +274,9 @@ class Fit(Batch):
         ----------
         L : (p,) or (..., q, p) array
             One contrast gives a t (or z) test. A matrix gives the joint F (or chi-squared) test of its rows, of
-            which redundant ones do not count. The result is NaN where a row involves a dropped or diverging column
-            (by ``"svd"``, where it is not estimable), and where the hypotheses contradict one another.
+            which redundant ones do not count. The result is NaN where a row is not estimable; where it involves a
+            column that diverges, or that the design itself drops (except by ``"svd"``); and where the hypotheses
+            contradict one another.
         value : number or (..., q) array
             What each contrast equals under the hypothesis.
 

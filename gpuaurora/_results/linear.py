@@ -1,6 +1,7 @@
 """The result of `lstsq`."""
 
 import math
+from collections.abc import Iterable
 
 import numpy as np
 
@@ -42,6 +43,17 @@ class LinearFit(Fit):
     def _total_weight(self) -> Array:
         return self._of_factor("ones") ** 2
 
+    @property
+    def _uncentred(self) -> Array:
+        """The models whose `r2` is about 0. A fit with `keep` has stored it."""
+        stored = self._stored.get("uncentred")
+        return self._whole((self._of_factor("constant") == 0) & ~self._failed) if stored is None else stored
+
+    def _kept_arrays(self, names: Iterable[str]) -> dict[str, Array]:
+        kept = super()._kept_arrays(names)
+        with self._backend.activate():
+            return kept | {"uncentred": self._uncentred} if "r2" in kept else kept
+
     @field
     def rss(self) -> Array:
         """The weighted residual sum of squares; 0 for an exact fit."""
@@ -72,7 +84,7 @@ class LinearFit(Fit):
 
     @paired
     def predict(self, X_new: ArrayLike, *, groups: ArrayLike | None = None, columns: ArrayLike | None = None) -> Array:
-        """The predictions ``X_new @ coef``, of shape ``(..., m)``.
+        """The predictions ``X_new @ coef``, of shape ``(..., m)``. They are NaN for rows that are not estimable.
 
         Parameters
         ----------
@@ -84,7 +96,7 @@ class LinearFit(Fit):
             For a fit over `Scan`, each model's scanned column at these rows.
         """
         with self._backend.activate():
-            return self._backend.dot(self._design(X_new, "X_new"), self.coef[..., None, :], exact=False)
+            return self._times_coef(self._design(X_new, "X_new"), exact=False)
 
     @paired
     def residuals(
@@ -102,7 +114,7 @@ class LinearFit(Fit):
         with self._backend.activate():
             X = self._design(X)
             low = None if self._kept else self._of_estimate("low")[..., None, :]
-            return self._backend.dot(X, self.coef[..., None, :], b_low=low, minus_from=self._along_rows(y, "y", X))
+            return self._times_coef(X, b_low=low, minus_from=self._along_rows(y, "y", X))
 
     @paired
     def leverage(

@@ -37,23 +37,34 @@ def count_statuses(fit: Any) -> str:
     return ", ".join(f"{counts[code]:,} {code.name}" for code in Status if counts[code]) or "empty"
 
 
+def _measure_names(fit: Any) -> dict[str, str]:
+    """The fields that are shown for each model, with their labels."""
+    labels = {name: name for name in fit._measures if fit._has(name)}
+    if "r2" in labels:
+        uncentred = fit._on_host("_uncentred")[np.isfinite(fit._on_host("r2"))]
+        if uncentred.any():
+            labels["r2"] = "r2 (uncentred)" if uncentred.all() else f"r2 (uncentred in {uncentred.sum():,})"
+    return labels
+
+
 def _one_model(fit: Any, terms: list[str]) -> Blocks:
     letter = "z" if fit._known_dispersion else "t"
     titles = {"coef": "Estimate", "stderr": "Std. Error", "statistic": f"{letter} value", "pvalue": f"Pr(>|{letter}|)"}
     columns = {name: fit._on_host(name) for name in titles if fit._has(name)}
     aliased = fit._on_host("aliased") if fit._has("aliased") else np.zeros(len(terms), bool)
+    notes = np.where(fit._on_host("_inestimable"), "(not estimable)", np.where(aliased, "(aliased)", "")).tolist()
     rows = [["", *(titles[name] for name in columns), ""]]
     for j, term in enumerate(terms):
         pvalue = columns["pvalue"][j] if "pvalue" in columns else math.nan
-        mark = "(aliased)" if aliased[j] else next((stars for level, stars in _STARS if pvalue < level), "")
+        mark = notes[j] or next((stars for level, stars in _STARS if pvalue < level), "")
         rows.append([term, *(_number(values[j]) for values in columns.values()), ""])
-        rows[-1][-1] = mark.ljust(9 if aliased.any() else 3)
+        rows[-1][-1] = mark.ljust(max(3, *map(len, notes)))
     lines: Blocks = ["Coefficients:", rows, "---", "Signif. codes: '***' 0.001, '**' 0.01, '*' 0.05, '.' 0.1", ""]
     if fit._has("dispersion") and fit._has("df_resid") and fit._has("rss"):
         sigma, df = math.sqrt(fit._on_host("dispersion")), fit._on_host("df_resid")
         lines.append(f"Residual standard error: {_number(sigma)} on {df} degrees of freedom")
-    shown = [name for name in fit._measures if fit._has(name)]
-    return [*lines, ", ".join(f"{name} {_number(float(fit._on_host(name)))}" for name in shown)]
+    shown = _measure_names(fit).items()
+    return [*lines, ", ".join(f"{label} {_number(float(fit._on_host(name)))}" for name, label in shown)]
 
 
 def _quantiles(values: Array) -> list[str]:
@@ -79,7 +90,7 @@ def _digest(fit: Any, terms: list[str]) -> Blocks:
             counts = (f"{count:,}" for count in (of_solved("pvalue", p) < 0.05).sum(axis=0))
             rows = [[*row, cell] for row, cell in zip(rows, ["p < 0.05", *counts], strict=True)]
         lines += [rows, ""]
-    rows = [[name, *_quantiles(of_solved(name))] for name in fit._measures if fit._has(name)]
+    rows = [[label, *_quantiles(of_solved(name))] for name, label in _measure_names(fit).items()]
     return [*lines, [["Fits", *heading], *rows]] if rows else lines
 
 

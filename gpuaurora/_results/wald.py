@@ -7,9 +7,11 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._arrays import as_array, broadcast_batch
+from gpuaurora._core.estimable import is_estimable
 from gpuaurora._core.rank import aliased_in_order, default_tol, factor_columns
 from gpuaurora._dense import inverse_factor, norm, transposed
 from gpuaurora._records import Settings, layouts
+from gpuaurora._results.fields import RECORD
 from gpuaurora._tails import KNOWN_DISPERSION, log_f_tail
 from gpuaurora._types import Array, ArrayLike
 
@@ -47,12 +49,28 @@ def _contrasts(L: ArrayLike, p: int) -> Array:
     return L
 
 
+def _involves(L: Array, terms: Array) -> Array:
+    return ((L != 0) & terms[..., None, :]).any(axis=-1)
+
+
 def _estimable(fit: Any, L: Array) -> Array:
     xp = fit._xp
     if "projector" in fit._stored:
         L = xp.where(fit.aliased[..., None, :], L, 0.0)  # the other coefficients are estimable, whatever their units
         return norm(xp, L - L @ fit._stored["projector"], axis=-1) <= 1e-7 * norm(xp, L, axis=-1)
-    return ~((L != 0) & fit._undefined[..., None, :]).any(axis=-1)
+    defined = ~_involves(L, fit._undefined)
+    return (
+        defined if fit._records is None else defined & is_estimable(fit._backend, L, fit._records[fit._stored[RECORD]])
+    )
+
+
+def _spread(fit: Any, L: Array) -> Array:
+    """The root of the contrasts' covariance. A term whose variance is unknown spoils only those that involve it."""
+    xp, root = fit._xp, fit._cov_root
+    if "cov_root" not in fit._stored:
+        return L @ root
+    unknown = xp.isnan(root).any(axis=-1)
+    return xp.where(_involves(L, unknown)[..., None], np.nan, L @ xp.where(unknown[..., None], 0.0, root))
 
 
 def _redundant(fit: Any, L: Array) -> Array:
@@ -87,12 +105,12 @@ def test(fit: Any, L: ArrayLike, value: ArrayLike) -> WaldTest:
     L = given.astype(float)
     broadcast_batch(L=(L, 2), coef=(fit.coef, 1))
     estimable = _estimable(fit, L)
-    estimate = xp.where(estimable, backend.dot(L, fit.coef[..., None, :]), np.nan)
+    estimate = xp.where(estimable, backend.dot(L, fit._solution[..., None, :]), np.nan)
     value = backend.put(as_array(value, "value"))
     value = value[..., None] if single else value
     if broadcast_batch(value=(value, 0), estimate=(estimate, 0)) != estimate.shape:
         raise ValueError(f"value must be a number, or have an entry for each contrast; it has shape {value.shape}")
-    spread = xp.where(estimable[..., None], L @ fit._cov_root, np.nan)
+    spread = xp.where(estimable[..., None], _spread(fit, L), np.nan)
     stderr = norm(xp, spread, axis=-1)
     if single:
         statistic = ((estimate - value) / stderr)[..., 0]

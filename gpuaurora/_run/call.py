@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,9 +18,11 @@ from gpuaurora._dispatch import choose, home_of
 from gpuaurora._layouts.base import Layout
 from gpuaurora._records import layouts
 from gpuaurora._results.fields import Batch
+from gpuaurora._results.fit import Fit
 from gpuaurora._rows import Rows, collapse
 from gpuaurora._run.appetite import Appetite, of_regression
 from gpuaurora._run.cores import run_on_cores
+from gpuaurora._run.estimability import Estimability
 from gpuaurora._run.job import FitRun, Job
 from gpuaurora._run.plan import plannable
 from gpuaurora._run.stream import run_on_gpu
@@ -51,6 +54,7 @@ class Call:
     min_rows: int = 1
     effort: float = 1.0  # on the CPU, relative to least squares
     kernels: Hashable = None  # the options that its kernels are compiled for
+    rank_tol: float | None = None  # if it is not the default
 
     def __post_init__(self) -> None:
         one_of("nan_policy", self.nan_policy, ("propagate", "omit", "raise"))
@@ -95,12 +99,17 @@ class Call:
         if over is not None:
             over.check(rows)
         backend = choose(self.device, home, self.workload(rows))
+        estimability = None
+        if Estimability.is_needed(rows, over) and issubclass(self.kind, Fit):
+            estimability = Estimability(rows, over, home, self.rank_tol)
+            rows = estimability.rows
 
         def prepare_run(backend: Backend, rows: Rows) -> FitRun:
             fit_rows = prepare(backend, rows)
-            if self.keep is None and self.nan_policy != "raise":
-                return fit_rows
-            return lambda part: self._finish_run(backend, part, fit_rows(part), facts)
+            finish = partial(self._finish_run, backend, **facts)
+            if estimability is not None:
+                return lambda part: estimability.mask(backend, part, fit_rows(part), partial(finish, part))
+            return lambda part: finish(part, fit_rows(part))
 
         progress = self.progress if not is_inside_worker() else False
         job = Job(rows, over, self.min_rows, backend, home, prepare_run, appetite or self._appetite, progress)
@@ -111,6 +120,8 @@ class Call:
             raise interrupt.with_traceback(None) from None
         if places is not None:
             _restore_order(home, outcome, places)
+        if estimability is not None:
+            facts = facts | estimability.conclude(outcome)
         fit = self.kind.assemble(outcome, rows.batch, rows.p, backend.name, self.keep, _pairing=pairing, **facts)
         if outcome.flagged and self.on_status != "ignore":
             with home.activate():
@@ -120,13 +131,13 @@ class Call:
                 self._report(home, status, rows.batch)
         return fit
 
-    def _finish_run(self, backend: Backend, rows: Rows, outcome: Outcome, facts: dict[str, Any]) -> Outcome:
+    def _finish_run(self, backend: Backend, rows: Rows, outcome: Outcome, **facts: Any) -> Outcome:
         if self.nan_policy == "raise" and outcome.flagged:
             _refuse_missing(backend, rows, outcome)
         if self.keep is None:
             return outcome
         fit = self.kind.assemble(outcome, (rows.count,), rows.p, backend.name, None, **facts)
-        return Outcome({name: getattr(fit, name) for name in self.keep}, {}, outcome.flagged)
+        return Outcome(fit._kept_arrays(self.keep), {}, outcome.flagged)
 
     def _appetite(self, backend: Backend, rows: Rows) -> Appetite:
         return of_regression(backend, rows, self.over, self.keep is None)

@@ -188,24 +188,6 @@ def test_responses_with_their_own_gaps_in_a_shared_design(monkeypatch, n, p):
     assert_same_fit(on_cpu(X, y[[7, 0]], nan_policy="omit"), fit[[7, 0]])
 
 
-@pytest.mark.parametrize("cov_type", ["HC0", "HC2", "HC3"])
-@pytest.mark.parametrize("weighted", [False, True], ids=["plain", "weighted"])
-def test_a_summed_meat_keeps_small_variances(monkeypatch, cov_type, weighted):
-    """The second group's residuals shrink from those of the first to far below their rounding."""
-    rng = np.random.default_rng(0)
-    group, sizes = np.arange(40) % 2, np.geomspace(1, 1e-12, 13)[:, None]
-    X, y = with_ones(group), 5 + rng.normal(size=40) * np.where(group, sizes, 1)
-    weights = rng.uniform(0.5, 2, 40) if weighted else None
-    want = on_cpu(X, y, weights, cov_type=cov_type, method="qr")
-    folded = models_through(monkeypatch, dispatch.CPU, "fold_parts")
-    fit = on_cpu(X, y, weights, cov_type=cov_type)
-    assert 0 < sum(folded) < len(y)
-    assert_close(fit.stderr, want.stderr, 1e-14)
-    assert_close(fit.wald_test([1, 1]).stderr, want.wald_test([1, 1]).stderr, 1e-14, 1e-15)
-    assert_close(fit.wald_test([1, 1]).stderr[:4], want.wald_test([1, 1]).stderr[:4], 1e-12)
-    assert_same_fit(on_cpu(X, y[[9, 0]], weights, cov_type=cov_type), fit[[9, 0]])
-
-
 @pytest.mark.parametrize("unit", [1e-300, 1e-95, 1e160])
 @pytest.mark.parametrize("weight", [1, 1e150])
 def test_a_shared_design_near_the_ends_of_the_range(backend, unit, weight):

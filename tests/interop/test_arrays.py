@@ -1,12 +1,14 @@
 """What is shared and what is copied, odd tensors and arrays, and libraries that meet in one call."""
 
 import os
+import pickle
 import subprocess
 import sys
 import warnings
 import weakref
 
 import numpy as np
+import pandas as pd
 import pytest
 
 import gpuaurora as ga
@@ -55,10 +57,21 @@ def test_a_layout_reads_its_columns_where_they_are(library):
     assert address(ga.Scan(columns).arrays()[0]) == library.address(columns)
 
 
-def test_tensors_stand_on_the_memory_of_the_results(tensors):
-    fit = ga.lstsq(tensors.put(X), tensors.put(Y))
-    for name in ("coef", "stderr", "pvalue", "cov", "status"):
-        assert getattr(fit, name).data_ptr() == address(getattr(fit._tie.plain, name)), name
+def test_a_tensor_that_is_changed_in_place_changes_nothing_else(tensors):
+    fit, want = ga.lstsq(tensors.put(X), tensors.put(Y)), ga.lstsq(tensors.own(X), tensors.own(Y))
+    fit.coef.mul_(100)
+    fit.stderr.zero_()
+    tensors.check(fit.coef, 100 * want.coef)
+    tensors.check(fit.pvalue, want.pvalue)
+    tensors.check(fit[1].coef, want[1].coef)
+    tensors.check(fit.predict(tensors.put(X)), want.predict(tensors.own(X)))
+
+
+def test_a_frame_beside_another_librarys_arrays_keeps_its_labels(library):
+    frame = pd.DataFrame(X[0], columns=list("abc"))
+    fit = ga.lstsq(frame, library.put(Y))
+    assert fit.names == pickle.loads(pickle.dumps(fit[0])).names == list(fit[0].to_frame().term) == list("abc")
+    assert_equal(library.get(fit.predict(frame[list("cab")])), library.get(fit.predict(X[0])))
 
 
 def test_an_aligned_result_is_not_copied(library):

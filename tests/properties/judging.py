@@ -50,6 +50,7 @@ def exact_lstsq(X, y, weights, tol):
         norms = np.array([mp.sqrt(square) or mp.mpf(1) for square in products.diagonal()])
         G = products / np.outer(norms, norms)
         inverse, kept, lengths = _precise(np.zeros((p, p))), [], []  # of R, on unit-norm columns
+        entangled = np.zeros(p, bool)
         for j in range(p):
             before = inverse[:j, :j]
             above = G[j, :j] @ before
@@ -58,12 +59,15 @@ def exact_lstsq(X, y, weights, tol):
             if lengths[-1] <= 1 / tol:
                 inverse[: j + 1, j] = column / mp.sqrt(square)
                 kept.append(j)
+            else:
+                entangled[: j + 1] |= abs(column).astype(float) > 1e-30
         explained = G[p, :p] @ inverse
         left, df = max(G[p, p] - explained @ explained, 0), len(y) - len(kept)
         spread = np.array([mp.sqrt(row @ row) for row in inverse]) * norms[p] / norms[:p]
         lengths = np.array(lengths)
         return SimpleNamespace(
             aliased=~np.isin(np.arange(p), kept),
+            entangled=entangled,  # the columns that take part in a dependence
             borderline=(abs(np.log2(lengths * tol)) < 1).any(),
             condition=lengths[kept].max(initial=1),
             coef=(inverse @ explained * norms[p] / norms[:p]).astype(float),
@@ -92,6 +96,15 @@ def judge_rows(got, model, stack, in_range=True):
     return None
 
 
+def judge_masks(got, want):
+    """Flags for the terms that keep their estimates. Only those in a dependence may lose them."""
+    assert not (got._inestimable & ~want.entangled).any()
+    assert got._inestimable.any() == (got._inestimable & want.aliased).any()
+    assert np.isnan(got.stderr[got._inestimable]).all()
+    assert (np.isnan(got.coef) & got._inestimable | (got.coef == got._solution)).all()
+    return ~want.aliased & ~got._inestimable
+
+
 def judge_r2(got, model, want, tol):
     """Where it is clear whether the columns span a constant, and y is not nearly one."""
     ones = np.ones(len(model.y))
@@ -107,14 +120,15 @@ def judge_lstsq(got, model, stack):
     kept = ~want.aliased
     assert_equal(got.aliased, want.aliased)
     assert got.status == (Status.OK if kept.all() else Status.RANK_DEFICIENT)
+    shown = judge_masks(got, want)
     # Residuals are resolved to 1e-30 of the terms, and the condition number magnifies that.
     terms = 1 + (abs(want.coef) / want.unit).sum()
-    assert_close(got.coef, want.coef, 1e-15, 1e-28 * terms * want.condition**2 * want.unit)
+    assert_close(got._solution, want.coef, 1e-15, 1e-28 * terms * want.condition**2 * want.unit)
     if want.unexplained > 1e-13 * terms:
         assert_close(got.rss, want.rss, 1e-12)
         judge_r2(got, model, want, default_tol(stack))
         lost = want.condition ** (2 if stack.options.get("method") == "cholesky" and want.condition < 1e5 else 1)
-        assert_close(got.stderr[kept], want.stderr[kept], 1e-12 + 1e-14 * lost)
+        assert_close(got.stderr[shown], want.stderr[shown], 1e-12 + 1e-14 * lost)
 
 
 def judge_glm(got, model, stack):
@@ -127,7 +141,7 @@ def judge_glm(got, model, stack):
     if not kept.any():
         return
     powers = np.frexp(abs(model.X[:, kept]).max(axis=0))[1]
-    X, coef = np.ldexp(model.X[:, kept], -powers), np.ldexp(got.coef[kept], powers)
+    X, coef = np.ldexp(model.X[:, kept], -powers), np.ldexp(got._solution[kept], powers)
     if link in ("logit", "probit", "cloglog") or (link == "log" and family != "gaussian"):
         # These likelihoods are concave, so there is an answer or a proof of none. The linear program rounds.
         assert got.status != Status.NOT_CONVERGED
@@ -143,7 +157,8 @@ def judge_glm(got, model, stack):
         assert_close(want.mu, y, 1e-13 * linear.condition)
         return
     assert_close(coef, want.coef, 1e-15, 2e-8 * want.stderr + 1e-14 * np.sqrt(want.cov_unscaled.diagonal()))
-    assert_close(np.ldexp(got.stderr[kept], powers), want.stderr, 1e-6 + 1e-14 * linear.condition)
+    shown = judge_masks(got, linear)[kept]
+    assert_close(np.ldexp(got.stderr[kept], powers)[shown], want.stderr[shown], 1e-6 + 1e-14 * linear.condition)
     assert_close(got.deviance, want.deviance, 1e-8, 1e-12)
     if theta is not None and theta < 1e4:
         assert_close(theta, exact_theta(y, want.mu, theta, model.weights), 1e-5)
@@ -151,9 +166,10 @@ def judge_glm(got, model, stack):
 
 def judge(fit, stack, models, most=8):
     """Checks `most` of the models, evenly spread."""
-    names = ("status", "nobs", "aliased", "coef", "stderr", "dispersion")
+    names = ("status", "nobs", "aliased", "coef", "stderr", "dispersion", "_solution")
     names += ("deviance", "theta") if "family" in stack.options else ("rss", "r2")
     fields, models = {name: getattr(fit, name) for name in names}, list(models)
+    fields["_inestimable"] = np.broadcast_to(fit._inestimable, fields["coef"].shape)
     assert len(models) == fields["status"].size > 0
     for model in models[:: -(-len(models) // most)]:
         got = SimpleNamespace(**{name: values[model.index] for name, values in fields.items()})

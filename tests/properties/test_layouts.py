@@ -153,8 +153,8 @@ def test_the_order_of_the_rows_does_not_matter(backend, seed, draw):
     assert_same_answers(shuffled.fit(backend), table.fit(backend), table)
 
 
-def assert_same_bits(part, whole, chosen, table):
-    for name in whole.raw.field_names():
+def assert_same_bits(part, whole, chosen, table, names=None):
+    for name in names or whole.raw.field_names():
         with naming(table, name):
             assert_equal(getattr(part, name), getattr(whole, name)[chosen])
 
@@ -165,7 +165,10 @@ def test_a_group_has_the_same_bits_without_the_others(backend, seed):
     labels = np.unique(table.labels)
     chosen = np.unique(rng.integers(len(labels), size=3))
     part = table.with_rows(np.flatnonzero(np.isin(table.labels, labels[chosen])))
-    assert_same_bits(part.fit(backend), table.fit(backend), chosen, table)
+    alone, whole = part.fit(backend), table.fit(backend)
+    # What a group cannot estimate is masked only if the other groups can.
+    names = ("_solution", "status", "rank", "dispersion") if (whole.status[chosen] != ga.Status.OK).any() else None
+    assert_same_bits(alone, whole, chosen, table, names)
 
 
 @on_each_backend(CPU_SEEDS, GPU_SEEDS)

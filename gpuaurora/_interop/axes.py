@@ -1,0 +1,94 @@
+"""Reads the labels of frames, series and xarray's arrays, and reorders them. None of their libraries is imported."""
+
+import sys
+from collections.abc import Hashable, Sequence
+from enum import Enum
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._types import Array
+
+_KINDS = (
+    ("pandas", "pandas", "DataFrame"),
+    ("pandas", "pandas", "Series"),
+    ("xarray", "xarray", "DataArray"),
+    ("table", "polars", "DataFrame"),
+    ("table", "pyarrow", "Table"),
+)
+
+
+class Axis(Enum):
+    """What an axis runs over. The batch axes of xarray's arrays go by their own names."""
+
+    ROWS = "rows"
+    TERMS = "columns"
+    MODELS = "models"
+
+
+@cache
+def kind_of(cls: type) -> str | None:
+    """``"pandas"``, ``"xarray"``, ``"table"`` for a frame that names only its columns, or None."""
+    return next(
+        (kind for kind, module, base in _KINDS if issubclass(cls, getattr(sys.modules.get(module), base, ()))), None
+    )
+
+
+def has_names(value: Any) -> bool:
+    """Whether it is xarray's, with dimensions that somebody named."""
+    return kind_of(type(value)) == "xarray" and value.dims != tuple(f"dim_{axis}" for axis in range(value.ndim))
+
+
+def labels_of(value: Any) -> list[Any]:
+    """For each axis, an index of pandas or a tuple; None where there are no labels."""
+    kind = kind_of(type(value))
+    if kind == "pandas":
+        return value.axes
+    if kind == "xarray":
+        return [value.indexes.get(dim) for dim in value.dims]
+    return [None, tuple(value.column_names if hasattr(value, "column_names") else value.columns)]
+
+
+def is_default(labels: Any) -> bool:
+    """Whether these are the numbers that pandas gives where there are no labels."""
+    return type(labels).__name__ == "RangeIndex" and (labels.start, labels.step) == (0, 1)
+
+
+def places(wanted: Any, given: Any) -> Array | None:
+    """Where each of the `wanted` labels is among those `given`. None unless they are all there, once each."""
+    if isinstance(wanted, tuple) or isinstance(given, tuple):
+        place_of = {label: place for place, label in enumerate(given)}
+        found = np.array([place_of.get(label, -1) for label in wanted], int)
+        return found if len(place_of) == len(given) and len(set(wanted)) == len(wanted) and -1 not in found else None
+    if not (wanted.is_unique and given.is_unique and wanted.nlevels == given.nlevels):
+        return None
+    if wanted.nlevels > 1 and list(wanted.names) != list(given.names):
+        names = set(wanted.names)
+        given = (
+            given.reorder_levels(wanted.names) if names == set(given.names) and len(names) == given.nlevels else given
+        )
+    found = given.get_indexer(wanted)
+    return None if (found < 0).any() else found
+
+
+def are_equal(one: Any, other: Any) -> bool:
+    return tuple(one) == tuple(other) if isinstance(one, tuple) or isinstance(other, tuple) else one.equals(other)
+
+
+def take(value: Any, order: Array, axis: int) -> Any:
+    kind = kind_of(type(value))
+    if kind == "pandas":
+        return value.take(order, axis=axis)
+    if kind == "xarray":
+        return value.isel({value.dims[axis]: order})
+    names = labels_of(value)[axis]
+    return value.select([names[place] for place in order])
+
+
+def along(value: Any, dims: Sequence[Hashable]) -> Any:
+    """One of xarray's arrays with its axes in this order. From its first on, one that it lacks has length 1."""
+    dims = dims[min(map(dims.index, value.dims), default=len(dims)) :]
+    if tuple(dims) == value.dims:
+        return value
+    return value.expand_dims([dim for dim in dims if dim not in value.dims]).transpose(*dims)

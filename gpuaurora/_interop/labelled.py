@@ -1,0 +1,267 @@
+"""Brings a call's labelled arguments into one order, so that the code behind it can pair them by position."""
+
+import inspect
+import itertools
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, field
+from functools import wraps
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._interop.axes import Axis, along, are_equal, has_names, is_default, kind_of, labels_of, places, take
+from gpuaurora._types import Array
+
+# The axes after the batch, for each name that a parameter has. The first argument with labels sets their order.
+_INNER: dict[str, tuple[Axis, ...]] = {
+    **dict.fromkeys(("X", "X_new", "data"), (Axis.ROWS, Axis.TERMS)),
+    **dict.fromkeys(("x", "x_new", "y", "weights", "offset", "labels", "groups", "times", "columns"), (Axis.ROWS,)),
+    **dict.fromkeys(("start", "L"), (Axis.TERMS,)),
+    **dict.fromkeys(("lam", "theta"), ()),
+}
+_RANK = {name: rank for rank, name in enumerate(_INNER)}
+
+
+@dataclass(frozen=True)
+class Axes:
+    """The labels that a fit keeps of its inputs, to match the arguments of its methods."""
+
+    labels: dict[Hashable, Any]  # by `Axis` or by name. The rows are there only if each belongs to certain models.
+    dims: tuple[Hashable, ...] = ()  # the names of the last batch axes
+    scanned: bool = False  # whether a scanned term follows those that have labels
+
+    def of_part(self) -> "Axes":
+        """For some of the models, which may be in any order."""
+        return Axes({axis: labels for axis, labels in self.labels.items() if axis is Axis.TERMS}, (), self.scanned)
+
+    def names(self, p: int) -> list[str]:
+        """A different one for each term, or none."""
+        terms = self.labels.get(Axis.TERMS)
+        if terms is None or is_default(terms):
+            return []
+        names: dict[str, None] = {}
+        for label in [*map(str, terms), "(scanned)"][:p]:
+            name, repeats = label, 0
+            while name in names:
+                name = f"{label}.{(repeats := repeats + 1)}"
+            names[name] = None
+        return list(names)
+
+
+@dataclass
+class _Argument:
+    name: str
+    given: Any
+    value: Any  # as it is reordered
+    axes: list[Hashable] = field(default_factory=list)  # what each runs over; None for one that goes by position
+
+    @property
+    def inner(self) -> tuple[Axis, ...]:
+        return _INNER[self.name]
+
+
+def _is_holder(value: Any) -> bool:
+    return "_made_from" in getattr(value, "__dict__", ())
+
+
+def is_labelled(value: Any) -> bool:
+    """Whether it has labels, or is a layout or a family that was made from something that had."""
+    return kind_of(type(value)) is not None or _is_holder(value)
+
+
+def _parameters(function: Callable[..., Any]) -> list[str]:
+    kinds = inspect.Parameter.POSITIONAL_ONLY, inspect.Parameter.POSITIONAL_OR_KEYWORD
+    return [name for name, parameter in inspect.signature(function).parameters.items() if parameter.kind in kinds]
+
+
+def remember_labelled(initialise: Callable[..., None]) -> Callable[..., None]:
+    """Lets a call make the object anew, from its labelled arguments in that call's order."""
+
+    @wraps(initialise)
+    def remembering(self: Any, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        if any(map(is_labelled, (*args, *kwargs.values()))):
+            given = dict(zip(_parameters(initialise)[1:], args, strict=False)) | kwargs
+            if own := {each.name: each.value.copy(deep=False) for each in _arguments(given)}:
+                vars(self)["_made_from"] = given | own
+
+    return remembering
+
+
+def _arguments(given: dict[str, Any]) -> list[_Argument]:
+    """Those that have labels of some use."""
+    kinds = {name: kind_of(type(value)) for name, value in given.items() if name in _INNER}
+    useful = [name for name, kind in kinds.items() if kind and (kind != "table" or Axis.TERMS in _INNER[name])]
+    return [_Argument(name, given[name], given[name]) for name in useful]
+
+
+def _match_dimensions(named: list[_Argument], known: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
+    """Transposes xarray's arrays to one order of the batch's dimensions, which it returns. It ends with `known`."""
+    inner: dict[Axis, tuple[Hashable, str]] = {}
+    for each in named:
+        dims = each.value.dims
+        for axis, dim in zip(each.inner[::-1], dims[::-1], strict=False):
+            own, source = inner.setdefault(axis, (dim, each.name))
+            if own not in dims:
+                raise ValueError(
+                    f"{source} has its {axis.value} along {own!r}, but the dimensions of {each.name} are {dims}: "
+                    "rename or transpose one of them, or pass its .data to pair them by position"
+                )
+    tails = [[inner[axis][0] for axis in each.inner] for each in named]
+    batches = [[dim for dim in each.value.dims if dim not in tail] for each, tail in zip(named, tails, strict=True)]
+    widest = max([list(known), *batches], key=len)
+    order = (*(dim for dim in widest if dim not in known), *known)
+    for each, batch, tail in zip(named, batches, tails, strict=True):
+        if not set(batch) <= set(widest) or (batch is widest and not set(known) <= set(batch)):
+            raise ValueError(
+                f"the models of {each.name} lie along {tuple(batch)}, and the others along "
+                f"{known if batch is widest else tuple(widest)}: rename or broadcast the dimensions, or pass its .data "
+                "to pair them by position"
+            )
+        dims = (*order, *tail)
+        each.value = along(each.value, dims)
+        each.axes = [*order, *each.inner][len(dims) - each.value.ndim :]
+    return order
+
+
+def _refusal(axis: Hashable, source: str, wanted: Any, each: _Argument, given: Any) -> ValueError:
+    what = f"{axis.value} of {each.name}" if isinstance(axis, Axis) else f"coordinates of {each.name} along {axis!r}"
+    lacking = next((f"it lacks {label!r:.60}" for label in wanted if label not in given), None)
+    cause = lacking or "some occur twice, and the order differs"
+    if each.axes == [Axis.MODELS, axis]:
+        cause += f" (the rows of a two-dimensional {each.name} are its columns)"
+    return ValueError(
+        f"the {what} are not labelled as those of {source}: {cause}. Give them the same labels, or pass "
+        f"np.asarray({each.name}) to pair them by position"
+    )
+
+
+class _Order:
+    """The labels that one axis has in a call: the first that were met, and any that pair with those by position."""
+
+    def __init__(self, axis: Hashable, of_fit: Any = None) -> None:
+        self.axis = axis
+        self.known: list[tuple[str, Any]] = [] if of_fit is None else [("the fit", of_fit)]
+
+    def places(self, each: _Argument, given: Any) -> Array | None:
+        """How to reorder an argument with these labels, if at all."""
+        rivals = [(source, labels) for source, labels in self.known if len(labels) == len(given)]
+        for _, labels in rivals:
+            if are_equal(labels, given):
+                return None
+            if (order := places(labels, given)) is not None:
+                return order
+        for source, labels in () if is_default(given) else rivals:
+            if not is_default(labels):
+                raise _refusal(self.axis, source, labels, each, given)
+        self.known.append((each.name, given))  # a length that differs is left to the checks of shapes
+        return None
+
+    @property
+    def labels(self) -> Any:
+        return next((labels for _, labels in self.known if not is_default(labels)), self.known[0][1])
+
+
+def _align(arguments: list[_Argument], of_fit: dict[Hashable, Any]) -> dict[Hashable, Any]:
+    """Reorders the arguments, and returns the labels that each axis then has."""
+    orders: dict[Hashable, _Order] = {}
+    for each in arguments:
+        for place, (axis, labels) in enumerate(zip(each.axes, labels_of(each.value), strict=True)):
+            if axis is None or labels is None:
+                continue
+            order = orders.setdefault(axis, _Order(axis, None if axis is Axis.ROWS else of_fit.get(axis)))
+            if (moved := order.places(each, labels)) is not None:
+                each.value = take(each.value, moved, place)
+    return {axis: order.labels for axis, order in orders.items()}
+
+
+def _choose_terms(each: _Argument, axes: Axes, with_scanned: bool) -> None:
+    """Rows for a fit may have more columns than it read."""
+    terms, given = axes.labels.get(Axis.TERMS), labels_of(each.value)[-1]
+    if terms is None or given is None or len(given) == len(terms) or is_default(terms) or is_default(given):
+        return
+    if (order := places(terms, given)) is None:
+        raise _refusal(Axis.TERMS, "the fit", terms, each, given)
+    if axes.scanned and with_scanned and len(given) == len(terms) + 1:
+        order = np.append(order, np.setdiff1d(np.arange(len(given)), order))
+    each.value = take(each.value, order, len(each.axes) - 1)
+
+
+def _label_axes(arguments: list[_Argument], known: tuple[Hashable, ...], ragged: bool) -> tuple[Hashable, ...]:
+    """Says what each argument's axes run over, and returns the names of the batch's dimensions."""
+
+    def has_batch(each: _Argument) -> bool:
+        """Under groups and windows, an input for each model runs over other things than the batch of the rows does."""
+        return each.name not in ("L", "data") and (Axis.ROWS in each.inner or not ragged)
+
+    for each in arguments:
+        leading = len(labels_of(each.value)) - len(each.inner)
+        batch = Axis.MODELS if kind_of(type(each.value)) == "pandas" and has_batch(each) else None
+        each.axes = [*[batch] * leading, *each.inner] if leading >= 0 else [None] * each.value.ndim
+    named = [each for each in arguments if has_names(each.value) and each.value.ndim >= len(each.inner)]
+    return _match_dimensions(list(filter(has_batch, named)), known)
+
+
+def _remade(holder: Any, own: list[_Argument]) -> Any:
+    """A layout or a family in the call's order. It no longer holds what it was made from."""
+    if any(each.value is not each.given for each in own):
+        holder = type(holder)(**holder._made_from | {each.name: each.value for each in own})
+    plain = object.__new__(type(holder))
+    vars(plain).update({name: value for name, value in vars(holder).items() if name != "_made_from"})
+    return plain
+
+
+def _in_order(value: Any, name: str, order: Array) -> Any:
+    """Any argument of a method, with its rows in this order."""
+    if value is None or Axis.ROWS not in _INNER.get(name, ()):
+        return value
+    after = len(_INNER[name]) - 1
+    value = value if hasattr(value, "ndim") else np.asarray(value)
+    if value.ndim <= after or value.shape[-1 - after] != len(order):
+        return value
+    if kind_of(type(value)):
+        return take(value, order, value.ndim - 1 - after)
+    return value[(..., order, *[slice(None)] * after)]
+
+
+def _keep_labels(fit: Any, labels: dict[Hashable, Any], dims: tuple[Hashable, ...], over: Any) -> None:
+    ragged = over is not None and over.ragged
+    labels = {axis: own for axis, own in labels.items() if ragged or axis is not Axis.ROWS}
+    tie = getattr(fit, "_tie", None)
+    for each in (fit, tie.plain) if tie else (fit,):
+        each._axes = Axes(labels, dims, over is not None and not ragged)
+
+
+def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple, kwargs: dict, fit: Any) -> Any:
+    """What `run` gives for the arguments of `function`, once they agree. A method's must also agree with its `fit`."""
+    positions = _parameters(function)[: len(args)]
+    given = dict(zip(positions, args, strict=False)) | kwargs
+    direct = _arguments(given)
+    held = {name: _arguments(value._made_from) for name, value in given.items() if _is_holder(value)}
+    arguments = sorted(itertools.chain(direct, *held.values()), key=lambda each: _RANK[each.name])
+    if not arguments or ("self" in given and fit is None):
+        return run(*args, **kwargs)
+
+    axes: Axes = getattr(fit, "_axes", None) or Axes({})
+    dims = _label_axes(arguments, axes.dims, getattr(given.get("over"), "ragged", False))
+    first, of_fit = arguments[0], axes.labels
+    if first.name in ("X", "X_new") and first.axes[-1:] == [Axis.TERMS]:
+        _choose_terms(first, axes, given.get("columns") is None)
+    if first.name == "L" and getattr(fit, "_names", ()):
+        of_fit = {Axis.TERMS: fit._names}
+    labels = _align(arguments, of_fit)
+    given |= {each.name: each.value for each in direct} | {
+        name: _remade(given[name], own) for name, own in held.items()
+    }
+
+    # Groups and windows know their rows by place, so a method takes them as they were fitted, and answers as asked.
+    order = None
+    if Axis.ROWS in of_fit and Axis.ROWS in labels and given.get("groups") is None:
+        order = _Order(Axis.ROWS, of_fit[Axis.ROWS]).places(first, labels[Axis.ROWS])
+    if order is not None:
+        given = {name: _in_order(value, name, order) for name, value in given.items()}
+    result = run(*map(given.get, positions), *args[len(positions) :], **{name: given[name] for name in kwargs})
+    if fit is None and hasattr(result, "_axes") and "data" not in given:
+        own = {axis: own for axis, own in labels.items() if axis is not Axis.TERMS or first.name == "X"}
+        _keep_labels(result, own, dims, given.get("over"))
+    return result if order is None else result[..., np.argsort(order)]
