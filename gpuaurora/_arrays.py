@@ -11,7 +11,6 @@ from gpuaurora._rows import Rows, batch_of, readable
 from gpuaurora._types import Array, ArrayLike, Shape
 
 MOST_COLUMNS = 4096
-_SINGLE_PRECISION = ("float32", "float16", "float", "halffloat")  # the last two are Arrow's names
 
 
 def check_width(columns: int, what: str = "the design") -> None:
@@ -77,25 +76,8 @@ def as_array(value: ArrayLike, name: str, streamed: bool = False) -> Array:
     return array.astype(readable(dtype))
 
 
-def _has_single_precision(frame: Any) -> bool:
-    """Whether a column of a pandas or Polars frame, or of an Arrow table, is of float32 or less."""
-    if not hasattr(type(frame), "columns"):
-        return False
-    dtypes = frame.dtypes if hasattr(frame, "dtypes") else getattr(getattr(frame, "schema", None), "types", ())
-    return any(str(dtype).lower().removesuffix("[pyarrow]") in _SINGLE_PRECISION for dtype in set(dtypes))
-
-
-def narrowed(X: Array) -> Array:
-    """In float32 if that loses nothing, so that rank is judged at the precision of the data."""
-    with np.errstate(over="ignore"):
-        single = X.astype(np.float32)
-    return single if np.array_equal(single, X, equal_nan=True) else X
-
-
 def as_matrix(value: ArrayLike, name: str = "X", streamed: bool = False) -> Array:
     array = as_array(value, name, streamed)
-    if array is not value and array.dtype == float and _has_single_precision(value):
-        array = narrowed(array)
     if array.ndim < 2:
         mend = f"; for a single column, pass {name}[:, None]" if array.ndim else ""
         raise ValueError(f"{name} must have shape (..., n, p), but has shape {array.shape}{mend}")

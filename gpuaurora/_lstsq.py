@@ -48,7 +48,7 @@ def lstsq(
     X : (..., n, p) array
         The designs. No intercept is added. Leading axes of `X`, `y` and `weights` broadcast to the batch shape.
     y : (..., n) array
-        The responses. The last axis is always the rows.
+        The responses. The last axis is always the rows. Labelled inputs, such as series, are paired by their labels.
     weights : (..., n) array, optional
         Precision weights. A row of weight 0 counts nowhere, whatever it holds.
     over : Groups, Rolling or Scan, optional

@@ -99,14 +99,14 @@ def _meat(backend: Backend, rows: Rows, change: Callable[..., Rows], state: Stat
 
 
 def _without_forced(
-    backend: Backend, rows: Rows, working: Working, cov_type: str, factor: Array, root: Array, unit: Array, state: State
+    backend: Backend, rows: Rows, working: Working, cov_type: str, factor: Array, root: Array, unit: Array, *own: Array
 ) -> tuple[Array, Array]:
     """The covariances' roots, without the rows of leverage 1; and flags for the models that have such rows.
 
     Those rows have no residual to show their variance, so each coefficient that they move is NaN.
     """
     xp, F = backend.xp, layouts(rows.p).factor
-    state = root, unit, forced_margin(factor[:, F.contraction]), *state
+    state = root, unit, forced_margin(factor[:, F.contraction]), *own
     change = partial(_meat_rows, working=working, power=LEVERAGE_POWERS[cov_type])
     forced, meat = (_meat(backend, rows, partial(change, forced=only), state) for only in (True, False))
     moved = norm(xp, root @ transposed(forced), axis=2) > 4 * factor[:, F.contraction, None] * norm(xp, root, axis=2)
@@ -134,8 +134,9 @@ def robust_root(backend: Backend, rows: Rows, solution: Solution, root: Array, c
     cov_root = sandwich_root(backend, root, meat, factor[:, F.nobs], factor[:, F.rank], cov_type) * unit[:, None, None]
     if power and len(models := xp.flatnonzero(xp.isnan(meat[:, 0, 0]) & _have_residuals(solution))):
         for part in in_copies(backend, rows.only(models)):
-            own = share_of((factor, root, unit, *state), part.models)
-            cov_root[part.models] = _without_forced(backend, part, _linear_rows, cov_type, *own[:3], own[3:])[0]
+            cov_root[part.models] = _without_forced(
+                backend, part, _linear_rows, cov_type, *share_of((factor, root, unit, *state), part.models)
+            )[0]
     return cov_root
 
 
@@ -179,6 +180,6 @@ def allow_for_forced(
         settings = Settings(0.0, refine=False, dropped=solution.factor[at, layouts(p).factor.scale] == 0)
         factor = solve_exactly(backend, derive(backend, part, weighed, *own), settings)[0].factor
         root = inverse_factor(xp, factor, p)
-        mended, has_forced = _without_forced(backend, part, working, cov_type, factor, root, unit, own)
+        mended, has_forced = _without_forced(backend, part, working, cov_type, factor, root, unit, *own)
         cov_root[at] = xp.where((has_forced | spoilt[at])[:, None, None], mended, cov_root[at])
     return cov_root

@@ -28,21 +28,26 @@ class Axis(Enum):
 
 
 @cache
-def kind_of(cls: type) -> str | None:
+def _kind_of_class(cls: type) -> str | None:
+    for kind, module, base in _KINDS:
+        if issubclass(cls, getattr(sys.modules.get(module), base, ())):
+            return kind
+    return None
+
+
+def kind_of(value: object) -> str | None:
     """``"pandas"``, ``"xarray"``, ``"table"`` for a frame that names only its columns, or None."""
-    return next(
-        (kind for kind, module, base in _KINDS if issubclass(cls, getattr(sys.modules.get(module), base, ()))), None
-    )
+    return _kind_of_class(type(value))  # type: ignore[arg-type]
 
 
 def has_names(value: Any) -> bool:
     """Whether it is xarray's, with dimensions that somebody named."""
-    return kind_of(type(value)) == "xarray" and value.dims != tuple(f"dim_{axis}" for axis in range(value.ndim))
+    return kind_of(value) == "xarray" and value.dims != tuple(f"dim_{axis}" for axis in range(value.ndim))
 
 
 def labels_of(value: Any) -> list[Any]:
     """For each axis, an index of pandas or a tuple; None where there are no labels."""
-    kind = kind_of(type(value))
+    kind = kind_of(value)
     if kind == "pandas":
         return value.axes
     if kind == "xarray":
@@ -77,7 +82,7 @@ def are_equal(one: Any, other: Any) -> bool:
 
 
 def take(value: Any, order: Array, axis: int) -> Any:
-    kind = kind_of(type(value))
+    kind = kind_of(value)
     if kind == "pandas":
         return value.take(order, axis=axis)
     if kind == "xarray":

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._interop.axes import Axis, along, are_equal, has_names, is_default, kind_of, labels_of, places, take
+from gpuaurora._interop.precision import as_design
 from gpuaurora._types import Array
 
 # The axes after the batch, for each name that a parameter has. The first argument with labels sets their order.
@@ -66,7 +67,7 @@ def _is_holder(value: Any) -> bool:
 
 def is_labelled(value: Any) -> bool:
     """Whether it has labels, or is a layout or a family that was made from something that had."""
-    return kind_of(type(value)) is not None or _is_holder(value)
+    return kind_of(value) is not None or _is_holder(value)
 
 
 def _parameters(function: Callable[..., Any]) -> list[str]:
@@ -90,7 +91,7 @@ def remember_labelled(initialise: Callable[..., None]) -> Callable[..., None]:
 
 def _arguments(given: dict[str, Any]) -> list[_Argument]:
     """Those that have labels of some use."""
-    kinds = {name: kind_of(type(value)) for name, value in given.items() if name in _INNER}
+    kinds = {name: kind_of(value) for name, value in given.items() if name in _INNER}
     useful = [name for name, kind in kinds.items() if kind and (kind != "table" or Axis.TERMS in _INNER[name])]
     return [_Argument(name, given[name], given[name]) for name in useful]
 
@@ -196,8 +197,10 @@ def _label_axes(arguments: list[_Argument], known: tuple[Hashable, ...], ragged:
 
     for each in arguments:
         leading = len(labels_of(each.value)) - len(each.inner)
-        batch = Axis.MODELS if kind_of(type(each.value)) == "pandas" and has_batch(each) else None
+        batch = Axis.MODELS if kind_of(each.value) == "pandas" and has_batch(each) else None
         each.axes = [*[batch] * leading, *each.inner] if leading >= 0 else [None] * each.value.ndim
+        if each.name == "data":  # a formula chooses among its columns
+            each.axes[1:] = [None] * (len(each.axes) - 1)
     named = [each for each in arguments if has_names(each.value) and each.value.ndim >= len(each.inner)]
     return _match_dimensions(list(filter(has_batch, named)), known)
 
@@ -219,7 +222,7 @@ def _in_order(value: Any, name: str, order: Array) -> Any:
     value = value if hasattr(value, "ndim") else np.asarray(value)
     if value.ndim <= after or value.shape[-1 - after] != len(order):
         return value
-    if kind_of(type(value)):
+    if kind_of(value):
         return take(value, order, value.ndim - 1 - after)
     return value[(..., order, *[slice(None)] * after)]
 
@@ -247,9 +250,11 @@ def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple
     first, of_fit = arguments[0], axes.labels
     if first.name in ("X", "X_new") and first.axes[-1:] == [Axis.TERMS]:
         _choose_terms(first, axes, given.get("columns") is None)
-    if first.name == "L" and getattr(fit, "_names", ()):
-        of_fit = {Axis.TERMS: fit._names}
+    if first.name == "L" and getattr(fit, "_caption", None):  # a formula named the terms
+        of_fit = {Axis.TERMS: tuple(fit.names)}
     labels = _align(arguments, of_fit)
+    if first.name == "X" and hasattr(type(first.value), "columns") and "over" in inspect.signature(function).parameters:
+        first.value = as_design(first.value)
     given |= {each.name: each.value for each in direct} | {
         name: _remade(given[name], own) for name, own in held.items()
     }

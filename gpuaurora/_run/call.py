@@ -106,10 +106,9 @@ class Call:
 
         def prepare_run(backend: Backend, rows: Rows) -> FitRun:
             fit_rows = prepare(backend, rows)
-            finish = partial(self._finish_run, backend, **facts)
-            if estimability is not None:
-                return lambda part: estimability.mask(backend, part, fit_rows(part), partial(finish, part))
-            return lambda part: finish(part, fit_rows(part))
+            if estimability is None:
+                return lambda part: self._finish_run(backend, part, fit_rows(part), **facts)
+            return lambda part: estimability.mask(backend, part, fit_rows(part), partial(self._finish_run, **facts))
 
         progress = self.progress if not is_inside_worker() else False
         job = Job(rows, over, self.min_rows, backend, home, prepare_run, appetite or self._appetite, progress)

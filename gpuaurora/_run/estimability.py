@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from gpuaurora._backend.numpy import CPU
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.estimable import aliased_in_design, cannot_estimate, lost_columns, null_vectors
 from gpuaurora._core.linear import Outcome
@@ -25,11 +26,17 @@ from gpuaurora._types import Array
 _SERIES = "series"  # in `Rows.extras`: the number of each model's table, where there are several
 
 
+def _room(backend: Any) -> int:
+    """The entries of a table to read at a time, in the midst of a job that may have filled most of a GPU."""
+    usual = backend.scratch_size // 4
+    return usual if backend is CPU else min(usual, backend.free_bytes() // 256)
+
+
 class _Slices(Cut):
     """Reads a table from either device, a bounded piece at a time."""
 
     def each(self, backend: Any, rows: Rows, work: Callable[[slice, Rows], Any]) -> list[Any]:
-        length = max(backend.scratch_size // (4 * rows.count * rows.p), 16 * rows.p)
+        length = max(_room(backend) // (rows.count * rows.p), 16 * rows.p)
         spans = [slice(start, start + length) for start in range(0, rows.n, length)]
         pieces = (replace(rows.between(span.start, span.stop), pieces=None) for span in spans)
         placed = (piece.apply(lambda array, _: backend.put(array), piece.batch) for piece in pieces)
@@ -63,7 +70,7 @@ class Estimability:
             return
         X = collapse(rows.X, 2)
         tables = Rows(X, np.broadcast_to(0.0, rows.n), None, X.shape[:-2], pieces=_Slices())
-        for _, window in windows(tables.batch, backend.scratch_size // (4 * (rows.n + rows.p) * rows.p)):
+        for _, window in windows(tables.batch, _room(backend) // ((rows.n + rows.p) * rows.p)):
             yield tables.within(window)
 
     def _aliased_in_designs(self, backend: Backend, rows: Rows, any_full: bool) -> Array:
@@ -115,11 +122,11 @@ class Estimability:
         return models[short], xp.concatenate(records)
 
     def mask(self, backend: Backend, rows: Rows, outcome: Outcome, finish: Callable[..., Outcome]) -> Outcome:
-        """A run's results, as ``finish(outcome, **facts)`` leaves them, with the number of each model's record."""
+        """A run's results, with the number of each model's record. `finish` takes them masked, and more facts."""
         xp, own = backend.xp, outcome.own
         numbers = xp.zeros(rows.count, np.int32)
         if (found := self._find(backend, rows, outcome)) is None:
-            outcome = finish(outcome)
+            outcome = finish(backend, rows, outcome)
         else:
             models, records = found
             numbers[models if "factor" in own else slice(None)] = xp.arange(1, len(records) + 1, dtype=np.int32)
@@ -130,7 +137,7 @@ class Estimability:
             for name in ("coef", "stderr") if self.ragged else ("stderr",):
                 own[name] = xp.where(blind, np.nan, own[name])
             own[RECORD] = numbers
-            outcome = finish(outcome, _records=table)
+            outcome = finish(backend, rows, outcome, _records=table)
             if "coef" in outcome.own:
                 numbers = xp.where(numbers > 0, numbers + self._file(move(records, backend, self.home)), 0)
         if "coef" in outcome.own:  # without it, no method reads a record

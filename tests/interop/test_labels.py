@@ -188,8 +188,11 @@ def test_single_precision_columns_beside_others(call, kind):
     fit = call(frame, Y[0], on_status="ignore")
     assert fit.status == ga.Status.RANK_DEFICIENT
     assert_equal(fit.aliased, [0, 0, 0, 0, 1])
-    precise = kind({"a": a, "seconds": 1.7e9 + np.arange(N), "one": np.ones(N)})
-    assert call(precise, Y[0]).status == ga.Status.OK
+    # Columns that float32 cannot hold keep every digit, and are not aliased at its tolerance.
+    columns = {"one": np.ones(N), "seconds": 1.7e9 + np.arange(N), "a": a, "b": W[0], "sum": (a + W[0]).astype("f4")}
+    fit, want = call(kind(columns), Y[0], on_status="ignore"), call(np.column_stack([*columns.values()])[:, :4], Y[0])
+    assert_equal(fit.aliased, [0, 0, 0, 0, 1])
+    assert_close(fit.coef[:4], want.coef, 1e-6)
 
 
 def test_arrays_import_no_library_of_frames():
