@@ -45,7 +45,7 @@ def lstsq(
     X : (..., n, p) array
         The designs. No intercept is added. Leading axes of `X`, `y` and `weights` broadcast to the batch shape.
     y : (..., n) array
-        The responses. The last axis is always the rows.
+        The responses. The last axis is always the rows. Labelled inputs, such as series, are paired by their labels.
     weights : (..., n) array, optional
         Precision weights. A row of weight 0 counts nowhere, whatever it holds.
     over : Groups, Rolling or Scan, optional
@@ -101,7 +101,7 @@ def lstsq(
     rows = as_rows(X, y, weights, nan_policy == "omit")
     options = LinearOptions(method, pivoting, tol, bool(refine), cov_type, call.least_rows(min_rows, rows.p))
     own = over.unshared(rows) if over else 0.2 if rows.shares_design else 1.0
-    call.effort = own + 3 * (cov_type != "nonrobust")
+    call.effort, call.rank_tol = own + 3 * (cov_type != "nonrobust"), tol
 
     def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
         if over is not None:
