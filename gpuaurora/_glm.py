@@ -1,5 +1,6 @@
 """The public call for generalised linear models."""
 
+import numbers
 from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any
@@ -14,7 +15,7 @@ from gpuaurora._core.linear import Outcome
 from gpuaurora._core.robust import COV_TYPES
 from gpuaurora._distributions import Proportion
 from gpuaurora._interop.boundary import any_library
-from gpuaurora._irls.state import Limits, Scheme
+from gpuaurora._irls.state import Dispersion, Limits, Scheme
 from gpuaurora._layouts.base import Layout
 from gpuaurora._lazy import accepts_dask
 from gpuaurora._results.generalised import GLMFit
@@ -37,6 +38,18 @@ def _resolve(name: str, value: Any, base: type, by_name: dict[str, Any]) -> Any:
     raise (ValueError if isinstance(value, str) else TypeError)(
         f"{name} must be {choices} such as {example}; not {value!r}"
     )
+
+
+def _dispersion(value: Any) -> tuple[Dispersion | None, float]:
+    """The rule that replaces the family's own, and the number if one is given."""
+    if value is None:
+        return None, 1.0
+    if isinstance(value, str) and value.lower() == "estimate":
+        return Dispersion.PEARSON, 1.0
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not 0 < float(number) < np.inf:
+        raise ValueError(f'dispersion must be None, "estimate", or one positive number, not {value!r:.60}')
+    return Dispersion.ONE if number == 1 else Dispersion.GIVEN, float(number)
 
 
 def _batch_with_extras(rows: Rows) -> Shape:
@@ -64,6 +77,7 @@ def glm(
     start: ArrayLike | None = None,
     max_iter: int = 100,
     tol: float = 1e-8,
+    dispersion: float | str | None = None,
     cov_type: str = "nonrobust",
     nan_policy: str = "propagate",
     min_rows: int | None = None,
@@ -97,6 +111,10 @@ def glm(
         The most steps for each model, and for each theta that is tried.
     tol : float
         Bounds the remaining error of each coefficient, in standard errors, down to rounding.
+    dispersion : float or "estimate", optional
+        A number fixes it, and tests are normal and chi-squared. ``"estimate"`` takes Pearson's chi-squared over
+        `df_resid`, and tests are t and F. By default it is 1 for the binomial, Poisson and a fixed theta; estimated,
+        but at least 1, where theta is estimated; and estimated for the other families.
     over, cov_type, nan_policy, min_rows, keep, on_status, device, progress
         As in `lstsq`.
 
@@ -120,7 +138,8 @@ def glm(
         raise ValueError("y has two columns: pass the proportion of successes as y, and the trials as weights")
     rows = as_rows(X, y, weights, nan_policy == "omit", offset)
     most_steps = whole_number("max_iter", max_iter, 1)
-    limits = Limits(most_steps, tolerance(tol), call.least_rows(min_rows, rows.p), start is not None, 0)
+    rule, given = _dispersion(dispersion)
+    limits = Limits(most_steps, tolerance(tol), call.least_rows(min_rows, rows.p), start is not None, 0, given)
     if start is not None:
         rows.extras["start"] = as_array(start, "start")
     if getattr(chosen, "theta", None) is not None:
@@ -134,8 +153,9 @@ def glm(
         return lambda part: fit_generalised(backend, part, options)
 
     estimates_theta = isinstance(chosen, families.NegativeBinomial) and chosen.theta is None
-    scheme = Scheme(chosen._distribution, mean, offset is not None, estimates_theta)
+    scheme = Scheme(chosen._distribution, mean, offset is not None, estimates_theta, chosen_dispersion=rule)
     options = GeneralisedOptions(scheme, limits, cov_type, call.keep is None or "null_deviance" in call.keep)
     call.kernels, call.effort = (scheme, cov_type), 20.0 if estimates_theta else 3.0
     facts = {"cov_type": cov_type, "family": chosen.name, "_scheme": scheme, "_weighted": weights is not None}
+    facts["_given_dispersion"] = given
     return call.run(rows, prepare, partial(of_irls, over=over, keeps_all=keep is None), **facts)

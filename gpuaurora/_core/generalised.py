@@ -80,7 +80,7 @@ def _null_deviance(backend: Backend, rows: Rows, scheme: Scheme, solution: Solut
     """With an offset, the null model of columns that span a constant is a fit of its own, at the same theta."""
     xp, layout, null_layout = backend.xp, records(rows.p).iterate, records(1).iterate
     iterate = solution.estimate
-    null_scheme = replace(scheme, estimates_theta=False, intercept_only=True)
+    null_scheme = replace(scheme, estimates_theta=False, intercept_only=True, chosen_dispersion=None)
     null, _ = _iterate(backend, rows, null_scheme, Limits(100, 1e-6, 1, False, 0), iterate[:, layout.alpha])
     deviance = xp.where(null.status == Status.NOT_CONVERGED.value, xp.nan, null.estimate[:, null_layout.deviance])
     iterate[:, layout.null_deviance] = xp.where(

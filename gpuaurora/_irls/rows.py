@@ -92,7 +92,7 @@ def step_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) 
         loss_size=prior * family.loss_size(y, mean, loss),
         null_loss=branch(model.first > 0, null_loss, lambda: 0.0),
         **_rounding(scheme, row, mean, slopes, alpha),
-        pearson=0.0 if family.known_dispersion else prior * family.pearson(y, mean, alpha),
+        pearson=prior * family.pearson(y, mean, alpha) if scheme.scales_by_pearson else 0.0,
         signal=signal,
         forward=forward,
         astray=astray,

@@ -29,6 +29,15 @@ class Information(IntEnum):
     OBSERVED = 2
 
 
+class Dispersion(IntEnum):
+    """What multiplies the family's variance in the standard errors."""
+
+    ONE = 0
+    GIVEN = 1  # in `Limits`
+    PEARSON = 2  # Pearson's chi-squared over the residual degrees of freedom
+    AT_LEAST_ONE = 3  # the same, unless that is under 1
+
+
 @dataclass(frozen=True)
 class Scheme:
     """All that the traced functions depend on besides their arguments.
@@ -44,6 +53,21 @@ class Scheme:
     estimates_theta: bool = False
     intercept_only: bool = False  # X then only marks the rows to omit
     careful: bool = False
+    chosen_dispersion: Dispersion | None = None  # in place of the family's own rule
+
+    @property
+    def dispersion(self) -> Dispersion:
+        if self.chosen_dispersion is not None:
+            return self.chosen_dispersion
+        if self.estimates_theta:
+            # Maximum likelihood takes no account of the coefficients that were fitted, and so understates the variance.
+            return Dispersion.AT_LEAST_ONE
+        return Dispersion.ONE if self.distribution.known_dispersion else Dispersion.PEARSON
+
+    @property
+    def scales_by_pearson(self) -> bool:
+        """Whether the residuals set the size of a standard error that the iteration must resolve."""
+        return self.dispersion == Dispersion.PEARSON or not self.distribution.known_dispersion
 
     @property
     def canonical(self) -> bool:
@@ -56,6 +80,7 @@ class Limits(NamedTuple):
     min_rows: Value
     has_start: Value
     leverage_power: Value  # of the sandwich
+    dispersion: Value = 1.0  # if it is given
 
 
 class Progress(NamedTuple):

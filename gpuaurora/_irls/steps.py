@@ -8,6 +8,7 @@ from gpuaurora._distributions import Normal, Proportion
 from gpuaurora._irls.state import (
     Action,
     CloseSums,
+    Dispersion,
     Information,
     Limits,
     Move,
@@ -47,11 +48,20 @@ def _floors(sums: StepSums | CloseSums, solved: Solved) -> tuple[Value, Value]:
     return of_means, of_means + 8 * EPS * np.sqrt(sums.score_rounding)
 
 
-def _scale(scheme: Scheme, model: Progress, pearson: Value) -> Value:
+def _scale(scheme: Scheme, model: Progress, pearson: Value, limits: Limits) -> Value:
     """The decrement of a step of one standard error, or less where that would move the means beyond recognition."""
-    if scheme.distribution.known_dispersion:
-        return model.unit
-    return np.fmin(np.sqrt(pearson / np.fmax(model.nobs - model.rank, 1)), model.unit)
+    scale = np.fmin(np.sqrt(limits.dispersion), model.unit) if scheme.dispersion == Dispersion.GIVEN else model.unit
+    if not scheme.scales_by_pearson:
+        return scale
+    return np.fmin(np.sqrt(pearson / np.fmax(model.nobs - model.rank, 1)), scale)
+
+
+def _dispersion(scheme: Scheme, model: Progress, pearson: Value, limits: Limits) -> Value:
+    if scheme.dispersion in (Dispersion.ONE, Dispersion.GIVEN):
+        return 1.0 if scheme.dispersion == Dispersion.ONE else limits.dispersion
+    df = model.nobs - model.rank
+    estimate = np.where(df > 0, pearson / df, np.nan)
+    return estimate if scheme.dispersion == Dispersion.PEARSON else np.where(estimate < 1, 1.0, estimate)
 
 
 def after_start(scheme: Scheme, sums: StartSums, solved: Solved, model: Progress, limits: Limits) -> Move:
@@ -118,7 +128,7 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
     stuck = retreats & (model.first == 0) & (~tested | (model.halvings >= MOST_HALVINGS))
 
     # Newton's method squares the error, so the point after this step may already be the answer.
-    scale = _scale(scheme, model, sums.pearson)
+    scale = _scale(scheme, model, sums.pearson, limits)
     wanted, ratio = limits.tol * scale, decrement / model.decrement
     alike = (model.alike > 0) | scheme.canonical
     newton = (alike & (model.information == Information.OBSERVED)) | scheme.canonical
@@ -175,7 +185,7 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
 def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress, limits: Limits) -> Move:
     family, decrement = scheme.distribution, solved.decrement
     blur, floor = _floors(sums, solved)
-    wanted = limits.tol * _scale(scheme, model, sums.pearson)
+    wanted = limits.tol * _scale(scheme, model, sums.pearson, limits)
     valid = np.isfinite(sums.deviance)
     factored = valid & (solved.rank == model.rank) & np.isfinite(decrement)
     sound = factored & (solved.frobenius <= FAST_LIMIT)
@@ -194,8 +204,6 @@ def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress
 
     exact = (sums.pearson <= blur * blur) & (model.outcome != Status.NOT_CONVERGED)
     deviance = np.where(exact, 0.0, np.fmax(sums.deviance, 0) + 0 * sums.deviance)
-    df = model.nobs - model.rank
-    dispersion = 1.0 if family.known_dispersion else np.where(df > 0, np.where(exact, 0.0, sums.pearson / df), np.nan)
     progress = model._replace(
         phase=np.where(ends, Phase.DONE, np.where(steps_back, Phase.CLOSE, Phase.STEP)),
         careful=np.where(ends, model.careful, careful),
@@ -208,7 +216,7 @@ def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress
         deviance=deviance,
         null_deviance=sums.null_deviance,
         loglik=family.loglik(deviance, sums.constant, model.nobs, model.weight),
-        dispersion=dispersion,
+        dispersion=_dispersion(scheme, model, np.where(exact, 0.0, sums.pearson), limits),
     )
     if scheme.estimates_theta:
         progress = next_alpha(progress, sums, limits)

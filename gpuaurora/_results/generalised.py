@@ -8,7 +8,7 @@ import numpy as np
 
 from gpuaurora._arrays import one_of
 from gpuaurora._distributions import Normal, OverdispersedCount, Passage, Waiting
-from gpuaurora._irls.state import Scheme, records
+from gpuaurora._irls.state import Dispersion, Scheme, records
 from gpuaurora._results.fields import field
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.pairing import paired
@@ -36,7 +36,7 @@ def _per_row(scheme: Scheme, kind: str) -> Callable[..., Value]:
 
 
 class GLMFit(Fit):
-    """A batch of generalised linear fits, from `glm` or `fit`. Every statistic is defined as in R.
+    """A batch of generalised linear fits, from `glm` or `fit`. At a given `dispersion`, every statistic is as in R.
 
     What `LinearFit` says of arrays, failed models and methods holds here too. W stands for the working weights.
 
@@ -48,6 +48,7 @@ class GLMFit(Fit):
 
     family: str
     _scheme: Scheme
+    _given_dispersion: float  # 1, unless the call gave another
 
     @property
     def link(self) -> str:
@@ -55,7 +56,7 @@ class GLMFit(Fit):
 
     @property
     def _known_dispersion(self) -> bool:  # type: ignore[override]
-        return self._scheme.distribution.known_dispersion
+        return self._scheme.dispersion in (Dispersion.ONE, Dispersion.GIVEN)
 
     @property
     def _likelihood(self) -> str:  # type: ignore[override]
@@ -110,17 +111,18 @@ class GLMFit(Fit):
 
     @field
     def dispersion(self) -> Array:
-        """1 for the binomial, Poisson and negative binomial; otherwise Pearson's chi-squared over `df_resid`."""
+        """What multiplies the family's variance: fixed, or Pearson's chi-squared over `df_resid`, as `glm` says."""
         return self._of_iterate("dispersion")
 
     @field
     def loglik(self) -> Array:
         """The log-likelihood, with all its constants. NaN for the quasi families and Tweedie's."""
-        return self._xp.where(self._xp.isnan(self.dispersion), np.nan, self._of_iterate("loglik"))
+        exists = (self.nobs > self.rank) | self._scheme.distribution.known_dispersion
+        return self._xp.where(exists, self._of_iterate("loglik"), np.nan)
 
     @field
     def aic(self) -> Array:
-        """Akaike's criterion. It counts `rank` parameters, and 1 more for an estimated dispersion or `theta`."""
+        """Akaike's criterion. It counts `rank` parameters, and 1 more for a variance or `theta` that `loglik` fits."""
         extra = self._scheme.estimates_theta or isinstance(self._scheme.distribution, Normal | Waiting | Passage)
         return 2 * (self.rank + int(extra)) - 2 * self.loglik
 

@@ -6,10 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from gpuaurora._arrays import broadcast_batch, is_cupy
+from gpuaurora._backend.protocol import Backend
 from gpuaurora._dispatch import home_of
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._lazy import accepts_dask
+from gpuaurora._results import same_data
 from gpuaurora._results.fit import Fit
+from gpuaurora._results.generalised import GLMFit
 from gpuaurora._status import Status
 from gpuaurora._tails import KNOWN_DISPERSION, log_f_tail
 from gpuaurora._types import Array
@@ -46,17 +49,43 @@ def _check_groups(full: Fit, reduced: Fit) -> None:
         )
 
 
+def _estimates_theta(fit: Fit) -> bool:
+    return isinstance(fit, GLMFit) and fit._scheme.estimates_theta
+
+
+def _gain(backend: Backend, full: Fit, reduced: Fit, df_resid: Array) -> tuple[Array, Array]:
+    """The statistic times its degrees of freedom, and how far below 0 rounding could take that."""
+
+    def both(name: str) -> list[Array]:
+        return [backend.put(getattr(fit, name)) for fit in (full, reduced)]
+
+    # Deviances at two thetas cannot be compared, so those fits go by their likelihoods.
+    own_thetas = _estimates_theta(full) and _estimates_theta(reduced)
+    given = full._given_dispersion if isinstance(full, GLMFit) and full._known_dispersion else None
+    if own_thetas or (given and isinstance(full, GLMFit) and full._scheme.distribution.known_dispersion):
+        more, less = both("loglik")
+        ratio, slack = 2 * (more - less), 1e-6 + 1e-12 * abs(more)
+        if given:
+            return ratio / given, slack / given
+        # For normal errors of unknown variance, this turns the likelihood ratio into the exact F test.
+        return backend.xp.expm1(ratio / backend.put(full.nobs)) * df_resid, slack
+    (less, more), sigma = both("_root_deviance"), math.sqrt(given) if given else backend.put(full._sigma)
+    return (more - less) / sigma * ((more + less) / sigma), 1e-7 * backend.xp.maximum(df_resid, (less / sigma) ** 2)
+
+
 @any_library
 @accepts_dask
 def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     """Compare nested fits of the same data, model by model, as R's ``anova`` does.
 
-    Where the dispersion is known, the statistic is twice the gain in `loglik`, which is chi-squared; this holds under
-    separation too. Otherwise it is F: the fall in the deviance, for each degree of freedom, over `full.dispersion`.
+    The statistic is the fall in the deviance over `full.dispersion`. It is chi-squared where that is fixed; otherwise
+    it is divided by its degrees of freedom q, and is F. This holds under separation too. Where both fits estimated
+    theta, LR, which is twice the gain in `loglik`, takes the place of the fall, and F is
+    ``(exp(LR / nobs) - 1) * df_resid / q``.
 
-    The result is NaN where the two differ in their number of rows, their weights or a fixed theta; where either has no
-    fit or did not converge; where their ranks are equal; and where the reduced model fits better, which shows that it
-    is not nested in the full one.
+    The result is NaN where either has no fit or did not converge; where their ranks are equal; and where the reduced
+    model fits better, which shows that it is not nested in the full one. It is NaN, with a `FitWarning`, where the two
+    are seen to differ in their rows, weights, response or fixed theta. Formulas with different responses raise.
 
     Parameters
     ----------
@@ -84,28 +113,16 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
         raise ValueError(f"full has {full._p} columns and reduced has {reduced._p}: pass the larger model first")
     broadcast_batch(full=(full.status, 0), reduced=(reduced.status, 0))
     _check_groups(full, reduced)
+    same_data.check_responses(full, reduced)
     backend = home_of([full.status, reduced.status])
     xp = backend.xp
-
-    def both(name: str) -> list[Array]:
-        return [backend.put(getattr(fit, name)) for fit in (full, reduced)]
-
     with backend.activate():
-        (rank, lesser_rank), (nobs, other_nobs), (status, other_status) = both("rank"), both("nobs"), both("status")
-        df = rank - lesser_rank
-        if full._known_dispersion:
-            more, less = both("loglik")
-            gain, slack, df_resid = 2 * (more - less), 1e-6 + 1e-12 * abs(more), KNOWN_DISPERSION
-        else:
-            (less, more), sigma = both("_root_deviance"), backend.put(full._sigma)
-            gain, df_resid = (more - less) / sigma * ((more + less) / sigma), nobs - rank
-            slack = 1e-7 * df_resid
+        rank, status, other_status = (backend.put(x) for x in (full.rank, full.status, reduced.status))
+        df, df_resid = rank - backend.put(reduced.rank), backend.put(full.nobs) - rank
+        gain, slack = _gain(backend, full, reduced, df_resid)
         converged = (status != Status.NOT_CONVERGED.value) & (other_status != Status.NOT_CONVERGED.value)
-        comparable = (nobs == other_nobs) & (df > 0) & (gain > -slack) & converged
-        for name in full._premises(reduced):
-            one, other = both(name)
-            comparable = comparable & ((one == other) | (abs(one - other) <= 1e-9 * abs(one)))
+        comparable = same_data.agree(backend, full, reduced) & (df > 0) & (gain > -slack) & converged
         gain = xp.where(comparable, xp.maximum(gain, 0), np.nan)
-        log_p = backend.map(log_f_tail, gain / df, df, df_resid)
+        log_p = backend.map(log_f_tail, gain / df, df, KNOWN_DISPERSION if full._known_dispersion else df_resid)
         statistic = gain if full._known_dispersion else gain / df
         return LikelihoodRatioTest(*(x[()] for x in (statistic, xp.exp(log_p), log_p / math.log(10), df)))

@@ -1,0 +1,94 @@
+"""Whether two fits were made on the same data, as far as what they hold can tell."""
+
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._backend.protocol import Backend
+from gpuaurora._distributions import Normal
+from gpuaurora._results.fit import Fit
+from gpuaurora._results.generalised import GLMFit
+from gpuaurora._results.pairing import ByColumn
+from gpuaurora._status import FitWarning, Status, callers_level
+from gpuaurora._types import Array
+
+_ROWS = "were fitted to different numbers of rows (fit both to the rows that have all of the full model's columns)"
+_ROWS_OF_SCAN = (
+    "were fitted to different numbers of rows (each model of a scan omits its own gaps, so each needs a reduced model "
+    "without those rows: fit that with weights=~np.isnan(columns), or weights=columns != missing)"
+)
+_PREMISES = {
+    "_total_weight": "have different weights (give both fits the same)",
+    "theta": "have different thetas (estimate theta in both fits, or fix it at the same value)",
+}
+_RESPONSES = "have different responses (fit both to the same y, on the same scale and with the same gaps)"
+
+
+def check_responses(full: Fit, reduced: Fit) -> None:
+    """Fits from formulas know their responses by name."""
+    one, other = (getattr(fit, "_response", None) for fit in (full, reduced))
+    if one is not None and other is not None and one != other:
+        raise ValueError(f"the fits have different responses, {one!r} in full and {other!r} in reduced: use the same")
+
+
+def _summaries(fit: Any) -> dict[str, tuple[Array, Array]]:
+    """Numbers that depend on the weighted response alone, each with a bound on its error. NaN where not known."""
+    xp = fit._xp
+    if fit._kept is not None:
+        return {}
+    if not isinstance(fit, GLMFit):
+        if hasattr(fit, "_origin") and "offset" in fit._origin.model.beside:
+            return {}  # it fitted the response less the offset, which nested models need not share
+        norm, spread, constant = fit._of_estimate("response"), fit._of_estimate("total"), fit._of_factor("constant") > 0
+        error = 1e-6 * spread + 1e-11 * norm
+        mean = xp.where(constant, fit._of_estimate("center"), np.nan), error / fit._of_factor("ones")
+        # A sum of squares about the mean, if it comes from cross products, loses twice the digits that the mean takes.
+        about_mean = xp.where(constant, spread, np.nan), error + 1e-13 * norm * (norm / spread)
+        return {"norm": (norm, error), "mean": mean, "root of null deviance": about_mean}
+    mean = fit._of_iterate("mean")
+    found = {"mean": (mean, 1e-7 * mean)}
+    if is_normal := isinstance(fit._scheme.distribution, Normal):
+        norm = fit._of_iterate("unit") * xp.sqrt(fit._of_iterate("nobs"))
+        norm = xp.where(norm > 0, norm, np.nan)  # its square may have underflowed
+        found = {"norm": (norm, 1e-7 * norm), "mean": (mean, 1e-7 * norm / xp.sqrt(fit._total_weight))}
+    if not fit._scheme.has_offset and not fit._scheme.estimates_theta:
+        root = xp.sqrt(xp.where(fit._of_iterate("constant") > 0, fit.null_deviance, np.nan))
+        size = norm if is_normal else fit._of_iterate("unit") * xp.sqrt(fit._of_iterate("nobs"))
+        found["root of null deviance"] = root, 1e-6 * root + 1e-7 * size
+    return found
+
+
+def _differences(backend: Backend, full: Fit, reduced: Fit) -> Iterator[tuple[str, Array]]:
+    """Each way in which the pairs can differ, with flags for those that do."""
+    put = backend.put
+    yield _ROWS_OF_SCAN if isinstance(full._pairing, ByColumn) else _ROWS, put(full.nobs) != put(reduced.nobs)
+    for name in full._premises(reduced):
+        one, other = (put(getattr(fit, name)) for fit in (full, reduced))
+        yield _PREMISES[name], ~((one == other) | (abs(one - other) <= 1e-9 * backend.xp.minimum(one, other)))
+    with full._backend.activate():
+        ours = _summaries(full)
+    with reduced._backend.activate():
+        theirs = _summaries(reduced)
+    differs: Array = False
+    for name in ours.keys() & theirs.keys():
+        one, error, other, other_error = map(put, (*ours[name], *theirs[name]))
+        differs = differs | (abs(one - other) > error + other_error)
+    yield _RESPONSES, differs
+
+
+def agree(backend: Backend, full: Fit, reduced: Fit) -> Array:
+    """Flags for the pairs that have two fits and no sign of different data. Warns of those that have such a sign."""
+    one, other = (backend.put(fit.status) for fit in (full, reduced))
+    alike = (one != Status.TOO_FEW_ROWS.value) & (one != Status.INVALID_DATA.value)
+    alike = alike & (other != Status.TOO_FEW_ROWS.value) & (other != Status.INVALID_DATA.value)
+    found = []
+    for cause, differs in _differences(backend, full, reduced):
+        if count := int(backend.xp.count_nonzero(alike & differs)):
+            found.append(f"{count:,} {cause}")
+            alike = alike & ~differs
+    if found:
+        message = f"lr_test is NaN for pairs of models that cannot be compared. Of {alike.size:,}, {'; '.join(found)}."
+        warnings.warn(message, FitWarning, stacklevel=callers_level())
+    return alike
