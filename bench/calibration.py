@@ -55,7 +55,7 @@ def errors(pvalue):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.partition(":")[0])
-    parser.add_argument("--genes", type=int, default=10_000, help="in each cell")
+    parser.add_argument("--genes", type=int, default=20_000, help="in each cell")
     parser.add_argument("--dispersion", type=float, help="1 gives the tests of MASS::glm.nb")
     arguments = parser.parse_args()
     print("| Samples | Cells | Wald rejects | `lr_test` rejects | Most discoveries: Wald | `lr_test` |")

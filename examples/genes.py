@@ -2,7 +2,8 @@
 
     python examples/genes.py [genes] [--plot volcano.png]
 
-The counts are simulated, so the truth is known and the discoveries can be checked against it.
+The counts are simulated, so the truth is known and the discoveries can be checked against it. Each gene's theta is
+estimated, so the test is an F test, which keeps its level with as few as two samples in an arm.
 """
 
 import argparse
@@ -67,14 +68,15 @@ def main():
     print(full.summary())
     print(f"\nTwo fits and a test for each of {len(counts):,} simulated genes took {seconds:.2f} s on {full.device}.")
 
-    usable = (full.status == ga.Status.OK) & (reduced.status == ga.Status.OK)
+    usable = ~np.isnan(pvalue)  # the test holds for a gene that is silent in one arm, too
     found = false_discovery_control(pvalue[usable]) < FALSE_DISCOVERY_RATE
     print(
         f"{found.sum():,} of {usable.sum():,} tested genes pass a false discovery rate of {FALSE_DISCOVERY_RATE:.0%}."
     )
     print(f"{(effect[usable][found] == 0).sum():,} of them have no true effect.")
 
-    volcano(full.coef[usable, -1] / np.log(2), pvalue[usable], found, arguments.plot)
+    finite = full.status[usable] == ga.Status.OK
+    volcano(full.coef[usable, -1][finite] / np.log(2), pvalue[usable][finite], found[finite], arguments.plot)
     print(f"Saved the plot to {arguments.plot}")
 
 

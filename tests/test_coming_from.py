@@ -140,7 +140,10 @@ class TestStatsmodels:
     def test_negative_binomial(self, page):
         ours = ga.glm(page.X, page.k, "negative_binomial")
         assert differ(ours.stderr, sm.NegativeBinomial(page.k, page.X).fit(method="newton", disp=0).bse[:-1])
-        assert close(ours.stderr, sm.GLM(page.k, page.X, sm.families.NegativeBinomial(alpha=1 / ours.theta)).fit().bse)
+        model = sm.GLM(page.k, page.X, sm.families.NegativeBinomial(alpha=1 / ours.theta))
+        scale = max(1.0, float(model.fit().pearson_chi2 / ours.df_resid))
+        assert close(ours.pvalue, model.fit(scale=scale, use_t=True).pvalues, 1e-4)
+        assert close(ga.glm(page.X, page.k, "negative_binomial", dispersion=1).stderr, model.fit().bse)
 
     def test_separation(self, page):
         X, y = np.c_[np.ones(6), [0, 0, 0, 1, 1, 1]], [2, 3, 4, 0, 0, 0]

@@ -7,6 +7,7 @@ from gpuaurora._core.exact import solve_exactly
 from gpuaurora._core.linear import Outcome
 from gpuaurora._core.rank import default_tol
 from gpuaurora._core.robust import LEVERAGE_POWERS, robust_fields, sandwich_root
+from gpuaurora._core.separation import settle_suspects
 from gpuaurora._core.sizes import by_size, collect
 from gpuaurora._dense import inverse_factor
 from gpuaurora._irls.state import Limits, Phase, Scheme, records
@@ -70,8 +71,10 @@ def _iterate(
             if backend.passes_over_aliased:
                 _retry_without_aliased(backend, rows, unstarted, solution, scheme, limits)
                 left = xp.flatnonzero(solution.status == Pending.RETRY.value)
-        for part in by_size(backend, rows.only(left)) if len(left) else ():
-            backend.iterate(part, solution, replace(scheme, careful=True), limits)
+        while len(left):
+            for part in by_size(backend, rows.only(left)):
+                backend.iterate(part, solution, replace(scheme, careful=True), limits)
+            left = settle_suspects(backend, rows, solution, scheme, limits)
         seen = backend.get(solution.seen).tobytes()
     return solution, any(seen[FINAL_FAULTS])
 

@@ -35,6 +35,14 @@ def _rounding(scheme: Scheme, row: Observation, mean: Mean, slopes: Slopes, alph
     }
 
 
+def _pull(scheme: Scheme, mean: Mean, slopes: Slopes) -> Value:
+    """How much a change in eta matters. A row whose score has underflowed holds nothing while eta keeps its size."""
+    pull = scheme.distribution.pull(mean)
+    if not any(scheme.link.ends):
+        return pull
+    return np.where((slopes.score == 0) & (slopes.expected == 0), 1 / abs(mean.eta), pull)
+
+
 def start_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) -> StartSums:
     family, prior = scheme.distribution, row.prior
     guess = family.guess(row.y, prior)
@@ -76,7 +84,7 @@ def step_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) 
     astray: Value = 0.0
     if scheme.careful:
         # No row counts for more than 1, so that a far one cannot drown the others.
-        moved = np.fmin(abs(row.change) * family.pull(mean), 1)
+        moved = np.fmin(abs(row.change) * _pull(scheme, mean, slopes), 1)
         forward = np.where(family.side(y, scheme.link) * row.change > 0, moved, 0.0)
         astray = moved - forward
     if scheme.careful and scheme.estimates_theta:
@@ -113,7 +121,7 @@ def close_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits)
     )
     edge: Value = 0.0
     if not (isinstance(family, Normal) and scheme.canonical):
-        pull = family.pull(mean)
+        pull = _pull(scheme, mean, slopes)
         edge = row.reach * pull * pull if scheme.careful else 1 / (prior * signal)
     alpha_score = alpha_information = 0.0
     if scheme.estimates_theta and isinstance(family, OverdispersedCount):

@@ -8,9 +8,11 @@ from typing import NamedTuple
 from gpuaurora._distributions import Distribution
 from gpuaurora._means import Mean
 from gpuaurora._records import Layout, layouts
+from gpuaurora._status import Pending
 from gpuaurora._trace import Value
 
 MOST_TOTALS = 12
+SUSPECTED = Pending.REFINING.value  # the outcome of a model that has stopped for a proof of separation
 
 
 class Phase(IntEnum):

@@ -6,6 +6,7 @@ import numpy as np
 
 from gpuaurora._distributions import Normal, Proportion
 from gpuaurora._irls.state import (
+    SUSPECTED,
     Action,
     CloseSums,
     Dispersion,
@@ -29,6 +30,10 @@ FAST_LIMIT = 1e3  # of the inverse factor's norm; the Gram matrix then leaves th
 CAREFUL_LIMIT = 1e6
 MOST_HALVINGS = 40
 LONGEST_STEP = 4.0  # in the logarithms of the means, as a weighted root mean square
+PATIENCE = 4.0  # steps before closing again, after a close at which some mean was still on the move
+REPRIEVE = PATIENCE + 8  # the same after separation was not proven; the steps beyond `PATIENCE` may be strides
+STRIDE = 16.0  # Newton's steps in one. More, and the weights would fall too far for the basis to follow.
+LONGEST_STRETCH = 1e26  # the basis has three digits left
 CHOLESKY_SHIFT = 2e-14  # on the careful route, so that a factor exists however far the weights have moved
 
 
@@ -137,25 +142,33 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
     foreseen = newton & (decrement <= 1e-3 * scale) & (decrement * ratio * ratio <= 0.25 * wanted)
     near = sound & ((decrement <= np.fmax(wanted, floor)) | foreseen) & (model.wait <= 0)
 
-    # A step that takes rows towards a perfect fit at infinity, and moves no other row, proves separation.
+    # A step that takes rows towards a perfect fit at infinity, and hardly moves another, is a sign of separation.
     exhausted = model.steps >= limits.max_iter
     # Their weights are left to fade, so that the deviance is the limit's, but not so far that the basis loses its
     # digits. Near a finite estimate, however large, the decrement does not creep: its ratio tends to 0.
     creeping = (decrement <= 1e-2 * model.unit) & (ratio > 0.3)
-    stretched = creeping & (sums.stretch > 1e26)
+    stretched = creeping & (sums.stretch > LONGEST_STRETCH)
     faded = decrement <= np.fmax(1e-6 * model.unit, floor)
     was_separated = model.outcome == Status.SEPARATED
     leeway = np.where(stretched, 1e-3, np.where(faded & creeping, 1e-6, np.where(exhausted | faded, 1e-12, -1.0)))
-    proof = (sums.forward > 0.01) & (sums.astray <= leeway * sums.forward)
+    sign = (sums.forward > 0.01) & (sums.astray <= leeway * sums.forward)
     if isinstance(scheme.distribution, Proportion) and not scheme.has_offset:
-        # So does a point that fits every row, though the steps may draw a far one back for ever.
-        proof = proof | (sums.loss <= 1e-30 * model.unit * model.unit)
-    separates = moves & proof & tested & alike & ~was_separated
-    finishes = moves & (near | separates | (was_separated & faded))
-    gives_up = stuck | (moves & exhausted & ~finishes)
+        # So is a point that fits every row, though the steps may draw a far one back for ever.
+        sign = sign | (sums.loss <= 1e-30 * model.unit * model.unit)
+    reprieved = (model.wait > PATIENCE) & ~exhausted & ~stretched
+    suspected = moves & sign & tested & alike & ~was_separated & ~reprieved & scheme.careful
+    # Any further, and rounding in the score could pass for a maximum.
+    blind = faded & (sums.stretch > 10 * LONGEST_STRETCH) & (sums.stretch < np.inf) & ~was_separated & scheme.careful
+    finishes = moves & ((near & ~blind) | suspected | (was_separated & faded))
+    gives_up = stuck | (moves & (exhausted | blind) & ~finishes)
     takes = moves & ~exhausted
     # Where the mean is exponential in eta, a long step can lower the loss and yet land where the way back is slow.
     share = np.fmin(LONGEST_STEP * np.sqrt(sums.signal) / decrement, 1) if scheme.link.ends[0] < 0 else 1.0
+    if scheme.careful:
+        # Each of Newton's steps divides the weight of a far outlier by e, and it holds them until that is tiny.
+        # A stride unsettles the other coefficients, so a plain step follows it.
+        after_plain = model.slope < 2 * model.decrement * model.decrement
+        share = np.where(reprieved & sign & after_plain & (sums.stretch < 1e-7 * LONGEST_STRETCH), STRIDE, share)
 
     # Halve a few times, then cut faster: a step from where the weights have vanished can be 1e50 too long.
     keep = np.where(again, 1.0, np.where(stuck, 0.0, np.where(model.halvings < 10, 0.5, 1 / 64)))
@@ -163,14 +176,14 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
     outcome = np.where(gives_up, Status.NOT_CONVERGED, model.outcome)
     leaves = ((again & (intact | ~observed)) | (moves & ~near & creeping)) & (not scheme.careful)
     progress = model._replace(
-        phase=np.where(finishes | gives_up, Phase.CLOSE, Phase.STEP),
+        phase=np.where(suspected, Phase.DONE, np.where(finishes | gives_up, Phase.CLOSE, Phase.STEP)),
         careful=np.where(leaves, 1.0, model.careful),
-        outcome=np.where(separates, Status.SEPARATED, outcome),
+        outcome=np.where(suspected, SUSPECTED, outcome),
         n_iter=model.n_iter + np.where(takes, 1.0, 0.0),
         steps=model.steps + np.where(takes, 1.0, 0.0),
         halvings=np.where(moves | stuck, 0.0, model.halvings + 1),
         first=np.where(again, model.first, 0.0),
-        faded=np.where(separates, 100 * decrement * decrement, model.faded),
+        faded=np.where(suspected, 100 * decrement * decrement, model.faded),
         loss=np.where(moves, sums.loss, model.loss) + np.where(leaves, noise, 0.0),  # the other route rounds otherwise
         slope=np.where(moves, share * decrement * decrement, model.slope * keep),
         decrement=np.where(moves, decrement, np.where(again, model.decrement, np.nan)),
@@ -178,8 +191,8 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
         alike=np.where(moves, information == model.information, np.where(again, 0.0, model.alike)),
         wait=np.where(moves, model.wait - 1, model.wait),
     )
-    restart, take = retreats & (model.first > 0), np.where(takes, share, 0.0)
-    return Move(progress, Action(moves, restart, keep, take, moves, separates, 0.0))
+    restart, take = retreats & (model.first > 0), np.where(takes | suspected, share, 0.0)
+    return Move(progress, Action(moves, restart, keep, take, moves, suspected, 0.0))
 
 
 def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress, limits: Limits) -> Move:
@@ -212,7 +225,7 @@ def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress
         loss=np.inf,
         decrement=np.nan,
         alike=0.0,
-        wait=np.where(interior | (not scheme.careful), 0.0, 4.0),
+        wait=np.where(interior | (not scheme.careful), 0.0, PATIENCE),
         deviance=deviance,
         null_deviance=sums.null_deviance,
         loglik=family.loglik(deviance, sums.constant, model.nobs, model.weight),

@@ -1,5 +1,7 @@
 """Right answers for generalised linear models, from textbook formulas that share no code with the library."""
 
+import itertools
+from fractions import Fraction
 from types import SimpleNamespace
 
 import mpmath as mp
@@ -188,3 +190,16 @@ def newton_decrement(X, y, coef, family, link):
         gain = _each(lambda slope, variance: slope / variance if variance else 0, slopes, variances)
         gradient = X.T @ ((y - mu) * gain)
         return float(mp.sqrt(gradient @ _inverse((X.T * (slopes * gain)) @ X) @ gradient))
+
+
+def is_separated_exactly(X, y, family):
+    """In whole numbers, for three independent columns. Each edge of the cone of directions leaves two rows still."""
+    side = np.where(y == 0, -1, (y == 1) * (family == "binomial"))
+    rows = np.array([[Fraction(entry) for entry in row] for row in X.tolist()])
+    rows = np.frompyfunc(int, 1, 1)(rows * max(entry.denominator for entry in rows.flat))
+    for one, other in itertools.combinations(rows, 2):
+        change = rows @ (one[[1, 2, 0]] * other[[2, 0, 1]] - one[[2, 0, 1]] * other[[1, 2, 0]])
+        signs = (change > 0).astype(int) - (change < 0)
+        if signs.any() and any(((signs == 0) | (way * signs == side)).all() for way in (1, -1)):
+            return True
+    return False

@@ -20,7 +20,7 @@ def mixed():
     return X, y
 
 
-@pytest.mark.parametrize(("family", "letter"), [("poisson", "z"), ("quasipoisson", "t"), (NB, "z")])
+@pytest.mark.parametrize(("family", "letter"), [("poisson", "z"), ("quasipoisson", "t"), (NB, "t")])
 def test_the_summary_of_one_model_is_rs_table(backend, family, letter):
     fit = glm_on(backend, *problem(family, batch=())[:2], family)
     text = fit.summary(["one", "dose", "age"])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
+import gpuaurora as ga
 from tests.checks import assert_close, assert_equal
 from tests.fitting import with_ones
 from tests.glm.fitting import assert_is_maximum, glm_on, lr_test, problem
@@ -105,7 +106,8 @@ def test_lr_test_is_nan_for_other_rows_or_no_convergence(backend):
     reduced = glm_on(backend, X[..., :2], y, "poisson", weights=weights)
     assert_equal(lr_test(glm_on(backend, X, y, "poisson", weights=weights, max_iter=1), reduced).pvalue, np.nan)
     weights[0, 0], y[1, 0] = 0, -1
-    test = lr_test(glm_on(backend, X, y, "poisson", weights=weights), reduced)
+    with pytest.warns(ga.FitWarning, match="Of 3, 1 were fitted to different numbers of rows"):
+        test = lr_test(glm_on(backend, X, y, "poisson", weights=weights), reduced)
     assert_equal(np.isnan(test.pvalue), [True, True, False])
 
 

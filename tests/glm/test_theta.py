@@ -1,4 +1,6 @@
-"""The negative binomial's theta: given, given for each model, and estimated."""
+"""The negative binomial's theta: given, given for each model, and estimated. The dispersion is 1 throughout."""
+
+from functools import partial
 
 import mpmath as mp
 import numpy as np
@@ -9,11 +11,13 @@ from gpuaurora import Status
 from gpuaurora.families import NegativeBinomial
 from tests.checks import assert_close, assert_equal, assert_same_fit
 from tests.fitting import with_ones
-from tests.glm.fitting import assert_is_maximum, assert_same_answer, glm_on, lr_test, problem
+from tests.glm import fitting
+from tests.glm.fitting import assert_is_maximum, assert_same_answer, lr_test, problem
 from tests.glm.oracles import exact_theta, loglik
 
 NB = "negative_binomial"
 POISSON_FIELDS = ["coef", "stderr", "deviance", "null_deviance", "loglik"]
+glm_on = partial(fitting.glm_on, dispersion=1)
 
 
 def assert_joint_maximum(fit, X, y, link="log", weights=None, **options):
