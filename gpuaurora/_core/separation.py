@@ -119,7 +119,7 @@ def _is_proven(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme)
     proven = _separates(backend, rows, scheme, at_hand)
     if len(left := xp.flatnonzero(~proven)):
         # Rows can be tied at a value like 1e-17, as centring leaves. The step must then be projected to find the ties.
-        rows, step, factor, state = rows.only(rows.models[left]), step[left], factor[left], iterate[left]
+        rows, step, factor, state = rows.only(rows.numbers(xp)[left]), step[left], factor[left], iterate[left]
         root, work = inverse_factor(xp, factor, rows.p), partial(_gradient, scheme=scheme)
         for _ in range(3):
             gradient = across(backend, rows, work, added, step, point[left], state[:, layout.alpha]).sum(axis=1)

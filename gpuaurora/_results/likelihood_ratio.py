@@ -70,7 +70,7 @@ def _gain(backend: Backend, full: Fit, reduced: Fit, df_resid: Array) -> tuple[A
         # For normal errors of unknown variance, this turns the likelihood ratio into the exact F test.
         return backend.xp.expm1(ratio / backend.put(full.nobs)) * df_resid, slack
     (less, more), sigma = both("_root_deviance"), math.sqrt(given) if given else backend.put(full._sigma)
-    return (more - less) / sigma * ((more + less) / sigma), 1e-7 * backend.xp.maximum(df_resid, (less / sigma) ** 2)
+    return (more - less) / sigma * ((more + less) / sigma), 1e-7 * backend.xp.fmax(df_resid, (less / sigma) ** 2)
 
 
 @any_library

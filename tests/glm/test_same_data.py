@@ -89,3 +89,20 @@ def test_other_weights_and_thetas_are_named():
         assert_equal(ga.lr_test(full, ga.glm(X[..., :2], y, ga.families.NegativeBinomial(50))).pvalue, np.nan)
     with pytest.warns(ga.FitWarning, match="3 have different weights"):
         assert_equal(ga.lr_test(ga.lstsq(X, y), ga.lstsq(X[..., :2], y, weights=weights)).pvalue, np.nan)
+
+
+@pytest.mark.parametrize("origin", [0, 1e6, 1.7e9])
+def test_windows_and_scans_of_the_same_response_are_compared(backend, origin):
+    X, y, weights = problem("gaussian", batch=(), n=300)
+    y, columns = y + origin, np.random.default_rng(0).integers(0, 3, (4, 300))
+    for over in ga.Rolling(10), ga.Rolling(200):
+        test = lr_test(*(fit_on(backend, design, y, weights, over=over) for design in (X, X[:, :2])))
+        assert np.isfinite(test.pvalue[200:]).all()
+    scan = fit_on(backend, X, y, weights, over=ga.Scan(backend.put(columns)))
+    assert_close(lr_test(scan, fit_on(backend, X, y, weights)).pvalue, scan.pvalue[:, -1], 1e-6)
+
+
+def test_an_exact_fit_leaves_no_doubt(backend):
+    X = np.c_[np.ones(5), np.arange(5)]
+    y = np.array([2 * X[:, 1] + 1, np.full(5, 0.1), np.zeros(5)])
+    assert_equal(lr_test(fit_on(backend, X, y), fit_on(backend, X[:, :1], y)).pvalue, [0, np.nan, np.nan])
