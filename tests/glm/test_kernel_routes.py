@@ -73,7 +73,7 @@ def test_the_sandwich(gpu, n, p):
 @pytest.mark.parametrize("models", [1, 7, 8, 9, 67])
 def test_batches_that_leave_a_block_partly_idle(gpu, models):
     X, y, _ = problem("negative_binomial", batch=(models,))
-    fit = in_every_lane_order(lambda: glm_on(gpu, X, y, "negative_binomial"), (*REPEATED, "theta"))
+    fit = in_every_lane_order(lambda: glm_on(gpu, X, y, "negative_binomial", dispersion=1), (*REPEATED, "theta"))
     assert_equal(fit.status, Status.OK)
     assert_is_maximum(fit[-1], X[-1], y[-1], "negative_binomial", theta=fit.theta[-1])
 

@@ -91,4 +91,5 @@ if not REAL_GPU:
 
         launches(1, False)  # the first call also probes the device
         assert launches(4, False) == launches(400, False) == ["irls"]
-        assert launches(4, True) == launches(400, True) == ["irls", "irls"]
+        assert launches(4, True) == launches(400, True)
+        assert launches(4, True).count("irls") == 3  # fast, careful, and the close after the proof of separation
