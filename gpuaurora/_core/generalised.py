@@ -7,6 +7,7 @@ from gpuaurora._core.exact import solve_exactly
 from gpuaurora._core.linear import Outcome
 from gpuaurora._core.rank import default_tol
 from gpuaurora._core.robust import LEVERAGE_POWERS, robust_fields, sandwich_root
+from gpuaurora._core.separation import settle_suspects
 from gpuaurora._core.sizes import by_size, collect
 from gpuaurora._dense import inverse_factor
 from gpuaurora._irls.state import Limits, Phase, Scheme, records
@@ -56,8 +57,10 @@ def _iterate(
             solution.factor[unstarted] = 1.0
         elif len(unstarted):
             _decide_aliasing(backend, rows, unstarted, solution)
-        for part in by_size(backend, rows.only(left)):
-            backend.iterate(part, solution, replace(scheme, careful=True), limits)
+        while len(left):
+            for part in by_size(backend, rows.only(left)):
+                backend.iterate(part, solution, replace(scheme, careful=True), limits)
+            left = settle_suspects(backend, rows, solution, scheme, limits)
         seen = backend.get(solution.seen).tobytes()
     return solution, any(seen[FINAL_FAULTS])
 
@@ -66,7 +69,7 @@ def _null_deviance(backend: Backend, rows: Rows, scheme: Scheme, solution: Solut
     """With an offset, the null model of columns that span a constant is a fit of its own, at the same theta."""
     xp, layout, null_layout = backend.xp, records(rows.p).iterate, records(1).iterate
     iterate = solution.estimate
-    null_scheme = replace(scheme, estimates_theta=False, intercept_only=True)
+    null_scheme = replace(scheme, estimates_theta=False, intercept_only=True, chosen_dispersion=None)
     null, _ = _iterate(backend, rows, null_scheme, Limits(100, 1e-6, 1, False, 0), iterate[:, layout.alpha])
     deviance = xp.where(null.status == Status.NOT_CONVERGED.value, xp.nan, null.estimate[:, null_layout.deviance])
     iterate[:, layout.null_deviance] = xp.where(
