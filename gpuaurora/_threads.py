@@ -55,7 +55,7 @@ def pool_of(count: int) -> Iterator[ThreadPoolExecutor]:
 @cache
 def _helpers(process: int) -> ThreadPoolExecutor:
     """Threads that wait for work, since starting one takes longer than a small launch. A fork's child has its own."""
-    return ThreadPoolExecutor(os.cpu_count(), THREAD_NAME)
+    return ThreadPoolExecutor(max(os.cpu_count() or 1, 8), "gpuaurora-core")
 
 
 def together(work: Callable[[], bool], workers: int) -> None:
@@ -64,6 +64,7 @@ def together(work: Callable[[], bool], workers: int) -> None:
     None of them is still at it when this ends, also by Ctrl-C, so that they may use the caller's memory.
     """
     going = True
+    failure: BaseException | None
 
     def keep_on() -> None:
         while going and work():
@@ -78,16 +79,16 @@ def together(work: Callable[[], bool], workers: int) -> None:
                 helping.append(_helpers(os.getpid()).submit(keep_on))
         keep_on()
     finally:
-        going, interrupt = False, None
+        going, failure = False, None
         while helping:
             try:
                 if not helping[-1].cancel():
-                    helping[-1].exception()
+                    failure = helping[-1].exception() or failure
                 helping.pop()
             except KeyboardInterrupt as error:
-                interrupt = error
-        if interrupt:
-            raise interrupt
+                failure = error
+        if failure:
+            raise failure
 
 
 def run_all(tasks: list[Callable[[], None]]) -> None:

@@ -73,6 +73,20 @@ def backend(request, monkeypatch):
     return request.param
 
 
+@pytest.fixture(params=[NUMPY, CPU], ids=lambda backend: backend.name)
+def host(request, monkeypatch):
+    """Each backend whose arrays are NumPy's, as the default device."""
+    monkeypatch.setenv("GPUAURORA_DEVICE", request.param.device)
+    return request.param
+
+
+@pytest.fixture(params=[CPU, GPU], ids=lambda backend: backend.name)
+def kernels(request, monkeypatch):
+    """Each backend that runs the kernels, as the default device."""
+    monkeypatch.setenv("GPUAURORA_DEVICE", request.param.device)
+    return request.param
+
+
 @pytest.fixture(params=[GPU], ids=lambda backend: backend.name)
 def gpu(request, monkeypatch):
     """The real or emulated GPU, as the default device."""

@@ -25,7 +25,9 @@ assert Path(ga.__file__).is_relative_to(site), ga.__file__
 rng = np.random.default_rng(0)
 X, coef = rng.normal(size=(5, 20, 3)), rng.normal(size=(5, 3))
 y = np.einsum("mnp,mp->mn", X, coef)
-np.testing.assert_allclose(ga.lstsq(X, y, device=device).coef, coef, rtol=1e-10)
+fit = ga.lstsq(X, y, device=device)
+assert fit.device == device, fit.device
+np.testing.assert_allclose(fit.coef, coef, rtol=1e-10)
 """
 
 
@@ -64,15 +66,16 @@ def test_the_installed_package_fits_a_batch(site, backend, tmp_path):
     script = tmp_path / "fit.py"
     script.write_text(FIT_A_BATCH)
     launcher = ("-m", "tests.emulator") if backend.name == "emulated" else ()
-    device = backend.device
     # The checkout comes last, and only for the emulator: the script checks which copy of the package it got.
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join([str(site), str(ROOT)])}
-    run(sys.executable, *launcher, script, site, device, cwd=tmp_path, env=environment)
+    if backend.name == "cpu":  # with no compiler on the path, and nothing compiled yet
+        environment |= {"PATH": "", "GPUAURORA_CACHE_DIR": str(tmp_path / "cache")}
+    run(sys.executable, *launcher, script, site, backend.device, cwd=tmp_path, env=environment)
 
 
 def test_every_kernel_source_and_the_type_marker_are_installed(site):
     def sources(folder):
-        return {path.relative_to(folder) for path in folder.rglob("*.cu*")}
+        return {path.relative_to(folder) for path in folder.rglob("*.*")}
 
     assert sources(site / "gpuaurora" / "_kernels") == sources(ROOT / "kernels") != set()
     assert (site / "gpuaurora" / "py.typed").exists()

@@ -68,7 +68,7 @@ def negative_binomial(shape):
     inputs = X_gpu, y_gpu, offset_gpu = tuple(map(cp.asarray, (X, y, offset)))
 
     def call():
-        result = ga.glm(X_gpu, y_gpu, "negative_binomial", offset=offset_gpu)
+        result = ga.glm(X_gpu, y_gpu, "negative_binomial", offset=offset_gpu, dispersion=1)
         return result.coef, result.stderr, result.theta
 
     part = (X, y[:LOOPED], offset)

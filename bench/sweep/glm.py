@@ -123,6 +123,7 @@ def stacked(plan, rng, shape, variant):
     ours = [as_library(library, array) for array in arrays]
     options = {"weights": ours[2], "offset": ours[3], "cov_type": task.cov_type, "on_status": "ignore"}
     options |= {"nan_policy": "omit" if task.omit else "propagate", "device": plan.device}
+    options["dispersion"] = 1 if task.family == "negative binomial" else None  # as the peers have it
 
     def call():
         fit = ga.glm(viewed(ours[0], task.layout), ours[1], *FAMILIES[task.family], **options)

@@ -6,7 +6,7 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.exact import solve_exactly
 from gpuaurora._core.linear import Outcome
 from gpuaurora._core.rank import default_tol
-from gpuaurora._core.robust import LEVERAGE_POWERS, robust_fields, sandwich_root
+from gpuaurora._core.robust import LEVERAGE_POWERS, allow_for_forced, robust_fields, sandwich_root
 from gpuaurora._core.separation import settle_suspects
 from gpuaurora._core.sizes import by_size, collect
 from gpuaurora._dense import inverse_factor
@@ -84,7 +84,8 @@ def _robust_root(backend: Backend, rows: Rows, solution: Solution, options: Gene
     sweeps = collect(backend, rows, size, lambda part: backend.sweep(part, solution, scheme, limits, Phase.SANDWICH))
     root, factor = inverse_factor(backend.xp, solution.factor, rows.p), solution.factor
     meat = backend.cholesky(sweeps, rows.p) * solution.estimate[:, records(rows.p).iterate.unit, None, None]
-    return sandwich_root(backend, root, meat, factor[:, F.nobs], factor[:, F.rank], options.cov_type)
+    cov_root = sandwich_root(backend, root, meat, factor[:, F.nobs], factor[:, F.rank], options.cov_type)
+    return allow_for_forced(backend, rows, solution, options.scheme, cov_root, options.cov_type)
 
 
 def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -> Outcome:

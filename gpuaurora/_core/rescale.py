@@ -100,8 +100,9 @@ def square_triangles(backend: Backend, rows: Rows, cross: Array | None = None, i
     norms = xp.sqrt((R * R).sum(axis=1))
     lowest = xp.where((norms > 0) | (records[:, layout.tiny, None] > 0), norms, np.inf).min(axis=1)
     obstacle = backend.map(rules.judge_rows, records[:, layout.nobs], invalid, lowest, norms.sum(axis=1), 1.0, 0.0)
-    for copy in rescaled(backend, rows, xp.flatnonzero(obstacle == Pending.RESCALE.value)):
-        R[copy.models] = xp.ldexp(
+    numbers = rows.numbers(xp)
+    for copy in rescaled(backend, rows, numbers[obstacle == Pending.RESCALE.value]):
+        R[xp.searchsorted(numbers, copy.models)] = xp.ldexp(
             unpack(xp, backend.fold(copy.rows)[:, layout.entries], width), copy.exponents[:, None]
         )
     return xp.where(invalid[:, None, None] > 0, if_invalid, R)

@@ -16,7 +16,7 @@ from dask.utils import parse_bytes
 
 from gpuaurora._backend.cpu import CPU
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._crossover import COMPILING, STARTING, Workload
+from gpuaurora._crossover import STARTING, Workload
 from gpuaurora._dask.arrays import Chunks, Operand, at_most, common_grid, home_like
 from gpuaurora._dask.blocks import Blocks, from_arrays
 from gpuaurora._dask.worker import as_task
@@ -194,7 +194,7 @@ class Job:
         block = Workload(round(part * entries), rows.p, models, effort, round(part * stored), one_of_many=True)
         with inside_worker():
             saving = (block.cpu_seconds() - block.gpu_seconds()) * math.prod(map(len, (*grid, row_chunks)))
-        return block if saving > COMPILING + STARTING else None
+        return block if saving > STARTING else None
 
     def blank(self) -> Any:
         """A fit of no models, which knows the fields and the facts of the real one."""

@@ -14,6 +14,7 @@ from gpuaurora._frames.keys import GroupKeys, OrderedRolling, as_group_labels, k
 from gpuaurora._frames.syntax import ROLE, quoted
 from gpuaurora._frames.table import Column, Table
 from gpuaurora._glm import glm
+from gpuaurora._interop.precision import at_own_precision
 from gpuaurora._labels import warn_of_lookalikes
 from gpuaurora._layouts.groups import Groups
 from gpuaurora._layouts.rolling import Rolling
@@ -21,8 +22,6 @@ from gpuaurora._layouts.scan import Scan
 from gpuaurora._lazy import at_once
 from gpuaurora._lstsq import lstsq
 from gpuaurora._types import Array
-
-_SAMPLED = 2000  # of the rows, to see whether float32 columns depend on one another
 
 
 @dataclass(frozen=True)
@@ -75,29 +74,12 @@ class Model:
         return arrays | {role: column.spread() for role, column in beside.items()}
 
     def narrow(self, table: Table, X: Array) -> Array:
-        """Back in float32 if some of it came from that, so that rank is judged at the data's precision.
-
-        Where that would round other columns, it is done only if the float32 ones depend on one another.
-        """
-        coarse = [column for column in self.terms.columns(table) if column.values.dtype == "float32"]
-        if not coarse:
+        """So that rank is judged at the precision of the data, if some of them are float32."""
+        if not any(column.values.dtype == "float32" for column in self.terms.columns(table)):
             return X
-        with np.errstate(over="ignore"):
-            single = X.astype(np.float32)
-        return single if np.array_equal(single, X, equal_nan=True) or _are_dependent(table, coarse) else X
-
-
-def _are_dependent(table: Table, columns: list[Column]) -> bool:
-    """Whether they and a constant are, at float32's precision but not at float64's."""
-    rows = table.complete(columns)
-    step = np.count_nonzero(rows) // max(_SAMPLED, 2 * len(columns)) + 1
-    sample = np.column_stack([column.at(rows)[::step] for column in columns])
-    sample = np.insert(sample, 0, 1, axis=1)
-    single, double = (
-        lstsq(sample.astype(dtype), sample[:, 0], keep="rank", on_status="ignore", device="cpu").rank
-        for dtype in (np.float32, float)
-    )
-    return bool(single < double)
+        with np.errstate(all="ignore"):
+            is_single = ((X.astype(np.float32) == X) | np.isnan(X)).all(axis=0)
+            return at_own_precision(X, is_single & (X % 1 > 0).any(axis=0))  # whole numbers were never rounded
 
 
 def _names(value: Any, role: str, several: bool) -> list[Any]:

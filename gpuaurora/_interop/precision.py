@@ -35,6 +35,11 @@ def as_design(frame: Any) -> Any:
     is_single = np.array([str(dtype).lower().removesuffix("[pyarrow]") in _SINGLE for dtype in dtypes])
     if not is_single.any() or (X := as_matrix(frame)).dtype != float:
         return frame
+    return at_own_precision(X, is_single)
+
+
+def at_own_precision(X: Array, is_single: Array) -> Array:
+    """The same for a float64 matrix, of which these columns were float32."""
     with np.errstate(all="ignore"):
         if np.array_equal(single := X.astype(np.float32), X, equal_nan=True):
             return single

@@ -140,7 +140,7 @@ class GLMFit(Fit):
     def _linear(self, X: Array, offset: ArrayLike | None, method: str) -> Array:
         if offset is None and self._scheme.has_offset:
             raise ValueError(f"the fit had an offset, so {method} needs one too: pass offset=, with zeros for none")
-        linear = self._backend.dot(X, self.coef[..., None, :], exact=method != "predict")
+        linear = self._times_coef(X, exact=method != "predict")
         return linear if offset is None else linear + as_float64(self._along_rows(offset, "offset", X))
 
     def _map_rows(self, kind: str, X: Array, y: Array, weights: ArrayLike | None, eta: Array) -> Array:

@@ -35,7 +35,9 @@ def broken_gpu(no_default, monkeypatch):
     return set_up
 
 
-@pytest.mark.parametrize(("device", "ran_on"), [("cpu", "cpu"), ("cuda", "cuda:0"), ("cuda:0", "cuda:0")])
+@pytest.mark.parametrize(
+    ("device", "ran_on"), [("cpu", "cpu"), ("numpy", "numpy"), ("cuda", "cuda:0"), ("cuda:0", "cuda:0")]
+)
 def test_device_beats_the_environment_and_results_follow_the_inputs(backend, device, ran_on):
     fit = fit_on(backend, X, Y, device=device)
     assert fit.device == ran_on
@@ -62,30 +64,28 @@ def one_thread(no_default, monkeypatch):
 
 
 @pytest.mark.usefixtures("one_thread")
-def test_a_first_use_of_the_gpu_must_repay_its_compilation():
+def test_host_inputs_go_to_the_gpu_if_that_repays_starting_it():
     assert [chosen(models) for models in (1, 20_000, 10**7)] == ["cpu", "cpu", "cuda:0"]
-    assert [chosen(models) for models in (1, 2000)] == ["cpu", "cuda:0"]
-    assert chosen(2000, p=9) == chosen(2000, ga.glm) == "cpu"
+    assert [chosen(10**6), chosen(10**6, ga.glm)] == ["cpu", "cuda:0"]
 
 
 @pytest.mark.usefixtures("one_thread")
-def test_repeated_calls_repay_it_together_unless_they_are_tiny():
-    assert {chosen(10) for _ in range(20_000)} == {"cpu"}
-    devices = [chosen(20_000) for _ in range(200)]
-    assert devices == sorted(devices)
-    assert 3 < devices.index("cuda:0") < 150
+def test_the_choice_does_not_depend_on_earlier_calls():
+    assert {chosen(200_000) for _ in range(300)} == {"cpu"}
+    assert ga.lstsq(X, Y, device="cuda").device == chosen(10**7) == "cuda:0"
+    assert chosen(200_000) == ga.lstsq(X, Y).device == "cpu"
 
 
 @pytest.mark.usefixtures("one_thread")
 def test_device_inputs_stay_and_host_results_come_back(no_default, monkeypatch):
     assert fit_on(no_default, X, Y).device == "cuda:0"
-    monkeypatch.setattr(crossover, "GPU_CALL", 0.0)
+    monkeypatch.setattr(crossover, "GPU_CALL", -9.0)
     fit = ga.lstsq(X, Y)
     assert (fit.device, type(fit.coef)) == ("cuda:0", np.ndarray)
 
 
 def test_devices_lists_the_cpu_and_each_gpu(gpu):
-    assert ga.devices() == ["cpu", *(f"cuda:{number}" for number in range(gpu.xp.cuda.runtime.getDeviceCount()))]
+    assert ga.devices() == ["cpu", *(f"cuda:{n}" for n in range(gpu.xp.cuda.runtime.getDeviceCount())), "numpy"]
 
 
 def test_a_gpu_that_does_not_exist(gpu):
@@ -122,7 +122,7 @@ def test_an_unusable_gpu_is_never_passed_over_in_silence(broken_gpu, error, driv
 def test_an_absent_gpu_is_an_error_only_when_asked_for(broken_gpu, error, driver, message):
     broken_gpu(error, driver)
     assert ga.lstsq(X, Y).device == "cpu"
-    assert ga.devices() == ["cpu"]
+    assert ga.devices() == ["cpu", "numpy"]
     with pytest.raises(ga.DeviceError, match=message):
         ga.lstsq(X, Y, device="cuda")
 
@@ -145,5 +145,5 @@ def test_the_module_checks_a_fit_on_each_device(gpu, capsys):
 def test_the_module_fails_only_for_a_gpu_that_is_present(broken_gpu, capsys, driver, wanted_code, mend):
     broken_gpu(ImportError("cupy"), driver)
     code, text = run_module(capsys)
-    assert (code, text.count("a small fit is exact")) == (wanted_code, 1)
+    assert (code, text.count("a small fit is exact")) == (wanted_code, 2)
     assert mend in text

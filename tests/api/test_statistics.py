@@ -212,5 +212,6 @@ def test_lr_test_is_nan_where_fits_cannot_be_compared(backend):
     X, y, weights = problem((4,))
     fewer = weights.copy()
     fewer[1, 0], y[2, 0], X[3, :, 2] = 0, np.nan, 1
-    test = lr_test(fit_on(backend, X, y, fewer), fit_on(backend, X[..., :2], y, weights))
+    with pytest.warns(ga.FitWarning, match="numbers of rows"):
+        test = lr_test(fit_on(backend, X, y, fewer), fit_on(backend, X[..., :2], y, weights))
     assert_equal(np.isnan([test.statistic, test.pvalue]), [[False, True, True, True]] * 2)

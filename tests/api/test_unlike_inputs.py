@@ -2,6 +2,7 @@
 
 import numpy as np
 import pandas as pd
+import pytest
 
 import gpuaurora as ga
 from tests.checks import assert_close, assert_equal
@@ -32,11 +33,13 @@ def test_a_large_estimable_term_does_not_hide_one_that_is_not(backend):
 
 
 def test_fits_with_other_weights_or_other_fixed_thetas_are_not_compared(backend):
-    assert np.isnan(ga.lr_test(ga.lstsq(X, y), ga.lstsq(X[:, :1], y, weights=np.full(12, 4))).pvalue).all()
+    with pytest.warns(ga.FitWarning, match="weights"):
+        assert np.isnan(ga.lr_test(ga.lstsq(X, y), ga.lstsq(X[:, :1], y, weights=np.full(12, 4))).pvalue).all()
     counts = np.random.default_rng(1).negative_binomial(2, 0.1, (4, 12))
-    full = ga.glm(X, counts, "negative_binomial")
+    full = ga.glm(X, counts, "negative_binomial", dispersion=1)
     other, same = (ga.glm(X[:, :1], counts, ga.families.NegativeBinomial(theta)) for theta in (0.5, full.theta))
-    assert np.isnan(ga.lr_test(full, other).pvalue).all()
+    with pytest.warns(ga.FitWarning, match="thetas"):
+        assert np.isnan(ga.lr_test(full, other).pvalue).all()
     assert_close(ga.lr_test(full, same).statistic, same.deviance - full.deviance, 1e-8)
 
 

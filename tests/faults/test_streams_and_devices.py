@@ -22,7 +22,7 @@ if os.fork() == 0:
     if sys.argv[1] == "emulated":
         from tests import emulator
         emulator.install()
-    fit = ga.lstsq([[1.0, 0], [1, 1], [1, 2]], [1.0, 3, 5], device="cpu" if sys.argv[1] == "numpy" else "cuda")
+    fit = ga.lstsq([[1.0, 0], [1, 1], [1, 2]], [1.0, 3, 5], device=sys.argv[1].replace("emulated", "cuda"))
     print(fit.coef.tolist(), flush=True)
     os._exit(0)
 os.wait()

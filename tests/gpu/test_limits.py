@@ -7,11 +7,13 @@ from types import SimpleNamespace
 from unittest import mock
 
 import pytest
-from gpuaurora._backend.cuda.binding import FLOAT64, Form
 
 import gpuaurora as ga
+from gpuaurora import _dispatch
 from gpuaurora._arrays import MOST_COLUMNS
-from gpuaurora._backend.cuda import binding, cross, descent, householder, irls, launch, least_squares, teams
+from gpuaurora._backend.cuda import launch, teams
+from gpuaurora._backend.kernels import cross, descent, householder, irls, least_squares
+from gpuaurora._backend.kernels.binding import FLOAT64, Form
 from gpuaurora._core.cross import WIDEST_SCAN
 from gpuaurora._distributions import Count
 from gpuaurora._irls.state import Phase, Scheme
@@ -44,10 +46,7 @@ def imposed(arch):
         limit = min(limit, 8 * launch.shared_doubles(0) + launch.STATIC_SHARED)
     with ExitStack() as stack:
         stack.enter_context(emulator.configured(shared_memory_limit=limit))
-        for module in binding, descent:
-            stack.enter_context(
-                mock.patch.object(module, "shared_doubles", lambda _: (limit - launch.STATIC_SHARED) // 8)
-            )
+        stack.enter_context(mock.patch.object(_dispatch.gpu(), "shared_doubles", (limit - launch.STATIC_SHARED) // 8))
         stack.callback(forget_kernels)
         forget_kernels()
         yield
@@ -55,25 +54,26 @@ def imposed(arch):
 
 def kernels_for(p, heights=(64,), weights=(None,)):
     """Every kernel whose block or scratch grows with the number of columns."""
+    device = _dispatch.gpu()
     schemes = [Scheme(Count(), LogMean, careful=careful) for careful in (False, True)]
-    kernels = [least_squares._solve_kernel(0, p, False), least_squares._correct_kernel(0, p, Level.COARSE)]
+    kernels = [least_squares._solve_kernel(device, p, False), least_squares._correct_kernel(device, p, Level.COARSE)]
     kernels += [
-        cross._factor_kernel(0, p),
-        irls._factor_kernel(0, p),
-        irls._advance_kernel(0, p, schemes[1], Phase.STEP),
+        cross._factor_kernel(device, p),
+        irls._factor_kernel(device, p),
+        irls._advance_kernel(device, p, schemes[1], Phase.STEP),
     ]
-    kernels += [descent._newton_kernel(0, p)] if p <= MOST_PARAMETERS else []
+    kernels += [descent._newton_kernel(device, p)] if p <= MOST_PARAMETERS else []
     for height, weight in ((height, weight) for height in heights for weight in weights):
-        form = Form(0, p, height, 1, FLOAT64, FLOAT64, weight, None, False, True, p % 2 == 0)
+        form = Form(device, p, height, 1, FLOAT64, FLOAT64, weight, None, False, True, p % 2 == 0)
         kernels += [least_squares._fold_kernel(form, name) for name in ("fold", "merge")]
         kernels += [least_squares._gradient_kernel(form, Level.FINE)]
         kernels += [least_squares._fit_kernel(form, shared) for shared in (False, True)]
         kernels += [least_squares._gram_kernel(form)] if p <= teams.NARROW else []
         kernels += [cross._scan_kernel(form._replace(column=FLOAT64))] if 1 < p <= WIDEST_SCAN else []
-        lanes = teams.sweep_team(16 * height, p).size
-        kernels += [irls._sweep_kernel(form, lanes, scheme, Phase.STEP) for scheme in schemes]
-        kernels += [irls._irls_kernel(form, lanes, scheme) for scheme in schemes]
-        kernels += [householder._qr_kernel(0, householder._qr_team(height**2 // 8, p), 1, FLOAT64, True)]
+        team = teams.sweep_team(16 * height, p)
+        kernels += [irls._sweep_kernel(form, team, scheme, Phase.STEP) for scheme in schemes]
+        kernels += [irls._irls_kernel(form, team, scheme) for scheme in schemes]
+        kernels += [householder._qr_kernel(device, teams.qr_team(height**2 // 8, p), 1, FLOAT64, True)]
     return [kernel for kernel in kernels if kernel is not None]
 
 
@@ -123,7 +123,7 @@ def test_every_kernel_tells_the_compiler_its_block_size():
 
 def test_a_wrong_size_of_scratch_does_not_compile():
     with imposed("sm_75"), mock.patch.object(least_squares, "model_doubles", lambda p: 3 * p):
-        kernel = least_squares._correct_kernel(0, 3, Level.COARSE)
+        kernel = least_squares._correct_kernel(device, 3, Level.COARSE)
         with pytest.raises(RuntimeError, match="wrong size for this scratch"):
             assert_compiles_within(kernel, "sm_75")
 

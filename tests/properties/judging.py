@@ -150,6 +150,7 @@ def judge_glm(got, model, stack):
     if got.status > Status.RANK_DEFICIENT or len(y) == kept.sum():
         return
     assert got.status == (Status.OK if kept.all() else Status.RANK_DEFICIENT)
+    widening = np.sqrt(got.dispersion) if family == "negative_binomial" else 1
     theta = got.theta if family == "negative_binomial" and np.isfinite(got.theta) else None
     family = "poisson" if family == "negative_binomial" and theta is None else family
     want = exact_glm(X, y, family, link, coef, model.weights, model.offset, theta, constant=None)
@@ -158,7 +159,9 @@ def judge_glm(got, model, stack):
         return
     assert_close(coef, want.coef, 1e-15, 2e-8 * want.stderr + 1e-14 * np.sqrt(want.cov_unscaled.diagonal()))
     shown = judge_masks(got, linear)[kept]
-    assert_close(np.ldexp(got.stderr[kept], powers)[shown], want.stderr[shown], 1e-6 + 1e-14 * linear.condition)
+    assert_close(
+        np.ldexp(got.stderr[kept], powers)[shown], want.stderr[shown] * widening, 1e-6 + 1e-14 * linear.condition
+    )
     assert_close(got.deviance, want.deviance, 1e-8, 1e-12)
     if theta is not None and theta < 1e4:
         assert_close(theta, exact_theta(y, want.mu, theta, model.weights), 1e-5)

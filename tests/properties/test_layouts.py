@@ -131,9 +131,9 @@ def test_every_status_and_estimate_is_right(backend, seed, draw):
 
 @every_layout
 @pytest.mark.parametrize("seed", seeds(KERNEL_SEEDS))
-def test_the_backends_agree(gpu, seed, draw):
+def test_the_backends_agree(kernels, seed, draw):
     table = draw(seed)
-    assert_same_answers(table.fit(gpu), table.fit(NUMPY, device="numpy"), table)
+    assert_same_answers(table.fit(kernels), table.fit(NUMPY, device="numpy"), table)
 
 
 @every_layout

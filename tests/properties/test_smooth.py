@@ -129,9 +129,9 @@ def assert_same_curves(got, want, series, rows=slice(None), unit=1):
 
 
 @pytest.mark.parametrize("seed", seeds(KERNEL_SEEDS))
-def test_the_backends_agree(gpu, seed):
+def test_the_backends_agree(kernels, seed):
     series = draw(seed)
-    assert_same_curves(series.fit(gpu), series.fit(NUMPY, device="numpy"), series)
+    assert_same_curves(series.fit(kernels), series.fit(NUMPY, device="numpy"), series)
 
 
 @on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)

@@ -22,9 +22,9 @@ def test_every_status_and_estimate_is_right(backend, seed, draw):
 
 
 @pytest.mark.parametrize("seed", seeds(KERNEL_SEEDS))
-def test_the_backends_agree(gpu, seed, draw):
+def test_the_backends_agree(kernels, seed, draw):
     stack = draw(seed)
-    assert_same_answers(stack.fit(gpu), stack.fit(NUMPY, device="numpy"), stack)
+    assert_same_answers(stack.fit(kernels), stack.fit(NUMPY, device="numpy"), stack)
 
 
 @on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)

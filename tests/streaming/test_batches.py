@@ -45,7 +45,8 @@ def test_splines(gpu, own_x):
     x, y[:, ::5] = X[..., 1] if own_x else X[0, :, 1], np.nan
     want = resident(gpu, ga.smooth, x, y, lam=1.0)
     with capped(gpu, CAP * (1 + 2 * own_x)):
-        assert_same_bits(ga.smooth(x, y, lam=1.0), want)
+        got = ga.smooth(x, y, lam=1.0)
+    assert_same_bits(got, want)
 
 
 @pytest.mark.parametrize("stored", ["<f4", ">f4", ">f8", "<f2", ">i2", "fortran", "reversed", "time first"])

@@ -6,7 +6,6 @@ import statsmodels.api as sm
 
 import gpuaurora as ga
 from gpuaurora import _dispatch as dispatch
-from gpuaurora._run import appetite
 from tests.checks import assert_close, assert_equal
 from tests.fitting import problem
 from tests.streaming.helpers import assert_same_bits, awkward, capped, on_host, poisson, resident
@@ -49,20 +48,21 @@ def test_a_nan_in_the_last_piece_is_found(gpu):
 
 
 @pytest.fixture
-def short_pieces(monkeypatch):
-    monkeypatch.setattr(appetite, "PIECE", 2000)
+def short_pieces(host, monkeypatch):
+    monkeypatch.setattr(host.engine, "scratch_size", 2000)
+    monkeypatch.setattr(dispatch.CPU, "least_jobs", lambda p: 1)
 
 
 @pytest.mark.usefixtures("short_pieces")
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-def test_the_cpu_gives_the_same_bits_on_any_number_of_threads(monkeypatch, options):
+def test_the_cpu_gives_the_same_bits_on_any_number_of_threads(host, monkeypatch, options):
     X, y, weights = awkward((3,), 3001)
-    options = options | {"weights": weights, "nan_policy": "omit", "on_status": "ignore", "device": "cpu"}
+    options = options | {"weights": weights, "nan_policy": "omit", "on_status": "ignore"}
     fit = ga.lstsq(X, y, **options)
     monkeypatch.setattr("gpuaurora._threads.ALLOWED", 1)
     assert_same_bits(ga.lstsq(X, y, **options), fit)
     assert_same_bits(ga.lstsq(X[1], y[1], **options | {"weights": weights[1]}), fit[1])
-    monkeypatch.setattr(appetite, "PIECE", 2**30)
+    monkeypatch.setattr(host.engine, "scratch_size", 2**30)
     whole = ga.lstsq(X, y, **options)
     assert_equal(fit.status, whole.status)
     assert_close(fit.coef, whole.coef, 1e-13 if options.get("method") == "svd" else 2.3e-16)
@@ -74,7 +74,7 @@ def test_pieces_of_an_ill_conditioned_model_give_its_exact_coefficients():
     """Each row comes in two pieces, with opposite errors, whose gradients must cancel to the last bit."""
     t = np.arange(1900.0, 3400.0)
     X, errors = np.tile(np.stack([t**0, t, t**2, t**3], axis=1), (2, 1)), 1e6 * np.cos(t).round(3) // 1
-    fit = ga.lstsq(X, X @ [7, -3, 5, 2] + np.concatenate([errors, -errors]), device="cpu")
+    fit = ga.lstsq(X, X @ [7, -3, 5, 2] + np.concatenate([errors, -errors]))
     assert_equal(fit.coef, [7, -3, 5, 2])
 
 
@@ -83,7 +83,7 @@ def test_a_generalised_model_in_pieces_matches_statsmodels():
     X, y, weights = problem((), 3001)
     y = np.round(abs(y))
     want = sm.GLM(y, X, sm.families.Poisson(), offset=weights).fit(tol=1e-13)
-    fit = poisson(X, y, offset=weights, device="cpu")
+    fit = poisson(X, y, offset=weights)
     assert_close(fit.coef, want.params, 1e-9)
     assert_close([*fit.stderr, fit.deviance, fit.null_deviance], [*want.bse, want.deviance, want.null_deviance], 1e-8)
 
@@ -146,7 +146,7 @@ def test_tall_groups_among_short_ones(monkeypatch, call, shuffled):
     labels = np.repeat(np.arange(7), [900, 20, 30, 4000, 800, 799, 1000])
     labels = np.random.default_rng(0).permutation(labels) if shuffled else labels
     X, y, weights = problem((), len(labels))
-    y, options = np.round(abs(y)), {"cov_type": "HC3", "device": "cpu"}
+    y, options = np.round(abs(y)), {"cov_type": "HC3"}
     fit = call(X, y, weights=weights, over=ga.Groups(labels), **options)
     monkeypatch.setattr("gpuaurora._threads.ALLOWED", 1)
     for label in range(7):
