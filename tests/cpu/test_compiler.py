@@ -126,7 +126,7 @@ def test_without_a_compiler_numpy_serves_with_one_warning(monkeypatch, device, o
         lambda X, y, device: ga.lstsq(X, y, cov_type="HC3", device=device).pvalue,
         lambda X, y, device: ga.glm(X, abs(y), "poisson", device=device).coef,
         lambda X, y, device: ga.smooth(X[0, :, 1], y, lam=1.0, device=device).fitted,
-        lambda X, y, device: lbfgs(lambda b: ((b - y[0]) ** 2).sum(), 0 * y[0], lambda b: 2 * (b - y[0])).x,
+        lambda X, y, device: lbfgs(lambda b: ((b - y[0]) ** 2).sum(), 0 * y[0], grad_fn=lambda b: 2 * (b - y[0])).x,
     ],
 )
 def test_a_compiler_that_fails_within_a_call(monkeypatch, tmp_path, call):

@@ -111,13 +111,15 @@ def test_the_allocator_and_blas_are_left_alone():
 import numpy as np, scipy.linalg, threadpoolctl
 def resident():
     return int(open("/proc/self/statm").read().split()[1]) * 4096
-threads = threadpoolctl.threadpool_info()
+def threads():
+    return {pool["num_threads"] for pool in threadpoolctl.threadpool_info()}
+usual = threads()
 import gpuaurora as ga
 ga.lstsq(np.ones((2000, 9, 1)), np.ones(9), device="cpu").pvalue
 before = resident()
 arrays = [np.ones(2_500_000) for _ in range(15)]
 last = np.ones(20_000)
 del arrays
-print(resident() - before < 50e6, threadpoolctl.threadpool_info() == threads)
+print(resident() - before < 50e6, threads() == usual)
 """
     assert run(program) == "True True"

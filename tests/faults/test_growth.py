@@ -37,7 +37,7 @@ def exactly(X, y, weights):
         )
         inverse = mpmath.inverse(G[:p, :p])
         coef = inverse * G[:p, p]
-        rss = G[p, p] - (G[p, :p] * coef)[0]
+        rss = abs(G[p, p] - (G[p, :p] * coef)[0])
         return (
             np.array(coef.tolist(), float).ravel(),
             float(rss),

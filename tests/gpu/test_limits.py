@@ -123,7 +123,7 @@ def test_every_kernel_tells_the_compiler_its_block_size():
 
 def test_a_wrong_size_of_scratch_does_not_compile():
     with imposed("sm_75"), mock.patch.object(least_squares, "model_doubles", lambda p: 3 * p):
-        kernel = least_squares._correct_kernel(device, 3, Level.COARSE)
+        kernel = least_squares._correct_kernel(_dispatch.gpu(), 3, Level.COARSE)
         with pytest.raises(RuntimeError, match="wrong size for this scratch"):
             assert_compiles_within(kernel, "sm_75")
 
