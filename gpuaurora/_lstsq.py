@@ -6,7 +6,7 @@ import numpy as np
 
 from gpuaurora._arrays import as_rows, one_of, tolerance
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._core.cross import cross_products
+from gpuaurora._core.cross import plant_for_windows, scan_products
 from gpuaurora._core.linear import LinearOptions, Outcome, factor_design, fit_linear
 from gpuaurora._core.robust import COV_TYPES
 from gpuaurora._interop.boundary import any_library
@@ -106,7 +106,9 @@ def lstsq(
     def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
         if over is not None:
             with backend.activate():
-                cross = cross_products(backend, rows, over.overlapping, options.min_rows)
+                if over.overlapping:
+                    plant_for_windows(backend, rows)
+                cross = scan_products(backend, rows, options.min_rows)
             return lambda part: fit_linear(backend, part, options, None, cross(part) if cross else None)
         shared = None
         # With norm pivoting, a model's own gaps can change which of the shared columns it keeps.

@@ -213,6 +213,13 @@ def judge_cross(
     return np.where((status <= Status.RANK_DEFICIENT) & (frobenius <= 1e7) & resolved, status, Pending.RETRY)
 
 
+def settle_cross(status: Value, rss: Value, size: Value, nobs: Value, overlapping: Value) -> Value:
+    """A model whose rows are cheap to read again must have every digit of `rss`. They also tell why one is out of range."""
+    lenient = (overlapping > 0) & (nobs > LONG_WINDOW)
+    doubtful = (status <= Status.RANK_DEFICIENT) & ~lenient & ~(rss * EPS >= CROSS_ROUNDING * size * size)
+    return np.where(doubtful | (status == Pending.RESCALE), Pending.RETRY, status)
+
+
 def resolved_square(square: Value, size: Value) -> Value:
     """A sum of squares formed from cross products of terms of this size, or 0 if it is only their rounding."""
     return np.where(square <= CROSS_PRECISION * size * size, 0, square)
@@ -266,6 +273,7 @@ KERNEL_RULES: tuple[Callable[..., Value], ...] = (
     judge_response,
     cross_margin,
     judge_cross,
+    settle_cross,
     resolved_square,
     is_noise,
     mean_of,

@@ -30,3 +30,17 @@ __device__ inline Pair pair_product(Pair a, Pair b) {
     add_pair_product(product, a, b);
     return two_sum(product.hi, product.lo);
 }
+
+__device__ inline void add_to_entry(Cross& cross, int place, Pair term) {
+    const Pair sum = two_sum(cross.hi[place], term.hi);
+    const Pair total = two_sum(sum.hi, sum.lo + (cross.lo[place] + term.lo));
+    cross.hi[place] = total.hi, cross.lo[place] = total.lo;
+}
+
+// The caller synchronises before and after.
+template <class Team>
+__device__ void add_cross(Cross& cross, const Cross& other, Flag when = true) {
+    for (int place = Team::lane(); place < ENTRIES; place += Team::SIZE)
+        add_to_entry(cross, place, {when ? other.hi[place] : 0, when ? other.lo[place] : 0});
+    for (int k = ENTRIES + Team::lane(); k < ENTRIES + TALLIES; k += Team::SIZE) cross.hi[k] += when ? other.hi[k] : 0;
+}

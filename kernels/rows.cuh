@@ -61,6 +61,14 @@ struct Tile {
         }
     }
 
+    // Leaves only the rows from `begin` up to `end`, in a team of one lane.
+    __device__ void keep(Whole begin, Whole end) {
+        Bits others = 0;
+#pragma unroll
+        for (int t = 0; t < T; ++t) others |= bit_if(t < begin || t >= end, t);
+        clear(others);
+    }
+
   private:
     __device__ void clear_unused_rows() {
         Bits unused = 0;
@@ -72,6 +80,10 @@ struct Tile {
             unused |= bit_if((OMIT && missing) || (WEIGHTED && w[t] == 0), t);
         }
         if constexpr (OMIT) unused = Team::over_columns(unused, [](Bits a, Bits b) { return a | b; });
+        clear(unused);
+    }
+
+    __device__ __forceinline__ void clear(Bits unused) {
         live &= ~unused;
 #pragma unroll
         for (int t = 0; t < T; ++t) {
@@ -97,14 +109,26 @@ struct Tally {
     // Takes a tile before it is weighed.
     template <class Team, int T, int WIDTH, int RUN>
     __device__ void add(const Tile<Team, T, WIDTH, RUN>& tile) {
-        nobs += bits_set(tile.live);
-        Real fraction = 1;
-        Whole exponent = 0;
+        inspect(tile), count(tile);
+    }
+
+    template <class Team, int T, int WIDTH, int RUN>
+    __device__ void inspect(const Tile<Team, T, WIDTH, RUN>& tile) {
 #pragma unroll
         for (int t = 0; t < T; ++t) {
             see(tile.y[t]);
 #pragma unroll
             for (int slot = 0; slot < tile.SLOTS; ++slot) see(tile.x[t][slot]);
+        }
+    }
+
+    template <class Team, int T, int WIDTH, int RUN>
+    __device__ void count(const Tile<Team, T, WIDTH, RUN>& tile) {
+        nobs += bits_set(tile.live);
+        Real fraction = 1;
+        Whole exponent = 0;
+#pragma unroll
+        for (int t = 0; t < T; ++t) {
             if (WEIGHTED && any(tile.is_live(t))) {
                 see(tile.w[t] < 0 ? not_a_number() : tile.w[t]);
                 Whole power;

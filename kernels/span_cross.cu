@@ -1,10 +1,10 @@
 // The cross products of each ragged model. A GPU has a thread for each entry, and for each tally. The CPU takes a whole
 // model, with its entries in vectors.
 //
-// Whole blocks of rows come from a tree, which `rows.column` locates. Its first level has a node for every LEAF_ROWS
-// of the `length` rows, and each later one a node for every FAN of the level before.
+// Whole blocks of rows come from a tree, which `rows.column` locates, of so many `levels` over `length` rows.
 #include "source.cuh"
 #include "cross.cuh"
+#include "tree.cuh"
 #include "rules.h"
 #include "scratch.cuh"
 
@@ -88,26 +88,16 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (item >= rows.count) return;
     const long long model = rows.model(item);
     const Node* nodes = (const Node*)rows.batch.locate(rows.column, model);
-    long long begin = rows.place(rows.begin, model), end = rows.place(rows.end, model);
+    const long long begin = rows.place(rows.begin, model), end = rows.place(rows.end, model);
     double held[WORDS];
     Share share = {int(index % FIELDS), ON_HOST ? shared : held};
     for (int k = 0; k < WORDS * OWN_FIELDS; ++k) share.words[k] = 0;
-    // Level -1 is the rows. Each level takes the ends of the span that do not fill a node of the next.
-    for (int level = -1; level < levels && begin < end; ++level) {
-        const auto add = [&](long long from, long long to) {
-            if (level < 0) return share.add_rows(Source(rows, model, from, to - from));
-            for (long long node = from; node < to; ++node) share.add_node(nodes[node]);
-        };
-        const long long unit = level < 0 ? LEAF_ROWS : FAN;
-        const auto in_units = [&](long long count) { return level < 0 ? count / LEAF_ROWS : count / FAN; };
-        const long long first = in_units(begin + unit - 1), stop = in_units(end);
-        const bool whole = first < stop && level + 1 < levels;
+    const Split split = Split::of<LEAF_ROWS>(begin, end, levels > 0);
 #pragma unroll 1
-        for (int side = 0; side < (whole ? 2 : 1); ++side)
-            add(side ? stop * unit : begin, whole && !side ? first * unit : end);
-        begin = first, end = whole ? stop : first;
-        if (level >= 0) nodes += length;
-        length = in_units(length);
+    for (int side = 0; side < 2; ++side) {
+        const long long first = side ? split.tail_begin : begin;
+        share.add_rows(Source(rows, model, first, (side ? end : split.head_end) - first));
     }
+    for_each_node(split.first, split.stop, length, levels, [&](long long node, bool) { share.add_node(nodes[node]); });
     share.store(crosses[item]);
 }

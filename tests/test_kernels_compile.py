@@ -28,7 +28,7 @@ def every_least_squares_route(gpu):
 def every_layout(gpu):
     (X, _), (y, other) = problem(300, 2)
     ga.lstsq(X, y, over=ga.Groups(other))
-    ga.lstsq(X, y, weights=other + 1, over=ga.Rolling(280), nan_policy="omit")
+    ga.lstsq(X, y, weights=other + 1, over=ga.Rolling(280), nan_policy="omit", pivoting="norm")
     ga.lstsq(X, y, over=ga.Scan(other[None].astype(np.int8)))
 
 
@@ -59,7 +59,7 @@ def every_glm_route(gpu):
                 "apply_q",
             },
         ),
-        (every_layout, {"fit", "span_cross", "scan_cross", "factor_cross", "cross_gradient"}),
+        (every_layout, {"fit", "span_cross", "scan_cross", "factor_cross", "fit_cross"}),
         (every_glm_route, {"sweep", "advance", "irls", "factor"}),
     ],
 )

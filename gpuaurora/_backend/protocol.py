@@ -27,6 +27,7 @@ class Backend(ABC):
     xp: Any  # its array library
     size_classes: tuple[int, int]  # of ragged models: the rows of the smallest, and the classes to a doubling
     scratch_size: int  # the doubles that one piece of chunked work should stay within
+    short_window = 256  # rows; up to here it is faster to read each window's own than to plant a tree
     widest_gram: float  # the most columns that `gram_parts` takes
     bands: BandPrimitives
     descent: DescentPrimitives
@@ -134,8 +135,8 @@ class Backend(ABC):
         """Triangles, by Cholesky in two doubles, which is as accurate as Householder QR in one."""
 
     @abstractmethod
-    def cross_gradient(self, cross: Array, solution: Solution) -> Array:
-        """What `gradient` would give, from cross records."""
+    def fit_cross(self, cross: Array, solution: Solution, settings: Settings, overlapping: bool) -> None:
+        """Factor, solve and take one step of refinement, all from cross records. What they cannot settle gets RETRY."""
 
     @abstractmethod
     def sweep_parts(self, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
@@ -197,6 +198,13 @@ class Backend(ABC):
         self.solve(self.gram(rows) if from_gram else self.fold(rows), solution, rows.models, settings, from_gram)
         if settings.refine:
             self.step(rows, solution, Level.COARSE)
+
+    def fit_fastest(self, rows: Rows, solution: Solution, settings: Settings) -> None:
+        """As `fit`, by any way that is as accurate. It may leave a model with RETRY."""
+        self.fit(rows, solution, settings)
+
+    def fit_windows(self, rows: Rows, solution: Solution, settings: Settings, fan: int, levels: int) -> None:
+        self.fit_cross(self.span_cross(rows, fan, levels), solution, settings, True)
 
     def fit_shared(self, rows: Rows, solution: Solution) -> None:
         """Solve with the factor that `solution` already holds. Without Q, the start always needs a correction."""

@@ -3,7 +3,6 @@
 They are only ever added. A window takes whole blocks of rows from a tree, so a row that has left it leaves no trace.
 """
 
-import math
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -13,7 +12,6 @@ from gpuaurora._rows import Rows, as_float64, batch_of, window_shape, windows
 from gpuaurora._rules import LONG_WINDOW
 from gpuaurora._types import Array
 
-SHORT_WINDOW = 256  # rows; up to here it is faster to read each window's own
 WIDEST_SCAN = 30  # columns; beyond, a lane cannot hold the sums of a scanned one
 _LARGEST_SCAN = 2**30  # bytes in the tree of the covariates, which has a record of doubles for every 8 rows
 _WINDOW_FAN, _SCAN_FAN = 3, 64
@@ -28,10 +26,10 @@ def largest_node(window: int) -> int:
 
 
 def _levels(rows: Rows, fan: int) -> list[int]:
-    """The nodes on each level of a series' tree."""
+    """The nodes on each level of a series' tree, as far as a model can hold one."""
     counts: list[int] = []
-    while count := rows.X.shape[-2] // (LEAF_ROWS * fan ** len(counts)):
-        counts.append(count)
+    while (node := LEAF_ROWS * fan ** len(counts)) <= min(rows.n, rows.X.shape[-2]):
+        counts.append(rows.X.shape[-2] // node)
     return counts
 
 
@@ -66,7 +64,7 @@ def in_three_doubles(backend: Backend, windows: Rows) -> Array:
         _plant(backend, windows, _WINDOW_FAN, 3, tree)
         planted[...] = True
     spans = replace(windows, extras=windows.extras | {"tree": tree})
-    return backend.span_cross(spans, _WINDOW_FAN, len(_levels(windows, _WINDOW_FAN)), 3)
+    return backend.span_cross(spans, *shape_of_tree(windows), 3)
 
 
 def _of_scan(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows], Array] | None:
@@ -95,16 +93,21 @@ def _of_scan(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows], Ar
     )
 
 
-def cross_products(backend: Backend, rows: Rows, overlapping: bool, min_rows: int) -> Callable[[Rows], Array] | None:
-    """What gives the cross records of a run of these models, if that is the faster way. May add to `rows.extras`."""
-    if not math.prod(rows.batch) or not rows.n:
-        return None
-    if rows.column is not None and rows.p <= WIDEST_SCAN and rows.n * layouts(rows.p).cross.size <= _LARGEST_SCAN:
-        return _of_scan(backend, rows, min_rows)
-    if overlapping and rows.n > SHORT_WINDOW:
-        rows.extras["tree"], levels = _plant(backend, rows, _WINDOW_FAN)
-        if rows.n > LONG_WINDOW:
-            rows.extras["fine_tree"] = tree = _room_for_tree(backend, rows, _WINDOW_FAN, 3)
-            rows.extras["planted"] = backend.xp.zeros((*tree.shape[:-1], 1), bool)
-        return lambda part: backend.span_cross(part, _WINDOW_FAN, levels)
-    return None
+def plant_for_windows(backend: Backend, rows: Rows) -> None:
+    """Add a tree to `rows.extras`, if the windows are long enough to gain from it."""
+    if rows.count and rows.n > backend.short_window:
+        rows.extras["tree"] = _plant(backend, rows, _WINDOW_FAN)[0]
+    if rows.count and rows.n > LONG_WINDOW:
+        rows.extras["fine_tree"] = tree = _room_for_tree(backend, rows, _WINDOW_FAN, 3)
+        rows.extras["planted"] = backend.xp.zeros((*tree.shape[:-1], 1), bool)
+
+
+def shape_of_tree(windows: Rows) -> tuple[int, int]:
+    """Its fan and its levels."""
+    return _WINDOW_FAN, len(_levels(windows, _WINDOW_FAN))
+
+
+def scan_products(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows], Array] | None:
+    """What gives the cross records of a run of a scan's models, if that is the faster way."""
+    narrow = rows.p <= WIDEST_SCAN and rows.n * layouts(rows.p).cross.size <= _LARGEST_SCAN
+    return _of_scan(backend, rows, min_rows) if rows.column is not None and rows.count and rows.n and narrow else None

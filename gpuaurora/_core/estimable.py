@@ -28,15 +28,13 @@ def _mixture(p: int) -> Array:
     return np.random.default_rng(0).uniform(1, 2, p)
 
 
-def null_vectors(
-    backend: Backend, rows: Rows, dropped: Array, lost: Array, nobs: Array, single: bool, cross: Array | None = None
-) -> Array:
+def null_vectors(backend: Backend, rows: Rows, dropped: Array, lost: Array, nobs: Array, single: bool) -> Array:
     """``(models, 2, p)`` records, for the `lost` columns among those that each model has `dropped`.
 
     `single` says that the design was stored in single precision.
     """
     xp, p, layout = backend.xp, rows.p, layouts(rows.p)
-    R = square_triangles(backend, rows, cross)
+    R = square_triangles(backend, rows)
     scale = norm(xp, R[:, :, :p], axis=1)
     R[:, :, :p] /= xp.where(scale > 0, scale, 1.0)[:, None]
     mixture = xp.where(lost, backend.put(_mixture(p)), 0.0)

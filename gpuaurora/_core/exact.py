@@ -5,10 +5,11 @@ from collections.abc import Callable
 from dataclasses import replace
 
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._core.cross import shape_of_tree
 from gpuaurora._core.long_windows import retry_long_windows
 from gpuaurora._core.rescale import rescaled, restore
 from gpuaurora._core.sizes import by_size
-from gpuaurora._records import Settings, Solution, layouts
+from gpuaurora._records import Settings, Solution
 from gpuaurora._rows import Rows
 from gpuaurora._rules import Level
 from gpuaurora._status import FINAL_FAULTS, STATUS_CODES, Pending, Status
@@ -25,7 +26,8 @@ def solve_exactly(
 ) -> tuple[Solution, bool]:
     """The solution of every model, and whether any status is other than OK.
 
-    The first step starts from a `shared_factor` or from each model's `cross` products, if either is given.
+    The first step starts from a `shared_factor` or from each model's `cross` products, if either is given, or from
+    the tree of long windows.
     Most batches finish in it, and the host waits for the device once. Only the models that need more take part in the
     later steps.
     """
@@ -58,24 +60,20 @@ def solve_exactly(
         models = having(Pending.RETRY)
         return rows if len(models) == rows.count else rows.only(models)
 
+    refining = False
     if cross is not None:
-        backend.solve(backend.factor_cross(cross, rows.p), solution, None, replace(settings, refine=True))
-        backend.correct(backend.cross_gradient(cross, solution), solution, None, Level.CROSS)
-        if rows.column is not None:  # only overlapping windows need take the products' word for an exact fit
-            exact = solution.estimate[:, layouts(rows.p).estimate.rss] == 0
-            exact &= solution.status <= Status.RANK_DEFICIENT.value
-            solution.status[...] = xp.where(exact, Pending.RETRY.value, solution.status)
-            solution.seen[Pending.RETRY] |= exact.any()
+        backend.fit_cross(cross, solution, settings, False)
         look()
-        refining = False
-        if seen[Pending.RESCALE]:  # or a scanned column has gaps: its rows will tell
-            solution.status[having(Pending.RESCALE)] = solution.seen[Pending.RETRY] = Pending.RETRY.value
-            look()
+    elif "tree" in rows.extras:
+        backend.fit_windows(rows, solution, settings, *shape_of_tree(rows))
+        look()
         if seen[Pending.RETRY] and "fine_tree" in rows.extras:
-            retry_long_windows(backend, rows, solution, settings, cross)
+            retry_long_windows(backend, rows, solution, settings)
             look()
     elif shared_factor is not None:
         refining = for_each_size(rows, backend.fit_shared)
+    elif method == "auto":
+        refining = for_each_size(rows, backend.fit_fastest, settings)
     else:
         refining = for_each_size(rows, backend.fit, settings, method == "cholesky")
 

@@ -21,7 +21,6 @@ class Outcome(NamedTuple):
     own: dict[str, Array]
     common: dict[str, Array]
     flagged: bool  # false only if every status is OK
-    cross: Array | None = None  # the models' cross products, if they were fitted from those
 
 
 @dataclass(slots=True)
@@ -34,16 +33,14 @@ class LinearOptions:
     min_rows: int
 
 
-def _settings(
-    backend: Backend, rows: Rows, options: LinearOptions, cross: Array | None = None
-) -> tuple[Settings, dict[str, Array]]:
+def _settings(backend: Backend, rows: Rows, options: LinearOptions) -> tuple[Settings, dict[str, Array]]:
     tol = default_tol(rows.X, rows.column) if options.tol is None else options.tol
     if options.method == "svd" and options.tol is not None:
         # The singular values decide, so QR must keep whatever they might.
         return Settings(min(default_tol(rows.X, rows.column), tol / rows.p), options.min_rows, options.refine), {}
     if options.pivoting == "order":
         return Settings(tol, options.min_rows, options.refine), {}
-    pivot, dropped = pivot_by_norm(backend, rows, tol, cross)
+    pivot, dropped = pivot_by_norm(backend, rows, tol)
     return Settings(0.0, options.min_rows, options.refine, dropped=dropped), {"pivot": pivot}
 
 
@@ -53,16 +50,12 @@ class SharedDesign(NamedTuple):
     factor: Array
 
 
-def _for_shared(method: str) -> str:
-    """A design that is factored only once is worth an accurate factor."""
-    return "qr" if method == "cholesky" else method
-
-
 def factor_design(backend: Backend, rows: Rows, options: LinearOptions) -> SharedDesign | None:
     """Factor the design that all of `rows` share. None if it is so far out of range that each model needs rescaling."""
+    # A design that is factored only once is worth QR, whatever the method.
     design = rows.design(backend.xp)
     settings, fields = _settings(backend, design, options)
-    solution, _ = solve_exactly(backend, design, replace(settings, refine=False), _for_shared(options.method))
+    solution, _ = solve_exactly(backend, design, replace(settings, refine=False), "qr")
     return None if backend.get(solution.seen)[Pending.RESCALE] else SharedDesign(settings, fields, solution.factor)
 
 
@@ -73,24 +66,22 @@ def fit_linear(
     shared: SharedDesign | None,
     cross: Array | None = None,
 ) -> Outcome:
-    """`cross` holds each model's cross products, if its layout has a cheap way to them."""
+    """`cross` holds each model's cross products, if it is one of a scan's."""
     xp = backend.xp
-    # A scanned column with gaps has none, which only the main solve is ready for.
-    whole = cross if rows.column is None else None
     if shared is None:
-        settings, by_design = _settings(backend, rows, options, whole)
+        settings, by_design = _settings(backend, rows, options)
         solution, flagged = solve_exactly(backend, rows, settings, options.method, cross=cross)
     else:
         settings, by_design = shared.settings, dict(shared.fields)
         if settings.dropped is not None:
             settings = replace(settings, dropped=xp.repeat(settings.dropped, rows.count, axis=0))
-        solution, flagged = solve_exactly(backend, rows, settings, _for_shared(options.method), shared.factor)
+        solution, flagged = solve_exactly(backend, rows, settings, "qr", shared.factor)
     still_shared = shared is not None and solution.factor is shared.factor
     if shared is not None and not still_shared:
         by_design = {name: xp.repeat(values, rows.count, axis=0) for name, values in by_design.items()}
 
     if options.method == "svd":
-        by_design |= minimum_norm(backend, rows, solution, options.tol, whole)
+        by_design |= minimum_norm(backend, rows, solution, options.tol)
         flagged |= options.tol is not None
     own = {"coef": solution.coef, "stderr": solution.stderr, "status": solution.status, "estimate": solution.estimate}
     if options.cov_type != "nonrobust":
@@ -98,4 +89,4 @@ def fit_linear(
         cov_root = robust_root(backend, rows, solution, root, options.cov_type)
         own |= robust_fields(backend, cov_root, solution.stderr)
     by_design["factor"] = solution.factor
-    return Outcome(own, by_design, flagged) if still_shared else Outcome(own | by_design, {}, flagged, whole)
+    return Outcome(own, by_design, flagged) if still_shared else Outcome(own | by_design, {}, flagged)

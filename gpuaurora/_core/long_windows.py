@@ -56,10 +56,10 @@ def _refined(backend: Backend, cross: Array, p: int, settings: Settings) -> Solu
     return solution
 
 
-def retry_long_windows(backend: Backend, rows: Rows, solution: Solution, settings: Settings, cross: Array) -> None:
+def retry_long_windows(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
     """Fit the long windows whose status is RETRY. One that cannot be refined, or is out of range, keeps that status."""
     xp, p = backend.xp, rows.p
-    is_long = cross[:, layouts(p).triangle.nobs] > rules.LONG_WINDOW
+    is_long = solution.factor[:, layouts(p).factor.nobs] > rules.LONG_WINDOW
     waiting = xp.flatnonzero(is_long & (solution.status == Pending.RETRY.value))
     run = max(backend.scratch_size // (16 * (p + 2) ** 2), 1)
     for first in range(0, len(waiting), run):

@@ -99,9 +99,7 @@ def _by_singular_values(backend: Backend, R: Array, solution: Solution, tol: flo
     return {"root": root, "aliased": norm(xp, null, axis=1) > 1e-7, "projector": xp.eye(p) - transposed(null) @ null}
 
 
-def minimum_norm(
-    backend: Backend, rows: Rows, solution: Solution, tol: float | None, cross: Array | None
-) -> dict[str, Array]:
+def minimum_norm(backend: Backend, rows: Rows, solution: Solution, tol: float | None) -> dict[str, Array]:
     """Move `solution` to the least norm, at QR's rank or else cutting singular values at `tol`.
 
     Returns, for each design: `root`, with ``root root'`` the pseudo-inverse of ``X'WX``; `aliased`, the coefficients
@@ -110,9 +108,9 @@ def minimum_norm(
     xp, layout = backend.xp, layouts(rows.p)
     if tol is None:
         designs = rows.design(xp) if len(solution.factor) < rows.count else rows
-        fields = _by_dependences(backend, square_triangles(backend, designs, cross), solution)
+        fields = _by_dependences(backend, square_triangles(backend, designs), solution)
     else:
-        fields = _by_singular_values(backend, square_triangles(backend, rows, cross), solution, tol)
+        fields = _by_singular_values(backend, square_triangles(backend, rows), solution, tol)
     df = solution.factor[:, layout.factor.nobs] - solution.factor[:, layout.factor.rank]
     sigma = xp.where(df > 0, solution.estimate[:, layout.estimate.residual] / xp.sqrt(df), xp.nan)
     failed = (solution.factor[:, layout.factor.status] > Status.RANK_DEFICIENT.value)[:, None]

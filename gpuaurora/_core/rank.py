@@ -17,10 +17,10 @@ def default_tol(*columns: Array | None) -> float:
     return 1e-7 if _SINGLE & {part.dtype.char for part in columns if part is not None} else 1e-12
 
 
-def pivot_by_norm(backend: Backend, rows: Rows, tol: float, cross: Array | None = None) -> tuple[Array, Array]:
+def pivot_by_norm(backend: Backend, rows: Rows, tol: float) -> tuple[Array, Array]:
     """Each model's columns by largest remaining norm, and flags for those that fall outside its rank."""
     xp, p = backend.xp, rows.p
-    R = square_triangles(backend, rows, cross)[:, :p, :p]
+    R = square_triangles(backend, rows)[:, :p, :p]
     norms = norm(xp, R, axis=1)
     reflectors, _, pivot = backend.qr(R / xp.where(norms > 0, norms, 1.0)[:, None], by_norm=True)
     sizes = abs(diagonal(reflectors))

@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuaurora import _rules as rules
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._core.cross import shape_of_tree
 from gpuaurora._core.sizes import collect, in_copies
 from gpuaurora._pieces import across, derive, greatest
 from gpuaurora._records import Solution, layouts, unpack, upper_places
@@ -88,13 +89,13 @@ def restore(xp: Any, copy: Rescaled, scaled: Solution, solution: Solution) -> No
     solution.seen |= scaled.seen
 
 
-def square_triangles(backend: Backend, rows: Rows, cross: Array | None = None, if_invalid: float = 0.0) -> Array:
+def square_triangles(backend: Backend, rows: Rows, if_invalid: float = 0.0) -> Array:
     """The triangle of each model's ``[X | y | 1]`` as a square, at any range."""
     xp, layout, width = backend.xp, layouts(rows.p).triangle, rows.p + 2
-    if cross is None:
-        records = collect(backend, rows, layout.size, backend.fold)
+    if "tree" in rows.extras:
+        records = backend.factor_cross(backend.span_cross(rows, *shape_of_tree(rows)), rows.p)
     else:
-        records = backend.factor_cross(cross, rows.p)
+        records = collect(backend, rows, layout.size, backend.fold)
     invalid = records[:, layout.invalid]
     R = unpack(xp, records[:, layout.entries], width)
     norms = xp.sqrt((R * R).sum(axis=1))

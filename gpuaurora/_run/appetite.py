@@ -3,10 +3,10 @@
 from typing import NamedTuple
 
 from gpuaurora._backend.cpu import CPU
+from gpuaurora._backend.cpu.launch import WIDEST_PACK
 from gpuaurora._backend.kernels.teams import SEGMENT_ROWS, segments
 from gpuaurora._backend.numpy import NUMPY
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._core.cross import SHORT_WINDOW
 from gpuaurora._layouts.base import Layout
 from gpuaurora._rows import Rows
 from gpuaurora._threads import threads
@@ -45,8 +45,8 @@ def _of_cores(rows: Rows, over: Layout | None, doubles: int, only_results: bool)
         from_products = rows.column is not None
         read = (piece or rows.n) * (2 if from_products or rows.shares_design else rows.p + 2)
     else:
-        from_products = over is not None and over.overlapping and rows.n > SHORT_WINDOW
-        read = int(min(rows.mean_rows, SHORT_WINDOW) if from_products else rows.mean_rows) * (rows.p + 2)
+        from_products = rows.p > WIDEST_PACK and over is not None and over.overlapping
+        read = int(rows.mean_rows) * (rows.p + 2)
     scratch = 0 if only_results and parts == 1 and not from_products else parts * doubles
     copies = 0 if all(CPU.holds(array) for array, _ in rows.arrays()) else read
     at_once = cores * BETWEEN_REPORTS // (read + doubles)

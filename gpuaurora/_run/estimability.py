@@ -114,10 +114,7 @@ class Estimability:
         for first in range(0, len(short), run):
             at = short[first : first + run]
             own = models[at]
-            cross = None if outcome.cross is None else outcome.cross[own]
-            records.append(
-                null_vectors(backend, rows.only(own), dropped[at], lost[at], factor[own, F.nobs], single, cross)
-            )
+            records.append(null_vectors(backend, rows.only(own), dropped[at], lost[at], factor[own, F.nobs], single))
         return models[short], xp.concatenate(records)
 
     def mask(self, backend: Backend, rows: Rows, outcome: Outcome, finish: Callable[..., Outcome]) -> Outcome:

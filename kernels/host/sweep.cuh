@@ -1,6 +1,23 @@
 // One pass of IRLS over a segment, by one lane: it makes SWEEP_ROWS working rows, and then sums their products.
 #include "working_row.cuh"
-#include "products.h"
+
+// Adds X'WX to the leading columns of the packed triangle G, while the next rows of `segment` are sent for.
+template <int T, int COLUMNS>
+__forceinline__ void add_products(Real* __restrict__ G, const Real (&x)[T][COLUMNS], const Real (&weights)[T],
+                                  const Segment& segment) {
+    for (int j = 0; j < COLUMNS; ++j) {
+        segment.prefetch(T / 8);
+        Real weighed[T];
+#pragma unroll
+        for (int t = 0; t < T; ++t) weighed[t] = weights[t] * x[t][j];
+        for (int k = j; k < COLUMNS; ++k) {
+            Real parts[2] = {};  // which need not wait for one another
+#pragma unroll
+            for (int t = 0; t < T; ++t) parts[t % 2] += weighed[t] * x[t][k];
+            G[row_start(Q, j) + k] += parts[0] + parts[1];
+        }
+    }
+}
 
 struct RowTile {
     Real x[SWEEP_ROWS][P], in_basis[CAREFUL ? SWEEP_ROWS : 1][P];

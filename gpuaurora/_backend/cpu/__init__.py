@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._backend.cpu import compiler, launch, teams
+from gpuaurora._backend.cpu import compiler, launch, one_pass, teams
 from gpuaurora._backend.cpu.target import NATIVE
 from gpuaurora._backend.host import Host, to_host
 from gpuaurora._backend.kernels import KernelBackend, bands, descent
 from gpuaurora._backend.kernels.device import Kernel, Recipe
 from gpuaurora._backend.kernels.teams import segments
 from gpuaurora._backend.numpy import NUMPY
+from gpuaurora._records import Settings, Solution
 from gpuaurora._rows import Rows, collapse, readable
 from gpuaurora._status import DeviceWarning, callers_level
 from gpuaurora._threads import threads
@@ -26,7 +27,8 @@ class CpuBackend(Host, KernelBackend):
     model = f"{NATIVE.machine}, {NATIVE.level}"
     size_classes = (1024, 1)
     scratch_size = 2**20
-    widest_gram = sys.maxsize
+    short_window = 48
+    widest_gram = 0  # its Gram matrices are the exact ones of `one_pass`
     shared_doubles = sys.maxsize
     teams = teams
     sparse = NUMPY.sparse
@@ -37,6 +39,7 @@ class CpuBackend(Host, KernelBackend):
         super().__init__()
         self.works = True
         methods = [name for name, member in vars(KernelBackend).items() if callable(member) and name[0] != "_"]
+        methods += ["fit_fastest", "fit_windows"]
         for owner, twin, names in (
             (self, NUMPY, methods),
             (self.bands, NUMPY.bands, bands.__all__),
@@ -80,6 +83,26 @@ class CpuBackend(Host, KernelBackend):
         array = to_host(array)
         stored = collapse(array).astype(readable(array.dtype), copy=False)
         return stored if stored.shape == array.shape else np.broadcast_to(stored, array.shape)
+
+    def fit(self, rows: Rows, solution: Solution, settings: Settings, by_cholesky: bool = False) -> None:
+        (self.fit_fastest if by_cholesky else super().fit)(rows, solution, settings)
+
+    def fit_fastest(self, rows: Rows, solution: Solution, settings: Settings) -> None:
+        if one_pass.suits(rows):
+            one_pass.fit(self, rows, solution, settings)
+        else:
+            self.fit(rows, solution, settings)
+
+    def fit_windows(self, rows: Rows, solution: Solution, settings: Settings, fan: int, levels: int) -> None:
+        if rows.p <= launch.WIDEST_PACK:
+            one_pass.launch(self, rows, (solution, settings), fan, levels)
+        else:
+            super().fit_windows(rows, solution, settings, fan, levels)
+
+    def span_cross(self, rows: Rows, fan: int, levels: int, words: int = 2) -> Array:
+        if rows.p <= launch.WIDEST_PACK and words == 2:
+            return one_pass.launch(self, rows, None, fan, levels)[:, 0]
+        return super().span_cross(rows, fan, levels, words)
 
     def piece_rows(self, n: int, p: int) -> int | None:
         """Whole segments, so that their number changes no bit, and enough of them for every core."""

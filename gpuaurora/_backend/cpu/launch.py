@@ -18,7 +18,7 @@ from gpuaurora._threads import threads, together
 from gpuaurora._types import Array
 
 WIDEST_PACK = 64  # columns. A pack of wider models would leave the cache, and one's own columns fill the vectors.
-BLOCK_ROWS = 16  # as in host/pack/segment.cuh
+BLOCK_ROWS = 32  # the most that host/pack/segment.cuh stages at a time
 KEPT_BYTES = 2**24  # of a thread's memory, from one launch to the next
 WORTH_A_THREAD, LONGEST_TURN, BETWEEN_SIGNALS = 4e4, 5e6, 5e7  # nanoseconds
 
@@ -39,6 +39,7 @@ def prepare(recipe: Recipe, target: Target = NATIVE) -> tuple[str, int, int]:
     pack = target.pack if recipe.packs and config.get("P", 1) <= WIDEST_PACK else 1
     if pack > 1 and "STORED_COLUMNS" in config:
         rows = config["STAGED_ROWS"] = SEGMENT_ROWS if recipe.rereads else BLOCK_ROWS
+        config.setdefault("TILE_ROWS", 16)  # which every tile's depth divides
         vectors = sum(rows if config[name] else 1 for name in ("WEIGHTED", "HAS_OFFSET"))
         config["STAGED_DOUBLES"] = 2 + vectors + rows * (1 + config["STORED_COLUMNS"] + config["HAS_COLUMN"])
         doubles += config["STAGED_DOUBLES"]

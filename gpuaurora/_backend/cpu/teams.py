@@ -42,12 +42,8 @@ def solve_team(p: int) -> Team:
     return Team(1, 1)
 
 
-def gram_team(p: int) -> Team:
-    return Team(1, 1, _depth(p))
-
-
 def sweep_team(n: int, p: int) -> Team:
-    return gram_team(p)
+    return Team(1, 1, _depth(p))
 
 
 def qr_team(n: int, p: int) -> Team:

@@ -69,10 +69,6 @@ def solve_team(p: int) -> Team:
     return Team(1, _block_lanes(p, 512) if p > 38 else min(max(power_of_two((p + 2) / 3), 4), 32) if p < 23 else 32)
 
 
-def gram_team(p: int) -> Team:
-    return Team(4, 8, 8 if 4 < p <= 16 else 4)
-
-
 def qr_team(n: int, p: int) -> Team:
     rows, columns = power_of_two(n / 32), max(power_of_two(p), 4)
     if rows > 32 or rows * columns > 512:

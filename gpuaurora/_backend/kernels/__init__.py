@@ -30,7 +30,7 @@ class KernelBackend(Device):
     span_cross = cross.span_cross
     scan_cross = cross.scan_cross
     factor_cross = cross.factor_cross
-    cross_gradient = cross.cross_gradient
+    fit_cross = cross.fit_cross
     sweep_parts = irls.sweep
     advance = irls.advance
     cholesky = irls.cholesky_factors

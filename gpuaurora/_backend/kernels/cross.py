@@ -5,8 +5,8 @@ from functools import cache
 
 from gpuaurora._backend.kernels.binding import Form, bind, solution_struct, team_kernel
 from gpuaurora._backend.kernels.device import Device, Kernel, Recipe
-from gpuaurora._backend.kernels.teams import power_of_two
-from gpuaurora._records import LEAF_ROWS, Solution, layouts
+from gpuaurora._backend.kernels.least_squares import model_doubles, settings_struct
+from gpuaurora._records import LEAF_ROWS, Settings, Solution, layouts
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array
 
@@ -54,7 +54,7 @@ def scan_cross(device: Device, rows: Rows, others: Array, weights: Array | None,
 @cache
 def _factor_kernel(device: Device, p: int) -> Kernel:
     team = device.teams.solve_team(p)
-    return team_kernel("factor_cross", {"P": p, "SolveTeam": team.spelled}, device, team, layouts(p).cross.size + p + 2)
+    return team_kernel("factor_cross", {"P": p, "SolveTeam": team.spelled}, device, team, layouts(p).cross.size)
 
 
 def factor_cross(device: Device, cross: Array, p: int) -> Array:
@@ -64,14 +64,23 @@ def factor_cross(device: Device, cross: Array, p: int) -> Array:
     return triangles
 
 
+def cross_fit_doubles(p: int) -> int:
+    """The size of the kernels' CrossFit."""
+    layout = layouts(p)
+    return 2 * layout.cross.size + layout.factor.size + model_doubles(p) + layout.sums.size
+
+
 @cache
-def _gradient_kernel(device: Device, p: int) -> Kernel:
-    lanes = device.teams.lanes(min(power_of_two(p + 1), 32))
-    return device.compile(Recipe("cross_gradient", {"P": p, "SolveTeam": f"Team<1, {lanes}>"}, lanes, 128, packs=True))
+def _fit_kernel(device: Device, p: int) -> Kernel:
+    team = device.teams.solve_team(p)
+    return team_kernel("fit_cross", {"P": p, "SolveTeam": team.spelled}, device, team, cross_fit_doubles(p))
 
 
-def cross_gradient(device: Device, cross: Array, solution: Solution) -> Array:
-    count, p = solution.coef.shape
-    sums = device.xp.empty((count, layouts(p).sums.size))
-    _gradient_kernel(device, p)(count, cross, count, solution_struct(device, solution), sums, size=2 * p)
-    return sums
+def fit_cross(
+    device: Device, cross: Array, solution: Solution, settings: Settings, overlapping: bool, models: Array | None = None
+) -> None:
+    """`cross` may have a middle axis of parts, which add up."""
+    count, p, parts = len(cross), solution.coef.shape[1], cross.shape[1] if cross.ndim == 3 else 1
+    kernel = _fit_kernel(device, p)
+    state = solution_struct(device, solution), settings_struct(device, settings, refine=True)
+    kernel(count, cross, parts, models, count, *state, int(overlapping), kernel.overflow(count), size=5 * p + parts)

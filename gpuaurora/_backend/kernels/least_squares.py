@@ -13,8 +13,8 @@ from gpuaurora._rules import Level
 from gpuaurora._types import Array
 
 
-def _settings(device: Device, settings: Settings) -> Array:
-    numbers = settings.tol, settings.min_rows, settings.refine, settings.in_range
+def settings_struct(device: Device, settings: Settings, refine: bool = False) -> Array:
+    numbers = settings.tol, settings.min_rows, settings.refine or refine, settings.in_range
     return by_value("4dq", *numbers, device.address(settings.dropped))
 
 
@@ -49,8 +49,8 @@ def fold(device: Device, rows: Rows) -> Array:
 
 @cache
 def _gram_kernel(form: Form) -> Kernel:
-    team = form.device.teams.gram_team(form.p)
-    return form.device.compile(Recipe("gram", form.config | {"GRAM_ROWS": team.depth}, team.size, 128, packs=True))
+    """For a warp's tensor cores. A device without warps has a `widest_gram` of 0."""
+    return form.device.compile(Recipe("gram", form.config | {"GRAM_ROWS": 8 if 4 < form.p <= 16 else 4}, 32, 128))
 
 
 def gram(device: Device, rows: Rows) -> Array:
@@ -84,7 +84,7 @@ def solve(
         models,
         count,
         solution_struct(device, solution),
-        _settings(device, settings),
+        settings_struct(device, settings),
         kernel.overflow(count),
         size=solution.coef.shape[1],
     )
@@ -149,7 +149,7 @@ def fit_at_once(device: Device, rows: Rows, solution: Solution, settings: Settin
             rows.count,
             argument,
             solution_struct(device, solution),
-            _settings(device, settings),
+            settings_struct(device, settings),
             size=rows.mean_rows + rows.p,
         )
     return kernel is not None

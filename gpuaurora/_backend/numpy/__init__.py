@@ -54,7 +54,7 @@ class NumpyBackend(Host):
     span_cross = staticmethod(cross.span_cross)
     scan_cross = staticmethod(cross.scan_cross)
     factor_cross = staticmethod(cross.factor_cross)
-    cross_gradient = staticmethod(cross.cross_gradient)
+    fit_cross = staticmethod(cross.fit_cross)
     sweep_parts = staticmethod(sweeps.sweep)
     advance = staticmethod(irls.advance)
     cholesky = staticmethod(solver.cholesky_factors)

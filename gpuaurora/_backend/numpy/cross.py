@@ -6,10 +6,11 @@ from itertools import pairwise
 import numpy as np
 
 from gpuaurora import _rules as rules
+from gpuaurora._backend.numpy import refine, solver
 from gpuaurora._backend.numpy.compensated import Pair, add, multiply, times, total, two_product, two_sum
 from gpuaurora._backend.numpy.tiles import load, tiles
 from gpuaurora._backend.numpy.triangles import tally
-from gpuaurora._records import LEAF_ROWS, Solution, cross_words, layouts, packed_places, upper_places
+from gpuaurora._records import LEAF_ROWS, Settings, Solution, cross_words, layouts, packed_places, upper_places
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array
 
@@ -106,11 +107,11 @@ def factor_cross(cross: Array, p: int) -> Array:
     return R[:, layouts(p).cross.hi].copy()
 
 
-def cross_gradient(cross: Array, solution: Solution) -> Array:
+def _gradient(cross: Array, solution: Solution, size: Array) -> Array:
+    """The sums that a pass over the rows would give."""
     count, p = solution.coef.shape
     E, S, places = layouts(p).estimate, layouts(p).sums, packed_places(p + 2)
     response, center = solution.estimate[:, E.response], solution.estimate[:, E.center]
-    size = response + np.vecdot(abs(solution.coef), solution.factor[:, layouts(p).factor.scale])
 
     def with_combination(columns: slice, factors: Array) -> Array:
         """The products of ``[X | y | 1]`` with y less a combination of these columns."""
@@ -125,3 +126,14 @@ def cross_gradient(cross: Array, solution: Solution) -> Array:
     sums[:, S.squares] = rules.resolved_square(squares, size)
     sums[:, S.shifted_squares] = rules.resolved_square(with_distance[:, p] - center * sums[:, S.shifted], response)
     return sums
+
+
+def fit_cross(cross: Array, solution: Solution, settings: Settings, overlapping: bool) -> None:
+    p = solution.coef.shape[1]
+    F, E = layouts(p).factor, layouts(p).estimate
+    solver.solve(factor_cross(cross, p), solution, None, replace(settings, refine=True))
+    size = solution.estimate[:, E.response] + np.vecdot(abs(solution.coef), solution.factor[:, F.scale])
+    refine.correct(_gradient(cross, solution, size), solution, None, rules.Level.CROSS)
+    facts = solution.estimate[:, E.rss], size, solution.factor[:, F.nobs], np.float64(overlapping)
+    solution.status[...], solution.seen[...] = rules.settle_cross(solution.status, *facts), 0
+    solution.seen[solution.status] = 1

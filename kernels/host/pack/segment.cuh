@@ -2,7 +2,7 @@
 // so that memory works on later ones meanwhile. A row that a job lacks is zero in its lane.
 #include "source.cuh"
 
-constexpr int BLOCK_ROWS = 16;
+constexpr int BLOCK_ROWS = STORED_COLUMNS <= 8 ? 32 : 16;  // a few thousand bytes of each job
 
 // A kernel that reads rows again keeps STAGED_ROWS of them, if that is all. This follows its scratch.
 struct Staged {
@@ -131,7 +131,7 @@ struct Segment {
         int i = ORDERED ? first : max(first, min(end, shortest));
         if (i > first) stage_runs(first, i - first);
         for (; i < min(end, most); ++i) stage_row(i);
-        for (i -= origin; i < end - origin; ++i) {
+        for (i -= origin; i < min(end, ceil_div(most, TILE_ROWS) * TILE_ROWS) - origin; ++i) {
             for (int j = 0; j < COLUMNS; ++j) staged.X[i][j] = 0;
             staged.y[i] = staged.weights[WEIGHTED ? i : 0] = staged.offset[HAS_OFFSET ? i : 0] = 0;
         }

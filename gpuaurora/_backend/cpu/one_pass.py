@@ -1,0 +1,59 @@
+"""Launches the kernel that sums cross products in two doubles, which is the CPU's fastest way to an exact fit."""
+
+from dataclasses import replace
+from functools import cache
+
+import numpy as np
+
+from gpuaurora._backend.cpu.launch import WIDEST_PACK
+from gpuaurora._backend.kernels.binding import Form, bind, solution_struct
+from gpuaurora._backend.kernels.cross import cross_fit_doubles, fit_cross
+from gpuaurora._backend.kernels.device import Device, Kernel, Recipe
+from gpuaurora._backend.kernels.least_squares import settings_struct
+from gpuaurora._backend.kernels.teams import segments
+from gpuaurora._pieces import Cut, across, added
+from gpuaurora._records import LEAF_ROWS, Settings, Solution, layouts
+from gpuaurora._rows import Rows
+from gpuaurora._types import Array
+
+_NOWHERE = Solution.allocate(np, 0, 1), Settings(0.0)
+
+
+def suits(rows: Rows) -> bool:
+    """A factor in two doubles costs several of QR's, which a short model does not repay.
+
+    Other pieces than views may be read on other devices.
+    """
+    at_hand = rows.pieces is None or isinstance(rows.pieces, Cut)
+    return at_hand and rows.p <= WIDEST_PACK and rows.n >= 3 * rows.p + 8
+
+
+@cache
+def _kernel(form: Form, fan: int, fits: bool) -> Kernel:
+    config = form.config | {"TREE": fan > 0, "FAN": fan or 2, "LEAF_ROWS": LEAF_ROWS, "FITS": fits, "TILE_ROWS": 8}
+    return form.device.compile(Recipe("sum_cross", config, 1, 1, cross_fit_doubles(form.p), packs=True))
+
+
+def launch(
+    device: Device, rows: Rows, state: tuple[Solution, Settings] | None = None, fan: int = 0, levels: int = 0
+) -> Array:
+    """Fit the models into `state`, or return their ``(models, parts, size)`` records. With a `fan` they have a tree."""
+    if fan:  # it rides in the place of a scanned column, as for `span_cross`, and a span is one segment
+        form, argument, parts = bind(device, replace(rows, column=rows.extras["tree"], height=1))
+        form, size = form._replace(p=rows.p, column=None), 2 * LEAF_ROWS + 2 * fan * levels
+    else:
+        form, argument, parts = bind(device, rows)
+        size = int(rows.mean_rows) // parts
+    cross = None if state else np.empty((rows.count, parts, layouts(rows.p).cross.size))
+    solution, settings = state or _NOWHERE
+    fitting = solution_struct(device, solution), settings_struct(device, settings, refine=True)
+    kernel, size = _kernel(form, fan, cross is None), size // 2 + (5 * rows.p + 10 if state else 0)
+    kernel(rows.count * parts, argument, rows.X.shape[-2], levels, cross, *fitting, size=size)
+    return cross
+
+
+def fit(device: Device, rows: Rows, solution: Solution, settings: Settings) -> None:
+    if rows.pieces is None and segments(rows.n)[1] == 1:
+        launch(device, device.in_launch_order(rows), (solution, settings))
+    else:
+        fit_cross(device, across(device, rows, launch, added), solution, settings, False, rows.models)
