@@ -25,9 +25,11 @@ class Workload(NamedTuple):
     stored: int | None = None  # the bytes of the inputs, if not eight an entry
     one_of_many: bool = False
 
+    def core_seconds(self) -> float:
+        return self.effort * (self.models * CPU_MODEL + self.entries * (CPU_ENTRY + self.columns * CPU_PRODUCT))
+
     def cpu_seconds(self) -> float:
-        work = self.effort * (self.models * CPU_MODEL + self.entries * (CPU_ENTRY + self.columns * CPU_PRODUCT))
-        return work / (1 + THREAD_SHARE * (threads() - 1))
+        return self.core_seconds() / (1 + THREAD_SHARE * (threads() - 1))
 
     def gpu_seconds(self) -> float:
         """The kernels take far less time than the transfers, which they overlap."""
@@ -37,4 +39,5 @@ class Workload(NamedTuple):
 
 def gpu_gains(workload: Workload) -> bool:
     """Both devices compile their kernels on first use, so that does not count."""
-    return workload.cpu_seconds() - workload.gpu_seconds() > (LEAST_SAVING if workload.one_of_many else STARTING)
+    least = LEAST_SAVING if workload.one_of_many else STARTING
+    return workload.core_seconds() > least and workload.cpu_seconds() - workload.gpu_seconds() > least

@@ -69,8 +69,8 @@ class Rows:
     @property
     def shares_design(self) -> bool:
         """Whether several models have the same X and the same weights."""
-        same = is_shared(self.X, 2) and (self.weights is None or is_shared(self.weights, 1))
-        return same and self.plain and self.count > 1
+        several = self.count > 1 and self.plain
+        return several and is_shared(self.X, 2) and (self.weights is None or is_shared(self.weights, 1))
 
     def arrays(self) -> list[tuple[Array, int]]:
         """Each array, with the number of its axes after the batch."""

@@ -152,6 +152,7 @@ struct Folder {
             next = reflection(k + 1);
             meanwhile();
             if (PACK == 1 && all(h.skip)) continue;  // as most columns of a factor with many levels are
+            IN_VECTORS
             for (int j = k + 2; j < Q; ++j) reflect_column(j);
         }
     }

@@ -76,8 +76,7 @@ __device__ __forceinline__ void read_turns(Real (&to)[T], Address from, long lon
     }
 }
 
-// The flag says which jobs have such an entry, of which there is at least one.
-__device__ inline Index read_index(Address at, Flag = true) { return __ldg((const long long*)at); }
+__device__ inline Index read_index(Address at) { return __ldg((const long long*)at); }
 
 template <class T>
 __device__ Index whole_at(const T* array, Index index) { return array[index]; }

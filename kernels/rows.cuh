@@ -24,27 +24,7 @@ struct Tile {
     __device__ Real weight(int t) const { return WEIGHTED ? w[t] : one_if(is_live(t)); }
 
     __device__ __forceinline__ void load(const Segment& segment, int first) {
-        segment.stage(first);
-        live = 0;
-#pragma unroll
-        for (int t = 0; t < T; ++t) {
-            const int i = first + t * Team::ROWS + Team::row();
-            const bool inside = segment.can_read(i);
-            live |= bit_if(i < segment.length, t);
-#pragma unroll
-            for (int slot = 0; slot < SLOTS; ++slot) x[t][slot] = 0;
-#pragma unroll
-            for (int slot = 0; slot < SLOTS; slot += RUN)
-                if (inside && in_X(slot)) segment.load_run<RUN>(&x[t][slot], i, column(slot));
-            y[t] = !AUGMENTED && inside ? segment.target(i) : 0;
-#pragma unroll
-            for (int slot = 0; slot < SLOTS; ++slot) {
-                if (!AUGMENTED || last_column(slot) < P) continue;
-                if (inside && column(slot) == P) x[t][slot] = segment.target(i);
-                if (inside && column(slot) == P + 1) x[t][slot] = one_if(i < segment.length);
-            }
-            w[t] = WEIGHTED && inside ? segment.weight(i) : 0;
-        }
+        if (!load_whole(segment, first)) load_entries(segment, first);
         if constexpr (WEIGHTED || OMIT) clear_unused_rows();
     }
 
@@ -70,11 +50,48 @@ struct Tile {
     }
 
   private:
+    // A pack has a quicker way to the rows in the middle of its segments.
+    template <class Pack>
+    __device__ __forceinline__ bool load_whole(const Pack& segment, int first) {
+        if constexpr (PACK > 1) {
+            if (!segment.load_whole(first, x, y, w)) return false;
+            live = (1u << T) - 1;
+#pragma unroll
+            for (int t = 0; t < T; ++t)
+                if constexpr (AUGMENTED) x[t][P] = y[t], x[t][P + 1] = 1;
+        }
+        return PACK > 1;
+    }
+
+    __device__ __forceinline__ void load_entries(const Segment& segment, int first) {
+        segment.stage(first);
+        live = 0;
+#pragma unroll
+        for (int t = 0; t < T; ++t) {
+            const int i = first + t * Team::ROWS + Team::row();
+            const bool inside = segment.can_read(i);
+            live |= bit_if(i < segment.length, t);
+#pragma unroll
+            for (int slot = 0; slot < SLOTS; ++slot) x[t][slot] = 0;
+#pragma unroll
+            for (int slot = 0; slot < SLOTS; slot += RUN)
+                if (inside && in_X(slot)) segment.load_run<RUN>(&x[t][slot], i, column(slot));
+            y[t] = !AUGMENTED && inside ? segment.target(i) : 0;
+#pragma unroll
+            for (int slot = 0; slot < SLOTS; ++slot) {
+                if (!AUGMENTED || last_column(slot) < P) continue;
+                if (inside && column(slot) == P) x[t][slot] = segment.target(i);
+                if (inside && column(slot) == P + 1) x[t][slot] = one_if(i < segment.length);
+            }
+            w[t] = WEIGHTED && inside ? segment.weight(i) : 0;
+        }
+    }
+
     __device__ void clear_unused_rows() {
         Bits unused = 0;
 #pragma unroll
         for (int t = 0; t < T; ++t) {
-            Flag missing = y[t] != y[t] || w[t] != w[t];
+            Flag missing = y[t] != y[t] || (WEIGHTED && w[t] != w[t]);
 #pragma unroll
             for (int slot = 0; slot < SLOTS; ++slot) missing |= x[t][slot] != x[t][slot];
             unused |= bit_if((OMIT && missing) || (WEIGHTED && w[t] == 0), t);
@@ -116,7 +133,7 @@ struct Tally {
     __device__ void inspect(const Tile<Team, T, WIDTH, RUN>& tile) {
 #pragma unroll
         for (int t = 0; t < T; ++t) {
-            see(tile.y[t]);
+            if constexpr (!Tile<Team, T, WIDTH, RUN>::AUGMENTED) see(tile.y[t]);
 #pragma unroll
             for (int slot = 0; slot < tile.SLOTS; ++slot) see(tile.x[t][slot]);
         }

@@ -15,6 +15,7 @@ __device__ void cholesky(Real* G) {
         // The same sums either way. A lane that is alone would wait for each term, so it takes whole rows.
         for (int i = 0; Team::ALONE && i < k; ++i) {
             const Real *above = G + row_start(Q, i), multiplier = above[k];
+            IN_VECTORS
             for (int j = k; j < Q; ++j) row[j] -= multiplier * above[j];
         }
         for (int j = k + Team::lane(); !Team::ALONE && j < Q; j += Team::SIZE) {
@@ -105,7 +106,12 @@ struct Solver {
                 for (int k = last; k > i; --k) value -= R(i, k) * x(k);
             } else if constexpr (Team::ALONE) {
                 ANY_ORDER
-                for (int k = i + 1; k <= last && any(reciprocal[i] != 0); ++k) value -= R(i, k) * x(k);
+                const Real* row = &R(i, 0);
+                const int end = any(reciprocal[i] != 0) ? last + 1 : 0;
+                Real sum = 0;
+                IN_VECTORS
+                for (int k = i + 1; k < end; ++k) sum += row[k] * held[k];
+                value -= sum;
             } else {
                 // Eight terms are fetched before any is used, since each may have to come from device memory.
                 int k = last;

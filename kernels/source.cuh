@@ -61,7 +61,7 @@ struct Source {
     __device__ void stage(int) const {}
     __device__ void prefetch(int) const {}
 
-    __device__ Index row(int i) const { return ORDERED ? read_index(order + 8ll * i, i < length) : i; }
+    __device__ Index row(int i) const { return ORDERED ? read_index(order + 8ll * i) : i; }
     __device__ Real response(int i) const { return read<YType>(y + row(i) * rows.y.row); }
     __device__ Real weight(int i) const { return WEIGHTED ? read<WeightType>(weights + row(i) * rows.weights.row) : 1; }
     __device__ Real known(int i) const { return HAS_OFFSET ? read<OffsetType>(offset + row(i) * rows.offset.row) : 0; }

@@ -3,6 +3,7 @@
 
 #ifndef ANY_ORDER  // see host/cuda.h
 #define ANY_ORDER
+#define IN_VECTORS
 #endif
 
 constexpr int WARP = ON_HOST ? PACK : 32;  // the jobs of one lane each that move in step

@@ -28,6 +28,7 @@ from gpuaurora._run.stream import run_on_gpu
 from gpuaurora._status import FitError, FitWarning, Status, callers_level
 from gpuaurora._threads import is_inside_worker
 
+_FEW_ENTRIES = 10_000  # for which no GPU is started, however they are stored
 _ADVICE = {
     Status.RANK_DEFICIENT: "fit.aliased marks the columns that the others explain",
     Status.TOO_FEW_ROWS: "fit.nobs has the usable rows",
@@ -72,9 +73,12 @@ class Call:
         return self.min_rows
 
     def workload(self, rows: Rows) -> Workload:
-        over, own = self.over, [array for array, _ in rows.arrays()]
+        over = self.over
         entries = over.work(rows) if over else rows.count * rows.n * rows.p
-        stored = sum([collapse(array).nbytes for array in own + (over.arrays() if over else [])])
+        stored = None
+        if entries > _FEW_ENTRIES:
+            arrays = [array for array, _ in rows.arrays()] + (over.arrays() if over else [])
+            stored = sum(collapse(array).nbytes for array in arrays)
         return Workload(entries, rows.p, rows.count, self.effort, stored)
 
     @plannable

@@ -44,12 +44,13 @@ def run_on_cores(job: Job) -> tuple[Outcome, Arrangement]:
         if appetite.piece is not None and rows.pieces is None:
             rows = rows.apply(lambda array, _: to_host(array), rows.batch)
             rows.pieces = Slices(appetite.piece, lambda read: progress.advance(rows=read))
-        elif rows.height is None and not _is_placed(backend, rows):
+        placed = _is_placed(backend, rows)
+        if rows.height is None and not placed:
             rows = rows.apply(lambda array, inner: backend.put(array) if is_shared(array, inner) else array, rows.batch)
         with progress:
             fit_run = job.prepare(backend, rows)
             if rows.count <= at_once and job.home.on_host:
-                outcome = fit_run(_placed(backend, rows))
+                outcome = fit_run(rows if placed else _placed(backend, rows))
                 progress.advance(rows.count)
                 return outcome, arranged
             gatherer = Gatherer(backend, job.home, rows.count)

@@ -99,6 +99,9 @@ class Estimability:
         stored = outcome.own | outcome.common
         if not outcome.flagged or "projector" in stored:  # the solution of least norm marks what it cannot estimate
             return None
+        status = stored["status"]
+        if not ((status == Status.RANK_DEFICIENT.value) | (status > Status.INVALID_DATA.value)).any():
+            return None  # from one byte a model, where the factors would take a line of the cache each
         factor = stored["factor"]
         status, is_short = factor[:, F.status], factor[:, F.rank] < p
         has_fit = (status != Status.TOO_FEW_ROWS.value) & (status != Status.INVALID_DATA.value)

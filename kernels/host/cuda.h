@@ -10,6 +10,13 @@
 // Opens a block whose sums may be taken in any order, and so in vectors. The order still follows from the shape alone.
 #define ANY_ORDER _Pragma("clang fp reassociate(on)")
 
+// Stands before a loop over a model's columns whose turns are independent. Without a pack, they fill the vectors.
+#if PACKED
+#define IN_VECTORS
+#else
+#define IN_VECTORS _Pragma("clang loop vectorize(assume_safety) vectorize_predicate(enable) interleave_count(1)")
+#endif
+
 struct Dim { long long x; };
 constexpr Dim threadIdx{0}, blockDim{1};
 struct double2 { double x, y; };

@@ -10,6 +10,7 @@ __forceinline__ void add_products(Real* __restrict__ G, const Real (&x)[T][COLUM
         Real weighed[T];
 #pragma unroll
         for (int t = 0; t < T; ++t) weighed[t] = weights[t] * x[t][j];
+        IN_VECTORS
         for (int k = j; k < COLUMNS; ++k) {
             Real parts[2] = {};  // which need not wait for one another
 #pragma unroll

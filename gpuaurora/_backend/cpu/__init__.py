@@ -10,7 +10,7 @@ import numpy as np
 
 from gpuaurora._backend.cpu import compiler, launch, one_pass, teams
 from gpuaurora._backend.cpu.target import NATIVE
-from gpuaurora._backend.host import Host, to_host
+from gpuaurora._backend.host import Host, is_on_host, to_host
 from gpuaurora._backend.kernels import KernelBackend, bands, descent
 from gpuaurora._backend.kernels.device import Kernel, Recipe
 from gpuaurora._backend.kernels.teams import segments
@@ -75,7 +75,7 @@ class CpuBackend(Host, KernelBackend):
         return launch.CpuKernel(recipe)
 
     def holds(self, array: Array) -> bool:
-        return super().holds(array) and array.dtype == readable(array.dtype)
+        return is_on_host(array) and array.dtype == readable(array.dtype)
 
     def put(self, array: Array) -> Array:
         if self.holds(array):
@@ -95,7 +95,7 @@ class CpuBackend(Host, KernelBackend):
 
     def fit_windows(self, rows: Rows, solution: Solution, settings: Settings, fan: int, levels: int) -> None:
         if rows.p <= launch.WIDEST_PACK:
-            one_pass.launch(self, rows, (solution, settings), fan, levels)
+            one_pass.launch(self, self.in_launch_order(rows, True), (solution, settings), fan, levels)
         else:
             super().fit_windows(rows, solution, settings, fan, levels)
 
@@ -114,15 +114,19 @@ class CpuBackend(Host, KernelBackend):
         """Those that keep the cores busy."""
         return 2 * threads() * (NATIVE.pack if p <= launch.WIDEST_PACK else 1)
 
-    def in_launch_order(self, rows: Rows) -> Rows:
-        """A pack takes as long as its longest model, so ragged ones go by length."""
-        if rows.height is None or rows.count <= NATIVE.pack:
+    def in_launch_order(self, rows: Rows, are_windows: bool = False) -> Rows:
+        """A pack takes as long as its longest model, so ragged ones go by length. Windows go beside those that share
+        their rows."""
+        if rows.height is None or rows.count <= NATIVE.pack or (are_windows and rows.order is None):
             return rows
-        lengths = rows.per_model(np, rows.extras["end"] - rows.extras["begin"])[:, 0]
-        if lengths.mean() > 0.9 * lengths.max():
+        end = rows.per_model(np, rows.extras["end"])[:, 0]
+        lengths = end - rows.per_model(np, rows.extras["begin"])[:, 0]
+        if are_windows:
+            order = np.argsort(end + rows.numbers(np) // rows.batch[-1] * (end.max() + 1))
+        elif lengths.mean() < 0.9 * lengths.max():
+            order = np.argsort(lengths.astype(np.uint16), kind="stable")  # NumPy sorts 16 bits by radix
+        else:
             return rows
-        # NumPy sorts 16 bits by radix.
-        order = np.argsort(lengths.astype(np.uint16), kind="stable")
         return rows.only(order if rows.models is None else rows.models[order])
 
 

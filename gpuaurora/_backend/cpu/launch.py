@@ -17,7 +17,7 @@ from gpuaurora._backend.kernels.teams import SEGMENT_ROWS
 from gpuaurora._threads import threads, together
 from gpuaurora._types import Array
 
-WIDEST_PACK = 64  # columns. A pack of wider models would leave the cache, and one's own columns fill the vectors.
+WIDEST_PACK = 128  # columns. A pack of wider models would leave the cache, and one's own columns fill the vectors.
 BLOCK_ROWS = 32  # the most that host/pack/segment.cuh stages at a time
 KEPT_BYTES = 2**24  # of a thread's memory, from one launch to the next
 WORTH_A_THREAD, LONGEST_TURN, BETWEEN_SIGNALS = 4e4, 5e6, 5e7  # nanoseconds
@@ -25,11 +25,14 @@ WORTH_A_THREAD, LONGEST_TURN, BETWEEN_SIGNALS = 4e4, 5e6, 5e7  # nanoseconds
 _ENTRY = re.compile(r'extern "C" __global__ void __launch_bounds__\([^)]*\)\s+\w+\(\s*')
 # Unrolling is chosen for a GPU's many registers, and would take long to compile. It stays for the rows of a tile.
 _UNROLLING = re.compile(r"^#pragma unroll.*\n(?! *for \(int t = 0; t < T; \+\+t\) [^{])", re.MULTILINE)
-_WORD = struct.Struct("q").pack
+_WORD, _WORD_AT, _HEADER = struct.Struct("q").pack, ctypes.c_size_t.from_address, object.__basicsize__
 
 
 def address(array: Array | None) -> int:
-    return 0 if array is None else array.ctypes.data
+    """As NumPy's C interface finds it, in the array's first field. Ten ``array.ctypes.data`` outlast a small fit."""
+    if array is None:
+        return 0
+    return _WORD_AT(id(array) + _HEADER).value if isinstance(array, np.ndarray) else array.ctypes.data
 
 
 def prepare(recipe: Recipe, target: Target = NATIVE) -> tuple[str, int, int]:
@@ -47,7 +50,11 @@ def prepare(recipe: Recipe, target: Target = NATIVE) -> tuple[str, int, int]:
         config["PACK"] = pack
     body = assemble(recipe.name, config, recipe.traced, ("host/pack", "host") if pack > 1 else ("host",))
     body = _ENTRY.sub("static __forceinline__ void kernel(Dim blockIdx, double* shared, ", _UNROLLING.sub("", body))
-    return read("host/cuda.h") + body + read("host/launch.h"), pack, doubles * pack
+    return (
+        f"#define PACKED {int(pack > 1)}\n" + read("host/cuda.h") + body + read("host/launch.h"),
+        pack,
+        doubles * pack,
+    )
 
 
 @cache
@@ -100,21 +107,23 @@ class CpuKernel(Kernel):
     def __call__(self, jobs: int, *args: Any, size: float = 1) -> None:
         if not jobs:
             return
-        words = [
-            _WORD(arg or 0) if not isinstance(arg, np.ndarray) else arg.tobytes() if arg.dtype.kind == "V" else
-            _WORD(address(arg))
-            for arg in args
-        ]  # fmt: skip
         blocks, each = -(-jobs // self.pack), self.per_row * size + 20
-        workers = (
-            1 if blocks * each < 2 * WORTH_A_THREAD else min(threads(), blocks, int(blocks * each / WORTH_A_THREAD))
-        )
-        turn = max(int(min(blocks / (16 * workers), LONGEST_TURN / each)), 1)
-        launch = ctypes.create_string_buffer(struct.pack("3q", blocks, turn, 0) + b"".join(words))
+        workers = min(int(blocks * each / WORTH_A_THREAD), blocks)
+        workers = min(workers, threads()) if workers > 1 else 1
+        turn = int(min(blocks / (16 * workers), LONGEST_TURN / each)) or 1
         turns = int(BETWEEN_SIGNALS / (turn * each)) + 1
+        packed = bytearray(b"".join([struct.pack("3q", blocks, turn, 0), *map(_as_words, args)]))
+        launch = ctypes.addressof(ctypes.c_char.from_buffer(packed))
 
-        def work() -> bool:
+        def take_turns() -> bool:
             _held, start = _memory.of_size(self.doubles)
             return self.run(launch, start, turns)
 
-        together(work, workers)
+        together(take_turns, workers)
+
+
+def _as_words(argument: Any) -> bytes:
+    """A whole number, a struct, or the address of an array."""
+    if not isinstance(argument, np.ndarray):
+        return _WORD(argument or 0)
+    return argument.tobytes() if argument.dtype.kind == "V" else _WORD(address(argument))

@@ -25,13 +25,14 @@ def suits(rows: Rows) -> bool:
     Other pieces than views may be read on other devices.
     """
     at_hand = rows.pieces is None or isinstance(rows.pieces, Cut)
-    return at_hand and rows.p <= WIDEST_PACK and rows.n >= 3 * rows.p + 8
+    return at_hand and rows.p <= WIDEST_PACK and rows.n >= max(3 * rows.p + 8, rows.p**2 / 16)
 
 
 @cache
 def _kernel(form: Form, fan: int, fits: bool) -> Kernel:
     config = form.config | {"TREE": fan > 0, "FAN": fan or 2, "LEAF_ROWS": LEAF_ROWS, "FITS": fits, "TILE_ROWS": 8}
-    return form.device.compile(Recipe("sum_cross", config, 1, 1, cross_fit_doubles(form.p), packs=True))
+    doubles = cross_fit_doubles(form.p) + layouts(form.p).cross.size + 3
+    return form.device.compile(Recipe("sum_cross", config, 1, 1, doubles, packs=True))
 
 
 def launch(
@@ -40,15 +41,16 @@ def launch(
     """Fit the models into `state`, or return their ``(models, parts, size)`` records. With a `fan` they have a tree."""
     if fan:  # it rides in the place of a scanned column, as for `span_cross`, and a span is one segment
         form, argument, parts = bind(device, replace(rows, column=rows.extras["tree"], height=1))
-        form, size = form._replace(p=rows.p, column=None), 2 * LEAF_ROWS + 2 * fan * levels
+        form, size = form._replace(p=rows.p, column=None), 2 * LEAF_ROWS + fan * levels
     else:
         form, argument, parts = bind(device, rows)
         size = int(rows.mean_rows) // parts
     cross = None if state else np.empty((rows.count, parts, layouts(rows.p).cross.size))
     solution, settings = state or _NOWHERE
-    fitting = solution_struct(device, solution), settings_struct(device, settings, refine=True)
+    fitting = solution_struct(device, solution), settings_struct(device, settings, True)
     kernel, size = _kernel(form, fan, cross is None), size // 2 + (5 * rows.p + 10 if state else 0)
-    kernel(rows.count * parts, argument, rows.X.shape[-2], levels, cross, *fitting, size=size)
+    turns = LEAF_ROWS if fan else 1
+    kernel(-(-rows.count * parts // turns), argument, rows.X.shape[-2], levels, cross, *fitting, size=turns * size)
     return cross
 
 

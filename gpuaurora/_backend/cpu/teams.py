@@ -31,11 +31,11 @@ def fold_team(n: int, p: int, weighted: bool) -> Team:
 
 
 def gradient_team(n: int, p: int, size: int, fine: bool) -> Team:
-    return Team(1, 1, 4)
+    return Team(1, 1, 8)
 
 
 def shared_design_team(n: int, p: int) -> Team:
-    return Team(1, 1, 4)
+    return Team(1, 1, 8)
 
 
 def solve_team(p: int) -> Team:

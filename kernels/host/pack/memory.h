@@ -48,9 +48,8 @@ __forceinline__ Real read_if(Flag when, const Address& at) {
     return by_lane<Real>([&](int lane) { return when[lane] ? widen(__ldg((const Stored*)at.of(lane))) : 0; });
 }
 
-__forceinline__ Index read_index(const Address& at, Flag when = true) {
-    if (all(when)) return by_lane<Index>([&](int lane) { return __ldg((const long long*)at.of(lane)); });
-    return by_lane<Index>([&](int lane) { return when[lane] ? __ldg((const long long*)at.of(lane)) : 0; });
+__forceinline__ Index read_index(const Address& at) {
+    return by_lane<Index>([&](int lane) { return __ldg((const long long*)at.of(lane)); });
 }
 
 template <class T>
@@ -90,6 +89,18 @@ __forceinline__ void transpose(Real (&rows)[PACK]) {
     if constexpr (2 * SIZE < PACK) transpose<2 * SIZE>(rows);
 }
 
+// Entries `first` up to `first + PACK` of each job's adjacent ones.
+template <class Stored>
+__forceinline__ void read_square(const Address& from, int first, Real (&square)[PACK], long long ahead = 0) {
+#pragma clang loop unroll(full)
+    for (int lane = 0; lane < PACK; ++lane) {
+        const char* at = from.of(lane) + first * sizeof(Stored);
+        square[lane] = read_adjacent<Stored>(at);
+        if (ahead) __builtin_prefetch(at + ahead, 0, 2);
+    }
+    transpose(square);
+}
+
 // Reads `count` entries of each job, `step` bytes apart, into every `stride`th place of `to`. What lies `ahead` bytes
 // further on is sent for meanwhile.
 template <class Stored>
@@ -103,13 +114,7 @@ __noinline__ void read_run(const Address& from, long long step, int count, Real*
     for (int k = 0; k < count; k += PACK) {
         const int first = min(k, count - PACK);  // the last square overlaps the one before
         Real square[PACK];
-#pragma clang loop unroll(full)
-        for (int lane = 0; lane < PACK; ++lane) {
-            const char* at = start.of(lane) + first * sizeof(Stored);
-            square[lane] = read_adjacent<Stored>(at);
-            if (ahead) __builtin_prefetch(at + ahead, 0, 2);
-        }
-        transpose(square);
+        read_square<Stored>(start, first, square, ahead);
 #pragma clang loop unroll(full)
         for (int i = 0; i < PACK; ++i) to[(first + i) * stride] = square[i];
     }

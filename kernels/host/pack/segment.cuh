@@ -2,6 +2,7 @@
 // so that memory works on later ones meanwhile. A row that a job lacks is zero in its lane.
 #include "source.cuh"
 
+constexpr bool KEEPS_ROWS = STAGED_ROWS > 32;
 constexpr int BLOCK_ROWS = STORED_COLUMNS <= 8 ? 32 : 16;  // a few thousand bytes of each job
 
 // A kernel that reads rows again keeps STAGED_ROWS of them, if that is all. This follows its scratch.
@@ -28,7 +29,7 @@ struct Segment {
     Segment(const Source& source, double* shared)
         : rows(source.rows), model(source.model), length(source.length), source(source), shared(shared),
           staged(*(Staged*)((Real*)shared + SCRATCH_DOUBLES)), shortest(least_of(length)), most(greatest_of(length)) {
-        has_design = !ORDERED && shared[-1] && all(staged.design == source.X.starts && staged.length == length);
+        has_design = KEEPS_ROWS && !ORDERED && shared[-1] && all(staged.design == source.X.starts && staged.length == length);
         shared[-1] = has_design;
     }
 
@@ -36,9 +37,35 @@ struct Segment {
     const Segment& if_any(Flag) const { return *this; }
     static constexpr bool can_read(int) { return true; }
 
-    // Makes the block of rows that holds row i ready.
+    // Fills the leading columns of a tile, its responses and its weights, without staging. Returns whether it could,
+    // which takes rows that lie back to back, and that every job has.
+    template <int T, int SLOTS>
+    __forceinline__ bool load_whole(int first, Real (&x)[T][SLOTS], Real (&y)[T], Real (&w)[T]) const {
+        if constexpr (KEEPS_ROWS || ORDERED || HAS_COLUMN || HAS_OFFSET || T % PACK) return false;
+        if (!back_to_back || first + T > shortest) return false;
+        const Address X = source.X + first * rows.X.row;
+        if (wanted + 32 * rows.X.row < wanted_end) prefetch(-1);
+        constexpr int AT_ONCE = COLUMNS <= 16 ? T * COLUMNS / PACK : 1;
+#pragma clang loop unroll_count(AT_ONCE)
+        for (int k = 0; k < T * COLUMNS; k += PACK) {
+            Real square[PACK];
+            read_square<XType>(X, k, square);
+            const int t = k / COLUMNS, j = k % COLUMNS;
+#pragma clang loop unroll(full)
+            for (int i = 0; i < PACK; ++i) {
+                if constexpr (COLUMNS < PACK) x[(k + i) / COLUMNS][(k + i) % COLUMNS] = square[i];
+                else (&x[t][j])[i + (j + i >= COLUMNS) * (SLOTS - COLUMNS)] = square[i];
+            }
+        }
+        want(X, T);
+        stage_vector<YType>(source.y, rows.y.row, first, T, y);
+        if (WEIGHTED) stage_vector<WeightType>(source.weights, rows.weights.row, first, T, w);
+        return true;
+    }
+
+    // Makes a tile of rows ready, from row i on.
     __forceinline__ void stage(int i) const {
-        if (i < origin || i >= end) stage_block(i / BLOCK_ROWS * BLOCK_ROWS);
+        if (i < origin || i >= end) stage_block(i);
     }
 
     // Sends for so many more lines of each job's later rows. Memory takes its time over a burst of such requests, so a
@@ -69,6 +96,8 @@ struct Segment {
     mutable int origin = 0, end = 0;  // of the rows that are staged
     mutable long long wanted = 0, wanted_end = 0;  // the bytes of X that are still to be sent for
     bool has_design;
+    const bool back_to_back = rows.X.column == sizeof(XType) && rows.X.row == COLUMNS * rows.X.column && source.X.apart;
+    const long long X_ahead = ahead(source.X, rows.X.row);
 
     // How far on to send for an array's entries: to the same ones of the next pack, unless the cache would lose them.
     long long ahead(const Address& at, long long step) const {
@@ -76,8 +105,16 @@ struct Segment {
         return small ? at.apart * PACK : max(2 * BLOCK_ROWS * step, 512ll);
     }
 
+    void want(const Address& X, int count) const {
+        if (X.apart >= 0 && X.apart <= rows.X.row) return;  // the jobs share their rows, or overlap
+        if (wanted_end != X.offset + X_ahead) wanted = X.offset + X_ahead;
+        wanted_end = X.offset + X_ahead + count * rows.X.row;
+    }
+
     template <class Stored>
-    void stage_vector(const Address& at, long long step, int first, int count, Real* to, int stride = 1) const {
+    __forceinline__ void stage_vector(const Address& at, long long step, int first, int count, Real* to, int stride = 1) const {
+        if (count == PACK && stride == 1 && step == sizeof(Stored) && at.apart != step && at.apart)
+            return read_square<Stored>(at, first, *(Real(*)[PACK])to, ahead(at, step));
         read_run<Stored>(at + first * step, step, count, to, stride, ahead(at, step));
     }
 
@@ -90,7 +127,7 @@ struct Segment {
         } else if (across == sizeof(XType) && down == COLUMNS * across && !HAS_COLUMN) {
             prefetch(-1);
             read_run<XType>(X, across, count * COLUMNS, staged.X[at], 1, 0);
-            if (X.apart < 0 || X.apart > down) wanted = X.offset + ahead(X, down), wanted_end = wanted + count * down;
+            want(X, count);
         } else if (across == sizeof(XType) && STORED_COLUMNS >= PACK) {
             for (int i = 0; i < count; ++i)
                 read_run<XType>(X + i * down, across, STORED_COLUMNS, staged.X[at + i], 1, ahead(X, down));
@@ -101,39 +138,52 @@ struct Segment {
         stage_vector<YType>(source.y, rows.y.row, first, count, staged.y + at);
         if (WEIGHTED) stage_vector<WeightType>(source.weights, rows.weights.row, first, count, staged.weights + at);
         if (HAS_OFFSET) stage_vector<OffsetType>(source.offset, rows.offset.row, first, count, staged.offset + at);
-        if (!HAS_COLUMN) return;
-        stage_vector<ColumnType>(source.column, rows.column.row, first, count, staged.X[at] + COLUMNS - 1, COLUMNS);
-        for (int i = at; i < at + count; ++i) staged.X[i][COLUMNS - 1] = source.unless_missing(staged.X[i][COLUMNS - 1]);
+        if (HAS_COLUMN)
+            stage_vector<ColumnType>(source.column, rows.column.row, first, count, staged.X[at] + COLUMNS - 1, COLUMNS);
     }
 
-    // Any row. A job that lacks it reads that of a job that has it, and then clears its lane.
-    void stage_row(int i) const {
-        const Flag inside = i < length;
-        const int donor = greatest_of(inside & places()), at = i - origin;
-        const Index row = source.row(i), later = ORDERED ? source.row(i + BLOCK_ROWS) : row;
-        const auto place = [&](const Address& start, long long step) {
-            const Index own = start.starts + start.offset + row * step;
-            for (int lane = 0; ORDERED && lane < PACK; ++lane) __builtin_prefetch(start.of(lane) + later[lane] * step);
-            return Address(inside ? own : own[donor]);
-        };
-        read_run<XType>(place(source.X, rows.X.row), rows.X.column, STORED_COLUMNS, staged.X[at], 1, 0);
-        if (HAS_COLUMN)
-            staged.X[at][COLUMNS - 1] = source.unless_missing(read<ColumnType>(place(source.column, rows.column.row)));
-        for (int j = 0; i >= shortest && j < COLUMNS; ++j) staged.X[at][j] = inside ? staged.X[at][j] : 0;
-        staged.y[at] = inside ? read<YType>(place(source.y, rows.y.row)) : 0;
-        if (WEIGHTED) staged.weights[at] = inside ? read<WeightType>(place(source.weights, rows.weights.row)) : 0;
-        if (HAS_OFFSET) staged.offset[at] = inside ? read<OffsetType>(place(source.offset, rows.offset.row)) : 0;
+    // Any rows, a job at a time. Those of an order lie all over memory, so a block's are sent for before any is read.
+    void stage_by_job(int first, int stop) const {
+        const auto row_of = [&](int lane, int i) { return ORDERED ? __ldg((const long long*)source.order.of(lane) + i) : i; };
+        for (int lane = 0; ORDERED && lane < PACK; ++lane) {
+            for (int i = first ? stop : 0; i < min(stop + BLOCK_ROWS, int(length[lane])); ++i) {
+                const char* X = source.X.of(lane) + row_of(lane, i) * rows.X.row;
+                __builtin_prefetch(X, 0, 2), __builtin_prefetch(X + (STORED_COLUMNS - 1) * rows.X.column, 0, 2);
+                __builtin_prefetch(source.y.of(lane) + row_of(lane, i) * rows.y.row, 0, 2);
+            }
+        }
+        const long long across = rows.X.column;
+        for (int lane = 0; lane < PACK; ++lane) {
+            const auto put = [&](Real& to, double value) { ((double*)&to)[lane] = value; };
+            for (int i = first, last = min(stop, int(length[lane])); i < last; ++i) {
+                const long long row = row_of(lane, i), at = i - origin;
+                const char* X = source.X.of(lane) + row * rows.X.row;
+                for (int j = 0; j < STORED_COLUMNS; ++j) put(staged.X[at][j], __ldg((const XType*)(X + j * across)));
+                put(staged.y[at], __ldg((const YType*)(source.y.of(lane) + row * rows.y.row)));
+                if (WEIGHTED)
+                    put(staged.weights[at], __ldg((const WeightType*)(source.weights.of(lane) + row * rows.weights.row)));
+                if (HAS_OFFSET)
+                    put(staged.offset[at], __ldg((const OffsetType*)(source.offset.of(lane) + row * rows.offset.row)));
+                if (HAS_COLUMN)
+                    put(staged.X[at][COLUMNS - 1], __ldg((const ColumnType*)(source.column.of(lane) + row * rows.column.row)));
+            }
+        }
     }
 
     __noinline__ void stage_block(int first) const {
-        if (most > STAGED_ROWS) origin = first;
+        if (most > STAGED_ROWS || !KEEPS_ROWS) origin = first;
         end = first + BLOCK_ROWS;
-        int i = ORDERED ? first : max(first, min(end, shortest));
-        if (i > first) stage_runs(first, i - first);
-        for (; i < min(end, most); ++i) stage_row(i);
-        for (i -= origin; i < min(end, ceil_div(most, TILE_ROWS) * TILE_ROWS) - origin; ++i) {
-            for (int j = 0; j < COLUMNS; ++j) staged.X[i][j] = 0;
-            staged.y[i] = staged.weights[WEIGHTED ? i : 0] = staged.offset[HAS_OFFSET ? i : 0] = 0;
+        const int stop = min(end, most), common = ORDERED ? first : max(first, min(end, shortest));
+        if (common > first) stage_runs(first, common - first);
+        const int cleared = max(common, min(end, shortest)), padded = min(end, ceil_div(most, TILE_ROWS) * TILE_ROWS);
+        for (int at = cleared - origin; at < padded - origin; ++at) {
+            for (int j = 0; j < COLUMNS; ++j) staged.X[at][j] = 0;
+            staged.y[at] = staged.weights[WEIGHTED ? at : 0] = staged.offset[HAS_OFFSET ? at : 0] = 0;
+        }
+        if (common < stop) stage_by_job(common, stop);
+        for (int i = first; HAS_COLUMN && i < stop; ++i) {
+            Real& value = staged.X[i - origin][COLUMNS - 1];
+            value = i < length ? source.unless_missing(value) : 0;
         }
         if (end >= most && most <= STAGED_ROWS) shared[-1] = 1, staged.design = source.X.starts, staged.length = length;
     }
