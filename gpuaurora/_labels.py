@@ -8,6 +8,7 @@ import numpy as np
 
 from gpuaurora._arrays import is_cupy
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._interop.axes import kind_of
 from gpuaurora._lazy import computed
 from gpuaurora._rows import as_float64
 from gpuaurora._status import callers_level
@@ -34,6 +35,8 @@ class Sorted(NamedTuple):
 def _is_missing(label: Any) -> bool:
     if isinstance(label, tuple):
         return any(map(_is_missing, label))
+    if isinstance(label, str):  # some readers make blank text of an empty cell
+        return not label.strip()
     return label is None or type(label).__name__ == "NAType" or label != label
 
 
@@ -89,6 +92,12 @@ def as_labels(values: ArrayLike, name: str) -> Labels:
     values = computed(values)
     if isinstance(values, list | tuple) and any(map(_holds_array, values[:1])):  # equal tensors hash differently
         raise TypeError(f"{name} is a list of separate arrays: pass one array, or the numbers that .tolist() gives")
+    is_several = isinstance(values, list) and any(getattr(each, "ndim", 0) for each in values[:1])
+    if is_several or kind_of(values) == "table" or (kind_of(values) == "pandas" and np.ndim(values) == 2):
+        raise ValueError(
+            f"{name} must have one label for each row, not columns of them: pass one column, or tuples such as "
+            "list(zip(a, b))"
+        )
     if np.ma.isMaskedArray(values):
         values = values.tolist()
     if isinstance(values, list | tuple) and not set(map(type, values)) <= {int, float, bool}:
@@ -109,7 +118,9 @@ def as_labels(values: ArrayLike, name: str) -> Labels:
         names, merged = np.unique(trimmed, return_inverse=True)
         keys = merged[keys]
     present = names == names  # all but NaT, which sorts last
-    return Labels(np.where(present[keys], keys, -1), names[present])
+    if names.dtype.kind in "UT":
+        present &= names != ""
+    return Labels(np.where(present, np.cumsum(present) - 1, -1)[keys], names[present])
 
 
 def as_group_keys(values: ArrayLike, name: str) -> Labels:

@@ -10,6 +10,7 @@ import pandas as pd
 from gpuaurora._dispatch import home_of
 from gpuaurora._frames.keys import GroupKeys
 from gpuaurora._frames.table import Table, is_frame, read_column
+from gpuaurora._interop.axes import is_default, mask_along
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._results import frames
 from gpuaurora._results.fit import Fit
@@ -46,6 +47,16 @@ class FormulaFit(Fit):
     def _response(self) -> str:
         """What the fit explains, as text that is equal for equal expressions. Least squares takes off the offset."""
         return self._origin.model.explained(less_offset=isinstance(self, LinearFit))
+
+    def _in_own_order(self, mask: Any) -> Any:
+        origin = self._origin
+        if origin.groups is not None and not is_default(mask.index):
+            labels = origin.groups.index
+        elif origin.index is not None:
+            labels = origin.index
+        else:
+            return mask
+        return mask_along(mask, labels[self._stored["number"]]) if len(self.shape) == 1 else mask
 
     def _strangers(self, table: Table) -> Array:
         """The rows that meet a window of another group. Some of the windows may take later rows, as forecasts do."""

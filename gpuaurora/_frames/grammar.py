@@ -7,6 +7,7 @@ a bracket inside a string.
 import ast
 import math
 import re
+import warnings
 from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
@@ -20,9 +21,11 @@ from gpuaurora._frames.design import Design
 from gpuaurora._frames.factor import Factor
 from gpuaurora._frames.syntax import Names, quoted
 from gpuaurora._frames.table import Table
+from gpuaurora._status import callers_level
 
 _QUOTED = re.compile(r"""`([^`]*)`|(?:\b[rR])?(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")""")
 _SYMBOL = re.compile(r"_quoted_\d+_")
+_NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")  # as readers name an index that was saved
 
 
 class _Reader:
@@ -30,6 +33,7 @@ class _Reader:
         self.formula, self.names = formula, Names(table, context)
         self.factors: dict[str, Factor] = {}  # by symbol
         self._symbols: dict[str, str] = {}  # by canonical text
+        self._written: set[str] = set()  # the columns that are named, and not just taken in by a dot
         self._scope: dict[str, list[str]] = {"__formulaic_variables_used_lhs__": []}
 
     def _hide(self, match: re.Match[str]) -> str:
@@ -62,7 +66,8 @@ class _Reader:
             return token
         if text in self.names.strings:
             raise ValueError(f"a string is no term: for the column, write `{self.names.strings[text]}` in backticks")
-        return Token(self._bare(self.names.columns.get(text, text)), kind="name")
+        self._written.add(name := self.names.columns.get(text, text))
+        return Token(self._bare(name), kind="name")
 
     def _text(self, node: Any) -> str:
         """Part of the formula, as Python would have it."""
@@ -103,6 +108,22 @@ class _Reader:
                 f"for arithmetic, write I({self._text(shown)})"
             )
 
+    def _check_columns(self, response: str, terms: Any) -> None:
+        """Of two slips that give a fit which looks sound."""
+        symbols = [[part.expr for part in term.factors] for term in terms]
+        if [response] in symbols:
+            raise ValueError(f"the response {self.factors[response].label} is also a term, and would explain itself")
+        for symbol in dict.fromkeys(symbol for term in symbols for symbol in term if symbol in self.factors):
+            name = self.factors[symbol].expression.column
+            if not isinstance(name, str) or name in self._written or not _NAMELESS.fullmatch(name):
+                continue
+            if self.names.table.frame.get_column(name).is_unique().all():  # as the labels of rows are
+                message = (
+                    f"the . in the formula takes in the column {name!r}, which looks like an index that was saved with "
+                    f"the file: drop it, or write - `{name}` to leave it out, or + `{name}` if it is meant"
+                )
+                warnings.warn(message, UserWarning, stacklevel=callers_level())
+
     def sides(self, taken: Collection[Any]) -> tuple[Any, Any]:
         parser = DefaultFormulaParser()
         tokens = [self._token(token) for token in parser.get_tokens(_QUOTED.sub(self._hide, self.formula))]
@@ -123,6 +144,7 @@ class _Reader:
         for node in operations:
             self._check(node)
         terms: Any = parser.get_terms_from_ast(tree, context=self._scope)
+        self._check_columns(response.token, terms.rhs)
         return terms.lhs, sorted(terms.rhs, key=lambda term: term.degree > 0)
 
 

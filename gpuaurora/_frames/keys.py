@@ -10,10 +10,9 @@ import pandas as pd
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._frames.storage import rows_of
 from gpuaurora._frames.table import Column, Table
+from gpuaurora._interop.axes import ISO_DATE
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._types import Array
-
-_ISO_DATE = r"\d{4}-\d\d-\d\d"  # the one spelling whose text sorts as its dates do
 
 
 def _numbered(values: Any) -> tuple[Array, int]:
@@ -82,7 +81,7 @@ class GroupKeys:
 def _require_order(column: Column) -> None:
     """Text sorts by its letters. So do the categories that pandas makes of text, which is no declaration."""
     levels = column.values.categories if column.kind == "labels" else pd.Index([])
-    if levels.inferred_type != "string" or column.values.ordered or levels.str.fullmatch(_ISO_DATE).all():
+    if levels.inferred_type != "string" or column.values.ordered or levels.str.fullmatch(ISO_DATE).all():
         return
     if not column.has_order or (levels.is_monotonic_increasing and column.spelling()):
         cause = column.disguise() or f"column {column.name!r} holds text"

@@ -40,7 +40,8 @@ class Model:
         if "y" in wanted:
             (factor,) = self.response.factors.values()
             if (name := factor.expression.column) is not None and (column := table.column(name, ROLE)).kind == "labels":
-                example = f"I({quoted(str(name))} == {column.values[0]!r})" if len(column.values) else "I(...)"
+                levels = column.values[:1].tolist()
+                example = f"I({quoted(str(name))} == {levels[0]!r})" if levels else "I(...)"
                 column.require("numbers", "the response", f", or for a yes or no write {example}")
             columns += self.response.columns(table)
         beside = {role: table.column(name, role) for role, name in self.beside.items() if role in wanted}
@@ -107,6 +108,8 @@ def fit_frame(
     if isinstance(over, Rolling):
         over, shown = OrderedRolling(over, table, by, order_by), np.arange(table.length)
         index = nw.maybe_get_index(table.frame)
+        if index is not None and not order_by:
+            over._warn_of_disorder(index, "Sort the rows or pass order_by=, and give several series by=")
     elif order_by:
         raise ValueError("order_by orders the rows of windows, so it needs over=ga.Rolling(...)")
     elif isinstance(over, Groups) or (by and over is not None):

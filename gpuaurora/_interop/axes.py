@@ -17,6 +17,7 @@ _KINDS = (
     ("table", "polars", "DataFrame"),
     ("table", "pyarrow", "Table"),
 )
+ISO_DATE = r"\d{4}-\d\d-\d\d"  # the one spelling whose text sorts as its dates do
 
 
 class Axis(Enum):
@@ -75,6 +76,33 @@ def places(wanted: Any, given: Any) -> Array | None:
         )
     found = given.get_indexer(wanted)
     return None if (found < 0).any() else found
+
+
+def is_mask(value: Any) -> bool:
+    """Whether it is a boolean series of pandas."""
+    return kind_of(value) == "pandas" and value.ndim == 1 and value.dtype.kind == "b"
+
+
+def mask_along(mask: Any, labels: Any) -> Any:
+    """A series in the order of these labels, if they are its own. Otherwise it goes by position."""
+    if len(labels) != len(mask):
+        return mask
+    if isinstance(labels, np.ndarray):
+        labels = sys.modules["pandas"].Index(labels.tolist() if labels.dtype == object else labels)
+    order = places(labels, mask.index)
+    return mask if order is None else mask.take(order)
+
+
+def _are_times(level: Any) -> bool:
+    if level.inferred_type == "string":
+        return bool(level.dropna().unique().astype(object).str.fullmatch(ISO_DATE + r"([ T][\d:.]+)?").all())
+    return level.inferred_type in ("datetime64", "datetime", "date", "period")
+
+
+def times_of(index: Any) -> list[Array]:
+    """For each level of an index that holds dates, each row's rank in time, or -1 if it has no date."""
+    levels = (index.get_level_values(level) for level in range(index.nlevels))
+    return [level.factorize(sort=True)[0] for level in levels if _are_times(level)]
 
 
 def are_equal(one: Any, other: Any) -> bool:

@@ -96,6 +96,32 @@ def _arguments(given: dict[str, Any]) -> list[_Argument]:
     return [_Argument(name, given[name], given[name]) for name in useful]
 
 
+def _as_meant(given: dict[str, Any], fit: Any) -> dict[str, Any]:
+    """A series for the design is one column, or one row of a fit's terms. A frame of one column is a vector."""
+    design = next((name for name in ("X", "X_new") if name in given), None)
+    if design is None:
+        return given
+    X, meant = given[design], dict[str, Any]()
+    if kind_of(X) == "pandas" and X.ndim == 1:
+        shape: Any = getattr(given.get("y"), "shape", ())
+        if fit is None and len(shape) == 2 and shape[0] == len(X) > shape[1] > 1:
+            raise ValueError(
+                f"X is one series and y has shape {shape}: X comes first, and for several responses pass y.T"
+            )
+        terms = getattr(getattr(fit, "_axes", None), "labels", {}).get(Axis.TERMS)
+        if terms is not None and not is_default(terms) and places(terms, X.index) is not None:
+            X = X.to_frame().T.infer_objects()
+        elif getattr(fit, "_p", 1) == 1 and not getattr(fit, "_caption", None):
+            X = X.to_frame()
+        meant[design] = X
+    rows = getattr(X, "shape", ())[-2:-1]
+    for name in ("y", "weights", "offset"):
+        kind = kind_of(value := given.get(name))
+        if value is not None and kind in ("pandas", "table") and tuple(value.shape) == (*rows, 1) != (1, 1) and rows:
+            meant[name] = value.iloc[:, 0] if kind == "pandas" else value[labels_of(value)[1][0]]
+    return given | meant
+
+
 def _match_dimensions(named: list[_Argument], known: tuple[Hashable, ...]) -> tuple[Hashable, ...]:
     """Transposes xarray's arrays to one order of the batch's dimensions, which it returns. It ends with `known`."""
     inner: dict[Axis, tuple[Hashable, str]] = {}
@@ -128,7 +154,8 @@ def _match_dimensions(named: list[_Argument], known: tuple[Hashable, ...]) -> tu
 def _refusal(axis: Hashable, source: str, wanted: Any, each: _Argument, given: Any) -> ValueError:
     what = f"{axis.value} of {each.name}" if isinstance(axis, Axis) else f"coordinates of {each.name} along {axis!r}"
     lacking = next((f"it lacks {label!r:.60}" for label in wanted if label not in given), None)
-    cause = lacking or "some occur twice, and the order differs"
+    repeats = any(len(set(labels)) < len(labels) for labels in (() if lacking else (wanted, given)))
+    cause = lacking or ("some occur twice, and the order differs" if repeats else "they are of another type")
     if each.axes == [Axis.MODELS, axis]:
         cause += f" (the rows of a two-dimensional {each.name} are its columns)"
     return ValueError(
@@ -238,7 +265,8 @@ def _keep_labels(fit: Any, labels: dict[Hashable, Any], dims: tuple[Hashable, ..
 def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple, kwargs: dict, fit: Any) -> Any:
     """What `run` gives for the arguments of `function`, once they agree. A method's must also agree with its `fit`."""
     positions = _parameters(function)[: len(args)]
-    given = dict(zip(positions, args, strict=False)) | kwargs
+    given = _as_meant(dict(zip(positions, args, strict=False)) | kwargs, fit)
+    args, kwargs = (*map(given.get, positions), *args[len(positions) :]), {name: given[name] for name in kwargs}
     direct = _arguments(given)
     held = {name: _arguments(value._made_from) for name, value in given.items() if _is_holder(value)}
     arguments = sorted(itertools.chain(direct, *held.values()), key=lambda each: _RANK[each.name])
@@ -269,4 +297,6 @@ def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple
     if fit is None and hasattr(result, "_axes") and "data" not in given:
         own = {axis: own for axis, own in labels.items() if axis is not Axis.TERMS or first.name == "X"}
         _keep_labels(result, own, dims, given.get("over"))
+        if getattr(given.get("over"), "overlapping", False) and Axis.ROWS in labels:
+            given["over"]._warn_of_disorder(labels[Axis.ROWS])
     return result if order is None else result[..., np.argsort(order)]

@@ -1,17 +1,22 @@
 """A model for the window that ends at each row."""
 
+import warnings
 from dataclasses import replace
+from typing import Any
+
+import numpy as np
 
 from gpuaurora._arrays import whole_number
 from gpuaurora._backend.numpy import NUMPY
 from gpuaurora._backend.protocol import Backend
+from gpuaurora._interop.axes import times_of
 from gpuaurora._interop.boundary import built_from_any_library
 from gpuaurora._labels import as_group_keys, group_of_rows, sort_rows
 from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._layouts.groups import check_labels
 from gpuaurora._results.pairing import ByWindow, Timeline
 from gpuaurora._rows import Rows
-from gpuaurora._status import Status
+from gpuaurora._status import Status, callers_level
 from gpuaurora._types import Array, ArrayLike
 
 
@@ -72,6 +77,23 @@ class Rolling(Layout):
     def pairing(self, n: int) -> ByWindow:
         """For a fit of `n` rows that is made elsewhere."""
         return ByWindow(Timeline(n, *(self._series(NUMPY) or ())))
+
+    def _warn_of_disorder(self, index: Any, mend: str = "Sort the rows, and give several series groups=") -> None:
+        """Where the rows' `index` has dates that go back within a series, windows hold the future."""
+        falls = []
+        for times in times_of(index):
+            before = Timeline(len(times), *(self._series(NUMPY) or ())).shifted(NUMPY, -1)
+            rows = np.flatnonzero((before >= 0) & (times >= 0) & (times < times[before]))
+            if not len(rows):
+                return
+            falls.append((before[rows[0]], rows[0]))
+        if falls:
+            first, second = (index[row] for row in falls[0])
+            message = (
+                f"windows follow the order of the rows, but the index goes back in time, from {first} to {second}, so "
+                f"some windows hold dates after their own. {mend}; or reset the index if this order is meant"
+            )
+            warnings.warn(message, UserWarning, stacklevel=callers_level())
 
     def _series(self, backend: Backend) -> tuple[Array | None, Array] | None:
         """The order and the bounds of the series that windows run along, if the rows are not just one."""

@@ -11,9 +11,10 @@ from gpuaurora._arrays import is_cupy
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._dispatch import home_of
+from gpuaurora._interop.axes import Axis, is_default, is_mask, mask_along
 from gpuaurora._interop.boundary import Carrier, any_library, in_own_library, reads_own_fields, with_own_fields
 from gpuaurora._interop.labelled import Axes
-from gpuaurora._results.pairing import Pairing
+from gpuaurora._results.pairing import ByGroup, ByWindow, Pairing
 from gpuaurora._types import Array, Shape
 
 RECORD = "record"  # among the stored arrays: each model's place in `Batch._records`
@@ -155,7 +156,23 @@ class Batch(Carrier):
 
     def __getitem__(self, index: Any) -> Self:
         """The fit of the models that `index` would choose from an array of the batch shape."""
-        return self._select(*index) if isinstance(index, tuple) else self._select(index)
+        key = list(index) if isinstance(index, tuple) else [index]
+        is_last = len(key) == len(self.shape) or any(part is ... for part in key[:-1])
+        if key and is_mask(key[-1]) and is_last and not any(part is None for part in key):
+            plain: Any = self._tie.plain if self._tie else self
+            key[-1] = plain._in_own_order(key[-1])
+        return self._select(*key)
+
+    def _in_own_order(self, mask: Any) -> Any:
+        """A boolean series along the last batch axis, matched to the labels of the groups, windows or models there."""
+        if isinstance(self._pairing, ByGroup):
+            labels = self._pairing.labels.get() if is_cupy(self._pairing.labels) else self._pairing.labels
+        else:
+            axis = Axis.ROWS if isinstance(self._pairing, ByWindow) else Axis.MODELS
+            known = self._axes or Axes({})
+            labels = known.labels.get(known.dims[-1] if known.dims and axis is Axis.MODELS else axis)
+        # A default index is what `to_frame` gives: it counts the models, whatever their labels are.
+        return mask if labels is None or is_default(mask.index) else mask_along(mask, labels)
 
     @in_own_library
     def _select(self, *index: Any) -> Self:

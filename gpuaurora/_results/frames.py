@@ -19,6 +19,12 @@ def term_names(terms: Sequence[str] | None, own: list[str]) -> list[str]:
     names = [terms] if isinstance(terms, str) else [str(term) for term in terms]
     if len(names) != len(own) or len(set(names)) != len(own):
         raise ValueError(f"terms must give a different name to each of the {len(own)} columns, but is {names}")
+    moved = [name for name, was in zip(names, own, strict=True) if name != was and name in own]
+    if moved and own != [f"x{j}" for j in range(len(own))]:
+        raise ValueError(
+            f"terms renames the columns and does not reorder them, so it would call {own[names.index(moved[0])]!r} "
+            f"{moved[0]!r}, which is another column's name: give the names in the order of {own!r:.200}"
+        )
     return names
 
 
