@@ -45,8 +45,8 @@ class FormulaFit(Fit):
 
     @property
     def _response(self) -> str:
-        """What the fit explains, as text that is equal for equal expressions. Least squares takes off the offset."""
-        return self._origin.model.explained(less_offset=isinstance(self, LinearFit))
+        """What the fit explains, as text that is equal for equal expressions. An offset is part of the model."""
+        return self._origin.model.explained()
 
     def _in_own_order(self, mask: Any) -> Any:
         origin = self._origin

@@ -30,10 +30,10 @@ class Model:
     terms: Design
     beside: dict[str, str]  # the columns of "weights" and "offset", where there are any
 
-    def explained(self, less_offset: bool) -> str:
+    def explained(self) -> str:
         """The response's expression, in one spelling."""
         (factor,) = self.response.factors.values()
-        return factor.expression.canonical(self.beside.get("offset") if less_offset else None)
+        return factor.expression.canonical()
 
     def _columns(self, table: Table, wanted: tuple[str, ...]) -> tuple[list[Column], dict[str, Column]]:
         columns = self.terms.columns(table)

@@ -52,9 +52,9 @@ class Expression:
                 return self.is_elementwise and list(self.columns) == [variable]
         return False
 
-    def canonical(self, less: Any = None) -> str:
-        """The same for all spellings of it; or of it `less` a column."""
-        tree = copy.deepcopy(self.tree if less is None else ast.BinOp(self.tree, ast.Sub(), ast.Name(f"`{less}`")))
+    def canonical(self) -> str:
+        """The same for all spellings of it."""
+        tree = copy.deepcopy(self.tree)
         for node in ast.walk(tree):
             if isinstance(node, ast.Name) and node.id.startswith("`"):
                 node.id = quoted(node.id[1:-1])

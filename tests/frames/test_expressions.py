@@ -200,7 +200,7 @@ def test_the_response_has_one_spelling():
 
     assert response("y") == response("I(y)") == response("Q('y')") == response("`y`") == response("{y}") == "y"
     assert response("log(y)") == response("np.log( `y` )") == "log(y)"
-    assert response("y", offset="w") == response("I(y - w)") == "y - w"
+    assert response("y", offset="w") == "y"
     assert response("count", family="poisson", offset="w") == "count"
 
 
