@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -9,6 +10,7 @@ from gpuaurora._arrays import broadcast_batch, is_cupy
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._dispatch import home_of
 from gpuaurora._interop.boundary import any_library
+from gpuaurora._irls.state import Dispersion
 from gpuaurora._lazy import accepts_dask
 from gpuaurora._results import same_data
 from gpuaurora._results.fit import Fit
@@ -16,6 +18,8 @@ from gpuaurora._results.generalised import GLMFit
 from gpuaurora._status import Status
 from gpuaurora._tails import KNOWN_DISPERSION, log_f_tail
 from gpuaurora._types import Array
+
+_VANISHED = 1e-9  # of a deviance: the iteration leaves less than this of one whose limit is 0
 
 
 @dataclass(frozen=True)
@@ -73,6 +77,18 @@ def _gain(backend: Backend, full: Fit, reduced: Fit, df_resid: Array) -> tuple[A
     return (more - less) / sigma * ((more + less) / sigma), 1e-7 * backend.xp.fmax(df_resid, (less / sigma) ** 2)
 
 
+def _has_no_scale(backend: Backend, full: Fit, reduced: Fit) -> Array:
+    """Where separation leaves no residual, so that Pearson's dispersion only tells where the iteration stopped."""
+    if not isinstance(full, GLMFit) or full._scheme.dispersion != Dispersion.PEARSON:
+        return np.False_
+    if _estimates_theta(full) and _estimates_theta(reduced):
+        return np.False_
+    fits: tuple[Any, Any] = full, reduced
+    less, more = (backend.put(fit._root_deviance) ** 2 for fit in fits)
+    separated, both = (backend.put(fit.status) == Status.SEPARATED.value for fit in fits)
+    return separated & ((less <= _VANISHED * more) | (both & (more <= _VANISHED)))
+
+
 @any_library
 @accepts_dask
 def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
@@ -83,9 +99,11 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     theta, LR, which is twice the gain in `loglik`, takes the place of the fall, and F is
     ``(exp(LR / nobs) - 1) * df_resid / q``.
 
-    The result is NaN where either has no fit or did not converge; where their ranks are equal; and where the reduced
-    model fits better, which shows that it is not nested in the full one. It is NaN, with a `FitWarning`, where the two
-    are seen to differ in their rows, weights, response or fixed theta. Formulas with different responses raise.
+    The result is NaN where either has no fit or did not converge; where their ranks are equal; and where separation
+    leaves no residual to estimate the dispersion from. It is NaN, with a `FitWarning`, where the two are seen to differ
+    in their rows, weights, response or fixed theta; where only the full GLM has an offset; and where the reduced model
+    fits better, which shows that it is not nested in the full one. Formulas with different responses raise. The test
+    makes no use of a robust `cov_type`, and warns of one.
 
     Parameters
     ----------
@@ -114,6 +132,7 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     broadcast_batch(full=(full.status, 0), reduced=(reduced.status, 0))
     _check_groups(full, reduced)
     same_data.check_responses(full, reduced)
+    same_data.check_errors(full)
     backend = home_of([full.status, reduced.status])
     xp = backend.xp
     with backend.activate():
@@ -121,7 +140,8 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
         df, df_resid = rank - backend.put(reduced.rank), backend.put(full.nobs) - rank
         gain, slack = _gain(backend, full, reduced, df_resid)
         converged = (status != Status.NOT_CONVERGED.value) & (other_status != Status.NOT_CONVERGED.value)
-        comparable = same_data.agree(backend, full, reduced) & (df > 0) & (gain > -slack) & converged
+        testable = (df > 0) & converged & ~_has_no_scale(backend, full, reduced)
+        comparable = same_data.agree(backend, full, reduced, testable & (gain < -slack)) & testable & (gain > -slack)
         gain = xp.where(comparable, xp.maximum(gain, 0), np.nan)
         log_p = backend.map(log_f_tail, gain / df, df, KNOWN_DISPERSION if full._known_dispersion else df_resid)
         statistic = gain if full._known_dispersion else gain / df

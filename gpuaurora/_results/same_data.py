@@ -24,13 +24,36 @@ _PREMISES = {
     "theta": "have different thetas (estimate theta in both fits, or fix it at the same value)",
 }
 _RESPONSES = "have different responses (fit both to the same y, on the same scale and with the same gaps)"
+_OFFSETS = "have an offset in the full model alone (give the reduced model the same, or zeros if none is meant)"
+_NOT_NESTED = "fit better in the reduced model, so it is not nested in the full one (compare their columns and offsets)"
 
 
-def check_responses(full: Fit, reduced: Fit) -> None:
+def _took_off_offset(fit: Any) -> bool:
+    """Least squares from a formula fits the response less the offset, which nested models need not share."""
+    return not isinstance(fit, GLMFit) and hasattr(fit, "_origin") and "offset" in fit._origin.model.beside
+
+
+def check_responses(full: Any, reduced: Any) -> None:
     """Fits from formulas know their responses by name."""
     one, other = (getattr(fit, "_response", None) for fit in (full, reduced))
-    if one is not None and other is not None and one != other:
-        raise ValueError(f"the fits have different responses, {one!r} in full and {other!r} in reduced: use the same")
+    if one is None or other is None or one == other:
+        return
+    if (
+        _took_off_offset(reduced)
+        and len({fit._origin.model.explained(less_offset=False) for fit in (full, reduced)}) == 1
+    ):
+        return
+    raise ValueError(f"the fits have different responses, {one!r} in full and {other!r} in reduced: use the same")
+
+
+def check_errors(full: Fit) -> None:
+    """A robust covariance says that the model's variance is in doubt, and a likelihood ratio rests on it."""
+    if full.cov_type != "nonrobust":
+        message = (
+            f"lr_test takes the model's variance as right, and makes no use of cov_type={full.cov_type!r}: "
+            "full.wald_test gives a robust test."
+        )
+        warnings.warn(message, FitWarning, stacklevel=callers_level())
 
 
 def _summaries(fit: Any) -> dict[str, tuple[Array, Array]]:
@@ -39,8 +62,8 @@ def _summaries(fit: Any) -> dict[str, tuple[Array, Array]]:
     if fit._kept is not None:
         return {}
     if not isinstance(fit, GLMFit):
-        if hasattr(fit, "_origin") and "offset" in fit._origin.model.beside:
-            return {}  # it fitted the response less the offset, which nested models need not share
+        if _took_off_offset(fit):
+            return {}
         norm, spread, constant = fit._of_estimate("response"), fit._of_estimate("total"), fit._of_factor("constant") > 0
         error = 1e-6 * spread + 1e-11 * norm
         mean = xp.where(constant, fit._of_estimate("center"), np.nan), error / fit._of_factor("ones")
@@ -76,15 +99,21 @@ def _differences(backend: Backend, full: Fit, reduced: Fit) -> Iterator[tuple[st
         one, error, other, other_error = map(put, (*ours[name], *theirs[name]))
         differs = differs | (abs(one - other) > error + other_error)
     yield _RESPONSES, differs
+    if isinstance(full, GLMFit) and isinstance(reduced, GLMFit):
+        # The reverse is in order: an offset in the reduced model alone fixes a coefficient of the full one.
+        yield _OFFSETS, full._scheme.has_offset and not reduced._scheme.has_offset
 
 
-def agree(backend: Backend, full: Fit, reduced: Fit) -> Array:
-    """Flags for the pairs that have two fits and no sign of different data. Warns of those that have such a sign."""
+def agree(backend: Backend, full: Fit, reduced: Fit, worse: Array) -> Array:
+    """Flags for the pairs that have two fits and no sign of different data. Warns of those that have such a sign.
+
+    `worse` flags the pairs whose full model fits worse than the reduced one, which is the last sign to be tried.
+    """
     one, other = (backend.put(fit.status) for fit in (full, reduced))
     alike = (one != Status.TOO_FEW_ROWS.value) & (one != Status.INVALID_DATA.value)
     alike = alike & (other != Status.TOO_FEW_ROWS.value) & (other != Status.INVALID_DATA.value)
     found = []
-    for cause, differs in _differences(backend, full, reduced):
+    for cause, differs in (*_differences(backend, full, reduced), (_NOT_NESTED, worse)):
         if count := int(backend.xp.count_nonzero(alike & differs)):
             found.append(f"{count:,} {cause}")
             alike = alike & ~differs

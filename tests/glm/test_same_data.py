@@ -106,3 +106,39 @@ def test_an_exact_fit_leaves_no_doubt(backend):
     X = np.c_[np.ones(5), np.arange(5)]
     y = np.array([2 * X[:, 1] + 1, np.full(5, 0.1), np.zeros(5)])
     assert_equal(lr_test(fit_on(backend, X, y), fit_on(backend, X[:, :1], y)).pvalue, [0, np.nan, np.nan])
+
+
+@pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
+def test_a_forgotten_offset_is_named(backend, family):
+    X, y, _ = problem(family)
+    full = glm_on(backend, X, y, family, offset=X[..., 2] / 9)
+    with pytest.warns(ga.FitWarning, match="3 have an offset in the full model alone"):
+        assert_equal(lr_test(full, glm_on(backend, X[..., :2], y, family)).pvalue, np.nan)
+    reduced = glm_on(backend, X[..., :2], y, family, offset=0 * y)
+    assert_close(lr_test(full, reduced).pvalue, lr_test(glm_on(backend, X, y, family), reduced).pvalue, 1e-6)
+
+
+def test_a_reduced_model_that_fits_better_is_named(backend):
+    X, y, _ = problem("poisson")
+    full = glm_on(backend, X[..., [0, 2, 2]] ** [1, 2, 4], y, "poisson")
+    with pytest.warns(ga.FitWarning, match="3 fit better in the reduced model"):
+        assert_equal(lr_test(full, glm_on(backend, X[..., :2], y, "poisson")).pvalue, np.nan)
+
+
+def test_a_robust_covariance_is_not_ignored_in_silence():
+    X, y, _ = problem("poisson")
+    reduced = ga.glm(X[..., :2], y, "poisson")
+    with pytest.warns(ga.FitWarning, match="cov_type='HC3'.*wald_test"):
+        test = ga.lr_test(ga.glm(X, y, "poisson", cov_type="HC3"), reduced)
+    assert_close(test.pvalue, ga.lr_test(ga.glm(X, y, "poisson"), reduced).pvalue, 1e-9)
+
+
+@pytest.mark.parametrize(
+    ("family", "high", "mixed"), [("quasipoisson", 7, [2, 3, 7]), ("quasibinomial", 1, [0.2, 0.3, 0.7])]
+)
+def test_separation_without_a_residual_has_no_f_test(backend, family, high, mixed):
+    X, y = np.c_[np.ones(6), np.arange(6) > 2], np.array([[0, 0, 0, high, high, high], [0] * 6, [0, 0, 0, *mixed]])
+    full, reduced = (glm_on(backend, design, y, family) for design in (X, X[:, :1]))
+    assert_equal(full.status, ga.Status.SEPARATED)
+    want = (reduced.deviance[2] - full.deviance[2]) / full.dispersion[2]
+    assert_close(lr_test(full, reduced).statistic, [np.nan, np.nan, want], 1e-9)
