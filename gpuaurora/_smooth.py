@@ -18,6 +18,7 @@ from gpuaurora._types import Array, ArrayLike
 HIGHEST_DEGREE = 5  # and order: a thread holds the triangle of that many coefficients in registers
 LONGEST_PIECE = 2**21  # rows of a tall series, for any number of functions
 MOST_FUNCTIONS = 100_000  # a series' columns are taken one after another
+SHORT = 240  # points, up to which a series has a function for each
 WORST_PENALTY = 1e12  # n_basis^order, the condition number of D: a very stiff fit then keeps five or six digits
 
 
@@ -51,10 +52,11 @@ def smooth(
     weights : (..., n) array, optional
         Precision weights. A row of weight 0 counts nowhere, whatever it holds, but has a fitted value.
     n_basis : int, optional
-        The number of B-splines. By default it is the first of 20, 30, 40, 60, 80, 120, ... that is at least ``n / 2``,
-        or the most that is allowed. Their knots are equally spaced, with those numbered `degree` and `n_basis` at the
-        least and the greatest finite `x` of the series. Rows with NaN in `y` count towards that range, and rows of
-        weight 0 do not.
+        The number of B-splines. By default it is the first of 20, 30, 40, 60, 80, 120, ... that is at least ``0.6 n``
+        and ``min(n, 240)``, or the most that is allowed. Their knots are equally spaced, with those numbered `degree`
+        and `n_basis` at the least and the greatest finite `x` of the series. Rows with NaN in `y` count towards that
+        range, and rows of weight 0 do not. If the basis and `lam` are both left to be chosen, a series that bends
+        where its points crowd between two knots is ``NOT_CONVERGED``: pass `knots`, or transform `x`.
     degree, order : int
         The degree of the B-splines, and the order of the differences D. Each is at most 5, and ``n_basis ** order``
         at most 1e12.
@@ -95,6 +97,7 @@ def smooth(
     grid = _grid(n_basis, _small("degree", degree), order, knots, rows.n)
     fitted = call.keep is None or "fitted" in call.keep
     options = SmoothOptions(grid, order, lam if each is None else None, whole_number("min_rows", min_rows, 1), fitted)
+    options.checks_basis = n_basis is None and knots is None and isinstance(lam, str)
     shares_x = is_shared(rows.X, 2)
     call.effort = (1 if shares_x else 14) + grid.n_basis * (80 if isinstance(lam, str) else 4) / max(rows.n, 1)
 
@@ -124,14 +127,14 @@ def _small(name: str, value: int) -> int:
 
 
 def _enough_functions(n: int) -> int:
-    """One for every two points, so that lambda and not the basis limits the curve.
+    """Enough for a cycle of four points, which needs over ``n / 2``, so that lambda and not the basis limits the curve.
 
     It rises in steps, so that series of like lengths have one basis, on which a lambda means the same.
     """
-    count = 20
-    while 3 * count < n:
+    count, least = 20, max(min(n, SHORT), 3 * n / 5)
+    while count * 3 // 2 < least:
         count *= 2
-    return count if 2 * count >= n else count * 3 // 2
+    return count if count >= least else count * 3 // 2
 
 
 def _grid(n_basis: int | None, degree: int, order: int, knots: ArrayLike | None, n: int) -> Grid:

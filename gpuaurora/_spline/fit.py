@@ -26,6 +26,7 @@ class SmoothOptions:
     lam: str | float | None  # None: the rows carry one for each series
     min_rows: int
     fitted: bool
+    checks_basis: bool = False  # the caller left both the basis and lambda to be chosen
 
 
 def _admit(
@@ -95,8 +96,15 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
         own = attempt((y_unit, weight_unit))
         units = xp.stack([y_unit, weight_unit], axis=1)
     own["units"] = units
+    if options.checks_basis and count:
+        coarse = series.unresolved(own["coef"], own["tally"][:, PEAK] * units[:, 0]) & (
+            own["status"] == Status.OK.value
+        )
+        own["status"][coarse] = Status.NOT_CONVERGED.value
     frame = {"origin": series.origin, "span": series.span}
     common = shared is not None and rows.weights is None
     if not common:
         own |= {name: xp.broadcast_to(values, (count,)) for name, values in frame.items()}
-    return Outcome(own, frame if common else {}, worst != Status.OK)
+    return Outcome(
+        own, frame if common else {}, bool(own["status"].any()) if options.checks_basis else worst != Status.OK
+    )

@@ -27,7 +27,8 @@ DEEPEST = 48  # further steps of 1 that reach LEAST_LAMBDA for any number of fun
 # A cycle lowers the logarithm of GCV while the edf grows FAR times to its best: by ABRUPT times the fall before that,
 # and CLEAR_GAIN + CHANCE_GAIN / n more. These are set by simulation, so that noise seldom passes, even if correlated.
 FAR, ABRUPT, CLEAR_GAIN, CHANCE_GAIN = 3, 4, 0.1, 14
-MOST_EDF = 2 / 3  # of the points: nearer to interpolation, GCV is too erratic to overrule REML
+MOST_EDF = 0.9  # of the points: nearer to interpolation, GCV is too erratic to overrule REML
+ERRATIC = 6  # over the residual degrees of freedom: a handicap on its logarithm, once they are under a third of n
 
 
 def grid(k: int, order: int, depth: int = 0) -> Array:
@@ -113,6 +114,7 @@ def _over_step(nobs: Value, floor: Value, k: Value, *ends: Value) -> tuple[Value
     edf, shrinkage = k - (log_det_high - log_det_low) / (high - low), np.exp(low - high)
     rss = (penalised_low - shrinkage * penalised_high) / (1 - shrinkage)
     score = np.log(np.fmax(rss, floor) / ((nobs - edf) * (nobs - edf)))
+    score = score + ERRATIC * np.fmax(1 / (nobs - edf) - 3 / nobs, 0)
     return np.where((rank_high + rank_low == 2 * k) & (edf <= MOST_EDF * nobs) & np.isfinite(score), score, np.inf), edf
 
 

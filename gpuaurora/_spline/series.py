@@ -8,11 +8,15 @@ import numpy as np
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._bands import EMPTY, PEAK, RSS, Basis, Triangles
 from gpuaurora._rows import Rows, as_float64, window_at
+from gpuaurora._rules import EPS
 from gpuaurora._spline.basis import Design, Grid
 from gpuaurora._spline.search import log_shares
 from gpuaurora._types import Array
 
 Units = tuple[Array, Array] | None  # of each series' y and of its weights
+
+CROWD = 10  # times the points for each function: so many between two knots may hide bends from the basis
+CORRELATED, BEYOND_CHANCE = 0.5, 4  # a correlation of neighbouring residuals, and the same in standard errors
 
 
 class Series:
@@ -42,6 +46,28 @@ class Series:
 
     def fitted(self, coef: Array) -> Array:
         return self.design.as_given(self.backend, self.backend.bands.evaluate(self.design.basis, coef))
+
+    def unresolved(self, coef: Array, peak: Array) -> Array:
+        """Flags for the series that bend where their points crowd between two knots, as runs of residuals show."""
+        xp, x, first = self.backend.xp, self.design.x, self.design.basis.first
+        reach = CROWD * max(-(-self.rows.n // self.k), 2)
+        crowded = (first[:, reach:] == first[:, :-reach]) & (x[:, reach:] > x[:, :-reach])
+        if not crowded.any():
+            return xp.zeros(len(coef), bool)
+        residual = (self.y - self.backend.bands.evaluate(self.design.basis, coef)) / peak[:, None]
+        usable = xp.isfinite(residual) & (True if self.weights is None else self.weights > 0)
+        # A row is in a crowd if one begins at it, or within `reach` rows before it.
+        begun = xp.cumsum(xp.pad(crowded, ((0, 0), (reach + 1, reach))), axis=1)
+        usable &= begun[:, reach + 1 :] > begun[:, : -reach - 1]
+        order = xp.argsort(xp.arange(self.rows.n) + self.rows.n * ~usable, axis=1)  # closes the gaps
+        residual, usable, x = (
+            xp.take_along_axis(xp.broadcast_to(values, order.shape), order, 1) for values in (residual, usable, x)
+        )
+        pairs = usable[:, 1:] & (x[:, 1:] > x[:, :-1])
+        one, other = xp.where(pairs, residual[:, 1:], 0), xp.where(pairs, residual[:, :-1], 0)
+        count, square = pairs.sum(axis=1), (one * one + other * other).sum(axis=1) / 2
+        least = xp.fmax(CORRELATED, BEYOND_CHANCE / xp.sqrt(xp.fmax(count, 1)))
+        return ((one * other).sum(axis=1) > least * square) & (square > EPS * count)
 
 
 @dataclass(frozen=True)
@@ -73,6 +99,10 @@ class TallSeries:
     def log_shares(self, units: Units, total: Array) -> Array:
         each = self.rows.pieces.each
         return sum(each(self.backend, self.rows, lambda _, piece: self._series(piece).log_shares(units, total)))
+
+    def unresolved(self, coef: Array, peak: Array) -> Array:
+        """None is flagged: a point's neighbours may be in any piece."""
+        return self.backend.xp.zeros(len(coef), bool)
 
     def fitted(self, coef: Array) -> Array:
         """On the host if y is, since it is as large."""
@@ -125,6 +155,12 @@ class Trimmed:
         for which, series in self.again():
             values[which] = series.fitted(coef[which])
         return values
+
+    def unresolved(self, coef: Array, peak: Array) -> Array:
+        flags = self.whole.unresolved(coef, peak)
+        for which, series in self.again():
+            flags[which] = series.unresolved(coef[which], peak[which])
+        return flags
 
 
 def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None) -> Series | TallSeries | Trimmed:

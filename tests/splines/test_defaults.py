@@ -40,6 +40,44 @@ def test_cycles_of_any_length_in_noise(backend, n, gaps):
     assert (error(fit, truth) < np.minimum(0.1 + 0.8 * noise, 0.4)).all(), error(fit, truth)
 
 
+@pytest.mark.parametrize(("n", "most"), [(20, 0.15), (40, 0.15), (80, 0.15), (240, 0.15), (480, 0.25)])
+def test_quarterly_seasons(backend, n, most):
+    """A line would be off by 0.71."""
+    rng, t = np.random.default_rng(n), np.arange(n)
+    truth = np.sin(np.pi * t / 2 + rng.uniform(0, 7, (5, 1))) + t / n
+    fit = smooth_on(backend, t, truth + 0.05 * rng.normal(size=(5, n)))
+    assert_equal(fit.status, ga.Status.OK)
+    assert (error(fit, truth) < most).all(), error(fit, truth)
+
+
+@pytest.mark.parametrize("n", [20, 60])
+def test_noise_is_seldom_taken_for_a_short_cycle(n):
+    t = np.arange(n)
+    y = np.sin(2 * np.pi * t / 12) + 0.3 * np.random.default_rng(0).normal(size=(1000, n))
+    assert (ga.smooth(t, y).edf > 2 * n / 3).mean() < 0.02
+
+
+@pytest.mark.parametrize("x_batch", [(), (5,)])
+def test_bends_that_the_default_knots_cannot_follow_are_marked(backend, x_batch):
+    rng = np.random.default_rng(0)
+    x = rng.permutation(np.append(np.arange(200.0), 1e5))
+    wave, weights = np.sin(x / 8), np.ones((5, 201))
+    y = np.array([wave, wave, wave, 0 * x, x]) + np.c_[[0.1, 0.1, 0.1, 0.1, 0]] * rng.normal(size=(5, 201))
+    y[1, x % 2 == 1], weights[2, x.argmax()] = np.nan, 0
+    fit = smooth_on(backend, np.tile(x, (*x_batch, 1)), y, weights=weights)
+    assert_equal(fit.status, [ga.Status.NOT_CONVERGED] * 2 + [ga.Status.OK] * 3)
+    assert_close(fit.fitted[2, x < 200], wave[x < 200], 0, 0.2)
+    assert_equal(smooth_on(backend, x, y, n_basis=240).status, ga.Status.OK)
+    with pytest.warns(ga.FitWarning, match="1 NOT_CONVERGED"):
+        ga.smooth(x, y[0])
+
+
+def test_replicates_are_no_crowd(backend):
+    x = np.repeat(np.arange(6.0), 50)
+    y = np.sin(x) + np.sort(np.random.default_rng(0).normal(size=(6, 50))).ravel()
+    assert smooth_on(backend, x, y).status == ga.Status.OK
+
+
 def test_the_default_is_reml_unless_that_misses_a_cycle(backend):
     rng, t = np.random.default_rng(1), np.arange(120)
     y = np.sin(t * rng.uniform(0, 0.2, (60, 1))) * rng.uniform(0, 3, (60, 1)) + rng.normal(size=(60, 120))
@@ -47,16 +85,16 @@ def test_the_default_is_reml_unless_that_misses_a_cycle(backend):
     fit, reml = smooth_on(backend, t, y), smooth_on(backend, t, y, lam="reml")
     assert_equal(fit.lam[1:], reml.lam[1:])
     lams = np.exp(np.arange(-8.0, 20, 0.5))
-    fits = [dense_fit(t, y[0], lam, k=60) for lam in lams]
+    fits = [dense_fit(t, y[0], lam, k=120) for lam in lams]
     assert reml.edf[0] < 3
-    assert dense_fit(t, y[0], reml.lam[0], k=60).reml <= min(each.reml for each in fits) + 1e-6
+    assert dense_fit(t, y[0], reml.lam[0], k=120).reml <= min(each.reml for each in fits) + 1e-6
     assert abs(np.log(fit.lam[0] / lams[np.argmin([each.gcv for each in fits])])) < 1
     assert_same_fit(OnHost(backend, fit.raw[0]), smooth_on(backend, t, y[0]), FIELDS)
 
 
 @pytest.mark.parametrize(
     ("n", "order", "count"),
-    [(0, 2, 20), (40, 2, 20), (41, 2, 30), (61, 2, 40), (460, 2, 240), (10**7, 2, 10**5), (10**4, 4, 1000)],
+    [(0, 2, 20), (20, 2, 20), (21, 2, 30), (400, 2, 240), (401, 2, 320), (10**7, 2, 10**5), (10**4, 4, 1000)],
 )
 def test_the_default_basis_follows_from_the_shape(n, order, count):
     lazy = da.zeros((2, n), chunks=-1)
@@ -77,7 +115,7 @@ def test_padding_many_times_the_length_hardly_moves_the_curve(backend, padding):
 @pytest.mark.parametrize("far", [0, 1e300, -np.inf, np.nan])
 @pytest.mark.parametrize(("x_batch", "w_batch"), [((), ()), ((), (2,)), ((2,), ()), ((2,), (2,))])
 def test_a_row_of_weight_zero_does_not_move_the_knots(backend, x_batch, w_batch, far, lam):
-    x, y, w = series((2,), 30)
+    x, y, w = series((2,), 32)
     x, w = np.tile(2000 + 2 * x, (*x_batch, 1)), w if w_batch else w[0]
     want = smooth_on(backend, x, y, weights=w, lam=lam)
     x, y, w = (np.insert(values, 7, pad, axis=-1) for values, pad in ((x, far), (y, 5), (w, 0)))
@@ -103,7 +141,7 @@ def test_masked_ends_are_filled_and_each_series_keeps_its_bits(backend, lam, mon
     fit = smooth_on(backend, x, y, weights=w, lam=lam)
     assert fit.status[1, 2] == ga.Status.TOO_FEW_ROWS
     for i in set(np.ndindex(2, 4)) - {(1, 2)}:
-        want = dense_fit(x, y[i], fit.lam[i], w[i]).fitted
+        want = dense_fit(x, y[i], fit.lam[i], w[i], k=40).fitted
         assert_close(fit.fitted[i], want, 0, 1e-9 * abs(want).max())
         assert_same_fit(OnHost(backend, fit.raw[i]), smooth_on(backend, x, y[i], weights=w[i], lam=lam), FIELDS)
     kept = smooth_on(backend, x, y, weights=w, lam=lam, keep=("coef", "knots"))

@@ -89,18 +89,19 @@ def test_data_without_noise_are_followed(backend, criterion):
 def test_a_row_pinned_by_a_huge_weight(backend, criterion, level):
     """Past 1e8 the pin is as good as exact, and more weight changes nothing until it hides the other rows."""
     x, y, _ = series((), 40, 0)
+    options = {"lam": criterion, "n_basis": 20}
     w = np.ones((7, 40))
     w[:, 20] = [1, 1e8, 1e12, 1e16, 1e20, 1e24, 1e60]
-    fit = smooth_on(backend, x, y + level, weights=w, lam=criterion)
+    fit = smooth_on(backend, x, y + level, weights=w, **options)
     assert fit.status.tolist() == [ga.Status.OK] * 5 + [ga.Status.NOT_CONVERGED] * 2
     assert profile(x, y, criterion, np.log(fit.lam[1:2]), weights=w[1]) <= profile(x, y, criterion, weights=w[1]).min()
     want = dense_fit(x, y, fit.lam[1], w[1])
     assert_close(fit.lam[1:5], fit.lam[1], 1e-3)
     assert_close(fit.fitted[1:5] - level, np.tile(want.fitted, (4, 1)), 0, 1e-4)
     assert_close(fit.rss[1:5], want.rss, 1e-4)
-    assert_close(smooth_on(backend, x, y + level, weights=w, lam=fit.lam).rss[1:5], want.rss, 1e-4)
+    assert_close(smooth_on(backend, x, y + level, weights=w, lam=fit.lam, n_basis=20).rss[1:5], want.rss, 1e-4)
     for i in 0, 2:
-        assert_equal(smooth_on(backend, x, y + level, weights=w[i], lam=criterion).coef, fit.coef[i])
+        assert_equal(smooth_on(backend, x, y + level, weights=w[i], **options).coef, fit.coef[i])
 
 
 @pytest.mark.parametrize("dtype", [np.float64, np.float32, bool])

@@ -114,7 +114,7 @@ def test_dtypes_and_strides(backend):
 def test_predictions_and_their_derivatives(backend):
     x, y, _ = series()
     fit = smooth_on(backend, x, y, lam=1)
-    assert_close(fit.knots[0], uniform_knots(x, 30), 0, 1e-13)
+    assert_close(fit.knots[0], uniform_knots(x, 60), 0, 1e-13)
     spline = BSpline(fit.knots[0], fit.coef.T, 3)
     inside, ends = np.linspace(x[0], x[-1], 8), x[[0, -1]]
     for derivative in range(5):
@@ -215,7 +215,7 @@ def test_indexing_pickling_and_keep(backend):
     assert_same_fit(one, smooth_on(backend, x, y[1, 2]), FIELDS)
     assert_same_fit(copy, fit, FIELDS)
     assert_close(one.stderr(x), fit.stderr(x)[1, 2])
-    assert repr(one.raw).startswith("<SmoothFit of shape (): 30 B-splines of degree 3")
+    assert repr(one.raw).startswith("<SmoothFit of shape (): 60 B-splines of degree 3")
     kept = smooth_on(backend, x, y, keep=("edf", "knots"))
     assert_same_fit(kept, fit, ("edf", "knots", "status"))
     for ask in lambda: kept.fitted, lambda: kept.predict(x), lambda: kept.stderr(x):
