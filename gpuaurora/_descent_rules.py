@@ -27,6 +27,8 @@ LOSS_ROUNDING = 2.0**-46  # relative: 64 ulps
 MOST_TRIALS, MOST_HALVINGS, MOST_PROBES, MOST_SHIFTS = 50.0, 100.0, 16.0, 400
 PATIENCE = 12.0  # updates that improve neither the loss nor the gradient; a failed search counts for half of it
 FIRM = 1e-4  # at a stationary point, an eigenvalue of the scaled Hessian beyond this has a sign that can be trusted
+LEVELLED = 1e-3  # of the steepest gradient met. At a kink or an edge, steps shrink but the gradient does not
+SWAMPING = 100.0  # times the Hessian's least diagonal entry: more damping than this would freeze that parameter
 
 
 class Search(NamedTuple):
@@ -45,10 +47,14 @@ class Search(NamedTuple):
     moved: Value = 0.0  # whether the last trial was taken
     pair_scale: Value = 0.0  # 1 / sqrt(s'y) of that move, or 0 if its pair is discarded
     pairs: Value = 0.0  # stored since the history was last cleared
-    gamma: Value = 0.0  # s'y / y'y of the newest
+    gamma: Value = 0.0  # s'y / y'My of the newest, where M is the metric
+    highest: Value = -INF  # the loss at the start
+    steepest: Value = 0.0  # the largest norm so far
     reach: Value = 1.0  # the first step of the next backtracking search
     damping: Value = 0.0  # Levenberg and Marquardt's lambda
     verdict: Value = CONVERGED  # the stage to end in, if PROBING finds nothing lower
+    close: Value = 0.0  # whether the step from x to the minimum is short in every parameter
+    certain: Value = 0.0  # whether a firm Hessian says so
     slope: Value = 0.0  # along the direction, at x
     step: Value = 0.0  # the trial point is x + step * direction
     trials: Value = 0.0  # rejected in this search
@@ -65,6 +71,7 @@ class Limits(NamedTuple):
 
     tol: Value
     max_iter: Value
+    pause: Value = INF  # the updates after which a problem stops for an audit
     lambda_factor: Value = 1.0
     lambda_max: Value = 0.0  # 0 for the undamped Newton method
     hessian_error: Value = 0.0  # relative to the diagonal
@@ -76,7 +83,7 @@ class Trial(NamedTuple):
     value: Value
     slope: Value
     square: Value  # of the gradient's norm
-    change: Value  # the squared distance of the gradient from that at x
+    change: Value  # the squared distance of the gradient from that at x, in the metric
 
 
 class Shift(NamedTuple):
@@ -97,6 +104,8 @@ class Problems:
     x: Array  # (*batch, p)
     gradient: Array
     direction: Array
+    extent: Array  # the largest size that each parameter has had
+    metric: Array  # the diagonal that L-BFGS's inverse Hessian starts from, up to a factor
     history: Array  # (*batch, m, 2, p): a ring of pairs (s, y), scaled so that s'y = 1; Newton's m is 0
 
     @property
@@ -141,7 +150,9 @@ def _decrease(s: Search, t: Trial) -> tuple[Value, Value, Value]:
     """Whether the loss fell enough; the rounding seen in it so far; and the change that rounding could explain."""
     rise, size = t.value - s.value, abs(s.value)
     # A small rise that the slopes at both ends cannot account for is rounding, as in a loss whose terms cancel.
-    unexplained = (rise > 10 * s.step * (abs(s.slope) + abs(t.slope))) & (rise < 1e-6 * (size + 1))
+    # Such a loss can be near 0, so one that outlasts two cuts of the step need only be small beside the fall so far.
+    small = rise < 1e-6 * (size + where(s.trials >= 2, s.highest - s.value, 0.0))
+    unexplained = small & (rise > 10 * s.step * (abs(s.slope) + abs(t.slope)))
     noise = where(unexplained & (2 * rise > s.noise), 2 * rise, s.noise)
     blur = noise + LOSS_ROUNDING * size
     # Where the loss can no longer tell, the trapezoid rule on the slopes can.
@@ -150,7 +161,7 @@ def _decrease(s: Search, t: Trial) -> tuple[Value, Value, Value]:
 
 
 def _conclude(s: Search, t: Trial, taken: Value, failed: Value, noise: Value, blur: Value, stage: Value) -> tuple:
-    """The fields of Search up to `gamma`. A search that has neither `taken` its trial nor `failed` is at `stage`."""
+    """The fields of Search up to `steepest`. A search that has neither `taken` nor `failed` is at `stage`."""
     starting = s.stage == STARTING
     moved = taken | starting
     norm = root(t.square)
@@ -173,6 +184,8 @@ def _conclude(s: Search, t: Trial, taken: Value, failed: Value, noise: Value, bl
         where(paired, ratio(1.0, root(curvature)), 0.0),
         where(paired, s.pairs + 1, where(failed, 0.0, s.pairs)),
         where(paired, gamma, s.gamma),
+        where(starting & (t.value > s.highest), t.value, s.highest),
+        where(moved & (norm > s.steepest) & (norm < INF), norm, s.steepest),
     )
 
 
@@ -216,7 +229,7 @@ def wolfe_trial(s: Search, limits: Limits, t: Trial) -> Search:
     return Search._make(
         (
             *_conclude(s, t, taken, failed, noise, blur, stage),
-            *(s.reach, s.damping, s.verdict, s.slope, step, s.trials + 1),
+            *(s.reach, s.damping, s.verdict, s.close, s.certain, s.slope, step, s.trials + 1),
             *(low, low_value, low_slope, high, high_value, high_slope),
         )
     )
@@ -243,19 +256,51 @@ def halving_trial(s: Search, limits: Limits, t: Trial) -> Search:
     )
 
 
+def accuracy(limits: Limits) -> Value:
+    """`tol` as a share of a parameter. A caller may have fitted it to the size of the loss, so it is bounded."""
+    return clip(limits.tol, 1e-8, 1e-3)
+
+
+def is_far(s: Search, limits: Limits, gain: Value, x: Value, step: Value, extent: Value) -> Value:
+    """Whether a parameter has further to go, if the minimum is a `step` away and lower by about `gain`.
+
+    Each comparison is of like with like, so none depends on the units of the loss or of the parameter. The step must
+    be small beside x, and the gain beside the loss, since either may hold a large constant. Where x tends to 0, no
+    step is small beside it: then the gain must be next to nothing, or x must have all but vanished.
+    """
+    spent = (s.nit >= limits.max_iter) | (s.idle >= PATIENCE)  # a search that cannot go on is allowed two digits
+    share = accuracy(limits) * where(spent, 100.0, 1.0)
+    size, fall = abs(s.value), s.highest - s.value
+    exhausted = gain <= 1e-20 * fall  # as when a singular minimum is neared, which takes x many more steps
+    zero = where(spent | exhausted, 1e-3, 0.01 * share) * extent
+    placed = (abs(step) <= share * abs(x)) | (abs(x) + abs(step) <= zero)
+    vanishing = spent | (gain >= 1e-3 * size) | exhausted  # a loss that tends to 0 is no measure of the gain
+    slight = 100 * share * share * (size + where(vanishing, fall, 0.0))
+    negligible = share * share * where(size < fall, size, fall)
+    return no((placed & (gain <= slight)) | (gain <= negligible))
+
+
+def is_level(s: Search, limits: Limits) -> Value:
+    return (s.norm < limits.tol) & (s.norm <= LEVELLED * s.steepest)
+
+
 def is_stationary(s: Search, limits: Limits) -> Value:
-    return (s.norm < limits.tol) | (s.norm == 0) | (s.settled > 0)
+    return (is_level(s, limits) & (s.close > 0)) | (s.norm == 0) | (s.settled > 0)
 
 
 def _obstacle(s: Search, limits: Limits) -> Value:
     """Why a problem that is not stationary must stop, or SEARCHING."""
-    stage = where(s.idle >= PATIENCE, STALLED, where(s.nit >= limits.max_iter, LIMIT, SEARCHING))
+    spent = (s.nit >= limits.max_iter) | (s.nit >= limits.pause)
+    stage = where(s.idle >= PATIENCE, STALLED, where(spent, LIMIT, SEARCHING))
     return where(s.norm < INF, stage, BAD_DERIVATIVE)
 
 
-def first_scale(s: Search) -> Value:
-    """The multiple of the identity that the two-loop recursion starts from. With no history, steps have length 1."""
-    return where(s.pairs > 0, s.gamma, ratio(1.0, s.norm))
+def first_scale(s: Search, square: Value) -> Value:
+    """The multiple of the metric that the two-loop recursion starts from.
+
+    With no history, steps have length 1 in it. `square` is then the gradient's.
+    """
+    return where(s.pairs > 0, s.gamma, ratio(1.0, root(square)))
 
 
 def lbfgs_turn(s: Search, limits: Limits, slope: Value) -> Search:
@@ -274,11 +319,16 @@ def margin(s: Search, limits: Limits) -> Value:
     return where(is_stationary(s, limits), FIRM, limits.hessian_error)
 
 
-def first_shift(s: Search, limits: Limits) -> Shift:
+def least_shift(limits: Limits) -> Shift:
+    """For the step that measures the way to the minimum: enough to keep rounding out of a singular Hessian's."""
+    return Shift(clip(limits.hessian_error, 1e-12, INF), 0.0)
+
+
+def first_shift(s: Search, limits: Limits, least_diagonal: Value) -> Shift:
     """Damping falls after a whole step, and rises after one that had to be halved."""
     adapted = where(s.trials > 0, s.damping * limits.lambda_factor, s.damping / limits.lambda_factor)
     damping = clip(where(s.nit > 0, adapted, s.damping), 0.0, limits.lambda_max)
-    return Shift(0.0, where(is_stationary(s, limits), 0.0, damping))
+    return Shift(0.0, where(is_stationary(s, limits), 0.0, clip(damping, 0.0, SWAMPING * least_diagonal)))
 
 
 def next_shift(shift: Shift, limits: Limits, least_diagonal: Value) -> Shift:
@@ -315,7 +365,7 @@ def newton_turn(
     of little or negative curvature, and is probed on both sides at falling distances.
     """
     stationary, length = is_stationary(s, limits), root(square)
-    singular = (limits.lambda_max == 0) & (firm == 0) & (convex > 0)
+    singular = (limits.lambda_max == 0) & (firm == 0) & (convex > 0) & (s.norm > LEVELLED * s.steepest)
     stage = _obstacle(s, limits)
     stage = where(stage == SEARCHING, where(singular, SINGULAR, where(slope < 0, SEARCHING, STALLED)), stage)
     stage = where(stationary, where(length == 0, CONVERGED, PROBING), stage)
@@ -326,6 +376,7 @@ def newton_turn(
         stage=where(length < INF, stage, BAD_DERIVATIVE),
         damping=where(stationary, s.damping, shift.damping),
         verdict=where(convex > 0, CONVERGED, SADDLE),
+        certain=where((firm > 0) & (s.settled == 0), 1.0, 0.0),
         slope=where(stationary, -s.norm * length, slope),
         step=step,
         trials=where(stationary & (firm > 0), MOST_PROBES - 1, 0.0),

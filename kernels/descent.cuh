@@ -6,7 +6,7 @@ constexpr int FIELDS = sizeof(Search) / 8;
 
 // As _descent_rules.Problems, with `count` problems of WIDTH parameters and MEMORY pairs.
 struct Problems {
-    double *table, *x, *gradient, *direction, *history;
+    double *table, *x, *gradient, *direction, *extent, *metric, *history;
     long long count;
 
     __device__ double stage(long long problem) const { return table[problem]; }

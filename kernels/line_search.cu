@@ -9,15 +9,15 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (!VectorTeam::anyone(waiting)) return;
 
     const long long first = job.index * WIDTH;
-    const double *found = gradients + first, *direction = problems.direction + first;
-    double *x = problems.x + first, *gradient = problems.gradient + first;
+    const double *found = gradients + first, *direction = problems.direction + first, *metric = problems.metric + first;
+    double *x = problems.x + first, *gradient = problems.gradient + first, *extent = problems.extent + first;
     const int width = waiting ? WIDTH : 0;
     double slope = 0, square = 0, change = 0;
     for (int i = VectorTeam::lane(); i < width; i += VectorTeam::SIZE) {
         const double difference = found[i] - gradient[i];
         slope += found[i] * direction[i];
         square += found[i] * found[i];
-        change += difference * difference;
+        change += metric[i] * difference * difference;
     }
     const Search before = problems.load(job.index);
     const Trial trial = {values[job.index], VectorTeam::sum(slope), VectorTeam::sum(square), VectorTeam::sum(change)};
@@ -34,6 +34,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             pair[WIDTH + i] = after.pair_scale * (found[i] - gradient[i]);
         }
         x[i] = along(x[i], before.step, direction[i]);
+        extent[i] = fmax(extent[i], fabs(x[i]));
         gradient[i] = found[i];
     }
 }

@@ -23,9 +23,17 @@ struct System {
     const double *hessian, *gradient;
     Factor& L;
 
+    // A zero gives way to the least that its row could bear, or else to the largest of the others.
     __device__ double diagonal(int j) const {
-        const double entry = fabs(hessian[j * (WIDTH + 1)]);
-        return entry > 0 ? entry : 1;
+        double entry = fabs(hessian[j * (WIDTH + 1)]);
+        if (entry > 0) return entry;
+        double largest = 0;
+        for (int k = 0; k < WIDTH; ++k) {
+            const double mixed = fabs(hessian[j * WIDTH + k]), other = fabs(hessian[k * (WIDTH + 1)]);
+            entry = fmax(entry, other > 0 ? mixed * mixed / other : mixed);
+            largest = fmax(largest, other);
+        }
+        return entry > 0 ? entry : largest > 0 ? largest : 1;
     }
 
     // Returns the number of good pivots. Only the columns before the first bad one mean anything.
@@ -71,6 +79,18 @@ struct System {
     }
 };
 
+// Whether the undamped step is short in every parameter.
+__device__ bool is_close(const Search& s, const Limits& limits, const System& system, const double* x,
+                         const double* extent) {
+    if (system.factor(least_shift(limits)) < WIDTH) return false;
+    system.substitute(WIDTH);
+    const double gain = fabs(system.measure().slope);
+    double far = 0;
+    for (int i = VectorTeam::lane(); i < WIDTH; i += SIZE)
+        far += is_far(s, limits, gain, x[i], system.L.solution[i], extent[i]);
+    return VectorTeam::sum(far) == 0;
+}
+
 __device__ Search turn(const Search& s, const Limits& limits, const System& system, const double* x,
                        double* direction) {
     double bad = 0, least = infinity();
@@ -91,7 +111,7 @@ __device__ Search turn(const Search& s, const Limits& limits, const System& syst
         for (int i = VectorTeam::lane(); i < WIDTH; i += SIZE) direction[i] = system.L.solution[i];
     }
 
-    Shift shift = first_shift(s, limits);
+    Shift shift = first_shift(s, limits, least);
     good = system.factor(probes ? weakened : shift);
     if (good < WIDTH && finite && !probes) {
         for (int tries = 0; tries < MOST_SHIFTS && good < WIDTH; ++tries)
@@ -126,7 +146,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Search s = problems.load(job.index);
     if (s.stage == TURNING) {
         Factor& L = scratch<VectorTeam, Factor>(overflow);
-        s = turn(s, limits, {hessians + first * WIDTH, problems.gradient + first, L}, x, direction);
+        const System system = {hessians + first * WIDTH, problems.gradient + first, L};
+        s.close = is_level(s, limits) && is_close(s, limits, system, x, problems.extent + first);
+        s = turn(s, limits, system, x, direction);
         if (VectorTeam::lane() == 0) problems.store(job.index, s);
     }
     for (int i = VectorTeam::lane(); i < WIDTH; i += SIZE) trials[first + i] = trial_entry(s, x[i], direction[i]);

@@ -21,6 +21,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Job<VectorTeam> job(problems.count);
     const long long first = job.index * WIDTH;
     const double *x = problems.x + first, *gradient = problems.gradient + first;
+    const double *extent = problems.extent + first, *metric = problems.metric + first;
     double* direction = problems.direction + first;
     Search s = problems.load(job.index);
     const bool turning = job.stores && s.stage == TURNING;
@@ -43,8 +44,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             const double share = shares[age] = dot(age < pairs, pair);
             each_entry(age < pairs, [&](int k, int i) { q(k, i) -= share * pair[WIDTH + i]; });
         }
-        const double scale = first_scale(s);
-        each_entry(turning, [&](int k, int i) { q(k, i) *= scale; });
+        double square = 0;
+        each_entry(turning && pairs == 0, [&](int k, int i) { square += metric[i] * q(k, i) * q(k, i); });
+        const double scale = first_scale(s, VectorTeam::sum(square));
+        each_entry(turning, [&](int k, int i) { q(k, i) *= scale * metric[i]; });
 #pragma unroll UNROLLED_PAIRS
         for (int age = MEMORY - 1; age >= 0; --age) {
             const double* pair = problems.pair(job.index, max(pairs - 1 - age, 0));
@@ -53,6 +56,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         }
         const double slope = dot(turning, gradient);
         each_entry(turning && IN_REGISTERS, [&](int k, int i) { direction[i] = q(k, i); });
+        double far = 0;
+        each_entry(turning && is_level(s, limits),
+                   [&](int k, int i) { far += is_far(s, limits, fabs(slope), x[i], q(k, i), extent[i]); });
+        far = VectorTeam::sum(far);
+        s.close = far == 0 && pairs > 0;
         if (turning) s = lbfgs_turn(s, limits, slope);
         VectorTeam::sync();
         if (turning && VectorTeam::lane() == 0) problems.store(job.index, s);

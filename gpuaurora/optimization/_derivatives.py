@@ -4,7 +4,7 @@ import numpy as np
 
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
-from gpuaurora.optimization._differences import Differences, hessian_from_gradients
+from gpuaurora.optimization._differences import Differences, Measurement, hessian_from_gradients
 from gpuaurora.optimization._library import autodiff_of
 from gpuaurora.optimization._objective import Function, Objective
 
@@ -60,7 +60,7 @@ class Derivatives:
             hessian = hessian_from_gradients(objective.xp, self.gradient, x, gradient)
         return objective.xp.ascontiguousarray(objective.backend.map(_mean, hessian, hessian.swapaxes(-1, -2)))
 
-    def rounding(self, x: Array, gradient: Array) -> Array:
+    def measure(self, x: Array, sizes: Array, gradient: Array) -> Measurement:
         """The rounding error of each entry of an exact gradient, measured at points very near x.
 
         So near, a smooth gradient is linear, and whatever bends it is rounding. At a kink it bends as much as it
@@ -69,16 +69,19 @@ class Derivatives:
         xp = self.objective.xp
         patterns = np.random.default_rng(0).uniform(0.5, 1, (4, x.shape[-1]))
         patterns[1:] *= np.random.default_rng(1).choice([-1, 1], patterns[1:].shape)
-        found = xp.zeros(x.shape)
+        error, response = xp.zeros(x.shape), xp.zeros(x.shape)
         # The second size is for a parameter near 0 that is added to larger numbers.
-        for size, ulps in ((abs(x), 2.0**-52 / 1e-10), (xp.maximum(abs(x), 1), 0.0)):
+        for size, ulps in ((sizes, 2.0**-52 / 1e-10), (xp.maximum(abs(x), 1), 0.0)):
             change, bend = xp.zeros(x.shape), xp.zeros(x.shape)
             for pattern in xp.asarray(patterns):
                 above = self.gradient(x + 1e-10 * size * pattern) - gradient
                 below = self.gradient(x - 1e-10 * size * pattern) - gradient
                 change, bend = xp.maximum(change, abs(above - below) / 2), xp.maximum(bend, abs(above + below))
-            found = xp.maximum(found, xp.where((bend <= 1e-3 * change) & xp.isfinite(change), bend + ulps * change, 0))
-        return found
+            is_smooth = (bend <= 1e-3 * change) & xp.isfinite(change)
+            error = xp.maximum(error, xp.where(is_smooth, bend + ulps * change, 0))
+            if ulps:
+                response = xp.where(is_smooth, change / 1e-10, 0)
+        return Measurement(gradient, error, response, xp.ones(x.shape[:-1], bool))
 
 
 def _mean(a: Value, b: Value) -> Value:

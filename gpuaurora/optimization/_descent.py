@@ -16,14 +16,15 @@ from gpuaurora.optimization._objective import Function, Objective
 from gpuaurora.optimization.result import OptimizationResult
 
 ROUNDS_AHEAD = 6  # that the host queues on a GPU before it looks whether any problem is left
-MOST_AUDITS = 12
+LONG_SEARCH = 5 * ROUNDS_AHEAD
+MOST_AUDITS, MOST_RESTARTS = 12, 8
 
 MESSAGES = {
-    rules.CONVERGED: "Converged: the gradient norm is below tol",
+    rules.CONVERGED: "Converged: the gradient norm is below tol, and the minimum is near",
     rules.AT_ROUNDING: "Converged: the gradient is down to rounding error",
     rules.LIMIT: "Maximum iterations reached: raise max_iter, or start again from x",
-    rules.STALLED: "No further progress, though the gradient is not small: check that the loss is smooth and in "
-    "float64, that grad_fn is its gradient, and that the minimum is not on the edge of its domain",
+    rules.STALLED: "No further progress, though x is not shown to be a minimum: check that the loss is smooth and "
+    "in float64, that grad_fn is its gradient, and that the minimum is not on the edge of its domain",
     rules.BAD_START: "The start, or the loss there, is not finite",
     rules.BAD_DERIVATIVE: "The gradient or the Hessian at x is not finite, or too large to square",
     rules.UNBOUNDED: "The loss falls without bound",
@@ -35,8 +36,6 @@ _MESSAGES = np.array([MESSAGES.get(stage) for stage in range(int(max(MESSAGES)) 
 
 class Descent(ABC):
     """One call of a minimiser, made and run within its objective's context. A subclass says where to search."""
-
-    suspect: float  # the stage in which the method may have stopped though there is a way down
 
     def __init__(
         self,
@@ -58,13 +57,31 @@ class Descent(ABC):
         table = xp.empty((len(Search._fields), *batch))
         table.T[...] = xp.asarray(np.array(Search()))
         history = xp.zeros((*batch, memory, 2, x.shape[-1]))
-        self.problems = Problems(table, x, xp.full(x.shape, np.nan), xp.zeros(x.shape), history)
+        gradient, direction = xp.full(x.shape, np.nan), xp.zeros(x.shape)
+        self.problems = Problems(table, x, gradient, direction, abs(x), xp.ones(x.shape), history)
         self.scalars = self.problems.scalars
         self.scalars.stage[...] = xp.where(xp.isfinite(x).all(-1), rules.STARTING, rules.BAD_START)
 
     @abstractmethod
     def turn(self) -> Array:
         """Give a direction to the problems that need one, and return every problem's next trial point."""
+
+    def adapt(self, trials: Array) -> Array:
+        """Called now and then in a long search. Returns the trial points, which it may change."""
+        if differences := self.derivatives.differences:
+            # A search with tiny steps may be creeping along the error in its gradient. A pause has that audited.
+            s, problems = self.scalars, self.problems
+            is_tiny = (abs(problems.direction) <= 1e-8 * problems.extent).all(-1)
+            creeping = is_tiny & (s.stage == rules.SEARCHING) & ~differences.calibrated
+            s.stage[...] = self.xp.where(creeping, rules.LIMIT, s.stage)
+        return trials
+
+    def _restart(self, wanted: Array) -> None:
+        """Have the `wanted` problems forget their history, and evaluate x next."""
+        xp, s, problems = self.xp, self.scalars, self.problems
+        problems.direction[...] = xp.where(wanted[..., None], 0, problems.direction)
+        for field, new in ((s.stage, rules.STARTING), (s.pairs, 0), (s.step, 0)):
+            field[...] = xp.where(wanted, new, field)
 
     def _is_running(self) -> bool:
         stage = self.scalars.stage
@@ -78,7 +95,11 @@ class Descent(ABC):
 
     def _search(self, trials: Array, value: Value = None) -> None:
         """Run until every problem has stopped. `value` is the loss at the first `trials`, if it is known."""
+        rounds, long = 0, LONG_SEARCH
         while self._is_running():
+            if rounds == long:
+                trials, long = self.adapt(trials), 3 * long
+            rounds += self.ahead
             for _ in range(self.ahead):
                 nit = self.scalars.nit.copy() if self.callback else None
                 # The last round's arrays live until this round's exist, since its kernels may still be reading them.
@@ -102,18 +123,23 @@ class Descent(ABC):
         due &= s.nit > audited_at
         audited_at[...] = xp.where(due, s.nit, audited_at)
         if differences and (converged := due & (s.stage == rules.CONVERGED) & ~differences.calibrated).any():
-            due &= ~(converged & differences.confirms(problems.x, s.value, problems.gradient, tol))
+            due &= ~(converged & differences.confirms(problems, self.limits))
         if not due.any():
             return False
 
+        # A parameter that has all but vanished is measured by the size that it once had.
+        size = xp.where(abs(problems.x) < 1e-10 * problems.extent, 0.01 * problems.extent, abs(problems.x))
         if differences:
-            gradient, error, is_known = differences.calibrate(problems.x, s.value, due, tol)
+            harmless = xp.minimum(tol, 1e-6 * s.steepest)
+            gradient, error, response, is_known = differences.calibrate(problems.x, size, s.value, due, harmless)
         else:
-            gradient, error = problems.gradient, self.derivatives.rounding(problems.x, problems.gradient)
-            is_known = xp.ones(due.shape, bool)
+            gradient, error, response, is_known = self.derivatives.measure(problems.x, size, problems.gradient)
         norm = xp.linalg.norm(gradient, axis=-1)
-        unexplained = xp.linalg.norm(xp.where(abs(gradient) <= 4 * error, 0, gradient), axis=-1)
-        settled = (unexplained < tol) | (unexplained == 0)
+        unexplained = xp.where(abs(gradient) <= 4 * error, 0, abs(gradient))
+        # A search that is stuck may keep a gradient under tol, if a slight change of the parameters would cause it.
+        slight = (unexplained <= rules.accuracy(self.limits) * response).all(-1)
+        stuck = (s.stage == rules.STALLED) | (s.idle > 2)
+        settled = (unexplained == 0).all(-1) | (stuck & slight & (xp.linalg.norm(unexplained, axis=-1) < tol))
         stage = xp.where(settled & ~is_known, rules.STALLED, rules.TURNING)
 
         problems.gradient[...] = xp.where(due[..., None], gradient, problems.gradient)
@@ -124,35 +150,36 @@ class Descent(ABC):
     def _descend(self, wanted: Array, value: Value = None) -> None:
         """Take the `wanted` problems from their start to an audited stop."""
         xp, s = self.xp, self.scalars
-        self.limits = self.limits._replace(max_iter=min(self.max_iter, self.checkpoint))
+        self.limits = self.limits._replace(pause=self.checkpoint)
         self._search(self.problems.x.copy(), value)
         audited_at = xp.where(wanted, -1.0, np.inf)
         for audits in range(1, MOST_AUDITS + 1):
             if not self._audit(audited_at):
                 break
             checkpoint = self.checkpoint * 3**audits if audits < MOST_AUDITS else math.inf
-            self.limits = self.limits._replace(max_iter=min(self.max_iter, checkpoint))
+            self.limits = self.limits._replace(pause=checkpoint)
             self._search(self.turn())
 
         if self.derivatives.differences:  # which count for nothing until they are audited
             s.stage[...] = xp.where((s.stage == rules.CONVERGED) & (s.nit > audited_at), rules.STALLED, s.stage)
 
-    def _escape(self, wanted: Array) -> Array:
+    def _escape(self, wanted: Array, may_restart: bool) -> Array:
         """Start again lower down, where one of the `wanted` problems has stopped at no minimum. Which did."""
         xp, s, problems = self.xp, self.scalars, self.problems
-        suspects = wanted & (s.stage == self.suspect)
+        unproven = (s.stage == rules.CONVERGED) & (s.certain == 0)
+        suspects = wanted & (unproven | (s.stage == rules.SADDLE) | (s.stage == rules.STALLED))
         if not suspects.any():
             return suspects
-        found, x, value = way_down(self.derivatives, problems, suspects)
+        found, x, value, metric = way_down(self.derivatives, problems, self.limits, suspects)
         if not found.any():
             return found
         nit = s.nit.copy()
-        moves = found & (nit < self.max_iter)
+        moves = found & (nit < self.max_iter) & may_restart
         problems.x[...] = xp.where(moves[..., None], x, problems.x)
-        problems.direction[...] = xp.where(moves[..., None], 0, problems.direction)
-        s.stage[...] = xp.where(found, rules.SADDLE, s.stage)
-        for field, new in ((s.stage, rules.STARTING), (s.nit, nit + 1), (s.value, value), (s.pairs, 0), (s.step, 0)):
-            field[...] = xp.where(moves, new, field)
+        problems.metric[...] = xp.where(moves[..., None], metric, problems.metric)
+        s.stage[...] = xp.where(found, xp.where(nit < self.max_iter, rules.STALLED, rules.LIMIT), s.stage)
+        s.nit[...], s.value[...] = nit + moves, xp.where(moves, value, s.value)
+        self._restart(moves)
         if self.callback:
             self._report(self.callback, nit)
         return moves
@@ -161,7 +188,9 @@ class Descent(ABC):
         xp, s, objective = self.xp, self.scalars, self.objective
         wanted = xp.ones(objective.batch, bool)
         self._descend(wanted, objective.first_value)
-        while (wanted := self._escape(wanted)).any():
+        for restarts in range(MOST_RESTARTS + 1):
+            if not (wanted := self._escape(wanted, restarts < MOST_RESTARTS)).any():
+                break
             self._descend(wanted)
 
         success = s.stage == rules.CONVERGED

@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuaurora import _descent_rules as rules
+from gpuaurora._descent_rules import Limits, Problems
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
 from gpuaurora.optimization._objective import Objective
@@ -16,13 +18,15 @@ from gpuaurora.optimization._objective import Objective
 EPS = 2.0**-52
 RATIO = 3.7  # between steps; with a power of two, their rounding errors would often agree
 RESOLVED = 1e-3  # of a step: an error that moves the minimum by less than this is rounding, not noise
+COUPLING = 100.0  # how much further an error may move the minimum along a valley than along one parameter
 MOST_CUTS = 4
-RUNGS = 31  # steps from RATIO^-RUNGS, which is 2e-18, to 1, times the size of the parameter
+RUNGS = 31  # steps from RATIO^-RUNGS, which is 2e-18, to RATIO^RUNGS, times the size of the parameter
 
 
 class Measurement(NamedTuple):
     gradient: Array
     error: Array
+    response: Array  # the change of the gradient, for a change of the parameters by their own size
     is_known: Array  # for each problem, whether the errors are those of rounding, and not of noise or a kink
 
 
@@ -62,7 +66,10 @@ def _extrapolate(near: Array, far: Array) -> Array:
 
 
 def hessian_from_gradients(xp: Any, function: Callable[[Array], Array], x: Array, gradient: Array) -> Array:
-    """`gradient` is `function` at x. A step over which that is far from linear is too long, and is cut."""
+    """`gradient` is `function` at x.
+
+    A step over which that is far from linear is too long, and one whose effect is lost in its rounding is too short.
+    """
     step = xp.maximum(EPS ** (1 / 3) * abs(x), EPS**0.5)
     for cuts in range(MOST_CUTS + 1):
         exact = _exact(x, step)
@@ -70,9 +77,10 @@ def hessian_from_gradients(xp: Any, function: Callable[[Array], Array], x: Array
         above, below = xp.diagonal(sides, axis1=-2, axis2=-1) - gradient
         is_linear = abs(above + below) <= 1e-3 * abs(above - below) + 1e-6 * abs(gradient)
         is_long = ~(is_linear & xp.isfinite(above - below)) & xp.isfinite(gradient) & (step > 1e-9 * abs(x))
-        if cuts == MOST_CUTS or not is_long.any():
+        is_short = abs(above - below) < 1e-11 * abs(gradient)
+        if cuts == MOST_CUTS or not (is_long | is_short).any():
             break
-        step = xp.where(is_long, 1e-3 * step, step)
+        step = xp.where(is_long, 1e-3 * step, xp.where(is_short, 1e4 * step, step))
     return (sides[0] - sides[1]) / (2 * exact[..., None])
 
 
@@ -116,15 +124,19 @@ class _Ladder:
         self.least = xp.where(better, xp.minimum(found.error, self.least), self.least)
         # The Hessian's best step is the longer one, so the climb goes on until both are past theirs.
         passed = ~(found.error <= 1e4 * self.least) & ~self.bend_improved
-        self.climbing = self.climbing & ~(xp.isfinite(self.least) & passed)
+        # Only a parameter whose curvature has not shown yet can have a scale far above its size.
+        topped = (
+            (rungs[3].step > RATIO**1.5 * self.size) & ~(abs(rungs[3].bend) <= 1e6 * rungs[3].rounding) & ~self.level
+        )
+        self.climbing = self.climbing & ~(xp.isfinite(self.least) & passed) & ~topped
 
     def _judge_bend(self) -> None:
         xp, middle = self.xp, self.rungs[2]
         curvatures = [rung.bend / rung.step for rung in self.rungs[1:]]
-        # The step must also serve at points where the loss is not near 0, and so is rounded more coarsely.
-        rounding = (middle.rounding + EPS / middle.step) / middle.step
-        error = xp.maximum((self._error(*curvatures) + rounding) / abs(curvatures[1]), 1e-9)
-        self.bend_improved = self.climbing & (error < self.bend_error)
+        error = xp.maximum((self._error(*curvatures) + middle.rounding / middle.step) / abs(curvatures[1]), 1e-9)
+        # Of equally good steps, a longer one also serves where the loss is larger, and so is rounded more coarsely.
+        as_good = (error == 1e-9) & (middle.step < EPS**0.25 * self.size)
+        self.bend_improved = self.climbing & ((error < self.bend_error) | as_good)
         self.bend_steps = xp.where(self.bend_improved, middle.step, self.bend_steps)
         self.bend_error = xp.where(self.bend_improved, error, self.bend_error)
 
@@ -132,7 +144,8 @@ class _Ladder:
         otherwise = self.xp.minimum(self.steps, EPS**0.25 * self.size)
         return self.xp.where(self.bend_error < 0.01, self.bend_steps, otherwise)
 
-    def measurement(self, value: Array, tol: float) -> Measurement:
+    def measurement(self, sizes: Array, value: Array, harmless: Array) -> Measurement:
+        """An error under `harmless` need not be explained."""
         xp, (gradient, error, bend) = self.xp, self.best
         resolved = error <= RESOLVED * bend
         # The search cannot place one parameter better than the errors in the others allow. That excuses a slope only
@@ -142,8 +155,9 @@ class _Ladder:
         shared = stiffness * xp.minimum(worst, xp.sqrt(EPS * abs(value)) / 4)[..., None]
         # A loss that is flat near x and nowhere lower, as a hinge is, has no slope, whatever far steps make of it.
         is_flat = self.flat & ~self.falls & ~resolved
-        is_known = (resolved | is_flat | (error < tol / 4)).all(-1)
-        return Measurement(xp.where(is_flat, 0, gradient), xp.where(is_flat, 0, xp.maximum(error, shared)), is_known)
+        is_known = (resolved | is_flat | (error < harmless[..., None] / 4)).all(-1)
+        gradient, error = xp.where(is_flat, 0, gradient), xp.where(is_flat, 0, xp.maximum(error, shared))
+        return Measurement(gradient, error, stiffness**2 * sizes, is_known)
 
 
 class Differences:
@@ -207,18 +221,25 @@ class Differences:
         bends = mixed + xp.swapaxes(mixed, -1, -2) + xp.where(xp.eye(p, dtype=bool), bends, 0)
         return bends / (step[..., :, None] * step[..., None, :])
 
-    def confirms(self, x: Array, value: Array, gradient: Array, tol: float) -> Array:
-        """Whether longer steps agree that a gradient from the usual ones is under `tol`."""
-        far = self._rung(x, value, RATIO * EPS ** (1 / 3) * self._size(x))
+    def confirms(self, problems: Problems, limits: Limits) -> Array:
+        """Whether longer steps agree that the gradient is under `tol`, and its error could not move the minimum far."""
+        s, x, gradient, tol = problems.scalars, problems.x, problems.gradient, limits.tol
+        far = self._rung(x, s.value, RATIO * EPS ** (1 / 3) * self._size(x))
         better, norm = _extrapolate(gradient, far.slope), self.xp.linalg.norm
         is_small = norm(abs(better) + RATIO * far.rounding, axis=-1) < tol
-        return is_small & (norm(better - gradient, axis=-1) < tol) & ~far.level.any(-1)
+        error = COUPLING * abs(better - gradient) + RATIO * far.rounding
+        shift = error * far.step / far.bend
+        is_far = rules.is_far(s, limits, (error * shift).sum(-1), x.T, shift.T, problems.extent.T).any(0)
+        # A step suits a parameter if it shows the curvature, and yet changes the loss little.
+        is_gentle = far.bend * far.step < 1e-3 * (abs(s.value) + s.highest - s.value)[..., None]
+        suits = (far.bend > 10 * far.rounding) & is_gentle
+        return is_small & (norm(better - gradient, axis=-1) < tol) & suits.all(-1) & ~is_far
 
-    def calibrate(self, x: Array, value: Array, wanted: Array, tol: float) -> Measurement:
+    def calibrate(self, x: Array, sizes: Array, value: Array, wanted: Array, harmless: Array) -> Measurement:
         """Give the `wanted` problems the longest steps that lose nothing, by climbing from far too short a step."""
         xp, size = self.xp, self._size(x)
         ladder = _Ladder(xp, size, wanted)
-        for power in range(-RUNGS, 3):
+        for power in range(-RUNGS, RUNGS + 1):
             step = xp.where(ladder.climbing, size * RATIO**power, 0)
             usable = step > 8 * EPS * abs(x)
             if usable.any():
@@ -230,4 +251,4 @@ class Differences:
             steps = xp.where(wanted[..., None], steps, self.steps)
             hessian_steps = xp.where(wanted[..., None], hessian_steps, self.hessian_steps)
         self.steps, self.hessian_steps, self.calibrated = steps, hessian_steps, self.calibrated | wanted
-        return ladder.measurement(value, tol)
+        return ladder.measurement(sizes, value, harmless)

@@ -43,21 +43,28 @@ class _Scoring:
     def _is_valid(self, value: Array, rows: Working) -> Array:
         return self.xp.isfinite(value) & self.xp.isfinite(rows.weights).all(-1)
 
-    def _is_last(self, change: Array, shift: Array) -> Array:
-        """Whether a whole step, which adds `shift` to eta, is under `tol` or has stopped shrinking at rounding.
-
-        It must be small beside eta too, or parameters in small units would pass from the start.
-        """
+    def _share(self, shift: Array) -> Array:
+        """The size of a `shift` of eta, beside that of eta."""
         xp, rows = self.xp, self.rows
-        size = (rows.weights * (abs(rows.eta) + abs(rows.residuals)) ** 2).sum(-1)
+        size = abs(rows.eta) + abs(rows.residuals)
         moved = (rows.weights * shift * shift).sum(-1)
-        share, length = xp.where(moved > 0, xp.sqrt(moved / size), 0), xp.linalg.norm(change, axis=-1)
+        weighted = xp.sqrt(moved / (rows.weights * size * size).sum(-1))
+        # The rows that run off to infinity in separated data have next to no weight.
+        furthest = abs(shift).max(-1) / (abs(rows.eta).max(-1) + size.min(-1))
+        return xp.where(moved > 0, xp.where(furthest > 1e-3, furthest, weighted), 0)
+
+    def _is_last(self, change: Array, share: Array) -> Array:
+        """Whether a whole step is under `tol` or has stopped shrinking at rounding.
+
+        Its `share` of eta must be small too, or parameters in small units would pass from the start.
+        """
+        xp = self.xp
         self.idle = xp.where(share < self.least, 0, self.idle + 1)
         self.least = xp.minimum(share, self.least)
-        is_tiny = (share < 1e-8) & (length <= 1e-6 * xp.maximum(xp.linalg.norm(self.x, axis=-1), 1))
-        return ((length < self.tol) & (share < self.tol)) | (is_tiny & (self.idle >= 2))
+        is_small = (xp.linalg.norm(change, axis=-1) < self.tol) & (share < self.tol)
+        return is_small | ((share < 1e-8) & (self.idle >= 2))
 
-    def _halve(self, change: Array, shift: Array, wanted: Array, last: Array) -> Array:
+    def _halve(self, change: Array, shift: Array, share: Array, wanted: Array, last: Array) -> Array:
         """Move the `wanted` problems by the first of `change`, its half, and so on, that is better. Which moved."""
         xp, waiting = self.xp, wanted
         gain = (self.rows.weights * self.rows.residuals * shift).sum(-1)
@@ -68,7 +75,7 @@ class _Scoring:
             x = xp.where(waiting[..., None], self.x + 0.5**halvings * change, self.x)
             value, rows = xp.array(self.objective.value(x.copy())), self.model.working(x)
             # Near the optimum the loss changes by less than its rounding, but the score still shows an overshoot.
-            blurred = abs(value - self.value) <= 1e-10 * (abs(self.value) + 1)
+            blurred = (abs(value - self.value) <= 1e-10 * abs(self.value)) | (share < 1e-5)
             left = (rows.weights * rows.residuals * shift).sum(-1) / gain
             # A step that was halved until it is lost in the loss, and barely changes the score, goes against the loss.
             helps = ~(left < -0.5) & ~((left > 0.99) & (halvings > 10))
@@ -84,8 +91,9 @@ class _Scoring:
         change = self.model.design.solve(self.rows.residuals, self.rows.weights, running)
         solved = xp.isfinite(change).all(-1)
         shift = self.model.design.times(change)
-        last = self._is_last(change, shift)
-        moved = self._halve(change, shift, running & solved, last)
+        share = self._share(shift)
+        last = self._is_last(change, share)
+        moved = self._halve(change, shift, share, running & solved, last)
         self.nit += moved
         stage = xp.where(moved, xp.where(last, CONVERGED, RUNNING), xp.where(solved, STALLED, SINGULAR))
         self.stage = xp.where(running, stage, self.stage)

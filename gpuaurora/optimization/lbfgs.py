@@ -8,17 +8,28 @@ from gpuaurora._types import Array, ArrayLike
 from gpuaurora.optimization._derivatives import Derivatives
 from gpuaurora.optimization._descent import Descent
 from gpuaurora.optimization._objective import Function, Objective, check_functions, number
+from gpuaurora.optimization._units import balanced_units
 from gpuaurora.optimization.result import OptimizationResult
 
 LONGEST_HISTORY = 1000
+ILL_SUITED = 1e4  # the spread of a balanced metric over the present one, beyond which it is worth losing the history
 _LINE_SEARCHES = {"strong-wolfe": rules.wolfe_trial, "backtracking": rules.halving_trial}
 
 
 class _LimitedMemory(Descent):
-    suspect = rules.CONVERGED
-
     def turn(self) -> Array:
         return self.backend.descent.two_loop(self.problems, self.limits)
+
+    def adapt(self, trials: Array) -> Array:
+        """A search may be long because the parameters differ in scale. If so, start again in better units."""
+        xp, problems, trials = self.xp, self.problems, super().adapt(trials)
+        running = self.scalars.stage == rules.SEARCHING
+        metric = balanced_units(self.derivatives, problems, running) ** 2
+        change = metric / problems.metric
+        rescaled = running & (change.max(-1) > ILL_SUITED * change.min(-1))
+        problems.metric[...] = xp.where(rescaled[..., None], metric, problems.metric)
+        self._restart(rescaled)
+        return xp.where(rescaled[..., None], problems.x, trials)
 
 
 def lbfgs(
@@ -52,7 +63,8 @@ def lbfgs(
     max_iter : int
         The most updates of each problem.
     tol : float
-        A problem has converged when the Euclidean norm of its gradient is below this, or down to rounding.
+        A problem has converged when the Euclidean norm of its gradient is below this and the step that is left is
+        below this share of the parameters, or when the gradient is down to rounding.
     m : int
         How many past steps shape the direction. They take ``2 m p`` numbers a problem.
     line_search : {"strong-wolfe", "backtracking"}

@@ -16,8 +16,6 @@ MOST_PARAMETERS = 2048
 
 
 class _Newton(Descent):
-    suspect = rules.SADDLE  # its own probes follow a pivot, which is level where the Hessian's diagonal is 0
-
     def __init__(
         self, objective: Objective, derivatives: Derivatives, limits: rules.Limits, callback: Any, damping: float
     ) -> None:
@@ -117,7 +115,8 @@ def modified_newton(
     loss_fn, init_params, backend, args, kwargs, max_iter, tol, callback, grad_fn, hess_fn
         As for `newton_raphson`.
     lambda_init : float
-        Each problem's first lambda.
+        Each problem's first lambda. Only to make the matrix positive definite does lambda exceed 100 times the least
+        diagonal entry of H.
     lambda_factor : float
         Lambda is divided by this after a whole step. It is multiplied by it after a step that had to be halved, and
         until the matrix is positive definite.
@@ -139,8 +138,8 @@ def modified_newton(
     limits = rules.Limits(
         number("tol", tol, 0),
         float(whole_number("max_iter", max_iter, 0)),
-        number("lambda_factor", lambda_factor, 1, strict=True),
-        number("lambda_max", lambda_max, 0, strict=True),
+        lambda_factor=number("lambda_factor", lambda_factor, 1, strict=True),
+        lambda_max=number("lambda_max", lambda_max, 0, strict=True),
     )
     damping = number("lambda_init", lambda_init, 0)
     objective = Objective(loss_fn, init_params, backend, args, kwargs)

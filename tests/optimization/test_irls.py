@@ -250,3 +250,26 @@ def test_the_bits_of_a_problem_depend_on_neither_strides_nor_its_batch(store):
     batch = solve(slice(None), store)
     assert batch.success.all()
     assert_equal(batch.x, [solve(i, np.asarray).x for i in range(3)])
+
+
+@pytest.mark.parametrize("model", ["poisson", "logit", "log-gamma"])
+def test_the_units_of_the_loss_and_of_the_columns_change_nothing(model):
+    (X, y), (link, variance, row_loss) = simulate(model), MODELS[model]
+    factors = 10.0 ** np.linspace(-14, 9, 12)
+    units = 10 ** np.random.default_rng(3).uniform(-12, 12, (12, 3))
+    data = {"design_matrix": X / units[:, None], "response": y, "link": link, "variance_fn": variance}
+    result = irls(lambda b: factors * row_loss(y, (b / units) @ X.T).sum(1), 3 * units, **data)
+    assert result.success.all(), result.message
+    want = sm.GLM(y, X, FAMILIES[model]).fit(tol=1e-13, tol_criterion="params").params
+    assert_close(result.x / units, np.tile(want, (12, 1)), atol=2e-6)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e9])
+def test_separation_is_no_success_in_any_unit(unit):
+    on_cpu, x = SimpleNamespace(put=np.asarray), unit * np.array([0, 0, 0, 1, 1, 1])
+    assert not fit(on_cpu, "poisson", with_ones(x), [2, 3, 4, 0, 0, 0], [0, 0]).success
+
+
+def test_a_small_loss_of_another_model_is_no_success():
+    X, y = simulate("poisson")
+    assert not irls(lambda b: 1e-14 * b @ b, [0, 0, 0], design_matrix=X, response=y, link=LOG, variance_fn=abs).success

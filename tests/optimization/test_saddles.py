@@ -84,3 +84,19 @@ def test_leaving_a_saddle_is_an_update(minimise):
     assert [iteration for iteration, _, _ in seen] == list(range(result.nit))
     assert all(value == product(x) < 1 for _, x, value in seen)
     assert result.nfev == loss.calls
+
+
+@pytest.mark.parametrize("p", [12, 30])
+def test_lbfgs_leaves_a_shallow_saddle_among_many_parameters(p):
+    rng = np.random.default_rng(p)
+    Q, curvature = np.linalg.qr(rng.standard_normal((p, p)))[0], np.append(-0.01, np.linspace(1, 100, p - 1))
+
+    def loss(x):
+        return curvature @ (Q @ x) ** 2 + (Q[0] @ x) ** 4
+
+    def gradient(x):
+        return 2 * (curvature * (Q @ x)) @ Q + 4 * (Q[0] @ x) ** 3 * Q[0]
+
+    result = lbfgs(loss, rng.standard_normal(p - 1) @ Q[1:], grad_fn=gradient, max_iter=300)
+    assert result.success, result.message
+    assert_close(result.fun, -(0.01**2) / 4, rtol=1e-6)

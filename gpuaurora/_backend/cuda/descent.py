@@ -12,7 +12,8 @@ from gpuaurora._descent_rules import Limits, Problems, TrialRule
 from gpuaurora._trace import device_function
 from gpuaurora._types import Array
 
-_NEWTON_RULES = (rules.is_stationary, rules.margin, rules.first_shift, rules.next_shift, rules.safe_shift)
+_STOPPING_RULES = (rules.is_far, rules.is_level, rules.is_stationary)
+_NEWTON_RULES = (rules.margin, rules.least_shift, rules.first_shift, rules.next_shift, rules.safe_shift)
 
 
 def _header(*functions: Callable[..., Any], **renamed: Callable[..., Any]) -> str:
@@ -35,7 +36,7 @@ def _line_search_kernel(device: int, p: int, m: int, rule: TrialRule) -> Kernel:
 
 @cache
 def _two_loop_kernel(device: int, p: int, m: int) -> Kernel:
-    return _vector_kernel("two_loop", p, m, _header(rules.first_scale, rules.lbfgs_turn))
+    return _vector_kernel("two_loop", p, m, _header(*_STOPPING_RULES, rules.first_scale, rules.lbfgs_turn))
 
 
 @cache
@@ -44,7 +45,7 @@ def _newton_kernel(device: int, p: int) -> Kernel:
     doubles = p * (p + 2)
     fits = threads // lanes * (doubles | 1) <= shared_doubles(device)
     config = {"WIDTH": p, "MEMORY": 0, "VectorTeam": f"Team<1, {lanes}>"}
-    header = _header(*_NEWTON_RULES, rules.detour, rules.newton_turn)
+    header = _header(*_STOPPING_RULES, *_NEWTON_RULES, rules.detour, rules.newton_turn)
     return Kernel("newton_step", config, lanes, threads, doubles, header, fits)
 
 
@@ -52,7 +53,15 @@ def _describe(problems: Problems, limits: Limits) -> tuple[int, int, int, tuple[
     """The numbers of problems, parameters and pairs, and the arguments that every kernel begins with."""
     p, history = problems.x.shape[-1], problems.history
     count = problems.x.size // p
-    arrays = problems.table, problems.x, problems.gradient, problems.direction, history
+    arrays = (
+        problems.table,
+        problems.x,
+        problems.gradient,
+        problems.direction,
+        problems.extent,
+        problems.metric,
+        history,
+    )
     arguments = integers(*map(address, arrays), count), by_value(f"{len(limits)}d", *limits)
     return count, p, history.shape[-3], arguments
 

@@ -65,6 +65,7 @@ def _trial_points(problems: Problems) -> Array:
 def _move_one(problems: Problems, before: Search, after: Search, gradient: Array, change: Array) -> None:
     move = before.step * problems.direction
     problems.x += move
+    np.maximum(problems.extent, abs(problems.x), out=problems.extent)
     problems.gradient[:] = gradient
     if after.pair_scale > 0 and (ring := problems.ring):
         stored_move, stored_change = ring[int(before.pairs) % len(ring)]
@@ -78,7 +79,8 @@ def line_search(problems: Problems, rule: TrialRule, limits: Limits, value: Valu
         return
     before, gradient, direction = _load(problems, chosen), gradient[chosen], problems.direction[chosen]
     change = gradient - problems.gradient[chosen]
-    trial = Trial(_pick(value, chosen), _dot(gradient, direction), _dot(gradient, gradient), _dot(change, change))
+    distance = _dot(problems.metric[chosen] * change, change)
+    trial = Trial(_pick(value, chosen), _dot(gradient, direction), _dot(gradient, gradient), distance)
     after = rule(before, limits, trial)
     _store(problems, chosen, after)
     if (moved := _choose(after.moved > 0)) is None:
@@ -88,6 +90,7 @@ def line_search(problems: Problems, rule: TrialRule, limits: Limits, value: Valu
         return
     move, movers = _column(before.step) * direction, chosen[moved]
     problems.x[movers] += move[moved]
+    problems.extent[movers] = np.maximum(problems.extent[movers], abs(problems.x[movers]))
     problems.gradient[movers] = gradient[moved]
     if problems.history.size and (paired := _choose(after.pair_scale > 0)) is not None:
         slot = _slot(problems, chosen[paired], before.pairs[paired])
@@ -120,6 +123,12 @@ def _add_rows(vectors: Array, total: Array) -> None:
     total += vectors
 
 
+def _is_close(problems: Problems, chosen: Chosen, s: Search, limits: Limits, step: Array) -> Value:
+    gain = abs(_dot(problems.gradient[chosen], step))
+    close = ~rules.is_far(s, limits, gain, problems.x[chosen].T, step.T, problems.extent[chosen].T).any(0)
+    return close.item() if chosen is ... else close
+
+
 def _two_loop(problems: Problems, chosen: Chosen, limits: Limits) -> None:
     s, gradient = _load(problems, chosen), problems.gradient[chosen]
     # BLAS takes half the time of NumPy's operators. One daxpy would fuse the product, and round unlike a batch.
@@ -128,10 +137,13 @@ def _two_loop(problems: Problems, chosen: Chosen, limits: Limits) -> None:
     for move, change in pairs:
         shares.append(share := dot(move, direction))
         add(scale(-share, change.copy()), direction)
-    direction *= _column(rules.first_scale(s))
+    metric = problems.metric[chosen]
+    direction *= _column(rules.first_scale(s, dot(metric * direction, direction))) * metric
     for move, change in reversed(pairs):
         add(scale(shares.pop() - dot(change, direction), move.copy()), direction)
     problems.direction[chosen] = direction
+    if np.any(rules.is_level(s, limits)):
+        s = s._replace(close=_is_close(problems, chosen, s, limits, direction) & (s.pairs > 0))
     _store(problems, chosen, rules.lbfgs_turn(s, limits, dot(gradient, direction)))
 
 
@@ -191,8 +203,15 @@ def _newton_step(problems: Problems, chosen: Chosen, limits: Limits, hessian: Ar
     plain = (lambda value: value.item()) if chosen is ... else (lambda value: value)
     finite = np.isfinite(hessian).all((-2, -1))
     diagonal = abs(np.diagonal(hessian, axis1=-2, axis2=-1))
-    diagonal = np.where(diagonal > 0, diagonal, 1.0)
+    others = diagonal[..., None, :]
+    borne = np.where(others > 0, hessian * hessian / others, abs(hessian)).max(-1)
+    for stand_in in (borne, others.max(-1), 1.0):
+        diagonal = np.where(diagonal > 0, diagonal, stand_in)
 
+    least = plain(diagonal.min(-1))
+    if np.any(rules.is_level(s, limits)):
+        L, good = _factor(hessian, gradient, rules.least_shift(limits).relative * diagonal)
+        s = s._replace(close=_is_close(problems, chosen, s, limits, _substitute(L, good)) & plain(good == p))
     margin = _column(rules.margin(s, limits)) * diagonal
     weak, weak_good = _factor(hessian, gradient, -margin)
     firm = convex = weak_good == p
@@ -206,12 +225,11 @@ def _newton_step(problems: Problems, chosen: Chosen, limits: Limits, hessian: Ar
     def either(mask: Array, a: Shift, b: Shift) -> Shift:
         return Shift._make(rules.where(plain(mask), *both) for both in zip(a, b, strict=True))
 
-    shift = rules.first_shift(s, limits)
+    shift = rules.first_shift(s, limits, least)
     L, good = factor(shift)
     probes = ~firm & rules.is_stationary(s, limits)
     raised = failing = (good < p) & finite & ~probes
     if raised.any():
-        least = plain(diagonal.min(-1))
         for _ in range(rules.MOST_SHIFTS):
             shift = either(failing, rules.next_shift(shift, limits, least), shift)
             failing = failing & (factor(shift)[1] < p)
