@@ -1,17 +1,17 @@
 """The decisions of a minimiser: whether to take a trial point, where to try next, and when to stop.
 
-Each is a traced function of one problem's scalars. It runs on Python floats for a single problem, on NumPy arrays
-for a batch, and as CUDA in the kernels. A round of a minimiser evaluates every problem's trial point, judges it with
-`wolfe_trial` or `halving_trial`, and gives the problems that are TURNING a new direction.
+Each is a traced function of one problem's scalars. It runs on arrays, and as C++ in the kernels. A round of a
+minimiser evaluates every problem's trial point, judges it with `wolfe_trial` or `halving_trial`, and gives the problems
+that are TURNING a new direction.
 """
 
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import cached_property
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
+from numpy import where
 
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
@@ -113,33 +113,6 @@ class Problems:
         """Views of the table's rows, which may be written to."""
         return Search._make(self.table[field, ...] for field in range(len(self.table)))
 
-    @cached_property
-    def ring(self) -> list[tuple[Array, Array]]:
-        """Views of a single problem's pairs."""
-        return [(move, change) for move, change in self.history]
-
-
-# NumPy takes a microsecond over any operation, so these keep a single problem in Python's floats and bools.
-
-
-def where(condition: Value, a: Value, b: Value) -> Value:
-    return a if condition is True else b if condition is False else np.where(condition, a, b)
-
-
-def no(condition: Value) -> Value:
-    return not condition if type(condition) is bool else ~condition
-
-
-def ratio(a: Value, b: Value) -> Value:
-    try:
-        return a / b
-    except ZeroDivisionError:
-        return a * math.copysign(INF, b)
-
-
-def root(a: Value) -> Value:
-    return (math.sqrt(a) if a >= 0 else math.nan) if type(a) is float else np.sqrt(a)
-
 
 def clip(a: Value, lowest: Value, highest: Value) -> Value:
     """NaN becomes `highest`."""
@@ -160,42 +133,41 @@ def _decrease(s: Search, t: Trial) -> tuple[Value, Value, Value]:
     return fell & (abs(t.value) < INF) & (t.square < INF), noise, blur
 
 
-def _conclude(s: Search, t: Trial, taken: Value, failed: Value, noise: Value, blur: Value, stage: Value) -> tuple:
-    """The fields of Search up to `steepest`. A search that has neither `taken` nor `failed` is at `stage`."""
+def _conclude(s: Search, t: Trial, taken: Value, failed: Value, noise: Value, blur: Value, stage: Value) -> Search:
+    """What every trial changes. A search that has neither `taken` its trial nor `failed` is at `stage`."""
     starting = s.stage == STARTING
     moved = taken | starting
-    norm = root(t.square)
+    norm = np.sqrt(t.square)
     progress = starting | (taken & ((t.value < s.best_value - blur) | (norm < 0.9 * s.best_norm)))
     curvature = s.step * (t.slope - s.slope)
-    gamma = ratio(curvature, t.change)
+    gamma = curvature / t.change
     paired = taken & (curvature > -1e-10 * s.step * s.slope) & (gamma > 0) & (gamma < INF)
-    return (
-        where(starting & no(abs(t.value) < INF), BAD_START, where(moved | failed, TURNING, stage)),
-        where(taken, s.nit + 1, s.nit),
-        s.halvings,
-        where(progress, 0.0, s.idle + where(taken, 1.0, where(failed, PATIENCE / 2, 0.0))),
-        where(moved, t.value, s.value),
-        where(moved, norm, s.norm),
-        where(progress, t.value, s.best_value),
-        where(progress, norm, s.best_norm),
-        noise,
-        where(moved, 0.0, s.settled),
-        where(moved, 1.0, 0.0),
-        where(paired, ratio(1.0, root(curvature)), 0.0),
-        where(paired, s.pairs + 1, where(failed, 0.0, s.pairs)),
-        where(paired, gamma, s.gamma),
-        where(starting & (t.value > s.highest), t.value, s.highest),
-        where(moved & (norm > s.steepest) & (norm < INF), norm, s.steepest),
+    return s._replace(
+        stage=where(starting & ~(abs(t.value) < INF), BAD_START, where(moved | failed, TURNING, stage)),
+        nit=where(taken, s.nit + 1, s.nit),
+        idle=where(progress, 0.0, s.idle + where(taken, 1.0, where(failed, PATIENCE / 2, 0.0))),
+        value=where(moved, t.value, s.value),
+        norm=where(moved, norm, s.norm),
+        best_value=where(progress, t.value, s.best_value),
+        best_norm=where(progress, norm, s.best_norm),
+        noise=noise,
+        settled=where(moved, 0.0, s.settled),
+        moved=where(moved, 1.0, 0.0),
+        pair_scale=where(paired, 1.0 / np.sqrt(curvature), 0.0),
+        pairs=where(paired, s.pairs + 1, where(failed, 0.0, s.pairs)),
+        gamma=where(paired, gamma, s.gamma),
+        highest=where(starting & (t.value > s.highest), t.value, s.highest),
+        steepest=where(moved & (norm > s.steepest) & (norm < INF), norm, s.steepest),
     )
 
 
 def _interpolate(width: Value, rise: Value, near: Value, far: Value, blur: Value) -> Value:
     """Where the minimum is, as a share of a bracket, from the rise across it and the slopes at its ends."""
-    mean = where(abs(rise) <= blur, (near + far) / 2, ratio(rise, width))
+    mean = where(abs(rise) <= blur, (near + far) / 2, rise / width)
     bend = near + far - 3 * mean
-    radical = root(bend * bend - near * far)
-    cubic = ratio(radical - near + bend, far - near + 2 * radical)
-    parabola = ratio(near, 2 * (near - mean))
+    radical = np.sqrt(bend * bend - near * far)
+    cubic = (radical - near + bend) / (far - near + 2 * radical)
+    parabola = near / (2 * (near - mean))
     # Against a steep wall the cubic is too bold and the parabola too timid (Moré and Thuente, 1994).
     share = where((mean > 0) & (cubic > parabola), (cubic + parabola) / 2, cubic)
     return where((share > 0) & (share < 1), share, 0.1)
@@ -206,10 +178,6 @@ def wolfe_trial(s: Search, limits: Limits, t: Trial) -> Search:
     fell, noise, blur = _decrease(s, t)
     searching = s.stage == SEARCHING
     taken = searching & fell & ((abs(t.slope) <= -CURVATURE * s.slope) | (s.step == s.low))
-    if taken is True:  # a single problem can skip the choice of a step that it will not need
-        concluded = _conclude(s, t, taken, False, noise, blur, SEARCHING)
-        return Search._make(concluded + s[len(concluded) :])
-
     short = fell & (t.slope < 0) & (t.value <= s.low_value + blur)
     low, high = where(short, s.step, s.low), where(short, s.high, s.step)
     low_value, high_value = where(short, t.value, s.low_value), where(short, s.high_value, t.value)
@@ -217,21 +185,24 @@ def wolfe_trial(s: Search, limits: Limits, t: Trial) -> Search:
     width = high - low
     share = _interpolate(width, high_value - low_value, low_slope, high_slope, blur)
     inside = low + width * clip(share, where((low > 0) & (s.trials > 2), 0.2, 1e-3), 0.9)
-    secant = where(t.slope > s.low_slope, ratio(t.slope, s.low_slope - t.slope), INF)
+    secant = where(t.slope > s.low_slope, t.slope / (s.low_slope - t.slope), INF)
     beyond = s.step + (s.step - s.low) * clip(secant, 1.1, 4 + 4 * s.trials)
 
     # With no Wolfe point to be had, as at a kink or at the edge of the domain, go back to the best point and take it.
     bracketed, spent = high < INF, s.trials >= MOST_TRIALS
-    closed = searching & no(taken) & bracketed & (spent | (width <= 1e-3 * high))
-    failed = closed & ((s.step == s.low) | no(low_value < s.value - blur))
+    closed = searching & ~taken & bracketed & (spent | (width <= 1e-3 * high))
+    failed = closed & ((s.step == s.low) | ~(low_value < s.value - blur))
     step = where(closed, low, where(bracketed, inside, beyond))
-    stage = where(spent & no(bracketed), UNBOUNDED, SEARCHING)
-    return Search._make(
-        (
-            *_conclude(s, t, taken, failed, noise, blur, stage),
-            *(s.reach, s.damping, s.verdict, s.close, s.certain, s.slope, step, s.trials + 1),
-            *(low, low_value, low_slope, high, high_value, high_slope),
-        )
+    stage = where(spent & ~bracketed, UNBOUNDED, SEARCHING)
+    return _conclude(s, t, taken, failed, noise, blur, stage)._replace(
+        step=step,
+        trials=s.trials + 1,
+        low=low,
+        low_value=low_value,
+        low_slope=low_slope,
+        high=high,
+        high_value=high_value,
+        high_slope=high_slope,
     )
 
 
@@ -242,23 +213,23 @@ def halving_trial(s: Search, limits: Limits, t: Trial) -> Search:
     # No convex loss falls faster than its gradient says, so such a fall shows that x is no minimum.
     lower = probing & (t.value < s.value + abs(s.step) * s.slope - blur) & (t.value > -INF) & (t.square < INF)
     vanished = (s.trials > 0) & (t.value == s.value) & (t.change == 0)
-    taken = (searching & fell & no(vanished)) | (lower & (s.nit < limits.max_iter))
-    failed = searching & no(taken) & (vanished | (s.trials >= MOST_HALVINGS))
+    taken = (searching & fell & ~vanished) | (lower & (s.nit < limits.max_iter))
+    failed = searching & ~taken & (vanished | (s.trials >= MOST_HALVINGS))
     probed = where(lower, LIMIT, where(s.trials + 1 < MOST_PROBES, PROBING, s.verdict))
     concluded = _conclude(s, t, taken, failed, where(searching, noise, s.noise), blur, where(probing, probed, s.stage))
     # Halving never lengthens a step, so one that ends as steep as it began makes the next search start further out.
     steep = searching & taken & (s.trials == 0) & (t.slope < CURVATURE * s.slope)
-    return Search._make(concluded + s[len(concluded) :])._replace(
-        halvings=where(searching & no(taken | failed), s.halvings + 1, s.halvings),
+    return concluded._replace(
+        halvings=where(searching & ~(taken | failed), s.halvings + 1, s.halvings),
         reach=where(steep, 4 * s.step, 1.0),
         step=s.step * where(probing, -0.4, 0.5),
-        trials=where(searching & no(taken) | probing, s.trials + 1, s.trials),
+        trials=where(searching & ~taken | probing, s.trials + 1, s.trials),
     )
 
 
 def accuracy(limits: Limits) -> Value:
     """`tol` as a share of a parameter. A caller may have fitted it to the size of the loss, so it is bounded."""
-    return clip(limits.tol, 1e-8, 1e-3)
+    return np.fmin(np.fmax(limits.tol, 1e-8), 1e-3)
 
 
 def is_far(s: Search, limits: Limits, gain: Value, x: Value, step: Value, extent: Value) -> Value:
@@ -269,7 +240,7 @@ def is_far(s: Search, limits: Limits, gain: Value, x: Value, step: Value, extent
     step is small beside it: then the gain must be next to nothing, or x must have all but vanished.
     """
     spent = (s.nit >= limits.max_iter) | (s.idle >= PATIENCE)  # a search that cannot go on is allowed two digits
-    share = accuracy(limits) * where(spent, 100.0, 1.0)
+    share = where(spent, 100.0, 1.0) * accuracy(limits)
     size, fall = abs(s.value), s.highest - s.value
     exhausted = gain <= 1e-20 * fall  # as when a singular minimum is neared, which takes x many more steps
     zero = where(spent | exhausted, 1e-3, 0.01 * share) * extent
@@ -277,7 +248,7 @@ def is_far(s: Search, limits: Limits, gain: Value, x: Value, step: Value, extent
     vanishing = spent | (gain >= 1e-3 * size) | exhausted  # a loss that tends to 0 is no measure of the gain
     slight = 100 * share * share * (size + where(vanishing, fall, 0.0))
     negligible = share * share * where(size < fall, size, fall)
-    return no((placed & (gain <= slight)) | (gain <= negligible))
+    return ~((placed & (gain <= slight)) | (gain <= negligible))
 
 
 def is_level(s: Search, limits: Limits) -> Value:
@@ -300,18 +271,25 @@ def first_scale(s: Search, square: Value) -> Value:
 
     With no history, steps have length 1 in it. `square` is then the gradient's.
     """
-    return where(s.pairs > 0, s.gamma, ratio(1.0, root(square)))
+    return where(s.pairs > 0, s.gamma, 1.0 / np.sqrt(square))
 
 
 def lbfgs_turn(s: Search, limits: Limits, slope: Value) -> Search:
     """Stop, or begin a search along the new direction. If rounding has spoilt that, clear the history."""
     stage = where(is_stationary(s, limits), CONVERGED, _obstacle(s, limits))
-    spoilt = (stage == SEARCHING) & no((slope < 0) & (slope > -INF))
-    if spoilt is not False:  # `_replace` is slow, and a single problem seldom needs this one
-        stage = where(spoilt, TURNING, stage)
-        s = s._replace(idle=where(spoilt, s.idle + PATIENCE / 2, s.idle), pairs=where(spoilt, 0.0, s.pairs))
-    begun = slope, s.reach, 0.0, 0.0, s.value, slope, INF, s.high_value, s.high_slope  # the fields from `slope` on
-    return Search._make((stage, *s[1 : -len(begun)], *begun))
+    spoilt = (stage == SEARCHING) & ~((slope < 0) & (slope > -INF))
+    return s._replace(
+        stage=where(spoilt, TURNING, stage),
+        idle=where(spoilt, s.idle + PATIENCE / 2, s.idle),
+        pairs=where(spoilt, 0.0, s.pairs),
+        slope=slope,
+        step=s.reach,
+        trials=0.0,
+        low=0.0,
+        low_value=s.value,
+        low_slope=slope,
+        high=INF,
+    )
 
 
 def margin(s: Search, limits: Limits) -> Value:
@@ -352,7 +330,7 @@ def detour(weight: Value, bent_slope: Value, bent_weight: Value) -> Value:
     of the start, and creep towards the saddle on it. The weights are squared lengths, in units that give the Hessian
     a diagonal of ones.
     """
-    share = root(ratio(weight, bent_weight))
+    share = np.sqrt(weight / bent_weight)
     return where(bent_slope > 0, -share, share)
 
 
@@ -364,14 +342,14 @@ def newton_turn(
     Where the Hessian is firm, one long Newton step tells a minimum from an inflection. Elsewhere the direction is one
     of little or negative curvature, and is probed on both sides at falling distances.
     """
-    stationary, length = is_stationary(s, limits), root(square)
+    stationary, length = is_stationary(s, limits), np.sqrt(square)
     singular = (limits.lambda_max == 0) & (firm == 0) & (convex > 0) & (s.norm > LEVELLED * s.steepest)
     stage = _obstacle(s, limits)
     stage = where(stage == SEARCHING, where(singular, SINGULAR, where(slope < 0, SEARCHING, STALLED)), stage)
     stage = where(stationary, where(length == 0, CONVERGED, PROBING), stage)
     # A step far beyond the size of x comes from a Hessian with next to no curvature, which says nothing of that far.
-    size = 1 + root(x_square)
-    step = where(stationary, where(firm > 0, 32.0, ratio(size, length)), clip(ratio(1e3 * size, length), 0.0, s.reach))
+    size = 1 + np.sqrt(x_square)
+    step = where(stationary, where(firm > 0, 32.0, size / length), clip((1e3 * size) / length, 0.0, s.reach))
     return s._replace(
         stage=where(length < INF, stage, BAD_DERIVATIVE),
         damping=where(stationary, s.damping, shift.damping),

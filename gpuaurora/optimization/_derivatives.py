@@ -33,7 +33,7 @@ class Derivatives:
             return objective.as_value(value), objective.receive(gradient, "loss_fn's gradient", x.shape)
         if value is None:
             value = objective.value(x.copy())
-        if self.differences and not isinstance(value, float):
+        if self.differences:
             value = value.copy()  # the loss may return the same buffer every time
         return value, self.gradient(x)
 

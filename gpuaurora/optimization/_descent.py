@@ -6,7 +6,6 @@ from abc import ABC, abstractmethod
 import numpy as np
 
 from gpuaurora import _descent_rules as rules
-from gpuaurora._backend.numpy import CPU
 from gpuaurora._descent_rules import Limits, Problems, Search, TrialRule
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
@@ -51,7 +50,7 @@ class Descent(ABC):
         self.reported, self.max_iter = 0, limits.max_iter
         self.checkpoint = math.inf  # the updates after which a problem is audited even though it has not stopped
         # Waiting for the device costs nothing beside a round of differences, and a callback must wait anyway.
-        self.ahead = 1 if self.backend is CPU or callback or derivatives.differences else ROUNDS_AHEAD
+        self.ahead = 1 if self.xp is np or callback or derivatives.differences else ROUNDS_AHEAD
 
         xp, batch, x = self.xp, objective.batch, objective.start()
         table = xp.empty((len(Search._fields), *batch))
@@ -137,7 +136,7 @@ class Descent(ABC):
         norm = xp.linalg.norm(gradient, axis=-1)
         unexplained = xp.where(abs(gradient) <= 4 * error, 0, abs(gradient))
         # A search that is stuck may keep a gradient under tol, if a slight change of the parameters would cause it.
-        slight = (unexplained <= rules.accuracy(self.limits) * response).all(-1)
+        slight = (unexplained <= response * rules.accuracy(self.limits)).all(-1)
         stuck = (s.stage == rules.STALLED) | (s.idle > 2)
         settled = (unexplained == 0).all(-1) | (stuck & slight & (xp.linalg.norm(unexplained, axis=-1) < tol))
         stage = xp.where(settled & ~is_known, rules.STALLED, rules.TURNING)

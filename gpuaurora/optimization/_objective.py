@@ -9,10 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._backend.numpy import CPU
 from gpuaurora._interop.library import Library, library_of, name_of, plain
 from gpuaurora._interop.streams import on_stream_of
-from gpuaurora._trace import Value
 from gpuaurora._types import Array, ArrayLike, Shape
 from gpuaurora.optimization._library import as_argument, open_for_loss, requested
 
@@ -53,7 +51,7 @@ class Objective:
         self.home, self._start = library_of(init_params, "init_params"), _start(init_params)
         self.batch: Shape = self._start.shape[:-1]
         self.nfev = 0
-        self.first_value: Value = None  # the loss at the start, if finding its library took a call
+        self.first_value: Array | None = None  # the loss at the start, if finding its library took a call
 
         known = (init_params, *args, *self._given[1].values())
         name = requested(backend)
@@ -79,7 +77,7 @@ class Objective:
     def activate(self) -> Iterator[None]:
         with ExitStack() as stack:
             stack.enter_context(self.backend.activate())
-            if self.library.is_foreign and self.backend is not CPU:  # the start and the data may be CuPy's
+            if self.library.is_foreign and self.xp is not np:  # the start and the data may be CuPy's
                 stack.enter_context(on_stream_of(self.library, [self.xp.cuda.get_current_stream()]))
             stack.enter_context(self.library.context())
             # A loss may use JAX whatever it is given, and one float32 trace of a compiled loss breaks later ones.
@@ -110,17 +108,14 @@ class Objective:
             array = array.reshape(shape)
         return self.xp.asarray(self.backend.put(array), dtype=float, order="C")
 
-    def as_value(self, returned: Any) -> Value:
-        """A loss as the primitives take it: a float for a single problem on the CPU."""
-        single = self.backend is CPU and not self.batch
-        if single and isinstance(returned, float):
-            return float(returned)
+    def as_value(self, returned: Any) -> Array:
+        if isinstance(returned, float) and self.xp is np and not self.batch:  # the checks may cost more than the loss
+            return np.array(returned)
         if isinstance(returned, tuple):
             raise TypeError("loss_fn must return the loss alone, not a tuple: pass a gradient as grad_fn")
-        value = self.receive(returned, "loss_fn", self.batch)
-        return float(value) if single else value
+        return self.receive(returned, "loss_fn", self.batch)
 
-    def value(self, x: Array) -> Value:
+    def value(self, x: Array) -> Array:
         self.nfev += 1
         return self.as_value(self.call(self.loss_fn, x))
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuaurora._arrays import as_matrix, as_vector, broadcast_batch
-from gpuaurora._backend.numpy import CPU
 from gpuaurora._compressed import Csr
 from gpuaurora._interop.library import library_of, plain
 from gpuaurora._lstsq import lstsq
@@ -39,7 +38,7 @@ class DenseDesign:
         self.condition: float | None = None
 
     def times(self, coef: Array) -> Array:
-        if self.backend is not CPU:
+        if self.backend.xp is not np:
             return self.backend.dot(self.X, coef[..., None, :], exact=False)
         batch, (n, p) = coef.shape[:-1], self.X.shape[-2:]
         products, coef = np.empty((*batch, n)), np.ascontiguousarray(coef)

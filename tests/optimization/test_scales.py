@@ -1,6 +1,7 @@
 """The units of a loss and of its parameters decide neither the answer nor `success`."""
 
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import numpy as np
@@ -81,9 +82,16 @@ def check(result, units, answer):
 
 @both_methods
 @pytest.mark.parametrize("name", CASES)
-def test_a_batch_in_any_units(backend, method, given, name):
-    if backend.name == "emulated" and (name != "noisy decay" or not given(True)):
-        pytest.skip("the emulator is slow")
+def test_a_batch_in_any_units(method, given, name):
+    solve_in_any_units(SimpleNamespace(xp=np, put=np.asarray), method, given, name)
+
+
+@both_methods
+def test_the_kernels_in_any_units(gpu, method):
+    solve_in_any_units(gpu, method, lambda gradient: gradient, "noisy decay")
+
+
+def solve_in_any_units(backend, method, given, name):
     case, (factors, units) = CASES[name](backend.xp, backend.put), draw(len(name))
     c, u = backend.put(factors), backend.put(units)
     gradient = given(lambda x: c[:, None] * case.gradient(x / u) / u)
