@@ -56,9 +56,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         }
         const double slope = dot(turning, gradient);
         each_entry(turning && IN_REGISTERS, [&](int k, int i) { direction[i] = q(k, i); });
+        s = problems.load(job.index);  // again, so that its fields hold no registers during the recursion
         double far = 0;
-        each_entry(turning && is_level(s, limits),
-                   [&](int k, int i) { far += is_far(s, limits, fabs(slope), x[i], q(k, i), extent[i]); });
+        const int checked = turning && is_level(s, limits) ? WIDTH : 0;
+#pragma unroll 1  // it seldom runs, and must not take registers from the recursion
+        for (int i = VectorTeam::lane(); i < checked; i += VectorTeam::SIZE)
+            far += is_far(s, limits, fabs(slope), x[i], direction[i], extent[i]);
         far = VectorTeam::sum(far);
         s.close = far == 0 && pairs > 0;
         if (turning) s = lbfgs_turn(s, limits, slope);
