@@ -36,14 +36,8 @@ def _took_off_offset(fit: Any) -> bool:
 def check_responses(full: Any, reduced: Any) -> None:
     """Fits from formulas know their responses by name."""
     one, other = (getattr(fit, "_response", None) for fit in (full, reduced))
-    if one is None or other is None or one == other:
-        return
-    if (
-        _took_off_offset(reduced)
-        and len({fit._origin.model.explained(less_offset=False) for fit in (full, reduced)}) == 1
-    ):
-        return
-    raise ValueError(f"the fits have different responses, {one!r} in full and {other!r} in reduced: use the same")
+    if one is not None and other is not None and one != other:
+        raise ValueError(f"the fits have different responses, {one!r} in full and {other!r} in reduced: use the same")
 
 
 def check_errors(full: Fit) -> None:

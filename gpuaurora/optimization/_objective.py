@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuaurora._dispatch import home_of
 from gpuaurora._interop.library import Library, library_of, name_of, plain
 from gpuaurora._interop.streams import on_stream_of
 from gpuaurora._rows import as_float64
-from gpuaurora._trace import Value
 from gpuaurora._types import Array, ArrayLike, Shape
 from gpuaurora.optimization._library import as_argument, open_for_loss, requested
 
@@ -53,7 +53,7 @@ class Objective:
         self.home, self._start = library_of(init_params, "init_params"), _start(init_params)
         self.batch: Shape = self._start.shape[:-1]
         self.nfev = 0
-        self.first_value: Value = None  # the loss at the start, if finding its library took a call
+        self.first_value: Array | None = None  # the loss at the start, if finding its library took a call
 
         known = (init_params, *args, *self._given[1].values())
         name = requested(backend)
@@ -70,7 +70,8 @@ class Objective:
                 self._bind(open_for_loss(name, value))
 
     def _bind(self, library: Library) -> None:
-        self.library, self.backend, self.xp = library, library.backend, library.backend.xp
+        self.backend = home_of([]) if library.backend.on_host else library.backend
+        self.library, self.xp = library, self.backend.xp
         with self.activate():
             self.args = tuple(as_argument(library, value) for value in self._given[0])
             self.kwargs = {key: as_argument(library, value) for key, value in self._given[1].items()}
@@ -110,17 +111,14 @@ class Objective:
             array = array.reshape(shape)
         return self.xp.asarray(as_float64(self.backend.put(array)), order="C")
 
-    def as_value(self, returned: Any) -> Value:
-        """A loss as the primitives take it: a float for a single problem on the CPU."""
-        single = self.backend.on_host and not self.batch
-        if single and isinstance(returned, float):
-            return float(returned)
+    def as_value(self, returned: Any) -> Array:
+        if isinstance(returned, float) and self.backend.on_host and not self.batch:  # the checks may cost more than the loss
+            return np.array(returned)
         if isinstance(returned, tuple):
             raise TypeError("loss_fn must return the loss alone, not a tuple: pass a gradient as grad_fn")
-        value = self.receive(returned, "loss_fn", self.batch)
-        return float(value) if single else value
+        return self.receive(returned, "loss_fn", self.batch)
 
-    def value(self, x: Array) -> Value:
+    def value(self, x: Array) -> Array:
         self.nfev += 1
         return self.as_value(self.call(self.loss_fn, x))
 

@@ -102,7 +102,7 @@ class CpuKernel(Kernel):
         self.run.argtypes, self.run.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_longlong), ctypes.c_bool
         config: Any = recipe.config
         width = config.get("P", config.get("WIDTH", 0)) + 2
-        self.per_row = self.pack * width * (0.4 + width / 50)  # nanoseconds of a block, roughly
+        self.per_row = self.pack * width * (0.4 + width / 50 * ("P" in config))  # nanoseconds of a block, roughly
 
     def __call__(self, jobs: int, *args: Any, size: float = 1) -> None:
         if not jobs:

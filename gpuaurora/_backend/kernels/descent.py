@@ -13,7 +13,8 @@ from gpuaurora._types import Array
 
 __all__ = ["line_search", "newton_step", "two_loop"]
 
-_NEWTON_RULES = (rules.is_stationary, rules.margin, rules.first_shift, rules.next_shift, rules.safe_shift)
+_STOPPING_RULES = (rules.is_far, rules.is_level, rules.is_stationary)
+_NEWTON_RULES = (rules.margin, rules.least_shift, rules.first_shift, rules.next_shift, rules.safe_shift)
 
 
 def _header(*functions: Callable[..., Any], **renamed: Callable[..., Any]) -> str:
@@ -37,7 +38,7 @@ def _line_search_kernel(device: Device, p: int, m: int, rule: TrialRule) -> Kern
 
 @cache
 def _two_loop_kernel(device: Device, p: int, m: int) -> Kernel:
-    return _vector_kernel(device, "two_loop", p, m, _header(rules.first_scale, rules.lbfgs_turn))
+    return _vector_kernel(device, "two_loop", p, m, _header(*_STOPPING_RULES, rules.first_scale, rules.lbfgs_turn))
 
 
 @cache
@@ -46,7 +47,7 @@ def _newton_kernel(device: Device, p: int) -> Kernel:
     lanes, doubles = device.teams.lanes(lanes), p * (p + 2)
     fits = threads // lanes * (doubles | 1) <= device.shared_doubles
     config = {"WIDTH": p, "MEMORY": 0, "VectorTeam": f"Team<1, {lanes}>"}
-    header = _header(*_NEWTON_RULES, rules.detour, rules.newton_turn)
+    header = _header(*_STOPPING_RULES, *_NEWTON_RULES, rules.detour, rules.newton_turn)
     return device.compile(Recipe("newton_step", config, lanes, threads, doubles, header, fits))
 
 
@@ -54,7 +55,8 @@ def _describe(device: Device, problems: Problems, limits: Limits) -> tuple[int, 
     """The numbers of problems, parameters and pairs, and the arguments that every kernel begins with."""
     p, history = problems.x.shape[-1], problems.history
     count = problems.x.size // p
-    arrays = problems.table, problems.x, problems.gradient, problems.direction, history
+    vectors = problems.x, problems.gradient, problems.direction, problems.extent, problems.metric
+    arrays = problems.table, *vectors, history
     arguments = integers(*map(device.address, arrays), count), by_value(f"{len(limits)}d", *limits)
     return count, p, history.shape[-3], arguments
 
@@ -63,18 +65,18 @@ def line_search(
     device: Device, problems: Problems, rule: TrialRule, limits: Limits, value: Array, gradient: Array
 ) -> None:
     count, p, m, arguments = _describe(device, problems, limits)
-    _line_search_kernel(device, p, m, rule)(count, *arguments, value, gradient)
+    _line_search_kernel(device, p, m, rule)(count, *arguments, value, gradient, size=4)
 
 
 def two_loop(device: Device, problems: Problems, limits: Limits) -> Array:
     count, p, m, arguments = _describe(device, problems, limits)
     trials = device.xp.empty(problems.x.shape)
-    _two_loop_kernel(device, p, m)(count, *arguments, trials)
+    _two_loop_kernel(device, p, m)(count, *arguments, trials, size=4 + 4 * m)
     return trials
 
 
 def newton_step(device: Device, problems: Problems, limits: Limits, hessian: Array) -> Array:
     count, p, _, arguments = _describe(device, problems, limits)
     kernel, trials = _newton_kernel(device, p), device.xp.empty(problems.x.shape)
-    kernel(count, *arguments, hessian, trials, kernel.overflow(count))
+    kernel(count, *arguments, hessian, trials, kernel.overflow(count), size=10 + p * p / 4)
     return trials

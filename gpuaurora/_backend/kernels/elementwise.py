@@ -65,5 +65,5 @@ def leverage(device: Device, X: Array, weights: Array | None, root: Array) -> Ar
     axes, fields = describe(device, batch, operands)
     out = device.xp.empty((*batch, n))
     kernel = _leverage_kernel(device, p, axes, X.dtype, None if weights is None else weights.dtype)
-    kernel(out.size, integers(*fields, n, math.prod(batch)), out)
+    kernel(out.size, integers(*fields, n, math.prod(batch)), out, size=2 + p / 8)
     return out
