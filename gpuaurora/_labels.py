@@ -132,9 +132,13 @@ def as_group_keys(values: ArrayLike, name: str) -> Labels:
     return labels
 
 
-def _stable_order(keys: Array) -> Array:
-    """NumPy's stable sort is many times slower than its sort of numbers, so each key is joined with its place."""
+def _stable_order(keys: Array) -> tuple[Array, Array]:
+    """The order, and the keys in it.
+
+    NumPy's stable sort is many times slower than its sort of numbers, so each key is joined with its place.
+    """
     n, bits = len(keys), len(keys).bit_length()
+    rising = None
     if keys.dtype.kind in "iu" and (span := int(keys.max()) - int(least := keys.min())) < 2 ** (63 - bits):
         kind = np.uint32 if span < 2 ** (32 - bits) else np.int64
         ranks, places = np.subtract(keys, least, dtype=kind, casting="unsafe"), np.arange(n, dtype=kind)
@@ -145,7 +149,9 @@ def _stable_order(keys: Array) -> Array:
     ranks <<= bits
     ranks |= places
     ranks.sort()
-    return np.bitwise_and(ranks, 2**bits - 1, dtype=np.int64)
+    order = np.bitwise_and(ranks, 2**bits - 1, dtype=np.int64)
+    ranks >>= bits
+    return order, np.add(ranks, least, dtype=keys.dtype, casting="unsafe") if rising is None else rising
 
 
 def _comparable(keys: Array) -> Array:
@@ -157,12 +163,12 @@ def sort_rows(backend: Backend, labels: Labels) -> Sorted:
     keys = _comparable(given)
     if not (keys[1:] >= keys[:-1]).all():
         if xp is np and len(keys) < 2**31:
-            order = _stable_order(keys)
-        elif keys.dtype.kind in "iu" and keys.itemsize > 4 and int(keys.max()) - int(least := keys.min()) < 2**31:
-            order = xp.argsort((keys - least).astype(np.int32), kind="stable")  # a radix sort takes half as long
+            order, keys = _stable_order(keys)
         else:
-            order = xp.argsort(keys, kind="stable")
-        keys = keys.take(order)
+            wide = keys.dtype.kind in "iu" and keys.itemsize > 4
+            narrows = wide and int(keys.max()) - int(least := keys.min()) < 2**31  # a radix sort takes half as long
+            order = xp.argsort((keys - least).astype(np.int32) if narrows else keys, kind="stable")
+            keys = keys.take(order)
     start = int((keys < 0).sum()) if labels.names is not None else 0
     stop = len(keys) - int(xp.isnan(keys).sum()) if keys.dtype.kind == "f" else len(keys)
     changes = xp.flatnonzero(keys[start + 1 : stop] != keys[start : max(stop - 1, 0)]) + (start + 1)

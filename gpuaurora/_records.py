@@ -117,12 +117,17 @@ class Solution:
     ) -> "Solution":
         """Room for `count` models, with their own factors unless a shared one is given."""
         layout = layouts(p)
+        if factor is None and estimate is None:
+            # As one block, which the C library keeps for the next call, where it would give two back to the system.
+            block, split = xp.empty(count * (layout.estimate.size + layout.factor.size)), count * layout.estimate.size
+            estimate = block[:split].reshape(count, layout.estimate.size)
+            factor = block[split:].reshape(count, layout.factor.size)
         return cls(
             xp.empty((count, p)),
             xp.empty((count, p)),
             xp.empty(count, np.int8),
             xp.empty((count, layout.estimate.size)) if estimate is None else estimate,
-            xp.empty((count, layout.factor.size)) if factor is None else factor,
+            factor,
             xp.zeros(STATUS_CODES, np.int8),
         )
 

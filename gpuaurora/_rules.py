@@ -214,7 +214,7 @@ def judge_cross(
 
 
 def settle_cross(status: Value, rss: Value, size: Value, nobs: Value, overlapping: Value) -> Value:
-    """A model whose rows are cheap to read again must have every digit of `rss`. They also tell why one is out of range."""
+    """A model whose rows are cheap to read again must have every digit of `rss`. They also settle its range."""
     lenient = (overlapping > 0) & (nobs > LONG_WINDOW)
     doubtful = (status <= Status.RANK_DEFICIENT) & ~lenient & ~(rss * EPS >= CROSS_ROUNDING * size * size)
     return np.where(doubtful | (status == Pending.RESCALE), Pending.RETRY, status)

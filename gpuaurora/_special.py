@@ -1,7 +1,6 @@
 """Special functions in forms that do not cancel. All of these are traced."""
 
 import numpy as np
-from scipy.special import gammaln
 
 from gpuaurora._trace import Value, branch
 
@@ -23,12 +22,21 @@ def _polynomial(x: Value, coefficients: list[float]) -> Value:
 
 def stirling_error(x: Value) -> Value:
     """``lgamma(x)`` less Stirling's formula, ``(x - 1/2) log x - x + log sqrt(2 pi)``."""
-    series = [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360]
-    return branch(
-        x < 14,
-        lambda: gammaln(x) - (x - 0.5) * np.log(x) + x - LOG_ROOT_TWO_PI,
-        lambda: _polynomial((1 / x) * (1 / x), series) * (1 / x),
-    )
+
+    def series(x: Value) -> Value:
+        return _polynomial((1 / x) * (1 / x), [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360]) * (
+            1 / x
+        )
+
+    def shifted() -> Value:
+        """From ``x + 14`` by the recurrence, whose factors are paired so that no term is much over 14."""
+        far, inner = x + 14, x * (x + 14)
+        power, product = far, x + 7
+        for k in range(1, 7):
+            power, product = power * (far * far), product * (inner + k * (14 - k))
+        return series(far) + ((x + 0.5) * np.log1p(14 / x) - 14 + np.log(power / product))
+
+    return branch(x < 14, shifted, lambda: series(x))
 
 
 def digamma_error(x: Value) -> Value:

@@ -18,6 +18,7 @@ __device__ void sum_gradient(const Segment& segment, const Factor& factor, const
     using Sum = typename SumAt<LEVEL>::Type;
     using GradientTile = Tile<Team, T, P, P % (2 * Team::COLUMNS) == 0 ? 2 : 1>;
     constexpr int SLOTS = GradientTile::SLOTS, GC = Team::COLUMNS;
+    constexpr int ROWS = Team::ALONE ? T : 1;  // taken together, since a lane that is alone has no others to fill its waits
     GradientTile tile;
 
     // By Cauchy-Schwarz these bound the terms of a weighted residual, and of an entry of the gradient.
@@ -40,39 +41,49 @@ __device__ void sum_gradient(const Segment& segment, const Factor& factor, const
         tile.load(segment, first);
         nobs += bits_set(tile.live);
 #pragma unroll
-        for (int t = 0; t < T; ++t) {
-            Pair residual = {tile.y[t], 0};
-            if constexpr (LEVEL != PLAIN) {
-                const Real offset =
-                    !WEIGHTED ? residual_offset : tile.is_live(t) ? residual_offset * rsqrt(tile.w[t]) : residual_offset;
-                Sum sum;
-                sum.start(offset);
-                sum.add(Team::column() == 0 ? tile.y[t] : 0);
+        for (int t0 = 0; t0 < T; t0 += ROWS) {
+            Real offset[ROWS];
+            Sum sum[ROWS];
+            Pair weighed[ROWS];
+#pragma unroll ROWS
+            for (int r = 0, t = t0; LEVEL != PLAIN && r < ROWS; ++r, ++t) {
+                offset[r] = WEIGHTED && tile.is_live(t) ? residual_offset * rsqrt(tile.w[t]) : residual_offset;
+                sum[r].start(offset[r]);
+                sum[r].add(Team::column() == 0 ? tile.y[t] : 0);
+            }
 #pragma unroll
-                for (int m = 0; m < SLOTS; ++m) {
-                    sum.add_product(tile.x[t][m], minus_b[m].hi);
-                    if constexpr (LEVEL == FINE) sum.add_small_product(tile.x[t][m], minus_b[m].lo);
+            for (int m = 0; LEVEL != PLAIN && m < SLOTS; ++m) {
+#pragma unroll ROWS
+                for (int r = 0; r < ROWS; ++r) {
+                    sum[r].add_product(tile.x[t0 + r][m], minus_b[m].hi);
+                    if constexpr (LEVEL == FINE) sum[r].add_small_product(tile.x[t0 + r][m], minus_b[m].lo);
                 }
-                residual = sum.template total<1, GC>(offset);
             }
-            Pair weighed = residual;
-            if constexpr (WEIGHTED) {
-                weighed = two_product(tile.w[t], residual.hi);
-                weighed.lo += tile.w[t] * residual.lo;
+#pragma unroll ROWS
+            for (int r = 0, t = t0; r < ROWS; ++r, ++t) {
+                const Pair residual = LEVEL == PLAIN ? Pair{tile.y[t], 0} : sum[r].template total<1, GC>(offset[r]);
+                weighed[r] = residual;
+                if constexpr (WEIGHTED) {
+                    weighed[r] = two_product(tile.w[t], residual.hi);
+                    weighed[r].lo += tile.w[t] * residual.lo;
+                }
+                squares += weighed[r].hi * residual.hi;
+                const Real distance = tile.is_live(t) ? tile.y[t] - center : 0;
+                const Real weighed_distance = WEIGHTED ? tile.w[t] * distance : distance;
+                shifted += weighed_distance;
+                if constexpr (LEVEL == PLAIN) magnitude += fabs(tile.y[t]);
+                else shifted_squares += weighed_distance * distance;
             }
-            squares += weighed.hi * residual.hi;
-            const Real distance = tile.is_live(t) ? tile.y[t] - center : 0;
-            const Real weighed_distance = WEIGHTED ? tile.w[t] * distance : distance;
-            shifted += weighed_distance;
-            if constexpr (LEVEL == PLAIN) magnitude += fabs(tile.y[t]);
-            else shifted_squares += weighed_distance * distance;
 #pragma unroll
             for (int m = 0; m < SLOTS; ++m) {
-                if constexpr (LEVEL == PLAIN) {
-                    gradient[m].hi += tile.x[t][m] * weighed.hi;
-                } else {
-                    gradient[m].add_product(tile.x[t][m], weighed.hi);
-                    gradient[m].add_small_product(tile.x[t][m], weighed.lo);
+#pragma unroll ROWS
+                for (int r = 0; r < ROWS; ++r) {
+                    if constexpr (LEVEL == PLAIN) {
+                        gradient[m].hi += tile.x[t0 + r][m] * weighed[r].hi;
+                    } else {
+                        gradient[m].add_product(tile.x[t0 + r][m], weighed[r].hi);
+                        gradient[m].add_small_product(tile.x[t0 + r][m], weighed[r].lo);
+                    }
                 }
             }
         }

@@ -15,7 +15,7 @@ extern "C" __global__ void __launch_bounds__(THREADS) leverage(const __grid_cons
     const char* root = task.batch.locate(task.root, model);
     const double w = WEIGHTED ? read<WeightType>(task.batch.locate(task.weights, model) + i * task.weights.row) : 1;
     const double root_w = sqrt(w);
-    constexpr int PANEL = WIDTH < 16 ? WIDTH : 16;
+    constexpr int PANEL = WIDTH < 16 || ON_HOST ? WIDTH : 16;
     double total = 0;
     for (int first = 0; first < WIDTH; first += PANEL) {
         double projected[PANEL] = {};
@@ -27,7 +27,10 @@ extern "C" __global__ void __launch_bounds__(THREADS) leverage(const __grid_cons
                 if (first + j < WIDTH) projected[j] += x * read<double>(root + (k * (long long)WIDTH + first + j) * 8);
         }
 #pragma unroll
-        for (int j = 0; j < PANEL; ++j) total += projected[j] * projected[j];
+        for (int j = 0; j < PANEL; ++j) {
+            ANY_ORDER
+            total += projected[j] * projected[j];
+        }
     }
     out[index] = w == 0 ? 0 : total;
 }

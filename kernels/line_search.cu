@@ -14,6 +14,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const int width = waiting ? WIDTH : 0;
     double slope = 0, square = 0, change = 0;
     for (int i = VectorTeam::lane(); i < width; i += VectorTeam::SIZE) {
+        ANY_ORDER
         const double difference = found[i] - gradient[i];
         slope += found[i] * direction[i];
         square += found[i] * found[i];

@@ -32,7 +32,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         const auto q = [&](int k, int i) -> double& { return IN_REGISTERS ? held[k] : direction[i]; };
         const auto dot = [&](bool wanted, const double* vector) {
             double sum = 0;
-            each_entry(wanted, [&](int k, int i) { sum += vector[i] * q(k, i); });
+            each_entry(wanted, [&](int k, int i) { ANY_ORDER sum += vector[i] * q(k, i); });
             return VectorTeam::sum(sum);
         };
         const int pairs = turning ? int(s.pairs) : 0;

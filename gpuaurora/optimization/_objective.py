@@ -112,7 +112,7 @@ class Objective:
         return self.xp.asarray(as_float64(self.backend.put(array)), order="C")
 
     def as_value(self, returned: Any) -> Array:
-        if isinstance(returned, float) and self.backend.on_host and not self.batch:  # the checks may cost more than the loss
+        if isinstance(returned, float) and self.backend.on_host and not self.batch:  # checks can outlast a loss
             return np.array(returned)
         if isinstance(returned, tuple):
             raise TypeError("loss_fn must return the loss alone, not a tuple: pass a gradient as grad_fn")

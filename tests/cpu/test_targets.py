@@ -23,7 +23,16 @@ RARER_TARGETS = {
     Target("aarch64", "windows-msvc", "baseline", 4): b"MZ",
     Target("x86_64", "windows-msvc", "baseline", 4): b"MZ",
 }
-GPU_ONLY = {"band_factor", "band_substitute", "moments", "sparse_diagonals", "sparse_product", "stencil_gram", "survey"}
+GPU_ONLY = {
+    "band_factor",
+    "gram",
+    "band_substitute",
+    "moments",
+    "sparse_diagonals",
+    "sparse_product",
+    "stencil_gram",
+    "survey",
+}
 
 
 def results():
@@ -34,7 +43,9 @@ def results():
     fits = [
         ga.lstsq(*short, cov_type="HC3"),
         ga.lstsq(X, y),
-        ga.lstsq(*short, method="cholesky"),
+        ga.lstsq(X, y, method="qr"),
+        ga.lstsq(X[0], y[0] + 1e12, over=ga.Rolling(None), on_status="ignore"),
+        ga.lstsq(*short, method="qr"),
         ga.lstsq(X[0], y[0], weights=weights[0], over=ga.Groups(labels)),
         ga.lstsq(X[0], y[0], over=ga.Rolling(300), on_status="ignore"),
         ga.lstsq(X[0], y[0], over=ga.Scan(labels[None] * y[1:])),
@@ -57,8 +68,8 @@ def recipes():
     return {call.args[0].name: call.args[0] for call in reversed(prepare.call_args_list)}
 
 
-def test_every_kernel_but_the_sparse_ones_runs_on_the_cpu(recipes):
-    assert recipes.keys() == {path.stem for path in (ROOT / "kernels").glob("*.cu")} - GPU_ONLY
+def test_every_kernel_runs_on_the_cpu_but_those_for_sparse_systems_and_tensor_cores(recipes):
+    assert recipes.keys() == {path.stem for path in (ROOT / "kernels").rglob("*.cu")} - GPU_ONLY
 
 
 @pytest.mark.parametrize(("target", "magic"), (TARGETS | RARER_TARGETS).items(), ids=lambda value: str(value[:3]))

@@ -27,7 +27,7 @@ class CpuBackend(Host, KernelBackend):
     model = f"{NATIVE.machine}, {NATIVE.level}"
     size_classes = (1024, 1)
     scratch_size = 2**20
-    short_window = 48
+    short_window = 32
     widest_gram = 0  # its Gram matrices are the exact ones of `one_pass`
     shared_doubles = sys.maxsize
     teams = teams

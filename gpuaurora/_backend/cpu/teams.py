@@ -17,7 +17,7 @@ def lanes(wanted: int) -> int:
 
 
 def height(rows: int) -> int:
-    return 0
+    return 4 if rows <= 4 else 8 if rows <= 8 else 16
 
 
 def _depth(p: int) -> int:
@@ -27,15 +27,15 @@ def _depth(p: int) -> int:
 
 
 def fold_team(n: int, p: int, weighted: bool) -> Team:
-    return Team(1, 1, _depth(p))
+    return Team(1, 1, min(_depth(p), n))
 
 
 def gradient_team(n: int, p: int, size: int, fine: bool) -> Team:
-    return Team(1, 1, 8)
+    return Team(1, 1, min(n, 8))
 
 
 def shared_design_team(n: int, p: int) -> Team:
-    return Team(1, 1, 8)
+    return Team(1, 1, min(n, 8))
 
 
 def solve_team(p: int) -> Team:

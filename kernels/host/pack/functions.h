@@ -31,11 +31,12 @@ __forceinline__ Real power_series(Real x, Term term) {
     return odd * x + even;
 }
 
-// exp(x) = 2^k (1 + r + rest), where |r| <= log(2) / 2. 2^k comes as two factors, which are both in range.
+// exp(x) = 2^k (1 + r + rest), where |r| <= log(2) / 2. 2^k is `whole`, which may be out of range, and also the
+// product of two factors that are not.
 struct Exponential {
-    Real r, rest, first, second;
+    Real r, rest, whole, first, second;
     __forceinline__ explicit Exponential(Real x) {
-        x = x < -746 ? -746 : x > 710 ? 710 : x;
+        if (any(fabs(x) >= 700)) x = x < -746 ? -746 : x > 710 ? 710 : x;
         const Real k = fma(x, Real(1.4426950408889634), Real(ROUNDER)) - ROUNDER, half = k * 0.5 + ROUNDER;
         const Real high = x - k * LOG_TWO_HIGH;
         r = high - k * LOG_TWO_LOW;
@@ -43,12 +44,13 @@ struct Exponential {
                                                 40320, 362880, 3628800, 39916800, 479001600, 6227020800};
         rest = r * r * power_series<12>(r, [](int n) { return 1 / FACTORIALS[n]; }) + (high - r - k * LOG_TWO_LOW);
         const auto two_to = [](Real rounded) { return same_bits<Real>((same_bits<Bits>(rounded) + 1023) << 52); };
-        first = two_to(half), second = two_to(k - (half - ROUNDER) + ROUNDER);
+        whole = two_to(k + ROUNDER), first = two_to(half), second = two_to(k - (half - ROUNDER) + ROUNDER);
     }
 };
 
 __forceinline__ Real exp(Real x) {
     const Exponential e(x);
+    if (all(fabs(x) < 700)) return (1 + (e.r + e.rest)) * e.whole;
     return (1 + (e.r + e.rest)) * e.first * e.second;
 }
 
@@ -67,17 +69,24 @@ __forceinline__ Real frexp(Real x, Whole* exponent) {
     return plain ? x : copysign(fraction / 2, x);
 }
 
+inline __noinline__ Real log_of_any(Real x, Real small);
+
 // log(x) + small. With x = 2^k (1 + f) and s = f / (2 + f), log(1 + f) = 2 atanh(s) = f - s (f - 2 s^2 / 3 - ...).
+template <bool ALL_NORMAL = true>
 __forceinline__ Real log_plus(Real x, Real small) {
-    const Flag subnormal = x < 0x1p-1022;
+    if (ALL_NORMAL && !all(x >= 0x1p-1022 && x < __builtin_inf())) return log_of_any(x, small);
+    const Flag subnormal = !ALL_NORMAL && x < 0x1p-1022;
     constexpr unsigned long long ROOT_HALF = 0x3fe6a09e667f3bcd, BIAS = 1023ull << 52;
     const Bits bits = same_bits<Bits>(subnormal ? x * 0x1p54 : x) + (BIAS - ROOT_HALF);
     const Real k = same_bits<Real>(bits >> 52 | same_bits<Bits>(Real(ROUNDER))) -
                    (subnormal ? ROUNDER + 1023 + 54 : ROUNDER + 1023);
     const Real f = same_bits<Real>((bits & 0xfffffffffffff) + ROOT_HALF) - 1, s = f / (2 + f), z = s * s;
     const Real rest = s * (f - z * power_series<10>(z, [](int n) { return 2.0 / (2 * n + 3); }));
-    const Real value = k * LOG_TWO_HIGH + (f - (rest - (k * LOG_TWO_LOW + small)));
-    return x > 0 && x < __builtin_inf() ? value : x == 0 ? -__builtin_inf() : x > 0 ? x : __builtin_nan("");
+    return k * LOG_TWO_HIGH + (f - (rest - (k * LOG_TWO_LOW + small)));
+}
+
+inline Real log_of_any(Real x, Real small) {
+    return x > 0 && x < __builtin_inf() ? log_plus<false>(x, small) : x == 0 ? -__builtin_inf() : x > 0 ? x : __builtin_nan("");
 }
 
 __forceinline__ Real log(Real x) { return log_plus(x, 0); }

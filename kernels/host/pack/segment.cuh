@@ -45,9 +45,11 @@ struct Segment {
         if (!back_to_back || first + T > shortest) return false;
         const Address X = source.X + first * rows.X.row;
         if (wanted + 32 * rows.X.row < wanted_end) prefetch(-1);
-        constexpr int AT_ONCE = COLUMNS <= 16 ? T * COLUMNS / PACK : 1;
+        for (int t = 0; !X.apart && t < T; ++t)
+            for (int j = 0; j < COLUMNS; ++j) x[t][j] = widen(__ldg((const XType*)X.of(0) + t * COLUMNS + j));
+        constexpr int AT_ONCE = COLUMNS <= 16 ? ceil_div(T * COLUMNS, PACK) : 1;
 #pragma clang loop unroll_count(AT_ONCE)
-        for (int k = 0; k < T * COLUMNS; k += PACK) {
+        for (int k = 0; k < T * COLUMNS && X.apart; k += PACK) {
             Real square[PACK];
             read_square<XType>(X, k, square);
             const int t = k / COLUMNS, j = k % COLUMNS;
@@ -96,7 +98,7 @@ struct Segment {
     mutable int origin = 0, end = 0;  // of the rows that are staged
     mutable long long wanted = 0, wanted_end = 0;  // the bytes of X that are still to be sent for
     bool has_design;
-    const bool back_to_back = rows.X.column == sizeof(XType) && rows.X.row == COLUMNS * rows.X.column && source.X.apart;
+    const bool back_to_back = rows.X.column == sizeof(XType) && rows.X.row == COLUMNS * rows.X.column;
     const long long X_ahead = ahead(source.X, rows.X.row);
 
     // How far on to send for an array's entries: to the same ones of the next pack, unless the cache would lose them.
