@@ -1,25 +1,27 @@
-"""Time the first fit of a process: ``python -m bench.first_call FILE.npz MODELS N P`` saves it with a few models."""
+"""Time the first fit of a process: ``python -m bench.first_call FILE.npz DEVICE MODELS N P`` saves it with a few models."""
 
 import sys
 import time
 
-import cupy as cp
 import numpy as np
 
 import gpuaurora as ga
 from bench import data, machine
+from bench.sweep.plan import Plan
 
 SAVED_MODELS = 100
 
 
-def main(path, *shape):
+def main(path, device, *shape):
     # Made on the host, so that nothing has loaded the compiler before the clock starts.
-    X, y = map(cp.asarray, data.gaussian(tuple(map(int, shape)), data.generator(gpu=False)))
-    machine.synchronize()
+    plan = Plan(seed=0, gpu=device == "cuda", size=0)
+    synchronize = machine.synchronize if plan.gpu else lambda: None
+    X, y = map(plan.place, data.gaussian(tuple(map(int, shape)), data.generator(gpu=False)))
+    synchronize()
     start = time.perf_counter()
-    fit = ga.lstsq(X, y)
+    fit = ga.lstsq(X, y, device=device)
     arrays = {"X": X, "y": y, "coef": fit.coef, "stderr": fit.stderr}
-    machine.synchronize()
+    synchronize()
     seconds = time.perf_counter() - start
     np.savez(path, seconds=seconds, **{name: data.to_host(array[:SAVED_MODELS]) for name, array in arrays.items()})
 
