@@ -1,4 +1,4 @@
-"""Time the first fit of a process: ``python -m bench.first_call FILE.npz DEVICE MODELS N P`` saves it with a few models."""
+"""Time a process's first fit, and save a few models: ``python -m bench.first_call FILE.npz DEVICE MODELS N P``."""
 
 import sys
 import time

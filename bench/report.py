@@ -17,7 +17,9 @@ def duration(seconds):
 
 
 def time_cell(measurement, gpu):
-    return duration(measurement.seconds) + ("" if gpu or measurement.threads is None else f" ({measurement.threads:.1f} threads)")
+    return duration(measurement.seconds) + (
+        "" if gpu or measurement.threads is None else f" ({measurement.threads:.1f} threads)"
+    )
 
 
 def verdict(goal, met):

@@ -9,7 +9,7 @@ MAX_SECONDS = 1.0  # slow calls stop repeating after this long
 
 
 def _wait_until_idle():
-    """BLAS's and OpenMP's threads spin for a while after their work, and would take cores from whoever is timed next."""
+    """BLAS's and OpenMP's threads spin on after their work, and would take cores from whoever is timed next."""
     for _ in range(100):
         used = time.process_time()
         time.sleep(0.01)

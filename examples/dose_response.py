@@ -71,7 +71,8 @@ def main():
     parser.add_argument("plot", nargs="?", default="dose_response.png", help="where to save the plot")
     options = parser.parse_args()
 
-    if len(ga.devices()) > 1:
+    on_gpu = "cuda:0" in ga.devices()
+    if on_gpu:
         from cupy import asarray, asnumpy
     else:
         asarray = asnumpy = np.asarray
@@ -83,7 +84,7 @@ def main():
     result = lbfgs(loss, start, args=data, grad_fn=gradient)
     estimates, seconds = asnumpy(result.x), time.perf_counter() - began
 
-    print(f"{int(result.success.sum()):,} of {len(truth):,} curves converged, on {ga.devices()[-1].split(':')[0]}.")
+    print(f"{int(result.success.sum()):,} of {len(truth):,} curves converged, on {'cuda' if on_gpu else 'cpu'}.")
     print(f"That took {result.nfev} calls of the loss and {seconds:.1f} s, any compilation included.")
     print(f"The median error in log10 EC50 is {np.median(abs(estimates[:, 2] - truth[:, 2])):.3f}.")
     plot(truth, responses, estimates, options.plot)

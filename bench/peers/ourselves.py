@@ -6,12 +6,19 @@ from itertools import pairwise
 import numpy as np
 
 import gpuaurora as ga
+from gpuaurora._threads import inside_worker
 
 bind = partial
 
 
 def on_device(call, device):
     return call(device)
+
+
+def on_one_core(X, y):
+    with inside_worker():
+        fit = ga.lstsq(X, y, device="cpu")
+        return fit.coef, fit.stderr
 
 
 def in_tenths(X, y):

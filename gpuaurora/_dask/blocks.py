@@ -16,9 +16,9 @@ from dask.sizeof import sizeof
 from dask.task_spec import List, Task, TaskRef
 
 from gpuaurora._dask.arrays import Chunks, Index, Operand, blocks_of, common_grid, edges, home_like
-from gpuaurora._dask.worker import as_task
 from gpuaurora._results.fields import RECORD, Batch
 from gpuaurora._rows import Window, collapse
+from gpuaurora._threads import inside_worker
 from gpuaurora._types import Array, Shape
 
 
@@ -126,7 +126,7 @@ def _apply(
         fit[window] if any(part != slice(None) for part in window) else copy.copy(fit)
         for fit, window in zip(fits, windows, strict=True)
     ]
-    with as_task():
+    with inside_worker():
         return function(*own, **dict(zip(names, arrays, strict=True)))
 
 

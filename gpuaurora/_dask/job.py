@@ -19,7 +19,6 @@ from gpuaurora._backend.protocol import Backend
 from gpuaurora._crossover import STARTING, Workload
 from gpuaurora._dask.arrays import Chunks, Operand, at_most, common_grid, home_like
 from gpuaurora._dask.blocks import Blocks, from_arrays
-from gpuaurora._dask.worker import as_task
 from gpuaurora._dispatch import choose, home_of
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.scan import Scan
@@ -75,7 +74,7 @@ def _first_for_all(array: Array, inner: int) -> Array:
 
 
 def _fit_block(recipe: Recipe, names: str, *blocks: Array) -> Any:
-    with as_task():
+    with inside_worker():
         arrays = dict(zip(names.split(), blocks, strict=True))
         if recipe.shares_design:  # pickling spells out an axis that was broadcast
             arrays |= {name: _first_for_all(arrays[name], INNER[name]) for name in _DESIGN if name in arrays}

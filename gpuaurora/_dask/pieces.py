@@ -21,11 +21,11 @@ from gpuaurora._core.sizes import in_copies
 from gpuaurora._dask.arrays import Operand, blocks_of, common_grid, edges
 from gpuaurora._dask.blocks import from_arrays
 from gpuaurora._dask.job import Job
-from gpuaurora._dask.worker import as_task
 from gpuaurora._dispatch import choose, home_of
 from gpuaurora._labels import Labels, sort_rows
 from gpuaurora._pieces import Condense, Pieces, State, Work, share_of
 from gpuaurora._rows import Rows, collapse, windows
+from gpuaurora._threads import inside_worker
 from gpuaurora._types import Array, Shape
 
 NUMBER = "number"  # in `Rows.extras`: each model's flat place in the whole batch, which a window of it keeps
@@ -86,7 +86,7 @@ def _read_stack(job: Pass, block: dict[str, Array], share: tuple[Array, State], 
                 copy = rows.apply(lambda array, _: home.put(array), batch).only(home.put(models[at])).chosen(home.xp)
             yield at, copy
 
-    with as_task(), backend.activate():
+    with inside_worker(), backend.activate():
         return job.read(backend, share[0], runs(), share[1])
 
 
@@ -105,7 +105,7 @@ def _read_groups(
             spans = {name: values[part.models] for name, values in table.extras.items()}
             yield backend.get(part.models), replace(part, batch=(part.count,), models=None, extras=spans)
 
-    with as_task(), backend.activate():
+    with inside_worker(), backend.activate():
         return job.read(backend, share[0], runs(), share[1])
 
 
@@ -115,7 +115,7 @@ def _combine(job: Pass, results: list[Records]) -> Records:
     order = np.argsort(every, kind="stable")
     places, first, counts = np.unique(every[order], return_index=True, return_counts=True)
     combined, backend = values[order[first]], choose(job.device, CPU)
-    with as_task(), backend.activate():
+    with inside_worker(), backend.activate():
         for count in np.unique(counts[counts > 1]).tolist():
             alike, run = np.flatnonzero(counts == count), backend.scratch_size // (2 * count * values[0].size) + 1
             for at in np.split(alike, range(run, len(alike), run)):

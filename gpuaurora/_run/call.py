@@ -34,7 +34,7 @@ _ADVICE = {
     Status.TOO_FEW_ROWS: "fit.nobs has the usable rows",
     Status.INVALID_DATA: 'look for NaN (nan_policy="omit" drops those rows), infinity, negative weights, or y outside '
     "the family's range",
-    Status.NOT_CONVERGED: "these are no estimates: the iteration stopped short, or smooth needs knots where x is crowded",
+    Status.NOT_CONVERGED: "no estimates: the iteration stopped short, or smooth needs knots where x is crowded",
     Status.SEPARATED: "no finite estimate exists; ga.lr_test still compares such models",
 }
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from gpuaurora._backend.gpu_protocol import Copies, Gpu
 from gpuaurora._backend.host import is_on_host, to_host
+from gpuaurora._backend.kernels.teams import segments
 from gpuaurora._pieces import Cut
 from gpuaurora._rows import Rows
 from gpuaurora._run.crop import crop, gathered, stored_bytes
@@ -108,7 +109,7 @@ class Conveyed(Cut):
     length: int | None  # of every piece, if the answer depends on it
 
     def each(self, backend: Any, rows: Rows, work: Callable[[slice, Rows], Any]) -> list[Any]:
-        unit = self.length or backend.segment_rows(rows.n)
+        unit = self.length or segments(rows.n)[0]
         # Rescaling and robust covariances work on float64 copies.
         row_size = 8 * max(rows.count, 1) * (rows.p + 3)
 

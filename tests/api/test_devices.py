@@ -79,7 +79,7 @@ def test_the_choice_does_not_depend_on_earlier_calls():
 @pytest.mark.usefixtures("one_thread")
 def test_device_inputs_stay_and_host_results_come_back(no_default, monkeypatch):
     assert fit_on(no_default, X, Y).device == "cuda:0"
-    monkeypatch.setattr(crossover, "GPU_CALL", -9.0)
+    monkeypatch.setattr(crossover, "STARTING", -9.0)
     fit = ga.lstsq(X, Y)
     assert (fit.device, type(fit.coef)) == ("cuda:0", np.ndarray)
 

@@ -104,7 +104,9 @@ def test_svd_of_badly_scaled_columns(backend, exponents):
     X, basis, mixing, y = deficient(np.ldexp(1.0, exponents))
     fit = fit_on(backend, X, y, method="svd")
     assert fit.rank == 2
-    assert_close(fit.coef, exact_minimum_norm(basis, mixing, y), 1e-10)
+    want = exact_minimum_norm(basis, mixing, y)
+    unseen = 2.0**-53 * np.minimum(np.linalg.norm(want), np.linalg.norm(y) / np.linalg.norm(X, axis=0))
+    assert (abs(fit.coef - want) <= 1e-10 * abs(want) + 4 * unseen).all()  # in the norm, and in the fitted values
 
 
 @pytest.mark.parametrize("tol", [None, 1e-10])

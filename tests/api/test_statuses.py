@@ -135,6 +135,6 @@ def test_refinement_that_stalls_is_not_converged(backend):
     X, y, _ = problem((4,))
     X[:3, :, 2] = 3.3 * X[:3, :, 1] + 1e-16 * X[:3, :, 2]
     with pytest.warns(FitWarning, match="NOT_CONVERGED"):
-        fit = fit_on(backend, X, y, tol=0, on_status="warn")
+        fit = fit_on(backend, X, y, tol=0, method="qr", on_status="warn")
     assert_equal(fit.status, [Status.NOT_CONVERGED] * 3 + [Status.OK])
     assert np.isfinite(fit.coef).all()

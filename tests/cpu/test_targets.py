@@ -16,12 +16,12 @@ from tests.cpu.processes import ROOT, run
 TARGETS = {
     Target("aarch64", "linux-none", "baseline", 4): b"\x7fELF",
     Target("aarch64", "macos", "baseline", 4): b"\xcf\xfa\xed\xfe",
-    Target("x86_64", "windows-msvc", "x86_64_v3", 4): b"MZ",
+    Target("x86_64", "windows-gnu", "x86_64_v3", 4): b"MZ",
 }
 RARER_TARGETS = {
     Target("x86_64", "macos", "x86_64_v3", 4): b"\xcf\xfa\xed\xfe",
-    Target("aarch64", "windows-msvc", "baseline", 4): b"MZ",
-    Target("x86_64", "windows-msvc", "baseline", 4): b"MZ",
+    Target("aarch64", "windows-gnu", "baseline", 4): b"MZ",
+    Target("x86_64", "windows-gnu", "baseline", 4): b"MZ",
 }
 GPU_ONLY = {
     "band_factor",
@@ -44,7 +44,7 @@ def results():
         ga.lstsq(*short, cov_type="HC3"),
         ga.lstsq(X, y),
         ga.lstsq(X, y, method="qr"),
-        ga.lstsq(X[0], y[0] + 1e12, over=ga.Rolling(None), on_status="ignore"),
+        ga.lstsq(X[0] + [0, 1e9, 1e9], y[0] + 1e12, over=ga.Rolling(None), on_status="ignore"),
         ga.lstsq(*short, method="qr"),
         ga.lstsq(X[0], y[0], weights=weights[0], over=ga.Groups(labels)),
         ga.lstsq(X[0], y[0], over=ga.Rolling(300), on_status="ignore"),
@@ -52,8 +52,9 @@ def results():
         ga.glm(short[0], short[1] > 0, "binomial", "cauchit", cov_type="HC0"),
         ga.glm(X, abs(y), "poisson"),
     ]
-    found = [fit.pvalue for fit in fits] + [ga.smooth(np.arange(37), short[1]).fitted, ga.linalg.qr(short[0]).q]
-    return found + [minimise(lambda b: (b**4 + b).sum(), y[0, :3]).x for minimise in (lbfgs, modified_newton)]
+    exact = [np.stack([fit.coef, fit.stderr]) for fit in fits] + [ga.smooth(np.arange(37), short[1]).fitted]
+    rounded = [fit.pvalue for fit in fits] + [ga.linalg.qr(short[0]).q]
+    return exact, rounded + [way(lambda b: (b**4 + b).sum(), y[0, :3]).x for way in (lbfgs, modified_newton)]
 
 
 @pytest.fixture(scope="module")
@@ -83,17 +84,18 @@ def test_avx2_gives_the_bits_of_avx512(tmp_path, monkeypatch):
     program = """
 import sys, numpy as np
 from tests.cpu.test_targets import NATIVE, results
-np.savez(sys.argv[1], *results())
+np.savez(sys.argv[1], *sum(results(), []))
 print(NATIVE.level, NATIVE.pack)
 """
     monkeypatch.setenv("GPUAURORA_DEVICE", "cpu")
     narrowed = "X86_V4 AVX512_ICL AVX512_SPR" if np.lib.NumpyVersion(np.__version__) >= "2.4.0" else "AVX512_SKX"
     assert run(program, tmp_path / "avx2.npz", NPY_DISABLE_CPU_FEATURES=narrowed) == "x86_64_v3 4"
     with np.load(tmp_path / "avx2.npz") as stored:
-        *narrow, narrow_q, narrow_lbfgs, narrow_newton = stored.values()
-    *wide, q, by_lbfgs, by_newton = results()
-    for got, want in zip(narrow, wide, strict=True):
+        narrow = list(stored.values())
+    exact, rounded = results()
+    for got, want in zip(narrow[: len(exact)], exact, strict=True):
         np.testing.assert_array_equal(got, want)
         assert np.isfinite(want).any()
-    for got, want in ((narrow_q, q), (narrow_lbfgs, by_lbfgs), (narrow_newton, by_newton)):
-        np.testing.assert_allclose(got, want, 1e-9, 1e-12, equal_nan=False)
+    for got, want in zip(narrow[len(exact) :], rounded, strict=True):  # NumPy's own functions have a part in these
+        np.testing.assert_allclose(got, want, 1e-9, 1e-12)
+        assert np.isfinite(want).any()

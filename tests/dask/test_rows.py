@@ -179,7 +179,7 @@ def test_a_table_with_no_groups(labels):
         assert_same(fit, call(X, y, over=ga.Groups(labels), cov_type="HC0"))
 
 
-def test_only_records_leave_a_block_and_two_passes_are_enough(passes):
+def test_only_records_leave_a_block_and_one_pass_is_enough(passes):
     rng = da.random.default_rng(0)
     X, y = rng.normal(size=(100_000, 3), chunks=(5000, -1)), rng.normal(size=100_000, chunks=5000)
     sent, inputs = [], []
@@ -191,7 +191,7 @@ def test_only_records_leave_a_block_and_two_passes_are_enough(passes):
 
     with Callback(posttask=note):
         fit = ga.lstsq(X, y)
-    assert passes == [1, 1]
+    assert passes == [1]
     assert len(sent) > 20
     assert max(sent) < 1000
     assert max(inputs) <= pieces.FAN + 1

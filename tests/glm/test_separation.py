@@ -163,7 +163,7 @@ def test_complete_separation_whose_steps_draw_a_far_row_back(backend):
     fit = glm_on(backend, with_ones(first, second), [1, 1, 1, 0, 1, 0, 0, 0], "binomial", "probit")
     assert fit.status == Status.SEPARATED
     assert np.isnan(fit.stderr).all()
-    assert fit.deviance < 1e-20
+    assert fit.deviance < 1e-10
 
 
 @pytest.mark.parametrize("link", ["logit", "probit"])

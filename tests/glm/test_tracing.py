@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuaurora._backend.kernels.source import read
 from gpuaurora._trace import branch, device_function, lazy
 from tests.checks import assert_close, assert_equal
 from tests.primitives.mapping import map_on
@@ -73,7 +74,7 @@ def middle(span: Span):
 
 
 def test_structs_as_parameters_and_within_results(gpu):
-    source = f"""{device_function(widen)}{device_function(middle)}
+    source = f"""{read("real.cuh")}{device_function(widen)}{device_function(middle)}
     extern "C" __global__ void call(double* out) {{
         const Widened wide = widen(Span{{1, 4}}, 2);
         out[0] = wide.span.low, out[1] = wide.span.high, out[2] = wide.width, out[3] = middle(wide.span);

@@ -72,6 +72,12 @@ def windows(gpu):
         assert not fit_on(gpu, X, y, over=ga.Rolling(window)).status[window:].any()
 
 
+def long_windows(gpu):
+    """Large means, which two doubles cannot resolve."""
+    X, y, _ = problem((), 1030)
+    assert not fit_on(gpu, X + np.array([0, 1e9, 0]), y + 1e12, over=ga.Rolling(None)).status[9:].any()
+
+
 def glm(gpu, n=37, p=3, separated=True, **options):
     X, y, _ = generalised.problem("binomial", n=n, p=p)
     if separated:
@@ -100,6 +106,7 @@ ROUTES = [
     (leverage, {}),
     (qr, {}),
     (scan, {}),
+    (long_windows, {}),
     (glm, {"n": 1030, "separated": False}),
     (glm, {"separated": False, "cov_type": "HC0"}),
     (smoothing, {"lam": 1.0}),

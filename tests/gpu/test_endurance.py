@@ -100,11 +100,11 @@ def test_every_launch_is_on_the_current_stream(gpu, call):
     """On a real GPU each launch also waits behind a slow kernel, so that work on another stream would read too soon."""
     want, streams, launch = gpu.get(call(gpu, 0)), set(), CudaKernel.__call__
 
-    def watched(kernel, *arguments):
+    def watched(kernel, *arguments, **options):
         streams.add(gpu.xp.cuda.get_current_stream().ptr)
         if REAL_GPU:
             gpu.xp.RawKernel(STALL, "stall")((1,), (1,), ())
-        launch(kernel, *arguments)
+        launch(kernel, *arguments, **options)
 
     with mock.patch.object(CudaKernel, "__call__", watched), gpu.xp.cuda.Stream(non_blocking=True) as stream:
         assert_same_answer(call, gpu.get(call(gpu, 0)), want)

@@ -59,6 +59,7 @@ def test_a_memory_map_is_never_read_whole(host, monkeypatch, tmp_path, case):
 def test_ctrl_c_stops_the_call_and_frees_its_buffers(backend, monkeypatch):
     monkeypatch.setattr(transfer, "DIRECT", 2**10)
     monkeypatch.setattr("gpuaurora._threads.ALLOWED", 2)
+    monkeypatch.setattr("gpuaurora._run.appetite.BETWEEN_REPORTS", 2000)
     limit_scratch(monkeypatch, backend, 2000)
     X, y, _ = problem((3000,))
     used, runs = (lambda: 0) if backend.xp is np else backend.xp.get_default_memory_pool().used_bytes, []

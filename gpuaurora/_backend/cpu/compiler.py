@@ -17,6 +17,7 @@ from pathlib import Path
 import platformdirs
 
 from gpuaurora._backend.cpu.target import NATIVE, Target
+from gpuaurora._backend.kernels.source import read
 
 _FLAGS = [
     "-std=c++17",
@@ -42,7 +43,7 @@ _FLAGS = [
     "-Werror=missing-braces",
 ]
 # Elsewhere the C library's functions are found in the process.
-_LINKING = {"windows-msvc": ["-lntdll", "-lucrtbase"], "macos": ["-Wl,-undefined,dynamic_lookup"]}
+_LINKING = {"windows-gnu": ["-lntdll", "-lucrtbase"], "macos": ["-Wl,-undefined,dynamic_lookup"]}
 
 
 class CompileError(RuntimeError):
@@ -70,7 +71,7 @@ def _options(target: Target) -> list[str]:
 
 def build(source: str, folder: Path, target: Target = NATIVE) -> Path:
     """Compile in `folder`, which also takes Zig's own cache."""
-    (folder / "kernel.cpp").write_text(source, "utf-8")
+    (folder / "kernel.cpp").write_text(source + read("host/windows.h"), "utf-8")
     caches = dict.fromkeys(("ZIG_GLOBAL_CACHE_DIR", "ZIG_LOCAL_CACHE_DIR"), str(folder / "cache"))
     command = [str(_zig()[0]), "c++", "kernel.cpp", *_options(target), "-o", "kernel.dll"]
     done = subprocess.run(command, cwd=folder, env=os.environ | caches, capture_output=True, check=False)

@@ -2,16 +2,19 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 
+from gpuaurora._backend.cpu.compiler import CompileError
 from gpuaurora._backend.cpu.launch import WIDEST_PACK
 from gpuaurora._backend.kernels.binding import Form, bind, solution_struct
 from gpuaurora._backend.kernels.cross import cross_fit_doubles, fit_cross
 from gpuaurora._backend.kernels.device import Device, Kernel, Recipe
 from gpuaurora._backend.kernels.least_squares import settings_struct
 from gpuaurora._backend.kernels.teams import segments
-from gpuaurora._pieces import Cut, across, added
+from gpuaurora._backend.numpy import NUMPY
+from gpuaurora._pieces import across, added
 from gpuaurora._records import LEAF_ROWS, Settings, Solution, layouts
 from gpuaurora._rows import Rows
 from gpuaurora._types import Array
@@ -20,12 +23,8 @@ _NOWHERE = Solution.allocate(np, 0, 1), Settings(0.0)
 
 
 def suits(rows: Rows) -> bool:
-    """A factor in two doubles costs several of QR's, which a short model does not repay.
-
-    Other pieces than views may be read on other devices.
-    """
-    at_hand = rows.pieces is None or isinstance(rows.pieces, Cut)
-    return at_hand and rows.p <= WIDEST_PACK and rows.n >= max(3 * rows.p + 8, rows.p**2 / 16)
+    """A factor in two doubles costs several of QR's, which a short model does not repay."""
+    return rows.p <= WIDEST_PACK and rows.n >= max(3 * rows.p + 8, rows.p**2 / 16)
 
 
 @cache
@@ -54,8 +53,14 @@ def launch(
     return cross
 
 
+def _of_piece(backend: Any, piece: Rows) -> Array:
+    if backend is NUMPY:
+        raise CompileError("a worker has no compiler")
+    return launch(backend, piece)
+
+
 def fit(device: Device, rows: Rows, solution: Solution, settings: Settings) -> None:
     if rows.pieces is None and segments(rows.n)[1] == 1:
         launch(device, device.in_launch_order(rows), (solution, settings))
     else:
-        fit_cross(device, across(device, rows, launch, added), solution, settings, False, rows.models)
+        fit_cross(device, across(device, rows, _of_piece, added), solution, settings, False, rows.models)

@@ -17,7 +17,7 @@ class Target(NamedTuple):
 def _native() -> Target:
     """NumPy has asked the processor, and heeds ``NPY_DISABLE_CPU_FEATURES``."""
     machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
-    system = {"darwin": "macos", "win32": "windows-msvc"}.get(sys.platform, f"{platform.system().lower()}-none")
+    system = {"darwin": "macos", "win32": "windows-gnu"}.get(sys.platform, f"{platform.system().lower()}-none")
     if features.get("X86_V4", features.get("AVX512_SKX")):
         return Target(machine, system, "x86_64_v4", 8)
     if features.get("X86_V3", features.get("AVX2") and features.get("FMA3")):
