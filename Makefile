@@ -11,7 +11,7 @@ EXTRAS_demo := demo$(CUDA:%=,%)
 EXTRAS_test := test,$(or $(CUDA),emulator)
 EXTRAS_lint := dev
 
-.PHONY: demo test bench lint reference sanitize
+.PHONY: demo test bench lint reference sanitize checkup
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/fertility.py
@@ -28,6 +28,9 @@ sanitize: $(VENV)/.has-test
 	for tool in memcheck racecheck initcheck; do \
 		compute-sanitizer --tool $$tool $(FILTER) --error-exitcode 1 $(BIN)/python -m tests.gpu.every_kernel || exit 1; \
 	done
+
+checkup: $(VENV)/.has-test
+	$(BIN)/python -m tests.gpu.checkup $(ARGS)
 
 bench: $(VENV)/.has-demo
 	$(BIN)/python -m bench $(ARGS)

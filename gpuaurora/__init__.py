@@ -15,7 +15,7 @@ from gpuaurora._results.smooth import SmoothFit
 from gpuaurora._smooth import smooth
 from gpuaurora._status import DeviceError, DeviceWarning, FitError, FitWarning, Status
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 __all__ = [
     "DeviceError",

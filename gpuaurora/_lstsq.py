@@ -51,8 +51,9 @@ def lstsq(
     over : Groups, Rolling or Scan, optional
         Makes the models from the groups of a long table, from windows, or from many candidate columns.
     method : {"auto", "qr", "cholesky", "svd"}
-        ``"auto"`` and ``"qr"`` are Householder QR. ``"cholesky"`` solves the normal equations, with QR only for the
-        models that are too ill-conditioned for them. ``"svd"`` gives the solution of least norm.
+        ``"auto"`` is the fastest way that is as accurate as ``"qr"``, which is Householder QR. ``"cholesky"`` solves
+        the normal equations, with QR only for the models that are too ill-conditioned for them. ``"svd"`` gives the
+        solution of least norm.
     pivoting : {"order", "norm"}
         ``"order"`` drops the later of dependent columns, as R does. ``"norm"`` takes columns by largest remaining norm.
     tol : float, optional
@@ -71,7 +72,7 @@ def lstsq(
         Compute and hold only these and `status`.
     on_status : {"warn", "ignore", "raise"}
         What to do, once, if any model is not ``OK``: `FitWarning`, nothing, or `FitError`.
-    device : {"cpu", "cuda", "cuda:N"}, optional
+    device : {"cpu", "cuda", "cuda:N", "numpy"}, optional
         Where to compute. The default is ``GPUAURORA_DEVICE`` if that is set; else the GPU that holds the inputs, and
         for host inputs whichever device should finish first.
     progress : bool, optional

@@ -83,7 +83,7 @@ class DeviceError(RuntimeError):
 
 
 class DeviceWarning(UserWarning):
-    """A GPU is present but cannot be used, so the work runs on the CPU."""
+    """A GPU is present but cannot be used, or the CPU's compiler fails, so the work runs on a slower device."""
 
 
 def callers_level() -> int:

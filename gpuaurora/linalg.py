@@ -97,7 +97,7 @@ def qr(A: ArrayLike, pivoting: str | None = "norm", *, device: str | None = None
     pivoting : {"norm", "order", None}
         ``"norm"`` takes the column of largest remaining norm, unscaled, with ties to the lower index. ``"order"``
         moves to the end the columns that `lstsq` would find aliased. None keeps the order.
-    device : {"cpu", "cuda", "cuda:N"}, optional
+    device : {"cpu", "cuda", "cuda:N", "numpy"}, optional
         As for `gpuaurora.lstsq`.
 
     Returns
@@ -135,7 +135,7 @@ def fsum(x: ArrayLike, axis: int | None = -1, *, device: str | None = None) -> A
         The terms.
     axis : int or None
         The axis to sum along, or None for all.
-    device : {"cpu", "cuda", "cuda:N"}, optional
+    device : {"cpu", "cuda", "cuda:N", "numpy"}, optional
         As for `gpuaurora.lstsq`.
 
     Examples
@@ -157,7 +157,7 @@ def exact_residual(X: ArrayLike, y: ArrayLike, b: ArrayLike, *, device: str | No
     ----------
     X, y, b : (..., n, p), (..., n) and (..., p) arrays
         Leading axes broadcast.
-    device : {"cpu", "cuda", "cuda:N"}, optional
+    device : {"cpu", "cuda", "cuda:N", "numpy"}, optional
         As for `gpuaurora.lstsq`.
     """
     X = as_matrix(X)
@@ -174,7 +174,7 @@ def exact_xtr(X: ArrayLike, r: ArrayLike, *, device: str | None = None) -> Array
     ----------
     X, r : (..., n, p) and (..., n) arrays
         Leading axes broadcast.
-    device : {"cpu", "cuda", "cuda:N"}, optional
+    device : {"cpu", "cuda", "cuda:N", "numpy"}, optional
         As for `gpuaurora.lstsq`.
     """
     X = as_matrix(X)

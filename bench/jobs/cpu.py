@@ -11,7 +11,7 @@ from bench.sweep import glm, layouts, lstsq
 from bench.sweep.plan import Plan
 
 ANY, ONE_CORE = "any", "one core"
-PLAN = Plan(seed=0, gpu=False, size=0)
+PLAN = Plan(seed=0, gpu=False, size=4_000_000)
 
 
 def against_the_best(name, build, shape, variant, target):

@@ -190,7 +190,19 @@ class _Order:
         return next((labels for _, labels in self.known if not is_default(labels)), self.known[0][1])
 
 
-def _align(arguments: list[_Argument], of_fit: dict[Hashable, Any]) -> dict[Hashable, Any]:
+def _has_axes(value: Any) -> bool:
+    return bool(getattr(value, "shape", isinstance(value, list | tuple)))
+
+
+def _bare(given: dict[str, Any]) -> list[str]:
+    """The arguments that have a value for each row, and no labels."""
+    names = [name for name, value in given.items() if Axis.ROWS in _INNER.get(name, ()) and _has_axes(value)]
+    over = given.get("over")
+    names += ["over"] * (over is not None and (not over.overlapping or over._labels is not None))
+    return [name for name in names if not is_labelled(given[name]) or kind_of(given[name]) == "table"]
+
+
+def _align(arguments: list[_Argument], of_fit: dict[Hashable, Any], given: dict[str, Any]) -> dict[Hashable, Any]:
     """Reorders the arguments, and returns the labels that each axis then has."""
     orders: dict[Hashable, _Order] = {}
     for each in arguments:
@@ -199,6 +211,11 @@ def _align(arguments: list[_Argument], of_fit: dict[Hashable, Any]) -> dict[Hash
                 continue
             order = orders.setdefault(axis, _Order(axis, None if axis is Axis.ROWS else of_fit.get(axis)))
             if (moved := order.places(each, labels)) is not None:
+                if axis is Axis.ROWS and each.name == "y" and (bare := _bare(given)):
+                    raise ValueError(
+                        f"the rows of {each.name} are in another order than those of {order.known[0][0]}, and "
+                        f"{bare[0]} has no labels to say which it follows: give it the index of one of them"
+                    )
                 each.value = take(each.value, moved, place)
     return {axis: order.labels for axis, order in orders.items()}
 
@@ -280,7 +297,7 @@ def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple
         _choose_terms(first, axes, given.get("columns") is None)
     if first.name == "L" and getattr(fit, "_caption", None):  # a formula named the terms
         of_fit = {Axis.TERMS: tuple(fit.names)}
-    labels = _align(arguments, of_fit)
+    labels = _align(arguments, of_fit, given)
     if first.name == "X" and hasattr(type(first.value), "columns") and "over" in inspect.signature(function).parameters:
         first.value = as_design(first.value)
     given |= {each.name: each.value for each in direct} | {

@@ -25,8 +25,8 @@ class Groups(Layout):
     Parameters
     ----------
     labels : (N,) array
-        Of any sortable type, in any order, for ``X (N, p)`` and ``y (N,)``. A row whose label is NaN, NaT or None
-        belongs to no model. Text loses the spaces at its ends.
+        Of any sortable type, in any order, for ``X (N, p)`` and ``y (N,)``. A row whose label is NaN, NaT, None or
+        blank belongs to no model. Text loses the spaces at its ends.
 
     Examples
     --------

@@ -54,7 +54,7 @@ def solve_sparse_penalized_ls(
         The `residual` that CG and MINRES must reach.
     maxiter : int, optional
         Their most iterations for each response, restarts included. The default is ``1000 + 100 k``.
-    device : {"cpu", "cuda", "cuda:N"}, optional
+    device : {"cpu", "cuda", "cuda:N", "numpy"}, optional
         As for `gpuaurora.lstsq`.
 
     Returns

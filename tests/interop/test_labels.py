@@ -202,3 +202,12 @@ def test_arrays_import_no_library_of_frames():
         "assert not {'pandas', 'xarray', 'polars', 'pyarrow'} & set(sys.modules)"
     )
     subprocess.run([sys.executable, "-c", program], check=True)
+
+
+@pytest.mark.parametrize(
+    "bare", [{"weights": W[0]}, {"over": ga.Groups(GROUP)}, {"over": ga.Rolling(9, groups=GROUP)}, {"over": ga.Scan(Y)}]
+)
+def test_an_array_is_refused_between_two_orders_of_the_rows(bare):
+    index = pd.Index([f"r{i}" for i in range(N)])
+    with pytest.raises(ValueError, match=f"{next(iter(bare))} has no labels"):
+        ga.lstsq(pd.DataFrame(A, index), pd.Series(Y[0], index).sort_values(), **bare)
