@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuaurora._arrays import is_cupy
+from gpuaurora._axes import kind_of
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._interop.axes import kind_of
 from gpuaurora._lazy import computed
 from gpuaurora._rows import as_float64
 from gpuaurora._status import callers_level

@@ -7,10 +7,10 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
+from gpuaurora._axes import is_default, mask_along
 from gpuaurora._dispatch import home_of
 from gpuaurora._frames.keys import GroupKeys
 from gpuaurora._frames.table import Table, is_frame, read_column
-from gpuaurora._interop.axes import is_default, mask_along
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._results import frames
 from gpuaurora._results.fit import Fit

@@ -7,10 +7,10 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
+from gpuaurora._axes import ISO_DATE
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._frames.storage import rows_of
 from gpuaurora._frames.table import Column, Table
-from gpuaurora._interop.axes import ISO_DATE
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._types import Array
 

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._interop.axes import Axis, along, are_equal, has_names, is_default, kind_of, labels_of, places, take
+from gpuaurora._axes import Axis, along, are_equal, has_names, is_default, kind_of, labels_of, places, take
 from gpuaurora._interop.precision import as_design
 from gpuaurora._types import Array
 

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._arrays import whole_number
+from gpuaurora._axes import times_of
 from gpuaurora._backend.numpy import NUMPY
 from gpuaurora._backend.protocol import Backend
-from gpuaurora._interop.axes import times_of
 from gpuaurora._interop.boundary import built_from_any_library
 from gpuaurora._labels import as_group_keys, group_of_rows, sort_rows
 from gpuaurora._layouts.base import Arrangement, Layout

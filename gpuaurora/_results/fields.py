@@ -8,10 +8,10 @@ from typing import Any, Self
 import numpy as np
 
 from gpuaurora._arrays import is_cupy
+from gpuaurora._axes import Axis, is_default, is_mask, mask_along
 from gpuaurora._backend.protocol import Backend
 from gpuaurora._core.linear import Outcome
 from gpuaurora._dispatch import home_of
-from gpuaurora._interop.axes import Axis, is_default, is_mask, mask_along
 from gpuaurora._interop.boundary import Carrier, any_library, in_own_library, reads_own_fields, with_own_fields
 from gpuaurora._interop.labelled import Axes
 from gpuaurora._results.pairing import ByGroup, ByWindow, Pairing
