@@ -1,10 +1,5 @@
 // What Python calls. `kernel` takes its block's number and its thread's memory before its own arguments.
 
-#ifdef _WIN32
-// The C runtime is not linked, as it would take a minute to build.
-extern "C" int DllMainCRTStartup() { return 1; }
-#endif
-
 struct Launch {
     long long blocks, turn;  // threads take turns at so many blocks
     long long next;          // the first that no thread has taken

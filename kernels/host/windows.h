@@ -1,4 +1,4 @@
-// What a library needs on Windows when it is linked with no C runtime of its own.
+// What a library needs on Windows when it is linked with no C runtime, which would take a minute to build.
 #ifdef _WIN32
 extern "C" int DllMainCRTStartup(void*, unsigned, void*) { return 1; }
 
