@@ -28,6 +28,7 @@ MOST_TRIALS, MOST_HALVINGS, MOST_PROBES, MOST_SHIFTS = 50.0, 100.0, 16.0, 400
 PATIENCE = 12.0  # updates that improve neither the loss nor the gradient; a failed search counts for half of it
 FIRM = 1e-4  # at a stationary point, an eigenvalue of the scaled Hessian beyond this has a sign that can be trusted
 LEVELLED = 1e-3  # of the steepest gradient met. At a kink or an edge, steps shrink but the gradient does not
+EXHAUSTED = 1e-20  # of the fall in the loss so far: a gain that is next to nothing
 SWAMPING = 100.0  # times the Hessian's least diagonal entry: more damping than this would freeze that parameter
 
 
@@ -242,7 +243,7 @@ def is_far(s: Search, limits: Limits, gain: Value, x: Value, step: Value, extent
     spent = (s.nit >= limits.max_iter) | (s.idle >= PATIENCE)  # a search that cannot go on is allowed two digits
     share = where(spent, 100.0, 1.0) * accuracy(limits)
     size, fall = abs(s.value), s.highest - s.value
-    exhausted = gain <= 1e-20 * fall  # as when a singular minimum is neared, which takes x many more steps
+    exhausted = gain <= EXHAUSTED * fall  # as when a singular minimum is neared, which takes x many more steps
     zero = where(spent | exhausted, 1e-3, 0.01 * share) * extent
     placed = (abs(step) <= share * abs(x)) | (abs(x) + abs(step) <= zero)
     vanishing = spent | (gain >= 1e-3 * size) | exhausted  # a loss that tends to 0 is no measure of the gain

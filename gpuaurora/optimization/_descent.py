@@ -17,6 +17,8 @@ from gpuaurora.optimization.result import OptimizationResult
 ROUNDS_AHEAD = 6  # that the host queues on a GPU before it looks whether any problem is left
 LONG_SEARCH = 5 * ROUNDS_AHEAD
 MOST_AUDITS, MOST_RESTARTS = 12, 8
+VANISHED = 1e-3  # of the largest size that a parameter has had, or of the fall in the loss
+NOTHING = 1e-30  # of that fall: a sum of squares that is no more than the rounding of its first residuals
 
 MESSAGES = {
     rules.CONVERGED: "Converged: the gradient norm is below tol, and the minimum is near",
@@ -183,14 +185,59 @@ class Descent(ABC):
             self._report(self.callback, nit)
         return moves
 
-    def run(self) -> OptimizationResult:
-        xp, s, objective = self.xp, self.scalars, self.objective
-        wanted = xp.ones(objective.batch, bool)
-        self._descend(wanted, objective.first_value)
+    def _solve(self, wanted: Array, value: Value = None) -> None:
+        """Take the `wanted` problems to a stop that has no way down."""
+        self._descend(wanted, value)
         for restarts in range(MOST_RESTARTS + 1):
             if not (wanted := self._escape(wanted, restarts < MOST_RESTARTS)).any():
                 break
             self._descend(wanted)
+
+    def _review(self) -> Array:
+        """Go on from the stops that took a parameter and the loss for 0, measuring both by their present sizes.
+
+        Beside a distant start, a small minimum looks like one at 0. Returns which problems went back to their stop.
+        """
+        xp, s, problems = self.xp, self.scalars, self.problems
+        vanished = abs(problems.x) < VANISHED * problems.extent
+        size, fall = abs(s.value), s.highest - s.value
+        due = (s.stage == rules.CONVERGED) & (s.norm > 0) & vanished.any(-1)
+        due &= (size > NOTHING * fall) & (size < VANISHED * fall)
+        if not due.any():
+            return due
+        at_zero, slopes = self.derivatives.evaluate(xp.where(due[..., None] & vanished, 0, problems.x))
+        is_zero = at_zero == 0
+        due &= ~(is_zero & (slopes == 0).all(-1))
+        if not due.any():
+            return due
+
+        x, gradient, before = problems.x.copy(), problems.gradient.copy(), Search._make(problems.table.copy())
+        problems.extent[...] = xp.where(due[..., None], abs(x), problems.extent)
+        highest = s.value + xp.maximum(size, NOTHING / rules.EXHAUSTED * fall)
+        self._restart(due)
+        for field, new in ((s.highest, highest), (s.noise, 0), (s.pairs, before.pairs)):
+            field[...] = xp.where(due, new, field)
+        self._solve(due)
+
+        # Towards a minimum that is at 0, a search shrinks the loss for ever, or stalls in its rounding.
+        shrinks = abs(s.value) <= size * xp.maximum(VANISHED, 0.7 ** (s.nit - before.nit))
+        stays = (vanished | (abs(problems.x - x) <= VANISHED * abs(x))).all(-1)
+        # That rounding can also spoil the differences, and then the first stop is the better one.
+        spoilt = ~(s.norm < self.limits.tol)
+        is_futile = is_zero | shrinks | (s.stage == rules.STALLED) | (spoilt & (s.value > before.value - size / 2))
+        upheld = due & (s.stage != rules.CONVERGED) & ((stays & is_futile) | (abs(s.value) <= NOTHING * fall))
+        back = upheld & spoilt
+        for vector, old in ((problems.x, x), (problems.gradient, gradient)):
+            vector[...] = xp.where(back[..., None], old, vector)
+        for field, old in ((s.value, before.value), (s.norm, before.norm)):
+            field[...] = xp.where(back, old, field)
+        s.stage[...] = xp.where(upheld, rules.CONVERGED, s.stage)
+        return back
+
+    def run(self) -> OptimizationResult:
+        xp, s, objective = self.xp, self.scalars, self.objective
+        self._solve(xp.ones(objective.batch, bool), objective.first_value)
+        self._review()
 
         success = s.stage == rules.CONVERGED
         stage = xp.where(success & (s.norm >= self.limits.tol), rules.AT_ROUNDING, s.stage)

@@ -6,6 +6,7 @@ that owe nothing to the search, and if need be again in units in which all param
 is taken as proof.
 """
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ SOLVED = 1e-6  # of the squared residual, which keeps all that it had of any dir
 LEVEL = 1e-10  # of the first curvature: less is that of a plateau
 VALLEY = 1e-5  # of the first curvature: less is too near the error in the products for Newton's step to be trusted
 DEAD = 1e-5  # of the strongest response: less may be that of a parameter that has run off along a plateau
+PLATEAU_RUNGS = 20  # factors of 4, which make 1e12
 NEAR = 0.01  # of the size of x: how far off the one probe is, where the loss curves upwards
 LEEWAY = 10.0  # times the error that the search allows itself, so that two estimates of it do not quarrel
 
@@ -119,21 +121,33 @@ class _Escape:
             move *= -0.4 if count else -1
         return found
 
-    def leave_plateau(self, dead: Array, probing: Array) -> Array:
-        """Probe ever further back towards the start, in the `dead` parameters. Which problems are lower there."""
-        xp, found = self.xp, self.xp.zeros(probing.shape, bool)
-        if not (probing & dead.any(-1)).any():
-            return found
-        start = self.derivatives.objective.start()
-        back = xp.where(dead & (abs(self.problems.x) > 2 * abs(start)), start - self.problems.x, 0)
-        probing = probing & (back != 0).any(-1)
-        for count in range(1, MOST_CUTS + 1):
+    def _walk(self, way: Array, shares: Iterable[float], probing: Array) -> Array:
+        """Probe at these `shares` of the `way`, until the loss has clearly risen. Which problems were lower."""
+        found, probing = self.xp.zeros(probing.shape, bool), probing & (way != 0).any(-1)
+        for share in shares:
             if not probing.any():
                 break
-            move = (1 - 0.3**count) * back
-            value, fall = self._fall(move, probing)
-            self._keep(move, value, fall > 0)
+            value, fall = self._fall(share * way, probing)
+            self._keep(share * way, value, fall > 0)
             found, probing = found | (fall > 0), probing & ~(fall < -0.1 * abs(self.s.value))
+        return found
+
+    def leave_plateau(self, dead: Array, probing: Array) -> Array:
+        """Probe the `dead` parameters. Which problems are lower there.
+
+        Those that have run off go ever further back towards the start. The others may have started on the plateau,
+        and are made ever smaller, and then ever larger.
+        """
+        xp, x = self.xp, self.problems.x
+        if not (probing & dead.any(-1)).any():
+            return xp.zeros(probing.shape, bool)
+        start = self.derivatives.objective.start()
+        ran_off = abs(x) > 2 * abs(start)
+        back = (1 - 0.3**count for count in range(1, MOST_CUTS + 1))
+        found = self._walk(xp.where(dead & ran_off, start - x, 0), back, probing)
+        for ratio in (0.25, 4.0):
+            rungs = (ratio**count - 1 for count in range(1, PLATEAU_RUNGS + 1))
+            found |= self._walk(xp.where(dead & ~ran_off, x, 0), rungs, probing & ~found)
         return found
 
     def _gain(self, move: Array) -> Array:

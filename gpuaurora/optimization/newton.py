@@ -43,6 +43,12 @@ class _Newton(Descent):
                 self.condition = worst_condition(self.condition, self.backend.get(hessian))
         return self.backend.descent.newton_step(self.problems, self.limits, self.hessian)
 
+    def _review(self) -> Array:
+        hessian = self.hessian.copy()
+        if (back := super()._review()).any():
+            self.hessian = self.xp.where(back[..., None, None], hessian, self.hessian)
+        return back
+
     def run(self) -> OptimizationResult:
         result = super().run()
         result.hess, result.condition_number = self.objective.deliver(self.hessian), self.condition
