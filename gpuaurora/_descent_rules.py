@@ -11,10 +11,11 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
-from numpy import where
 
 from gpuaurora._trace import Value
 from gpuaurora._types import Array
+
+where: Callable[..., Value] = np.where
 
 # A problem's stage. Those after TURNING are the ways to stop.
 STARTING, SEARCHING, PROBING, TURNING = 0.0, 1.0, 2.0, 3.0
