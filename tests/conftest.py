@@ -1,9 +1,10 @@
 """One test body runs on NumPy, on the compiled CPU and on a GPU: the real one if there is one, else the emulator.
 
-Set GPUAURORA_TEST_EMULATE=1 to use the emulator even beside a real GPU.
+Set GPUAURORA_TEST_EMULATE=1 to use the emulator even beside a real GPU, and for every case.
 """
 
 import os
+import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -92,3 +93,19 @@ def gpu(request, monkeypatch):
     """The real or emulated GPU, as the default device."""
     monkeypatch.setenv("GPUAURORA_DEVICE", "cuda")
     return request.param
+
+
+def pytest_collection_modifyitems(config, items):
+    """The emulator is slow, and the CPU runs the same kernels. So of a test for both, it takes one case in four."""
+    if os.environ.get("GPUAURORA_TEST_EMULATE") == "1" or GPU.name == "cuda":
+        return
+    seen, kept, left = set(), [], []
+    for item in items:
+        given = getattr(getattr(item, "callspec", None), "params", {})
+        is_emulated = any(given.get(fixture) is GPU for fixture in ("backend", "kernels"))
+        is_left = is_emulated and item.function in seen and zlib.crc32(item.nodeid.encode()) % 4
+        (left if is_left else kept).append(item)
+        if is_emulated:
+            seen.add(item.function)
+    items[:] = kept
+    config.hook.pytest_deselected(items=left)

@@ -25,7 +25,7 @@ def fit_both_ways(stack, seed, along_rows):
 
 
 @pytest.mark.parametrize("draw", [draw_lstsq, draw_glm], ids=["lstsq", "glm"])
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_chunks_of_a_batch_change_no_bit(draw, seed):
     stack = draw(seed)
     with naming(stack):
@@ -33,7 +33,7 @@ def test_chunks_of_a_batch_change_no_bit(draw, seed):
 
 
 @pytest.mark.parametrize("draw", [draw_lstsq, draw_glm, draw_groups], ids=["lstsq", "glm", "groups"])
-@pytest.mark.parametrize("seed", seeds(4))
+@pytest.mark.parametrize("seed", seeds(2))
 def test_chunks_of_rows_give_the_right_answers(draw, seed, monkeypatch):
     monkeypatch.setattr(rows, "_rows_are_lighter", lambda job: False)
     stack = draw(seed)

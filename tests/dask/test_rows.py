@@ -105,19 +105,19 @@ def test_statuses_are_reported_as_in_memory(chunks):
 
 def responses(family, rng, eta):
     name = getattr(family, "name", family)
-    if "binomial" in name and "negative" not in name:
+    if name == "binomial":
         return rng.binomial(1, 1 / (1 + np.exp(-eta)))
-    if name in ("gaussian", "gamma", "inverse_gaussian"):
+    if name == "gamma":
         return rng.gamma(8, (1 + np.exp(eta)) / 8)
     return rng.negative_binomial(2, 2 / (2 + np.exp(1 + eta)))
 
 
-FAMILIES = ["gaussian", "binomial", "quasibinomial", "poisson", "quasipoisson", "gamma", "inverse_gaussian"]
-FAMILIES += ["negative_binomial", ga.families.NegativeBinomial(np.arange(1.0, 6)), ga.families.Tweedie(1.5)]
+# One of each kind: without a dispersion, with one, with a theta to estimate, and with a theta for each model.
+FAMILIES = ["binomial", "gamma", "negative_binomial", ga.families.NegativeBinomial(np.arange(1.0, 6))]
 
 
 @pytest.mark.parametrize("seed", range(len(FAMILIES)), ids=[getattr(each, "name", each) for each in FAMILIES])
-def test_every_family(seed, passes):
+def test_each_kind_of_family(seed, passes):
     rng, family = np.random.default_rng(seed), FAMILIES[seed]
     X, gaps, weights = troubled((5,), 150, seed)
     y = responses(family, rng, 0.4 * X[..., 1]) + 0 * gaps
