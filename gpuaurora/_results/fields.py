@@ -56,6 +56,8 @@ class field:  # noqa: N801
 
     def for_caller(self, fit: "Batch") -> Array:
         """What is worked out anew is handed over as it is, so that only what the fit holds is ever copied."""
+        if isinstance(stored := fit._stored.get(self.name), np.ndarray):  # no device need be found and entered
+            return fit._whole(stored.copy())
         with fit._backend.activate():
             values = self._values(fit)
             held = (*fit._stored.values(), *fit.__dict__.get("_known", {}).values())

@@ -38,7 +38,8 @@ class Progress:
                 self.bar.update(self.models - self.bar.n)
 
     def __enter__(self) -> "Progress":
-        self.advance()
+        if self.wanted:
+            self.advance()
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -333,8 +333,8 @@ def test_blocks_go_to_the_gpu_together_and_only_if_the_whole_job_repays_it(gpu, 
     monkeypatch.delenv("GPUAURORA_DEVICE")
     assert ga.smooth(np.arange(40), y).compute().device == "cpu"
     designs, responses, _ = problem(())
-    many = da.broadcast_to(responses, (500_000_001, 40), chunks=(10_000_000, 40))
-    last_block = ga.lstsq(designs, many)[-1]
+    many = da.broadcast_to(responses, (50_000_001, 40), chunks=(1_000_000, 40))
+    last_block = ga.lstsq(designs, many, cov_type="HC0")[-1]
     assert last_block.compute().device == "cuda:0"
 
 

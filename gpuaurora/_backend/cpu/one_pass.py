@@ -47,7 +47,7 @@ def launch(
     cross = None if state else np.empty((rows.count, parts, layouts(rows.p).cross.size))
     solution, settings = state or _NOWHERE
     fitting = solution_struct(device, solution), settings_struct(device, settings, True)
-    kernel, size = _kernel(form._replace(height=0), fan, cross is None), size // 2 + (5 * rows.p + 10 if state else 0)
+    kernel, size = _kernel(form, fan, cross is None), size // 2 + (5 * rows.p + 10 if state else 0)
     turns = LEAF_ROWS if fan else 1
     kernel(-(-rows.count * parts // turns), argument, rows.X.shape[-2], levels, cross, *fitting, size=turns * size)
     return cross

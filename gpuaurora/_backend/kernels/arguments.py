@@ -18,7 +18,7 @@ def _packer(form: str) -> tuple[Callable[..., bytes], np.dtype]:
 def by_value(form: str, *fields: float) -> Array:
     """A struct argument. `form` is in the notation of the `struct` module."""
     pack, dtype = _packer(form)
-    return np.frombuffer(pack(*fields), dtype)
+    return np.ndarray((1,), dtype, pack(*fields))
 
 
 def integers(*fields: int) -> Array:
