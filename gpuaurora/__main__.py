@@ -7,10 +7,10 @@ import sys
 import numpy as np
 
 import gpuaurora as ga
-from gpuaurora import _dispatch as dispatch
-from gpuaurora._backend.cpu import CPU
-from gpuaurora._backend.cpu.compiler import cache_folder
-from gpuaurora._backend.numpy import NUMPY
+from gpuaurora._device import choice as dispatch
+from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._device.cpu.compiler import cache_folder
+from gpuaurora._device.fallback import NUMPY
 
 
 def _fit_is_right(device: str) -> bool:

@@ -11,14 +11,21 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gpuaurora._arrays import as_array, as_matrix, as_vector, broadcast_batch, one_of
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._core.rank import aliased_in_order, default_tol
-from gpuaurora._crossover import Workload
-from gpuaurora._dense import kept_first, transposed
-from gpuaurora._dispatch import choose, home_of
+from gpuaurora._batch.arguments import as_array
+from gpuaurora._batch.arguments import as_matrix
+from gpuaurora._batch.arguments import as_vector
+from gpuaurora._batch.arguments import broadcast_batch
+from gpuaurora._batch.arguments import one_of
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.rank import aliased_in_order
+from gpuaurora._least_squares.rank import default_tol
+from gpuaurora._device.crossover import Workload
+from gpuaurora._linalg.stacks import kept_first
+from gpuaurora._linalg.stacks import transposed
+from gpuaurora._device.choice import choose
+from gpuaurora._device.choice import home_of
 from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library
-from gpuaurora._run.gather import move
+from gpuaurora._execution.gather import move
 from gpuaurora._types import Array, ArrayLike
 
 __all__ = ["QR", "exact_residual", "exact_xtr", "fsum", "qr"]

@@ -8,9 +8,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from gpuaurora import _means as means
-from gpuaurora._arrays import as_array
-from gpuaurora._dispatch import home_of
+from gpuaurora._glm import means
+from gpuaurora._batch.arguments import as_array
+from gpuaurora._device.choice import home_of
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._types import Array, ArrayLike
 

@@ -10,14 +10,17 @@ from typing import Any
 import numpy as np
 import scipy
 
-from gpuaurora._arrays import as_array, one_of, whole_number
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._compressed import Csr
-from gpuaurora._dispatch import home_of
+from gpuaurora._batch.arguments import as_array
+from gpuaurora._batch.arguments import one_of
+from gpuaurora._batch.arguments import whole_number
+from gpuaurora._device.backend import Backend
+from gpuaurora._sparse.storage import Csr
+from gpuaurora._device.choice import home_of
 from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library, with_matrices
-from gpuaurora._rows import as_float64
+from gpuaurora._batch.rows import as_float64
 from gpuaurora._sparse.formats import as_csr, to_library
-from gpuaurora._spline.basis import basis_at, checked_knots
+from gpuaurora._pspline.basis import basis_at
+from gpuaurora._pspline.basis import checked_knots
 from gpuaurora._types import Array, ArrayLike
 
 __all__ = ["BSplineBasis", "tensor_basis", "tensor_penalty"]

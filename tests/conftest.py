@@ -13,7 +13,7 @@ import cupy
 import numpy as np
 import pytest
 
-from gpuaurora import _dispatch
+from gpuaurora._device import choice as _dispatch
 from tests import emulator
 
 

@@ -21,7 +21,7 @@ class CompileReport:
 
 def kernels_launched_by(calls):
     """The ``(code, name, options)`` of each kernel that `calls()` launches, on the real or the emulated GPU."""
-    from gpuaurora._backend.cuda.launch import CudaKernel  # after conftest has chosen which CuPy that imports
+    from gpuaurora._device.cuda.launch import CudaKernel  # after conftest has chosen which CuPy that imports
 
     with mock.patch.object(CudaKernel, "__call__", autospec=True, side_effect=CudaKernel.__call__) as launch:
         calls()

@@ -12,12 +12,16 @@ import numpy as np
 from dask.base import tokenize
 from dask.task_spec import DataNode
 
-from gpuaurora._arrays import as_array, is_cupy
-from gpuaurora._backend.host import to_host
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._dispatch import gpu, home_of
-from gpuaurora._lazy import dask_array
-from gpuaurora._rows import Window, collapse, is_shared
+from gpuaurora._batch.arguments import as_array
+from gpuaurora._batch.arguments import is_cupy
+from gpuaurora._device.host import to_host
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.choice import gpu
+from gpuaurora._device.choice import home_of
+from gpuaurora._batch.lazy import dask_array
+from gpuaurora._batch.rows import Window
+from gpuaurora._batch.rows import collapse
+from gpuaurora._batch.rows import is_shared
 from gpuaurora._types import Array, ArrayLike, Shape
 
 Chunks = tuple[tuple[int, ...], ...]  # the sizes of the blocks along each axis

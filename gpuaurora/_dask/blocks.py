@@ -17,8 +17,9 @@ from dask.task_spec import List, Task, TaskRef
 
 from gpuaurora._dask.arrays import Chunks, Index, Operand, blocks_of, common_grid, edges, home_like
 from gpuaurora._results.fields import RECORD, Batch
-from gpuaurora._rows import Window, collapse
-from gpuaurora._threads import inside_worker
+from gpuaurora._batch.rows import Window
+from gpuaurora._batch.rows import collapse
+from gpuaurora._device.threads import inside_worker
 from gpuaurora._types import Array, Shape
 
 

@@ -14,20 +14,25 @@ import numpy as np
 from dask.base import tokenize
 from dask.utils import parse_bytes
 
-from gpuaurora._backend.cpu import CPU
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._crossover import STARTING, Workload
+from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.crossover import STARTING
+from gpuaurora._device.crossover import Workload
 from gpuaurora._dask.arrays import Chunks, Operand, at_most, common_grid, home_like
 from gpuaurora._dask.blocks import Blocks, from_arrays
-from gpuaurora._dispatch import choose, home_of
+from gpuaurora._device.choice import choose
+from gpuaurora._device.choice import home_of
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.scan import Scan
-from gpuaurora._lazy import computed, held_name
-from gpuaurora._results.pairing import ByColumn, Pairing
-from gpuaurora._rows import Rows
-from gpuaurora._run.plan import Plan, plan_of
+from gpuaurora._batch.lazy import computed
+from gpuaurora._batch.lazy import held_name
+from gpuaurora._layouts.row_matching import ByColumn
+from gpuaurora._layouts.row_matching import Pairing
+from gpuaurora._batch.rows import Rows
+from gpuaurora._execution.plan import Plan
+from gpuaurora._execution.plan import plan_of
 from gpuaurora._status import DeviceError
-from gpuaurora._threads import inside_worker
+from gpuaurora._device.threads import inside_worker
 from gpuaurora._types import Array, Shape
 
 # The axes of each input after the batch. A layout's input is the columns of a scan, and a family's is theta.

@@ -21,7 +21,7 @@ from gpuaurora._dask.job import Job
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._interop.labelled import Axes, by_labels
 from gpuaurora._results.fields import Batch
-from gpuaurora._results.pairing import Pairing
+from gpuaurora._layouts.row_matching import Pairing
 from gpuaurora._results.summary import count_models
 from gpuaurora._types import Array, Shape
 

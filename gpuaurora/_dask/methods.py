@@ -12,13 +12,19 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from gpuaurora._arrays import as_matrix, as_vector, broadcast_batch
+from gpuaurora._batch.arguments import as_matrix
+from gpuaurora._batch.arguments import as_vector
+from gpuaurora._batch.arguments import broadcast_batch
 from gpuaurora._dask.arrays import Operand, home_like
 from gpuaurora._dask.blocks import Blocks, map_blocks
 from gpuaurora._interop.boundary import any_library
-from gpuaurora._lazy import computed
+from gpuaurora._batch.lazy import computed
 from gpuaurora._results.fit import Fit
-from gpuaurora._results.pairing import ByColumn, ByGroup, ByWindow, Pairing, own_argument
+from gpuaurora._layouts.row_matching import ByColumn
+from gpuaurora._layouts.row_matching import ByGroup
+from gpuaurora._layouts.row_matching import ByWindow
+from gpuaurora._layouts.row_matching import Pairing
+from gpuaurora._layouts.row_matching import own_argument
 from gpuaurora._types import Array
 
 METHODS = ("predict", "residuals", "leverage", "stderr", "conf_int", "wald_test")

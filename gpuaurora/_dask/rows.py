@@ -6,22 +6,24 @@ from typing import Any
 import dask
 import numpy as np
 
-from gpuaurora._backend.cpu import CPU
-from gpuaurora._backend.host import to_host
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._crossover import Workload
+from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._device.host import to_host
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.crossover import Workload
 from gpuaurora._dask.job import PER_MODEL, Job
 from gpuaurora._dask.lazy_fit import fit_in_blocks
-from gpuaurora._dask.pieces import NUMBER, BlocksOfGroups, BlocksOfStack
-from gpuaurora._dispatch import choose
-from gpuaurora._labels import group_of_rows
+from gpuaurora._dask.row_chunks import NUMBER
+from gpuaurora._dask.row_chunks import BlocksOfGroups
+from gpuaurora._dask.row_chunks import BlocksOfStack
+from gpuaurora._device.choice import choose
+from gpuaurora._layouts.labels import group_of_rows
 from gpuaurora._layouts.base import Arrangement
 from gpuaurora._layouts.groups import Groups
-from gpuaurora._lazy import computed
-from gpuaurora._pieces import Pieces
-from gpuaurora._records import layouts
-from gpuaurora._rows import Rows
-from gpuaurora._threads import inside_worker
+from gpuaurora._batch.lazy import computed
+from gpuaurora._batch.row_chunks import Pieces
+from gpuaurora._least_squares.records import layouts
+from gpuaurora._batch.rows import Rows
+from gpuaurora._device.threads import inside_worker
 
 
 def stays_lazy(job: Job) -> bool:

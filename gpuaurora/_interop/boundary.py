@@ -12,7 +12,7 @@ from typing import Any, ClassVar, ParamSpec, TypeVar
 
 import numpy as np
 
-from gpuaurora._arrays import is_cupy
+from gpuaurora._batch.arguments import is_cupy
 from gpuaurora._interop.labelled import by_labels, is_labelled, remember_labelled
 from gpuaurora._interop.library import FOREIGN, NUMPY, Library, library_of, name_of
 from gpuaurora._interop.streams import on_stream_of

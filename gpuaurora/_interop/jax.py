@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpuaurora._backend.cpu import CPU
-from gpuaurora._dispatch import gpu
+from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._device.choice import gpu
 from gpuaurora._interop.library import Library
-from gpuaurora._rows import as_float64
+from gpuaurora._batch.rows import as_float64
 from gpuaurora._types import Array, Shape
 
 _GPU_ALIGNMENT = 256  # bytes, as of a new allocation: XLA's kernels refuse a slice that starts anywhere

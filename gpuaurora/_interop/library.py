@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._arrays import as_array, is_cupy
-from gpuaurora._backend.cpu import CPU
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._dispatch import gpu, home_of
+from gpuaurora._batch.arguments import as_array
+from gpuaurora._batch.arguments import is_cupy
+from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.choice import gpu
+from gpuaurora._device.choice import home_of
 from gpuaurora._types import Array, Shape
 
 FOREIGN = ("jax", "torch")

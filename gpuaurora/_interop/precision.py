@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._arrays import as_matrix
-from gpuaurora._core.rank import default_tol
-from gpuaurora._dense import norm
+from gpuaurora._batch.arguments import as_matrix
+from gpuaurora._least_squares.rank import default_tol
+from gpuaurora._linalg.stacks import norm
 from gpuaurora._types import Array
 
 _SINGLE = ("float32", "float16", "float", "halffloat")  # the last two are Arrow's names

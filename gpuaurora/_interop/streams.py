@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from functools import cache
 from typing import Any
 
-from gpuaurora._backend.protocol import Backend
+from gpuaurora._device.backend import Backend
 from gpuaurora._interop.library import Library
 
 

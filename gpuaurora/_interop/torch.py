@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuaurora._backend.cpu import CPU
-from gpuaurora._dispatch import gpu
+from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._device.choice import gpu
 from gpuaurora._interop.library import Library
 from gpuaurora._interop.streams import borrowed
-from gpuaurora._rows import as_float64, collapse
+from gpuaurora._batch.rows import as_float64
+from gpuaurora._batch.rows import collapse
 from gpuaurora._types import Array, Shape
 
 

@@ -3,10 +3,10 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
-from gpuaurora._backend.protocol import Backend
+from gpuaurora._device.backend import Backend
 from gpuaurora._interop.boundary import Carrier
-from gpuaurora._results.pairing import Pairing
-from gpuaurora._rows import Rows
+from gpuaurora._layouts.row_matching import Pairing
+from gpuaurora._batch.rows import Rows
 from gpuaurora._status import Status
 from gpuaurora._types import Array
 

@@ -2,12 +2,14 @@
 
 from dataclasses import replace
 
-from gpuaurora._backend.protocol import Backend
+from gpuaurora._device.backend import Backend
 from gpuaurora._interop.boundary import built_from_any_library
-from gpuaurora._labels import Labels, as_group_keys, sort_rows
+from gpuaurora._layouts.labels import Labels
+from gpuaurora._layouts.labels import as_group_keys
+from gpuaurora._layouts.labels import sort_rows
 from gpuaurora._layouts.base import Arrangement, Layout
-from gpuaurora._results.pairing import ByGroup
-from gpuaurora._rows import Rows
+from gpuaurora._layouts.row_matching import ByGroup
+from gpuaurora._batch.rows import Rows
 from gpuaurora._types import Array, ArrayLike
 
 

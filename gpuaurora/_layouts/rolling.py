@@ -6,16 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._arrays import whole_number
-from gpuaurora._axes import times_of
-from gpuaurora._backend.numpy import NUMPY
-from gpuaurora._backend.protocol import Backend
+from gpuaurora._batch.arguments import whole_number
+from gpuaurora._batch.axes import times_of
+from gpuaurora._device.fallback import NUMPY
+from gpuaurora._device.backend import Backend
 from gpuaurora._interop.boundary import built_from_any_library
-from gpuaurora._labels import as_group_keys, group_of_rows, sort_rows
+from gpuaurora._layouts.labels import as_group_keys
+from gpuaurora._layouts.labels import group_of_rows
+from gpuaurora._layouts.labels import sort_rows
 from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._layouts.groups import check_labels
-from gpuaurora._results.pairing import ByWindow, Timeline
-from gpuaurora._rows import Rows
+from gpuaurora._layouts.row_matching import ByWindow
+from gpuaurora._layouts.row_matching import Timeline
+from gpuaurora._batch.rows import Rows
 from gpuaurora._status import Status, callers_level
 from gpuaurora._types import Array, ArrayLike
 

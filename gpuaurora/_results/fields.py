@@ -7,14 +7,19 @@ from typing import Any, Self
 
 import numpy as np
 
-from gpuaurora._arrays import is_cupy
-from gpuaurora._axes import Axis, is_default, is_mask, mask_along
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._core.linear import Outcome
-from gpuaurora._dispatch import home_of
+from gpuaurora._batch.arguments import is_cupy
+from gpuaurora._batch.axes import Axis
+from gpuaurora._batch.axes import is_default
+from gpuaurora._batch.axes import is_mask
+from gpuaurora._batch.axes import mask_along
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.fit import Outcome
+from gpuaurora._device.choice import home_of
 from gpuaurora._interop.boundary import Carrier, any_library, in_own_library, reads_own_fields, with_own_fields
 from gpuaurora._interop.labelled import Axes
-from gpuaurora._results.pairing import ByGroup, ByWindow, Pairing
+from gpuaurora._layouts.row_matching import ByGroup
+from gpuaurora._layouts.row_matching import ByWindow
+from gpuaurora._layouts.row_matching import Pairing
 from gpuaurora._types import Array, Shape
 
 RECORD = "record"  # among the stored arrays: each model's place in `Batch._records`

@@ -8,17 +8,26 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from gpuaurora._arrays import as_array, as_matrix, as_vector, broadcast_batch
-from gpuaurora._core.estimable import COEF, cannot_estimate, is_estimable
-from gpuaurora._dense import diagonal, inverse_factor, kept_first, transposed
+from gpuaurora._batch.arguments import as_array
+from gpuaurora._batch.arguments import as_matrix
+from gpuaurora._batch.arguments import as_vector
+from gpuaurora._batch.arguments import broadcast_batch
+from gpuaurora._least_squares.estimable import COEF
+from gpuaurora._least_squares.estimable import cannot_estimate
+from gpuaurora._least_squares.estimable import is_estimable
+from gpuaurora._linalg.stacks import diagonal
+from gpuaurora._linalg.stacks import inverse_factor
+from gpuaurora._linalg.stacks import kept_first
+from gpuaurora._linalg.stacks import transposed
 from gpuaurora._interop.boundary import any_library
-from gpuaurora._records import layouts
+from gpuaurora._least_squares.records import layouts
 from gpuaurora._results import frames, summary, wald
 from gpuaurora._results.fields import RECORD, Batch, field
-from gpuaurora._results.pairing import ByGroup
-from gpuaurora._rows import is_shared
+from gpuaurora._layouts.row_matching import ByGroup
+from gpuaurora._batch.rows import is_shared
 from gpuaurora._status import Status
-from gpuaurora._tails import log_normal_tails, log_t_tails
+from gpuaurora._trace.tails import log_normal_tails
+from gpuaurora._trace.tails import log_t_tails
 from gpuaurora._types import Array, ArrayLike
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._results.pairing import ByGroup
+from gpuaurora._layouts.row_matching import ByGroup
 from gpuaurora._status import Status
 from gpuaurora._types import Array
 

@@ -6,14 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._arrays import one_of
-from gpuaurora._distributions import Normal, OverdispersedCount, Passage, Waiting
-from gpuaurora._irls.state import Dispersion, Scheme, records
+from gpuaurora._batch.arguments import one_of
+from gpuaurora._glm.distributions import Normal
+from gpuaurora._glm.distributions import OverdispersedCount
+from gpuaurora._glm.distributions import Passage
+from gpuaurora._glm.distributions import Waiting
+from gpuaurora._glm.state import Dispersion
+from gpuaurora._glm.state import Scheme
+from gpuaurora._glm.state import records
 from gpuaurora._results.fields import field
 from gpuaurora._results.fit import Fit
-from gpuaurora._results.pairing import paired
-from gpuaurora._rows import as_float64
-from gpuaurora._trace import Value
+from gpuaurora._layouts.row_matching import paired
+from gpuaurora._batch.rows import as_float64
+from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array, ArrayLike
 
 

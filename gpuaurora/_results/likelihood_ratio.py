@@ -6,17 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._arrays import broadcast_batch, is_cupy
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._dispatch import home_of
+from gpuaurora._batch.arguments import broadcast_batch
+from gpuaurora._batch.arguments import is_cupy
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.choice import home_of
 from gpuaurora._interop.boundary import any_library
-from gpuaurora._irls.state import Dispersion
-from gpuaurora._lazy import accepts_dask
+from gpuaurora._glm.state import Dispersion
+from gpuaurora._batch.lazy import accepts_dask
 from gpuaurora._results import same_data
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._status import Status
-from gpuaurora._tails import KNOWN_DISPERSION, log_f_tail
+from gpuaurora._trace.tails import KNOWN_DISPERSION
+from gpuaurora._trace.tails import log_f_tail
 from gpuaurora._types import Array
 
 _VANISHED = 1e-9  # of a deviance: the iteration leaves less than this of one whose limit is 0

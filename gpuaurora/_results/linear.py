@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gpuaurora._records import layouts
+from gpuaurora._least_squares.records import layouts
 from gpuaurora._results.fields import field
 from gpuaurora._results.fit import Fit
-from gpuaurora._results.pairing import paired
+from gpuaurora._layouts.row_matching import paired
 from gpuaurora._types import Array, ArrayLike
 
 

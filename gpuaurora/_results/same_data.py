@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._distributions import Normal
+from gpuaurora._device.backend import Backend
+from gpuaurora._glm.distributions import Normal
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit
-from gpuaurora._results.pairing import ByColumn
+from gpuaurora._layouts.row_matching import ByColumn
 from gpuaurora._status import FitWarning, Status, callers_level
 from gpuaurora._types import Array
 

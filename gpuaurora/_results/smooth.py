@@ -5,18 +5,27 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuaurora._arrays import as_array, broadcast_batch, whole_number
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._bands import NOBS, PEAK, Basis, Triangles
-from gpuaurora._dispatch import home_of
+from gpuaurora._batch.arguments import as_array
+from gpuaurora._batch.arguments import broadcast_batch
+from gpuaurora._batch.arguments import whole_number
+from gpuaurora._device.backend import Backend
+from gpuaurora._pspline.records import NOBS
+from gpuaurora._pspline.records import PEAK
+from gpuaurora._pspline.records import Basis
+from gpuaurora._pspline.records import Triangles
+from gpuaurora._device.choice import home_of
 from gpuaurora._interop.boundary import any_library
-from gpuaurora._lazy import accepts_dask
+from gpuaurora._batch.lazy import accepts_dask
 from gpuaurora._results.fields import Batch, field
-from gpuaurora._rows import as_float64, cut, is_shared, window_shape, windows
-from gpuaurora._spline.basis import Grid
-from gpuaurora._spline.search import noise_floor
-from gpuaurora._spline.variance import unscaled_stderr
-from gpuaurora._trace import Value
+from gpuaurora._batch.rows import as_float64
+from gpuaurora._batch.rows import cut
+from gpuaurora._batch.rows import is_shared
+from gpuaurora._batch.rows import window_shape
+from gpuaurora._batch.rows import windows
+from gpuaurora._pspline.basis import Grid
+from gpuaurora._pspline.search import noise_floor
+from gpuaurora._pspline.variance import unscaled_stderr
+from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array, ArrayLike
 
 _NO_DF = 1e-9  # residual degrees of freedom that are only the rounding of `edf`

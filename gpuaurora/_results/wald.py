@@ -6,14 +6,21 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._arrays import as_array, broadcast_batch
-from gpuaurora._core.estimable import is_estimable
-from gpuaurora._core.rank import aliased_in_order, default_tol, factor_columns
-from gpuaurora._dense import inverse_factor, norm, transposed
-from gpuaurora._records import Settings, layouts
+from gpuaurora._batch.arguments import as_array
+from gpuaurora._batch.arguments import broadcast_batch
+from gpuaurora._least_squares.estimable import is_estimable
+from gpuaurora._least_squares.rank import aliased_in_order
+from gpuaurora._least_squares.rank import default_tol
+from gpuaurora._least_squares.rank import factor_columns
+from gpuaurora._linalg.stacks import inverse_factor
+from gpuaurora._linalg.stacks import norm
+from gpuaurora._linalg.stacks import transposed
+from gpuaurora._least_squares.records import Settings
+from gpuaurora._least_squares.records import layouts
 from gpuaurora._results.fields import RECORD
-from gpuaurora._rows import as_float64
-from gpuaurora._tails import KNOWN_DISPERSION, log_f_tail
+from gpuaurora._batch.rows import as_float64
+from gpuaurora._trace.tails import KNOWN_DISPERSION
+from gpuaurora._trace.tails import log_f_tail
 from gpuaurora._types import Array, ArrayLike
 
 

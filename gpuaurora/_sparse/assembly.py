@@ -5,8 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._compressed import Csr, Diagonals, Symmetric
+from gpuaurora._device.backend import Backend
+from gpuaurora._sparse.storage import Csr
+from gpuaurora._sparse.storage import Diagonals
+from gpuaurora._sparse.storage import Symmetric
 from gpuaurora._sparse.formats import by_diagonals, from_library, peaks, rows_of, to_library
 from gpuaurora._types import Array
 

@@ -5,9 +5,9 @@ import math
 import numpy as np
 import scipy
 
-from gpuaurora._backend.cpu import CPU
-from gpuaurora._backend.sparse_protocol import Operator
-from gpuaurora._compressed import Diagonals
+from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._sparse.primitives import Operator
+from gpuaurora._sparse.storage import Diagonals
 from gpuaurora._sparse.assembly import Responses
 from gpuaurora._sparse.formats import entries_of, on_host, peaks
 from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError, least_eigenvalue

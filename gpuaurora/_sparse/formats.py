@@ -6,11 +6,13 @@ from typing import Any
 import numpy as np
 import scipy
 
-from gpuaurora._arrays import as_array
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._compressed import Csr, Diagonals, Symmetric
-from gpuaurora._dispatch import home_of
-from gpuaurora._rows import as_float64
+from gpuaurora._batch.arguments import as_array
+from gpuaurora._device.backend import Backend
+from gpuaurora._sparse.storage import Csr
+from gpuaurora._sparse.storage import Diagonals
+from gpuaurora._sparse.storage import Symmetric
+from gpuaurora._device.choice import home_of
+from gpuaurora._batch.rows import as_float64
 from gpuaurora._types import Array, ArrayLike
 
 

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._compressed import Csr
+from gpuaurora._device.backend import Backend
+from gpuaurora._sparse.storage import Csr
 from gpuaurora._sparse import direct, iterative
 from gpuaurora._sparse.assembly import Responses, drop_unweighted, normal_matrix
 from gpuaurora._sparse.formats import entries_of, peaks

@@ -4,9 +4,9 @@ import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from gpuaurora._backend.protocol import Backend
-from gpuaurora._backend.sparse_protocol import Product
-from gpuaurora._rules import EPS
+from gpuaurora._device.backend import Backend
+from gpuaurora._sparse.primitives import Product
+from gpuaurora._least_squares.rules import EPS
 from gpuaurora._sparse.assembly import Normal, Responses
 from gpuaurora._sparse.formats import main_diagonal, padded_rows, peaks, to_library
 from gpuaurora._types import Array

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuaurora._trace import Value
+from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 from gpuaurora.optimization._differences import Differences, Measurement, hessian_from_gradients
 from gpuaurora.optimization._library import autodiff_of

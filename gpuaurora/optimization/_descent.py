@@ -5,9 +5,12 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from gpuaurora import _descent_rules as rules
-from gpuaurora._descent_rules import Limits, Problems, Search, TrialRule
-from gpuaurora._trace import Value
+from gpuaurora.optimization import _rules as rules
+from gpuaurora.optimization._rules import Limits
+from gpuaurora.optimization._rules import Problems
+from gpuaurora.optimization._rules import Search
+from gpuaurora.optimization._rules import TrialRule
+from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 from gpuaurora.optimization._derivatives import Derivatives
 from gpuaurora.optimization._escape import way_down

@@ -9,9 +9,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuaurora import _descent_rules as rules
-from gpuaurora._descent_rules import Limits, Problems
-from gpuaurora._trace import Value
+from gpuaurora.optimization import _rules as rules
+from gpuaurora.optimization._rules import Limits
+from gpuaurora.optimization._rules import Problems
+from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 from gpuaurora.optimization._objective import Objective
 

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
-from gpuaurora._arrays import one_of
+from gpuaurora._batch.arguments import one_of
 from gpuaurora._types import ArrayLike
 from gpuaurora.optimization._objective import Function
 from gpuaurora.optimization.irls import irls

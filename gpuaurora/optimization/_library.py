@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._arrays import as_array
+from gpuaurora._batch.arguments import as_array
 from gpuaurora._interop.library import FOREIGN, Library, name_of, open_library
 
 _NAMES = {"numpy": "numpy", "cupy": "cupy", "jax": "jax", "jax.numpy": "jax", "pytorch": "torch", "torch": "torch"}

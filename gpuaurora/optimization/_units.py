@@ -4,7 +4,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from gpuaurora._descent_rules import Problems
+from gpuaurora.optimization._rules import Problems
 from gpuaurora._types import Array
 from gpuaurora.optimization._derivatives import Derivatives
 

@@ -5,13 +5,17 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuaurora._arrays import as_matrix, as_vector, broadcast_batch
-from gpuaurora._compressed import Csr
+from gpuaurora._batch.arguments import as_matrix
+from gpuaurora._batch.arguments import as_vector
+from gpuaurora._batch.arguments import broadcast_batch
+from gpuaurora._sparse.storage import Csr
 from gpuaurora._interop.library import library_of, plain
-from gpuaurora._lstsq import lstsq
-from gpuaurora._rows import as_float64, cut, windows
+from gpuaurora._api.lstsq import lstsq
+from gpuaurora._batch.rows import as_float64
+from gpuaurora._batch.rows import cut
+from gpuaurora._batch.rows import windows
 from gpuaurora._sparse.formats import as_csr, is_sparse, to_library
-from gpuaurora._trace import Value
+from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array, ArrayLike
 from gpuaurora.links import Link
 from gpuaurora.optimization._objective import Function, Objective

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._arrays import whole_number
+from gpuaurora._batch.arguments import whole_number
 from gpuaurora._types import Array, ArrayLike
 from gpuaurora.optimization._objective import Function, Objective, check_functions, number
 from gpuaurora.optimization._working import Model, Working

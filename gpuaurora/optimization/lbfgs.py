@@ -2,8 +2,9 @@
 
 from typing import Any
 
-from gpuaurora import _descent_rules as rules
-from gpuaurora._arrays import one_of, whole_number
+from gpuaurora.optimization import _rules as rules
+from gpuaurora._batch.arguments import one_of
+from gpuaurora._batch.arguments import whole_number
 from gpuaurora._types import Array, ArrayLike
 from gpuaurora.optimization._derivatives import Derivatives
 from gpuaurora.optimization._descent import Descent

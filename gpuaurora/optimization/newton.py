@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora import _descent_rules as rules
-from gpuaurora._arrays import whole_number
+from gpuaurora.optimization import _rules as rules
+from gpuaurora._batch.arguments import whole_number
 from gpuaurora._types import Array, ArrayLike
 from gpuaurora.optimization._derivatives import Derivatives
 from gpuaurora.optimization._descent import Descent

@@ -10,7 +10,7 @@ import pytest
 from distributed import Client, LocalCluster
 
 import gpuaurora as ga
-from gpuaurora import _threads
+from gpuaurora._device import threads as _threads
 from tests import emulator
 from tests.dask.helpers import assert_lazy, assert_same, cut, troubled
 from tests.fitting import REAL_GPU, problem

@@ -8,9 +8,13 @@ from gpuaurora._dask import rows
 from tests.conftest import CPU
 from tests.dask.helpers import assert_same, cut, uneven
 from tests.fitting import OnHost
-from tests.properties.drawing import draw_glm, draw_lstsq, seeds
-from tests.properties.judging import assert_same_answers, judge, naming
-from tests.properties.test_layouts import draw_groups
+from tests.drawing import draw_glm
+from tests.drawing import draw_lstsq
+from tests.drawing import seeds
+from tests.judging import assert_same_answers
+from tests.judging import judge
+from tests.judging import naming
+from tests.layouts.test_properties import draw_groups
 
 
 def fit_both_ways(stack, seed, along_rows):

@@ -7,7 +7,7 @@ from dask.callbacks import Callback
 from dask.sizeof import sizeof
 
 import gpuaurora as ga
-from gpuaurora._dask import pieces
+from gpuaurora._dask import row_chunks as pieces
 from tests.checks import assert_close, assert_digits, assert_equal
 from tests.conftest import CPU, GPU
 from tests.dask.helpers import assert_same, cut, on_host, troubled, uneven

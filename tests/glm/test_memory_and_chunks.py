@@ -7,7 +7,8 @@ import pytest
 
 import gpuaurora as ga
 from tests import emulator
-from tests.api.test_memory_and_chunks import limit_scratch, peak_device_bytes
+from tests.execution.test_memory_and_chunks import limit_scratch
+from tests.execution.test_memory_and_chunks import peak_device_bytes
 from tests.checks import assert_equal, assert_same_fit
 from tests.fitting import REAL_GPU
 from tests.glm.fitting import FIELDS, glm_on, problem

@@ -4,10 +4,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuaurora._backend.kernels.source import read
-from gpuaurora._trace import branch, device_function, lazy
+from gpuaurora._device.source import read
+from gpuaurora._trace.tracer import branch
+from gpuaurora._trace.tracer import device_function
+from gpuaurora._trace.tracer import lazy
 from tests.checks import assert_close, assert_equal
-from tests.primitives.mapping import map_on
+from tests.mapping import map_on
 
 
 def nested(x):

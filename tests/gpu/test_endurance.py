@@ -13,7 +13,7 @@ from unittest import mock
 import numpy as np
 import pytest
 
-from gpuaurora._backend.cuda.launch import CudaKernel
+from gpuaurora._device.cuda.launch import CudaKernel
 from tests.checks import assert_close
 from tests.fitting import REAL_GPU
 from tests.gpu.calls import CALLS, sparse

@@ -9,16 +9,23 @@ from unittest import mock
 import pytest
 
 import gpuaurora as ga
-from gpuaurora import _dispatch
-from gpuaurora._arrays import MOST_COLUMNS
-from gpuaurora._backend.cuda import launch, teams
-from gpuaurora._backend.kernels import cross, descent, householder, irls, least_squares
-from gpuaurora._backend.kernels.binding import FLOAT64, Form
-from gpuaurora._core.cross import WIDEST_SCAN
-from gpuaurora._distributions import Count
-from gpuaurora._irls.state import Phase, Scheme
-from gpuaurora._means import LogMean
-from gpuaurora._rules import Level
+from gpuaurora._device import choice as _dispatch
+from gpuaurora._batch.arguments import MOST_COLUMNS
+from gpuaurora._device.cuda import launch
+from gpuaurora._device.cuda import teams
+from gpuaurora._least_squares.kernels import cross
+from gpuaurora.optimization import _kernels as descent
+from gpuaurora._linalg import householder
+from gpuaurora._glm import kernels as irls
+from gpuaurora._least_squares.kernels import qr as least_squares
+from gpuaurora._least_squares.kernels.binding import FLOAT64
+from gpuaurora._least_squares.kernels.binding import Form
+from gpuaurora._least_squares.cross import WIDEST_SCAN
+from gpuaurora._glm.distributions import Count
+from gpuaurora._glm.state import Phase
+from gpuaurora._glm.state import Scheme
+from gpuaurora._glm.means import LogMean
+from gpuaurora._least_squares.rules import Level
 from gpuaurora.optimization.newton import MOST_PARAMETERS
 from tests import emulator
 from tests.checks import assert_close

@@ -8,7 +8,7 @@ from tests import emulator
 from tests.emulator import KernelError
 from tests.gpu.every_kernel import ROUTES
 from tests.nvrtc import kernels_launched_by
-from tests.test_emulator import run
+from tests.device.test_emulator import run
 
 
 def test_the_routes_launch_every_kernel_and_none_is_at_fault(gpu):

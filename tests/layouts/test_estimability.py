@@ -11,7 +11,7 @@ import gpuaurora as ga
 from tests.checks import assert_close, assert_equal
 from tests.dask.helpers import cut
 from tests.fitting import OnHost
-from tests.streaming.helpers import capped
+from tests.execution.helpers import capped
 
 NAN = np.nan
 # The levels that each group has, and what it then cannot estimate of [1, x, b, c].

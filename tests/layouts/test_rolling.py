@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora import _dispatch as dispatch
+from gpuaurora._device import choice as dispatch
 from tests.checks import assert_close, assert_equal
 from tests.layouts.separately import assert_as_separate, fit_over, table, with_gaps
 

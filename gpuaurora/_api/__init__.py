@@ -1,0 +1,1 @@
+"""The public fitting calls. Each checks its arguments, makes a plan and runs it."""

@@ -1,0 +1,71 @@
+"""The public call for formulas and frames."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from gpuaurora import families, links
+from gpuaurora._interop.boundary import any_library
+
+
+@any_library
+def fit(
+    formula: str,
+    data: Any,
+    *,
+    by: str | Sequence[str] | None = None,
+    order_by: str | Sequence[str] | None = None,
+    family: str | families.Family | None = None,
+    link: str | links.Link | None = None,
+    weights: str | None = None,
+    offset: str | None = None,
+    context: Mapping[str, Any] | None = None,
+    **options: Any,
+) -> Any:
+    """Fit a formula to a frame: one model, one for each group, or one for each row's window.
+
+    Parameters
+    ----------
+    formula : str
+        Such as ``"y ~ x + C(arm)"``, in formulaic's grammar. It is run as code, so it must come from a trusted source.
+    data : pandas or Polars frame, or Arrow table
+        A row with a missing value in any column that the call names is dropped.
+    by : column name, or a list of them, optional
+        One model for each key, in sorted order or that of its categories. Every group gets the same columns.
+    order_by : column name, or a list of them, optional
+        With ``over=ga.Rolling(...)``, what the windows follow within each `by`. Ties keep the order of the rows.
+    family, link : str or object, optional
+        As in `glm`. With neither, the fit is by least squares.
+    weights, offset : column name, optional
+        As in `glm`. Least squares fits the response less the offset.
+    context : mapping, optional
+        Functions and constants that the formula uses, by name.
+    **options
+        Those of `lstsq` or `glm`, such as `over` and `cov_type`. `nan_policy` defaults to ``"omit"``.
+
+    Returns
+    -------
+    LinearFit or GLMFit
+        Its terms are in `names`. `predict`, `residuals` and `leverage` take a frame, and `to_frame` gives one of the
+        same library as `data`.
+
+    Examples
+    --------
+    >>> import gpuaurora as ga
+    >>> import pandas as pd
+    >>> data = pd.DataFrame({"site": list("abab"), "x": [0, 0, 1, 1], "y": [1, 4, 3, 3]})
+    >>> fit = ga.fit("y ~ x", data, by="site")
+    >>> fit.names, fit.groups.tolist(), fit.coef.tolist()
+    (['Intercept', 'x'], ['a', 'b'], [[1.0, 2.0], [4.0, -1.0]])
+    """
+    try:
+        from gpuaurora._formula.model import fit_frame
+    except ImportError as error:
+        raise ImportError(
+            f'ga.fit needs the extra "frames" ({error}): pip install ".[frames]" in a checkout'
+        ) from error
+
+    options.setdefault("nan_policy", "omit")
+    if family is not None or link is not None:
+        options |= {"family": "gaussian" if family is None else family, "link": link}
+    roles = {"by": by, "order_by": order_by, "weights": weights, "offset": offset}
+    return fit_frame(formula, data, roles, context or {}, options)

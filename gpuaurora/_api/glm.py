@@ -1,0 +1,167 @@
+"""The public call for generalised linear models."""
+
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import numpy as np
+
+from gpuaurora import families, links
+from gpuaurora._batch.arguments import as_array
+from gpuaurora._batch.arguments import as_rows
+from gpuaurora._batch.arguments import broadcast_batch
+from gpuaurora._batch.arguments import one_of
+from gpuaurora._batch.arguments import tolerance
+from gpuaurora._batch.arguments import whole_number
+from gpuaurora._device.backend import Backend
+from gpuaurora._glm.fit import GeneralisedOptions
+from gpuaurora._glm.fit import fit_generalised
+from gpuaurora._least_squares.fit import Outcome
+from gpuaurora._covariance.sandwich import COV_TYPES
+from gpuaurora._glm.distributions import Proportion
+from gpuaurora._interop.boundary import any_library
+from gpuaurora._glm.state import Dispersion
+from gpuaurora._glm.state import Limits
+from gpuaurora._glm.state import Scheme
+from gpuaurora._layouts.base import Layout
+from gpuaurora._batch.lazy import accepts_dask
+from gpuaurora._results.generalised import GLMFit
+from gpuaurora._batch.rows import Rows
+from gpuaurora._execution.call import Call
+from gpuaurora._types import ArrayLike, Shape
+
+_FAMILIES = {kind.name: kind for kind in families.Family.__subclasses__() if kind is not families.Tweedie}
+_LINKS = {kind._mean.name: kind for kind in links.Link.__subclasses__()}
+
+
+def _resolve(name: str, value: Any, base: type, by_name: dict[str, Any]) -> Any:
+    if isinstance(value, base) and type(value) is not base:
+        return value
+    if isinstance(value, str) and value.lower() in by_name:
+        return by_name[value.lower()]()
+    choices = f"one of {', '.join(map(repr, by_name))}, or an object from {base.__module__}"
+    example = "families.Tweedie(power=1.5)" if name == "family" else "links.Logit()"
+    raise (ValueError if isinstance(value, str) else TypeError)(
+        f"{name} must be {choices} such as {example}; not {value!r}"
+    )
+
+
+def _dispersion(value: Any) -> tuple[Dispersion | None, float]:
+    """The rule that replaces the family's own, and the number if one is given."""
+    if value is None:
+        return None, 1.0
+    if isinstance(value, str) and value.lower() == "estimate":
+        return Dispersion.PEARSON, 1.0
+    number = value.item() if getattr(value, "shape", None) == () else value
+    if isinstance(number, bool) or not isinstance(number, numbers.Real) or not 0 < float(number) < np.inf:
+        raise ValueError(f'dispersion must be None, "estimate", or one positive number, not {value!r:.60}')
+    return Dispersion.ONE if number == 1 else Dispersion.GIVEN, float(number)
+
+
+def _batch_with_extras(rows: Rows) -> Shape:
+    """A start or a theta for each model counts in the batch shape."""
+    start, theta = rows.extras.get("start"), rows.extras.get("theta")
+    if start is not None and start.shape[-1:] != (rows.p,):
+        raise ValueError(f"start has shape {start.shape}, but its last axis must be the {rows.p} columns of the design")
+    models = np.broadcast_to(0, rows.batch)
+    return broadcast_batch(
+        **{"the models": (models, 0)}, start=(start, 1), theta=(theta if theta is None else theta[..., 0], 0)
+    )
+
+
+@any_library
+@accepts_dask
+def glm(
+    X: ArrayLike,
+    y: ArrayLike,
+    family: str | families.Family = "gaussian",
+    link: str | links.Link | None = None,
+    *,
+    weights: ArrayLike | None = None,
+    offset: ArrayLike | None = None,
+    over: Layout | None = None,
+    start: ArrayLike | None = None,
+    max_iter: int = 100,
+    tol: float = 1e-8,
+    dispersion: float | str | None = None,
+    cov_type: str = "nonrobust",
+    nan_policy: str = "propagate",
+    min_rows: int | None = None,
+    keep: Iterable[str] | None = None,
+    on_status: str = "warn",
+    device: str | None = None,
+    progress: bool | None = None,
+) -> GLMFit:
+    """Fit a batch of generalised linear models by maximum likelihood.
+
+    Parameters
+    ----------
+    X : (..., n, p) array
+        The designs. No intercept is added. Leading axes of all the arrays broadcast to the batch shape.
+    y : (..., n) array
+        The responses, with the rows last. For the binomial they are proportions.
+    family : str or `families.Family`
+        ``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"gamma"``, ``"inverse_gaussian"``, ``"quasipoisson"``,
+        ``"quasibinomial"``, or ``"negative_binomial"``, whose theta is estimated for each model. A fixed theta, and
+        Tweedie's family, need an object from `gpuaurora.families`.
+    link : str or `links.Link`, optional
+        ``"identity"``, ``"log"``, ``"logit"``, ``"probit"``, ``"cloglog"``, ``"cauchit"``, ``"inverse"``,
+        ``"inverse_squared"`` or ``"sqrt"``. The default is the family's, as in R.
+    weights : (..., n) array, optional
+        Prior weights; for the binomial, the numbers of trials.
+    offset : (..., n) array, optional
+        A known part of the linear predictor.
+    start : (..., p) array, optional
+        The first coefficients. A start that is invalid, or worse than the null model, gives way to the null model.
+    max_iter : int
+        The most steps for each model, and for each theta that is tried.
+    tol : float
+        Bounds the remaining error of each coefficient, in standard errors, down to rounding.
+    dispersion : float or "estimate", optional
+        A number fixes it, and tests are normal and chi-squared. ``"estimate"`` takes Pearson's chi-squared over
+        `df_resid`, and tests are t and F. By default it is 1 for the binomial, Poisson and a fixed theta; estimated,
+        but at least 1, where theta is estimated; and estimated for the other families.
+    over, cov_type, nan_policy, min_rows, keep, on_status, device, progress
+        As in `lstsq`.
+
+    Returns
+    -------
+    GLMFit
+        In the library and on the device of the inputs, or lazy, as for `lstsq`.
+
+    Examples
+    --------
+    >>> import gpuaurora as ga
+    >>> fit = ga.glm([[1, 0], [1, 0], [1, 1], [1, 1]], [1, 3, 5, 7], "poisson")
+    >>> fit.predict([[1, 0], [1, 1]]).round(9)
+    array([2., 6.])
+    """
+    chosen = _resolve("family", family, families.Family, _FAMILIES)
+    mean = _resolve("link", chosen.default_link if link is None else link, links.Link, _LINKS)._mean
+    one_of("cov_type", cov_type, COV_TYPES)
+    call = Call(GLMFit, nan_policy, keep, on_status, device, progress, over)
+    if isinstance(chosen._distribution, Proportion) and np.shape(y)[-1:] == (2,) != np.shape(X)[-2:-1]:
+        raise ValueError("y has two columns: pass the proportion of successes as y, and the trials as weights")
+    rows = as_rows(X, y, weights, nan_policy == "omit", offset)
+    most_steps = whole_number("max_iter", max_iter, 1)
+    rule, given = _dispersion(dispersion)
+    limits = Limits(most_steps, tolerance(tol), call.least_rows(min_rows, rows.p), start is not None, 0, given)
+    if start is not None:
+        rows.extras["start"] = as_array(start, "start")
+    if getattr(chosen, "theta", None) is not None:
+        rows.extras["theta"] = as_array(chosen.theta, "theta")[..., None]
+    if over is None and rows.extras:
+        rows.batch = _batch_with_extras(rows)
+
+    def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
+        if over is not None and _batch_with_extras(rows) != rows.batch:
+            raise ValueError(f"start and theta must be the same for all models, or have the batch shape {rows.batch}")
+        return lambda part: fit_generalised(backend, part, options)
+
+    estimates_theta = isinstance(chosen, families.NegativeBinomial) and chosen.theta is None
+    scheme = Scheme(chosen._distribution, mean, offset is not None, estimates_theta, chosen_dispersion=rule)
+    options = GeneralisedOptions(scheme, limits, cov_type, call.keep is None or "null_deviance" in call.keep)
+    call.effort = 40.0 if estimates_theta else 6.0
+    facts = {"cov_type": cov_type, "family": chosen.name, "_scheme": scheme, "_weighted": weights is not None}
+    facts["_given_dispersion"] = given
+    return call.run(rows, prepare, **facts)

@@ -1,0 +1,127 @@
+"""The public least-squares call."""
+
+from collections.abc import Callable, Iterable
+
+import numpy as np
+
+from gpuaurora._batch.arguments import as_rows
+from gpuaurora._batch.arguments import one_of
+from gpuaurora._batch.arguments import tolerance
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.cross import plant_for_windows
+from gpuaurora._least_squares.cross import scan_products
+from gpuaurora._least_squares.fit import LinearOptions
+from gpuaurora._least_squares.fit import Outcome
+from gpuaurora._least_squares.fit import factor_design
+from gpuaurora._least_squares.fit import fit_linear
+from gpuaurora._covariance.sandwich import COV_TYPES
+from gpuaurora._interop.boundary import any_library
+from gpuaurora._layouts.base import Layout
+from gpuaurora._batch.lazy import accepts_dask
+from gpuaurora._results.linear import LinearFit
+from gpuaurora._batch.rows import Rows
+from gpuaurora._execution.call import Call
+from gpuaurora._types import ArrayLike
+
+
+@any_library
+@accepts_dask
+def lstsq(
+    X: ArrayLike,
+    y: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    over: Layout | None = None,
+    method: str = "auto",
+    pivoting: str = "order",
+    tol: float | None = None,
+    refine: bool = True,
+    cov_type: str = "nonrobust",
+    nan_policy: str = "propagate",
+    min_rows: int | None = None,
+    keep: Iterable[str] | None = None,
+    on_status: str = "warn",
+    device: str | None = None,
+    progress: bool | None = None,
+) -> LinearFit:
+    """Fit a batch of linear models by weighted least squares.
+
+    Parameters
+    ----------
+    X : (..., n, p) array
+        The designs. No intercept is added. Leading axes of `X`, `y` and `weights` broadcast to the batch shape.
+    y : (..., n) array
+        The responses. The last axis is always the rows. Labelled inputs, such as series, are paired by their labels.
+    weights : (..., n) array, optional
+        Precision weights. A row of weight 0 counts nowhere, whatever it holds.
+    over : Groups, Rolling or Scan, optional
+        Makes the models from the groups of a long table, from windows, or from many candidate columns.
+    method : {"auto", "qr", "cholesky", "svd"}
+        ``"auto"`` is the fastest way that is as accurate as ``"qr"``, which is Householder QR. ``"cholesky"`` solves
+        the normal equations, with QR only for the models that are too ill-conditioned for them. ``"svd"`` gives the
+        solution of least norm.
+    pivoting : {"order", "norm"}
+        ``"order"`` drops the later of dependent columns, as R does. ``"norm"`` takes columns by largest remaining norm.
+    tol : float, optional
+        How nearly dependent a column, scaled to unit norm, may be. The default is 1e-12, and 1e-7 for float32 `X`.
+        With ``"svd"``, a given `tol` instead drops singular values of `X` under `tol` times the largest.
+    refine : bool
+        Iterate with exact residuals until `coef` is the exact solution of the data as stored, rounded.
+    cov_type : {"nonrobust", "HC0", "HC1", "HC2", "HC3"}
+        The covariance behind `cov`, `stderr` and the Wald tests: the usual one, or a sandwich that allows each row
+        its own variance.
+    nan_policy : {"propagate", "omit", "raise"}
+        What a NaN does: make its model ``INVALID_DATA``, drop its row from that model, or raise `ValueError`.
+    min_rows : int, optional
+        A model with fewer usable rows is ``TOO_FEW_ROWS``. The default is 1, or the layout's.
+    keep : names of fields, optional
+        Compute and hold only these and `status`.
+    on_status : {"warn", "ignore", "raise"}
+        What to do, once, if any model is not ``OK``: `FitWarning`, nothing, or `FitError`.
+    device : {"cpu", "cuda", "cuda:N", "numpy"}, optional
+        Where to compute. The default is ``GPUAURORA_DEVICE`` if that is set; else the GPU that holds the inputs, and
+        for host inputs whichever device should finish first.
+    progress : bool, optional
+        Whether to show a bar. By default one appears after two seconds, on a terminal or in a notebook.
+
+    Returns
+    -------
+    LinearFit
+        In float64, in the library and on the device of the inputs; NumPy's for lists and frames.
+        Dask arrays that are chunked along the batch give a lazy fit, whose fields are Dask arrays.
+
+    Examples
+    --------
+    >>> import gpuaurora as ga
+    >>> fit = ga.lstsq([[1, 0], [1, 1], [1, 2]], [[1, 3, 5], [4, 3, 2]])
+    >>> fit.coef
+    array([[ 1.,  2.],
+           [ 4., -1.]])
+    """
+    one_of("method", method, ("auto", "qr", "cholesky", "svd"))
+    one_of("pivoting", pivoting, ("order", "norm"))
+    one_of("cov_type", cov_type, COV_TYPES)
+    if not isinstance(refine, bool | np.bool_):
+        raise ValueError(f"refine must be True or False, not {refine!r}")
+    call = Call(LinearFit, nan_policy, keep, on_status, device, progress, over)
+    tol = None if tol is None else tolerance(tol)
+    rows = as_rows(X, y, weights, nan_policy == "omit")
+    options = LinearOptions(method, pivoting, tol, bool(refine), cov_type, call.least_rows(min_rows, rows.p))
+    own = over.unshared(rows) if over else 0.2 if rows.shares_design else 1.0
+    call.effort, call.rank_tol = own + 3 * (cov_type != "nonrobust"), tol
+
+    def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
+        if over is not None:
+            with backend.activate():
+                if over.overlapping:
+                    plant_for_windows(backend, rows)
+                cross = scan_products(backend, rows, options.min_rows)
+            return lambda part: fit_linear(backend, part, options, None, cross(part) if cross else None)
+        shared = None
+        # With norm pivoting, a model's own gaps can change which of the shared columns it keeps.
+        if rows.shares_design and not (rows.omit and pivoting == "norm"):
+            with backend.activate():
+                shared = factor_design(backend, rows, options)
+        return lambda part: fit_linear(backend, part, options, shared)
+
+    return call.run(rows, prepare, cov_type=cov_type, _weighted=weights is not None)

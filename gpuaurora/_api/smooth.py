@@ -1,0 +1,198 @@
+"""The public smoothing call."""
+
+from collections.abc import Callable, Iterable
+
+from gpuaurora._batch.arguments import as_array
+from gpuaurora._batch.arguments import broadcast_batch
+from gpuaurora._batch.arguments import one_of
+from gpuaurora._batch.arguments import whole_number
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.fit import Outcome
+from gpuaurora._interop.boundary import any_library
+from gpuaurora._batch.lazy import accepts_dask
+from gpuaurora._results.smooth import SmoothFit
+from gpuaurora._batch.rows import Rows
+from gpuaurora._batch.rows import is_shared
+from gpuaurora._execution.chunk_size import Appetite
+from gpuaurora._execution.call import Call
+from gpuaurora._pspline.basis import Design
+from gpuaurora._pspline.basis import Grid
+from gpuaurora._pspline.basis import checked_knots
+from gpuaurora._pspline.fit import SmoothOptions
+from gpuaurora._pspline.fit import fit_smooth
+from gpuaurora._types import Array, ArrayLike
+
+HIGHEST_DEGREE = 5  # and order: a thread holds the triangle of that many coefficients in registers
+LONGEST_PIECE = 2**21  # rows of a tall series, for any number of functions
+MOST_FUNCTIONS = 100_000  # a series' columns are taken one after another
+SHORT = 240  # points, up to which a series has a function for each
+WORST_PENALTY = 1e12  # n_basis^order, the condition number of D: a very stiff fit then keeps five or six digits
+
+
+@any_library
+@accepts_dask
+def smooth(
+    x: ArrayLike,
+    y: ArrayLike,
+    *,
+    weights: ArrayLike | None = None,
+    n_basis: int | None = None,
+    degree: int = 3,
+    order: int = 2,
+    lam: str | ArrayLike = "auto",
+    knots: ArrayLike | None = None,
+    nan_policy: str = "omit",
+    min_rows: int = 1,
+    keep: Iterable[str] | None = None,
+    on_status: str = "warn",
+    device: str | None = None,
+    progress: bool | None = None,
+) -> SmoothFit:
+    """Fit a P-spline to each series: minimise ``sum(w (y - B b)^2) + lam |D b|^2``.
+
+    Parameters
+    ----------
+    x : (n,) or (..., n) array
+        The points, in any order. Leading axes of `x`, `y`, `weights` and `lam` broadcast to the batch shape.
+    y : (..., n) array
+        The series, with NaN for gaps.
+    weights : (..., n) array, optional
+        Precision weights. A row of weight 0 counts nowhere, whatever it holds, but has a fitted value.
+    n_basis : int, optional
+        The number of B-splines. By default it is the first of 20, 30, 40, 60, 80, 120, ... that is at least ``0.6 n``
+        and ``min(n, 240)``, or the most that is allowed. Their knots are equally spaced, with those numbered `degree`
+        and `n_basis` at the least and the greatest finite `x` of the series. Rows with NaN in `y` count towards that
+        range, and rows of weight 0 do not. If the basis and `lam` are both left to be chosen, a series that bends
+        where its points crowd between two knots is ``NOT_CONVERGED``: pass `knots`, or transform `x`.
+    degree, order : int
+        The degree of the B-splines, and the order of the differences D. Each is at most 5, and ``n_basis ** order``
+        at most 1e12.
+    lam : "auto", "reml", "gcv", number, or (...) array
+        The smoothing parameter, from 0 to infinity; or the criterion whose lowest minimum chooses it for each series.
+        ``"auto"`` is REML, unless GCV shows that a rougher curve predicts far better, as when REML takes a short
+        cycle for noise.
+    knots : (n_basis + degree + 1,) array, optional
+        All the knots, for every series. `n_basis` then follows from them.
+    nan_policy : {"omit", "propagate", "raise"}
+        What a NaN does: drop its row from that series, make the series ``INVALID_DATA``, or raise `ValueError`.
+    min_rows, keep, on_status, device, progress
+        As for `lstsq`.
+
+    Returns
+    -------
+    SmoothFit
+        In float64, in the library and on the device of the inputs; NumPy's for lists and frames.
+        Dask arrays give a lazy fit, whose fields are Dask arrays.
+
+    Examples
+    --------
+    >>> import numpy as np
+    >>> import gpuaurora as ga
+    >>> fit = ga.smooth([0, 1, 2, 3, 4], [[1, 3, np.nan, 7, 9], [4, np.nan, 2, 1, 0]])
+    >>> fit.fitted[:, 1:3].round(9)
+    array([[3., 5.],
+           [3., 2.]])
+    """
+    call = Call(SmoothFit, nan_policy, keep, on_status, device, progress)
+    if isinstance(lam, str):
+        one_of("lam, if it is not a number,", lam := lam.lower(), ("auto", "reml", "gcv"))
+    else:
+        lam = _lambdas(lam)
+    each = None if isinstance(lam, str | float) else lam
+    rows = _as_rows(x, y, weights, each, nan_policy == "omit")
+    order = _small("order", order)
+    grid = _grid(n_basis, _small("degree", degree), order, knots, rows.n)
+    fitted = call.keep is None or "fitted" in call.keep
+    options = SmoothOptions(grid, order, lam if each is None else None, whole_number("min_rows", min_rows, 1), fitted)
+    options.checks_basis = n_basis is None and knots is None and isinstance(lam, str)
+    shares_x = is_shared(rows.X, 2)
+    call.effort = (1 if shares_x else 14) + grid.n_basis * (80 if isinstance(lam, str) else 4) / max(rows.n, 1)
+
+    def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
+        shared = None
+        if shares_x and rows.pieces is None:
+            with backend.activate():
+                shared = Design.of(backend, rows.X[(0,) * (rows.X.ndim - 2)].T, grid)
+        return lambda part: fit_smooth(backend, part, options, shared)
+
+    def appetite(backend: Backend, rows: Rows) -> Appetite:
+        piece = max(backend.bands.PIECE, min(128 * grid.n_basis, LONGEST_PIECE))
+        tall = rows.n > 2 * piece and rows.count > 0
+        n = piece if tall else rows.n
+        search = ((500 if lam == "auto" else 300) + (weights is not None) * (300 + n)) if isinstance(lam, str) else 0
+        doubles = n * (1 if shares_x else 16) + grid.n_basis * 16 + search
+        at_once = max(8 * backend.scratch_size // doubles, 1)
+        return Appetite(doubles, 1 if tall and not shares_x else at_once, piece if tall else None)
+
+    return call.run(rows, prepare, appetite, order=order, _grid=grid)
+
+
+def _small(name: str, value: int) -> int:
+    if whole_number(name, value, 0) > HIGHEST_DEGREE:
+        raise ValueError(f"{name} must be at most {HIGHEST_DEGREE}, not {value}")
+    return int(value)
+
+
+def _enough_functions(n: int) -> int:
+    """Enough for a cycle of four points, which needs over ``n / 2``, so that lambda and not the basis limits the curve.
+
+    It rises in steps, so that series of like lengths have one basis, on which a lambda means the same.
+    """
+    count, least = 20, max(min(n, SHORT), 3 * n / 5)
+    while count * 3 // 2 < least:
+        count *= 2
+    return count if count >= least else count * 3 // 2
+
+
+def _grid(n_basis: int | None, degree: int, order: int, knots: ArrayLike | None, n: int) -> Grid:
+    given = None if knots is None else Grid(checked_knots(knots, degree), degree, 1, False)
+    stable = int(WORST_PENALTY ** (1 / max(order, 1)) + 1e-6)
+    if given is not None:
+        count = given.n_basis
+    elif n_basis is None:
+        count = min(_enough_functions(n), MOST_FUNCTIONS, stable)
+    else:
+        count = whole_number("n_basis", n_basis, degree + 1)
+    if count > MOST_FUNCTIONS:
+        raise ValueError(
+            f"smooth takes at most {MOST_FUNCTIONS:,} functions, not {count:,}; "
+            "gpuaurora.optimization.solve_sparse_penalized_ls takes any number"
+        )
+    if count <= order:
+        raise ValueError(f"differences of order {order} need more than {count} functions: raise n_basis")
+    if count > stable:
+        raise ValueError(
+            f"differences of order {order} take at most {stable:,} functions, since rounding would swamp them, and "
+            f"there are {count:,}: lower order or n_basis"
+        )
+    return given or Grid.uniform(count, degree)
+
+
+def _lambdas(value: ArrayLike) -> Array | float:
+    """A NaN among many marks only its own series, so that another fit's `lam` can be passed on."""
+    lam = as_array(value, "lam")
+    if (lam < 0).any() if lam.ndim else not float(lam) >= 0:
+        found = "has a negative entry" if lam.ndim else f"is {value!r}"
+        raise ValueError(f'lam must be "auto", "reml", "gcv" or at least 0, but {found}')
+    return lam if lam.ndim else float(lam)
+
+
+def _as_rows(x: ArrayLike, y: ArrayLike, weights: ArrayLike | None, lam: Array | None, omit: bool) -> Rows:
+    x, y = as_array(x, "x", streamed=True), as_array(y, "y", streamed=True)
+    weights = None if weights is None else as_array(weights, "weights", streamed=True)
+    if not x.ndim:
+        raise ValueError("x must have shape (n,) or (..., n), but is a single number")
+    for name, array in ("y", y), ("weights", weights):
+        if array is not None and array.shape[-1:] != x.shape[-1:]:
+            mend = ""
+            if x.shape == (*array.shape[-1:], 1):
+                mend = ": pass x.ravel()"
+            elif array.shape[-2:-1] == x.shape[-1:]:
+                mend = f": pass {name}.ravel()" if array.shape[1:] == (1,) else f": pass {name}.swapaxes(-1, -2)"
+                mend = mend.replace("swapaxes(-1, -2)", "T") if array.ndim == 2 else mend
+            raise ValueError(
+                f"{name} has shape {array.shape} and x has shape {x.shape}, but the last axis of both must be the "
+                f"points{mend}"
+            )
+    batch = broadcast_batch(x=(x, 1), y=(y, 1), weights=(weights, 1), lam=(lam, 0))
+    return Rows(x[..., None], y, weights, batch, omit, extras={} if lam is None else {"lam": lam[..., None]})

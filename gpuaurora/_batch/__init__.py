@@ -1,0 +1,1 @@
+"""Which rows make which model: arguments, strided views, and chunks of models and of rows."""

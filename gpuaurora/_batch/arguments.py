@@ -1,0 +1,147 @@
+"""Turns what callers pass into arrays, and checks their shapes and the options beside them."""
+
+import numbers
+import sys
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._batch.rows import Rows
+from gpuaurora._batch.rows import batch_of
+from gpuaurora._batch.rows import readable
+from gpuaurora._types import Array, ArrayLike, Shape
+
+MOST_COLUMNS = 4096
+
+
+def check_width(columns: int, what: str = "the design") -> None:
+    if columns > MOST_COLUMNS:
+        raise ValueError(
+            f"{what} has {columns:,} columns, and a dense model may have at most {MOST_COLUMNS:,}; "
+            "for one large sparse system, see gpuaurora.optimization"
+        )
+
+
+def is_cupy(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def _from_objects(array: Array, name: str) -> Array:
+    """Python numbers of mixed types, with None for a missing one."""
+    for item in array.flat:
+        is_real = isinstance(item, numbers.Real | np.bool_) or hasattr(item, "is_finite")  # the last is Decimal
+        if not (item is None or is_real):
+            mend = "; pass a dense array, such as its .toarray()" if hasattr(item, "toarray") else ""
+            raise TypeError(f"{name} must hold real numbers, but holds {type(item).__name__}{mend}")
+    return array.astype(float)
+
+
+def _hides_a_mask(value: object) -> bool:
+    """Whether nested lists hold a masked array, whose mask `np.asarray` would drop."""
+    if not isinstance(value, list | tuple):
+        return False
+    kinds = set(map(type, value))
+    nested = any(issubclass(kind, list | tuple) for kind in kinds)
+    return any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) or (nested and any(map(_hides_a_mask, value)))
+
+
+def as_array(value: ArrayLike, name: str, streamed: bool = False) -> Array:
+    """A NumPy or CuPy array of a dtype that the kernels read. Such an array is not copied.
+
+    If it is to be `streamed`, nor is a host array in half precision or the other byte order, as files often are.
+    """
+    if type(value) is np.ndarray or is_cupy(value):
+        array = value
+    elif np.ma.isMaskedArray(value):
+        return np.where(np.ma.getmaskarray(value), np.nan, as_array(value.data, name))
+    elif _hides_a_mask(value):
+        return as_array([as_array(part, name) for part in value], name)
+    else:
+        try:
+            array = np.asarray(value)
+        except ValueError as error:
+            raise ValueError(f"{name} is not a rectangular array; pad short models with rows of weight 0") from error
+        if array.dtype == object and hasattr(value, "isna"):
+            array = np.where(np.asarray(value.isna()), np.nan, array)
+    dtype = array.dtype
+    if dtype.kind == "O":
+        return _from_objects(array, name)
+    if dtype.kind == "V" and np.can_cast(dtype, np.float32):  # bfloat16 and its kin, as JAX leaves them in NumPy
+        return array.astype(np.float32)
+    if dtype.kind not in "fiub":
+        kind = {"c": "complex", "U": "text", "S": "text", "T": "text"}.get(dtype.kind, "of another kind")
+        mend = '; for days, subtract an origin and divide by np.timedelta64(1, "D")' if dtype.kind in "mM" else ""
+        raise TypeError(f"{name} must hold real numbers, but is {kind} ({dtype}){mend}")
+    if (streamed and dtype.itemsize <= 8 and not is_cupy(array)) or dtype == readable(dtype):
+        return array
+    return array.astype(readable(dtype))
+
+
+def as_matrix(value: ArrayLike, name: str = "X", streamed: bool = False) -> Array:
+    array = as_array(value, name, streamed)
+    if array.ndim < 2:
+        mend = f"; for a single column, pass {name}[:, None]" if array.ndim else ""
+        raise ValueError(f"{name} must have shape (..., n, p), but has shape {array.shape}{mend}")
+    return array
+
+
+def as_vector(
+    value: ArrayLike, name: str, X: Array, axis: int = -2, matrix: str = "X", streamed: bool = False
+) -> Array:
+    """An array whose last axis matches the rows of X, or with ``axis=-1`` its columns."""
+    array = as_array(value, name, streamed)
+    length = X.shape[axis]
+    if array.shape[-1:] == (length,):
+        return array
+    mend = ""
+    if array.shape[-2:] == (length, 1):
+        mend = f": pass {name}.ravel()" if array.ndim == 2 else f": pass {name}[..., 0]"
+    elif array.shape[-2:-1] == (length,):
+        mend = f": pass {name}.T" if array.ndim == 2 else f": pass {name}.swapaxes(-1, -2)"
+    elif axis == -2 and array.shape[-1:] == X.shape[-1:]:
+        mend = f": pass {matrix}.T" if X.ndim == 2 else f": pass {matrix}.swapaxes(-1, -2)"
+    raise ValueError(
+        f"{name} has shape {array.shape} and {matrix} has shape {X.shape}, but the last axis of {name} must be the "
+        f"{length} {'rows' if axis == -2 else 'columns'} of {matrix}{mend}"
+    )
+
+
+def broadcast_batch(**operands: tuple[Array | None, int]) -> Shape:
+    """The batch shape of named ``(array, axes after the batch)`` pairs."""
+    try:
+        return batch_of(*operands.values())
+    except ValueError:
+        shapes = ", ".join(f"{name} {array.shape}" for name, (array, _) in operands.items() if array is not None)
+        raise ValueError(
+            f"the leading axes do not broadcast to one batch shape: {shapes}; "
+            "give each the same leading axes, or an axis of length 1 where it is shared"
+        ) from None
+
+
+def as_rows(X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, omit: bool, offset: ArrayLike | None = None) -> Rows:
+    X = as_matrix(X, streamed=True)
+    if X.shape[-1] == 0:
+        raise ValueError(f"X has shape {X.shape}, with no columns; for an intercept, pass a column of ones")
+    y = as_vector(y, "y", X, streamed=True)
+    weights = None if weights is None else as_vector(weights, "weights", X, streamed=True)
+    offset = None if offset is None else as_vector(offset, "offset", X, streamed=True)
+    batch = broadcast_batch(X=(X, 2), y=(y, 1), weights=(weights, 1), offset=(offset, 1))
+    return Rows(X, y, weights, batch, omit, offset=offset)
+
+
+def one_of(name: str, value: object, choices: Collection[object]) -> None:
+    if not (value is None or isinstance(value, str)) or value not in choices:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    if not isinstance(value, numbers.Integral) or isinstance(value, bool) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number of at least {least}, not {value!r}")
+    return int(value)
+
+
+def tolerance(value: Any) -> float:
+    if not isinstance(value, numbers.Real) or not 0 <= float(value) < 1:
+        raise ValueError(f"tol must be a number from 0 up to, but not including, 1; not {value!r}")
+    return float(value)

@@ -1,1 +1,0 @@
-"""The algorithms of a fit, written once over the primitives."""

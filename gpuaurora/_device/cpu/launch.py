@@ -1,0 +1,135 @@
+"""Compiles a kernel for the CPU, and runs its blocks on every core."""
+
+import ctypes
+import re
+import struct
+import threading
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._device.cpu import compiler
+from gpuaurora._device.cpu.target import NATIVE
+from gpuaurora._device.cpu.target import Target
+from gpuaurora._device.kernel import Kernel
+from gpuaurora._device.kernel import Recipe
+from gpuaurora._device.source import assemble
+from gpuaurora._device.source import read
+from gpuaurora._device.teams import SEGMENT_ROWS
+from gpuaurora._device.threads import threads
+from gpuaurora._device.threads import together
+from gpuaurora._types import Array
+
+WIDEST_PACK = 128  # columns. A pack of wider models would leave the cache, and one's own columns fill the vectors.
+BLOCK_ROWS = 32  # the most that host/pack/segment.cuh stages at a time
+KEPT_BYTES = 2**24  # of a thread's memory, from one launch to the next
+WORTH_A_THREAD, LONGEST_TURN, BETWEEN_SIGNALS = 4e4, 5e6, 5e7  # nanoseconds
+
+_ENTRY = re.compile(r'extern "C" __global__ void __launch_bounds__\([^)]*\)\s+\w+\(\s*')
+# Unrolling is chosen for a GPU's many registers, and would take long to compile. It stays for the rows of a tile.
+_UNROLLING = re.compile(r"^#pragma unroll(?! ROWS).*\n(?! *for \(int t = 0; t < T; \+\+t\) [^{])", re.MULTILINE)
+_WORD, _WORD_AT, _HEADER = struct.Struct("q").pack, ctypes.c_size_t.from_address, object.__basicsize__
+
+
+def address(array: Array | None) -> int:
+    """As NumPy's C interface finds it, in the array's first field. Ten ``array.ctypes.data`` outlast a small fit."""
+    if array is None:
+        return 0
+    return _WORD_AT(id(array) + _HEADER).value if isinstance(array, np.ndarray) else array.ctypes.data
+
+
+def prepare(recipe: Recipe, target: Target = NATIVE) -> tuple[str, int, int]:
+    """The source, the jobs of a block, and the doubles of memory that a thread needs."""
+    config: dict[str, Any] = {**recipe.config, "ON_HOST": 1, "THREADS": 1, "IN_SHARED": 1}
+    config["SCRATCH_DOUBLES"] = doubles = recipe.doubles
+    pack = target.pack if recipe.packs and config.get("P", 1) <= WIDEST_PACK else 1
+    if pack > 1 and "STORED_COLUMNS" in config:
+        rows = config["STAGED_ROWS"] = SEGMENT_ROWS if recipe.rereads else BLOCK_ROWS
+        config["TILE_ROWS"] = max(
+            config.get(f"{name}_ROWS", 1) for name in ("FOLD", "GRADIENT", "SWEEP", "TILE", "SCAN")
+        )
+        vectors = sum(rows if config[name] else 1 for name in ("WEIGHTED", "HAS_OFFSET"))
+        config["STAGED_DOUBLES"] = 2 + vectors + rows * (1 + config["STORED_COLUMNS"] + config["HAS_COLUMN"])
+        doubles += config["STAGED_DOUBLES"]
+    if pack > 1:
+        config["PACK"] = pack
+    body = assemble(recipe.name, config, recipe.traced, ("host/pack", "host") if pack > 1 else ("host",))
+    body = _ENTRY.sub("static __forceinline__ void kernel(Dim blockIdx, double* shared, ", _UNROLLING.sub("", body))
+    return (
+        f"#define PACKED {int(pack > 1)}\n" + read("host/cuda.h") + body + read("host/launch.h"),
+        pack,
+        doubles * pack,
+    )
+
+
+@cache
+def _special_functions() -> bytes:
+    """The struct Special of host/cuda.h."""
+    from scipy import LowLevelCallable
+    from scipy.special import cython_special
+
+    pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
+        ("PyCapsule_GetPointer", ctypes.pythonapi)
+    )
+    found = [LowLevelCallable.from_cython(cython_special, name) for name in ("gammaln", "__pyx_fuse_1erfcx", "ndtri")]
+    return b"".join(_WORD(pointer_of(function.function, function.signature.encode())) for function in found)
+
+
+class _Memory(threading.local):
+    """A thread's scratch. Fresh pages for each launch would cost more than a small one's work."""
+
+    def __init__(self) -> None:
+        self.array, self.doubles, self.start = None, -1, 0
+
+    def of_size(self, doubles: int) -> tuple[Array, int]:
+        """An array, and an address in it that is aligned to a line of the cache and has one before it."""
+        if doubles <= self.doubles:
+            return self.array, self.start
+        array: Array = np.empty(doubles + 16)
+        start = address(array) // 64 * 64 + 128
+        if array.nbytes <= KEPT_BYTES:
+            self.array, self.doubles, self.start = array, doubles, start
+        return array, start
+
+
+_memory = _Memory()
+
+
+class CpuKernel(Kernel):
+    """A block is one thread, which takes one job or one pack of them."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        source, self.pack, self.doubles = prepare(recipe)
+        library = compiler.load(source)
+        table = _special_functions()
+        ctypes.memmove(ctypes.addressof(ctypes.c_char.in_dll(library, "special")), table, len(table))
+        self.run = library.run
+        self.run.argtypes, self.run.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_longlong), ctypes.c_bool
+        config: Any = recipe.config
+        width = config.get("P", config.get("WIDTH", 0)) + 2
+        self.per_row = self.pack * width * (0.4 + width / 50 * ("P" in config))  # nanoseconds of a block, roughly
+
+    def __call__(self, jobs: int, *args: Any, size: float = 1) -> None:
+        if not jobs:
+            return
+        blocks, each = -(-jobs // self.pack), self.per_row * size + 20
+        workers = min(int(blocks * each / WORTH_A_THREAD), blocks)
+        workers = min(workers, threads()) if workers > 1 else 1
+        turn = int(min(blocks / (16 * workers), LONGEST_TURN / each)) or 1
+        turns = int(BETWEEN_SIGNALS / (turn * each)) + 1
+        packed = bytearray(b"".join([struct.pack("3q", blocks, turn, 0), *map(_as_words, args)]))
+        launch = ctypes.addressof(ctypes.c_char.from_buffer(packed))
+
+        def take_turns() -> bool:
+            _held, start = _memory.of_size(self.doubles)
+            return self.run(launch, start, turns)
+
+        together(take_turns, workers)
+
+
+def _as_words(argument: Any) -> bytes:
+    """A whole number, a struct, or the address of an array."""
+    if not isinstance(argument, np.ndarray):
+        return _WORD(argument or 0)
+    return argument.tobytes() if argument.dtype.kind == "V" else _WORD(address(argument))

@@ -1,0 +1,65 @@
+"""On the CPU every team is one lane, so only the depths of its tiles are left to choose."""
+
+import sys
+
+from gpuaurora._device.cpu.launch import WIDEST_PACK
+from gpuaurora._device.cpu.target import NATIVE
+from gpuaurora._device.teams import Team
+
+FUSED = sys.maxsize
+HELD_COLUMNS = 0
+SCAN_TEAM = Team(1, 1, 32)
+WARP = NATIVE.pack
+
+
+def lanes(wanted: int) -> int:
+    return 1
+
+
+def height(rows: int) -> int:
+    return 4 if rows <= 4 else 8 if rows <= 8 else 16
+
+
+def _depth(p: int) -> int:
+    """A column of a tile stays in registers, and the tile in the first cache. The same on every processor, as the
+    last bits follow it."""
+    return 16 if p <= 24 or p > WIDEST_PACK else 8
+
+
+def fold_team(n: int, p: int, weighted: bool) -> Team:
+    return Team(1, 1, min(_depth(p), n))
+
+
+def gradient_team(n: int, p: int, size: int, fine: bool) -> Team:
+    return Team(1, 1, min(n, 8))
+
+
+def shared_design_team(n: int, p: int) -> Team:
+    return Team(1, 1, min(n, 8))
+
+
+def solve_team(p: int) -> Team:
+    return Team(1, 1)
+
+
+def sweep_team(n: int, p: int) -> Team:
+    return Team(1, 1, _depth(p))
+
+
+def qr_team(n: int, p: int) -> Team:
+    return Team(1, 1, 0)
+
+
+def row_tile(p: int, careful: bool) -> int:
+    return p * (_depth(p) + (_depth(p) if careful else 1))
+
+
+def merge_fan(p: int) -> int:
+    return 4
+
+
+def resident_blocks(p: int, shared_design: bool) -> int:
+    return 1
+
+
+sweep_blocks = resident_blocks

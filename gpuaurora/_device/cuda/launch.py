@@ -1,0 +1,46 @@
+"""Compiles a kernel for a GPU, and launches it."""
+
+from typing import Any
+
+import cupy
+
+from gpuaurora._device.kernel import Kernel
+from gpuaurora._device.kernel import Recipe
+from gpuaurora._device.source import assemble
+from gpuaurora._types import Array
+
+_DEFAULT_SHARED = 48 * 1024  # bytes that a block has without asking
+STATIC_SHARED = 2048  # the most that the static arrays take, in a kernel that also has scratch
+
+
+class CudaKernel(Kernel):
+    """Its blocks hold whole teams, and it runs on the current stream."""
+
+    def __init__(self, recipe: Recipe) -> None:
+        self.threads, self.teams = recipe.threads, recipe.threads // recipe.team
+        self.block_doubles = self.teams * (recipe.doubles | 1) if recipe.doubles else 0
+        self.shared = 8 * self.block_doubles if recipe.in_shared else 0
+        own = {"ON_HOST": 0, "THREADS": self.threads, "SCRATCH_DOUBLES": recipe.doubles, "IN_SHARED": recipe.in_shared}
+        source = assemble(recipe.name, {**recipe.config, **own}, recipe.traced)
+        self.raw = cupy.RawKernel(source, recipe.name, ("-std=c++17",))
+        if self.shared > _DEFAULT_SHARED - STATIC_SHARED:
+            self.raw.max_dynamic_shared_size_bytes = self.shared
+
+    def blocks(self, jobs: int) -> int:
+        return -(-jobs // self.teams)
+
+    def overflow(self, jobs: int) -> Array | None:
+        return None if self.shared else cupy.empty((self.blocks(jobs), self.block_doubles))
+
+    def __call__(self, jobs: int, *args: Any, size: float = 1) -> None:
+        if jobs:
+            self.raw((self.blocks(jobs),), (self.threads,), args, shared_mem=self.shared)
+
+
+def shared_doubles(device: int) -> int:
+    """The dynamic shared memory that a block may ask for, less room for the kernels' static arrays."""
+    return (cupy.cuda.Device(device).attributes["MaxSharedMemoryPerBlockOptin"] - STATIC_SHARED) // 8
+
+
+def address(array: Array | None) -> int:
+    return 0 if array is None else array.data.ptr

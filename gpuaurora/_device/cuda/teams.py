@@ -1,0 +1,100 @@
+"""How a GPU spreads a model over lanes. `kernels.teams.Teams` says what each name is for."""
+
+from math import ceil
+
+from gpuaurora._device.teams import Team
+from gpuaurora._device.teams import power_of_two
+
+NARROW = 64  # the most columns that a warp folds; wider models get a block each
+HELD_COLUMNS = 10
+FUSED = 38
+WARP = 32
+
+
+def lanes(wanted: int) -> int:
+    return wanted
+
+
+def height(rows: int) -> int:
+    return 16 if rows <= 16 else 32 if rows <= 32 else 64
+
+
+def _block_lanes(p: int, most: int) -> int:
+    """The fewest whole warps that take ``p + 2`` columns in as few turns as `most` lanes would."""
+    turns = ceil((p + 2) / most)
+    return 32 * ceil((p + 2) / (32 * turns))
+
+
+SCAN_TEAM = Team(8, 1, 16)
+
+# The widest p that each shape serves. A lane holds at most 80 doubles of a tile, with the two right-hand sides.
+_FOLD = {
+    8: Team(4, 1, 8),
+    16: Team(4, 2, 8),
+    22: Team(4, 4, 8),
+    34: Team(8, 4, 8),
+    38: Team(4, 8, 16),
+    NARROW: Team(4, 8, 8),
+}
+
+
+def _shallow(team: Team, n: int) -> Team:
+    """No deeper than a short model needs."""
+    return team._replace(depth=min(team.depth, max(power_of_two(n / team.rows), 4)))
+
+
+def fold_team(n: int, p: int, weighted: bool) -> Team:
+    if p > NARROW:
+        lanes = _block_lanes(p, 512)
+        return Team(1, lanes, 32 if lanes <= 256 and not weighted else 16 if p < 511 else 4)
+    team = next(team for widest, team in _FOLD.items() if p <= widest)
+    if 4 < p <= 8 and n > 32:
+        return Team(8, 1, 8)  # as fast on a large batch, and sooner done with a small one
+    return _shallow(team._replace(depth=8) if weighted else team, n)
+
+
+def gradient_team(n: int, p: int, size: int, fine: bool) -> Team:
+    """`size` lanes, each with at most 8 columns where the model is narrow."""
+    columns = min(power_of_two(p / 8), size)
+    slots = ceil(p / columns)
+    depth = max(1, min(8, (16 if fine else 32) // slots))
+    return _shallow(Team(size // columns, columns, depth), n)
+
+
+def shared_design_team(n: int, p: int) -> Team:
+    """X comes from cache, so shallow tiles serve, and leave registers for every column of a row."""
+    return _shallow(Team(4, 1, 2), n) if p <= 12 else gradient_team(n, p, min(fold_team(n, p, False).size, 32), False)
+
+
+def solve_team(p: int) -> Team:
+    return Team(1, _block_lanes(p, 512) if p > 38 else min(max(power_of_two((p + 2) / 3), 4), 32) if p < 23 else 32)
+
+
+def qr_team(n: int, p: int) -> Team:
+    rows, columns = power_of_two(n / 32), max(power_of_two(p), 4)
+    if rows > 32 or rows * columns > 512:
+        return Team(32, 16, 0)
+    return Team(rows, columns, max(8 * ceil(n / rows / 8), 8))
+
+
+def row_tile(p: int, careful: bool) -> int:
+    entries = 32 * (-(-p // 8) * 8 + 1) if p > HELD_COLUMNS else 1
+    return entries + (entries if careful else 1) + (64 if entries > 1 else 2)
+
+
+def sweep_team(n: int, p: int) -> Team:
+    """Lanes that each take whole rows. Fewer lanes waste less on the solve, and more keep the rows in cache."""
+    return Team(32 if p > HELD_COLUMNS else 4 if n <= 256 else 8 if n <= 512 else 16, 1)
+
+
+def sweep_blocks(p: int, careful: bool) -> int:
+    return 4 if careful or 6 < p <= HELD_COLUMNS or p > 16 else 8 if p > HELD_COLUMNS else 6
+
+
+def merge_fan(p: int) -> int:
+    """Triangles folded at a time: enough to fill a few tiles, and few enough to keep the tree's levels short."""
+    return 16 if p <= 8 else 8 if p <= 18 else 4
+
+
+def resident_blocks(p: int, shared_design: bool) -> int:
+    return 6 if shared_design or p <= 4 else 4

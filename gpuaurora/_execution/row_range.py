@@ -1,0 +1,57 @@
+"""Cuts a long table on the host down to the rows that some of its ragged models read."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from gpuaurora._batch.rows import Rows
+from gpuaurora._batch.rows import collapse
+from gpuaurora._types import Array
+
+
+def _along_rows(rows: Rows, index: Array | slice) -> Rows:
+    table = replace(rows, extras={}, order=None)
+    table = table.apply(lambda array, inner: array[(..., index, slice(None))[: inner + 1]], rows.batch)
+    return replace(table, extras=rows.extras, models=rows.models)
+
+
+def crop(rows: Rows, grain: int = 1) -> Rows:
+    """The same models, over only the places that they span. Those come in whole blocks of `grain`.
+
+    No row is copied: where the places are not one run of the table's rows, `order` lists them for `gathered`.
+    """
+    begin = rows.extras["begin"]
+    end = np.clip(rows.extras["end"], begin, begin + rows.n)
+    live, places = end > begin, rows.X.shape[-2] if rows.order is None else len(rows.order)
+    rising = np.argsort(begin[live], kind="stable")
+    starts = begin[live][rising] // grain * grain
+    stops = np.maximum.accumulate(np.minimum(-(-end[live][rising] // grain) * grain, places))
+    gaps = np.flatnonzero(starts[1:] > stops[:-1])
+    starts, stops = np.concatenate([starts[:1], starts[gaps + 1]]), np.concatenate([stops[gaps], stops[-1:]])
+    if not len(starts):
+        starts = stops = np.zeros(1, np.int64)
+    shifts = stops - np.cumsum(stops - starts)
+    moved = np.where(live, begin - shifts[np.searchsorted(starts, begin, side="right") - 1], 0)
+    rows = replace(rows, extras=rows.extras | {"begin": moved, "end": moved + (end - begin)})
+    if len(starts) == 1 and rows.order is None:
+        return _along_rows(rows, slice(int(starts[0]), int(stops[0])))
+    kept = np.repeat(shifts, stops - starts)
+    kept += np.arange(len(kept))
+    return replace(rows, order=kept if rows.order is None else rows.order[kept])
+
+
+def gathered(rows: Rows) -> Rows:
+    """Cropped rows, copied into their order."""
+    return rows if rows.order is None else _along_rows(rows, rows.order)
+
+
+def stored_bytes(rows: Rows) -> int:
+    """Of the host arrays, once they are `gathered`."""
+
+    def size(*arrays: Array | None) -> int:
+        return sum(collapse(array).nbytes for array in arrays if isinstance(array, np.ndarray))
+
+    table = size(rows.X, rows.y, rows.weights, rows.offset, rows.column)
+    if isinstance(rows.order, np.ndarray):
+        table = table * len(rows.order) // rows.X.shape[-2]
+    return table + size(*rows.extras.values())

@@ -1,0 +1,142 @@
+"""One factor of a term: a column or an expression, with a value for each row that depends on that row alone."""
+
+from collections.abc import Iterator, Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pandas as pd
+from formulaic.materializers import FactorValues
+from formulaic.utils.cast import as_columns
+
+from gpuaurora._formula import operations
+from gpuaurora._formula.operations import Levels
+from gpuaurora._formula.syntax import ROLE
+from gpuaurora._formula.syntax import Expression
+from gpuaurora._formula.syntax import quoted
+from gpuaurora._formula.syntax import routed
+from gpuaurora._formula.table import Table
+from gpuaurora._types import Array
+
+_SAMPLED = 20_000  # of the rows, to see whether an expression reads others
+_NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal", "empty")
+
+
+def columns_of(values: Any) -> list[Any]:
+    """Those of a factor's values, before levels are coded."""
+    if isinstance(values, Levels):
+        return [values.values]
+    columns = as_columns(values)
+    return [np.asarray(column) for column in (columns.values() if isinstance(columns, dict) else [columns])]
+
+
+def gaps_of(values: Any) -> Array:
+    return np.logical_or.reduce([pd.isna(column) for column in columns_of(values)])
+
+
+def _settled(values: Any, rows: int) -> Any:
+    """What an expression gave, as floats, as levels, or as several columns."""
+    if not isinstance(values, Levels | FactorValues | dict) and np.ndim(values) == 1:
+        series = operations.as_numbers(pd.Series(values, copy=False))
+        is_number = pd.api.types.infer_dtype(series) in _NUMBERS
+        values = series.to_numpy(float, na_value=np.nan) if is_number else operations.categorical(series.rename(None))
+    columns = columns_of(values) if isinstance(values, Levels | dict) or np.ndim(values) else [np.empty(())]
+    if any(column.shape != (rows,) or np.iscomplexobj(getattr(column, "categories", column)) for column in columns):
+        raise ValueError("it must give a real number or a level for each row")
+    return values
+
+
+def _agree(one: Any, other: Any) -> bool:
+    one, other = np.asarray(one), np.asarray(other)
+    if one.dtype.kind == other.dtype.kind == "f":
+        size = abs(one[np.isfinite(one)]).max(initial=0)
+        return np.allclose(one, other, rtol=1e-10, atol=1e-13 * size, equal_nan=True)
+    known = ~pd.isna(one)
+    return np.array_equal(known, ~pd.isna(other)) and np.array_equal(one[known], other[known])
+
+
+class Factor:
+    """It remembers what it took from the first rows that it saw: their centres, knots and the like."""
+
+    def __init__(self, label: str, written: str, expression: Expression, context: Mapping[str, Any]) -> None:
+        """A fit shows it by its `label`, or as it is `written` where that would be taken for another."""
+        self.label, self.written, self.expression = label, written, expression
+        self._context = context
+        self._state: dict[int, Any] = {}
+
+    @property
+    def columns(self) -> list[Any]:
+        return list(self.expression.columns.values())
+
+    @property
+    def in_python(self) -> str:
+        return self.label if self.label == self.written else quoted(self.label)
+
+    def _inputs(self, table: Table, rows: Array) -> dict[str, pd.Series]:
+        """Text that is only made into levels need not be spelled out for each row."""
+        is_levels = self.expression.is_levels and "C" not in self._context
+        columns = {variable: table.column(name, ROLE) for variable, name in self.expression.columns.items()}
+        return {
+            variable: pd.Series(column.at(rows), name=column.name) if is_levels else column.typed(rows)
+            for variable, column in columns.items()
+        }
+
+    def _run(self, inputs: Mapping[str, pd.Series], rows: int) -> Any:
+        hooks = {
+            "<binary>": operations.binary,
+            "<unary>": operations.unary,
+            "<call>": partial(operations.call, self._state, rows),
+        }
+        with np.errstate(all="ignore"):  # a row that comes out as NaN is a gap
+            scope = {**operations.FUNCTIONS, **self._context, **hooks, **inputs}
+            return _settled(eval(routed(self.expression), scope), rows)
+
+    def evaluate(self, table: Table, rows: Array) -> Any:
+        """At the mask `rows`, within which no column has a gap."""
+        if (name := self.expression.column) is not None:
+            column = table.column(name, ROLE)
+            return Levels(column.at(rows), name) if column.kind == "labels" else column.numbers(rows)
+        try:
+            return self._run(self._inputs(table, rows), int(np.count_nonzero(rows)))
+        except Exception as error:
+            text = [name for name in self.columns if table.column(name, ROLE).kind == "labels"]
+            note = f" (the columns of text are {text})" if text and isinstance(error, TypeError | ValueError) else ""
+            raise ValueError(f"the term {self.label} cannot be evaluated: {error}{note}") from error
+
+    def evaluate_afresh(self, table: Table, rows: Array) -> Any:
+        """With the centres and knots of these rows, unless they would lose more rows, as in ``log(center(x))``."""
+        before, self._state = self._state, {}
+        if not gaps_of(values := self.evaluate(table, rows)).any():
+            return values
+        self._state = before
+        return self.evaluate(table, rows)
+
+    def require_own_row(self, table: Table, rows: Array, values: Any) -> None:
+        """Refuse it unless rows get these `values` in other company too. Shifts, ranks and running sums do not."""
+        if self.expression.is_elementwise:
+            return
+        inputs, whole = self._inputs(table, rows), columns_of(values)
+        for part in _trials(whole[0], inputs):
+            try:
+                alone = self._run({k: v.take(part).reset_index(drop=True) for k, v in inputs.items()}, len(part))
+                agrees = all(_agree(one[part], other) for one, other in zip(whole, columns_of(alone), strict=True))
+            except Exception:
+                agrees = len(part) == 1  # a function may fail for one row and still be right
+            if not agrees:
+                raise ValueError(
+                    f"the term {self.label} depends on other rows than its own, so it would cross groups and gaps, and "
+                    "change in predict: work it out as a column of the frame"
+                )
+
+
+def _trials(values: Any, inputs: Mapping[str, pd.Series]) -> Iterator[Array]:
+    """Sets of rows: those of the lower and of the higher `values`, shuffled, and single ones, the extremes included."""
+    rng = np.random.default_rng(0)
+    sample = rng.choice(len(values), min(len(values), _SAMPLED), replace=False)
+    rising = sample[np.argsort(pd.factorize(values[sample], sort=True)[0], kind="stable")]
+    yield from (rng.permutation(half) for half in np.array_split(rising, 2) if len(half))
+    singles = set(rising[np.linspace(0, len(rising) - 1, 5).astype(int)])
+    for each in (pd.Series(values), *inputs.values()):
+        if each.dtype.kind in "biufMm" and each.notna().any():
+            singles |= {each.argmin(), each.argmax()}
+    yield from (np.array([row]) for row in sorted(singles))

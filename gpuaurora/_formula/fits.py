@@ -1,0 +1,167 @@
+"""Fits that remember their formula, and so take and give frames."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+
+from gpuaurora._batch.axes import is_default
+from gpuaurora._batch.axes import mask_along
+from gpuaurora._device.choice import home_of
+from gpuaurora._formula.keys import GroupKeys
+from gpuaurora._formula.table import Table
+from gpuaurora._formula.table import is_frame
+from gpuaurora._formula.table import read_column
+from gpuaurora._interop.boundary import any_library
+from gpuaurora._results import frames
+from gpuaurora._results.fit import Fit
+from gpuaurora._results.generalised import GLMFit
+from gpuaurora._results.linear import LinearFit
+from gpuaurora._layouts.row_matching import ByColumn
+from gpuaurora._layouts.row_matching import ByGroup
+from gpuaurora._layouts.row_matching import ByWindow
+from gpuaurora._types import Array
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a fit keeps of its call and its frame."""
+
+    model: Any
+    groups: GroupKeys | None
+    keys: dict[str, Any]  # the caller's own series, with an entry for each model
+    library: nw.Implementation
+    per_row: bool  # whether there is a model for each row
+    index: Any  # of those rows, in pandas
+    by: tuple[str, ...]  # those of the `keys` that name a group, and not a time
+
+
+class FormulaFit(Fit):
+    _origin: Origin
+
+    @property
+    def groups(self) -> Array:
+        """The key of each model of a fit with `by`; tuples, if that names several columns."""
+        if self._origin.groups is None:
+            raise AttributeError("only a fit made with by=, and without windows, has groups")
+        return self._origin.groups.index.to_numpy()[self._stored["number"]]
+
+    @property
+    def _response(self) -> str:
+        """What the fit explains, as text that is equal for equal expressions. An offset is part of the model."""
+        return self._origin.model.explained()
+
+    def _in_own_order(self, mask: Any) -> Any:
+        origin = self._origin
+        if origin.groups is not None and not is_default(mask.index):
+            labels = origin.groups.index
+        elif origin.index is not None:
+            labels = origin.index
+        else:
+            return mask
+        return mask_along(mask, labels[self._stored["number"]]) if len(self.shape) == 1 else mask
+
+    def _strangers(self, table: Table) -> Array:
+        """The rows that meet a window of another group. Some of the windows may take later rows, as forecasts do."""
+        numbers, origin = self._stored["number"], self._origin
+        strangers, lead = np.zeros(table.length, bool), np.zeros(table.length)  # of a window's end over its row's time
+        for name, key in origin.keys.items() if numbers.shape == strangers.shape else ():
+            fitted = nw.from_native(key, series_only=True)
+            is_whole = len(fitted) == table.length
+            if name not in table.names and is_whole and (numbers == np.arange(table.length)).all():
+                continue
+            signs = read_column(name, fitted[numbers]).compare(table.column(name, "the fit of these windows"))
+            if is_whole and signs.any():
+                raise ValueError(
+                    f"each row goes with its own window, but {name!r} in row {(signs != 0).argmax()} (counting from 0) "
+                    "is not as it was in the fit: pass the rows that were fitted, in the same order"
+                )
+            if name in origin.by:
+                strangers |= signs != 0
+            else:
+                lead = np.where(lead == 0, signs, lead)
+        if (is_late := (lead > 0) & ~strangers).any():
+            raise ValueError(
+                f"row {is_late.argmax()} (counting from 0) would be given a window that ends after it. To forecast "
+                "each row from the window before it, in a frame of any order, pass lag=1 with the whole fit and frame"
+            )
+        return strangers | np.isnan(lead)
+
+    def _on_rows(self, method: str, data: Any, wanted: tuple[str, ...], *args: Any, **options: Any) -> Array:
+        """Call the method for arrays, on those that a frame gives."""
+        on_arrays = getattr(super(), method)
+        if not is_frame(data):
+            if isinstance(data, dict) or "groups" in options:
+                raise TypeError(f"this fit came from a formula, so pass {method} a frame with the columns that it read")
+            return on_arrays(data, *args, **options)
+        if args or options.keys() - {"which", "kind", "columns", "lag"}:
+            raise TypeError(f"{method} reads the response, weights, offset and groups from the frame: pass only that")
+        table, groups = Table(data), self._origin.groups
+        arrays = self._origin.model.read(table, wanted)
+        if groups is not None and self.shape and isinstance(self._pairing, ByGroup):
+            arrays["groups"] = groups.find(table)
+        if isinstance(self._pairing, ByWindow) and (strangers := self._strangers(table)).any():
+            arrays["X"] = np.where(strangers[:, None], np.nan, arrays["X"])
+        if isinstance(self._pairing, ByColumn) and "columns" not in options:
+            raise ValueError("the frame holds only the covariates, so pass the scanned terms as columns=")
+        offset = arrays.pop("offset", 0.0) if isinstance(self, LinearFit) else 0.0  # `lstsq` knows no offset
+        if "y" in arrays:
+            arrays["y"] = arrays["y"] - offset
+        result = on_arrays(arrays.pop("X"), **arrays, **options)
+        return result + home_of([result]).put(np.asarray(offset)) if method == "predict" else result
+
+    @any_library
+    def predict(self, X_new: Any, *args: Any, **options: Any) -> Array:
+        """For each row of a frame, by its own model. NaN where it has a gap, or a key that was not fitted."""
+        return self._on_rows("predict", X_new, ("offset",), *args, **options)
+
+    @any_library
+    def residuals(self, X: Any, *args: Any, **options: Any) -> Array:
+        """For each row of a frame, which also gives the response, weights and offset."""
+        weights = ("weights",) if isinstance(self, GLMFit) and options.get("kind", "response") != "response" else ()
+        return self._on_rows("residuals", X, ("y", "offset", *weights), *args, **options)
+
+    @any_library
+    def leverage(self, X: Any, *args: Any, **options: Any) -> Array:
+        """For each row of a frame, which also gives the weights and offset."""
+        return self._on_rows("leverage", X, ("weights", "offset"), *args, **options)
+
+    def _frame(self, terms: list[str], wide: bool) -> Any:
+        origin, columns = self._origin, frames.results(self, terms, wide)
+        if "number" in self._stored:
+            numbers = self._stored["number"].ravel().repeat(1 if wide else len(terms))
+            keys = {name: nw.from_native(key, series_only=True)[numbers] for name, key in origin.keys.items()}
+            keys = {f"{name}_key" if name in {*columns, "row"} else name: key for name, key in keys.items()}
+            columns = ({"row": numbers} if origin.per_row else {}) | keys | columns
+        elif self.shape:
+            columns = frames.model_keys(self, 1 if wide else len(terms)) | columns
+        if origin.library.is_pandas():
+            plain = {name: v.to_native().array if isinstance(v, nw.Series) else v for name, v in columns.items()}
+            # With the caller's index, a column of a wide frame can be assigned to theirs.
+            return pd.DataFrame(plain, index=origin.index[numbers] if origin.per_row and wide else None)
+        series = {name: _series(name, values, origin.library).to_native() for name, values in columns.items()}
+        return nw.from_dict(series, backend=origin.library).to_native()  # type: ignore[arg-type]
+
+
+def _series(name: str, values: Any, library: Any) -> nw.Series:
+    if isinstance(values, pd.Categorical):
+        return nw.new_series(name, list(values.categories), nw.String, backend=library)[values.codes.astype(np.int64)]
+    return values if isinstance(values, nw.Series) else nw.new_series(name, values, backend=library)
+
+
+class LinearFormulaFit(FormulaFit, LinearFit):
+    """A `LinearFit` from `fit`."""
+
+
+class GLMFormulaFit(FormulaFit, GLMFit):
+    """A `GLMFit` from `fit`."""
+
+
+def with_formula(plain: Fit, origin: Origin, names: tuple[str, ...], caption: str) -> FormulaFit:
+    fit = object.__new__(GLMFormulaFit if isinstance(plain, GLMFit) else LinearFormulaFit)
+    fit.__dict__.update(plain.__dict__, _origin=origin, _names=names, _caption=caption)
+    if origin.per_row or origin.groups is not None:  # stored, so that indexing the fit indexes it too
+        fit._stored = fit._stored | {"number": np.arange(len(fit))}
+    return fit

@@ -1,0 +1,122 @@
+"""The columns that say which model a row belongs to, and where it comes in a series."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import narwhals.stable.v2 as nw
+import numpy as np
+import pandas as pd
+
+from gpuaurora._batch.axes import ISO_DATE
+from gpuaurora._device.backend import Backend
+from gpuaurora._formula.storage import rows_of
+from gpuaurora._formula.table import Column
+from gpuaurora._formula.table import Table
+from gpuaurora._layouts.rolling import Rolling
+from gpuaurora._types import Array
+
+
+def _numbered(values: Any) -> tuple[Array, int]:
+    """Each value's place among the distinct ones in sorted order, and their number."""
+    values = values.codes if isinstance(values, pd.Categorical) else values
+    if values.dtype.kind == "i" and len(values) and int(values.max()) - int(least := values.min()) < len(values):
+        steps = np.subtract(values, least, dtype=np.int64)  # in so short a range, counting beats hashing
+        places = np.cumsum(np.bincount(steps) > 0) - 1
+        return steps if places[-1] == len(places) - 1 else places.take(steps), int(places[-1]) + 1
+    places, distinct = pd.factorize(values, sort=True)
+    return places, len(distinct)
+
+
+def number_rows(table: Table, columns: list[Column]) -> tuple[Array, Array]:
+    """Each row's place among the distinct keys in sorted order, or -1 if it lacks one; and a row that has each key."""
+    rows = table.complete(columns)
+    codes, count = np.zeros(np.count_nonzero(rows), np.int64), int(rows.any())
+    for position, column in enumerate(columns):
+        places, count = _numbered(column.at(rows))
+        if position:  # numbered afresh at each step, so that the product cannot overflow
+            places, count = _numbered(codes * count + places)
+        codes = places
+    examples = np.empty(count, np.int64)
+    examples[codes] = present = np.flatnonzero(rows)
+    if len(present) == table.length:
+        return codes, examples
+    numbers = np.full(table.length, -1)
+    numbers[present] = codes
+    return numbers, examples
+
+
+def as_group_labels(numbers: Array) -> Array:
+    """In the narrowest type, which sorts fastest."""
+    if numbers.min(initial=0) < 0:
+        return np.where(numbers < 0, np.nan, numbers)
+    return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
+
+
+def _index(columns: list[Column], rows: Array) -> pd.Index:
+    """The keys at these row numbers."""
+    values = [
+        np.asarray(column.values[rows if column.complete else np.cumsum(column.present)[rows] - 1])
+        for column in columns
+    ]
+    return pd.MultiIndex.from_arrays(values) if len(values) > 1 else pd.Index(values[0])
+
+
+@dataclass(frozen=True)
+class GroupKeys:
+    kinds: dict[str, str]  # of each column
+    index: pd.Index  # the key of each group
+
+    @classmethod
+    def at(cls, columns: list[Column], rows: Array) -> "GroupKeys":
+        return cls({column.name: column.kind for column in columns}, _index(columns, rows))
+
+    def find(self, table: Table) -> Array:
+        """The group of each row of another table, or -1."""
+        columns = [table.column(name, "by") for name in self.kinds]
+        for column in columns if len(self.index) else ():
+            column.require(self.kinds[column.name], "the fit")
+        numbers, examples = number_rows(table, columns)
+        return np.append(self.index.get_indexer(_index(columns, examples)), -1)[numbers]
+
+
+def _require_order(column: Column) -> None:
+    """Text sorts by its letters. So do the categories that pandas makes of text, which is no declaration."""
+    levels = column.values.categories if column.kind == "labels" else pd.Index([])
+    if levels.inferred_type != "string" or column.values.ordered or levels.str.fullmatch(ISO_DATE).all():
+        return
+    if not column.has_order or (levels.is_monotonic_increasing and column.spelling()):
+        cause = column.disguise() or f"column {column.name!r} holds text"
+        raise TypeError(f"{cause}, but order_by needs numbers, dates or ordered categories: convert the column")
+
+
+def key_series(table: Table, column: Column, rows: Array) -> Any:
+    """The caller's own series at these row numbers; or, for text with stray spaces, that text without them."""
+    native = rows_of(table.frame.get_column(column.name), rows)
+    if not column.is_trimmed:
+        return native
+    codes = np.full(table.length, -1)
+    codes[column.present] = column.values.codes
+    text = np.array([*column.values.categories, None], object)[codes[rows]].tolist()
+    if table.frame.implementation.is_pandas():
+        return pd.Series(text)
+    return nw.new_series(column.name, text, nw.String, backend=table.frame.implementation).to_native()
+
+
+class OrderedRolling(Rolling):
+    """Windows that follow `order_by` within each `by`. The rows stay where they are, and so do their models."""
+
+    def __init__(self, rolling: Rolling, table: Table, by: list[Column], order_by: list[Column]) -> None:
+        if rolling.arrays():
+            raise ValueError("with a frame, name the groups' column in by=, and give Rolling no groups")
+        for column in order_by:
+            _require_order(column)
+        super().__init__(rolling.window, rolling.min_rows)
+        groups, examples = number_rows(table, by)
+        times, moments = number_rows(table, order_by)
+        groups[times < 0] = -1  # such rows sort first, and lie outside every group's bounds
+        self._order = np.argsort(groups * (len(moments) + 1) + np.maximum(times, 0), kind="stable")
+        self._bounds = np.searchsorted(groups[self._order], np.arange(len(examples) + 1))
+
+    def _series(self, backend: Backend) -> tuple[Array | None, Array] | None:
+        in_order = (self._order[1:] > self._order[:-1]).all()
+        return None if in_order else backend.put(self._order), backend.put(self._bounds)

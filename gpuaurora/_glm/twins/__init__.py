@@ -1,0 +1,1 @@
+"""The primitives of IRLS in plain NumPy."""

@@ -1,0 +1,211 @@
+"""Sorts the rows of a long table by their labels."""
+
+import unicodedata
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuaurora._batch.arguments import is_cupy
+from gpuaurora._batch.axes import kind_of
+from gpuaurora._device.backend import Backend
+from gpuaurora._batch.lazy import computed
+from gpuaurora._batch.rows import as_float64
+from gpuaurora._status import callers_level
+from gpuaurora._types import Array, ArrayLike
+
+# What pandas reads as missing and other readers leave as text.
+_MARKERS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"})
+_END = "\uffff"  # which Unicode keeps out of all text
+
+
+class Labels(NamedTuple):
+    """Numbers that sort as the labels do. If there are `names`, the numbers are places in them, and -1 is no label."""
+
+    keys: Array
+    names: Array | None
+
+
+class Sorted(NamedTuple):
+    distinct: Array  # the labels, in order
+    order: Array | None  # the rows by label, each label's in their own order; None if they are so already
+    bounds: Array  # label g has places bounds[g] up to bounds[g + 1]; rows without a label are outside them all
+
+
+def _is_missing(label: Any) -> bool:
+    if isinstance(label, tuple):
+        return any(map(_is_missing, label))
+    if isinstance(label, str):  # some readers make blank text of an empty cell
+        return not label.strip()
+    return label is None or type(label).__name__ == "NAType" or label != label
+
+
+def _looks(levels: list[str]) -> list[str]:
+    """Without case, a final stop, spacing, or the choice among Unicode's forms. One long text is fastest."""
+    text = unicodedata.normalize("NFKC", _END.join([*levels, ""])).casefold().replace("." + _END, _END)
+    return " ".join(text.replace("\u200b", "").replace("\ufeff", "").split()).split(_END)[: len(levels)]
+
+
+def warn_of_lookalikes(what: str, levels: list[str]) -> None:
+    """Of distinct texts that probably stand for one label, or for none."""
+    doubts = []
+    if markers := _MARKERS.intersection(levels):
+        doubts.append(f"{min(markers)!r}, which counts as a label and not as missing")
+    if len(set(looks := _looks(levels))) < len(levels):
+        first: dict[str, str] = {}
+        pairs = ((first.setdefault(look, level), level) for look, level in zip(looks, levels, strict=True))
+        one, other = next(pair for pair in pairs if pair[0] != pair[1])
+        doubts.append(f"both {one!a} and {other!a}, which count as different labels")
+    if doubts:
+        message = f"{what} has {'; and '.join(doubts)}. Clean the text, or make it categorical if that is meant"
+        warnings.warn(message, UserWarning, stacklevel=callers_level())
+
+
+def _trimmed(label: Any) -> Any:
+    if isinstance(label, tuple):
+        return label if (parts := tuple(map(_trimmed, label))) == label else parts
+    return label.strip() if isinstance(label, str) else label
+
+
+def _number(labels: Array) -> Labels:
+    """Through a dictionary, which is far faster than sorting Python objects."""
+    places: dict[Any, int] = {}
+    first_seen = np.fromiter((places.setdefault(label, len(places)) for label in labels), np.int64, len(labels))
+    try:
+        present = sorted(label for label in places if not _is_missing(label))
+    except TypeError:
+        kinds = sorted({type(label).__name__ for label in places if not _is_missing(label)})
+        raise TypeError(f"the labels cannot be sorted, as they mix {' and '.join(kinds)}") from None
+    trimmed = list(map(_trimmed, present))
+    names = np.fromiter(trimmed, object, len(trimmed))
+    merged = Labels(np.arange(len(names)), names) if trimmed == present else _number(names)
+    ranks = np.full(len(places), -1)
+    ranks[[places[label] for label in present]] = merged.keys
+    return Labels(ranks[first_seen], merged.names)
+
+
+def _holds_array(label: Any) -> bool:
+    return any(map(_holds_array, label)) if isinstance(label, tuple) else hasattr(label, "__dlpack__")
+
+
+def as_labels(values: ArrayLike, name: str) -> Labels:
+    values = computed(values)
+    if isinstance(values, list | tuple) and any(map(_holds_array, values[:1])):  # equal tensors hash differently
+        raise TypeError(f"{name} is a list of separate arrays: pass one array, or the numbers that .tolist() gives")
+    is_several = isinstance(values, list) and any(getattr(each, "ndim", 0) for each in values[:1])
+    if is_several or kind_of(values) == "table" or (kind_of(values) == "pandas" and np.ndim(values) == 2):
+        raise ValueError(
+            f"{name} must have one label for each row, not columns of them: pass one column, or tuples such as "
+            "list(zip(a, b))"
+        )
+    if np.ma.isMaskedArray(values):
+        values = values.tolist()
+    if isinstance(values, list | tuple) and not set(map(type, values)) <= {int, float, bool}:
+        values = np.fromiter(values, object, len(values))  # NumPy would make text of numbers among text
+    labels = values if is_cupy(values) else np.asarray(values)
+    if labels.ndim != 1:
+        raise ValueError(f"{name} must have one label for each row, but has shape {labels.shape}")
+    if labels.dtype.kind == "f" and labels is not values and (abs(labels) >= np.float64(2**53)).any():
+        # Beside a gap, integers come out as floats, in which large ones run together.
+        exact: Any = values
+        labels = np.fromiter(exact.to_pylist() if hasattr(exact, "to_pylist") else exact, object, len(labels))
+    if labels.dtype.kind in "iubf":
+        return Labels(labels, None)
+    if labels.dtype.kind == "O":
+        return _number(labels)
+    names, keys = np.unique(labels, return_inverse=True)
+    if names.dtype.kind in "UT" and ((trimmed := np.strings.strip(names)) != names).any():
+        names, merged = np.unique(trimmed, return_inverse=True)
+        keys = merged[keys]
+    present = names == names  # all but NaT, which sorts last
+    if names.dtype.kind in "UT":
+        present &= names != ""
+    return Labels(np.where(present, np.cumsum(present) - 1, -1)[keys], names[present])
+
+
+def as_group_keys(values: ArrayLike, name: str) -> Labels:
+    """Labels that are to make models."""
+    labels = as_labels(values, name)
+    is_declared = str(getattr(values, "dtype", getattr(values, "type", ""))).lower().startswith(("cat", "enum", "dict"))
+    if labels.names is not None and not is_declared:
+        warn_of_lookalikes(name, [label for label in labels.names.tolist() if isinstance(label, str)])
+    return labels
+
+
+def _stable_order(keys: Array) -> tuple[Array, Array]:
+    """The order, and the keys in it.
+
+    NumPy's stable sort is many times slower than its sort of numbers, so each key is joined with its place.
+    """
+    n, bits = len(keys), len(keys).bit_length()
+    rising = None
+    if keys.dtype.kind in "iu" and (span := int(keys.max()) - int(least := keys.min())) < 2 ** (63 - bits):
+        kind = np.uint32 if span < 2 ** (32 - bits) else np.int64
+        ranks, places = np.subtract(keys, least, dtype=kind, casting="unsafe"), np.arange(n, dtype=kind)
+    else:
+        places = np.argsort(keys)
+        rising = keys.take(places)
+        ranks = np.concatenate([[0], np.cumsum((rising[1:] != rising[:-1]) & (rising[:-1] == rising[:-1]))])
+    ranks <<= bits
+    ranks |= places
+    ranks.sort()
+    order = np.bitwise_and(ranks, 2**bits - 1, dtype=np.int64)
+    ranks >>= bits
+    return order, np.add(ranks, least, dtype=keys.dtype, casting="unsafe") if rising is None else rising
+
+
+def _comparable(keys: Array) -> Array:
+    return as_float64(keys) if is_cupy(keys) and keys.dtype == np.float32 else keys
+
+
+def sort_rows(backend: Backend, labels: Labels) -> Sorted:
+    xp, given, order = backend.xp, backend.put(labels.keys), None
+    keys = _comparable(given)
+    if not (keys[1:] >= keys[:-1]).all():
+        if xp is np and len(keys) < 2**31:
+            order, keys = _stable_order(keys)
+        else:
+            wide = keys.dtype.kind in "iu" and keys.itemsize > 4
+            narrows = wide and int(keys.max()) - int(least := keys.min()) < 2**31  # a radix sort takes half as long
+            order = xp.argsort((keys - least).astype(np.int32) if narrows else keys, kind="stable")
+            keys = keys.take(order)
+    start = int((keys < 0).sum()) if labels.names is not None else 0
+    stop = len(keys) - int(xp.isnan(keys).sum()) if keys.dtype.kind == "f" else len(keys)
+    changes = xp.flatnonzero(keys[start + 1 : stop] != keys[start : max(stop - 1, 0)]) + (start + 1)
+    bounds = xp.concatenate([xp.asarray([start]), changes, xp.asarray([stop])])[: len(changes) + 1 + (stop > start)]
+    firsts = bounds[:-1] if order is None else order.take(bounds[:-1])
+    return Sorted(given.take(firsts) if labels.names is None else labels.names, order, bounds)
+
+
+def find(backend: Backend, distinct: Array, labels: Labels) -> Array:
+    """Each label's place among the `distinct` ones, which may be in any order, or -1."""
+    xp = backend.xp
+    kinds = {distinct.dtype.kind, labels.keys.dtype.kind}
+    through_floats = kinds == {"i", "u"} and np.result_type(distinct.dtype, labels.keys.dtype).kind == "f"
+    if labels.names is None and distinct.dtype.kind in "iubf" and not through_floats:
+        known, wanted = _comparable(backend.put(distinct)), _comparable(backend.put(labels.keys))
+        if not len(known):
+            return xp.full(len(wanted), -1)
+        order = xp.argsort(known)
+        places = order[xp.minimum(xp.searchsorted(known[order], wanted), len(known) - 1)]
+        return xp.where(known[places] == wanted, places, -1)
+    keys, names = labels.keys.get() if is_cupy(labels.keys) else labels.keys, labels.names
+    if names is None:
+        names, keys = np.unique(keys, return_inverse=True)
+    known = distinct.get() if is_cupy(distinct) else distinct
+    if known.dtype.kind in "mM":  # dates compare by value, whatever their unit or class
+        names = names.astype(np.result_type(known.dtype, names.dtype) if names.dtype != object else known.dtype)
+        known = known.astype(names.dtype)
+    place_of = {label: place for place, label in enumerate(known)}
+    return backend.put(np.array([*(place_of.get(name, -1) for name in names), -1])[keys])
+
+
+def group_of_rows(xp: Any, rows: int, order: Array | None, bounds: Array) -> Array:
+    """The number of each row's group, or -1."""
+    numbers = xp.searchsorted(bounds, xp.arange(rows), side="right") - 1
+    numbers = xp.where(numbers < len(bounds) - 1, numbers, -1)
+    if order is None:
+        return numbers
+    unsorted = xp.empty_like(numbers)
+    unsorted[order] = numbers
+    return unsorted

@@ -1,0 +1,208 @@
+"""How a fit's methods pair rows with models, for each layout."""
+
+import inspect
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, NamedTuple, ParamSpec, TypeVar
+
+import numpy as np
+
+from gpuaurora._batch.arguments import as_matrix
+from gpuaurora._batch.arguments import as_vector
+from gpuaurora._batch.arguments import whole_number
+from gpuaurora._device.backend import Backend
+from gpuaurora._interop.boundary import any_library
+from gpuaurora._layouts.labels import as_labels
+from gpuaurora._layouts.labels import find
+from gpuaurora._layouts.labels import group_of_rows
+from gpuaurora._batch.lazy import accepts_dask
+from gpuaurora._batch.rows import as_float64
+from gpuaurora._types import Array
+
+Arguments = ParamSpec("Arguments")
+Result = TypeVar("Result")
+# Takes a fit, a design, and the named arrays that go along its rows.
+Method = Callable[[Any, Array, dict[str, Array]], Array]
+_LAYOUTS = {"groups": "Groups", "columns": "Scan", "lag": "Rolling"}  # by the argument that only their fits take
+
+
+@dataclass(frozen=True)
+class Pairing:
+    """For a stack: every model takes every row that broadcasts with it."""
+
+    takes = ""  # the argument that only this layout's fits take
+
+    def apply(self, fit: Any, method: Method, X: Array, vectors: dict[str, Array], own: Any) -> Array:
+        return method(fit, X, vectors)
+
+    def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> "Pairing":
+        """For ``fit[key]``, which has this shape."""
+        return self
+
+
+def _one_row_each(fit: Any, method: Method, X: Array, vectors: dict[str, Array]) -> Array:
+    return method(fit, X[..., None, :], {name: values[..., None] for name, values in vectors.items()})[..., 0]
+
+
+class Timeline(NamedTuple):
+    """The series that windows run along, as `Sorted` describes groups. Without `bounds` the rows are one series."""
+
+    rows: int
+    order: Array | None = None
+    bounds: Array | None = None
+
+    def shifted(self, backend: Backend, steps: int) -> Array:
+        """For each row, the one that is this many steps later in its own series, or -1."""
+        xp, order = backend.xp, None if self.order is None else backend.put(self.order)
+        places, bounds = (
+            xp.arange(self.rows),
+            backend.put(np.array([0, self.rows]) if self.bounds is None else self.bounds),
+        )
+        series = group_of_rows(xp, self.rows, None, bounds)
+        others = places + max(min(steps, self.rows), -self.rows)
+        others = xp.where((series >= 0) & (others >= bounds[series]) & (others < bounds[series + 1]), others, -1)
+        if order is not None:
+            others[order] = xp.where(others < 0, -1, order[others])
+        return others
+
+
+@dataclass(frozen=True)
+class ByWindow(Pairing):
+    timeline: Timeline | None = None  # while the fit has all its windows, in their order
+    takes = "lag"
+
+    def check(self, fit: Any, X: Array, lag: Any) -> None:
+        if X.shape[-2] != fit.shape[-1]:
+            raise ValueError(
+                f"each row goes with its own window, so X needs {fit.shape[-1]:,} rows, but has shape {X.shape}; "
+                "to apply the last window's model to new rows, use fit[..., -1]"
+            )
+        if lag is not None and whole_number("lag", lag, 0) and self.timeline is None:
+            raise ValueError("lag= needs all the windows in order: pass it to the whole fit, and index the result")
+
+    def apply(self, fit: Any, method: Method, X: Array, vectors: dict[str, Array], own: Any) -> Array:
+        self.check(fit, X, own)
+        if not own or self.timeline is None:
+            return _one_row_each(fit, method, X, vectors)
+        # The rows go to the windows and their results come back, since a row is far smaller than a model.
+        later, earlier = (self.timeline.shifted(fit._backend, steps) for steps in (int(own), -int(own)))
+        ahead = _one_row_each(fit, method, X[..., later, :], {name: each[..., later] for name, each in vectors.items()})
+        return fit._xp.concatenate([ahead, ahead[..., :1] * np.nan], axis=-1)[..., earlier]
+
+    def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> Pairing:
+        """Windows stay paired while their axis stays the last: whole, sliced, masked or picked from by a list."""
+        used = sum(part.ndim if getattr(part, "dtype", None) == "bool" else part is not None for part in key)
+        reaches = any(part is ... for part in key) or used >= len(fit.shape)
+        if not shape or not reaches or key[-1] is ...:
+            return self if shape else Pairing()
+        if isinstance(key[-1], slice):
+            return self if key[-1].indices(fit.shape[-1]) == (0, fit.shape[-1], 1) else ByWindow()
+        # Indices that a slice keeps apart send their axis to the front.
+        picks = [not (part is None or part is ... or isinstance(part, slice)) for part in key]
+        return ByWindow() if getattr(key[-1], "ndim", 0) and (len(shape) == 1 or picks == sorted(picks)) else Pairing()
+
+
+@dataclass(frozen=True)
+class ByGroup(Pairing):
+    labels: Array
+    rows: int | None = None  # of the table that was fitted, while `order` and `bounds` still describe it
+    order: Array | None = None
+    bounds: Array | None = None
+    takes = "groups"
+
+    def _models(self, fit: Any, rows: int, groups: Any) -> Array:
+        if groups is not None:
+            labels = as_labels(groups, "groups")
+            if len(labels.keys) != rows:
+                raise ValueError(f"groups has {len(labels.keys):,} labels, but X has {rows:,} rows")
+            return find(fit._backend, self.labels, labels)
+        if self.rows is None:
+            raise ValueError("this fit does not know the rows of its groups, so pass their labels as groups=")
+        if rows != self.rows:
+            raise ValueError("these are not the rows that were fitted, so pass their labels as groups=")
+        return group_of_rows(fit._xp, rows, self.order, self.bounds)
+
+    def check(self, X: Array, vectors: dict[str, Array]) -> None:
+        if X.ndim != 2 or any(values.ndim != 1 for values in vectors.values()):
+            raise ValueError(f"a grouped fit takes one long table, X (N, p), but X has shape {X.shape}")
+
+    def apply(self, fit: Any, method: Method, X: Array, vectors: dict[str, Array], own: Any) -> Array:
+        if not fit.shape and own is None:
+            return method(fit, X, vectors)
+        self.check(X, vectors)
+        fit, xp = fit if fit.shape else fit._take(None), fit._xp
+        models, result = self._models(fit, len(X), own), xp.full(len(X), np.nan)
+        run = max(fit._backend.scratch_size // (fit._p + 4) ** 2, 1)
+        for first in range(0, len(X) if len(fit) else 0, run):
+            at = slice(first, first + run)
+            paired = _one_row_each(fit._take(models[at]), method, X[at], {k: v[at] for k, v in vectors.items()})
+            result[at] = xp.where(models[at] < 0, np.nan, paired)
+        return result
+
+    def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> Pairing:
+        if len(shape) > 1:
+            return Pairing()
+        on_host = isinstance(self.labels, np.ndarray)
+        key = tuple(part.get() if on_host and hasattr(part, "get") else part for part in key)
+        return ByGroup(self.labels.reshape(*fit.shape, 1)[(*key, slice(None))].reshape(-1))
+
+
+@dataclass(frozen=True)
+class ByColumn(Pairing):
+    missing: float
+    takes = "columns"
+
+    def check(self, fit: Any, X: Array, columns: Array) -> None:
+        if X.shape != (X.shape[-2], fit._p - 1) or columns.shape[:-1] != fit.shape or len(fit.shape) > 1:
+            wanted = f"X (m, {fit._p - 1}) and columns {(*fit.shape, X.shape[-2])}"
+            raise ValueError(f"a scan takes {wanted}, not {X.shape} and {columns.shape}")
+
+    def apply(self, fit: Any, method: Method, X: Array, vectors: dict[str, Array], own: Any) -> Array:
+        if own is None:
+            if X.shape[-1] == fit._p - 1:
+                raise ValueError("X holds only the covariates, so pass the scanned terms as columns=")
+            return method(fit, X, vectors)
+        backend, xp = fit._backend, fit._xp
+        columns = as_vector(own, "columns", X)
+        self.check(fit, X, columns)
+        models, columns = (fit, columns) if fit.shape else (fit[None], columns[None])
+        result, run = xp.empty(columns.shape), max(backend.scratch_size // (X.shape[0] * fit._p + 1), 1)
+        for first in range(0, len(columns), run):
+            part = as_float64(backend.put(columns[first : first + run]))
+            design = xp.empty((*part.shape, fit._p))
+            design[..., :-1], design[..., -1] = as_float64(X), xp.where(part == self.missing, np.nan, part)
+            result[first : first + run] = method(models[first : first + run], design, vectors)
+        return result.reshape(*fit.shape, len(X))
+
+
+def own_argument(pairing: Pairing, given: dict[str, Any]) -> Any:
+    """Takes each layout's own argument out of `given`, and returns that of this one."""
+    own = {name: given.pop(name, None) for name in _LAYOUTS}
+    for name, value in own.items():
+        if value is not None and name != pairing.takes:
+            raise ValueError(f"{name}= is for fits made with over=ga.{_LAYOUTS[name]}")
+    return own.get(pairing.takes)
+
+
+def paired(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+    """Lets a method that is written for a stack follow the fit's layout. Its first argument is the design."""
+    signature = inspect.signature(method)
+
+    @accepts_dask
+    @wraps(method)
+    def by_layout(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        given = dict(signature.bind(*args, **kwargs).arguments)
+        fit, design = given.pop("self"), next(iter(given))
+        pairing = fit._pairing
+        own = own_argument(pairing, given)
+        if type(pairing) is Pairing:
+            return method(*args, **kwargs)
+        with fit._backend.activate():
+            X = fit._backend.put(as_matrix(given.pop(design), design))
+            along = [name for name in ("y", "weights", "offset") if given.get(name) is not None]
+            vectors = {name: fit._backend.put(as_vector(given.pop(name), name, X)) for name in along}
+            call: Any = method
+            return pairing.apply(fit, lambda fit, X, vectors: call(fit, X, **given, **vectors), X, vectors, own)
+
+    return any_library(by_layout)

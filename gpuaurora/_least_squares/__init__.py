@@ -1,0 +1,1 @@
+"""Least squares: factorisation, rank and iterative refinement. `routes` says which method a call takes."""

@@ -1,0 +1,108 @@
+"""What a model cannot estimate, where its own rows have a lower rank than its design.
+
+Its fit drops more columns than the design does, which changes the meaning of the others. Each of those columns gives a
+combination of coefficients that leaves the fitted values alone. One random mixture of them, the null vector, stands for
+them all: a term, a row or a contrast is estimable if it is orthogonal to that. So a record has O(p) numbers.
+"""
+
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.exact import solve_exactly
+from gpuaurora._least_squares.rescale import square_triangles
+from gpuaurora._linalg.stacks import norm
+from gpuaurora._batch.row_chunks import derive
+from gpuaurora._least_squares.records import Settings
+from gpuaurora._least_squares.records import Solution
+from gpuaurora._least_squares.records import layouts
+from gpuaurora._least_squares.records import upper_places
+from gpuaurora._batch.rows import Rows
+from gpuaurora._batch.rows import as_float64
+from gpuaurora._types import Array
+
+NULL, SLACK, COEF = range(3)  # of a record: the null vector, the error in each entry, and the unmasked coefficients
+_EMPTY = 1e300  # the null vector's entry for a column of zeros, which any other value makes far from orthogonal
+
+
+@cache
+def _mixture(p: int) -> Array:
+    return np.random.default_rng(0).uniform(1, 2, p)
+
+
+def null_vectors(backend: Backend, rows: Rows, dropped: Array, lost: Array, nobs: Array, single: bool) -> Array:
+    """``(models, 2, p)`` records, for the `lost` columns among those that each model has `dropped`.
+
+    `single` says that the design was stored in single precision.
+    """
+    xp, p, layout = backend.xp, rows.p, layouts(rows.p)
+    R = square_triangles(backend, rows)
+    scale = norm(xp, R[:, :, :p], axis=1)
+    R[:, :, :p] /= xp.where(scale > 0, scale, 1.0)[:, None]
+    mixture = xp.where(lost, backend.put(_mixture(p)), 0.0)
+
+    # The kept columns explain the mixture of the lost ones, whose triangle this is.
+    R[:, :, p], R[:, :, p + 1] = (R[:, :, :p] @ mixture[..., None])[..., 0], 0.0
+    triangles, solution = xp.zeros((len(R), layout.triangle.size)), Solution.allocate(xp, len(R), p)
+    triangles[:, layout.triangle.entries] = R.reshape(len(R), -1)[:, backend.put(upper_places(p + 2))]
+    triangles[:, layout.triangle.nobs] = p + 1
+    settings = Settings(0.0, refine=False, in_range=True, dropped=xp.ascontiguousarray(dropped))
+    backend.solve(triangles, solution, None, settings)
+    null = xp.where(dropped, mixture, -solution.coef)
+
+    # The bound allows for the rounding of the data, and for all of the residual being in one row.
+    rounding = 2.0**-23 if single else 2.0**-44
+    residual = norm(xp, (R[:, :, :p] @ null[..., None])[..., 0], axis=1)
+    noise = (8 + xp.sqrt(nobs)) * residual + rounding * xp.where(scale > 0, abs(null), 0.0).sum(axis=1)
+    slack = xp.where(dropped, rounding * mixture, solution.factor[:, layout.factor.spread] * noise[:, None])
+    in_units = xp.stack([null, slack], axis=1) / scale[:, None]
+    return xp.where(scale[:, None] > 0, in_units, xp.stack([_EMPTY * mixture, 0 * mixture], axis=1))
+
+
+def cannot_estimate(records: Array) -> Array:
+    """Flags for the terms."""
+    return abs(records[..., NULL, :]) > records[..., SLACK, :]
+
+
+def is_estimable(backend: Backend, L: Array, records: Array) -> Array:
+    """For each row of ``L (..., q, p)``, which may be of a design or of contrasts."""
+    L = as_float64(L)
+    overlap = backend.dot(L, records[..., None, NULL, :], exact=False)
+    return abs(overlap) <= backend.dot(abs(L), records[..., None, SLACK, :], exact=False)
+
+
+def _known_rows(backend: Backend, rows: Rows, needed: Array) -> Rows:
+    """The rows of the design that have the `needed` columns, whatever their response and their weight."""
+    xp = backend.xp
+    X = as_float64(rows.flat(xp).X)
+    known = xp.isfinite(X)
+    usable = (known | (needed[:, None] == 0)).all(axis=2)
+    return Rows(xp.where(known, X, 0.0), xp.zeros(X.shape[1]), usable.astype(float), (rows.count,))
+
+
+def aliased_in_design(backend: Backend, rows: Rows, tol: float, single: bool) -> Array:
+    """Flags for the columns that those before them explain in every row, also those that the models leave out."""
+    xp, F = backend.xp, layouts(rows.p).factor
+
+    def factor_of(design: Rows) -> Array:
+        return solve_exactly(backend, design, Settings(tol, refine=False))[0].factor
+
+    complete = derive(backend, rows, _known_rows, xp.ones((1, rows.p)))
+    factor = factor_of(complete)
+    dropped, nobs = factor[:, F.scale] == 0, factor[:, F.nobs]
+    if not (dropped.any(axis=1) & (nobs < rows.n)).any():
+        return dropped
+    # A row with a gap still tells apart the columns that it has.
+    involved = cannot_estimate(null_vectors(backend, complete, dropped, dropped, nobs, single))
+    return dropped & (factor_of(derive(backend, rows, _known_rows, involved.astype(float)))[:, F.scale] == 0)
+
+
+def lost_columns(xp: Any, dropped: Array, aliased: Array) -> Array:
+    """The columns that a model has `dropped` beyond those `aliased` in its design. None, unless its rank is lower.
+
+    Pivoting by norm may keep a column that the design drops. No coefficient then means what it does there.
+    """
+    lost = xp.where((aliased & ~dropped).any(axis=1, keepdims=True), dropped, dropped & ~aliased)
+    return lost & (dropped.sum(axis=1) > aliased.sum(axis=1))[:, None]

@@ -1,0 +1,94 @@
+"""A whole linear fit of rows that are on the device: the method, the pivot rule and the covariance."""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.exact import solve_exactly
+from gpuaurora._least_squares.minimum_norm import minimum_norm
+from gpuaurora._least_squares.rank import default_tol
+from gpuaurora._least_squares.rank import pivot_by_norm
+from gpuaurora._covariance.sandwich import robust_fields
+from gpuaurora._covariance.sandwich import robust_root
+from gpuaurora._linalg.stacks import inverse_factor
+from gpuaurora._least_squares.records import Settings
+from gpuaurora._batch.rows import Rows
+from gpuaurora._status import Pending
+from gpuaurora._types import Array
+
+
+class Outcome(NamedTuple):
+    """Named arrays, with the models along the first axis, or in `common` with one entry for all."""
+
+    own: dict[str, Array]
+    common: dict[str, Array]
+    flagged: bool  # false only if every status is OK
+
+
+@dataclass(slots=True)
+class LinearOptions:
+    method: str
+    pivoting: str
+    tol: float | None
+    refine: bool
+    cov_type: str
+    min_rows: int
+
+
+def _settings(backend: Backend, rows: Rows, options: LinearOptions) -> tuple[Settings, dict[str, Array]]:
+    tol = default_tol(rows.X, rows.column) if options.tol is None else options.tol
+    if options.method == "svd" and options.tol is not None:
+        # The singular values decide, so QR must keep whatever they might.
+        return Settings(min(default_tol(rows.X, rows.column), tol / rows.p), options.min_rows, options.refine), {}
+    if options.pivoting == "order":
+        return Settings(tol, options.min_rows, options.refine), {}
+    pivot, dropped = pivot_by_norm(backend, rows, tol)
+    return Settings(0.0, options.min_rows, options.refine, dropped=dropped), {"pivot": pivot}
+
+
+class SharedDesign(NamedTuple):
+    settings: Settings
+    fields: dict[str, Array]
+    factor: Array
+
+
+def factor_design(backend: Backend, rows: Rows, options: LinearOptions) -> SharedDesign | None:
+    """Factor the design that all of `rows` share. None if it is so far out of range that each model needs rescaling."""
+    # A design that is factored only once is worth QR, whatever the method.
+    design = rows.design(backend.xp)
+    settings, fields = _settings(backend, design, options)
+    solution, _ = solve_exactly(backend, design, replace(settings, refine=False), "qr")
+    return None if backend.get(solution.seen)[Pending.RESCALE] else SharedDesign(settings, fields, solution.factor)
+
+
+def fit_linear(
+    backend: Backend,
+    rows: Rows,
+    options: LinearOptions,
+    shared: SharedDesign | None,
+    cross: Array | None = None,
+) -> Outcome:
+    """`cross` holds each model's cross products, if it is one of a scan's."""
+    xp = backend.xp
+    if shared is None:
+        settings, by_design = _settings(backend, rows, options)
+        solution, flagged = solve_exactly(backend, rows, settings, options.method, cross=cross)
+    else:
+        settings, by_design = shared.settings, dict(shared.fields)
+        if settings.dropped is not None:
+            settings = replace(settings, dropped=xp.repeat(settings.dropped, rows.count, axis=0))
+        solution, flagged = solve_exactly(backend, rows, settings, "qr", shared.factor)
+    still_shared = shared is not None and solution.factor is shared.factor
+    if shared is not None and not still_shared:
+        by_design = {name: xp.repeat(values, rows.count, axis=0) for name, values in by_design.items()}
+
+    if options.method == "svd":
+        by_design |= minimum_norm(backend, rows, solution, options.tol)
+        flagged |= options.tol is not None
+    own = {"coef": solution.coef, "stderr": solution.stderr, "status": solution.status, "estimate": solution.estimate}
+    if options.cov_type != "nonrobust":
+        root = by_design["root"] if "root" in by_design else inverse_factor(xp, solution.factor, rows.p)
+        cov_root = robust_root(backend, rows, solution, root, options.cov_type)
+        own |= robust_fields(backend, cov_root, solution.stderr)
+    by_design["factor"] = solution.factor
+    return Outcome(own, by_design, flagged) if still_shared else Outcome(own | by_design, {}, flagged)

@@ -1,0 +1,1 @@
+"""The primitives of least squares, as launches of kernels/least_squares/."""

@@ -1,0 +1,75 @@
+"""Refines the long windows that two doubles cannot resolve, from cross products in three.
+
+A large mean, or a column of epoch seconds, costs cross products twice the digits that it costs the rows. Going back to
+each window's rows would take quadratic time. Two doubles still give the factor; only the gradient needs the third.
+"""
+
+from dataclasses import replace
+
+from gpuaurora._least_squares import rules
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.cross import in_three_doubles
+from gpuaurora._least_squares.records import Settings
+from gpuaurora._least_squares.records import Solution
+from gpuaurora._least_squares.records import cross_words
+from gpuaurora._least_squares.records import layouts
+from gpuaurora._least_squares.records import packed_places
+from gpuaurora._batch.rows import Rows
+from gpuaurora._least_squares.rules import Level
+from gpuaurora._status import Pending, Status
+from gpuaurora._types import Array
+
+
+def _with_combination(backend: Backend, words: list[Array], hi: Array, lo: Array) -> tuple[Array, Array]:
+    """The products of ``[X | y | 1]`` with its combination by the factors ``hi + lo``, and that one's square."""
+    xp = backend.xp
+    terms, factors = xp.concatenate([*words, *words[:2]], axis=2), xp.concatenate([hi, hi, hi, lo, lo], axis=1)[:, None]
+    products = backend.dot(terms, factors)
+    lost = -backend.dot(terms, factors, minus_from=products)
+    return products, backend.dot(
+        xp.concatenate([products, lost, products], axis=1), xp.concatenate([hi, hi, lo], axis=1)
+    )
+
+
+def _size(solution: Solution) -> Array:
+    layout = layouts(solution.coef.shape[1])
+    terms = abs(solution.coef) * solution.factor[:, layout.factor.scale]
+    return solution.estimate[:, layout.estimate.response] + terms.cumsum(axis=1)[:, -1]  # in one order for any batch
+
+
+def _refined(backend: Backend, cross: Array, p: int, settings: Settings) -> Solution:
+    xp, layout, count = backend.xp, layouts(p), len(cross)
+    E, S = layout.estimate, layout.sums
+    solution = Solution.allocate(xp, count, p)
+    triangles = backend.factor_cross(xp.ascontiguousarray(cross[:, : layout.cross.size]), p)
+    backend.solve(triangles, solution, None, replace(settings, refine=True))
+    words = [word[:, xp.asarray(packed_places(p + 2))] for word in cross_words(cross, p)]
+    sums, hi, lo = xp.zeros((count, S.size)), xp.zeros((count, p + 2)), xp.zeros((count, p + 2))
+    hi[:, p], hi[:, p + 1] = 1.0, -solution.estimate[:, E.center]
+    products, sums[:, S.shifted_squares] = _with_combination(backend, words, hi, lo)
+    sums[:, S.shifted], hi[:, p + 1] = products[:, p + 1], 0.0
+    # Each step must halve the last, or the model ends as NOT_CONVERGED.
+    while backend.get(solution.seen)[Pending.REFINING]:
+        solution.seen[Pending.REFINING.value] = 0
+        hi[:, :p], lo[:, :p] = -solution.coef, -solution.estimate[:, E.low]
+        products, squares = _with_combination(backend, words, hi, lo)
+        sums[:, S.gradient] = products[:, :p]
+        sums[:, S.squares] = xp.where(squares > rules.FINE_CROSS_ROUNDING * _size(solution) ** 2, squares, 0.0)
+        backend.correct(sums, solution, None, Level.FINE)
+    solution.status[solution.status > Status.RANK_DEFICIENT.value] = Pending.RETRY.value
+    return solution
+
+
+def retry_long_windows(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
+    """Fit the long windows whose status is RETRY. One that cannot be refined, or is out of range, keeps that status."""
+    xp, p = backend.xp, rows.p
+    is_long = solution.factor[:, layouts(p).factor.nobs] > rules.LONG_WINDOW
+    waiting = xp.flatnonzero(is_long & (solution.status == Pending.RETRY.value))
+    run = max(backend.scratch_size // (16 * (p + 2) ** 2), 1)
+    for first in range(0, len(waiting), run):
+        models = waiting[first : first + run]
+        own = settings if settings.dropped is None else replace(settings, dropped=settings.dropped[models])
+        refined = _refined(backend, in_three_doubles(backend, rows.only(models)), p, own)
+        for name in ("coef", "stderr", "status", "estimate", "factor"):
+            getattr(solution, name)[models] = getattr(refined, name)
+        solution.seen[refined.status] = 1

@@ -1,0 +1,125 @@
+"""Turns a fit by QR into the solution of least norm."""
+
+from typing import Any
+
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.rescale import square_triangles
+from gpuaurora._linalg.stacks import diagonal
+from gpuaurora._linalg.stacks import inverse_factor
+from gpuaurora._linalg.stacks import kept_first
+from gpuaurora._linalg.stacks import norm
+from gpuaurora._linalg.stacks import transposed
+from gpuaurora._least_squares.records import Solution
+from gpuaurora._least_squares.records import layouts
+from gpuaurora._batch.rows import Rows
+from gpuaurora._least_squares.rules import EPS
+from gpuaurora._status import Status
+from gpuaurora._types import Array
+
+# What rounding can leave in a unit column of a triangle. With no more rows than the rank, no residual shows how much
+# there was. Folds leave up to about 5 EPS, and each device its own amount, so this stands well clear of that.
+_FOLD_NOISE = 128 * EPS
+
+
+def _times(matrices: Array, vectors: Array) -> Array:
+    return (matrices @ vectors[..., None])[..., 0]
+
+
+def _invert_leading(xp: Any, T: Array, leading: Array) -> Array:
+    """The inverse of the block of a triangle that `leading` flags, with zeros round it."""
+    inside = leading[:, :, None] & leading[:, None, :]
+    return xp.where(inside, xp.linalg.inv(xp.where(inside, xp.triu(T), xp.eye(T.shape[-1]))), 0.0)
+
+
+def _dependences(backend: Backend, R: Array, aliased: Array) -> Array:
+    """N, such that aliased column j is the sum over kept columns i of ``N[i, j]`` times column i."""
+    xp, p = backend.xp, R.shape[-1]
+    scale = norm(xp, R, axis=1)
+    scale = xp.where(scale > 0, scale, 1.0)
+    order = kept_first(xp, aliased)
+    T = xp.triu(backend.qr(R / scale[:, None], by_norm=False, order=order)[0])
+    leading = ~xp.take_along_axis(aliased, order, axis=1) & (diagonal(T) != 0)
+    inverse = _invert_leading(xp, T, leading)
+    N = xp.where(leading[:, None], 0.0, inverse @ T)
+    # Rounding noise must go while the columns have unit norm: a ratio of scales could make it large.
+    noise = 4 * norm(xp, xp.where(leading[:, :, None], 0.0, T), axis=1) + _FOLD_NOISE * abs(N).sum(axis=1)
+    N = xp.where(abs(N) <= norm(xp, inverse, axis=2)[:, :, None] * noise[:, None], 0.0, N)
+    back = xp.eye(p)[order]
+    return transposed(back) @ N @ back / scale[:, :, None] * scale[:, None]
+
+
+def _pseudo_inverse(backend: Backend, A: Array) -> Array:
+    """Of matrices whose non-zero rows are independent.
+
+    Householder QR with sorted rows and pivoted columns keeps each row of ``A'`` to its own scale, which an SVD of a
+    badly scaled matrix does not.
+    """
+    xp, p = backend.xp, A.shape[-1]
+    sorting = xp.eye(p)[xp.argsort(-abs(A).max(axis=1), axis=1)]
+    reflectors, tau, pivot = backend.qr(sorting @ transposed(A), by_norm=True)
+    inverse = _invert_leading(xp, reflectors, diagonal(reflectors) != 0)
+    rotated = backend.apply_q(reflectors[:, None], tau[:, None], inverse, transpose=False)
+    return transposed(sorting) @ transposed(rotated) @ xp.eye(p)[pivot]
+
+
+def _by_dependences(backend: Backend, R: Array, solution: Solution) -> dict[str, Array]:
+    """Every solution b has ``(I + N) b`` equal to QR's, on the kept rows."""
+    xp, p = backend.xp, solution.coef.shape[1]
+    dropped = ~(solution.factor[:, layouts(p).factor.scale] > 0)
+    N = _dependences(backend, R[:, :p, :p], dropped)
+    constraints = N + xp.eye(p) * ~dropped[:, None]
+    aliased = dropped | (N != 0).any(axis=2)
+    lift = xp.where(aliased[:, :, None], _pseudo_inverse(backend, constraints), xp.eye(p))
+    solution.coef = xp.where(aliased, _times(lift, solution.coef), solution.coef)
+    low = solution.estimate[:, layouts(p).estimate.low]
+    low[...] = xp.where(aliased, 0.0, low)
+    return {"root": lift @ inverse_factor(xp, solution.factor, p), "aliased": aliased, "projector": lift @ constraints}
+
+
+def _by_singular_values(backend: Backend, R: Array, solution: Solution, tol: float) -> dict[str, Array]:
+    """Models that lose no singular value keep QR's refined answer."""
+    xp, p = backend.xp, solution.coef.shape[1]
+    F, E = layouts(p).factor, layouts(p).estimate
+    design = R[: len(solution.factor), :p, :p]
+    unit = abs(design).max(axis=(1, 2))[:, None]
+    U, values, Vt = xp.linalg.svd(design / xp.where(unit > 0, unit, 1.0)[:, None])
+    solution.factor = factor = solution.factor.copy()
+    kept = (values > tol * values[:, :1]) & (xp.arange(p) < factor[:, F.rank, None])
+    cut = ~kept.all(axis=1) & (factor[:, F.status] <= Status.RANK_DEFICIENT.value)
+    root = transposed(Vt) * xp.where(kept, 1 / values / unit, 0.0)[:, None]
+    null = xp.where(kept[:, :, None], 0.0, Vt)
+
+    parts = _times(transposed(U), R[:, :p, p])
+    left = xp.concatenate([xp.where(kept, 0.0, parts), R[:, p, p, None]], axis=1)
+    factor[:, F.rank] = kept.sum(axis=1)
+    estimate, residual = solution.estimate, norm(xp, left, axis=1)
+    is_rounding = residual <= 64 * EPS * estimate[:, E.response]
+    residual = xp.where(is_rounding, xp.minimum(residual, estimate[:, E.residual]), residual)
+    estimate[:, E.residual] = xp.where(cut, residual, estimate[:, E.residual])
+    estimate[:, E.rss] = xp.where(cut, residual**2, estimate[:, E.rss])
+    estimate[:, E.low] = xp.where(cut[:, None], 0.0, estimate[:, E.low])
+    solution.coef = xp.where(cut[:, None], _times(root, parts), solution.coef)
+    solution.status = xp.where(cut, Status.RANK_DEFICIENT.value, solution.status).astype("int8")
+    root = xp.where(cut[:, None, None], root, inverse_factor(xp, factor, p))
+    return {"root": root, "aliased": norm(xp, null, axis=1) > 1e-7, "projector": xp.eye(p) - transposed(null) @ null}
+
+
+def minimum_norm(backend: Backend, rows: Rows, solution: Solution, tol: float | None) -> dict[str, Array]:
+    """Move `solution` to the least norm, at QR's rank or else cutting singular values at `tol`.
+
+    Returns, for each design: `root`, with ``root root'`` the pseudo-inverse of ``X'WX``; `aliased`, the coefficients
+    that are not estimable; and the `projector` on the row space.
+    """
+    xp, layout = backend.xp, layouts(rows.p)
+    if tol is None:
+        designs = rows.design(xp) if len(solution.factor) < rows.count else rows
+        fields = _by_dependences(backend, square_triangles(backend, designs), solution)
+    else:
+        fields = _by_singular_values(backend, square_triangles(backend, rows), solution, tol)
+    df = solution.factor[:, layout.factor.nobs] - solution.factor[:, layout.factor.rank]
+    sigma = xp.where(df > 0, solution.estimate[:, layout.estimate.residual] / xp.sqrt(df), xp.nan)
+    failed = (solution.factor[:, layout.factor.status] > Status.RANK_DEFICIENT.value)[:, None]
+    # A failed model's rank was never judged, so rounding alone would say which of its columns depend on others.
+    fields["aliased"] = fields["aliased"] & ~failed
+    solution.stderr = xp.where(fields["aliased"] | failed, xp.nan, norm(xp, fields["root"], axis=2) * sigma[:, None])
+    return fields

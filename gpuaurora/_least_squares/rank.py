@@ -1,0 +1,43 @@
+"""The two pivot rules, for callers that need the order of the columns itself."""
+
+from dataclasses import replace
+
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.exact import solve_exactly
+from gpuaurora._least_squares.rescale import square_triangles
+from gpuaurora._linalg.stacks import diagonal
+from gpuaurora._linalg.stacks import norm
+from gpuaurora._least_squares.records import Settings
+from gpuaurora._least_squares.records import layouts
+from gpuaurora._batch.rows import Rows
+from gpuaurora._types import Array
+
+_SINGLE = {"e", "f"}  # float16 and float32
+
+
+def default_tol(*columns: Array | None) -> float:
+    return 1e-7 if _SINGLE & {part.dtype.char for part in columns if part is not None} else 1e-12
+
+
+def pivot_by_norm(backend: Backend, rows: Rows, tol: float) -> tuple[Array, Array]:
+    """Each model's columns by largest remaining norm, and flags for those that fall outside its rank."""
+    xp, p = backend.xp, rows.p
+    R = square_triangles(backend, rows)[:, :p, :p]
+    norms = norm(xp, R, axis=1)
+    reflectors, _, pivot = backend.qr(R / xp.where(norms > 0, norms, 1.0)[:, None], by_norm=True)
+    sizes = abs(diagonal(reflectors))
+    rank = (sizes > tol * sizes[:, :1]).sum(axis=1, keepdims=True)
+    return pivot, xp.argsort(pivot, axis=1) >= rank
+
+
+def factor_columns(backend: Backend, A: Array, settings: Settings) -> Array:
+    """The factor records of matrices ``(..., n, p)``, along one axis."""
+    xp = backend.xp
+    rows = Rows(A, xp.broadcast_to(xp.zeros(1), A.shape[-2:-1]), None, A.shape[:-2])
+    return solve_exactly(backend, rows, replace(settings, refine=False))[0].factor
+
+
+def aliased_in_order(backend: Backend, A: Array, tol: float) -> Array:
+    """Flags for the columns of ``(..., n, p)`` matrices that those before them explain."""
+    p = A.shape[-1]
+    return (factor_columns(backend, A, Settings(tol))[:, layouts(p).factor.scale] == 0).reshape(*A.shape[:-2], p)

@@ -1,0 +1,153 @@
+"""Cross products in two doubles, and the factor and the gradient that follow from them."""
+
+from dataclasses import replace
+from itertools import pairwise
+
+import numpy as np
+
+from gpuaurora._least_squares import rules
+from gpuaurora._least_squares.twins import refine
+from gpuaurora._least_squares.twins import solver
+from gpuaurora._linalg.twins.compensated import Pair
+from gpuaurora._linalg.twins.compensated import add
+from gpuaurora._linalg.twins.compensated import multiply
+from gpuaurora._linalg.twins.compensated import times
+from gpuaurora._linalg.twins.compensated import total
+from gpuaurora._linalg.twins.compensated import two_product
+from gpuaurora._linalg.twins.compensated import two_sum
+from gpuaurora._least_squares.twins.tiles import load
+from gpuaurora._least_squares.twins.tiles import tiles
+from gpuaurora._least_squares.twins.tsqr import tally
+from gpuaurora._least_squares.records import LEAF_ROWS
+from gpuaurora._least_squares.records import Settings
+from gpuaurora._least_squares.records import Solution
+from gpuaurora._least_squares.records import cross_words
+from gpuaurora._least_squares.records import layouts
+from gpuaurora._least_squares.records import packed_places
+from gpuaurora._least_squares.records import upper_places
+from gpuaurora._batch.rows import Rows
+from gpuaurora._types import Array
+
+
+def _entries(cross: Array, p: int, places: Array) -> Pair:
+    """Those at these places of each packed Gram matrix."""
+    return cross.take(places, axis=1), cross.take(layouts(p).cross.lo.start + places, axis=1)
+
+
+def _store(cross: Array, p: int, places: Array, values: Pair) -> None:
+    cross[:, places], cross[:, layouts(p).cross.lo.start + places] = values
+
+
+def _tallies(p: int) -> slice:
+    return slice(layouts(p).triangle.entries.stop, layouts(p).triangle.size)
+
+
+def _odd_ends(begin: Array, end: Array, unit: int, last: bool) -> tuple[Array, Array, Array, Array]:
+    """The places outside whole units as ``(models, k)``, with flags for the real ones; and the whole units' range."""
+    first, stop = -(-begin // unit), end // unit
+    whole = (first < stop) & (not last)
+    head_end, tail_begin = np.where(whole, first * unit, end), np.where(whole, stop * unit, end)
+    head = np.maximum(head_end - begin, 0)
+    k = np.arange((head + end - tail_begin).max(initial=0))
+    places = np.where(k < head, begin + k, tail_begin + k - head)
+    return places, places < end, np.where(whole, first, 0), np.where(whole, stop, 0)
+
+
+def _add_into(words: list[Array], *terms: Array) -> None:
+    """Term k is about as large as word k. What a word's addition loses goes to the next."""
+    for first, term in enumerate(terms):
+        for word in words[first:-1]:
+            word[...], term = two_sum(word, term)  # noqa: PLW2901
+        words[-1] += term
+
+
+def span_cross(rows: Rows, fan: int, levels: int, words: int = 2) -> Array:
+    p, size = rows.p, layouts(rows.p).cross_size(words)
+    cross = np.zeros((rows.count, size))
+    sums = cross_words(cross, p)
+    begin, end = (rows.per_model(np, rows.extras[name]) for name in ("begin", "end"))
+    places, live, begin, end = _odd_ends(begin, end, LEAF_ROWS, levels == 0)
+    left, right = np.divmod(upper_places(p + 2), p + 2)
+    for k in range(places.shape[1]):
+        row = load(rows.gather(np, places[:, k, None], live[:, k, None]))
+        tally(row, cross)
+        for order, part in enumerate(two_product(row.weights, row.columns[..., 0])):
+            _add_into(sums[order:], *two_product(part[:, left], row.columns[:, right, 0]))
+
+    tree, done = rows.extras["tree"], 0
+    tree = tree.reshape(*tree.shape[:-1], -1, size)
+    for level in range(levels):
+        places, live, begin, end = _odd_ends(begin, end, fan, level == levels - 1)
+        for k in range(places.shape[1]):
+            nodes = rows.at_places(np, tree, done + np.where(live[:, k, None], places[:, k, None], 0), 2)[:, 0]
+            nodes[~live[:, k]] = 0
+            _add_into(sums, *cross_words(nodes, p))
+            cross[:, _tallies(p)] += nodes[:, _tallies(p)]
+        done += rows.X.shape[-2] // (LEAF_ROWS * fan**level)
+    for upper, lower in pairwise(sums):
+        upper[...], lower[...] = two_sum(upper, lower)
+    return cross
+
+
+def scan_cross(rows: Rows, others: Array, weights: Array | None, shared: Array) -> Array:
+    p, places = rows.p, packed_places(rows.p + 2)
+    hi, lo = np.zeros((2, rows.count, p + 2))
+    for at, tile in tiles(replace(rows, X=others[:-2].T, y=others[-2], weights=weights, omit=False)):
+        weighed = two_product(tile.weights[:, None], tile.columns[:, None, p - 1])
+        hi[at], lo[at] = two_sum(*add((hi[at], lo[at]), total(times(weighed, tile.columns))))
+    cross, rest = np.empty((rows.count, layouts(p).cross.size)), np.delete(np.arange(p + 2), p - 1)
+    _store(cross, p, places[p - 1], (hi, lo))
+    _store(cross, p, places[np.ix_(rest, rest)], _entries(shared, p - 1, packed_places(p + 1)))
+    cross[:, _tallies(p)] = shared[:, _tallies(p - 1)]
+    cross[:, layouts(p).triangle.tiny] += hi[:, p - 1] == 0  # a square of 0 may have underflowed
+    return cross
+
+
+def factor_cross(cross: Array, p: int) -> Array:
+    R, places = cross.copy(), packed_places(p + 2)
+    for k in range(p + 2):
+        columns = slice(k, p + 2 if k < p else k + 1)  # of the last two, only the norms of the remainders are kept
+        above, beside = (_entries(R, p, places[: min(k, p), at]) for at in (slice(k, k + 1), columns))
+        taken = total(multiply((-above[0], -above[1]), beside), axis=-2)
+        left = two_sum(*add(_entries(R, p, places[k, columns]), taken))
+        # One Newton step takes the reciprocal root to two doubles.
+        pivot, rough = (left[0][:, :1], left[1][:, :1]), 1 / np.sqrt(left[0][:, :1])
+        square = times(times(pivot, rough), rough)
+        hi, lo = two_sum(*multiply(left, (rough, rough * ((1 - square[0]) - square[1]) / 2)))
+        original = cross[:, places[k, k], None]
+        vanishes = np.isfinite(original) & (rules.resolved_square(pivot[0], np.sqrt(original) / 4) == 0)
+        _store(R, p, places[k, columns], (np.where(vanishes, 0, hi), np.where(vanishes, 0, lo)))
+    R[:, places[p, p + 1]] = 0
+    return R[:, layouts(p).cross.hi].copy()
+
+
+def _gradient(cross: Array, solution: Solution, size: Array) -> Array:
+    """The sums that a pass over the rows would give."""
+    count, p = solution.coef.shape
+    E, S, places = layouts(p).estimate, layouts(p).sums, packed_places(p + 2)
+    response, center = solution.estimate[:, E.response], solution.estimate[:, E.center]
+
+    def with_combination(columns: slice, factors: Array) -> Array:
+        """The products of ``[X | y | 1]`` with y less a combination of these columns."""
+        taken = total(times(_entries(cross, p, places[columns]), -factors[..., None]), axis=-2)
+        return np.add(*add(_entries(cross, p, places[p]), taken))
+
+    with_residual = with_combination(slice(p), solution.coef)
+    with_distance = with_combination(slice(p + 1, None), center[:, None])
+    sums = np.zeros((count, S.size))
+    sums[:, S.gradient], sums[:, S.shifted] = with_residual[:, :p], with_distance[:, p + 1]
+    squares = with_residual[:, p] - np.vecdot(solution.coef, with_residual[:, :p])
+    sums[:, S.squares] = rules.resolved_square(squares, size)
+    sums[:, S.shifted_squares] = rules.resolved_square(with_distance[:, p] - center * sums[:, S.shifted], response)
+    return sums
+
+
+def fit_cross(cross: Array, solution: Solution, settings: Settings, overlapping: bool) -> None:
+    p = solution.coef.shape[1]
+    F, E = layouts(p).factor, layouts(p).estimate
+    solver.solve(factor_cross(cross, p), solution, None, replace(settings, refine=True))
+    size = solution.estimate[:, E.response] + np.vecdot(abs(solution.coef), solution.factor[:, F.scale])
+    refine.correct(_gradient(cross, solution, size), solution, None, rules.Level.CROSS)
+    facts = solution.estimate[:, E.rss], size, solution.factor[:, F.nobs], np.float64(overlapping)
+    solution.status[...], solution.seen[...] = rules.settle_cross(solution.status, *facts), 0
+    solution.seen[solution.status] = 1

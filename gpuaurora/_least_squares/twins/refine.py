@@ -1,0 +1,107 @@
+"""One step of iterative refinement, with the residual and the sums in two doubles."""
+
+import numpy as np
+
+from gpuaurora._least_squares import rules
+from gpuaurora._linalg.twins.compensated import Pair
+from gpuaurora._linalg.twins.compensated import add
+from gpuaurora._linalg.twins.compensated import times
+from gpuaurora._linalg.twins.compensated import total
+from gpuaurora._linalg.twins.compensated import two_sum
+from gpuaurora._least_squares.twins.solver import conclude
+from gpuaurora._least_squares.twins.tiles import tiles
+from gpuaurora._least_squares.records import Solution
+from gpuaurora._least_squares.records import layouts
+from gpuaurora._least_squares.records import unpack
+from gpuaurora._batch.rows import Rows
+from gpuaurora._least_squares.rules import Level
+from gpuaurora._status import Pending
+from gpuaurora._types import Array
+
+_COARSE_PRECISION = 2.0**-96  # what the kernels' COARSE pass keeps, times the root of the number of rows
+
+
+def linear_predictor(X: Array, coef: Pair) -> Pair:
+    """``X coef`` for the transposed X of a tile."""
+    return total(times((coef[0][..., None], coef[1][..., None]), X), axis=-2)
+
+
+def gradient(rows: Rows, solution: Solution, level: Level) -> Array:
+    """COARSE is summed as precisely as FINE."""
+    p, E, S = rows.p, layouts(rows.p).estimate, layouts(rows.p).sums
+    solution.seen[Pending.REFINING] = 0
+    numbers, (sums, lost) = rows.numbers(np), np.zeros((2, rows.count, S.size))
+    for at, tile in tiles(rows):
+        X, y, w = tile.columns[:, :p], tile.columns[:, p], tile.weights
+        sums[at, S.nobs] += (w != 0).sum(axis=1)
+        if level == Level.PLAIN:
+            sums[at, S.gradient] += np.vecdot(X, (w * y)[:, None])
+            sums[at, S.squares] += np.vecdot(w * y, y)
+            sums[at, S.shifted] += np.vecdot(w, y)
+            sums[at, S.magnitude] += abs(y).sum(axis=1)
+            continue
+        coef, estimate = solution.coef[numbers[at]], solution.estimate[numbers[at]]
+        residual = two_sum(*add((y, 0.0), linear_predictor(X, (-coef, -estimate[:, E.low]))))
+        hi, lo = times(residual, w)
+        so_far = sums[at, S.gradient], lost[at, S.gradient]
+        sums[at, S.gradient], lost[at, S.gradient] = two_sum(*add(so_far, total(times((hi[:, None], lo[:, None]), X))))
+        distance = y - estimate[:, E.center, None]
+        sums[at, S.squares] += np.vecdot(hi, residual[0])
+        sums[at, S.shifted] += np.vecdot(w, distance)
+        sums[at, S.shifted_squares] += np.vecdot(w * distance, distance)
+    return np.stack([sums, lost], axis=1)
+
+
+def correct(sums: Array, solution: Solution, models: Array | None, level: Level) -> None:
+    p = solution.coef.shape[1]
+    F, E, S = layouts(p).factor, layouts(p).estimate, layouts(p).sums
+    at: Array = slice(None) if models is None else models
+    if level == Level.PLAIN:
+        solution.coef[at] = solution.estimate[at] = 0
+        solution.estimate[at, E.response] = np.sqrt(sums[:, S.squares])
+    elif not (active := solution.status[at] == Pending.REFINING).all():
+        at, sums = np.arange(len(solution.coef))[at][active], sums[active]
+    factor = solution.factor if len(solution.factor) == 1 else solution.factor[at]
+    estimate, coef = solution.estimate[at], solution.coef[at]
+    scale, spread, nobs = factor[:, F.scale], factor[:, F.spread], factor[:, F.nobs]
+    size = estimate[:, E.response] + np.vecdot(abs(coef), scale)
+
+    inverse = unpack(np, factor[:, F.inverse], p)
+    step = sums[:, None, S.gradient] @ inverse
+    change = (step @ inverse.mT)[:, 0]
+    if level == Level.CROSS:  # see `is_noise`
+        sizes = abs(inverse)
+        estimate[:, E.moved] += rules.CROSS_ROUNDING * ((abs(coef) * scale * scale)[:, None] @ sizes @ sizes.mT)[:, 0]
+    coef, low = two_sum(coef, estimate[:, E.low] + change)
+    precisions = {Level.PLAIN: 1.0, Level.COARSE: _COARSE_PRECISION * np.sqrt(nobs), Level.FINE: rules.FINE_PRECISION}
+    precision = precisions.get(level, rules.CROSS_PRECISION * np.fmax(factor[:, F.frobenius], 1))
+    verdict = rules.judge_step(
+        factor[:, F.status],
+        sums[:, S.squares],
+        np.vecdot(step, step)[:, 0],
+        estimate[:, E.residual],
+        estimate[:, E.step],
+        np.where(scale > 0, abs(coef) / spread, np.inf).min(axis=1),
+        size,
+        factor[:, F.frobenius],
+        factor[:, F.contraction],
+        nobs - factor[:, F.rank],
+        precision,
+        np.float64(level),
+    )
+    centring = sums[:, S.shifted], factor[:, F.ones], factor[:, F.constant]
+    if level == Level.PLAIN:
+        response = estimate[:, E.response], sums[:, S.magnitude], sums[:, S.nobs]
+        verdict = verdict._replace(status=rules.judge_response(verdict.status, factor[:, F.status], *response, nobs))
+        estimate[:, E.center] = rules.mean_of(*centring)
+    else:
+        estimate[:, E.moved] += abs(change)
+        noise = rules.is_noise(coef, estimate[:, E.moved], spread * verdict.noise[:, None], verdict.rss[:, None], level)
+        coef, estimate[:, E.low] = np.where(noise, 0, coef), np.where(noise, 0, low)
+    if level == Level.CROSS:
+        margin = rules.cross_margin(coef, spread, verdict.rss[:, None], size[:, None]).min(axis=1)
+        facts = verdict.rss, size, estimate[:, E.response], factor[:, F.frobenius], nobs, margin
+        verdict = verdict._replace(status=rules.judge_cross(verdict.status, *facts))
+    estimate[:, E.total] = rules.sum_about_mean(sums[:, S.shifted_squares], *centring)
+    solution.estimate[at] = estimate
+    conclude(solution, at, verdict, coef, factor)

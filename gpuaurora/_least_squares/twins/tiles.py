@@ -1,0 +1,47 @@
+"""Reads rows into float64 tiles of bounded size. Layouts, dtypes, strides and omitted rows end here."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuaurora._batch.rows import Rows
+from gpuaurora._types import Array
+
+TILE = 2**16  # entries
+
+
+class Tile(NamedTuple):
+    """Some rows of some models. A row that counts nowhere holds zeros."""
+
+    columns: Array  # (models, p + 2, n): [X | y - offset | 1], transposed
+    weights: Array  # (models, n)
+    y: Array  # (models, n)
+    offset: Array  # (models, n), or 0
+
+
+def load(rows: Rows) -> Tile:
+    rows, p = rows.flat(np), rows.p
+    columns, weights = np.ones((rows.count, p + 2, rows.n)), np.ones((rows.count, rows.n))
+    columns[:, :p], columns[:, p] = rows.X.mT, rows.y
+    if rows.weights is not None:
+        weights[...] = rows.weights
+    offset = np.float64(0) if rows.offset is None else rows.offset.astype(float, order="C")
+    if rows.omit:
+        weights[np.isnan(columns).any(axis=1) | np.isnan(weights) | np.isnan(offset)] = 0
+    if (unused := weights == 0).any():
+        columns.mT[unused], offset = 0, np.where(unused, 0, offset)
+    y = columns[:, p].copy()
+    columns[:, p] -= offset
+    return Tile(columns, weights, y, offset)
+
+
+def tiles(rows: Rows) -> Iterator[tuple[slice, Tile]]:
+    """Each tile, with its models' places among those meant. Where a model's rows are cut depends on `p` alone."""
+    width, numbers = rows.p + 2, rows.numbers(np)
+    height = max(TILE // width, 4 * width)
+    run = max(TILE // (width * (min(rows.n, height) + width)), 1)
+    for first in range(0, rows.count, run):
+        some = rows if rows.count <= run else rows.only(numbers[first : first + run])
+        for start in range(0, rows.n, height):
+            yield slice(first, first + run), load(some.between(start, start + height))

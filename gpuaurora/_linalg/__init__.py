@@ -1,0 +1,1 @@
+"""Batched Householder QR, and exact sums and inner products."""

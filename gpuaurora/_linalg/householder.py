@@ -1,0 +1,85 @@
+"""Launches the QR kernel that keeps its reflectors, and the products with its Q."""
+
+import math
+from functools import cache
+
+import numpy as np
+
+from gpuaurora._device.structs import describe
+from gpuaurora._device.structs import integers
+from gpuaurora._device.kernel import Device
+from gpuaurora._device.kernel import Kernel
+from gpuaurora._device.kernel import Recipe
+from gpuaurora._device.source import c_type
+from gpuaurora._device.teams import Team
+from gpuaurora._batch.rows import batch_of
+from gpuaurora._types import Array
+
+_COLUMN_DOUBLES = 6  # the size of the kernel's Column
+_RESIDENT_THREADS = 384  # on a multiprocessor, which leaves each the registers for its column and the reflector
+
+
+def _bookkeeping(team: Team, n: int, p: int) -> tuple[int, int]:
+    """The doubles that a team needs for its reflector and its Columns, and for a working copy of the matrix."""
+    height = team.rows * (team.depth or math.ceil(n / team.rows))
+    width = team.columns * math.ceil(p / team.columns)
+    return height + _COLUMN_DOUBLES * width, height * width
+
+
+@cache
+def _qr_kernel(device: Device, team: Team, axes: int, dtype: np.dtype, by_norm: bool) -> Kernel:
+    config = {"QrTeam": f"Team<{team.rows}, {team.columns}, true>", "HELD": team.depth, "BY_NORM": by_norm}
+    config |= {"AXES": axes, "AType": c_type(dtype), "IndexType": "int" if team.depth else "long long"}
+    config["COLUMN_DOUBLES"] = _COLUMN_DOUBLES
+    doubles = _bookkeeping(team, 0, team.columns)[0] if team.depth else 0
+    threads = max(team.size, 64)
+    config["BLOCKS"] = max(_RESIDENT_THREADS // threads, 1)
+    return device.compile(Recipe("qr", config, team.size, threads, doubles))
+
+
+def qr(device: Device, A: Array, by_norm: bool, order: Array | None = None) -> tuple[Array, Array, Array]:
+    *leading, n, p = A.shape
+    count, team = math.prod(leading), device.teams.qr_team(n, p)
+    reflectors, tau, pivot = (
+        device.xp.empty(A.shape),
+        device.xp.empty((*leading, min(n, p))),
+        device.xp.empty((*leading, p), np.int64),
+    )
+    axes, fields = describe(device, tuple(leading), ((A, 2),))
+    kernel = _qr_kernel(device, team, axes, A.dtype, by_norm)
+    doubles = sum(_bookkeeping(team, n, p))
+    run = max(count if team.depth else min(count, 4 * device.scratch_size // max(doubles, 1)), 1)
+    overflow = None if team.depth else device.xp.empty((run, doubles))
+    for first in range(0, count if p else 0, run):
+        jobs = min(run, count - first)
+        kernel(
+            jobs,
+            integers(*fields, n, p, first, jobs, device.address(order)),
+            reflectors,
+            tau,
+            pivot,
+            overflow,
+            size=n * p * (4 + p / 4),
+        )
+    return reflectors, tau, pivot
+
+
+@cache
+def _apply_kernel(device: Device, lanes: int, axes: int, dtype: np.dtype) -> Kernel:
+    config = {"VectorTeam": f"Team<1, {lanes}>", "AXES": axes, "VType": c_type(dtype)}
+    return device.compile(Recipe("apply_q", config, lanes, max(lanes, 128)))
+
+
+def apply_q(device: Device, reflectors: Array, tau: Array, v: Array, transpose: bool) -> Array:
+    operands = (reflectors, 2), (tau, 1), (v, 1)
+    batch, n = batch_of(*operands), v.shape[-1]
+    axes, fields = describe(device, batch, operands)
+    out = device.xp.empty((*batch, n))
+    kernel = _apply_kernel(device, device.teams.lanes(4 if n <= 64 else 32 if n <= 4096 else 1024), axes, v.dtype)
+    kernel(
+        math.prod(batch),
+        integers(*fields, n, tau.shape[-1], math.prod(batch), transpose),
+        out,
+        size=2 * n * tau.shape[-1],
+    )
+    return out

@@ -1,0 +1,32 @@
+"""Small helpers on stacks of matrices, for either array library."""
+
+from typing import Any
+
+from gpuaurora._least_squares.records import layouts
+from gpuaurora._least_squares.records import unpack
+from gpuaurora._types import Array
+
+
+def norm(xp: Any, a: Array, axis: int) -> Array:
+    """The Euclidean norm, with no overflow or underflow on the way."""
+    peak = abs(a).max(axis=axis, keepdims=True)
+    unit = xp.where((peak > 0) & xp.isfinite(peak), peak, 1.0)
+    return xp.sqrt(((a / unit) ** 2).sum(axis=axis)) * unit.squeeze(axis)
+
+
+def transposed(a: Array) -> Array:
+    return a.swapaxes(-1, -2)
+
+
+def diagonal(a: Array) -> Array:
+    return a.diagonal(axis1=-2, axis2=-1)
+
+
+def inverse_factor(xp: Any, factor: Array, p: int) -> Array:
+    """The square ``R^-1`` of factor records, with zeros for aliased columns."""
+    return unpack(xp, factor[..., layouts(p).factor.inverse], p)
+
+
+def kept_first(xp: Any, aliased: Array) -> Array:
+    """The order that moves aliased columns to the end, as R does."""
+    return xp.argsort(aliased.astype("int8"), axis=-1, kind="stable")

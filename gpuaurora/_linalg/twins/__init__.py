@@ -1,0 +1,1 @@
+"""The same primitives in plain NumPy."""

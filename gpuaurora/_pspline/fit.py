@@ -1,0 +1,117 @@
+"""A whole P-spline fit of series that are on the device."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from gpuaurora._device.backend import Backend
+from gpuaurora._pspline.records import INVALID
+from gpuaurora._pspline.records import NOBS
+from gpuaurora._pspline.records import PEAK
+from gpuaurora._pspline.records import WEIGHT
+from gpuaurora._least_squares.fit import Outcome
+from gpuaurora._batch.rows import Rows
+from gpuaurora._batch.rows import as_float64
+from gpuaurora._pspline.basis import Design
+from gpuaurora._pspline.basis import Grid
+from gpuaurora._pspline.search import choose_lambda
+from gpuaurora._pspline.search import out_of_reach
+from gpuaurora._pspline.series import Units
+from gpuaurora._pspline.series import read_series
+from gpuaurora._status import Pending, Status
+from gpuaurora._trace.tracer import Value
+from gpuaurora._types import Array
+
+LOWEST, HIGHEST = 1e-40, 1e40  # of the weights and of y: within these, no product in a rotation leaves the range
+STIFFEST = 1e80  # a lambda of this many times the total weight is infinite, to rounding, for any number of functions
+
+
+@dataclass(slots=True)
+class SmoothOptions:
+    grid: Grid
+    order: int
+    lam: str | float | None  # None: the rows carry one for each series
+    min_rows: int
+    fitted: bool
+    checks_basis: bool = False  # the caller left both the basis and lambda to be chosen
+
+
+def _admit(
+    nobs: Value, invalid: Value, weight: Value, peak: Value, lam: Value, min_rows: Value, scaled: Value
+) -> Value:
+    """The status that stops a series before it is solved, or OK; and if OK, the lambda to solve with."""
+    in_range = (weight >= LOWEST) & (weight <= HIGHEST) & (peak <= HIGHEST) & ((peak >= LOWEST) | (peak == 0))
+    status = np.where(in_range | (scaled > 0), Status.OK, Pending.RESCALE)
+    status = np.where(nobs < min_rows, Status.TOO_FEW_ROWS, status)
+    status = np.where((invalid > 0) | np.isnan(lam), Status.INVALID_DATA, status)
+    return status, np.where(status == Status.OK, np.fmin(lam, STIFFEST * weight), np.nan)
+
+
+def _conclude(status: Value, rank: Value, k: Value, lam: Value) -> Value:
+    solved = status == Status.OK
+    return np.where(solved & (rank < k), Status.RANK_DEFICIENT, status), np.where(solved, lam, np.nan)
+
+
+def _doubt(status: Value, lam: Value, weight: Value, typical: Value, k: Value) -> Value:
+    solved = (status == Status.OK) | (status == Status.RANK_DEFICIENT)
+    return np.where(solved & out_of_reach(lam, weight, typical, k), Status.NOT_CONVERGED, status)
+
+
+def _unit(size: Value, status: Value) -> Value:
+    return np.where((status == Pending.RESCALE) & (size > 0), np.fmin(size, 1e308), 1)
+
+
+def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Design | None) -> Outcome:
+    """`shared` is the design of an x that all series of the call have."""
+    xp, count, grid = backend.xp, rows.count, options.grid
+    series = read_series(backend, rows, grid, shared)
+    lam = as_float64(rows.per_model(xp, rows.extras["lam"])[:, 0]) if options.lam is None else options.lam
+
+    def attempt(units: Units) -> dict[str, Array]:
+        k = options.grid.n_basis
+        triangles = series.fold(units)
+        nobs, invalid, weight, peak = (triangles.tally[:, column] for column in (NOBS, INVALID, WEIGHT, PEAK))
+        wanted = weight / k if isinstance(lam, str) else lam if units is None else lam / units[1]
+        status, inner = backend.map(_admit, nobs, invalid, weight, peak, wanted, options.min_rows, units is not None)
+        reported, typical = lam, None
+        if isinstance(lam, str):
+            if rows.weights is not None or units is not None:  # a few extreme weights hardly move a geometric mean
+                typical = nobs * weight * xp.exp(series.log_shares(units, weight) / nobs)
+            inner = choose_lambda(backend, triangles, inner, typical, options.order, lam)
+            reported = inner if units is None else inner * units[1]
+        # On the GPU the edf and the rss come almost free. On the host they would double the time, and wait for a use.
+        swept, coef, _ = backend.bands.solve(triangles, inner, options.order, rates=not backend.on_host)
+        status, reported = backend.map(_conclude, status, swept.rank, k, reported)
+        if typical is not None:
+            status = backend.map(_doubt, status, inner, weight, typical, k)
+        own = {"coef": coef if units is None else coef * units[0][:, None], "lam": reported}
+        own |= {"status": status.astype(np.int8), "rows": triangles.rows, "tally": triangles.tally, "inner_lam": inner}
+        # The weight under whose rounding an rss is 0. A total may be that of one heavy row, so it serves only for ones.
+        own["floor_weight"] = typical if typical is not None else weight * (rows.weights is None)
+        if swept.edf is not None:
+            own |= {"edf": swept.edf, "inner_rss": swept.rss}
+        if options.fitted:
+            own["fitted"] = series.fitted(own["coef"])
+        return own
+
+    own = attempt(None)
+    units = xp.ones((count, 2))
+    worst = int(own["status"].max()) if count else Status.OK
+    if worst == Pending.RESCALE:
+        # The other series are divided by 1, and so come out as they did.
+        y_unit, weight_unit = (backend.map(_unit, own["tally"][:, column], own["status"]) for column in (PEAK, WEIGHT))
+        own = attempt((y_unit, weight_unit))
+        units = xp.stack([y_unit, weight_unit], axis=1)
+    own["units"] = units
+    if options.checks_basis and count:
+        coarse = series.unresolved(own["coef"], own["tally"][:, PEAK] * units[:, 0]) & (
+            own["status"] == Status.OK.value
+        )
+        own["status"][coarse] = Status.NOT_CONVERGED.value
+    frame = {"origin": series.origin, "span": series.span}
+    common = shared is not None and rows.weights is None
+    if not common:
+        own |= {name: xp.broadcast_to(values, (count,)) for name, values in frame.items()}
+    return Outcome(
+        own, frame if common else {}, bool(own["status"].any()) if options.checks_basis else worst != Status.OK
+    )

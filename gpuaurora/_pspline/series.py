@@ -1,0 +1,253 @@
+"""What a smoother reads from its points, whether they are at hand or come a piece at a time."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from gpuaurora._device.backend import Backend
+from gpuaurora._pspline.records import EMPTY
+from gpuaurora._pspline.records import PEAK
+from gpuaurora._pspline.records import RSS
+from gpuaurora._pspline.records import Basis
+from gpuaurora._pspline.records import Triangles
+from gpuaurora._batch.rows import Rows
+from gpuaurora._batch.rows import as_float64
+from gpuaurora._batch.rows import window_at
+from gpuaurora._least_squares.rules import EPS
+from gpuaurora._pspline.basis import Design
+from gpuaurora._pspline.basis import Grid
+from gpuaurora._pspline.search import log_shares
+from gpuaurora._types import Array
+
+Units = tuple[Array, Array] | None  # of each series' y and of its weights
+
+CROWD = 10  # times the points for each function: so many between two knots may hide bends from the basis
+CORRELATED, BEYOND_CHANCE = 0.5, 4  # a correlation of neighbouring residuals, and the same in standard errors
+
+
+class Series:
+    """Series whose rows are on the device."""
+
+    def __init__(self, backend: Backend, rows: Rows, grid: Grid, design: Design) -> None:
+        self.backend, self.rows, self.k, self.design = backend, rows.flat(backend.xp), grid.n_basis, design
+        self.origin, self.span = design.origin, design.span
+        self.y = design.in_order(backend, self.rows.y)
+        self.weights = None if rows.weights is None else design.in_order(backend, self.rows.weights)
+
+    def _values(self, units: Units) -> tuple[Array, Array | None]:
+        if units is None:
+            return self.y, self.weights
+        weight_unit = self.backend.xp.broadcast_to(units[1][:, None], (self.rows.count, self.rows.n))
+        weights = 1 if self.weights is None else as_float64(self.weights)
+        return as_float64(self.y) / units[0][:, None], weights / weight_unit
+
+    def fold(self, units: Units, first: int = 0, k: int | None = None) -> Triangles:
+        """Of the `k` functions from the `first`, if the points reach no others."""
+        basis = self.design.basis
+        basis = basis._replace(first=basis.first - first) if first else basis
+        return self.backend.bands.fold(basis, *self._values(units), self.rows.count, k or self.k, self.rows.omit)
+
+    def log_shares(self, units: Units, total: Array) -> Array:
+        return log_shares(self.backend, self.design.basis, *self._values(units), total)
+
+    def fitted(self, coef: Array) -> Array:
+        return self.design.as_given(self.backend, self.backend.bands.evaluate(self.design.basis, coef))
+
+    def unresolved(self, coef: Array, peak: Array) -> Array:
+        """Flags for the series that bend where their points crowd between two knots, as runs of residuals show."""
+        xp, x, first = self.backend.xp, self.design.x, self.design.basis.first
+        reach = CROWD * max(-(-self.rows.n // self.k), 2)
+        crowded = (first[:, reach:] == first[:, :-reach]) & (x[:, reach:] > x[:, :-reach])
+        if not crowded.any():
+            return xp.zeros(len(coef), bool)
+        residual = (self.y - self.backend.bands.evaluate(self.design.basis, coef)) / peak[:, None]
+        usable = xp.isfinite(residual) & (True if self.weights is None else self.weights > 0)
+        # A row is in a crowd if one begins at it, or within `reach` rows before it.
+        begun = xp.cumsum(xp.pad(crowded, ((0, 0), (reach + 1, reach))), axis=1)
+        usable &= begun[:, reach + 1 :] > begun[:, : -reach - 1]
+        order = xp.argsort(xp.arange(self.rows.n) + self.rows.n * ~usable, axis=1)  # closes the gaps
+        residual, usable, x = (
+            xp.take_along_axis(xp.broadcast_to(values, order.shape), order, 1) for values in (residual, usable, x)
+        )
+        pairs = usable[:, 1:] & (x[:, 1:] > x[:, :-1])
+        one, other = xp.where(pairs, residual[:, 1:], 0), xp.where(pairs, residual[:, :-1], 0)
+        count, square = pairs.sum(axis=1), (one * one + other * other).sum(axis=1) / 2
+        least = xp.fmax(CORRELATED, BEYOND_CHANCE / xp.sqrt(xp.fmax(count, 1)))
+        return ((one * other).sum(axis=1) > least * square) & (square > EPS * count)
+
+
+@dataclass(frozen=True)
+class _Part:
+    """The triangles of a piece, whose points reach only the functions from the `first`."""
+
+    first: int
+    triangles: Triangles
+
+
+class TallSeries:
+    """Series with one x, whose `pieces` are each sorted and folded alone. Their triangles are then folded as rows."""
+
+    def __init__(self, backend: Backend, rows: Rows, grid: Grid, frame: tuple[Array, Array]) -> None:
+        self.backend, self.rows, self.grid, (self.origin, self.span) = backend, rows, grid, frame
+
+    def _series(self, piece: Rows) -> Series:
+        design = Design.of(self.backend, _shared_x(piece), self.grid, (self.origin, self.span))
+        return Series(self.backend, piece, self.grid, design)
+
+    def fold(self, units: Units) -> Triangles:
+        def fold_piece(_: slice, piece: Rows) -> _Part:
+            series = self._series(piece)
+            first, last = int(series.design.basis.first.min()), int(series.design.basis.first.max())
+            return _Part(first, series.fold(units, first, last - first + self.grid.degree + 1))
+
+        return _merge(self.backend, self.rows.pieces.each(self.backend, self.rows, fold_piece), self.grid.n_basis)
+
+    def log_shares(self, units: Units, total: Array) -> Array:
+        each = self.rows.pieces.each
+        return sum(each(self.backend, self.rows, lambda _, piece: self._series(piece).log_shares(units, total)))
+
+    def unresolved(self, coef: Array, peak: Array) -> Array:
+        """None is flagged: a point's neighbours may be in any piece."""
+        return self.backend.xp.zeros(len(coef), bool)
+
+    def fitted(self, coef: Array) -> Array:
+        """On the host if y is, since it is as large."""
+        backend = self.backend
+        on_device = backend.holds(self.rows.y)
+        out = (backend.xp if on_device else np).empty((len(coef), self.rows.n))
+
+        def evaluate(span: slice, piece: Rows) -> None:
+            values = backend.bands.evaluate(self.grid.basis(backend, _shared_x(piece), self.origin, self.span), coef)
+            out[:, span] = values if on_device else backend.get(values)
+
+        self.rows.pieces.each(backend, replace(_without_y(self.rows), weights=None), evaluate)
+        return out
+
+
+def _shared_x(rows: Rows) -> Array:
+    return as_float64(rows.X[(0,) * (rows.X.ndim - 2)].T)
+
+
+def _without_y(rows: Rows) -> Rows:
+    return replace(rows, y=np.broadcast_to(0.0, rows.n))
+
+
+@dataclass(frozen=True)
+class Trimmed:
+    """Series with one x, of which some have a weight of 0 at an end of it, and so knots of their own.
+
+    All are read on the knots of `whole`, which costs least, and those few are then read again.
+    """
+
+    whole: Series | TallSeries
+    origin: Array
+    span: Array
+    again: Callable[[], Iterator[tuple[Array | slice, Series | TallSeries]]]  # their numbers, and themselves
+
+    def fold(self, units: Units) -> Triangles:
+        triangles = self.whole.fold(units)
+        for which, series in self.again():
+            triangles.rows[which], triangles.tally[which] = series.fold(units and (units[0][which], units[1][which]))
+        return triangles
+
+    def log_shares(self, units: Units, total: Array) -> Array:
+        sums = self.whole.log_shares(units, total)
+        for which, series in self.again():
+            sums[which] = series.log_shares(units and (units[0][which], units[1][which]), total[which])
+        return sums
+
+    def fitted(self, coef: Array) -> Array:
+        values = self.whole.fitted(coef)
+        for which, series in self.again():
+            values[which] = series.fitted(coef[which])
+        return values
+
+    def unresolved(self, coef: Array, peak: Array) -> Array:
+        flags = self.whole.unresolved(coef, peak)
+        for which, series in self.again():
+            flags[which] = series.unresolved(coef[which], peak[which])
+        return flags
+
+
+def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None) -> Series | TallSeries | Trimmed:
+    """`shared` is the design of an x that all series of the call have, whatever their weights."""
+    if rows.pieces is not None:
+        return _read_tall(backend, rows, grid)
+    rows, design = rows.flat(backend.xp), shared
+    if design is None:
+        x = as_float64(rows.X[..., 0])
+        design = Design.of(backend, x, grid, grid.frame(backend, x, rows.weights if len(x) > 1 else None))
+    whole = Series(backend, rows, grid, design)
+    return _trimmed(backend, whole, grid) if len(design.x) == 1 and grid.follows_x else whole
+
+
+def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | Trimmed:
+    xp, rows, weights, (x, _, order, origin, span) = backend.xp, whole.rows, whole.weights, whole.design
+    if weights is None or not weights.size:
+        return whole
+    finite = xp.isfinite(x[0])
+    at_ends = weights[:, xp.stack([finite.argmax(), rows.n - 1 - finite[::-1].argmax()])]
+    numbers = xp.flatnonzero((at_ends == 0).any(axis=1))
+    if not len(numbers):
+        return whole
+    if len(weights) == 1:
+        frame = grid.frame(backend, x, weights)
+        return Series(backend, rows, grid, Design(x, grid.basis(backend, x, *frame), order, *frame))
+    run = max(backend.scratch_size // (4 * rows.n), 1)
+    runs = [numbers[start : start + run] for start in range(0, len(numbers), run)]
+    origin, span = xp.repeat(origin, rows.count), xp.repeat(span, rows.count)
+    for which in runs:
+        origin[which], span[which] = grid.frame(backend, x, weights[which])
+
+    def again() -> Iterator[tuple[Array, Series]]:
+        for which in runs:
+            # Masks of clouds or outages leave few distinct ranges, and each needs its basis once.
+            origins, spans = (xp.unique(values[which], return_inverse=True)[1] for values in (origin, span))
+            _, firsts, copies = xp.unique(origins * len(which) + spans, return_index=True, return_inverse=True)
+            first, values = grid.basis(backend, x, origin[which[firsts]], span[which[firsts]])
+            design = Design(x, Basis(first[copies], values[:, copies]), order, origin[which], span[which])
+            yield which, Series(backend, rows.only(which), grid, design)
+
+    return Trimmed(whole, origin, span, again)
+
+
+def _read_tall(backend: Backend, rows: Rows, grid: Grid) -> TallSeries | Trimmed:
+    xp = backend.xp
+
+    def ends(_: slice, piece: Rows) -> Array:
+        return grid.ends(backend, _shared_x(piece), piece.flat(xp).weights)
+
+    # A piece with no point that counts has infinite ends, which are passed over in their turn.
+    origin, span = grid.frame(backend, xp.concatenate(rows.pieces.each(backend, _without_y(rows), ends), axis=1))
+    whole = TallSeries(backend, rows, grid, (origin[:1], span[:1]))
+    others = backend.get(xp.flatnonzero((origin != origin[:1]) | (span != span[:1]))).tolist()
+
+    def again() -> Iterator[tuple[slice, TallSeries]]:
+        for number in others:
+            which, window = slice(number, number + 1), window_at(rows.batch, number, 1)[1]
+            yield which, TallSeries(backend, rows.within(window), grid, (origin[which], span[which]))
+
+    return Trimmed(whole, origin, span, again) if others else whole
+
+
+def _merge(backend: Backend, parts: list[_Part], k: int) -> Triangles:
+    xp = backend.xp
+    columns = np.concatenate([part.first + np.arange(part.triangles.rows.shape[1]) for part in parts])
+    order = np.argsort(columns, kind="stable")
+    rows = xp.concatenate([part.triangles.rows for part in parts], axis=1)[:, xp.asarray(order)]
+    (count, n, _), width = rows.shape, rows.shape[2] - 1
+    # A row that starts among the last functions is padded with zeros in front, to be as wide as the rest.
+    first = np.minimum(columns[order], k - width)
+    padded = xp.concatenate([xp.zeros((count, n, width - 1)), xp.ones((count, n, 1)), rows[..., 1:-1]], axis=2)
+    places = np.arange(width) + (width - 1 - (columns[order] - first))[:, None]
+    values = padded[:, xp.arange(n)[:, None], xp.asarray(places)].transpose(2, 0, 1)
+    weights = xp.where(rows[..., 0] <= 2 * width * EMPTY, 0.0, rows[..., 0])
+    basis = Basis(xp.broadcast_to(xp.asarray(first.astype(np.int32)), (count, n)), values)
+    merged = backend.bands.merge(basis, rows[..., -1], weights, k)
+
+    tallies = xp.stack([part.triangles.tally for part in parts], axis=2)
+    tally = backend.dot(tallies)
+    tally[:, PEAK] = tallies[:, PEAK].max(axis=1)
+    tally[:, RSS] += merged.tally[:, RSS]
+    return Triangles(merged.rows, tally)

@@ -1,0 +1,179 @@
+"""The primitives of splines in plain NumPy. `_bands` describes the form of a row.
+
+Inside, the last axes of an array are lanes that take the same steps: series, or trials of lambda.
+"""
+
+import numpy as np
+
+from gpuaurora._pspline.records import ALIASED
+from gpuaurora._pspline.records import EMPTY
+from gpuaurora._pspline.records import FAINT
+from gpuaurora._pspline.records import RSS
+from gpuaurora._pspline.records import WEIGHT
+from gpuaurora._pspline.records import Basis
+from gpuaurora._pspline.records import Solved
+from gpuaurora._pspline.records import Sweep
+from gpuaurora._pspline.records import Triangles
+from gpuaurora._types import Array
+
+PIECE = 2**16
+_RUN = 512  # rows that are rotated in one after another
+_LANES = 2**13  # lanes or points at a time, which bounds the memory
+_STEP = 2.0**-150  # a factor of 1 + i _STEP on the weights leaves each result's rate in its imaginary part
+
+
+def _intervals(x: Array, breaks: Array) -> Array:
+    """How many of the inner `breaks` are at or below each point. Where they are evenly spaced, a guess is right."""
+    last = len(breaks) - 2
+    found = ((x - breaks[0]) * ((last + 1) / (breaks[-1] - breaks[0]))).astype(np.intp).clip(0, last)
+    wrong = np.flatnonzero((x < breaks.take(found)) | (x >= breaks[1:].take(found)))
+    found[wrong] = np.searchsorted(breaks[1:-1], x.take(wrong), side="right")
+    return found
+
+
+def nonzero_splines(x: Array, knots: Array, degree: int) -> tuple[Array, Array]:
+    """De Boor's recurrence. SciPy's walks from each point's interval to the next one's, however far that is."""
+    first, values = np.empty(len(x), np.int32), np.ones((degree + 1, len(x)))
+    for start in range(0, len(x), _LANES):
+        part = slice(start, start + _LANES)
+        points, found = x[part], values[:, part]
+        first[part] = at = _intervals(points, knots[degree : len(knots) - degree])
+        near = [knots[j:].take(at) for j in range(1, 2 * degree + 1)]  # the interval lies between the middle two
+        for p in range(1, degree + 1):
+            carried: Array = 0.0
+            for j, (low, high) in enumerate(zip(near[degree - p : degree], near[degree:], strict=False)):
+                share = found[j] / (high - low)
+                found[j], carried = carried + share * (high - points), share * (points - low)
+            found[p] = carried
+    return first, values
+
+
+def evaluate(basis: Basis, coef: Array) -> Array:
+    series = np.arange(len(coef))[:, None]
+    return sum(values * coef[series, basis.first + i] for i, values in enumerate(basis.values))
+
+
+def _rotate(window: Array, row: Array) -> Array:
+    """Gentleman's rotations of ``[weight, entries..., y]`` into a triangle's rows from its first column on, in place.
+
+    Returns the square that they leave unexplained. A weight of 0 changes nothing.
+    """
+    weight, x = row[0], row[1:].copy()
+    for pivot in window:
+        weighted = weight * x[0]
+        total = pivot[0] + weighted * x[0]
+        kept, taken, left = pivot[0] / total, weighted / total, x[1:] - x[0] * pivot[1:]
+        pivot[0], pivot[1:], weight = total, kept * pivot[1:] + taken * x[1:], weight * kept
+        x[:-2], x[-2], x[-1] = left[:-1], 0, left[-1]
+    return weight * x[-1] * x[-1]
+
+
+def _triangles(first: Array, rows: Array, k: int) -> tuple[Array, Array]:
+    """``(k, fields, lanes)`` and the unexplained squares, from ``rows (n, fields + 1, lanes)`` in order of `first`."""
+    width, lanes = rows.shape[1] - 2, np.arange(rows.shape[2])
+    band, squares = np.zeros((k, len(lanes), width + 1)), np.zeros(len(lanes))
+    band[..., 0] = EMPTY
+    for start, row in zip(first, rows, strict=True):
+        reached = start + np.arange(width)[:, None], lanes
+        window = band[reached]
+        squares += _rotate(window.swapaxes(1, 2), row)
+        band[reached] = window
+    return band.swapaxes(1, 2), squares
+
+
+def _condensed(first: Array, rows: Array) -> tuple[Array, Array, Array]:
+    """Fewer rows that say the same, and the squares that they leave out: a triangle for each run with one `first`."""
+    (_, fields, count), index = rows.shape, np.arange(len(rows))[:, None]
+    starts = (np.diff(first, axis=0, prepend=-1) != 0) | (index % _RUN == 0)
+    run, place = starts.cumsum(axis=0) - 1, index - np.maximum.accumulate(starts * index)
+    runs, width, series = run.max() + 1, fields - 2, np.arange(count)
+    by_run, run_first = np.zeros((place.max() + 1, fields, runs, count)), np.zeros((runs, count), int)
+    by_run[place, :, run, series], run_first[run, series] = rows.swapaxes(1, 2), first
+    band, squares = _triangles(np.zeros((len(by_run), 1), int), by_run.reshape(len(by_run), fields, -1), width)
+    out = np.zeros((width, fields, runs * count))
+    for i, row in enumerate(band):
+        out[i, 0], out[i, 1 + i], out[i, 2 + i : -1], out[i, -1] = row[0] - EMPTY, 1, row[1 : width - i], row[-1]
+    out = out.reshape(width, fields, runs, count).transpose(2, 0, 1, 3).reshape(-1, fields, count)
+    return run_first.repeat(width, axis=0), out, squares.reshape(runs, count).cumsum(axis=0)[-1]
+
+
+def _fold(first: Array, rows: Array, k: int, omit: bool) -> Triangles:
+    """From ``rows (fields, series, n)``, which it overwrites."""
+    counted = (rows[0] != 0) & ~(omit & np.isnan(rows).any(axis=0))
+    sound = counted & (rows[0] > 0) & np.isfinite(rows).all(axis=0)
+    rows[:, ~sound] = 0
+    tally = counted.sum(axis=1), (counted != sound).any(axis=1), rows[0].sum(axis=1), abs(rows[-1]).max(1, initial=0)
+    first, rows, left_out = first.T, rows.transpose(2, 0, 1), 0.0
+    if len(rows) > 4 * (rows.shape[1] - 2) * k:
+        first, rows, left_out = _condensed(first, rows)
+    band, squares = _triangles(first, rows, k)
+    return Triangles(band.transpose(2, 0, 1), np.stack([squares + left_out, *tally], axis=1))
+
+
+def fold(basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit: bool) -> Triangles:
+    (width, _, n), inputs = basis.values.shape, (basis.first, 1 if weights is None else weights, *basis.values, y)
+    out, run = Triangles(np.empty((count, k, width + 1)), np.empty((count, 5))), _LANES // max(n, 1) + 1
+    for start in range(0, count, run):
+        first, *columns = (np.broadcast_to(array, (count, n))[start : start + run] for array in inputs)
+        rows = np.array(columns, float, order="C")
+        out.rows[start : start + run], out.tally[start : start + run] = _fold(first, rows, k, omit)
+    return out
+
+
+def merge(basis: Basis, y: Array, weights: Array, k: int) -> Triangles:
+    return fold(basis, y, weights, len(y), k, False)
+
+
+def _penalise(triangles: Triangles, series: Array, lam: Array, order: int, rates: bool, factor: Array | None) -> Array:
+    """The fields of a Sweep, for these series with these lambdas. Fills in their `factor`."""
+    (_, k, fields), tally = triangles.rows.shape, triangles.tally[series]
+    size, least = max(fields - 1, order + 1), ALIASED * tally[:, WEIGHT]
+    number, scaling = (complex, 1 + 1j * _STEP) if rates else (float, 1)
+    window, (data, penalty) = np.zeros((size, size + 1, len(lam)), number), np.zeros((2, size + 2, len(lam)), number)
+    window[:, 0] = empty = EMPTY + FAINT * tally[:, WEIGHT] * rates
+    penalty[0], penalty[1 : order + 2] = lam, np.diff(np.eye(order + 1), order).reshape(-1, 1)
+    squares, (log_det, rank, edf) = tally[:, RSS] * scaling, np.zeros((3, len(lam)))
+    unpenalised, (norms, owed) = lam <= least, np.zeros((2, size + 1, len(lam)))
+    for j in range(k):
+        d, *u, z = triangles.rows[series, j].T
+        data[0], data[1:fields], data[-1] = d * scaling, [np.ones(len(d)), *u], z
+        for row in [data, penalty][:: 1 if fields - 1 < size else -1]:  # the narrower first
+            squares += _rotate(window, row) if row is data or j + order < k else 0
+        done = window[0].copy()
+        window[:-1], window[-1], window[-1, 0] = window[1:], 0, empty
+        kept = done[0].real > least
+        if unpenalised.any():
+            # A chain of small pivots can magnify rounding until a dependent column seems to have a pivot. As LINPACK
+            # does, estimate that by solving U't = the columns' norms, with the signs that make t largest.
+            norms[:-1] = norms[1:] + d * data[1:-1].real ** 2
+            t = -np.copysign(np.sqrt(norms[0]) + abs(owed[0]), owed[0])
+            kept &= ~unpenalised | (done[0].real > ALIASED * t * t)
+            owed[: size - 1] = owed[1:size] + np.where(kept, t * done[1:-1].real, 0)
+        if not kept.all():  # the row of a dropped column still bears on the later ones
+            rest = window[..., ~kept]
+            squares[~kept] += _rotate(rest, np.insert(done[:, ~kept], size, 0, axis=0))
+            window[..., ~kept], done[:, ~kept] = rest, 0
+        pivot = np.where(kept, done[0].real, 1)
+        log_det, rank, edf = log_det + np.log(pivot), rank + kept, edf + done[0].imag / pivot
+        if factor is not None:
+            factor[series, j] = done.real.T
+    return np.array([log_det, squares.real, rank, edf / _STEP, squares.imag / _STEP])
+
+
+def sweep(triangles: Triangles, lam: Array, order: int, rates: bool, factor: Array | None = None) -> Sweep:
+    out, wanted = np.full((5, lam.size), np.nan), np.flatnonzero(~np.isnan(lam))
+    for start in range(0, len(wanted), _LANES):
+        lanes = wanted[start : start + _LANES]
+        out[:, lanes] = _penalise(triangles, lanes % lam.shape[-1], lam.flat[lanes], order, rates, factor)
+    log_det, penalised, rank, edf, rss = out.reshape(5, *lam.shape)
+    return Sweep(log_det, penalised, rank, edf if rates else None, rss if rates else None)
+
+
+def solve(triangles: Triangles, lam: Array, order: int, rates: bool) -> Solved:
+    count, k, fields = triangles.rows.shape
+    factor = np.full((count, k, max(fields, order + 2)), np.nan)
+    swept, coef = sweep(triangles, lam, order, rates, factor), factor[..., -1].copy()
+    for j in reversed(range(k if count else 0)):
+        for m in range(1, min(factor.shape[2] - 1, k - j)):
+            coef[:, j] -= factor[:, j, m] * coef[:, j + m]
+    return Solved(swept, coef, factor)

@@ -1,0 +1,82 @@
+"""Special functions in forms that do not cancel. All of these are traced."""
+
+import numpy as np
+
+from gpuaurora._trace.tracer import Value
+from gpuaurora._trace.tracer import branch
+
+LOG_ROOT_TWO_PI = 0.9189385332046728
+
+
+def times(weight: Value, value: Value) -> Value:
+    """The product, and 0 where the weight is, even if the value is infinite."""
+    return np.where(weight == 0, 0.0, weight * value)
+
+
+def _polynomial(x: Value, coefficients: list[float]) -> Value:
+    """Lowest power first."""
+    total: Value = coefficients[-1]
+    for coefficient in coefficients[-2::-1]:
+        total = total * x + coefficient
+    return total
+
+
+def stirling_error(x: Value) -> Value:
+    """``lgamma(x)`` less Stirling's formula, ``(x - 1/2) log x - x + log sqrt(2 pi)``."""
+
+    def series(x: Value) -> Value:
+        return _polynomial((1 / x) * (1 / x), [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360]) * (
+            1 / x
+        )
+
+    def shifted() -> Value:
+        """From ``x + 14`` by the recurrence, whose factors are paired so that no term is much over 14."""
+        far, inner = x + 14, x * (x + 14)
+        power, product = far, x + 7
+        for k in range(1, 7):
+            power, product = power * (far * far), product * (inner + k * (14 - k))
+        return series(far) + ((x + 0.5) * np.log1p(14 / x) - 14 + np.log(power / product))
+
+    return branch(x < 14, shifted, lambda: series(x))
+
+
+def digamma_error(x: Value) -> Value:
+    """``digamma(x) - log x + 1 / (2 x)``."""
+
+    def series(x: Value) -> Value:
+        z = 1 / (x * x)
+        return z * _polynomial(z, [-1 / 12, 1 / 120, -1 / 252, 1 / 240, -1 / 132, 691 / 32760, -1 / 12])
+
+    def shifted() -> Value:
+        # The sum of 1 / (x + k) for k from 1 to 9, as one fraction.
+        numerator, denominator = 1.0, x + 1
+        for k in range(2, 10):
+            numerator, denominator = numerator * (x + k) + denominator, denominator * (x + k)
+        return series(x + 10) + np.log1p(10 / x) - 0.5 / (x + 10) - 0.5 / x - numerator / denominator
+
+    return branch(x < 10, shifted, lambda: series(x))
+
+
+def _odd_series(v: Value) -> Value:
+    """``(atanh(v) - v) / v^3`` for ``|v| < 0.1``."""
+    return _polynomial(v * v, [1 / k for k in range(3, 19, 2)])
+
+
+def log1p_remainder(z: Value, one_plus_z: Value) -> Value:
+    """``(log(1 + z) - z) / z^2``."""
+
+    def series() -> Value:
+        u = 1 / (2 + z)
+        return u * (2 * z * u * u * _odd_series(z * u) - 1)
+
+    return branch(abs(z) < 0.15, series, lambda: (np.log(one_plus_z) - z) / (z * z))
+
+
+def divergence(x: Value, m: Value, difference: Value, log_m: Value) -> Value:
+    """``x log(x / m) - (x - m)``, given ``x - m`` and ``log m`` to their own precision (Loader's bd0)."""
+
+    def close() -> Value:
+        v = difference / (x + m)
+        return v * (difference + 2 * x * v * v * _odd_series(v))
+
+    return branch(abs(difference) < 0.1 * (x + m), close, lambda: times(x, np.log(x) - log_m) - difference)

@@ -1,0 +1,46 @@
+// The whole iteration in one launch, for models of one segment. A warp leaves as soon as its own models are done, and
+// their rows stay in cache from one sweep to the next. The steps are those of the separate kernels.
+#include "glm/accumulate.cuh"
+#include "glm/advance.cuh"
+#include "common/scratch.cuh"
+
+static_assert(IN_SHARED, "where shared memory is short, the separate kernels serve");
+
+struct Workspace {
+    Sweep sweep;
+    Iterate iterate;
+    Factor factor;
+    union {
+        Advancer advancer;
+        RowTile tile;
+    };
+
+    // Returns whether any model of the warp was due.
+    template <int PHASE>
+    __device__ __forceinline__ bool take_turn(const Segment& segment, const Limits& limits, bool stores) {
+        const Flag due = stores && is_due(iterate.progress, PHASE);
+        if (!SweepTeam::anyone(due)) return false;
+        Sweeper<PHASE>{{iterate, factor, limits}}.template sum<SweepTeam>(segment.if_any(due), sweep, tile, true);
+        advancer.advance<SweepTeam, PHASE>(sweep, iterate, factor, limits, due);
+        return true;
+    }
+};
+
+extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
+    irls(const __grid_constant__ Rows rows, const Solution solution, const Uniform<Limits> given) {
+    const Limits limits = given;
+    const Job<SweepTeam> job(blockIdx.x, rows.count);
+    const Segment segment = Segment::of(rows, job.index, 0, shared);
+    Workspace& work = scratch<SweepTeam, Workspace>(shared);
+    SweepTeam::copy(work.iterate, iterate_of(solution, segment.model));
+    if constexpr (CAREFUL) SweepTeam::copy(work.factor, solution.factor(segment.model));
+    else SweepTeam::clear(work.factor);
+    SweepTeam::sync();
+    work.take_turn<START>(segment, limits, job.stores);
+    // Models that share a warp wait for one another to close, which costs less than closing twice.
+    while (work.take_turn<STEP>(segment, limits, job.stores) || work.take_turn<CLOSE>(segment, limits, job.stores)) {}
+    if (!job.stores) return;
+    SweepTeam::copy(iterate_of(solution, segment.model), work.iterate);
+    SweepTeam::copy(solution.factor(segment.model), work.factor);
+    publish<SweepTeam>(solution, segment.model, work.iterate, work.factor);
+}

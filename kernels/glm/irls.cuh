@@ -1,0 +1,67 @@
+// The state of a batch of generalised linear models. "traced.h" holds the family, the link and the decisions.
+#include "least_squares/solution.cuh"
+#include "traced.h"
+
+struct Iterate {
+    Real point[P], point_low[P], base[P], base_low[P], step[P], null[P], diverges[P];  // point = base + step
+    Progress progress;
+};
+
+// What a sweep sums. The triangle holds the information, with the score and X'W1 as its last columns.
+struct Sweep {
+    Triangle triangle;
+    Real low[P], totals[MOST_TOTALS];
+};
+
+// The sums that each phase takes from a row, and the decision that follows. USED has a bit for each sum that
+// this family and route do not leave at zero.
+template <int PHASE> struct PhaseOf;
+template <> struct PhaseOf<START> {
+    using Sums = StartSums;
+    static constexpr unsigned USED = START_USED;
+    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return start_row(a...); }
+    template <class... A> __device__ static Move decide(const A&... a) { return after_start(a...); }
+};
+template <> struct PhaseOf<STEP> {
+    using Sums = StepSums;
+    static constexpr unsigned USED = STEP_USED;
+    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return step_row(a...); }
+    template <class... A> __device__ static Move decide(const A&... a) { return after_step(a...); }
+};
+template <> struct PhaseOf<CLOSE> {
+    using Sums = CloseSums;
+    static constexpr unsigned USED = CLOSE_USED;
+    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return close_row(a...); }
+    template <class... A> __device__ static Move decide(const A&... a) { return after_close(a...); }
+};
+template <> struct PhaseOf<SANDWICH> {
+    using Sums = SandwichSums;
+    static constexpr unsigned USED = SANDWICH_USED;
+    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return sandwich_row(a...); }
+};
+
+// A struct of doubles, read or written as an array. Copies by bytes keep it in registers.
+template <class Struct>
+struct Fields {
+    static constexpr int COUNT = FIELDS_OF<Struct>;
+    Real at[COUNT];
+    __device__ static Fields of(const Struct& value) {
+        Fields fields;
+        memcpy(&fields, &value, sizeof value);
+        return fields;
+    }
+    __device__ Struct whole() const {
+        Struct value;
+        memcpy(&value, this, sizeof value);
+        return value;
+    }
+};
+
+__device__ inline decltype(auto) iterate_of(const Solution& solution, Index index) {
+    return Records<Iterate>(solution.estimates)[index];
+}
+
+// Whether a model's next sweep is of this phase, on the route that this kernel takes.
+__device__ inline Flag is_due(const Progress& progress, int phase) {
+    return progress.phase == phase && progress.careful == CAREFUL;
+}

@@ -1,0 +1,82 @@
+// The working values of a row in IRLS, and the totals that a sweep keeps of them.
+#include "least_squares/rows.cuh"
+#include "common/compensated.cuh"
+#include "glm/irls.cuh"
+
+struct Response {
+    Real y, prior, offset;
+    Flag omitted;
+
+    __device__ void load(const Segment& segment, int i) {
+        y = segment.response(i), prior = segment.weight(i), offset = segment.known(i);
+        omitted = OMIT && (y != y || prior != prior || offset != offset);
+        for (int j = 0; j < MASK_COLUMNS; ++j) omitted |= isnan(segment.entry(i, j));
+    }
+
+    __device__ Flag counts(const Real* x) const {
+        Flag missing = omitted;
+#pragma unroll UNROLL
+        for (int j = 0; OMIT && j < P; ++j) missing |= x[j] != x[j];
+        return !missing && prior != 0;
+    }
+};
+
+template <int PHASE>
+struct WorkingRows {
+    using Sums = typename PhaseOf<PHASE>::Sums;
+    const Iterate& iterate;
+    const Factor& factor;
+    const Limits& limits;
+    Real totals[Fields<Sums>::COUNT] = {};
+
+    // Adds row x to the totals, if it `counts`, and returns its working values. The careful route also writes it, in
+    // the basis of the factor, to `q`.
+    __device__ __forceinline__ Sums work(const Real* x, Real* q, const Response& response, const Progress& model,
+                                         Flag counts = true) {
+        Observation row = {response.y, response.prior, response.offset};
+        if constexpr (PHASE == START || !CAREFUL) {
+#pragma unroll UNROLL
+            for (int j = 0; j < P; ++j) row.linear += x[j] * (PHASE == START ? 0 : iterate.point[j]);
+        } else {
+            TwoDoubleSum linear = {0, 0};
+#pragma unroll UNROLL
+            for (int j = 0; j < P; ++j) {
+                linear.add_product(x[j], iterate.point[j]);
+                linear.add_small_product(x[j], iterate.point_low[j]);
+                row.change += x[j] * iterate.step[j], row.extent += fabs(x[j]) * factor.spread[j];
+            }
+            row.linear = linear.hi + linear.lo;
+        }
+        if constexpr (CAREFUL) {
+#pragma unroll (P > HELD_COLUMNS ? 1 : P)
+            for (int j = 0; j < P; ++j) {
+                Real entry = 0;
+#pragma unroll (P > HELD_COLUMNS ? 4 : P)
+                for (int i = 0; i <= j; ++i) entry += x[i] * factor.inverse[row_start(P, i) + j];
+                q[j] = entry, row.reach += entry * entry;
+            }
+        }
+        const Sums sums = PhaseOf<PHASE>::row(row, model, limits);
+        const auto fields = Fields<Sums>::of(sums);
+#pragma unroll
+        for (int k = 2; k < fields.COUNT; ++k)
+            if (PhaseOf<PHASE>::USED >> k & 1) set(counts, totals[k], totals[k] + fields.at[k]);
+        return sums;
+    }
+
+    __device__ static void add_score(TwoDoubleSum& sum, Real x, Real score) {
+        if constexpr (CAREFUL) sum.add_product(x, score);
+        else sum.hi += x * score;
+    }
+
+    template <class Team>
+    __device__ void store_totals(Sweep& sweep, bool stores) const {
+#pragma unroll
+        for (int k = 2; k < Fields<Sums>::COUNT; ++k) {
+            if (!(PhaseOf<PHASE>::USED >> k & 1)) continue;
+            const Real total = Team::sum(totals[k]);
+            if (stores && Team::lane() == 0) sweep.totals[k] = total;
+        }
+        Team::sync();
+    }
+};

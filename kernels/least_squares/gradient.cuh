@@ -1,0 +1,106 @@
+// The first half of a step of refinement: g = X'W(y - Xb), with the residual and the sums in two doubles.
+#include "least_squares/rows.cuh"
+#include "common/compensated.cuh"
+#include "least_squares/solution.cuh"
+
+template <int LEVEL> struct SumAt { using Type = OffsetSum; };
+template <> struct SumAt<FINE> { using Type = TwoDoubleSum; };
+
+// Two records that add up to the Sums of a segment.
+struct SumsInTwo { Sums parts[2]; };
+
+// The team is at most a warp, and all of it calls.
+// At PLAIN the coefficients are taken as zero and not read. COARSE takes their low parts as zero.
+template <class Team, int T, int LEVEL>
+__device__ void sum_gradient(const Segment& segment, const Factor& factor, const Real* coef, const Estimate& estimate,
+                             SumsInTwo& result, bool stores) {
+    Sums* sums = result.parts;
+    using Sum = typename SumAt<LEVEL>::Type;
+    using GradientTile = Tile<Team, T, P, P % (2 * Team::COLUMNS) == 0 ? 2 : 1>;
+    constexpr int SLOTS = GradientTile::SLOTS, GC = Team::COLUMNS;
+    constexpr int ROWS = Team::ALONE ? T : 1;  // taken together, since a lane that is alone has no others to fill its waits
+    GradientTile tile;
+
+    // By Cauchy-Schwarz these bound the terms of a weighted residual, and of an entry of the gradient.
+    const Real residual_offset = LEVEL == COARSE ? 4 * size_of_terms<Team>(factor, coef, estimate.response) : 0;
+    const auto gradient_offset = [&](int slot) {
+        return LEVEL == COARSE && tile.in_X(slot) ? 4 * factor.scale[tile.column(slot)] * estimate.residual : 0;
+    };
+    const Real center = LEVEL == PLAIN ? 0 : estimate.center;
+    Pair minus_b[SLOTS];
+    Sum gradient[SLOTS];
+#pragma unroll
+    for (int m = 0; m < SLOTS; ++m) {
+        minus_b[m].hi = LEVEL != PLAIN && tile.in_X(m) ? -coef[tile.column(m)] : 0;
+        minus_b[m].lo = LEVEL == FINE && tile.in_X(m) ? -estimate.low[tile.column(m)] : 0;
+        gradient[m].start(gradient_offset(m));
+    }
+    Real squares = 0, shifted = 0, shifted_squares = 0, magnitude = 0;
+    Whole nobs = 0;
+    for (int first = 0, end = segment.longest(); first < end; first += tile.HEIGHT) {
+        tile.load(segment, first);
+        nobs += bits_set(tile.live);
+#pragma unroll
+        for (int t0 = 0; t0 < T; t0 += ROWS) {
+            Real offset[ROWS];
+            Sum sum[ROWS];
+            Pair weighed[ROWS];
+#pragma unroll ROWS
+            for (int r = 0, t = t0; LEVEL != PLAIN && r < ROWS; ++r, ++t) {
+                offset[r] = WEIGHTED && tile.is_live(t) ? residual_offset * rsqrt(tile.w[t]) : residual_offset;
+                sum[r].start(offset[r]);
+                sum[r].add(Team::column() == 0 ? tile.y[t] : 0);
+            }
+#pragma unroll
+            for (int m = 0; LEVEL != PLAIN && m < SLOTS; ++m) {
+#pragma unroll ROWS
+                for (int r = 0; r < ROWS; ++r) {
+                    sum[r].add_product(tile.x[t0 + r][m], minus_b[m].hi);
+                    if constexpr (LEVEL == FINE) sum[r].add_small_product(tile.x[t0 + r][m], minus_b[m].lo);
+                }
+            }
+#pragma unroll ROWS
+            for (int r = 0, t = t0; r < ROWS; ++r, ++t) {
+                const Pair residual = LEVEL == PLAIN ? Pair{tile.y[t], 0} : sum[r].template total<1, GC>(offset[r]);
+                weighed[r] = residual;
+                if constexpr (WEIGHTED) {
+                    weighed[r] = two_product(tile.w[t], residual.hi);
+                    weighed[r].lo += tile.w[t] * residual.lo;
+                }
+                squares += weighed[r].hi * residual.hi;
+                const Real distance = tile.is_live(t) ? tile.y[t] - center : 0;
+                const Real weighed_distance = WEIGHTED ? tile.w[t] * distance : distance;
+                shifted += weighed_distance;
+                if constexpr (LEVEL == PLAIN) magnitude += fabs(tile.y[t]);
+                else shifted_squares += weighed_distance * distance;
+            }
+#pragma unroll
+            for (int m = 0; m < SLOTS; ++m) {
+#pragma unroll ROWS
+                for (int r = 0; r < ROWS; ++r) {
+                    if constexpr (LEVEL == PLAIN) {
+                        gradient[m].hi += tile.x[t0 + r][m] * weighed[r].hi;
+                    } else {
+                        gradient[m].add_product(tile.x[t0 + r][m], weighed[r].hi);
+                        gradient[m].add_small_product(tile.x[t0 + r][m], weighed[r].lo);
+                    }
+                }
+            }
+        }
+    }
+#pragma unroll
+    for (int m = 0; m < SLOTS; ++m) {
+        const Pair total = gradient[m].template total<GC, Team::SIZE>(gradient_offset(m));
+        if (stores && Team::row() == 0 && tile.in_X(m))
+            sums[0].gradient[tile.column(m)] = total.hi, sums[1].gradient[tile.column(m)] = total.lo;
+    }
+    squares = Team::sum_rows(squares), shifted = Team::sum_rows(shifted), nobs = Team::sum_rows(nobs);
+    if constexpr (LEVEL == PLAIN) magnitude = Team::sum_rows(magnitude);
+    else shifted_squares = Team::sum_rows(shifted_squares);
+    if (stores && Team::lane() == 0) {
+        sums[0].squares = squares, sums[0].shifted = shifted, sums[0].shifted_squares = shifted_squares;
+        sums[0].magnitude = magnitude, sums[0].nobs = real(nobs);
+        sums[1].squares = sums[1].shifted = sums[1].shifted_squares = sums[1].magnitude = sums[1].nobs = 0;
+    }
+    Team::sync();
+}

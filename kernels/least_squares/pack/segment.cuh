@@ -1,0 +1,192 @@
+// The rows of a pack of segments, staged in lanes. Rows are staged a block at a time, just before they are first read,
+// so that memory works on later ones meanwhile. A row that a job lacks is zero in its lane.
+#include "least_squares/source.cuh"
+
+constexpr bool KEEPS_ROWS = STAGED_ROWS > 32;
+constexpr int BLOCK_ROWS = STORED_COLUMNS <= 8 ? 32 : 16;  // a few thousand bytes of each job
+
+// A kernel that reads rows again keeps STAGED_ROWS of them, if that is all. This follows its scratch.
+struct Staged {
+    // Whose rows X holds, so that packs which share a design stage it once. Stale unless the word before the thread's
+    // memory is set, which a launch clears.
+    Index design, length;
+    Real y[STAGED_ROWS], weights[WEIGHTED ? STAGED_ROWS : 1], offset[HAS_OFFSET ? STAGED_ROWS : 1];
+    Real X[STAGED_ROWS][STORED_COLUMNS + HAS_COLUMN];
+};
+static_assert(sizeof(Staged) == STAGED_DOUBLES * sizeof(Real), "the launcher has the wrong size for the staged rows");
+
+struct Segment {
+    static constexpr int COLUMNS = STORED_COLUMNS + HAS_COLUMN;
+    const Rows& rows;
+    Index model;
+    Whole length;
+    const Address& y = source.y;
+
+    static Segment of(const Rows& rows, Index item, Index part, double* shared) {
+        return Segment(Source::of(rows, item, part), shared);
+    }
+
+    Segment(const Source& source, double* shared)
+        : rows(source.rows), model(source.model), length(source.length), source(source), shared(shared),
+          staged(*(Staged*)((Real*)shared + SCRATCH_DOUBLES)), shortest(least_of(length)), most(greatest_of(length)) {
+        has_design = KEEPS_ROWS && !ORDERED && shared[-1] && all(staged.design == source.X.starts && staged.length == length);
+        shared[-1] = has_design;
+    }
+
+    int longest() const { return most; }
+    const Segment& if_any(Flag) const { return *this; }
+    static constexpr bool can_read(int) { return true; }
+
+    // Fills the leading columns of a tile, its responses and its weights, without staging. Returns whether it could,
+    // which takes rows that lie back to back, and that every job has.
+    template <int T, int SLOTS>
+    __forceinline__ bool load_whole(int first, Real (&x)[T][SLOTS], Real (&y)[T], Real (&w)[T]) const {
+        if constexpr (KEEPS_ROWS || ORDERED || HAS_COLUMN || HAS_OFFSET || T % PACK) return false;
+        if (!back_to_back || first + T > shortest) return false;
+        const Address X = source.X + first * rows.X.row;
+        if (wanted + 32 * rows.X.row < wanted_end) prefetch(-1);
+        for (int t = 0; !X.apart && t < T; ++t)
+            for (int j = 0; j < COLUMNS; ++j) x[t][j] = widen(__ldg((const XType*)X.of(0) + t * COLUMNS + j));
+        constexpr int AT_ONCE = COLUMNS <= 16 ? ceil_div(T * COLUMNS, PACK) : 1;
+#pragma clang loop unroll_count(AT_ONCE)
+        for (int k = 0; k < T * COLUMNS && X.apart; k += PACK) {
+            Real square[PACK];
+            read_square<XType>(X, k, square);
+            const int t = k / COLUMNS, j = k % COLUMNS;
+#pragma clang loop unroll(full)
+            for (int i = 0; i < PACK; ++i) {
+                if constexpr (COLUMNS < PACK) x[(k + i) / COLUMNS][(k + i) % COLUMNS] = square[i];
+                else (&x[t][j])[i + (j + i >= COLUMNS) * (SLOTS - COLUMNS)] = square[i];
+            }
+        }
+        want(X, T);
+        stage_vector<YType>(source.y, rows.y.row, first, T, y);
+        if (WEIGHTED) stage_vector<WeightType>(source.weights, rows.weights.row, first, T, w);
+        return true;
+    }
+
+    // Makes a tile of rows ready, from row i on.
+    __forceinline__ void stage(int i) const {
+        if (i < origin || i >= end) stage_block(i);
+    }
+
+    // Sends for so many more lines of each job's later rows. Memory takes its time over a burst of such requests, so a
+    // kernel gains by spreading them through its work on a block.
+    __forceinline__ void prefetch(int lines) const {
+        for (; lines && wanted < wanted_end; --lines, wanted += 64) {
+#pragma clang loop unroll(full)
+            for (int lane = 0; lane < PACK; ++lane) __builtin_prefetch((const char*)source.X.starts[lane] + wanted, 0, 2);
+        }
+    }
+
+    Real response(int i) const { return staged.y[i - origin]; }
+    Real weight(int i) const { return WEIGHTED ? staged.weights[i - origin] : 1; }
+    Real known(int i) const { return HAS_OFFSET ? staged.offset[i - origin] : 0; }
+    Real target(int i) const { return HAS_OFFSET ? response(i) - known(i) : response(i); }
+    Real entry(int i, int j) const { return staged.X[i - origin][j]; }
+
+    template <int RUN>
+    __forceinline__ void load_run(Real* to, int i, int j) const {
+        for (int k = 0; k < RUN; ++k) to[k] = entry(i, j + k);
+    }
+
+  private:
+    const Source source;
+    double* shared;
+    Staged& staged;
+    const int shortest, most;
+    mutable int origin = 0, end = 0;  // of the rows that are staged
+    mutable long long wanted = 0, wanted_end = 0;  // the bytes of X that are still to be sent for
+    bool has_design;
+    const bool back_to_back = rows.X.column == sizeof(XType) && rows.X.row == COLUMNS * rows.X.column;
+    const long long X_ahead = ahead(source.X, rows.X.row);
+
+    // How far on to send for an array's entries: to the same ones of the next pack, unless the cache would lose them.
+    long long ahead(const Address& at, long long step) const {
+        const bool small = at.apart > 0 && at.apart * PACK <= 1 << 17;
+        return small ? at.apart * PACK : max(2 * BLOCK_ROWS * step, 512ll);
+    }
+
+    void want(const Address& X, int count) const {
+        if (X.apart >= 0 && X.apart <= rows.X.row) return;  // the jobs share their rows, or overlap
+        if (wanted_end != X.offset + X_ahead) wanted = X.offset + X_ahead;
+        wanted_end = X.offset + X_ahead + count * rows.X.row;
+    }
+
+    template <class Stored>
+    __forceinline__ void stage_vector(const Address& at, long long step, int first, int count, Real* to, int stride = 1) const {
+        if (count == PACK && stride == 1 && step == sizeof(Stored) && at.apart != step && at.apart)
+            return read_square<Stored>(at, first, *(Real(*)[PACK])to, ahead(at, step));
+        read_run<Stored>(at + first * step, step, count, to, stride, ahead(at, step));
+    }
+
+    // Rows that every job has, in the order that they are stored in.
+    void stage_runs(int first, int count) const {
+        const int at = first - origin;
+        const long long down = rows.X.row, across = rows.X.column;
+        const Address X = source.X + first * down;
+        if (has_design) {
+        } else if (across == sizeof(XType) && down == COLUMNS * across && !HAS_COLUMN) {
+            prefetch(-1);
+            read_run<XType>(X, across, count * COLUMNS, staged.X[at], 1, 0);
+            want(X, count);
+        } else if (across == sizeof(XType) && STORED_COLUMNS >= PACK) {
+            for (int i = 0; i < count; ++i)
+                read_run<XType>(X + i * down, across, STORED_COLUMNS, staged.X[at + i], 1, ahead(X, down));
+        } else {
+            for (int j = 0; j < STORED_COLUMNS; ++j)
+                stage_vector<XType>(source.X + j * across, down, first, count, staged.X[at] + j, COLUMNS);
+        }
+        stage_vector<YType>(source.y, rows.y.row, first, count, staged.y + at);
+        if (WEIGHTED) stage_vector<WeightType>(source.weights, rows.weights.row, first, count, staged.weights + at);
+        if (HAS_OFFSET) stage_vector<OffsetType>(source.offset, rows.offset.row, first, count, staged.offset + at);
+        if (HAS_COLUMN)
+            stage_vector<ColumnType>(source.column, rows.column.row, first, count, staged.X[at] + COLUMNS - 1, COLUMNS);
+    }
+
+    // Any rows, a job at a time. Those of an order lie all over memory, so a block's are sent for before any is read.
+    void stage_by_job(int first, int stop) const {
+        const auto row_of = [&](int lane, int i) { return ORDERED ? __ldg((const long long*)source.order.of(lane) + i) : i; };
+        for (int lane = 0; ORDERED && lane < PACK; ++lane) {
+            for (int i = first ? stop : 0; i < min(stop + BLOCK_ROWS, int(length[lane])); ++i) {
+                const char* X = source.X.of(lane) + row_of(lane, i) * rows.X.row;
+                __builtin_prefetch(X, 0, 2), __builtin_prefetch(X + (STORED_COLUMNS - 1) * rows.X.column, 0, 2);
+                __builtin_prefetch(source.y.of(lane) + row_of(lane, i) * rows.y.row, 0, 2);
+            }
+        }
+        const long long across = rows.X.column;
+        for (int lane = 0; lane < PACK; ++lane) {
+            const auto put = [&](Real& to, double value) { ((double*)&to)[lane] = value; };
+            for (int i = first, last = min(stop, int(length[lane])); i < last; ++i) {
+                const long long row = row_of(lane, i), at = i - origin;
+                const char* X = source.X.of(lane) + row * rows.X.row;
+                for (int j = 0; j < STORED_COLUMNS; ++j) put(staged.X[at][j], __ldg((const XType*)(X + j * across)));
+                put(staged.y[at], __ldg((const YType*)(source.y.of(lane) + row * rows.y.row)));
+                if (WEIGHTED)
+                    put(staged.weights[at], __ldg((const WeightType*)(source.weights.of(lane) + row * rows.weights.row)));
+                if (HAS_OFFSET)
+                    put(staged.offset[at], __ldg((const OffsetType*)(source.offset.of(lane) + row * rows.offset.row)));
+                if (HAS_COLUMN)
+                    put(staged.X[at][COLUMNS - 1], __ldg((const ColumnType*)(source.column.of(lane) + row * rows.column.row)));
+            }
+        }
+    }
+
+    __noinline__ void stage_block(int first) const {
+        if (most > STAGED_ROWS || !KEEPS_ROWS) origin = first;
+        end = first + BLOCK_ROWS;
+        const int stop = min(end, most), common = ORDERED ? first : max(first, min(end, shortest));
+        if (common > first) stage_runs(first, common - first);
+        const int cleared = max(common, min(end, shortest)), padded = min(end, ceil_div(most, TILE_ROWS) * TILE_ROWS);
+        for (int at = cleared - origin; at < padded - origin; ++at) {
+            for (int j = 0; j < COLUMNS; ++j) staged.X[at][j] = 0;
+            staged.y[at] = staged.weights[WEIGHTED ? at : 0] = staged.offset[HAS_OFFSET ? at : 0] = 0;
+        }
+        if (common < stop) stage_by_job(common, stop);
+        for (int i = first; HAS_COLUMN && i < stop; ++i) {
+            Real& value = staged.X[i - origin][COLUMNS - 1];
+            value = i < length ? source.unless_missing(value) : 0;
+        }
+        if (end >= most && most <= STAGED_ROWS) shared[-1] = 1, staged.design = source.X.starts, staged.length = length;
+    }
+};

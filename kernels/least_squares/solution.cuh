@@ -1,0 +1,77 @@
+// The state of a batch of fits in device memory, and one model's share of it while a team works on it.
+#include "common/team.cuh"
+#include "common/packed.cuh"
+#include "records.h"
+#include "rules.h"
+
+// Loops over columns are unrolled, with their values in registers, up to this many columns. More would take
+// seconds to compile.
+constexpr bool NARROW = P <= 32 && !ON_HOST;
+constexpr int UNROLL = NARROW ? 32 : 1;
+
+struct Vector { Real at[P]; };
+
+struct Model {
+    Real coef[P], standard_error[P];
+    Estimate estimate;
+    Real status;
+    Real spare[P];
+
+    // Records a verdict of the rules on a model that is `active`.
+    template <class Team, class Verdict>
+    __device__ void conclude(const Verdict& verdict, const Factor& factor, Flag active = true) {
+        for (int j = Team::lane(); j < P; j += Team::SIZE)
+            set(active, standard_error[j], factor.scale[j] > 0 ? factor.spread[j] * verdict.sigma : not_a_number());
+        if (Team::lane() > 0) return;
+        set(active, status, verdict.status), set(active, estimate.rss, verdict.rss);
+        set(active, estimate.residual, verdict.residual), set(active, estimate.step, verdict.step);
+    }
+};
+
+struct Solution {
+    Records<Vector> coef, standard_error;
+    Records<Estimate> estimates;
+    signed char *status, *seen;  // seen[code] is set once any model has had that status
+    Records<Factor> factors;
+    long long factor_step;  // 0 when all models share one design
+
+    __device__ decltype(auto) factor(Index index) const { return factors[index * factor_step]; }
+
+    template <class Team>
+    __device__ void load(Index index, Model& model) const {
+        Team::copy((Vector&)model.coef, coef[index]);
+        // A pack is stored whole, also if only some of its models change.
+        if constexpr (PACK > 1) Team::copy((Vector&)model.standard_error, standard_error[index]);
+        Team::copy(model.estimate, estimates[index]);
+        if (Team::lane() == 0) model.status = real(whole_at(status, index));
+        Team::sync();
+    }
+
+    template <class Team>
+    __device__ void store(Index index, const Model& model) const {
+        const Whole code = truncated(model.status);
+        const Flag failed = code == TOO_FEW_ROWS || code == INVALID_DATA;
+        auto &&values = output(coef[index]), &&errors = output(standard_error[index]);
+        for (int j = Team::lane(); j < P; j += Team::SIZE) {
+            values.at[j] = failed ? not_a_number() : model.coef[j];
+            errors.at[j] = failed ? not_a_number() : model.standard_error[j];
+        }
+        Team::copy(estimates[index], model.estimate);
+        if (Team::lane() == 0) report(index, code);
+    }
+
+    __device__ void report(Index index, Whole codes) const {
+        for (int job = 0; job < PACK; ++job) {
+            const int code = status[nth(index, job)] = nth(codes, job);
+            if (code != OK && !seen[code]) seen[code] = 1;
+        }
+    }
+};
+
+// |y| + sum |b_j| |x_j|: the size of what cancels in the residuals.
+template <class Team>
+__device__ Real size_of_terms(const Factor& factor, const Real* coef, Real response) {
+    Real size = 0;
+    for (int j = Team::lane(); j < P; j += Team::SIZE) size += fabs(coef[j]) * factor.scale[j];
+    return response + Team::sum(size);
+}

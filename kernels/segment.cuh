@@ -1,4 +1,0 @@
-// Where a thread has one job, it reads its rows in place.
-#include "source.cuh"
-
-using Segment = Source;
