@@ -1,18 +1,18 @@
 """Fits millions of small statistical models at once, on the GPU or with NumPy."""
 
 from gpuaurora import families, linalg, links, optimization, splines
-from gpuaurora._device.choice import devices
 from gpuaurora._api.fit import fit
 from gpuaurora._api.glm import glm
+from gpuaurora._api.lstsq import lstsq
+from gpuaurora._api.smooth import smooth
+from gpuaurora._device.choice import devices
 from gpuaurora._layouts.groups import Groups
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.scan import Scan
-from gpuaurora._api.lstsq import lstsq
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._results.likelihood_ratio import lr_test
 from gpuaurora._results.linear import LinearFit
 from gpuaurora._results.smooth import SmoothFit
-from gpuaurora._api.smooth import smooth
 from gpuaurora._status import DeviceError, DeviceWarning, FitError, FitWarning, Status
 
 __version__ = "0.3.0"

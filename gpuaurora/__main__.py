@@ -10,7 +10,7 @@ import gpuaurora as ga
 from gpuaurora._device import choice as dispatch
 from gpuaurora._device.cpu.backend import CPU
 from gpuaurora._device.cpu.compiler import cache_folder
-from gpuaurora._device.fallback import NUMPY
+from gpuaurora._device.host import NUMPY
 
 
 def _fit_is_right(device: str) -> bool:

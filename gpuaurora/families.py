@@ -6,10 +6,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from gpuaurora._glm import distributions
 from gpuaurora._batch.arguments import as_array
-from gpuaurora._interop.boundary import Carrier, built_from_any_library
 from gpuaurora._batch.lazy import dask_array
+from gpuaurora._glm import distributions
+from gpuaurora._interop.boundary import Carrier, built_from_any_library
 from gpuaurora._types import ArrayLike
 
 __all__ = [

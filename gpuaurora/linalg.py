@@ -11,21 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import normalize_axis_index
 
-from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.arguments import as_matrix
-from gpuaurora._batch.arguments import as_vector
-from gpuaurora._batch.arguments import broadcast_batch
-from gpuaurora._batch.arguments import one_of
+from gpuaurora._batch.arguments import as_array, as_matrix, as_vector, broadcast_batch, one_of
 from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.rank import aliased_in_order
-from gpuaurora._least_squares.rank import default_tol
+from gpuaurora._device.choice import choose, home_of
 from gpuaurora._device.crossover import Workload
-from gpuaurora._linalg.stacks import kept_first
-from gpuaurora._linalg.stacks import transposed
-from gpuaurora._device.choice import choose
-from gpuaurora._device.choice import home_of
-from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library
 from gpuaurora._execution.gather import move
+from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library
+from gpuaurora._least_squares.rank import aliased_in_order, default_tol
+from gpuaurora._linalg import householder
+from gpuaurora._linalg.products import dot
+from gpuaurora._linalg.stacks import kept_first, transposed
 from gpuaurora._types import Array, ArrayLike
 
 __all__ = ["QR", "exact_residual", "exact_xtr", "fsum", "qr"]
@@ -75,7 +70,9 @@ class QR(Carrier):
         backend = home_of([self.tau])
         with backend.activate():
             basis = backend.xp.eye(self.tau.shape[-1], self.reflectors.shape[-2])
-            return transposed(backend.apply_q(self.reflectors[..., None, :, :], self.tau[..., None, :], basis, False))
+            return transposed(
+                householder.apply_q(backend, self.reflectors[..., None, :, :], self.tau[..., None, :], basis, False)
+            )
 
     @any_library
     def apply_q(self, v: ArrayLike) -> Array:
@@ -127,7 +124,7 @@ def qr(A: ArrayLike, pivoting: str | None = "norm", *, device: str | None = None
         order = None
         if pivoting == "order" and A.size:
             order = kept_first(backend.xp, aliased_in_order(backend, A, default_tol(A)))
-        return backend.qr(A, pivoting == "norm", order)
+        return householder.qr(backend, A, pivoting == "norm", order)
 
     return QR(*_compute(factor, device, A, columns=A.shape[-1] if pivoting == "order" else 1))
 
@@ -153,7 +150,7 @@ def fsum(x: ArrayLike, axis: int | None = -1, *, device: str | None = None) -> A
     """
     x = as_array(x, "x")
     x, axis = (x.ravel(), 0) if axis is None else (x, normalize_axis_index(axis, x.ndim))
-    return _compute(lambda backend, x: (backend.dot(x),), device, np.moveaxis(x, axis, -1))[0][()]
+    return _compute(lambda backend, x: (dot(backend, x),), device, np.moveaxis(x, axis, -1))[0][()]
 
 
 @any_library
@@ -170,7 +167,7 @@ def exact_residual(X: ArrayLike, y: ArrayLike, b: ArrayLike, *, device: str | No
     X = as_matrix(X)
     y, b = as_vector(y, "y", X), as_vector(b, "b", X, axis=-1)
     broadcast_batch(X=(X, 2), y=(y, 1), b=(b, 1))
-    return _compute(lambda backend, X, y, b: (backend.dot(X, b[..., None, :], minus_from=y),), device, X, y, b)[0]
+    return _compute(lambda backend, X, y, b: (dot(backend, X, b[..., None, :], minus_from=y),), device, X, y, b)[0]
 
 
 @any_library
@@ -187,4 +184,4 @@ def exact_xtr(X: ArrayLike, r: ArrayLike, *, device: str | None = None) -> Array
     X = as_matrix(X)
     r = as_vector(r, "r", X)
     broadcast_batch(X=(X, 2), r=(r, 1))
-    return _compute(lambda backend, X, r: (backend.dot(transposed(X), r[..., None, :]),), device, X, r)[0]
+    return _compute(lambda backend, X, r: (dot(backend, transposed(X), r[..., None, :]),), device, X, r)[0]

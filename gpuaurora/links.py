@@ -8,9 +8,10 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import ClassVar
 
-from gpuaurora._glm import means
 from gpuaurora._batch.arguments import as_array
 from gpuaurora._device.choice import home_of
+from gpuaurora._device.elementwise import elementwise
+from gpuaurora._glm import means
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._types import Array, ArrayLike
 
@@ -21,7 +22,7 @@ def _apply(function: Callable[[Array], Array], values: ArrayLike, name: str) -> 
     values = as_array(values, name)
     backend = home_of([values])
     with backend.activate():
-        return backend.map(function, values)[()]
+        return elementwise(backend, function, values)[()]
 
 
 @dataclass(frozen=True)

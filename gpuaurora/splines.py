@@ -10,17 +10,15 @@ from typing import Any
 import numpy as np
 import scipy
 
-from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.arguments import one_of
-from gpuaurora._batch.arguments import whole_number
+from gpuaurora._batch.arguments import as_array, one_of, whole_number
+from gpuaurora._batch.rows import as_float64
 from gpuaurora._device.backend import Backend
-from gpuaurora._sparse.storage import Csr
 from gpuaurora._device.choice import home_of
 from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library, with_matrices
-from gpuaurora._batch.rows import as_float64
+from gpuaurora._pspline.basis import basis_at, checked_knots
 from gpuaurora._sparse.formats import as_csr, to_library
-from gpuaurora._pspline.basis import basis_at
-from gpuaurora._pspline.basis import checked_knots
+from gpuaurora._sparse.primitives import sparse_primitives
+from gpuaurora._sparse.storage import Csr
 from gpuaurora._types import Array, ArrayLike
 
 __all__ = ["BSplineBasis", "tensor_basis", "tensor_penalty"]
@@ -143,7 +141,7 @@ class BSplineBasis(Carrier):
             D = D[1:] - D[:-1]
         S, backend = (D.T @ D).tocsr(), home_of([self.knots])
         with backend.activate():
-            return backend.sparse.library().csr_array(S) if sparse else backend.put(S.toarray())
+            return backend.scipy("sparse").csr_array(S) if sparse else backend.put(S.toarray())
 
 
 @with_matrices("B1", "B2")
@@ -176,7 +174,7 @@ def tensor_basis(B1: ArrayLike, B2: ArrayLike) -> Any:
             )
             a = b = ...
         else:
-            rows = backend.sparse.row_numbers(starts, entries)
+            rows = sparse_primitives(backend).row_numbers(starts, entries)
             place, across = xp.arange(entries) - starts[rows], b_counts[rows]
             a, b = A.indptr[rows] + place // across, B.indptr[rows] + place % across
         index = _index_type(max(entries, k))
@@ -197,7 +195,7 @@ def tensor_penalty(S1: ArrayLike, S2: ArrayLike) -> Any:
     for name, (rows, columns) in ("S1", A.shape), ("S2", B.shape):
         if rows != columns:
             raise ValueError(f"{name} must be square, but has shape {(rows, columns)}")
-    k1, k2, library = A.shape[0], B.shape[0], backend.sparse.library()
+    k1, k2, library = A.shape[0], B.shape[0], backend.scipy("sparse")
     _refuse_large(k1 * k2, k1 * k2, max(len(A.data) * k2 + len(B.data) * k1, k1 * k2))
     with backend.activate():
         return library.csr_array(library.kronsum(to_library(backend, B), to_library(backend, A), format="csr"))

@@ -13,7 +13,7 @@ import cupy
 import numpy as np
 import pytest
 
-from gpuaurora._device import choice as _dispatch
+from gpuaurora._device import choice
 from tests import emulator
 
 
@@ -30,7 +30,7 @@ class Backend:
     @property
     def engine(self):
         """The package's own object."""
-        return _dispatch.choose(self.device, _dispatch.CPU)
+        return choice.choose(self.device, choice.CPU)
 
     def put(self, host_array):
         """A copy of a host array on this backend, in the same dtype."""

@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 
 import gpuaurora as ga
-from gpuaurora._threads import inside_worker
+from gpuaurora._device.threads import inside_worker
 
 bind = partial
 

@@ -7,27 +7,19 @@ from typing import Any
 import numpy as np
 
 from gpuaurora import families, links
-from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.arguments import as_rows
-from gpuaurora._batch.arguments import broadcast_batch
-from gpuaurora._batch.arguments import one_of
-from gpuaurora._batch.arguments import tolerance
-from gpuaurora._batch.arguments import whole_number
-from gpuaurora._device.backend import Backend
-from gpuaurora._glm.fit import GeneralisedOptions
-from gpuaurora._glm.fit import fit_generalised
-from gpuaurora._least_squares.fit import Outcome
-from gpuaurora._covariance.sandwich import COV_TYPES
-from gpuaurora._glm.distributions import Proportion
-from gpuaurora._interop.boundary import any_library
-from gpuaurora._glm.state import Dispersion
-from gpuaurora._glm.state import Limits
-from gpuaurora._glm.state import Scheme
-from gpuaurora._layouts.base import Layout
+from gpuaurora._batch.arguments import as_array, as_rows, broadcast_batch, one_of, tolerance, whole_number
 from gpuaurora._batch.lazy import accepts_dask
-from gpuaurora._results.generalised import GLMFit
+from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows
+from gpuaurora._covariance.sandwich import COV_TYPES
+from gpuaurora._device.backend import Backend
 from gpuaurora._execution.call import Call
+from gpuaurora._glm.distributions import Proportion
+from gpuaurora._glm.fit import GeneralisedOptions, fit_generalised
+from gpuaurora._glm.state import Dispersion, Limits, Scheme
+from gpuaurora._interop.boundary import any_library
+from gpuaurora._layouts.base import Layout
+from gpuaurora._results.generalised import GLMFit
 from gpuaurora._types import ArrayLike, Shape
 
 _FAMILIES = {kind.name: kind for kind in families.Family.__subclasses__() if kind is not families.Tweedie}
@@ -58,9 +50,9 @@ def _dispersion(value: Any) -> tuple[Dispersion | None, float]:
     return Dispersion.ONE if number == 1 else Dispersion.GIVEN, float(number)
 
 
-def _batch_with_extras(rows: Rows) -> Shape:
+def _batch_with_inputs(rows: Rows) -> Shape:
     """A start or a theta for each model counts in the batch shape."""
-    start, theta = rows.extras.get("start"), rows.extras.get("theta")
+    start, theta = rows.start, rows.theta
     if start is not None and start.shape[-1:] != (rows.p,):
         raise ValueError(f"start has shape {start.shape}, but its last axis must be the {rows.p} columns of the design")
     models = np.broadcast_to(0, rows.batch)
@@ -147,14 +139,14 @@ def glm(
     rule, given = _dispersion(dispersion)
     limits = Limits(most_steps, tolerance(tol), call.least_rows(min_rows, rows.p), start is not None, 0, given)
     if start is not None:
-        rows.extras["start"] = as_array(start, "start")
+        rows.start = as_array(start, "start")
     if getattr(chosen, "theta", None) is not None:
-        rows.extras["theta"] = as_array(chosen.theta, "theta")[..., None]
-    if over is None and rows.extras:
-        rows.batch = _batch_with_extras(rows)
+        rows.theta = as_array(chosen.theta, "theta")[..., None]
+    if over is None and rows.inputs():
+        rows.batch = _batch_with_inputs(rows)
 
     def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
-        if over is not None and _batch_with_extras(rows) != rows.batch:
+        if over is not None and _batch_with_inputs(rows) != rows.batch:
             raise ValueError(f"start and theta must be the same for all models, or have the batch shape {rows.batch}")
         return lambda part: fit_generalised(backend, part, options)
 

@@ -1,26 +1,22 @@
 """The public least-squares call."""
 
 from collections.abc import Callable, Iterable
+from functools import partial
 
 import numpy as np
 
-from gpuaurora._batch.arguments import as_rows
-from gpuaurora._batch.arguments import one_of
-from gpuaurora._batch.arguments import tolerance
+from gpuaurora._batch.arguments import as_rows, one_of, tolerance
+from gpuaurora._batch.lazy import accepts_dask
+from gpuaurora._batch.outcome import Outcome
+from gpuaurora._batch.rows import Rows
+from gpuaurora._covariance.sandwich import COV_TYPES, linear_covariance
 from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.cross import plant_for_windows
-from gpuaurora._least_squares.cross import scan_products
-from gpuaurora._least_squares.fit import LinearOptions
-from gpuaurora._least_squares.fit import Outcome
-from gpuaurora._least_squares.fit import factor_design
-from gpuaurora._least_squares.fit import fit_linear
-from gpuaurora._covariance.sandwich import COV_TYPES
+from gpuaurora._execution.call import Call
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.base import Layout
-from gpuaurora._batch.lazy import accepts_dask
+from gpuaurora._least_squares.fit import LinearOptions
+from gpuaurora._least_squares.routes import prepare_linear
 from gpuaurora._results.linear import LinearFit
-from gpuaurora._batch.rows import Rows
-from gpuaurora._execution.call import Call
 from gpuaurora._types import ArrayLike
 
 
@@ -106,22 +102,12 @@ def lstsq(
     call = Call(LinearFit, nan_policy, keep, on_status, device, progress, over)
     tol = None if tol is None else tolerance(tol)
     rows = as_rows(X, y, weights, nan_policy == "omit")
-    options = LinearOptions(method, pivoting, tol, bool(refine), cov_type, call.least_rows(min_rows, rows.p))
+    covariance = None if cov_type == "nonrobust" else partial(linear_covariance, cov_type=cov_type)
+    options = LinearOptions(method, pivoting, tol, bool(refine), covariance, call.least_rows(min_rows, rows.p))
     own = over.unshared(rows) if over else 0.2 if rows.shares_design else 1.0
     call.effort, call.rank_tol = own + 3 * (cov_type != "nonrobust"), tol
 
     def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
-        if over is not None:
-            with backend.activate():
-                if over.overlapping:
-                    plant_for_windows(backend, rows)
-                cross = scan_products(backend, rows, options.min_rows)
-            return lambda part: fit_linear(backend, part, options, None, cross(part) if cross else None)
-        shared = None
-        # With norm pivoting, a model's own gaps can change which of the shared columns it keeps.
-        if rows.shares_design and not (rows.omit and pivoting == "norm"):
-            with backend.activate():
-                shared = factor_design(backend, rows, options)
-        return lambda part: fit_linear(backend, part, options, shared)
+        return prepare_linear(backend, rows, options, rows.shares_design, over is not None and over.overlapping)
 
     return call.run(rows, prepare, cov_type=cov_type, _weighted=weights is not None)

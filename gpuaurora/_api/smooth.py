@@ -2,24 +2,17 @@
 
 from collections.abc import Callable, Iterable
 
-from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.arguments import broadcast_batch
-from gpuaurora._batch.arguments import one_of
-from gpuaurora._batch.arguments import whole_number
-from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.fit import Outcome
-from gpuaurora._interop.boundary import any_library
+from gpuaurora._batch.arguments import as_array, broadcast_batch, one_of, whole_number
 from gpuaurora._batch.lazy import accepts_dask
-from gpuaurora._results.smooth import SmoothFit
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import is_shared
-from gpuaurora._execution.chunk_size import Appetite
+from gpuaurora._batch.outcome import Outcome
+from gpuaurora._batch.rows import Rows, is_shared
+from gpuaurora._device.backend import Backend
 from gpuaurora._execution.call import Call
-from gpuaurora._pspline.basis import Design
-from gpuaurora._pspline.basis import Grid
-from gpuaurora._pspline.basis import checked_knots
-from gpuaurora._pspline.fit import SmoothOptions
-from gpuaurora._pspline.fit import fit_smooth
+from gpuaurora._execution.chunk_size import ChunkSize
+from gpuaurora._interop.boundary import any_library
+from gpuaurora._pspline.basis import Design, Grid, checked_knots
+from gpuaurora._pspline.fit import SmoothOptions, fit_smooth
+from gpuaurora._results.smooth import SmoothFit
 from gpuaurora._types import Array, ArrayLike
 
 HIGHEST_DEGREE = 5  # and order: a thread holds the triangle of that many coefficients in registers
@@ -110,21 +103,21 @@ def smooth(
 
     def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
         shared = None
-        if shares_x and rows.pieces is None:
+        if shares_x and rows.reader is None:
             with backend.activate():
                 shared = Design.of(backend, rows.X[(0,) * (rows.X.ndim - 2)].T, grid)
         return lambda part: fit_smooth(backend, part, options, shared)
 
-    def appetite(backend: Backend, rows: Rows) -> Appetite:
-        piece = max(backend.bands.PIECE, min(128 * grid.n_basis, LONGEST_PIECE))
-        tall = rows.n > 2 * piece and rows.count > 0
-        n = piece if tall else rows.n
+    def chunk_size(backend: Backend, rows: Rows) -> ChunkSize:
+        row_chunk = max(backend.series_chunk, min(128 * grid.n_basis, LONGEST_PIECE))
+        tall = rows.n > 2 * row_chunk and rows.count > 0
+        n = row_chunk if tall else rows.n
         search = ((500 if lam == "auto" else 300) + (weights is not None) * (300 + n)) if isinstance(lam, str) else 0
         doubles = n * (1 if shares_x else 16) + grid.n_basis * 16 + search
         at_once = max(8 * backend.scratch_size // doubles, 1)
-        return Appetite(doubles, 1 if tall and not shares_x else at_once, piece if tall else None)
+        return ChunkSize(doubles, 1 if tall and not shares_x else at_once, row_chunk if tall else None)
 
-    return call.run(rows, prepare, appetite, order=order, _grid=grid)
+    return call.run(rows, prepare, chunk_size, order=order, _grid=grid)
 
 
 def _small(name: str, value: int) -> int:
@@ -195,4 +188,4 @@ def _as_rows(x: ArrayLike, y: ArrayLike, weights: ArrayLike | None, lam: Array |
                 f"points{mend}"
             )
     batch = broadcast_batch(x=(x, 1), y=(y, 1), weights=(weights, 1), lam=(lam, 0))
-    return Rows(x[..., None], y, weights, batch, omit, extras={} if lam is None else {"lam": lam[..., None]})
+    return Rows(x[..., None], y, weights, batch, omit, lam=None if lam is None else lam[..., None])

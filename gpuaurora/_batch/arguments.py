@@ -7,9 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import batch_of
-from gpuaurora._batch.rows import readable
+from gpuaurora._batch.rows import Rows, batch_of, readable
 from gpuaurora._types import Array, ArrayLike, Shape
 
 MOST_COLUMNS = 4096
@@ -25,6 +23,11 @@ def check_width(columns: int, what: str = "the design") -> None:
 
 def is_cupy(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("cupy"), "ndarray", ()))
+
+
+def is_sparse(value: object) -> bool:
+    modules = sys.modules.get("scipy.sparse"), sys.modules.get("cupyx.scipy.sparse")
+    return any(module is not None and module.issparse(value) for module in modules)
 
 
 def _from_objects(array: Array, name: str) -> Array:

@@ -22,8 +22,8 @@ Condense = Callable[[Any, Array], Array]
 State = tuple[Array, ...]
 
 
-class Pieces(ABC):
-    """The `pieces` of a Rows, whose own arrays then tell the core only their shapes and dtypes."""
+class ChunkReader(ABC):
+    """The `reader` of a Rows, whose own arrays then tell the core only their shapes and dtypes."""
 
     @abstractmethod
     def map(self, backend: Any, rows: Rows, work: Work, condense: Condense, state: State) -> Array:
@@ -33,7 +33,7 @@ class Pieces(ABC):
         """
 
 
-class Cut(Pieces):
+class ViewReader(ChunkReader):
     """Pieces that are views of the rows' own arrays. Every part is kept, so the bits are those of the whole."""
 
     @abstractmethod
@@ -41,18 +41,18 @@ class Cut(Pieces):
         """``work(span, piece)`` for each span of rows, in order, with the piece on `backend`."""
 
     @staticmethod
-    def piece(rows: Rows, start: int, stop: int) -> Rows:
-        return replace(rows.between(start, stop), pieces=None, whole=rows.n)
+    def row_chunk(rows: Rows, start: int, stop: int) -> Rows:
+        return replace(rows.between(start, stop), reader=None, whole=rows.n)
 
     def map(self, backend: Any, rows: Rows, work: Work, condense: Condense, state: State) -> Array:
-        def read(_: slice, piece: Rows) -> Array:
-            return work(backend, piece if piece.models is None else piece.chosen(backend.xp), *state)
+        def read(_: slice, row_chunk: Rows) -> Array:
+            return work(backend, row_chunk if row_chunk.models is None else row_chunk.chosen(backend.xp), *state)
 
         return backend.xp.concatenate(self.each(backend, rows, read), axis=1)
 
 
 @dataclass(frozen=True)
-class Slices(Cut):
+class HostReader(ViewReader):
     """The pieces of rows that are on the host, which are read in turn."""
 
     length: int
@@ -61,18 +61,18 @@ class Slices(Cut):
     def each(self, backend: Any, rows: Rows, work: Callable[[slice, Rows], Any]) -> list[Any]:
         results = []
         for start in range(0, rows.n, self.length):
-            piece = self.piece(rows, start, start + self.length)
-            piece = piece.apply(lambda array, _: backend.put(array), rows.batch).only(rows.models)
-            results.append(work(slice(start, start + self.length), piece))
-            self.report(piece.n)
+            row_chunk = self.row_chunk(rows, start, start + self.length)
+            row_chunk = row_chunk.apply(lambda array, _: backend.put(array), rows.batch).only(rows.models)
+            results.append(work(slice(start, start + self.length), row_chunk))
+            self.report(row_chunk.n)
         return results
 
 
 def across(backend: Any, rows: Rows, work: Work, condense: Condense, *state: Array) -> Array:
     """The records that `work` gives for these rows, wherever they are."""
-    if rows.pieces is None:
+    if rows.reader is None:
         return work(backend, rows, *state)
-    return rows.pieces.map(backend, rows, work, condense, state)
+    return rows.reader.map(backend, rows, work, condense, state)
 
 
 def share_of(state: State, models: Array | None) -> State:
@@ -80,13 +80,18 @@ def share_of(state: State, models: Array | None) -> State:
     return state if models is None else tuple(values if len(values) == 1 else values[models] for values in state)
 
 
-def stand_in(pieces: Pieces, batch: tuple[int, ...], n: int, p: int, dtype: Any = float) -> Rows:
+def greatest(backend: Any, sizes: Array) -> Array:
+    """Condenses magnitudes."""
+    return sizes.max(axis=1, keepdims=True)
+
+
+def stand_in(reader: ChunkReader, batch: tuple[int, ...], n: int, p: int, dtype: Any = float) -> Rows:
     """Rows with no data of their own."""
-    return Rows(np.broadcast_to(np.zeros((), dtype), (n, p)), np.broadcast_to(0.0, n), None, batch, pieces=pieces)
+    return Rows(np.broadcast_to(np.zeros((), dtype), (n, p)), np.broadcast_to(0.0, n), None, batch, reader=reader)
 
 
 @dataclass(frozen=True)
-class _Derived(Pieces):
+class _Derived(ChunkReader):
     source: Rows
     change: Callable[..., Rows]
     state: State
@@ -96,31 +101,14 @@ class _Derived(Pieces):
         if rows.models is not None:
             source = source.only(rows.models if source.models is None else source.models[rows.models])
 
-        def changed(backend: Any, piece: Rows, *both: Array) -> Array:
-            return work(backend, replace(change(backend, piece, *both[:own]), whole=piece.whole), *both[own:])
+        def changed(backend: Any, row_chunk: Rows, *both: Array) -> Array:
+            return work(backend, replace(change(backend, row_chunk, *both[:own]), whole=row_chunk.whole), *both[own:])
 
         return across(backend, source, changed, condense, *share_of(self.state, rows.models), *state)
 
 
 def derive(backend: Any, rows: Rows, change: Callable[..., Rows], *state: Array) -> Rows:
     """The plain rows ``change(backend, rows, *state)`` of the models meant. Pieces are changed as they are read."""
-    if rows.pieces is None:
+    if rows.reader is None:
         return change(backend, rows, *state)
     return stand_in(_Derived(rows, change, state), (rows.count,), rows.n, rows.p)
-
-
-def merged(backend: Any, triangles: Array, p: int) -> Array:
-    """Condenses triangles."""
-    return backend.merge(triangles, p)[:, None]
-
-
-def added(backend: Any, sums: Array) -> Array:
-    """Condenses sums to two doubles, since the pieces of a gradient all but cancel."""
-    high = backend.add_up(sums)
-    low = -backend.dot(sums.transpose(0, 2, 1), minus_from=high)
-    return backend.xp.stack([high, backend.xp.where(backend.xp.isfinite(high), low, 0.0)], axis=1)
-
-
-def greatest(backend: Any, sizes: Array) -> Array:
-    """Condenses magnitudes."""
-    return sizes.max(axis=1, keepdims=True)

@@ -2,22 +2,25 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cache, singledispatch
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
 
 from gpuaurora._types import Array, Shape
 
-Window = tuple[slice, ...]  # a slice for each batch axis
+BatchChunk = tuple[slice, ...]  # a slice for each batch axis
+_INPUTS = "begin", "end", "start", "theta", "lam", "tree", "fine_tree", "planted", "table", "number"
+_get_inputs = attrgetter(*_INPUTS)
 
 
 @dataclass(slots=True)
 class Rows:
     """``X (..., n, p)``, ``y (..., n)`` and ``weights (..., n)``, whose leading axes broadcast to `batch`.
 
-    With a `height`, the models are ragged: each has the rows at places ``extras["begin"]`` up to ``extras["end"]`` of
+    With a `height`, the models are ragged: each has the rows at places `begin` up to `end` of
     `order`, or of the arrays themselves. With a `column`, each has that as one more column of X.
     """
 
@@ -27,14 +30,24 @@ class Rows:
     batch: Shape
     omit: bool = False  # whether a row with a NaN is dropped
     models: Array | None = None  # flat numbers of the models meant, if not all
-    extras: dict[str, Array] = field(default_factory=dict)  # other inputs ``(..., k)`` that each model has its share of
     offset: Array | None = None  # (..., n): a known part of each row's linear predictor
     height: int | None = None  # at least the rows of any of these models
     order: Array | None = None  # (n,) row numbers
     column: Array | None = None  # (..., n)
     missing: float = math.nan  # the value that stands for NaN in `column`
-    pieces: Any = None  # the `_pieces.Pieces` that reads them, if the rows are not at hand
+    reader: Any = None  # the `_pieces.ChunkReader` that reads them, if the rows are not at hand
     whole: int | None = None  # in a piece, the `n` of the rows that it was cut from, which fixes its segments
+    # Each model's own inputs, which do not go along the rows. They are ``(..., 1)``, unless a shape is given.
+    begin: Array = None
+    end: Array = None
+    start: Array = None  # (..., p): the first coefficients of a GLM
+    theta: Array = None  # of the negative binomial
+    lam: Array = None  # the smoothing parameter
+    tree: Array = None  # (..., k): the cross products of blocks of a window's series, in two doubles
+    fine_tree: Array = None  # (..., k): room for the same in three
+    planted: Array = None  # whether `fine_tree` has been filled
+    table: Array = None  # the number of the table that a ragged model's rows are in, where there are several
+    number: Array = None  # its flat place in the whole batch, for rows that Dask holds
 
     @property
     def n(self) -> int:
@@ -45,7 +58,7 @@ class Rows:
         """Of a model, roughly. Groups have a height of at least their device's smallest class."""
         if self.height is None or not self.count:
             return self.n
-        begin, end = self.extras["begin"], self.extras["end"]
+        begin, end = self.begin, self.end
         return min(float((end - begin).mean()), self.n) if isinstance(begin, np.ndarray) else self.n
 
     @property
@@ -74,8 +87,16 @@ class Rows:
 
     def arrays(self) -> list[tuple[Array, int]]:
         """Each array, with the number of its axes after the batch."""
-        vectors = (self.y, self.weights, self.offset, self.order, self.column, *self.extras.values())
+        vectors = (self.y, self.weights, self.offset, self.order, self.column, *_get_inputs(self))
         return [(self.X, 2), *[(vector, 1) for vector in vectors if vector is not None]]
+
+    def inputs(self) -> dict[str, Array]:
+        """Those of the models' own inputs that are present, by name."""
+        return {name: array for name, array in zip(_INPUTS, _get_inputs(self), strict=True) if array is not None}
+
+    def without_inputs(self) -> "Rows":
+        absent: dict[str, Any] = dict.fromkeys(_INPUTS)
+        return replace(self, **absent)
 
     def numbers(self, xp: Any) -> Array:
         """The flat numbers of the models meant."""
@@ -90,14 +111,14 @@ class Rows:
             None if array is None else change(array, 1)
             for array in (self.weights, self.offset, self.order, self.column)
         )
-        extras = {name: change(array, 1) for name, array in self.extras.items()}
+        inputs = {name: change(array, 1) for name, array in self.inputs().items()}
         X, y = change(self.X, 2), change(self.y, 1)
-        layout = self.height, order, column, self.missing, self.pieces, self.whole
-        return Rows(X, y, weights, batch, self.omit, None, extras, offset, *layout)
+        layout = self.height, order, column, self.missing, self.reader, self.whole
+        return Rows(X, y, weights, batch, self.omit, None, offset, *layout, **inputs)
 
-    def within(self, window: Window) -> "Rows":
-        """A view of the models in `window`."""
-        return self.apply(lambda array, inner: cut(array, inner, window), window_shape(window))
+    def within(self, chunk: BatchChunk) -> "Rows":
+        """A view of the models in `chunk`."""
+        return self.apply(lambda array, inner: cut(array, inner, chunk), chunk_shape(chunk))
 
     def design(self, xp: Any) -> "Rows":
         """The first model alone, with a response of zeros."""
@@ -107,11 +128,9 @@ class Rows:
     def between(self, start: int, stop: int) -> "Rows":
         """A view of these rows of the same models."""
         if self.height is not None:
-            begin, end = self.extras["begin"], self.extras["end"]
-            spans = {"begin": begin + start, "end": end}
-            return replace(self, extras=self.extras | spans, height=min(stop, self.height) - start)
+            return replace(self, begin=self.begin + start, height=min(stop, self.height) - start)
         rows = self.apply(lambda array, inner: array[(..., slice(start, stop), slice(None))[: inner + 1]], self.batch)
-        return replace(rows, models=self.models, extras=self.extras)
+        return replace(rows, models=self.models, **self.inputs())
 
     def per_model(self, xp: Any, array: Array, inner: int = 1) -> Array:
         """`array` with the models meant along one axis. May copy."""
@@ -155,8 +174,8 @@ class Rows:
     def flat(self, xp: Any) -> "Rows":
         """As `chosen`, and plain."""
         if self.height is not None:
-            places = self.per_model(xp, self.extras["begin"]) + xp.arange(self.height)
-            return self.gather(xp, places, places < self.per_model(xp, self.extras["end"]))
+            places = self.per_model(xp, self.begin) + xp.arange(self.height)
+            return self.gather(xp, places, places < self.per_model(xp, self.end))
         rows = self.chosen(xp)
         if rows.column is not None:
             X, column = xp.empty((self.count, self.n, self.p)), as_float64(rows.column)
@@ -184,28 +203,28 @@ def collapse(array: Array, inner: int = 0) -> Array:
     return array[tuple(slice(None) if step else slice(0, 1) for step in steps)] if 0 in steps else array
 
 
-def cut(array: Array, inner: int, window: Window) -> Array:
-    """The part of `array` that the models in `window` read. Broadcast axes stay as they are."""
+def cut(array: Array, inner: int, chunk: BatchChunk) -> Array:
+    """The part of `array` that the models in `chunk` read. Broadcast axes stay as they are."""
     leading = array.ndim - inner
-    parts = window[len(window) - leading :]
+    parts = chunk[len(chunk) - leading :]
     return array[(*(slice(None) if size == 1 else part for size, part in zip(array.shape, parts, strict=False)), ...)]
 
 
-def window_shape(window: Window) -> Shape:
-    return tuple(part.stop - part.start for part in window)
+def chunk_shape(chunk: BatchChunk) -> Shape:
+    return tuple(part.stop - part.start for part in chunk)
 
 
-def windows(batch: Shape, limit: int) -> Iterator[tuple[slice, Window]]:
+def batch_chunks(batch: Shape, limit: int) -> Iterator[tuple[slice, BatchChunk]]:
     """Cut a batch into runs of at most `limit` models. Yields each run's flat range and its window."""
     start = 0
     while True:
-        stop, window = window_at(batch, start, limit)
-        yield slice(start, stop), window
+        stop, chunk = chunk_at(batch, start, limit)
+        yield slice(start, stop), chunk
         if (start := stop) == math.prod(batch):
             return
 
 
-def window_at(batch: Shape, start: int, limit: int) -> tuple[int, Window]:
+def chunk_at(batch: Shape, start: int, limit: int) -> tuple[int, BatchChunk]:
     """The longest run of at most `limit` models from flat number `start` that is a window, and where it stops."""
     limit = max(limit, 1)
     if not start and math.prod(batch) <= limit:

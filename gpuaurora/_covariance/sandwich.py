@@ -2,29 +2,20 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import cache, partial
+from functools import partial
 
 import numpy as np
 
+from gpuaurora._batch.row_chunks import State, derive, share_of
+from gpuaurora._batch.rows import Rows, batch_chunks
 from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.exact import solve_exactly
+from gpuaurora._device.elementwise import elementwise
+from gpuaurora._least_squares.records import Solution, schemas
 from gpuaurora._least_squares.rescale import square_triangles
+from gpuaurora._least_squares.rules import discount, forced_margin
 from gpuaurora._least_squares.size_classes import in_copies
-from gpuaurora._linalg.stacks import inverse_factor
-from gpuaurora._linalg.stacks import norm
-from gpuaurora._linalg.stacks import transposed
-from gpuaurora._glm.state import Scheme
-from gpuaurora._glm.state import records
-from gpuaurora._batch.row_chunks import State
-from gpuaurora._batch.row_chunks import derive
-from gpuaurora._batch.row_chunks import share_of
-from gpuaurora._least_squares.records import Settings
-from gpuaurora._least_squares.records import Solution
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import windows
-from gpuaurora._least_squares.rules import discount
-from gpuaurora._least_squares.rules import forced_margin
+from gpuaurora._linalg.products import dot, leverage
+from gpuaurora._linalg.stacks import norm, transposed
 from gpuaurora._status import Status
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
@@ -59,9 +50,9 @@ def sandwich_root(backend: Backend, root: Array, meat: Array, nobs: Array, rank:
 
 def _runs(backend: Backend, rows: Rows) -> Iterator[tuple[Array, Rows]]:
     """A few models at a time, with their flat numbers."""
-    if rows.plain and rows.pieces is None and rows.models is None:
-        for flat, window in windows(rows.batch, backend.scratch_size // (8 * max(rows.n, 1))):
-            yield flat, rows.within(window)
+    if rows.plain and rows.reader is None and rows.models is None:
+        for flat, chunk in batch_chunks(rows.batch, backend.scratch_size // (8 * max(rows.n, 1))):
+            yield flat, rows.within(chunk)
     else:
         for part in in_copies(backend, rows):
             yield part.models, part
@@ -69,7 +60,7 @@ def _runs(backend: Backend, rows: Rows) -> Iterator[tuple[Array, Rows]]:
 
 def _linear_rows(backend: Backend, rows: Rows, coef: Array, low: Array) -> tuple[Array, Array | None]:
     coef, low = (values.reshape(*rows.batch, 1, rows.p) for values in (coef, low))
-    return backend.dot(rows.X, coef, b_low=low, minus_from=rows.y), rows.weights
+    return dot(backend, rows.X, coef, b_low=low, minus_from=rows.y), rows.weights
 
 
 def _meat_rows(
@@ -93,9 +84,9 @@ def _meat_rows(
     root, margin = (
         (root[0], margin) if len(root) == 1 else (root.reshape(*rows.batch, p, p), margin.reshape(*rows.batch, 1))
     )
-    leverage = backend.leverage(rows.X, weights, root) if power else 0.0
+    hat = leverage(backend, rows.X, weights, root) if power else 0.0
     prior = 1.0 if weights is None else weights
-    weights = backend.map(meat_weight, residual, prior, leverage, unit.reshape(*rows.batch, 1), power, margin)
+    weights = elementwise(backend, meat_weight, residual, prior, hat, unit.reshape(*rows.batch, 1), power, margin)
     if forced is not None:
         weights = xp.where(weights == np.inf, prior if forced else 0.0, 0.0 if forced else weights)
     return replace(rows, weights=weights, omit=False)
@@ -107,14 +98,14 @@ def _meat(backend: Backend, rows: Rows, change: Callable[..., Rows], state: Stat
     return square_triangles(backend, weighed, if_invalid=np.nan)[:, : rows.p, : rows.p] @ state[0]
 
 
-def _without_forced(
+def without_forced(
     backend: Backend, rows: Rows, working: Working, cov_type: str, factor: Array, root: Array, unit: Array, *own: Array
 ) -> tuple[Array, Array]:
     """The covariances' roots, without the rows of leverage 1; and flags for the models that have such rows.
 
     Those rows have no residual to show their variance, so each coefficient that they move is NaN.
     """
-    xp, F = backend.xp, layouts(rows.p).factor
+    xp, F = backend.xp, schemas(rows.p).factor
     state = root, unit, forced_margin(factor[:, F.contraction]), *own
     change = partial(_meat_rows, working=working, power=LEVERAGE_POWERS[cov_type])
     forced, meat = (_meat(backend, rows, partial(change, forced=only), state) for only in (True, False))
@@ -123,8 +114,8 @@ def _without_forced(
     return xp.where(moved[:, :, None], np.nan, cov_root), moved.any(axis=1)
 
 
-def _have_residuals(solution: Solution) -> Array:
-    F = layouts(solution.coef.shape[1]).factor
+def have_residuals(solution: Solution) -> Array:
+    F = schemas(solution.coef.shape[1]).factor
     status = solution.status
     failed = (status == Status.TOO_FEW_ROWS.value) | (status == Status.INVALID_DATA.value)
     return ~failed & (solution.factor[:, F.nobs] > solution.factor[:, F.rank])
@@ -133,7 +124,7 @@ def _have_residuals(solution: Solution) -> Array:
 def robust_root(backend: Backend, rows: Rows, solution: Solution, root: Array, cov_type: str) -> Array:
     """The root of each linear model's robust covariance."""
     xp, p, factor = backend.xp, rows.p, solution.factor
-    F, E = layouts(p).factor, layouts(p).estimate
+    F, E = schemas(p).factor, schemas(p).estimate
     power, unit = LEVERAGE_POWERS.get(cov_type, 0.0), solution.estimate[:, E.residual]
     state = solution.coef, solution.estimate[:, E.low]
     margin, meat = forced_margin(factor[:, F.contraction]), xp.empty((rows.count, p, p))
@@ -141,54 +132,13 @@ def robust_root(backend: Backend, rows: Rows, solution: Solution, root: Array, c
     for flat, part in _runs(backend, rows):
         meat[flat] = _meat(backend, part, change, share_of((root, unit, margin, *state), flat))
     cov_root = sandwich_root(backend, root, meat, factor[:, F.nobs], factor[:, F.rank], cov_type) * unit[:, None, None]
-    if power and len(models := xp.flatnonzero(xp.isnan(meat[:, 0, 0]) & _have_residuals(solution))):
+    if power and len(models := xp.flatnonzero(xp.isnan(meat[:, 0, 0]) & have_residuals(solution))):
         for part in in_copies(backend, rows.only(models)):
-            cov_root[part.models] = _without_forced(
+            cov_root[part.models] = without_forced(
                 backend, part, _linear_rows, cov_type, *share_of((factor, root, unit, *state), part.models)
             )[0]
     return cov_root
 
 
-@cache
-def _working_row(scheme: Scheme) -> Callable[..., tuple[Value, Value]]:
-    def of_row(eta: Value, y: Value, prior: Value, alpha: Value) -> tuple[Value, Value]:
-        slopes = scheme.distribution.slopes(y, scheme.link(eta), alpha)
-        counts = (prior > 0) & ~np.isnan(eta + y)
-        return slopes.score / slopes.expected, np.where(counts, prior * slopes.expected, 0.0)
-
-    return of_row
-
-
-def _generalised_rows(backend: Backend, rows: Rows, coef: Array, alpha: Array, scheme: Scheme) -> tuple[Array, Array]:
-    eta = backend.dot(rows.X, coef.reshape(*rows.batch, 1, rows.p))
-    eta, prior = eta if rows.offset is None else eta + rows.offset, 1.0 if rows.weights is None else rows.weights
-    return backend.map(_working_row(scheme), eta, rows.y, prior, alpha.reshape(*rows.batch, 1))
-
-
-def allow_for_forced(
-    backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, cov_root: Array, cov_type: str
-) -> Array:
-    """Mends the `cov_root` of the generalised models that have rows of leverage 1.
-
-    A sweep gives NaN for all of such a model. If it is ill-conditioned, rounding may hide the rows from the sweep.
-    """
-    if cov_type not in LEVERAGE_POWERS:
-        return cov_root
-    xp, p, state = backend.xp, rows.p, records(rows.p).iterate
-    spoilt, working = ~xp.isfinite(cov_root).all(axis=(1, 2)), partial(_generalised_rows, scheme=scheme)
-    models = xp.flatnonzero((spoilt | (solution.estimate[:, state.careful] > 0)) & _have_residuals(solution))
-
-    def weighed(backend: Backend, rows: Rows, *own: Array) -> Rows:
-        rows = rows.flat(backend.xp)
-        return replace(rows, weights=working(backend, rows, *own)[1], omit=False)
-
-    for part in in_copies(backend, rows.only(models)) if len(models) else ():
-        at = part.models
-        own, unit = (solution.coef[at], solution.estimate[at, state.alpha]), solution.estimate[at, state.unit]
-        # QR tells how far the leverages can be trusted, which the factor of a sweep does not.
-        settings = Settings(0.0, refine=False, dropped=solution.factor[at, layouts(p).factor.scale] == 0)
-        factor = solve_exactly(backend, derive(backend, part, weighed, *own), settings)[0].factor
-        root = inverse_factor(xp, factor, p)
-        mended, has_forced = _without_forced(backend, part, working, cov_type, factor, root, unit, *own)
-        cov_root[at] = xp.where((has_forced | spoilt[at])[:, None, None], mended, cov_root[at])
-    return cov_root
+def linear_covariance(backend: Backend, rows: Rows, solution: Solution, root: Array, cov_type: str) -> dict[str, Array]:
+    return robust_fields(backend, robust_root(backend, rows, solution, root, cov_type), solution.stderr)

@@ -12,16 +12,12 @@ import numpy as np
 from dask.base import tokenize
 from dask.task_spec import DataNode
 
-from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.arguments import is_cupy
-from gpuaurora._device.host import to_host
-from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import gpu
-from gpuaurora._device.choice import home_of
+from gpuaurora._batch.arguments import as_array, is_cupy
 from gpuaurora._batch.lazy import dask_array
-from gpuaurora._batch.rows import Window
-from gpuaurora._batch.rows import collapse
-from gpuaurora._batch.rows import is_shared
+from gpuaurora._batch.rows import BatchChunk, collapse, is_shared
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.choice import gpu, home_of
+from gpuaurora._device.host import to_host
 from gpuaurora._types import Array, ArrayLike, Shape
 
 Chunks = tuple[tuple[int, ...], ...]  # the sizes of the blocks along each axis
@@ -102,7 +98,7 @@ def edges(sizes: Sequence[int]) -> list[int]:
     return [0, *itertools.accumulate(sizes)]
 
 
-def blocks_of(chunks: Chunks) -> Iterator[tuple[Index, Window]]:
+def blocks_of(chunks: Chunks) -> Iterator[tuple[Index, BatchChunk]]:
     """Each block's index, and its place in the whole."""
     spans = [[slice(*span) for span in itertools.pairwise(edges(sizes))] for sizes in chunks]
     return zip(itertools.product(*(range(len(sizes)) for sizes in chunks)), itertools.product(*spans), strict=True)
@@ -142,7 +138,7 @@ def from_memory(array: Array, chunks: Chunks, for_later: bool = True) -> da.Arra
     home, stored, keeps = home_of([array]), collapse(array), _is_mapped(array) or not for_later
     own = tuple(sizes if sum(sizes) == size else (size,) for size, sizes in zip(stored.shape, chunks, strict=True))
     with home.activate():
-        parts = {index: stored[(*window, ...)] for index, window in blocks_of(own)}
+        parts = {index: stored[(*chunk, ...)] for index, chunk in blocks_of(own)}
         parts = parts if keeps else {index: part.copy(order="C") for index, part in parts.items()}
         digests = [tokenize(np.ascontiguousarray(to_host(part))) for part in parts.values() if for_later]
         meta = home.xp.empty((0,) * array.ndim, array.dtype)

@@ -15,11 +15,10 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.sizeof import sizeof
 from dask.task_spec import List, Task, TaskRef
 
+from gpuaurora._batch.rows import BatchChunk, collapse
 from gpuaurora._dask.arrays import Chunks, Index, Operand, blocks_of, common_grid, edges, home_like
-from gpuaurora._results.fields import RECORD, Batch
-from gpuaurora._batch.rows import Window
-from gpuaurora._batch.rows import collapse
 from gpuaurora._device.threads import inside_worker
+from gpuaurora._results.fields import RECORD, Batch
 from gpuaurora._types import Array, Shape
 
 
@@ -114,18 +113,18 @@ def _sources(chunks: Chunks, grid: Chunks) -> list[list[tuple[int, slice]]]:
     return found
 
 
-def _locate(sources: list[list[tuple[int, slice]]], index: Index) -> tuple[Index, Window]:
+def _locate(sources: list[list[tuple[int, slice]]], index: Index) -> tuple[Index, BatchChunk]:
     pairs = [along[at] for along, at in zip(sources, index[len(index) - len(sources) :], strict=True)]
     return tuple(number for number, _ in pairs), tuple(part for _, part in pairs)
 
 
 def _apply(
-    function: Callable[..., Any], fits: list[Any], windows: list[Window], names: list[str], arrays: list[Array]
+    function: Callable[..., Any], fits: list[Any], batch_chunks: list[BatchChunk], names: list[str], arrays: list[Array]
 ) -> Any:
     # Fits remember the fields that they work out, and what a task is given must not change.
     own = [
-        fit[window] if any(part != slice(None) for part in window) else copy.copy(fit)
-        for fit, window in zip(fits, windows, strict=True)
+        fit[chunk] if any(part != slice(None) for part in chunk) else copy.copy(fit)
+        for fit, chunk in zip(fits, batch_chunks, strict=True)
     ]
     with inside_worker():
         return function(*own, **dict(zip(names, arrays, strict=True)))
@@ -161,8 +160,10 @@ def map_blocks(
             TaskRef((array.name, *_locate(sources, index)[0], *(0,) * (array.ndim - len(sources))))
             for array, sources in zip(arrays, of_arrays, strict=True)
         ]
-        windows = [window for _, window in places]
-        return Unfused((name, *index, *(0,) * padding), _apply, function, own, windows, list(operands), List(*inputs))
+        batch_chunks = [chunk for _, chunk in places]
+        return Unfused(
+            (name, *index, *(0,) * padding), _apply, function, own, batch_chunks, list(operands), List(*inputs)
+        )
 
     return Blocks.of(name, [task(index) for index, _ in blocks_of(grid)], grid, [*fits, *arrays], padding)
 
@@ -199,8 +200,8 @@ def join(fits: Sequence[Batch], chunks: Chunks) -> Any:
                 stored[name] = parts[0].copy()
                 continue
             stored[name] = xp.empty(shape + parts[0].shape[axes:], parts[0].dtype)
-            for (_, window), part in zip(blocks_of(chunks), parts, strict=True):
-                stored[name][(*window, ...)] = part
+            for (_, chunk), part in zip(blocks_of(chunks), parts, strict=True):
+                stored[name][(*chunk, ...)] = part
     whole._stored, whole.shape, whole.device = stored, shape, ", ".join(sorted({fit.device for fit in fits}))
     return whole
 

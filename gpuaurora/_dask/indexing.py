@@ -10,9 +10,9 @@ from dask.base import tokenize
 from dask.task_spec import List, TaskRef
 
 from gpuaurora._batch.arguments import is_cupy
+from gpuaurora._batch.lazy import computed
 from gpuaurora._dask.arrays import Chunks, blocks_of, edges
 from gpuaurora._dask.blocks import Blocks, Unfused, join
-from gpuaurora._batch.lazy import computed
 from gpuaurora._results.fields import Batch
 from gpuaurora._types import Array, Shape
 

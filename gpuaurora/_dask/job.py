@@ -14,25 +14,20 @@ import numpy as np
 from dask.base import tokenize
 from dask.utils import parse_bytes
 
-from gpuaurora._device.cpu.backend import CPU
-from gpuaurora._device.backend import Backend
-from gpuaurora._device.crossover import STARTING
-from gpuaurora._device.crossover import Workload
+from gpuaurora._batch.lazy import computed, held_name
+from gpuaurora._batch.rows import Rows
 from gpuaurora._dask.arrays import Chunks, Operand, at_most, common_grid, home_like
 from gpuaurora._dask.blocks import Blocks, from_arrays
-from gpuaurora._device.choice import choose
-from gpuaurora._device.choice import home_of
-from gpuaurora._layouts.rolling import Rolling
-from gpuaurora._layouts.scan import Scan
-from gpuaurora._batch.lazy import computed
-from gpuaurora._batch.lazy import held_name
-from gpuaurora._layouts.row_matching import ByColumn
-from gpuaurora._layouts.row_matching import Pairing
-from gpuaurora._batch.rows import Rows
-from gpuaurora._execution.plan import Plan
-from gpuaurora._execution.plan import plan_of
-from gpuaurora._status import DeviceError
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.choice import choose, home_of
+from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._device.crossover import STARTING, Workload
 from gpuaurora._device.threads import inside_worker
+from gpuaurora._execution.plan import Plan, plan_of
+from gpuaurora._layouts.rolling import Rolling
+from gpuaurora._layouts.row_matching import ByColumn, RowMatching
+from gpuaurora._layouts.scan import Scan
+from gpuaurora._status import DeviceError
 from gpuaurora._types import Array, Shape
 
 # The axes of each input after the batch. A layout's input is the columns of a scan, and a family's is theta.
@@ -123,7 +118,7 @@ class Job:
 
     def _in_layout(self) -> "Job":
         self.over.check(self.plan.rows)
-        if self.plan.rows.extras and isinstance(self.over, Rolling | Scan):  # `glm` checks them against the models
+        if self.plan.rows.inputs() and isinstance(self.over, Rolling | Scan):  # `glm` checks them against the models
             column = self.over._columns if isinstance(self.over, Scan) else None
             self.plan.prepare(CPU, replace(self.plan.rows, batch=self.shape, column=column))
         if not isinstance(self.over, Rolling):
@@ -152,10 +147,10 @@ class Job:
         return (*self.series, *self.windows)
 
     @property
-    def pairing(self) -> Pairing:
+    def matching(self) -> RowMatching:
         if isinstance(self.over, Scan):
             return ByColumn(self.over._missing)
-        return self.over.pairing(*self.windows) if self.windows else Pairing()
+        return self.over.matching(*self.windows) if self.windows else RowMatching()
 
     @property
     def home(self) -> Backend:

@@ -20,17 +20,17 @@ from gpuaurora._dask.indexing import as_key, select
 from gpuaurora._dask.job import Job
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._interop.labelled import Axes, by_labels
+from gpuaurora._layouts.row_matching import RowMatching
 from gpuaurora._results.fields import Batch
-from gpuaurora._layouts.row_matching import Pairing
 from gpuaurora._results.summary import count_models
 from gpuaurora._types import Array, Shape
 
 _FACTS = ("names", "cov_type", "family", "link", "degree", "order")  # the same for every model
 
 
-def _gather(fits: Sequence[Batch], chunks: Chunks, pairing: Pairing, axes: Axes | None) -> Batch:
+def _gather(fits: Sequence[Batch], chunks: Chunks, matching: RowMatching, axes: Axes | None) -> Batch:
     fit = join(fits, chunks)
-    fit._pairing, fit._axes = pairing, axes
+    fit._matching, fit._axes = matching, axes
     return fit
 
 
@@ -53,9 +53,9 @@ class LazyFit(DaskMethodsMixin):
     _lazy_fit = True
     device = "dask"
 
-    def __init__(self, blocks: Blocks, blank: Any, pairing: Pairing, sample: Array) -> None:
+    def __init__(self, blocks: Blocks, blank: Any, matching: RowMatching, sample: Array) -> None:
         """`blank` is an ordinary fit of no models with the same facts, and `sample` an array of the blocks' library."""
-        self._blocks, self._blank, self._pairing, self._sample = blocks, blank, pairing, sample
+        self._blocks, self._blank, self._matching, self._sample = blocks, blank, matching, sample
 
     @property
     def shape(self) -> Shape:
@@ -109,7 +109,7 @@ class LazyFit(DaskMethodsMixin):
     def _select(self, *index: Any) -> "LazyFit":
         key = as_key(index, self.shape)
         blocks = select(self._blocks, key)
-        part = LazyFit(blocks, self._blank, self._pairing.select(self, key, blocks.shape), self._sample)
+        part = LazyFit(blocks, self._blank, self._matching.select(self, key, blocks.shape), self._sample)
         part._axes = self._axes and self._axes.of_part()
         return part
 
@@ -144,7 +144,7 @@ class LazyFit(DaskMethodsMixin):
     __dask_scheduler__ = staticmethod(da.Array.__dask_scheduler__)
 
     def __dask_postcompute__(self) -> tuple[Callable[..., Batch], tuple[Any, ...]]:
-        return _gather, (self.chunks, self._pairing, self._axes)
+        return _gather, (self.chunks, self._matching, self._axes)
 
     def __dask_postpersist__(self) -> tuple[Callable[..., "LazyFit"], tuple[Any, ...]]:
         return self._rebuild, ()
@@ -152,11 +152,11 @@ class LazyFit(DaskMethodsMixin):
     def _rebuild(self, graph: Any, *, rename: Mapping[str, str] | None = None) -> "LazyFit":
         name = (rename or {}).get(self._blocks.name, self._blocks.name)
         graph = graph if isinstance(graph, HighLevelGraph) else HighLevelGraph.from_collections(name, graph)
-        return LazyFit(replace(self._blocks, graph=graph, name=name), self._blank, self._pairing, self._sample)
+        return LazyFit(replace(self._blocks, graph=graph, name=name), self._blank, self._matching, self._sample)
 
 
 def fit_in_blocks(job: Job) -> LazyFit:
-    return LazyFit(job.blocks(), job.blank(), job.pairing, job.home.xp.empty(0))
+    return LazyFit(job.blocks(), job.blank(), job.matching, job.home.xp.empty(0))
 
 
 def as_lazy(fit: Any) -> Any:
@@ -167,8 +167,8 @@ def as_lazy(fit: Any) -> Any:
     if hasattr(fit, "_origin"):  # a formula's methods take frames, and have passed on these arrays
         models.__class__ = type(fit).__bases__[-1]
         del models._origin  # type: ignore[attr-defined]
-    models._pairing = Pairing()  # a table's order of rows need not travel
+    models._matching = RowMatching()  # a table's order of rows need not travel
     models._axes = None  # the arguments of a method have been matched to them by now
     name, chunks = f"fit-{tokenize(models)}", tuple((size,) for size in fit.shape)
     blocks = Blocks.of(name, [DataNode((name, *(0,) * len(chunks)), models)], chunks, [])
-    return LazyFit(blocks, models[None][([],) * (len(chunks) + 1)], fit._pairing, fit._xp.empty(0))
+    return LazyFit(blocks, models[None][([],) * (len(chunks) + 1)], fit._matching, fit._xp.empty(0))

@@ -12,34 +12,28 @@ from typing import Any
 import dask.array as da
 import numpy as np
 
-from gpuaurora._batch.arguments import as_matrix
-from gpuaurora._batch.arguments import as_vector
-from gpuaurora._batch.arguments import broadcast_batch
+from gpuaurora._batch.arguments import as_matrix, as_vector, broadcast_batch
+from gpuaurora._batch.lazy import computed
 from gpuaurora._dask.arrays import Operand, home_like
 from gpuaurora._dask.blocks import Blocks, map_blocks
 from gpuaurora._interop.boundary import any_library
-from gpuaurora._batch.lazy import computed
+from gpuaurora._layouts.row_matching import ByColumn, ByGroup, ByWindow, RowMatching, own_argument
 from gpuaurora._results.fit import Fit
-from gpuaurora._layouts.row_matching import ByColumn
-from gpuaurora._layouts.row_matching import ByGroup
-from gpuaurora._layouts.row_matching import ByWindow
-from gpuaurora._layouts.row_matching import Pairing
-from gpuaurora._layouts.row_matching import own_argument
 from gpuaurora._types import Array
 
 METHODS = ("predict", "residuals", "leverage", "stderr", "conf_int", "wald_test")
 
 
-def _call(name: str, options: dict[str, Any], pairing: Pairing, fit: Any, **arrays: Array) -> Any:
+def _call(name: str, options: dict[str, Any], matching: RowMatching, fit: Any, **arrays: Array) -> Any:
     fit = copy.copy(fit)  # other tasks may be pairing the same block otherwise
-    fit._pairing = pairing
+    fit._matching = matching
     return getattr(fit, name)(**arrays, **options)
 
 
 def _map(
-    fit: Any, name: str, options: dict[str, Any], operands: dict[str, Operand], pairing: Pairing, **grid: Any
+    fit: Any, name: str, options: dict[str, Any], operands: dict[str, Operand], matching: RowMatching, **grid: Any
 ) -> Blocks:
-    return map_blocks(name, partial(_call, name, options, pairing), [fit._blocks], operands, **grid)
+    return map_blocks(name, partial(_call, name, options, matching), [fit._blocks], operands, **grid)
 
 
 def _models(fit: Any) -> tuple[Array, int]:
@@ -48,10 +42,10 @@ def _models(fit: Any) -> tuple[Array, int]:
 
 
 def _along_rows(
-    fit: Any, name: str, options: dict[str, Any], operands: dict[str, Operand], pairing: Pairing
+    fit: Any, name: str, options: dict[str, Any], operands: dict[str, Operand], matching: RowMatching
 ) -> da.Array:
     samples = [fit._sample, *(operand.sample for operand in operands.values())]
-    return _map(fit, name, options, operands, pairing, along_rows=True).as_array((), float, samples)
+    return _map(fit, name, options, operands, matching, along_rows=True).as_array((), float, samples)
 
 
 def _with_whole_rows(operand: Operand) -> Operand:
@@ -60,10 +54,10 @@ def _with_whole_rows(operand: Operand) -> Operand:
 
 def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
     """`predict`, `residuals` or `leverage` of a regression."""
-    design, pairing, p = next(iter(given)), fit._pairing, fit._blank._p
+    design, matching, p = next(iter(given)), fit._matching, fit._blank._p
     X = Operand.of(given.pop(design), design, 1)
     shown = as_matrix(X.stand_in(design), design)
-    own = own_argument(pairing, given)
+    own = own_argument(matching, given)
     along = [role for role in ("y", "weights", "offset") if given.get(role) is not None]
     vectors = {role: Operand.of(given.pop(role), role) for role in along}
     for role, vector in vectors.items():
@@ -75,28 +69,28 @@ def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
             raise ValueError(f"{design} must have shape (..., n, {p}), but has shape {shown.shape}")
         broadcast_batch(**{design: (X, 2), "the fit": _models(fit)}, **{k: (v, 1) for k, v in vectors.items()})
         operands = {design: Operand(X, 1)} | {role: Operand(values) for role, values in vectors.items()}
-        return _along_rows(fit, name, given, operands, Pairing())
+        return _along_rows(fit, name, given, operands, RowMatching())
 
     arrays, outline = {role: vector.array for role, vector in vectors.items()}, SimpleNamespace(shape=fit.shape, _p=p)
-    if isinstance(pairing, ByWindow) and own is not None:  # every block has all the windows, and gets all the rows
-        pairing.check(outline, shown, own)
+    if isinstance(matching, ByWindow) and own is not None:  # every block has all the windows, and gets all the rows
+        matching.check(outline, shown, own)
         broadcast_batch(**{design: (shown, 1), "the fit": _models(fit)}, **{k: (v, 0) for k, v in arrays.items()})
         operands = {role: _with_whole_rows(operand) for role, operand in ({design: X} | vectors).items()}
         samples = [fit._sample, *(operand.sample for operand in operands.values())]
-        return _map(fit, name, given | {"lag": own}, operands, pairing).as_array((), float, samples)
-    if isinstance(pairing, ByColumn) and own is not None:
+        return _map(fit, name, given | {"lag": own}, operands, matching).as_array((), float, samples)
+    if isinstance(matching, ByColumn) and own is not None:
         vectors["columns"] = columns = Operand.of(own, "columns")
-        pairing.check(outline, shown, as_vector(columns.stand_in("columns"), "columns", shown))
-        return _along_rows(fit, name, given, {design: X} | vectors, pairing)
-    if isinstance(pairing, ByGroup) and (fit.shape or own is not None):
-        pairing.check(shown, arrays)
+        matching.check(outline, shown, as_vector(columns.stand_in("columns"), "columns", shown))
+        return _along_rows(fit, name, given, {design: X} | vectors, matching)
+    if isinstance(matching, ByGroup) and (fit.shape or own is not None):
+        matching.check(shown, arrays)
         home = home_like([fit._sample])
         with home.activate():
-            numbers = pairing._models(SimpleNamespace(_backend=home, _xp=home.xp), len(shown), own)
+            numbers = matching._models(SimpleNamespace(_backend=home, _xp=home.xp), len(shown), own)
         return _by_group(fit, name, given, {design: X, "groups": Operand(numbers)} | vectors)
-    if isinstance(pairing, ByGroup):
+    if isinstance(matching, ByGroup):
         return as_stack(fit, X.array, arrays)
-    return pairing.apply(outline, as_stack, X.array, arrays, None)
+    return matching.apply(outline, as_stack, X.array, arrays, None)
 
 
 def _of_groups(name: str, options: dict[str, Any], fit: Any, **arrays: Array) -> Array:
@@ -116,13 +110,13 @@ def _at_points(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
     getattr(fit._blank, name)(0.0, **given)
     points = x.array if x.stand_in("x_new").ndim else x.array[None]
     broadcast_batch(x_new=(points, 1), fit=_models(fit))
-    values = _along_rows(fit, name, given, {"x_new": Operand(points)}, Pairing())
+    values = _along_rows(fit, name, given, {"x_new": Operand(points)}, RowMatching())
     return values if x.array.ndim else values[..., 0]
 
 
 def _conf_int(fit: Any, given: dict[str, Any]) -> da.Array:
     tail = fit._blank.conf_int(**given).shape[-2:]
-    return _map(fit, "conf_int", given, {}, Pairing(), padding=2).as_array(tail, float, [fit._sample])
+    return _map(fit, "conf_int", given, {}, RowMatching(), padding=2).as_array(tail, float, [fit._sample])
 
 
 def _spread_out(tests: Blocks, sample: Any, axes: int, samples: list[Array]) -> Any:
@@ -147,7 +141,9 @@ def _wald_test(fit: Any, given: dict[str, Any]) -> Any:
             f"value must be a number, or have an entry for each contrast; it has shape {value.array.shape}"
         )
     operands = {"L": Operand(L.array, 1 + joint), "value": Operand(value.array, int(joint))}
-    return _spread_out(_map(fit, "wald_test", {}, operands, Pairing()), sample, len(fit._blank.shape), [fit._sample])
+    return _spread_out(
+        _map(fit, "wald_test", {}, operands, RowMatching()), sample, len(fit._blank.shape), [fit._sample]
+    )
 
 
 def bound(fit: Any, name: str) -> Callable[..., Any]:

@@ -14,29 +14,20 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from gpuaurora._batch.arguments import as_array
-from gpuaurora._device.cpu.backend import CPU
-from gpuaurora._device.host import to_host
-from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.size_classes import in_copies
+from gpuaurora._batch.row_chunks import ChunkReader, Condense, State, Work, share_of
+from gpuaurora._batch.rows import Rows, batch_chunks, collapse
 from gpuaurora._dask.arrays import Operand, blocks_of, common_grid, edges
 from gpuaurora._dask.blocks import from_arrays
 from gpuaurora._dask.job import Job
-from gpuaurora._device.choice import choose
-from gpuaurora._device.choice import home_of
-from gpuaurora._layouts.labels import Labels
-from gpuaurora._layouts.labels import sort_rows
-from gpuaurora._batch.row_chunks import Condense
-from gpuaurora._batch.row_chunks import Pieces
-from gpuaurora._batch.row_chunks import State
-from gpuaurora._batch.row_chunks import Work
-from gpuaurora._batch.row_chunks import share_of
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import collapse
-from gpuaurora._batch.rows import windows
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.choice import choose, home_of
+from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._device.host import to_host
 from gpuaurora._device.threads import inside_worker
+from gpuaurora._layouts.labels import Labels, sort_rows
+from gpuaurora._least_squares.size_classes import in_copies
 from gpuaurora._types import Array, Shape
 
-NUMBER = "number"  # in `Rows.extras`: each model's flat place in the whole batch, which a window of it keeps
 FAN = 8  # the results that one task combines
 
 
@@ -65,9 +56,9 @@ class Pass:
         """`runs` are bounded pieces, with their models' places in `places`."""
         values = None
         for at, run in runs:
-            piece = run.apply(lambda array, _: backend.put(array), run.batch)
+            row_chunk = run.apply(lambda array, _: backend.put(array), run.batch)
             shares = (backend.put(np.array(share, order="C")) for share in share_of(state, at))
-            part = self.work(backend, piece, *shares)
+            part = self.work(backend, row_chunk, *shares)
             if values is None:
                 values = np.empty((len(places), *self.condense(backend, part[:1]).shape[1:]))
             values[at] = backend.get(part if part.shape[1] == values.shape[1] else self.condense(backend, part))
@@ -86,7 +77,7 @@ def _read_stack(job: Pass, block: dict[str, Array], share: tuple[Array, State], 
 
     def runs() -> Iterator[tuple[Array, Rows]]:
         if len(models) == rows.count:
-            yield from ((flat, rows.within(window)) for flat, window in windows(batch, limit))
+            yield from ((flat, rows.within(chunk)) for flat, chunk in batch_chunks(batch, limit))
             return
         for first in range(0, len(models), limit):
             at = slice(first, first + limit)
@@ -105,13 +96,13 @@ def _read_groups(
     backend = choose(job.device, home_of(block.values()))
     begin, end = sorting.bounds[groups, None], sorting.bounds[groups + 1, None]
     height = int((end - begin).max())
-    rows = replace(job.rows(block, (len(groups),)), extras={"begin": begin, "end": end}, height=height)
+    rows = replace(job.rows(block, (len(groups),)), begin=begin, end=end, height=height)
 
     def runs() -> Iterator[tuple[Array, Rows]]:
         table = replace(rows, order=sorting.order).apply(lambda array, _: backend.put(array), rows.batch)
         for part in in_copies(backend, table):
-            spans = {name: values[part.models] for name, values in table.extras.items()}
-            yield backend.get(part.models), replace(part, batch=(part.count,), models=None, extras=spans)
+            spans = {name: values[part.models] for name, values in table.inputs().items()}
+            yield backend.get(part.models), replace(part, batch=(part.count,), models=None, **spans)
 
     with inside_worker(), backend.activate():
         return job.read(backend, share[0], runs(), share[1])
@@ -139,7 +130,7 @@ class Leaves(NamedTuple):
     blocks: Sequence[tuple[Any, ...]]  # for each, its key and the last arguments of `read`
 
 
-class _Blocks(Pieces):
+class _Blocks(ChunkReader):
     read: Any
     device: str
     sources: list[Any]  # the collections that its tasks read
@@ -149,7 +140,7 @@ class _Blocks(Pieces):
         """The blocks that hold rows of the models with these rising numbers. No model is in two trees."""
 
     def map(self, backend: Backend, rows: Rows, work: Work, condense: Condense, state: State) -> Array:
-        numbers = np.broadcast_to(to_host(rows.extras[NUMBER])[..., 0], rows.batch).ravel()
+        numbers = np.broadcast_to(to_host(rows.number)[..., 0], rows.batch).ravel()
         numbers = numbers if rows.models is None else numbers[to_host(rows.models)]
         # The stand-in for y holds ones. `Rows.design` puts zeros in its place.
         job = Pass(work, condense, self.device, rows.omit, bool(rows.y[(0,) * rows.y.ndim]))
@@ -226,7 +217,7 @@ class BlocksOfGroups(_Blocks):
 
     def __init__(self, table: BlocksOfStack, group_of_row: Array) -> None:
         self.device, self.blocks = table.device, table.blocks
-        sortings = [sort_rows(CPU, Labels(group_of_row[window], None)) for _, window in blocks_of(table.grid)]
+        sortings = [sort_rows(CPU, Labels(group_of_row[chunk], None)) for _, chunk in blocks_of(table.grid)]
         self.held = [sorting.distinct for sorting in sortings]
         self.sortings = dask.persist(*(dask.delayed(sorting, traverse=False) for sorting in sortings))
         self.sources = [*table.sources, *self.sortings]

@@ -6,24 +6,22 @@ from typing import Any
 import dask
 import numpy as np
 
-from gpuaurora._device.cpu.backend import CPU
-from gpuaurora._device.host import to_host
-from gpuaurora._device.backend import Backend
-from gpuaurora._device.crossover import Workload
+from gpuaurora._batch.lazy import computed
+from gpuaurora._batch.row_chunks import ChunkReader
+from gpuaurora._batch.rows import Rows
 from gpuaurora._dask.job import PER_MODEL, Job
 from gpuaurora._dask.lazy_fit import fit_in_blocks
-from gpuaurora._dask.row_chunks import NUMBER
-from gpuaurora._dask.row_chunks import BlocksOfGroups
-from gpuaurora._dask.row_chunks import BlocksOfStack
+from gpuaurora._dask.row_chunks import BlocksOfGroups, BlocksOfStack
+from gpuaurora._device.backend import Backend
 from gpuaurora._device.choice import choose
-from gpuaurora._layouts.labels import group_of_rows
+from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._device.crossover import Workload
+from gpuaurora._device.host import to_host
+from gpuaurora._device.threads import inside_worker
 from gpuaurora._layouts.base import Arrangement
 from gpuaurora._layouts.groups import Groups
-from gpuaurora._batch.lazy import computed
-from gpuaurora._batch.row_chunks import Pieces
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._batch.rows import Rows
-from gpuaurora._device.threads import inside_worker
+from gpuaurora._layouts.labels import group_of_rows
+from gpuaurora._least_squares.records import schemas
 
 
 def stays_lazy(job: Job) -> bool:
@@ -36,7 +34,7 @@ def stays_lazy(job: Job) -> bool:
 def _rows_are_lighter(job: Job) -> bool:
     """Whether a pass would send more in triangles than the rows that they stand for, as for short series."""
     rows = job.plan.rows
-    triangles = rows.count * len(job.row_chunks) * layouts(rows.p).triangle.size
+    triangles = rows.count * len(job.row_chunks) * schemas(rows.p).triangle.size
     return rows.count > 1 and triangles > sum(each.array.size for each in job.along_rows.values())
 
 
@@ -59,9 +57,9 @@ def _backend(job: Job) -> Backend:
     return backend
 
 
-def _numbered(rows: Rows, pieces: Pieces) -> Rows:
+def _numbered(rows: Rows, reader: ChunkReader) -> Rows:
     numbers = np.arange(rows.count).reshape(*rows.batch, 1)
-    return replace(rows, pieces=pieces, extras=rows.extras | {NUMBER: numbers})
+    return replace(rows, reader=reader, number=numbers)
 
 
 class _GroupsInBlocks(Groups):
@@ -71,13 +69,13 @@ class _GroupsInBlocks(Groups):
         self._labels, self._table = job.over._labels, table
 
     def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
-        grouped, pairing, *_ = super().arrange(backend, home, rows, min_rows)
+        grouped, matching, *_ = super().arrange(backend, home, rows, min_rows)
         if not grouped.count:
-            return Arrangement(replace(grouped, pieces=None), pairing)
-        order, ends = None if grouped.order is None else to_host(grouped.order), grouped.extras
-        bounds = np.append(to_host(ends["begin"][0]), to_host(ends["end"]))
-        pieces = BlocksOfGroups(self._table, group_of_rows(np, rows.n, order, bounds))
-        return Arrangement(_numbered(replace(rows, batch=grouped.batch), pieces), pairing)
+            return Arrangement(replace(grouped, reader=None), matching)
+        order = None if grouped.order is None else to_host(grouped.order)
+        bounds = np.append(to_host(grouped.begin[0]), to_host(grouped.end))
+        reader = BlocksOfGroups(self._table, group_of_rows(np, rows.n, order, bounds))
+        return Arrangement(_numbered(replace(rows, batch=grouped.batch), reader), matching)
 
 
 def _in_whole_series(job: Job) -> Any:
@@ -105,7 +103,7 @@ def fit_now(job: Job) -> Any:
             for name, each in job.operands.items()
         }
     stack = BlocksOfStack(job, device)
-    layout = {"over": _GroupsInBlocks(job, stack)} if job.over else {}
-    plan = job.recipe.plan(arrays, device=backend.name, **layout)
+    schema = {"over": _GroupsInBlocks(job, stack)} if job.over else {}
+    plan = job.recipe.plan(arrays, device=backend.name, **schema)
     # Under groups, these are the rows of the whole table, whose rank those of the groups are held against.
     return job.recipe.run(replace(plan, rows=_numbered(plan.rows, stack)))

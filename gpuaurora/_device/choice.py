@@ -1,21 +1,19 @@
 """Chooses the device that a call runs on, and the one that its results go to."""
 
 import ctypes
-import importlib
 import os
 import re
 import sys
 import warnings
 from collections.abc import Iterable
 from functools import cache
+from types import ModuleType
 
-from gpuaurora._batch.arguments import check_width
-from gpuaurora._batch.arguments import is_cupy
-from gpuaurora._device.cpu.backend import CPU
-from gpuaurora._device.fallback import NUMPY
+from gpuaurora._batch.arguments import check_width, is_cupy
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.crossover import Workload
-from gpuaurora._device.crossover import gpu_gains
+from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._device.crossover import Workload, gpu_gains
+from gpuaurora._device.host import NUMPY
 from gpuaurora._status import DeviceError, DeviceWarning, callers_level
 from gpuaurora._types import Array
 
@@ -61,9 +59,10 @@ def gpu(number: int | None = None) -> Backend:
         raise (DeviceError if driver_version() else NoGpuError)(f"{cause} {_mend()}") from error
 
 
-@cache
-def _cuda():  # type: ignore[no-untyped-def]
-    return importlib.import_module("gpuaurora._device.cuda.backend")
+def _cuda() -> ModuleType:
+    from gpuaurora._device.cuda import backend  # on use, since it needs CuPy
+
+    return backend
 
 
 @cache

@@ -1,13 +1,16 @@
-"""What the two backends whose arrays are NumPy's have in common."""
+"""The backends whose arrays are NumPy's: what they have in common, and the one that runs the twins."""
 
+import importlib
+import math
 import platform
+from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any
 
 import numpy as np
 
-from gpuaurora._device.backend import Backend
 from gpuaurora._batch.rows import collapse
+from gpuaurora._device.backend import Backend
 from gpuaurora._types import Array
 
 
@@ -40,3 +43,26 @@ class Host(Backend):
 
     def get(self, array: Array) -> Array:
         return array
+
+    def scipy(self, module: str) -> Any:
+        return importlib.import_module(f"scipy.{module}")
+
+
+class NumpyBackend(Host):
+    name = "numpy"
+    copies_rows = True
+    size_classes = (8, 2)
+    scratch_size = 2**19
+    widest_gram = math.inf
+    series_chunk = 2**16
+
+    def run(self, launcher: Callable[..., Any], twin: Callable[..., Any], args: tuple, options: dict) -> Any:
+        return twin(*args, **options)
+
+    def chunk_rows(self, n: int, p: int) -> int | None:
+        """The last bits of a tall model's answer depend on this."""
+        row_chunk = max(self.scratch_size // (p + 2), 16 * (p + 2))
+        return row_chunk if n >= 2 * row_chunk else None
+
+
+NUMPY = NumpyBackend()

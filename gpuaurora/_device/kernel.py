@@ -1,13 +1,12 @@
 """What the launchers need of a device: a compiler, addresses, and the shapes that suit it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
-from gpuaurora._device.teams import Teams
 from gpuaurora._device.backend import Backend
-from gpuaurora._batch.rows import Rows
+from gpuaurora._device.teams import Teams
 from gpuaurora._types import Array
 
 
@@ -15,12 +14,12 @@ from gpuaurora._types import Array
 class Recipe:
     """A kernel before it is compiled. A scratch size that is not its own is a compile error: see scratch.cuh."""
 
-    name: str  # of its file and its function
+    name: str  # its path in kernels/, without ".cu". The last part names its function
     config: Mapping[str, object]
     team: int  # the lanes that take one job
     threads: int  # in a block
     doubles: int = 0  # of scratch, for each team
-    traced: str = ""
+    headers: Mapping[str, str] = field(default_factory=dict)  # the text of those that are generated, by name
     in_shared: bool = True  # whether the scratch is, on a GPU. If not, it is in the array from `Kernel.overflow`
     packs: bool = False  # whether it is written for packs of jobs: see real.cuh
     rereads: bool = False  # whether it passes over its rows more than once
@@ -36,7 +35,7 @@ class Kernel(ABC):
         """Run one team for each job, whose work is about that of reading `size` rows."""
 
 
-class Device(Backend):
+class KernelBackend(Backend):
     teams: Teams
     shared_doubles: int  # the scratch that a block can have close at hand
 
@@ -47,10 +46,5 @@ class Device(Backend):
     def address(self, array: Array | None) -> int:
         """0 for None."""
 
-    @abstractmethod
-    def nonzero_splines(self, x: Array, knots: Array, degree: int) -> tuple[Array, Array]:
-        """As in `BandPrimitives`."""
-
-    def in_launch_order(self, rows: Rows) -> Rows:
-        """The same models, in the best order for a kernel that stores its results by their numbers."""
-        return rows
+    def run(self, launcher: Callable[..., Any], twin: Callable[..., Any], args: tuple, options: dict) -> Any:
+        return launcher(self, *args, **options)

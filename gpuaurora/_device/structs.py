@@ -6,7 +6,7 @@ from functools import cache, lru_cache
 
 import numpy as np
 
-from gpuaurora._device.kernel import Device
+from gpuaurora._device.kernel import KernelBackend
 from gpuaurora._types import Array, Shape
 
 
@@ -26,7 +26,9 @@ def integers(*fields: int) -> Array:
     return by_value(f"{len(fields)}q", *fields)
 
 
-def describe(device: Device, batch: Shape, operands: Sequence[tuple[Array | None, int]]) -> tuple[int, list[int]]:
+def describe(
+    backend: KernelBackend, batch: Shape, operands: Sequence[tuple[Array | None, int]]
+) -> tuple[int, list[int]]:
     """The fields of a Batch and its Operands, from ``(array, inner axes)`` pairs, and the number of batch axes.
 
     Axes that every operand steps through evenly are merged, so that most batches have one.
@@ -34,7 +36,7 @@ def describe(device: Device, batch: Shape, operands: Sequence[tuple[Array | None
     layouts = tuple([None if array is None else (array.shape, array.strides, inner) for array, inner in operands])
     axes, template = _strides(batch, layouts)
     fields = template.copy()
-    fields[axes :: axes + 3] = [0 if array is None else device.address(array) for array, _ in operands]
+    fields[axes :: axes + 3] = [0 if array is None else backend.address(array) for array, _ in operands]
     return axes, fields
 
 

@@ -46,24 +46,28 @@ class Teams(Protocol):
     FUSED: int  # the most columns that are fitted in a single launch
     HELD_COLUMNS: int  # the most columns whose information IRLS sums in one lane's registers
     SCAN_TEAM: Team
+    COMPILES_STRIDES: bool  # whether contiguous rows get a kernel of their own
     WARP: int  # the jobs of one lane each that move in step
 
     def lanes(self, wanted: int) -> int:
         """Those of a team that could use so many."""
 
+    def dot_segment(self, lanes: int, count: int, length: int) -> int:
+        """The terms that one team adds up, when there are `count` sums of this length."""
+
     def height(self, rows: int) -> int:
         """The rows of a segment, rounded as far as the teams care."""
 
-    def fold_team(self, n: int, p: int, weighted: bool) -> Team: ...
+    def tsqr_team(self, n: int, p: int, weighted: bool) -> Team: ...
     def gradient_team(self, n: int, p: int, size: int, fine: bool) -> Team: ...
     def shared_design_team(self, n: int, p: int) -> Team: ...
     def solve_team(self, p: int) -> Team: ...
-    def sweep_team(self, n: int, p: int) -> Team: ...
+    def irls_team(self, n: int, p: int) -> Team: ...
 
     def qr_team(self, n: int, p: int) -> Team:
         """A depth of 0 means that the matrix is not held in registers."""
 
-    def row_tile(self, p: int, careful: bool) -> int:
+    def row_tile(self, p: int, preconditioned: bool) -> int:
         """The doubles of a sweep's RowTile."""
 
     def merge_fan(self, p: int) -> int:
@@ -72,5 +76,5 @@ class Teams(Protocol):
     def resident_blocks(self, p: int, shared_design: bool) -> int:
         """The blocks of the fused kernel that should fit on a multiprocessor, which caps its registers."""
 
-    def sweep_blocks(self, p: int, careful: bool) -> int:
+    def irls_blocks(self, p: int, preconditioned: bool) -> int:
         """The same for the fused IRLS kernel."""

@@ -8,30 +8,26 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.arguments import one_of
-from gpuaurora._batch.arguments import whole_number
+from gpuaurora._batch.arguments import one_of, whole_number
+from gpuaurora._batch.outcome import Outcome
+from gpuaurora._batch.rows import Rows, collapse
 from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.fit import Outcome
-from gpuaurora._least_squares.size_classes import collect
+from gpuaurora._device.choice import choose, home_of
 from gpuaurora._device.crossover import Workload
-from gpuaurora._device.choice import choose
-from gpuaurora._device.choice import home_of
-from gpuaurora._layouts.base import Layout
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._results.fields import Batch
-from gpuaurora._results.fit import Fit
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import collapse
-from gpuaurora._execution.chunk_size import Appetite
-from gpuaurora._execution.chunk_size import of_regression
-from gpuaurora._execution.host import run_on_cores
+from gpuaurora._device.threads import is_inside_worker
+from gpuaurora._execution.chunk_size import ChunkSize, of_regression
 from gpuaurora._execution.estimability import Estimability
-from gpuaurora._execution.job import FitRun
-from gpuaurora._execution.job import Job
+from gpuaurora._execution.host import run_on_cores
+from gpuaurora._execution.job import FitRun, Job
 from gpuaurora._execution.plan import plannable
 from gpuaurora._execution.stream import run_on_gpu
+from gpuaurora._layouts.base import Layout
+from gpuaurora._least_squares.passes import tsqr
+from gpuaurora._least_squares.records import schemas
+from gpuaurora._least_squares.size_classes import collect
+from gpuaurora._results.fields import Batch
+from gpuaurora._results.fit import Fit
 from gpuaurora._status import FitError, FitWarning, Status, callers_level
-from gpuaurora._device.threads import is_inside_worker
 
 _FEW_ENTRIES = 10_000  # for which no GPU is started, however they are stored
 _ADVICE = {
@@ -91,12 +87,12 @@ class Call:
         self,
         rows: Rows,
         prepare: Callable[[Backend, Rows], FitRun],
-        appetite: Callable[[Backend, Rows], Appetite] | None = None,
+        chunk_size: Callable[[Backend, Rows], ChunkSize] | None = None,
         **facts: Any,
     ) -> Any:
         """Fit `rows` with the function that `prepare` returns. `facts` go to the fit's constructor.
 
-        `appetite` is for fits that use memory otherwise than a regression.
+        `chunk_size` is for fits that use memory otherwise than a regression.
         """
         over = self.over
         home = home_of([*(array for array, _ in rows.arrays()), *(over.arrays() if over else ())])
@@ -115,15 +111,15 @@ class Call:
             return lambda part: estimability.mask(backend, part, fit_rows(part), partial(self._finish_run, **facts))
 
         progress = self.progress if not is_inside_worker() else False
-        job = Job(rows, over, self.min_rows, backend, home, prepare_run, appetite or self._appetite, progress)
+        job = Job(rows, over, self.min_rows, backend, home, prepare_run, chunk_size or self._chunk_size, progress)
         try:
-            outcome, (rows, pairing, quiet) = run_on_cores(job) if backend.on_host else run_on_gpu(job)
+            outcome, (rows, matching, quiet) = run_on_cores(job) if backend.on_host else run_on_gpu(job)
         except KeyboardInterrupt as interrupt:
             # A notebook keeps the last traceback, whose frames would keep every buffer.
             raise interrupt.with_traceback(None) from None
         if estimability is not None:
             facts = facts | estimability.conclude(outcome)
-        fit = self.kind.assemble(outcome, rows.batch, rows.p, backend.name, self.keep, _pairing=pairing, **facts)
+        fit = self.kind.assemble(outcome, rows.batch, rows.p, backend.name, self.keep, _matching=matching, **facts)
         if outcome.flagged and self.on_status != "ignore":
             with home.activate():
                 status = outcome.own["status"]
@@ -140,7 +136,7 @@ class Call:
         fit = self.kind.assemble(outcome, (rows.count,), rows.p, backend.name, None, **facts)
         return Outcome(fit._kept_arrays(self.keep), {}, outcome.flagged)
 
-    def _appetite(self, backend: Backend, rows: Rows) -> Appetite:
+    def _chunk_size(self, backend: Backend, rows: Rows) -> ChunkSize:
         return of_regression(backend, rows, self.over, self.keep is None)
 
     def _report(self, home: Backend, status: Any, batch: tuple[int, ...]) -> None:
@@ -163,12 +159,10 @@ class Call:
 def _refuse_missing(backend: Backend, rows: Rows, outcome: Outcome) -> None:
     """Raise if any model's data are invalid because a row that counts has a NaN."""
     invalid = backend.xp.flatnonzero(outcome.own["status"] == Status.INVALID_DATA.value)
-    layout, done = layouts(rows.p).triangle, 0
+    schema, done = schemas(rows.p).triangle, 0
     while done < len(invalid):  # in growing runs, as the first model usually tells
         part = rows.only(invalid[done : 8 * done + 8])
-        every, complete = (
-            collect(backend, replace(part, omit=omit), layout.size, backend.fold) for omit in (False, True)
-        )
-        if (complete[:, layout.nobs] < every[:, layout.nobs]).any():
+        every, complete = (collect(backend, replace(part, omit=omit), schema.size, tsqr) for omit in (False, True))
+        if (complete[:, schema.nobs] < every[:, schema.nobs]).any():
             raise ValueError('the data contain NaN, and nan_policy is "raise"; "omit" would drop those rows')
         done += part.count

@@ -8,27 +8,19 @@ from typing import Any
 
 import numpy as np
 
+from gpuaurora._batch.outcome import Outcome
+from gpuaurora._batch.row_chunks import ViewReader
+from gpuaurora._batch.rows import Rows, batch_chunks, collapse, is_shared
 from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.estimable import aliased_in_design
-from gpuaurora._least_squares.estimable import cannot_estimate
-from gpuaurora._least_squares.estimable import lost_columns
-from gpuaurora._least_squares.estimable import null_vectors
-from gpuaurora._least_squares.fit import Outcome
-from gpuaurora._least_squares.rank import default_tol
-from gpuaurora._least_squares.size_classes import in_copies
-from gpuaurora._layouts.base import Layout
-from gpuaurora._batch.row_chunks import Cut
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._results.fields import RECORD
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import collapse
-from gpuaurora._batch.rows import is_shared
-from gpuaurora._batch.rows import windows
 from gpuaurora._execution.gather import move
+from gpuaurora._layouts.base import Layout
+from gpuaurora._least_squares.estimable import aliased_in_design, cannot_estimate, lost_columns, null_vectors
+from gpuaurora._least_squares.rank import default_tol
+from gpuaurora._least_squares.records import schemas
+from gpuaurora._least_squares.size_classes import in_copies
+from gpuaurora._results.fields import RECORD
 from gpuaurora._status import Status
 from gpuaurora._types import Array
-
-_SERIES = "series"  # in `Rows.extras`: the number of each model's table, where there are several
 
 
 def _room(backend: Any) -> int:
@@ -37,14 +29,14 @@ def _room(backend: Any) -> int:
     return usual if backend.on_host else min(usual, backend.free_bytes() // 256)
 
 
-class _Slices(Cut):
+class _Slices(ViewReader):
     """Reads a table from either device, a bounded piece at a time."""
 
     def each(self, backend: Any, rows: Rows, work: Callable[[slice, Rows], Any]) -> list[Any]:
         length = max(_room(backend) // (rows.count * rows.p), 16 * rows.p)
         spans = [slice(start, start + length) for start in range(0, rows.n, length)]
-        pieces = (replace(rows.between(span.start, span.stop), pieces=None) for span in spans)
-        placed = (piece.apply(lambda array, _: backend.put(array), piece.batch) for piece in pieces)
+        reader = (replace(rows.between(span.start, span.stop), reader=None) for span in spans)
+        placed = (row_chunk.apply(lambda array, _: backend.put(array), row_chunk.batch) for row_chunk in reader)
         return list(map(work, spans, placed))
 
 
@@ -58,7 +50,7 @@ class Estimability:
             tables = collapse(rows.X, 2).shape[:-2]
             with home.activate():
                 numbers = home.xp.arange(math.prod(tables)).reshape(*tables, 1, 1)
-            self.rows = replace(rows, extras=rows.extras | {_SERIES: numbers})
+            self.rows = replace(rows, table=numbers)
         self._aliased: Array | None = None  # (tables, p)
         self._records: list[Array] = []
         self._count = 0
@@ -70,13 +62,13 @@ class Estimability:
 
     def _tables(self, backend: Backend) -> Iterator[Rows]:
         rows = self.rows
-        if rows.pieces is not None:
+        if rows.reader is not None:
             yield rows
             return
         X = collapse(rows.X, 2)
-        tables = Rows(X, np.broadcast_to(0.0, rows.n), None, X.shape[:-2], pieces=_Slices())
-        for _, window in windows(tables.batch, _room(backend) // ((rows.n + rows.p) * rows.p)):
-            yield tables.within(window)
+        tables = Rows(X, np.broadcast_to(0.0, rows.n), None, X.shape[:-2], reader=_Slices())
+        for _, chunk in batch_chunks(tables.batch, _room(backend) // ((rows.n + rows.p) * rows.p)):
+            yield tables.within(chunk)
 
     def _aliased_in_designs(self, backend: Backend, rows: Rows, any_full: bool) -> Array:
         """For the models meant, or one row for all. `any_full` says that another model of the run has full rank."""
@@ -87,8 +79,8 @@ class Estimability:
             return (aliased_in_design(backend, design, tol, usual > default_tol()) for design in designs)
 
         # The X of rows that are not at hand may be a stand-in, whose strides say nothing.
-        shared = rows.plain and rows.pieces is None and is_shared(rows.X, 2)
-        one_design = _SERIES not in rows.extras if self.ragged else shared
+        shared = rows.plain and rows.reader is None and is_shared(rows.X, 2)
+        one_design = rows.table is None if self.ragged else shared
         if one_design and any_full:
             return xp.zeros((1, rows.p), bool)
         if not self.ragged:
@@ -97,11 +89,11 @@ class Estimability:
         with self._lock:
             if self._aliased is None:
                 self._aliased = xp.concatenate(list(aliased(self._tables(backend))))
-        return self._aliased if one_design else self._aliased[rows.per_model(xp, rows.extras[_SERIES])[:, 0]]
+        return self._aliased if one_design else self._aliased[rows.per_model(xp, rows.table)[:, 0]]
 
     def _find(self, backend: Backend, rows: Rows, outcome: Outcome) -> tuple[Array, Array] | None:
         """The numbers of the designs that lost a column, and their records."""
-        xp, p, F = backend.xp, rows.p, layouts(rows.p).factor
+        xp, p, F = backend.xp, rows.p, schemas(rows.p).factor
         stored = outcome.own | outcome.common
         if not outcome.flagged or "projector" in stored:  # the solution of least norm marks what it cannot estimate
             return None

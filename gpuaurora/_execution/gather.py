@@ -4,10 +4,10 @@ import threading
 from collections.abc import Callable
 from typing import cast
 
+from gpuaurora._batch.outcome import Outcome
+from gpuaurora._device.backend import Backend
 from gpuaurora._device.gpu import Gpu
 from gpuaurora._device.host import is_on_host
-from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.fit import Outcome
 from gpuaurora._types import Array
 
 

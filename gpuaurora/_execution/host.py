@@ -1,30 +1,26 @@
 """Runs a job on the host, a chunk of models or of rows at a time. The kernels spread each chunk over the cores."""
 
-from gpuaurora._device.host import is_on_host
-from gpuaurora._device.host import to_host
+from gpuaurora._batch.outcome import Outcome
+from gpuaurora._batch.row_chunks import HostReader
+from gpuaurora._batch.rows import Rows, batch_chunks, is_shared
 from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.fit import Outcome
-from gpuaurora._layouts.base import Arrangement
-from gpuaurora._batch.row_chunks import Slices
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import is_shared
-from gpuaurora._batch.rows import windows
-from gpuaurora._execution.row_range import crop
-from gpuaurora._execution.row_range import gathered
+from gpuaurora._device.host import is_on_host, to_host
 from gpuaurora._execution.gather import Gatherer
 from gpuaurora._execution.job import Job
 from gpuaurora._execution.progress import Progress
+from gpuaurora._execution.row_range import gathered, to_row_range
+from gpuaurora._layouts.base import Arrangement
 
 
 def _is_placed(backend: Backend, rows: Rows) -> bool:
     """Whether the backend can read every array as it is. Pieces are placed as they are read."""
-    return rows.pieces is not None or all(backend.holds(array) for array, _ in rows.arrays())
+    return rows.reader is not None or all(backend.holds(array) for array, _ in rows.arrays())
 
 
 def _placed(backend: Backend, rows: Rows) -> Rows:
     if _is_placed(backend, rows):
         return rows
-    own = rows if rows.height is None else gathered(crop(rows))
+    own = rows if rows.height is None else gathered(to_row_range(rows))
     return own.apply(lambda array, _: backend.put(array), rows.batch)
 
 
@@ -43,11 +39,11 @@ def run_on_cores(job: Job) -> tuple[Outcome, Arrangement]:
     with backend.activate():
         arranged = _arranged(job)
         rows = arranged.rows
-        appetite, progress = job.appetite(backend, rows), Progress(job.progress, rows.count)
-        at_once = rows.count if rows.pieces is not None else appetite.at_once
-        if appetite.piece is not None and rows.pieces is None:
+        chunk_size, progress = job.chunk_size(backend, rows), Progress(job.progress, rows.count)
+        at_once = rows.count if rows.reader is not None else chunk_size.at_once
+        if chunk_size.row_chunk is not None and rows.reader is None:
             rows = rows.apply(lambda array, _: to_host(array), rows.batch)
-            rows.pieces = Slices(appetite.piece, lambda read: progress.advance(rows=read))
+            rows.reader = HostReader(chunk_size.row_chunk, lambda read: progress.advance(rows=read))
         placed = _is_placed(backend, rows)
         if rows.height is None and not placed:
             rows = rows.apply(lambda array, inner: backend.put(array) if is_shared(array, inner) else array, rows.batch)
@@ -58,7 +54,7 @@ def run_on_cores(job: Job) -> tuple[Outcome, Arrangement]:
                 progress.advance(rows.count)
                 return outcome, arranged
             gatherer = Gatherer(backend, job.home, rows.count)
-            for flat, window in windows(rows.batch, at_once):
-                gatherer.add(flat, fit_run(_placed(backend, rows.within(window))))
+            for flat, chunk in batch_chunks(rows.batch, at_once):
+                gatherer.add(flat, fit_run(_placed(backend, rows.within(chunk))))
                 progress.advance(flat.stop - flat.start)
     return gatherer.finish(), arranged

@@ -4,24 +4,23 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import collapse
+from gpuaurora._batch.rows import Rows, collapse
 from gpuaurora._types import Array
 
 
 def _along_rows(rows: Rows, index: Array | slice) -> Rows:
-    table = replace(rows, extras={}, order=None)
+    table = replace(rows.without_inputs(), order=None)
     table = table.apply(lambda array, inner: array[(..., index, slice(None))[: inner + 1]], rows.batch)
-    return replace(table, extras=rows.extras, models=rows.models)
+    return replace(table, models=rows.models, **rows.inputs())
 
 
-def crop(rows: Rows, grain: int = 1) -> Rows:
+def to_row_range(rows: Rows, grain: int = 1) -> Rows:
     """The same models, over only the places that they span. Those come in whole blocks of `grain`.
 
     No row is copied: where the places are not one run of the table's rows, `order` lists them for `gathered`.
     """
-    begin = rows.extras["begin"]
-    end = np.clip(rows.extras["end"], begin, begin + rows.n)
+    begin = rows.begin
+    end = np.clip(rows.end, begin, begin + rows.n)
     live, places = end > begin, rows.X.shape[-2] if rows.order is None else len(rows.order)
     rising = np.argsort(begin[live], kind="stable")
     starts = begin[live][rising] // grain * grain
@@ -32,7 +31,7 @@ def crop(rows: Rows, grain: int = 1) -> Rows:
         starts = stops = np.zeros(1, np.int64)
     shifts = stops - np.cumsum(stops - starts)
     moved = np.where(live, begin - shifts[np.searchsorted(starts, begin, side="right") - 1], 0)
-    rows = replace(rows, extras=rows.extras | {"begin": moved, "end": moved + (end - begin)})
+    rows = replace(rows, begin=moved, end=moved + (end - begin))
     if len(starts) == 1 and rows.order is None:
         return _along_rows(rows, slice(int(starts[0]), int(stops[0])))
     kept = np.repeat(shifts, stops - starts)
@@ -54,4 +53,4 @@ def stored_bytes(rows: Rows) -> int:
     table = size(rows.X, rows.y, rows.weights, rows.offset, rows.column)
     if isinstance(rows.order, np.ndarray):
         table = table * len(rows.order) // rows.X.shape[-2]
-    return table + size(*rows.extras.values())
+    return table + size(*rows.inputs().values())

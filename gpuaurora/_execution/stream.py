@@ -5,30 +5,21 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import cast
 
+from gpuaurora._batch.outcome import Outcome
+from gpuaurora._batch.rows import Rows, chunk_at, collapse, is_shared
+from gpuaurora._device.backend import Backend
 from gpuaurora._device.cpu.backend import CPU
 from gpuaurora._device.gpu import Gpu
 from gpuaurora._device.host import is_on_host
 from gpuaurora._device.teams import segments
-from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.cross import largest_node
-from gpuaurora._least_squares.fit import Outcome
-from gpuaurora._layouts.base import Arrangement
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import collapse
-from gpuaurora._batch.rows import is_shared
-from gpuaurora._batch.rows import window_at
-from gpuaurora._execution.uploads import Conveyed
-from gpuaurora._execution.uploads import Conveyor
-from gpuaurora._execution.uploads import Load
-from gpuaurora._execution.uploads import finish
-from gpuaurora._execution.row_range import crop
-from gpuaurora._execution.row_range import stored_bytes
+from gpuaurora._device.threads import pool_of, threads
 from gpuaurora._execution.gather import Gatherer
-from gpuaurora._execution.job import FitRun
-from gpuaurora._execution.job import Job
+from gpuaurora._execution.job import FitRun, Job
 from gpuaurora._execution.progress import Progress
-from gpuaurora._device.threads import pool_of
-from gpuaurora._device.threads import threads
+from gpuaurora._execution.row_range import stored_bytes, to_row_range
+from gpuaurora._execution.uploads import Load, UploadPipeline, UploadReader, finish
+from gpuaurora._layouts.base import Arrangement
+from gpuaurora._least_squares.cross import largest_node
 from gpuaurora._types import Array
 
 MOST_COPIERS = 16  # threads, each with a pinned buffer; more would only queue for the bus
@@ -57,8 +48,8 @@ def _place(job: Job, room: int) -> Arrangement:
     # Sorting labels and spanning windows take some eight integers a row.
     fits = size + 64 * rows.n * whole_table <= room or not size
     if not (fits or whole_table):
-        appetite = job.appetite(backend, rows)
-        fits = not (appetite.divisible or appetite.piece)
+        chunk_size = job.chunk_size(backend, rows)
+        fits = not (chunk_size.divisible or chunk_size.row_chunk)
     if fits and not _is_resident(backend, rows):
         rows = rows.apply(lambda array, inner: backend.put(array) if is_due(array, inner) else array, rows.batch)
     if arranged is not None:
@@ -73,41 +64,41 @@ def _place(job: Job, room: int) -> Arrangement:
 class _Loads:
     """Cuts a batch into loads that suit the conveyor's room."""
 
-    def __init__(self, job: Job, rows: Rows, conveyor: Conveyor, progress: Progress, cramped: bool) -> None:
+    def __init__(self, job: Job, rows: Rows, pipeline: UploadPipeline, progress: Progress, cramped: bool) -> None:
         """It is `cramped` if the work that the models share has already failed for lack of memory."""
-        backend = conveyor.backend
-        self.conveyor, self.appetite = conveyor, job.appetite(backend, rows)
-        self.by_rows = Conveyed(conveyor, progress, self.appetite.piece)
+        backend = pipeline.backend
+        self.pipeline, self.chunk_size = pipeline, job.chunk_size(backend, rows)
+        self.by_rows = UploadReader(pipeline, progress, self.chunk_size.row_chunk)
         self.resident = _is_resident(backend, rows)
-        self.crops = rows.height is not None and is_on_host(rows.extras["begin"])
+        self.crops = rows.height is not None and is_on_host(rows.begin)
         self.overlapping = job.over is not None and job.over.overlapping
         shared = [array for array, inner in rows.arrays() if is_shared(array, inner) and rows.height is None]
-        too_tall = self.appetite.piece or (cramped and self.appetite.divisible and rows.shares_design)
-        if rows.pieces is None and (too_tall or not all(map(backend.holds, shared))):
-            rows = replace(rows, pieces=self.by_rows)
+        too_tall = self.chunk_size.row_chunk or (cramped and self.chunk_size.divisible and rows.shares_design)
+        if rows.reader is None and (too_tall or not all(map(backend.holds, shared))):
+            rows = replace(rows, reader=self.by_rows)
         self.rows = rows
         # Windows never go by rows, since each of them would read the whole series again.
-        self.divisible = self.appetite.divisible and not (self.overlapping or rows.pieces)
+        self.divisible = self.chunk_size.divisible and not (self.overlapping or rows.reader)
 
     def _load(self, start: int, most: int) -> Load:
-        stop, window = window_at(self.rows.batch, start, most)
-        rows = self.rows.within(window)
+        stop, chunk = chunk_at(self.rows.batch, start, most)
+        rows = self.rows.within(chunk)
         if self.crops:
-            spans = rows.extras["end"] - rows.extras["begin"]
-            rows = crop(rows, largest_node(int(spans.max(initial=0))) if self.overlapping else 1)
-        size = 8 * self.appetite.doubles * rows.count + (stored_bytes(rows) if rows.pieces is None else 0)
+            spans = rows.end - rows.begin
+            rows = to_row_range(rows, largest_node(int(spans.max(initial=0))) if self.overlapping else 1)
+        size = 8 * self.chunk_size.doubles * rows.count + (stored_bytes(rows) if rows.reader is None else 0)
         return Load(stop, rows, size, rows.count <= 1 and not self.divisible)
 
     def cut(self, start: int) -> Load:
-        rows, room, usual = self.rows, self.conveyor.room, self.conveyor.usual
-        size = 8 * self.appetite.doubles
-        if rows.pieces is None:
+        rows, room, usual = self.rows, self.pipeline.room, self.pipeline.usual
+        size = 8 * self.chunk_size.doubles
+        if rows.reader is None:
             size += stored_bytes(rows) // max(rows.count, 1)
-        elif rows.pieces is not self.by_rows:  # they are read elsewhere, and only records come here
+        elif rows.reader is not self.by_rows:  # they are read elsewhere, and only records come here
             return Load(rows.count, rows, room, True)
-        elif not self.appetite.piece:
+        elif not self.chunk_size.row_chunk:
             size += 8 * (rows.p + 3) * segments(rows.n)[0]
-        load = self._load(start, min((room // 4 if self.resident else usual) // size, self.appetite.at_once))
+        load = self._load(start, min((room // 4 if self.resident else usual) // size, self.chunk_size.at_once))
         # The average misleads where groups are uneven. Fewer models gain nothing where most of a load is shared.
         while load.size > 2 * usual and load.rows.count > 1 and not self.resident:
             half = self._load(start, load.rows.count // 2)
@@ -115,24 +106,24 @@ class _Loads:
                 break
             load = half
         if load.size > room and self.divisible and load.rows.count:
-            return Load(load.stop, replace(load.rows, pieces=self.by_rows), room, True)
+            return Load(load.stop, replace(load.rows, reader=self.by_rows), room, True)
         return load
 
 
-def _stream(job: Job, conveyor: Conveyor, shared_room: int) -> tuple[Outcome, Arrangement] | None:
+def _stream(job: Job, pipeline: UploadPipeline, shared_room: int) -> tuple[Outcome, Arrangement] | None:
     """None if what the models share does not fit in memory after all."""
-    backend = conveyor.backend
+    backend = pipeline.backend
     progress = Progress(job.progress, 0)
     try:
         arranged = _place(job, shared_room)
-        loads = _Loads(job, arranged.rows, conveyor, progress, not shared_room)
+        loads = _Loads(job, arranged.rows, pipeline, progress, not shared_room)
         # Cropped windows get a tree of their own rows.
         prepared: FitRun | None = None if loads.crops and loads.overlapping else job.prepare(backend, loads.rows)
     except MemoryError:
         if shared_room:
             return None
         raise
-    conveyor.room = _room(backend, arranged.rows)
+    pipeline.room = _room(backend, arranged.rows)
     progress.total = arranged.rows.count
     gatherer = Gatherer(backend, job.home, progress.total)
     downloads: list[Future] = []
@@ -141,9 +132,9 @@ def _stream(job: Job, conveyor: Conveyor, shared_room: int) -> tuple[Outcome, Ar
         return (prepared or job.prepare(backend, rows))(rows)
 
     with progress:
-        for flat, outcome in conveyor.carry(progress.total, loads.cut, fit):
+        for flat, outcome in pipeline.carry(progress.total, loads.cut, fit):
             finish(downloads)
-            downloads = conveyor.submit(gatherer.add(flat, outcome))
+            downloads = pipeline.submit(gatherer.add(flat, outcome))
             del outcome
             progress.advance(flat.stop - flat.start)
         finish(downloads)
@@ -155,8 +146,8 @@ def _at_once(job: Job) -> tuple[Outcome, Arrangement] | None:
     rows, backend = job.rows, cast(Gpu, job.backend)
     if job.over is not None or backend is not job.home or not _is_resident(backend, rows):
         return None
-    appetite = job.appetite(backend, rows)
-    if appetite.piece or rows.count > appetite.at_once:
+    chunk_size = job.chunk_size(backend, rows)
+    if chunk_size.row_chunk or rows.count > chunk_size.at_once:
         return None
     try:
         with Progress(job.progress, rows.count) as progress:
@@ -173,5 +164,5 @@ def run_on_gpu(job: Job) -> tuple[Outcome, Arrangement]:
         if done := _at_once(job):
             return done
         with pool_of(min(threads(), MOST_COPIERS)) as pool:
-            conveyor = Conveyor(backend, pool, _room(backend, job.rows))
-            return _stream(job, conveyor, conveyor.room) or cast(tuple, _stream(job, conveyor, 0))
+            pipeline = UploadPipeline(backend, pool, _room(backend, job.rows))
+            return _stream(job, pipeline, pipeline.room) or cast(tuple, _stream(job, pipeline, 0))

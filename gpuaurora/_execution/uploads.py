@@ -6,17 +6,13 @@ from concurrent.futures import Executor, Future
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
-from gpuaurora._device.gpu import Copies
-from gpuaurora._device.gpu import Gpu
-from gpuaurora._device.host import is_on_host
-from gpuaurora._device.host import to_host
-from gpuaurora._device.teams import segments
-from gpuaurora._batch.row_chunks import Cut
+from gpuaurora._batch.row_chunks import ViewReader
 from gpuaurora._batch.rows import Rows
-from gpuaurora._execution.row_range import crop
-from gpuaurora._execution.row_range import gathered
-from gpuaurora._execution.row_range import stored_bytes
+from gpuaurora._device.gpu import Copies, Gpu
+from gpuaurora._device.host import is_on_host, to_host
+from gpuaurora._device.teams import segments
 from gpuaurora._execution.progress import Progress
+from gpuaurora._execution.row_range import gathered, stored_bytes, to_row_range
 from gpuaurora._types import Array
 
 IN_FLIGHT = 3  # loads: one being fitted, and enough behind it to keep the bus busy meanwhile
@@ -36,7 +32,7 @@ def finish(futures: list[Future]) -> None:
         future.result()
 
 
-class Conveyor:
+class UploadPipeline:
     """`room` bounds the bytes of all loads in flight. It halves whenever an allocation fails."""
 
     def __init__(self, backend: Gpu, pool: Executor, room: int) -> None:
@@ -60,9 +56,9 @@ class Conveyor:
             copies.extend(own)
             return placed
 
-        if rows.pieces is not None:
-            extras = {name: upload(array, 1) for name, array in rows.extras.items()}
-            return replace(rows, extras=extras), self.submit(copies)
+        if rows.reader is not None:
+            inputs = {name: upload(array, 1) for name, array in rows.inputs().items()}
+            return replace(rows, **inputs), self.submit(copies)
         placed = (gathered(rows) if is_on_host(rows.order) else rows).apply(upload, rows.batch)
         return replace(placed, models=rows.models), self.submit(copies)
 
@@ -94,7 +90,7 @@ class Conveyor:
                     finish(ahead.pop()[2])
             else:
                 ahead.popleft()
-                if load.least and load.rows.pieces is not None:  # the models after a tall one may need far less
+                if load.least and load.rows.reader is not None:  # the models after a tall one may need far less
                     self.room = room
                 yield slice(start, load.stop), result
                 del result
@@ -105,10 +101,10 @@ class Conveyor:
 
 
 @dataclass(frozen=True)
-class Conveyed(Cut):
+class UploadReader(ViewReader):
     """Rows that pass over the conveyor each time that they are read."""
 
-    conveyor: Conveyor
+    pipeline: UploadPipeline
     progress: Progress
     length: int | None  # of every piece, if the answer depends on it
 
@@ -118,15 +114,17 @@ class Conveyed(Cut):
         row_size = 8 * max(rows.count, 1) * (rows.p + 3)
 
         def cut(start: int) -> Load:
-            units = 1 if self.length else max(self.conveyor.usual // (unit * row_size), 1)
+            units = 1 if self.length else max(self.pipeline.usual // (unit * row_size), 1)
             stop = min(start + units * unit, rows.n)
-            piece = self.piece(rows, start, stop)
-            if piece.height is not None and not all(backend.holds(array) for array, _ in piece.arrays()):
-                piece = crop(replace(piece, extras={name: to_host(array) for name, array in piece.extras.items()}))
-            return Load(stop, piece, max(stored_bytes(piece), (stop - start) * row_size), units == 1)
+            row_chunk = self.row_chunk(rows, start, stop)
+            if row_chunk.height is not None and not all(backend.holds(array) for array, _ in row_chunk.arrays()):
+                row_chunk = to_row_range(
+                    replace(row_chunk, **{name: to_host(array) for name, array in row_chunk.inputs().items()})
+                )
+            return Load(stop, row_chunk, max(stored_bytes(row_chunk), (stop - start) * row_size), units == 1)
 
         results = []
-        for span, result in self.conveyor.carry(rows.n, cut, work):
+        for span, result in self.pipeline.carry(rows.n, cut, work):
             results.append(result)
             self.progress.advance(rows=span.stop - span.start)
         return results

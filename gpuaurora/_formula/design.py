@@ -13,15 +13,11 @@ from formulaic import ModelSpec, SimpleFormula
 from formulaic.errors import FormulaicError
 from formulaic.transforms import C
 
-from gpuaurora._batch.arguments import MOST_COLUMNS
-from gpuaurora._batch.arguments import check_width
-from gpuaurora._formula.factor import Factor
-from gpuaurora._formula.factor import columns_of
-from gpuaurora._formula.factor import gaps_of
+from gpuaurora._batch.arguments import MOST_COLUMNS, check_width
+from gpuaurora._formula.factor import Factor, columns_of, gaps_of
 from gpuaurora._formula.operations import Levels
 from gpuaurora._formula.syntax import ROLE
-from gpuaurora._formula.table import Column
-from gpuaurora._formula.table import Table
+from gpuaurora._formula.table import Column, Table
 from gpuaurora._types import Array
 
 _SYMBOL = re.compile(r"_factor_\d+_")

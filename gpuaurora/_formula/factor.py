@@ -11,10 +11,7 @@ from formulaic.utils.cast import as_columns
 
 from gpuaurora._formula import operations
 from gpuaurora._formula.operations import Levels
-from gpuaurora._formula.syntax import ROLE
-from gpuaurora._formula.syntax import Expression
-from gpuaurora._formula.syntax import quoted
-from gpuaurora._formula.syntax import routed
+from gpuaurora._formula.syntax import ROLE, Expression, quoted, routed
 from gpuaurora._formula.table import Table
 from gpuaurora._types import Array
 

@@ -7,21 +7,16 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
-from gpuaurora._batch.axes import is_default
-from gpuaurora._batch.axes import mask_along
+from gpuaurora._batch.axes import is_default, mask_along
 from gpuaurora._device.choice import home_of
 from gpuaurora._formula.keys import GroupKeys
-from gpuaurora._formula.table import Table
-from gpuaurora._formula.table import is_frame
-from gpuaurora._formula.table import read_column
+from gpuaurora._formula.table import Table, is_frame, read_column
 from gpuaurora._interop.boundary import any_library
+from gpuaurora._layouts.row_matching import ByColumn, ByGroup, ByWindow
 from gpuaurora._results import frames
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._results.linear import LinearFit
-from gpuaurora._layouts.row_matching import ByColumn
-from gpuaurora._layouts.row_matching import ByGroup
-from gpuaurora._layouts.row_matching import ByWindow
 from gpuaurora._types import Array
 
 
@@ -100,11 +95,11 @@ class FormulaFit(Fit):
             raise TypeError(f"{method} reads the response, weights, offset and groups from the frame: pass only that")
         table, groups = Table(data), self._origin.groups
         arrays = self._origin.model.read(table, wanted)
-        if groups is not None and self.shape and isinstance(self._pairing, ByGroup):
+        if groups is not None and self.shape and isinstance(self._matching, ByGroup):
             arrays["groups"] = groups.find(table)
-        if isinstance(self._pairing, ByWindow) and (strangers := self._strangers(table)).any():
+        if isinstance(self._matching, ByWindow) and (strangers := self._strangers(table)).any():
             arrays["X"] = np.where(strangers[:, None], np.nan, arrays["X"])
-        if isinstance(self._pairing, ByColumn) and "columns" not in options:
+        if isinstance(self._matching, ByColumn) and "columns" not in options:
             raise ValueError("the frame holds only the covariates, so pass the scanned terms as columns=")
         offset = arrays.pop("offset", 0.0) if isinstance(self, LinearFit) else 0.0  # `lstsq` knows no offset
         if "y" in arrays:

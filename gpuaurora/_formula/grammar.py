@@ -19,8 +19,7 @@ from formulaic.parser.types import ASTNode, Token
 from gpuaurora._batch.arguments import check_width
 from gpuaurora._formula.design import Design
 from gpuaurora._formula.factor import Factor
-from gpuaurora._formula.syntax import Names
-from gpuaurora._formula.syntax import quoted
+from gpuaurora._formula.syntax import Names, quoted
 from gpuaurora._formula.table import Table
 from gpuaurora._status import callers_level
 

@@ -10,8 +10,7 @@ import pandas as pd
 from gpuaurora._batch.axes import ISO_DATE
 from gpuaurora._device.backend import Backend
 from gpuaurora._formula.storage import rows_of
-from gpuaurora._formula.table import Column
-from gpuaurora._formula.table import Table
+from gpuaurora._formula.table import Column, Table
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._types import Array
 

@@ -7,29 +7,20 @@ from typing import Any
 import narwhals.stable.v2 as nw
 import numpy as np
 
-from gpuaurora._formula.design import Design
-from gpuaurora._formula.design import matrices
-from gpuaurora._formula.fits import FormulaFit
-from gpuaurora._formula.fits import Origin
-from gpuaurora._formula.fits import with_formula
-from gpuaurora._formula.grammar import parse
-from gpuaurora._formula.keys import GroupKeys
-from gpuaurora._formula.keys import OrderedRolling
-from gpuaurora._formula.keys import as_group_labels
-from gpuaurora._formula.keys import key_series
-from gpuaurora._formula.keys import number_rows
-from gpuaurora._formula.syntax import ROLE
-from gpuaurora._formula.syntax import quoted
-from gpuaurora._formula.table import Column
-from gpuaurora._formula.table import Table
 from gpuaurora._api.glm import glm
+from gpuaurora._api.lstsq import lstsq
+from gpuaurora._batch.lazy import at_once
+from gpuaurora._formula.design import Design, matrices
+from gpuaurora._formula.fits import FormulaFit, Origin, with_formula
+from gpuaurora._formula.grammar import parse
+from gpuaurora._formula.keys import GroupKeys, OrderedRolling, as_group_labels, key_series, number_rows
+from gpuaurora._formula.syntax import ROLE, quoted
+from gpuaurora._formula.table import Column, Table
 from gpuaurora._interop.precision import at_own_precision
-from gpuaurora._layouts.labels import warn_of_lookalikes
 from gpuaurora._layouts.groups import Groups
+from gpuaurora._layouts.labels import warn_of_lookalikes
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.scan import Scan
-from gpuaurora._batch.lazy import at_once
-from gpuaurora._api.lstsq import lstsq
 from gpuaurora._types import Array
 
 

@@ -18,8 +18,7 @@ from formulaic.materializers import FactorValues
 from formulaic.transforms import TRANSFORMS
 
 from gpuaurora._batch.arguments import check_width
-from gpuaurora._formula.table import in_days
-from gpuaurora._formula.table import sorted_levels
+from gpuaurora._formula.table import in_days, sorted_levels
 
 Function = Callable[..., Any]
 

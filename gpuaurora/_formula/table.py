@@ -11,8 +11,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
-from gpuaurora._formula.storage import as_numpy
-from gpuaurora._formula.storage import unpack
+from gpuaurora._formula.storage import as_numpy, unpack
 from gpuaurora._types import Array
 
 _KINDS = {"f": "numbers", "i": "numbers", "u": "numbers", "b": "numbers", "M": "dates", "m": "durations"}

@@ -10,14 +10,8 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from gpuaurora._glm.means import Mean
-from gpuaurora._trace.special import LOG_ROOT_TWO_PI
-from gpuaurora._trace.special import digamma_error
-from gpuaurora._trace.special import divergence
-from gpuaurora._trace.special import log1p_remainder
-from gpuaurora._trace.special import stirling_error
-from gpuaurora._trace.special import times
-from gpuaurora._trace.tracer import Value
-from gpuaurora._trace.tracer import branch
+from gpuaurora._trace.special import LOG_ROOT_TWO_PI, digamma_error, divergence, log1p_remainder, stirling_error, times
+from gpuaurora._trace.tracer import Value, branch
 
 
 class Slopes(NamedTuple):
@@ -267,8 +261,12 @@ class OverdispersedCount(Count):
         """d loglik / d alpha, which tends to ``((y - mu)^2 - y) / 2``."""
         theta, share = _theta(alpha), self._share(mean, alpha)
         residual = (y - mean.mu) * share
-        spread = residual * residual * log1p_remainder(residual * alpha, (1 + alpha * y) * share)
-        return -spread - y / (2 + 2 * alpha * y) - theta * theta * (digamma_error(y + theta) - digamma_error(theta))
+        unscaled_stderr = residual * residual * log1p_remainder(residual * alpha, (1 + alpha * y) * share)
+        return (
+            -unscaled_stderr
+            - y / (2 + 2 * alpha * y)
+            - theta * theta * (digamma_error(y + theta) - digamma_error(theta))
+        )
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,7 @@ import math
 import numpy as np
 from scipy.special import erfcx, ndtri
 
-from gpuaurora._trace.tracer import Value
-from gpuaurora._trace.tracer import branch
-from gpuaurora._trace.tracer import lazy
+from gpuaurora._trace.tracer import Value, branch, lazy
 
 
 class Mean:

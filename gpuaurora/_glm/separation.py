@@ -11,22 +11,17 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.size_classes import in_copies
-from gpuaurora._linalg.stacks import inverse_factor
-from gpuaurora._linalg.stacks import transposed
-from gpuaurora._glm.state import SUSPECTED
-from gpuaurora._glm.state import Limits
-from gpuaurora._glm.state import Phase
-from gpuaurora._glm.state import Scheme
-from gpuaurora._glm.state import records
-from gpuaurora._glm.steps import REPRIEVE
 from gpuaurora._batch.row_chunks import across
-from gpuaurora._batch.row_chunks import added
-from gpuaurora._least_squares.records import Solution
-from gpuaurora._least_squares.records import layouts
 from gpuaurora._batch.rows import Rows
-from gpuaurora._least_squares.rules import EPS
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.elementwise import elementwise
+from gpuaurora._glm.state import SUSPECTED, Limits, Phase, Scheme, irls_schemas
+from gpuaurora._glm.steps import REPRIEVE
+from gpuaurora._least_squares.records import Solution, inverse_factor, schemas
+from gpuaurora._least_squares.size_classes import in_copies
+from gpuaurora._linalg.products import added, dot
+from gpuaurora._linalg.rules import EPS
+from gpuaurora._linalg.stacks import transposed
 from gpuaurora._status import Status
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
@@ -80,8 +75,8 @@ def _tally(backend: Backend, rows: Rows, directions: Array, scheme: Scheme) -> A
     counts = xp.zeros((rows.count, k, 2 + 2 * p))
     for X, others in _runs(backend, rows, 2 * k):
         terms = X[:, None] * directions[:, :, None]
-        change, size = backend.dot(terms)[..., None], backend.dot(terms := abs(terms))[..., None]
-        verdict = backend.map(_verdict(scheme), change, size, *(values[:, None, :, None] for values in others))
+        change, size = dot(backend, terms)[..., None], dot(backend, terms := abs(terms))[..., None]
+        verdict = elementwise(backend, _verdict(scheme), change, size, *(values[:, None, :, None] for values in others))
         present = (terms > 0) & (verdict != UNMOVED)
         lost = present & (verdict == TIED) & (terms < 100 * (abs(change) + EPS * size))
         faint = 2 * (present & (terms < 100 * TIE * size)).sum(axis=2) - present.sum(axis=2)
@@ -93,9 +88,9 @@ def _gradient(backend: Backend, rows: Rows, direction: Array, point: Array, alph
     """``X'WX direction`` over the rows that should be tied, as ``(models, 1, p)`` records."""
     total = backend.xp.zeros((rows.count, rows.p))
     for X, others in _runs(backend, rows, 2):
-        change, linear = (backend.dot(X, vector[:, None]) for vector in (direction, point))
-        weighed = backend.map(_weighed_change(scheme), change, linear, alpha[:, None], *others)
-        total += backend.dot(transposed(backend.xp.where(weighed[..., None] == 0, 0.0, X)), weighed[:, None])
+        change, linear = (dot(backend, X, vector[:, None]) for vector in (direction, point))
+        weighed = elementwise(backend, _weighed_change(scheme), change, linear, alpha[:, None], *others)
+        total += dot(backend, transposed(backend.xp.where(weighed[..., None] == 0, 0.0, X)), weighed[:, None])
     return total[:, None]
 
 
@@ -112,25 +107,25 @@ def _separates(backend: Backend, rows: Rows, scheme: Scheme, directions: list[Ar
 
 def _main_part(xp: Any, direction: Array, factor: Array, least: float) -> Array:
     """Without the entries that, in standard errors, are under this share of the largest."""
-    spread = factor[:, layouts(direction.shape[1]).factor.spread]
-    size = xp.where(spread > 0, abs(direction) / spread, 0.0)
+    unscaled_stderr = factor[:, schemas(direction.shape[1]).factor.unscaled_stderr]
+    size = xp.where(unscaled_stderr > 0, abs(direction) / unscaled_stderr, 0.0)
     return xp.where(size > least * size.max(axis=1, keepdims=True), direction, 0.0)
 
 
 def _is_proven(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme) -> Array:
     """Tries the point and Newton's step, less what belongs to the finite coefficients."""
-    xp, layout = backend.xp, records(rows.p).iterate
+    xp, schema = backend.xp, irls_schemas(rows.p).iterate
     iterate, factor = solution.estimate[rows.models], solution.factor[rows.models]
-    point, step = iterate[:, layout.base], iterate[:, layout.step]
-    at_hand = [point, point * iterate[:, layout.diverges], _main_part(xp, step, factor, 1e-3)]
+    point, step = iterate[:, schema.base], iterate[:, schema.step]
+    at_hand = [point, point * iterate[:, schema.diverges], _main_part(xp, step, factor, 1e-3)]
     proven = _separates(backend, rows, scheme, at_hand)
     if len(left := xp.flatnonzero(~proven)):
         # Rows can be tied at a value like 1e-17, as centring leaves. The step must then be projected to find the ties.
         rows, step, factor, state = rows.only(rows.numbers(xp)[left]), step[left], factor[left], iterate[left]
         root, work = inverse_factor(xp, factor, rows.p), partial(_gradient, scheme=scheme)
         for _ in range(3):
-            gradient = across(backend, rows, work, added, step, point[left], state[:, layout.alpha]).sum(axis=1)
-            step = step - backend.dot(root, backend.dot(transposed(root), gradient[:, None])[:, None])
+            gradient = across(backend, rows, work, added, step, point[left], state[:, schema.alpha]).sum(axis=1)
+            step = step - dot(backend, root, dot(backend, transposed(root), gradient[:, None])[:, None])
         parts = [_main_part(xp, step, factor, least) for least in (1e-2, 1e-8, 1e-16, 1e-24)]
         proven[left] = _separates(backend, rows, scheme, parts)
     return proven
@@ -139,21 +134,21 @@ def _is_proven(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme)
 def settle_suspects(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> Array:
     """Set the models that stopped on suspicion to go on: to their close if it is proven, or else with more steps."""
     xp, p, iterate = backend.xp, solution.coef.shape[1], solution.estimate
-    layout, models = records(p).iterate, xp.flatnonzero(solution.status == SUSPECTED)
+    schema, models = irls_schemas(p).iterate, xp.flatnonzero(solution.status == SUSPECTED)
     if not len(models):
         return models
     is_proven = xp.ones(len(models), bool)
     # An intercept moves every row alike, so the suspicion is proof enough.
     for part in () if scheme.intercept_only else in_copies(backend, rows.only(models)):
         is_proven[xp.searchsorted(models, part.models)] = _is_proven(backend, part, solution, scheme)
-    iterate[models, layout.phase], iterate[models, layout.outcome] = float(Phase.CLOSE), float(Status.SEPARATED)
+    iterate[models, schema.phase], iterate[models, schema.outcome] = float(Phase.CLOSE), float(Status.SEPARATED)
     if len(cleared := models[~is_proven]):
-        spent, at_start = iterate[cleared, layout.steps] >= limits.max_iter, layouts(p).factor.status
-        iterate[cleared, layout.phase] = xp.where(spent, float(Phase.CLOSE), float(Phase.STEP))
-        iterate[cleared, layout.outcome] = xp.where(
+        spent, at_start = iterate[cleared, schema.steps] >= limits.max_iter, schemas(p).factor.status
+        iterate[cleared, schema.phase] = xp.where(spent, float(Phase.CLOSE), float(Phase.STEP))
+        iterate[cleared, schema.outcome] = xp.where(
             spent, float(Status.NOT_CONVERGED), solution.factor[cleared, at_start]
         )
-        iterate[cleared, layout.diverges], iterate[cleared, layout.faded], iterate[cleared, layout.wait] = (
+        iterate[cleared, schema.diverges], iterate[cleared, schema.faded], iterate[cleared, schema.wait] = (
             0,
             0,
             REPRIEVE,

@@ -7,8 +7,7 @@ from typing import NamedTuple
 
 from gpuaurora._glm.distributions import Distribution
 from gpuaurora._glm.means import Mean
-from gpuaurora._least_squares.records import Layout
-from gpuaurora._least_squares.records import layouts
+from gpuaurora._least_squares.records import Schema, schemas
 from gpuaurora._status import Pending
 from gpuaurora._trace.tracer import Value
 
@@ -55,7 +54,7 @@ class Scheme:
     has_offset: bool = False
     estimates_theta: bool = False
     intercept_only: bool = False  # X then only marks the rows to omit
-    careful: bool = False
+    preconditioned: bool = False
     chosen_dispersion: Dispersion | None = None  # in place of the family's own rule
 
     @property
@@ -90,7 +89,7 @@ class Progress(NamedTuple):
     """One model's scalars. They start at zero, but for a given `alpha`."""
 
     phase: Value
-    careful: Value
+    preconditioned: Value
     outcome: Value  # the status that it will have
     n_iter: Value
     steps: Value  # at the present alpha
@@ -212,7 +211,7 @@ class Move(NamedTuple):
     action: Action
 
 
-class Records:
+class IrlsSchemas:
     """Layouts for `p` columns, which mirror the structs in kernels/irls.cuh.
 
     iterate
@@ -224,9 +223,9 @@ class Records:
 
     def __init__(self, p: int) -> None:
         vectors = dict.fromkeys(("point", "point_low", "base", "base_low", "step", "null", "diverges"), p)
-        self.iterate = Layout("Iterate", vectors, " ".join(Progress._fields))
+        self.iterate = Schema("Iterate", vectors, " ".join(Progress._fields))
         self.progress = slice(len(vectors) * p, self.iterate.size)
-        self.sweep = Layout("Sweep", {"triangle": layouts(p).triangle.size, "low": p, "totals": MOST_TOTALS}, "")
+        self.sweep = Schema("Sweep", {"triangle": schemas(p).triangle.size, "low": p, "totals": MOST_TOTALS}, "")
 
 
-records = cache(Records)
+irls_schemas = cache(IrlsSchemas)

@@ -4,26 +4,26 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuaurora._glm.distributions import Normal
-from gpuaurora._glm.distributions import Proportion
-from gpuaurora._glm.state import SUSPECTED
-from gpuaurora._glm.state import Action
-from gpuaurora._glm.state import CloseSums
-from gpuaurora._glm.state import Dispersion
-from gpuaurora._glm.state import Information
-from gpuaurora._glm.state import Limits
-from gpuaurora._glm.state import Move
-from gpuaurora._glm.state import Phase
-from gpuaurora._glm.state import Progress
-from gpuaurora._glm.state import Scheme
-from gpuaurora._glm.state import Solved
-from gpuaurora._glm.state import StartSums
-from gpuaurora._glm.state import StepSums
-from gpuaurora._glm.theta import next_alpha
+from gpuaurora._glm.distributions import Normal, Proportion
 from gpuaurora._glm.means import IdentityMean
-from gpuaurora._least_squares.rules import EPS
-from gpuaurora._least_squares.rules import HIGHEST_NORM
-from gpuaurora._least_squares.rules import LOWEST_NORM
+from gpuaurora._glm.state import (
+    SUSPECTED,
+    Action,
+    CloseSums,
+    Dispersion,
+    Information,
+    Limits,
+    Move,
+    Phase,
+    Progress,
+    Scheme,
+    Solved,
+    StartSums,
+    StepSums,
+)
+from gpuaurora._glm.theta import next_alpha
+from gpuaurora._least_squares.rules import HIGHEST_NORM, LOWEST_NORM
+from gpuaurora._linalg.rules import EPS
 from gpuaurora._status import Status
 from gpuaurora._trace.tracer import Value
 
@@ -75,7 +75,7 @@ def after_start(scheme: Scheme, sums: StartSums, solved: Solved, model: Progress
     invalid = (sums.invalid > 0) | ~(model.alpha < np.inf) | (np.copysign(1.0, model.alpha) < 0)
     failed = invalid | (sums.nobs < limits.min_rows)
     sound = (solved.rank == solved.full_rank) & (solved.frobenius <= FAST_LIMIT)
-    retries = ~failed & ~sound & (not scheme.careful)
+    retries = ~failed & ~sound & (not scheme.preconditioned)
 
     mean = sums.response / sums.prior
     # A response that is all on the edge of its range has no finite null model; start a little way in.
@@ -93,7 +93,7 @@ def after_start(scheme: Scheme, sums: StartSums, solved: Solved, model: Progress
     outcome = np.where(underflows, Status.NOT_CONVERGED, outcome)
     progress = model._replace(
         phase=np.where(failed, Phase.DONE, np.where(retries, Phase.START, Phase.STEP)),
-        careful=np.where(retries, 1.0, model.careful),
+        preconditioned=np.where(retries, 1.0, model.preconditioned),
         outcome=np.where(invalid, Status.INVALID_DATA, np.where(failed, Status.TOO_FEW_ROWS, outcome)),
         first=1.0,
         loss=np.inf,
@@ -125,10 +125,10 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
     # has collapsed, the step threw rows so far that nothing holds them, and a shorter one is better.
     factored = (solved.rank == model.rank) & np.isfinite(decrement)
     intact = factored & (solved.frobenius <= CAREFUL_LIMIT)
-    sound = intact if scheme.careful else factored & (solved.frobenius <= FAST_LIMIT)
+    sound = intact if scheme.preconditioned else factored & (solved.frobenius <= FAST_LIMIT)
     observed = (model.information != Information.EXPECTED) & (not scheme.canonical)
     tested = model.loss < np.inf
-    again = better & ~sound & (observed | (not scheme.careful))
+    again = better & ~sound & (observed | (not scheme.preconditioned))
     moves = better & ~again & (intact | (factored & ~tested))
     retreats = ~moves & ~again
     stuck = retreats & (model.first == 0) & (~tested | (model.halvings >= MOST_HALVINGS))
@@ -157,15 +157,17 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
         # So is a point that fits every row, though the steps may draw a far one back for ever.
         sign = sign | (sums.loss <= 1e-30 * model.unit * model.unit)
     reprieved = (model.wait > PATIENCE) & ~exhausted & ~stretched
-    suspected = moves & sign & tested & alike & ~was_separated & ~reprieved & scheme.careful
+    suspected = moves & sign & tested & alike & ~was_separated & ~reprieved & scheme.preconditioned
     # Any further, and rounding in the score could pass for a maximum.
-    blind = faded & (sums.stretch > 10 * LONGEST_STRETCH) & (sums.stretch < np.inf) & ~was_separated & scheme.careful
+    blind = (
+        faded & (sums.stretch > 10 * LONGEST_STRETCH) & (sums.stretch < np.inf) & ~was_separated & scheme.preconditioned
+    )
     finishes = moves & ((near & ~blind) | suspected | (was_separated & faded))
     gives_up = stuck | (moves & (exhausted | blind) & ~finishes)
     takes = moves & ~exhausted
     # Where the mean is exponential in eta, a long step can lower the loss and yet land where the way back is slow.
     share = np.fmin(LONGEST_STEP * np.sqrt(sums.signal) / decrement, 1) if scheme.link.ends[0] < 0 else 1.0
-    if scheme.careful:
+    if scheme.preconditioned:
         # Each of Newton's steps divides the weight of a far outlier by e, and it holds them until that is tiny.
         # A stride unsettles the other coefficients, so a plain step follows it.
         after_plain = model.slope < 2 * model.decrement * model.decrement
@@ -175,10 +177,10 @@ def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, 
     keep = np.where(again, 1.0, np.where(stuck, 0.0, np.where(model.halvings < 10, 0.5, 1 / 64)))
 
     outcome = np.where(gives_up, Status.NOT_CONVERGED, model.outcome)
-    leaves = ((again & (intact | ~observed)) | (moves & ~near & creeping)) & (not scheme.careful)
+    leaves = ((again & (intact | ~observed)) | (moves & ~near & creeping)) & (not scheme.preconditioned)
     progress = model._replace(
         phase=np.where(suspected, Phase.DONE, np.where(finishes | gives_up, Phase.CLOSE, Phase.STEP)),
-        careful=np.where(leaves, 1.0, model.careful),
+        preconditioned=np.where(leaves, 1.0, model.preconditioned),
         outcome=np.where(suspected, SUSPECTED, outcome),
         n_iter=model.n_iter + np.where(takes, 1.0, 0.0),
         steps=model.steps + np.where(takes, 1.0, 0.0),
@@ -205,14 +207,14 @@ def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress
     sound = factored & (solved.frobenius <= FAST_LIMIT)
     # At a finite estimate the next step would hardly move any mean. Near an edge it moves some by a fixed share.
     interior = (decrement * decrement * sums.edge <= 1e-4) | (decrement == 0)
-    settled = decrement <= np.fmax(wanted, floor) if scheme.careful else decrement + floor <= wanted
+    settled = decrement <= np.fmax(wanted, floor) if scheme.preconditioned else decrement + floor <= wanted
     verified = sound & settled & interior
     decided = model.outcome >= Status.NOT_CONVERGED
-    careful = np.where(verified, model.careful, 1.0)
+    preconditioned = np.where(verified, model.preconditioned, 1.0)
 
     # The last step was never tried. If it left the valid means, go back and close there.
     steps_back = ~valid & (model.halvings == 0)
-    last_chance = (model.steps >= limits.max_iter) & (careful == model.careful)
+    last_chance = (model.steps >= limits.max_iter) & (preconditioned == model.preconditioned)
     fails = ~verified & ~decided & ~steps_back & (last_chance | ~valid)
     ends = ~steps_back & (verified | decided | fails)
 
@@ -220,13 +222,13 @@ def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress
     deviance = np.where(exact, 0.0, np.fmax(sums.deviance, 0) + 0 * sums.deviance)
     progress = model._replace(
         phase=np.where(ends, Phase.DONE, np.where(steps_back, Phase.CLOSE, Phase.STEP)),
-        careful=np.where(ends, model.careful, careful),
+        preconditioned=np.where(ends, model.preconditioned, preconditioned),
         outcome=np.where(fails, Status.NOT_CONVERGED, model.outcome),
         halvings=np.where(steps_back, 1.0, 0.0),
         loss=np.inf,
         decrement=np.nan,
         alike=0.0,
-        wait=np.where(interior | (not scheme.careful), 0.0, PATIENCE),
+        wait=np.where(interior | (not scheme.preconditioned), 0.0, PATIENCE),
         deviance=deviance,
         null_deviance=sums.null_deviance,
         loglik=family.loglik(deviance, sums.constant, model.nobs, model.weight),

@@ -2,11 +2,7 @@
 
 import numpy as np
 
-from gpuaurora._glm.state import CloseSums
-from gpuaurora._glm.state import Information
-from gpuaurora._glm.state import Limits
-from gpuaurora._glm.state import Phase
-from gpuaurora._glm.state import Progress
+from gpuaurora._glm.state import CloseSums, Information, Limits, Phase, Progress
 from gpuaurora._status import Status
 from gpuaurora._trace.tracer import Value
 

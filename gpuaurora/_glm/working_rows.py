@@ -5,24 +5,22 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._glm.distributions import Normal
-from gpuaurora._glm.distributions import OverdispersedCount
-from gpuaurora._glm.distributions import Slopes
-from gpuaurora._glm.state import CloseSums
-from gpuaurora._glm.state import Information
-from gpuaurora._glm.state import Limits
-from gpuaurora._glm.state import Observation
-from gpuaurora._glm.state import Phase
-from gpuaurora._glm.state import Progress
-from gpuaurora._glm.state import SandwichSums
-from gpuaurora._glm.state import Scheme
-from gpuaurora._glm.state import StartSums
-from gpuaurora._glm.state import StepSums
-from gpuaurora._glm.means import IdentityMean
-from gpuaurora._glm.means import Mean
+from gpuaurora._glm.distributions import Normal, OverdispersedCount, Slopes
+from gpuaurora._glm.means import IdentityMean, Mean
+from gpuaurora._glm.state import (
+    CloseSums,
+    Information,
+    Limits,
+    Observation,
+    Phase,
+    Progress,
+    SandwichSums,
+    Scheme,
+    StartSums,
+    StepSums,
+)
 from gpuaurora._least_squares.rules import discount
-from gpuaurora._trace.tracer import Value
-from gpuaurora._trace.tracer import branch
+from gpuaurora._trace.tracer import Value, branch
 
 
 def _mean(scheme: Scheme, row: Observation, linear: Value) -> Mean:
@@ -33,7 +31,7 @@ def _rounding(scheme: Scheme, row: Observation, mean: Mean, slopes: Slopes, alph
     score = row.prior * slopes.score
     return {
         "rounding": row.prior * (scheme.distribution.signal(mean, alpha) + slopes.expected * mean.eta * mean.eta),
-        "score_rounding": score * (score * row.reach) if scheme.careful else 0.0,
+        "score_rounding": score * (score * row.reach) if scheme.preconditioned else 0.0,
     }
 
 
@@ -84,12 +82,12 @@ def step_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) 
     score, signal = prior * slopes.score, prior * family.signal(mean, alpha)
     forward: Value = 0.0
     astray: Value = 0.0
-    if scheme.careful:
+    if scheme.preconditioned:
         # No row counts for more than 1, so that a far one cannot drown the others.
         moved = np.fmin(abs(row.change) * _pull(scheme, mean, slopes), 1)
         forward = np.where(family.side(y, scheme.link) * row.change > 0, moved, 0.0)
         astray = moved - forward
-    if scheme.careful and scheme.estimates_theta:
+    if scheme.preconditioned and scheme.estimates_theta:
         # Refits at a new theta must not go on towards infinity, or the basis would lose its digits. More weight
         # holds the faded rows where they are; with no score, it does not move the answer.
         resting = (signal < model.faded) & (y == 0)
@@ -106,7 +104,7 @@ def step_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits) 
         signal=signal,
         forward=forward,
         astray=astray,
-        stretch=expected * row.extent * row.extent if scheme.careful else 0.0,
+        stretch=expected * row.extent * row.extent if scheme.preconditioned else 0.0,
     )
 
 
@@ -124,7 +122,7 @@ def close_row(scheme: Scheme, row: Observation, model: Progress, limits: Limits)
     edge: Value = 0.0
     if not (isinstance(family, Normal) and scheme.canonical):
         pull = _pull(scheme, mean, slopes)
-        edge = row.reach * pull * pull if scheme.careful else 1 / (prior * signal)
+        edge = row.reach * pull * pull if scheme.preconditioned else 1 / (prior * signal)
     alpha_score = alpha_information = 0.0
     if scheme.estimates_theta and isinstance(family, OverdispersedCount):
         alpha_score, alpha_information = prior * family.alpha_score(y, mean, alpha), prior * signal * signal / 2

@@ -12,11 +12,10 @@ from typing import Any, ClassVar, ParamSpec, TypeVar
 
 import numpy as np
 
-from gpuaurora._batch.arguments import is_cupy
+from gpuaurora._batch.arguments import is_cupy, is_sparse
 from gpuaurora._interop.labelled import by_labels, is_labelled, remember_labelled
 from gpuaurora._interop.library import FOREIGN, NUMPY, Library, library_of, name_of
 from gpuaurora._interop.streams import on_stream_of
-from gpuaurora._sparse.formats import is_sparse
 from gpuaurora._types import Array
 
 Arguments = ParamSpec("Arguments")

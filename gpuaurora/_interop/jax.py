@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpuaurora._device.cpu.backend import CPU
-from gpuaurora._device.choice import gpu
-from gpuaurora._interop.library import Library
 from gpuaurora._batch.rows import as_float64
+from gpuaurora._device.choice import gpu
+from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._interop.library import Library
 from gpuaurora._types import Array, Shape
 
 _GPU_ALIGNMENT = 256  # bytes, as of a new allocation: XLA's kernels refuse a slice that starts anywhere
@@ -75,7 +75,7 @@ class Jax(Library):
             return self.view(value, name)
         if not isinstance(value, _sparse().BCSR | _sparse().BCOO) or not value.ndim == value.n_sparse == 2:
             raise ValueError(f"{name} must be a BCSR or BCOO matrix with both axes sparse, but is {value!r}")
-        sparse = self.backend.sparse.library()
+        sparse = self.backend.scipy("sparse")
         data, places = as_float64(self.view(value.data, name)), self.view(value.indices, name)
         # Either format may end in padding, whose indices are out of range.
         if isinstance(value, _sparse().BCSR):

@@ -9,15 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.axes import Axis
-from gpuaurora._batch.axes import along
-from gpuaurora._batch.axes import are_equal
-from gpuaurora._batch.axes import has_names
-from gpuaurora._batch.axes import is_default
-from gpuaurora._batch.axes import kind_of
-from gpuaurora._batch.axes import labels_of
-from gpuaurora._batch.axes import places
-from gpuaurora._batch.axes import take
+from gpuaurora._batch.axes import Axis, along, are_equal, has_names, is_default, kind_of, labels_of, places, take
 from gpuaurora._interop.precision import as_design
 from gpuaurora._types import Array
 

@@ -8,12 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.arguments import is_cupy
-from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._batch.arguments import as_array, is_cupy
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import gpu
-from gpuaurora._device.choice import home_of
+from gpuaurora._device.choice import gpu, home_of
+from gpuaurora._device.cpu.backend import CPU
 from gpuaurora._types import Array, Shape
 
 FOREIGN = ("jax", "torch")
@@ -64,7 +62,7 @@ class Library:
 
     def matrix(self, data: Any, indices: Any, indptr: Any, shape: Shape) -> Any:
         """This library's sparse matrix, from its own arrays of canonical compressed rows."""
-        return self.backend.sparse.library().csr_array((data, indices, indptr), shape=shape)
+        return self.backend.scipy("sparse").csr_array((data, indices, indptr), shape=shape)
 
     def adopt(self, array: Array) -> Any:
         """A copy, in this library, of a NumPy or CuPy array from any device."""

@@ -7,12 +7,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._batch.rows import as_float64, collapse
 from gpuaurora._device.choice import gpu
+from gpuaurora._device.cpu.backend import CPU
 from gpuaurora._interop.library import Library
 from gpuaurora._interop.streams import borrowed
-from gpuaurora._batch.rows import as_float64
-from gpuaurora._batch.rows import collapse
 from gpuaurora._types import Array, Shape
 
 
@@ -83,7 +82,7 @@ class Torch(Library):
             return self.view(value, name)
         if value.ndim != 2 or value.dense_dim():
             raise ValueError(f"{name} must be a matrix with both axes sparse, but has shape {tuple(value.shape)}")
-        value, sparse = value.detach(), self.backend.sparse.library()
+        value, sparse = value.detach(), self.backend.scipy("sparse")
         if value.layout == torch.sparse_csr:
             data, *places = (self.view(v, name) for v in (value.values(), value.col_indices(), value.crow_indices()))
             return sparse.csr_array((as_float64(data), *places), shape=tuple(value.shape))

@@ -3,17 +3,17 @@
 from abc import ABC, abstractmethod
 from typing import NamedTuple
 
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._interop.boundary import Carrier
-from gpuaurora._layouts.row_matching import Pairing
-from gpuaurora._batch.rows import Rows
+from gpuaurora._layouts.row_matching import RowMatching
 from gpuaurora._status import Status
 from gpuaurora._types import Array
 
 
 class Arrangement(NamedTuple):
     rows: Rows
-    pairing: Pairing  # how the fit will pair rows with its models
+    matching: RowMatching  # how the fit will pair rows with its models
     quiet: Array | None = None  # flags, along the last batch axis, for the models whose status is no news
 
 

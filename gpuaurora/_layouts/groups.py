@@ -2,14 +2,12 @@
 
 from dataclasses import replace
 
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._interop.boundary import built_from_any_library
-from gpuaurora._layouts.labels import Labels
-from gpuaurora._layouts.labels import as_group_keys
-from gpuaurora._layouts.labels import sort_rows
 from gpuaurora._layouts.base import Arrangement, Layout
+from gpuaurora._layouts.labels import Labels, as_group_keys, sort_rows
 from gpuaurora._layouts.row_matching import ByGroup
-from gpuaurora._batch.rows import Rows
 from gpuaurora._types import Array, ArrayLike
 
 
@@ -60,8 +58,8 @@ class Groups(Layout):
         longest = int((bounds[1:] - bounds[:-1]).max()) if len(bounds) > 1 else 0
         # Rounded up to the top of a size class, so that no group's arithmetic depends on the others' lengths.
         height = max(1 << max(longest - 1, 0).bit_length(), backend.size_classes[0])
-        grouped = replace(rows, batch=(len(bounds) - 1,), extras=rows.extras | spans, height=height, order=order)
+        grouped = replace(rows, batch=(len(bounds) - 1,), height=height, order=order, **spans)
         with home.activate():
             distinct = distinct if self._labels.names is not None else home.put(distinct)
-            pairing = ByGroup(distinct, rows.n, None if order is None else home.put(order), home.put(bounds))
-        return Arrangement(grouped, pairing)
+            matching = ByGroup(distinct, rows.n, None if order is None else home.put(order), home.put(bounds))
+        return Arrangement(grouped, matching)

@@ -8,17 +8,14 @@ import numpy as np
 
 from gpuaurora._batch.arguments import whole_number
 from gpuaurora._batch.axes import times_of
-from gpuaurora._device.fallback import NUMPY
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
+from gpuaurora._device.host import NUMPY
 from gpuaurora._interop.boundary import built_from_any_library
-from gpuaurora._layouts.labels import as_group_keys
-from gpuaurora._layouts.labels import group_of_rows
-from gpuaurora._layouts.labels import sort_rows
 from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._layouts.groups import check_labels
-from gpuaurora._layouts.row_matching import ByWindow
-from gpuaurora._layouts.row_matching import Timeline
-from gpuaurora._batch.rows import Rows
+from gpuaurora._layouts.labels import as_group_keys, group_of_rows, sort_rows
+from gpuaurora._layouts.row_matching import ByWindow, Timeline
 from gpuaurora._status import Status, callers_level
 from gpuaurora._types import Array, ArrayLike
 
@@ -77,7 +74,7 @@ class Rolling(Layout):
         needs = f"a window of Rolling({self.window}) needs min_rows={min_rows} usable rows, and one for each column"
         return {Status.TOO_FEW_ROWS: f"{needs}; fit.nobs has those that it found"}
 
-    def pairing(self, n: int) -> ByWindow:
+    def matching(self, n: int) -> ByWindow:
         """For a fit of `n` rows that is made elsewhere."""
         return ByWindow(Timeline(n, *(self._series(NUMPY) or ())))
 
@@ -113,13 +110,13 @@ class Rolling(Layout):
             earliest = xp.where(numbers < 0, end, bounds[numbers])
         height = min(self.window or n, n)
         begin = xp.maximum(end - height, earliest)
-        spread = replace(rows, extras={}).apply(
+        spread = rows.without_inputs().apply(
             lambda array, inner: array[(..., None, *[slice(None)] * inner)], (*rows.batch, n)
         )
         enough = max(min_rows, min(rows.p, self.window or rows.p))  # a shorter window fails whatever its data are
         quiet = end - begin < enough
         spans = {"begin": begin[:, None], "end": end[:, None]}
-        windows = replace(spread, extras=rows.extras | spans, height=height, order=order)
+        windows = replace(spread, height=height, order=order, **rows.inputs(), **spans)
         with home.activate():
             timeline = Timeline(n, *(part if part is None else home.put(part) for part in series or ()))
         # Windows that are still filling are no news, unless none ever fills.

@@ -8,16 +8,12 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from gpuaurora._batch.arguments import as_matrix
-from gpuaurora._batch.arguments import as_vector
-from gpuaurora._batch.arguments import whole_number
-from gpuaurora._device.backend import Backend
-from gpuaurora._interop.boundary import any_library
-from gpuaurora._layouts.labels import as_labels
-from gpuaurora._layouts.labels import find
-from gpuaurora._layouts.labels import group_of_rows
+from gpuaurora._batch.arguments import as_matrix, as_vector, whole_number
 from gpuaurora._batch.lazy import accepts_dask
 from gpuaurora._batch.rows import as_float64
+from gpuaurora._device.backend import Backend
+from gpuaurora._interop.boundary import any_library
+from gpuaurora._layouts.labels import as_labels, find, group_of_rows
 from gpuaurora._types import Array
 
 Arguments = ParamSpec("Arguments")
@@ -28,7 +24,7 @@ _LAYOUTS = {"groups": "Groups", "columns": "Scan", "lag": "Rolling"}  # by the a
 
 
 @dataclass(frozen=True)
-class Pairing:
+class RowMatching:
     """For a stack: every model takes every row that broadcasts with it."""
 
     takes = ""  # the argument that only this layout's fits take
@@ -36,7 +32,7 @@ class Pairing:
     def apply(self, fit: Any, method: Method, X: Array, vectors: dict[str, Array], own: Any) -> Array:
         return method(fit, X, vectors)
 
-    def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> "Pairing":
+    def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> "RowMatching":
         """For ``fit[key]``, which has this shape."""
         return self
 
@@ -68,7 +64,7 @@ class Timeline(NamedTuple):
 
 
 @dataclass(frozen=True)
-class ByWindow(Pairing):
+class ByWindow(RowMatching):
     timeline: Timeline | None = None  # while the fit has all its windows, in their order
     takes = "lag"
 
@@ -90,21 +86,23 @@ class ByWindow(Pairing):
         ahead = _one_row_each(fit, method, X[..., later, :], {name: each[..., later] for name, each in vectors.items()})
         return fit._xp.concatenate([ahead, ahead[..., :1] * np.nan], axis=-1)[..., earlier]
 
-    def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> Pairing:
+    def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> RowMatching:
         """Windows stay paired while their axis stays the last: whole, sliced, masked or picked from by a list."""
         used = sum(part.ndim if getattr(part, "dtype", None) == "bool" else part is not None for part in key)
         reaches = any(part is ... for part in key) or used >= len(fit.shape)
         if not shape or not reaches or key[-1] is ...:
-            return self if shape else Pairing()
+            return self if shape else RowMatching()
         if isinstance(key[-1], slice):
             return self if key[-1].indices(fit.shape[-1]) == (0, fit.shape[-1], 1) else ByWindow()
         # Indices that a slice keeps apart send their axis to the front.
         picks = [not (part is None or part is ... or isinstance(part, slice)) for part in key]
-        return ByWindow() if getattr(key[-1], "ndim", 0) and (len(shape) == 1 or picks == sorted(picks)) else Pairing()
+        return (
+            ByWindow() if getattr(key[-1], "ndim", 0) and (len(shape) == 1 or picks == sorted(picks)) else RowMatching()
+        )
 
 
 @dataclass(frozen=True)
-class ByGroup(Pairing):
+class ByGroup(RowMatching):
     labels: Array
     rows: int | None = None  # of the table that was fitted, while `order` and `bounds` still describe it
     order: Array | None = None
@@ -136,20 +134,20 @@ class ByGroup(Pairing):
         run = max(fit._backend.scratch_size // (fit._p + 4) ** 2, 1)
         for first in range(0, len(X) if len(fit) else 0, run):
             at = slice(first, first + run)
-            paired = _one_row_each(fit._take(models[at]), method, X[at], {k: v[at] for k, v in vectors.items()})
-            result[at] = xp.where(models[at] < 0, np.nan, paired)
+            matches_rows = _one_row_each(fit._take(models[at]), method, X[at], {k: v[at] for k, v in vectors.items()})
+            result[at] = xp.where(models[at] < 0, np.nan, matches_rows)
         return result
 
-    def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> Pairing:
+    def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> RowMatching:
         if len(shape) > 1:
-            return Pairing()
+            return RowMatching()
         on_host = isinstance(self.labels, np.ndarray)
         key = tuple(part.get() if on_host and hasattr(part, "get") else part for part in key)
         return ByGroup(self.labels.reshape(*fit.shape, 1)[(*key, slice(None))].reshape(-1))
 
 
 @dataclass(frozen=True)
-class ByColumn(Pairing):
+class ByColumn(RowMatching):
     missing: float
     takes = "columns"
 
@@ -176,16 +174,16 @@ class ByColumn(Pairing):
         return result.reshape(*fit.shape, len(X))
 
 
-def own_argument(pairing: Pairing, given: dict[str, Any]) -> Any:
+def own_argument(matching: RowMatching, given: dict[str, Any]) -> Any:
     """Takes each layout's own argument out of `given`, and returns that of this one."""
     own = {name: given.pop(name, None) for name in _LAYOUTS}
     for name, value in own.items():
-        if value is not None and name != pairing.takes:
+        if value is not None and name != matching.takes:
             raise ValueError(f"{name}= is for fits made with over=ga.{_LAYOUTS[name]}")
-    return own.get(pairing.takes)
+    return own.get(matching.takes)
 
 
-def paired(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def matches_rows(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     """Lets a method that is written for a stack follow the fit's layout. Its first argument is the design."""
     signature = inspect.signature(method)
 
@@ -194,15 +192,15 @@ def paired(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
     def by_layout(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
         given = dict(signature.bind(*args, **kwargs).arguments)
         fit, design = given.pop("self"), next(iter(given))
-        pairing = fit._pairing
-        own = own_argument(pairing, given)
-        if type(pairing) is Pairing:
+        matching = fit._matching
+        own = own_argument(matching, given)
+        if type(matching) is RowMatching:
             return method(*args, **kwargs)
         with fit._backend.activate():
             X = fit._backend.put(as_matrix(given.pop(design), design))
             along = [name for name in ("y", "weights", "offset") if given.get(name) is not None]
             vectors = {name: fit._backend.put(as_vector(given.pop(name), name, X)) for name in along}
             call: Any = method
-            return pairing.apply(fit, lambda fit, X, vectors: call(fit, X, **given, **vectors), X, vectors, own)
+            return matching.apply(fit, lambda fit, X, vectors: call(fit, X, **given, **vectors), X, vectors, own)
 
     return any_library(by_layout)

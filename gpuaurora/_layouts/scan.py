@@ -6,14 +6,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.arguments import as_vector
+from gpuaurora._batch.arguments import as_array, as_vector
+from gpuaurora._batch.lazy import dask_array
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._interop.boundary import built_from_any_library
 from gpuaurora._layouts.base import Arrangement, Layout
-from gpuaurora._batch.lazy import dask_array
 from gpuaurora._layouts.row_matching import ByColumn
-from gpuaurora._batch.rows import Rows
 from gpuaurora._types import Array, ArrayLike
 
 

@@ -6,19 +6,15 @@ They are only ever added. A window takes whole blocks of rows from a tree, so a 
 from collections.abc import Callable
 from dataclasses import replace
 
+from gpuaurora._batch.rows import Rows, as_float64, batch_chunks, batch_of, chunk_shape
 from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.records import LEAF_ROWS
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import as_float64
-from gpuaurora._batch.rows import batch_of
-from gpuaurora._batch.rows import window_shape
-from gpuaurora._batch.rows import windows
+from gpuaurora._least_squares.kernels.cross import scan_cross, span_cross
+from gpuaurora._least_squares.records import LEAF_ROWS, schemas
 from gpuaurora._least_squares.rules import LONG_WINDOW
 from gpuaurora._types import Array
 
 WIDEST_SCAN = 30  # columns; beyond, a lane cannot hold the sums of a scanned one
-_LARGEST_SCAN = 2**30  # bytes in the tree of the covariates, which has a record of doubles for every 8 rows
+LARGEST_SCAN = 2**30  # bytes in the tree of the covariates, which has a record of doubles for every 8 rows
 _WINDOW_FAN, _SCAN_FAN = 3, 64
 
 
@@ -41,48 +37,49 @@ def _levels(rows: Rows, fan: int) -> list[int]:
 def _room_for_tree(backend: Backend, rows: Rows, fan: int, words: int) -> Array:
     """A tree for each series of rows, with its nodes along the last axis."""
     series = batch_of((rows.X, 2), (rows.y, 1), (rows.weights, 1))[:-1]
-    return backend.xp.empty((*series, 1, max(sum(_levels(rows, fan)), 1) * layouts(rows.p).cross_size(words)))
+    return backend.xp.empty((*series, 1, max(sum(_levels(rows, fan)), 1) * schemas(rows.p).cross_size(words)))
 
 
 def _plant(backend: Backend, rows: Rows, fan: int, words: int = 2, tree: Array | None = None) -> tuple[Array, int]:
     """The trees, in `tree` if that is given, and their number of levels."""
-    xp, size, counts = backend.xp, layouts(rows.p).cross_size(words), _levels(rows, fan)
+    xp, size, counts = backend.xp, schemas(rows.p).cross_size(words), _levels(rows, fan)
     tree = _room_for_tree(backend, rows, fan, words) if tree is None else tree
     series, done = tree.shape[:-2], 0
     for level, count in enumerate(counts):
         length = LEAF_ROWS * fan**level
         begin = xp.arange(0, count * length, length)[:, None]
-        extras = {"begin": begin, "end": begin + length, "tree": tree}
-        spans = replace(rows, batch=(*series, count), extras=extras, models=None)
-        for _, window in windows(spans.batch, backend.scratch_size // (2 * size)):
-            sums = backend.span_cross(spans.within(window), fan, level, words)
-            own = slice((done + window[-1].start) * size, (done + window[-1].stop) * size)
-            tree[(*window[:-1], 0, own)] = sums.reshape(*window_shape(window)[:-1], -1)
+        spans = replace(
+            rows.without_inputs(), batch=(*series, count), begin=begin, end=begin + length, tree=tree, models=None
+        )
+        for _, chunk in batch_chunks(spans.batch, backend.scratch_size // (2 * size)):
+            sums = span_cross(backend, spans.within(chunk), fan, level, words)
+            own = slice((done + chunk[-1].start) * size, (done + chunk[-1].stop) * size)
+            tree[(*chunk[:-1], 0, own)] = sums.reshape(*chunk_shape(chunk)[:-1], -1)
         done += count
     return tree, len(counts)
 
 
 def in_three_doubles(backend: Backend, windows: Rows) -> Array:
     """The cross records of these windows, from trees that are planted when they are first needed."""
-    tree, planted = windows.extras["fine_tree"], windows.extras["planted"]
+    tree, planted = windows.fine_tree, windows.planted
     if not planted.all():
         _plant(backend, windows, _WINDOW_FAN, 3, tree)
         planted[...] = True
-    spans = replace(windows, extras=windows.extras | {"tree": tree})
-    return backend.span_cross(spans, *shape_of_tree(windows), 3)
+    spans = replace(windows, tree=tree)
+    return span_cross(backend, spans, *shape_of_tree(windows), 3)
 
 
-def _of_scan(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows], Array] | None:
+def scan_products(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows], Array] | None:
     xp, n = backend.xp, rows.n
     # These are needed whole, even where the fit would otherwise read them a piece at a time.
     prior = None if rows.weights is None else backend.put(rows.weights)
-    rows = replace(rows, X=backend.put(rows.X), y=backend.put(rows.y), weights=prior, pieces=None)
+    rows = replace(rows, X=backend.put(rows.X), y=backend.put(rows.y), weights=prior, reader=None)
     span = {"begin": xp.zeros((1, 1), "int64"), "end": xp.full((1, 1), n, "int64")}
-    covariates = replace(rows, X=rows.X[None], column=None, batch=(1,), height=n, extras=span)
-    span["tree"], levels = _plant(backend, covariates, _SCAN_FAN)
-    shared = backend.span_cross(covariates, _SCAN_FAN, levels)
-    tallies, layout = backend.get(shared)[0], layouts(rows.p - 1).triangle
-    if (rows.omit and tallies[layout.invalid]) or tallies[layout.nobs] < min_rows:
+    covariates = replace(rows, X=rows.X[None], column=None, batch=(1,), height=n, **span)
+    covariates.tree, levels = _plant(backend, covariates, _SCAN_FAN)
+    shared = span_cross(backend, covariates, _SCAN_FAN, levels)
+    tallies, schema = backend.get(shared)[0], schemas(rows.p - 1).triangle
+    if (rows.omit and tallies[schema.invalid]) or tallies[schema.nobs] < min_rows:
         return None  # that would be every model's verdict, but a column's own gaps can change it
 
     others = xp.ones((rows.p + 1, n))
@@ -93,26 +90,19 @@ def _of_scan(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows], Ar
         if rows.omit:
             weights = xp.where(xp.isnan(others).any(axis=0) | xp.isnan(weights), 0.0, weights)
         others = xp.where(weights == 0, 0.0, others)
-    return lambda part: backend.scan_cross(
-        replace(rows, batch=part.batch, column=backend.put(part.column)), others, weights, shared
+    return lambda part: scan_cross(
+        backend, replace(rows, batch=part.batch, column=backend.put(part.column)), others, weights, shared
     )
 
 
 def plant_for_windows(backend: Backend, rows: Rows) -> None:
-    """Add a tree to `rows.extras`, if the windows are long enough to gain from it."""
-    if rows.count and rows.n > backend.short_window:
-        rows.extras["tree"] = _plant(backend, rows, _WINDOW_FAN)[0]
-    if rows.count and rows.n > LONG_WINDOW:
-        rows.extras["fine_tree"] = tree = _room_for_tree(backend, rows, _WINDOW_FAN, 3)
-        rows.extras["planted"] = backend.xp.zeros((*tree.shape[:-1], 1), bool)
+    """Give `rows` the trees of their series."""
+    rows.tree = _plant(backend, rows, _WINDOW_FAN)[0]
+    if rows.n > LONG_WINDOW:
+        rows.fine_tree = tree = _room_for_tree(backend, rows, _WINDOW_FAN, 3)
+        rows.planted = backend.xp.zeros((*tree.shape[:-1], 1), bool)
 
 
 def shape_of_tree(windows: Rows) -> tuple[int, int]:
     """Its fan and its levels."""
     return _WINDOW_FAN, len(_levels(windows, _WINDOW_FAN))
-
-
-def scan_products(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows], Array] | None:
-    """What gives the cross records of a run of a scan's models, if that is the faster way."""
-    narrow = rows.p <= WIDEST_SCAN and rows.n * layouts(rows.p).cross.size <= _LARGEST_SCAN
-    return _of_scan(backend, rows, min_rows) if rows.column is not None and rows.count and rows.n and narrow else None

@@ -10,17 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from gpuaurora._batch.row_chunks import derive
+from gpuaurora._batch.rows import Rows, as_float64
 from gpuaurora._device.backend import Backend
 from gpuaurora._least_squares.exact import solve_exactly
+from gpuaurora._least_squares.kernels.qr import solve
+from gpuaurora._least_squares.records import Settings, Solution, schemas, upper_places
 from gpuaurora._least_squares.rescale import square_triangles
+from gpuaurora._linalg.products import dot
 from gpuaurora._linalg.stacks import norm
-from gpuaurora._batch.row_chunks import derive
-from gpuaurora._least_squares.records import Settings
-from gpuaurora._least_squares.records import Solution
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._least_squares.records import upper_places
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import as_float64
 from gpuaurora._types import Array
 
 NULL, SLACK, COEF = range(3)  # of a record: the null vector, the error in each entry, and the unmasked coefficients
@@ -37,7 +35,7 @@ def null_vectors(backend: Backend, rows: Rows, dropped: Array, lost: Array, nobs
 
     `single` says that the design was stored in single precision.
     """
-    xp, p, layout = backend.xp, rows.p, layouts(rows.p)
+    xp, p, schema = backend.xp, rows.p, schemas(rows.p)
     R = square_triangles(backend, rows)
     scale = norm(xp, R[:, :, :p], axis=1)
     R[:, :, :p] /= xp.where(scale > 0, scale, 1.0)[:, None]
@@ -45,18 +43,18 @@ def null_vectors(backend: Backend, rows: Rows, dropped: Array, lost: Array, nobs
 
     # The kept columns explain the mixture of the lost ones, whose triangle this is.
     R[:, :, p], R[:, :, p + 1] = (R[:, :, :p] @ mixture[..., None])[..., 0], 0.0
-    triangles, solution = xp.zeros((len(R), layout.triangle.size)), Solution.allocate(xp, len(R), p)
-    triangles[:, layout.triangle.entries] = R.reshape(len(R), -1)[:, backend.put(upper_places(p + 2))]
-    triangles[:, layout.triangle.nobs] = p + 1
+    triangles, solution = xp.zeros((len(R), schema.triangle.size)), Solution.allocate(xp, len(R), p)
+    triangles[:, schema.triangle.entries] = R.reshape(len(R), -1)[:, backend.put(upper_places(p + 2))]
+    triangles[:, schema.triangle.nobs] = p + 1
     settings = Settings(0.0, refine=False, in_range=True, dropped=xp.ascontiguousarray(dropped))
-    backend.solve(triangles, solution, None, settings)
+    solve(backend, triangles, solution, None, settings)
     null = xp.where(dropped, mixture, -solution.coef)
 
     # The bound allows for the rounding of the data, and for all of the residual being in one row.
     rounding = 2.0**-23 if single else 2.0**-44
     residual = norm(xp, (R[:, :, :p] @ null[..., None])[..., 0], axis=1)
     noise = (8 + xp.sqrt(nobs)) * residual + rounding * xp.where(scale > 0, abs(null), 0.0).sum(axis=1)
-    slack = xp.where(dropped, rounding * mixture, solution.factor[:, layout.factor.spread] * noise[:, None])
+    slack = xp.where(dropped, rounding * mixture, solution.factor[:, schema.factor.unscaled_stderr] * noise[:, None])
     in_units = xp.stack([null, slack], axis=1) / scale[:, None]
     return xp.where(scale[:, None] > 0, in_units, xp.stack([_EMPTY * mixture, 0 * mixture], axis=1))
 
@@ -69,8 +67,8 @@ def cannot_estimate(records: Array) -> Array:
 def is_estimable(backend: Backend, L: Array, records: Array) -> Array:
     """For each row of ``L (..., q, p)``, which may be of a design or of contrasts."""
     L = as_float64(L)
-    overlap = backend.dot(L, records[..., None, NULL, :], exact=False)
-    return abs(overlap) <= backend.dot(abs(L), records[..., None, SLACK, :], exact=False)
+    overlap = dot(backend, L, records[..., None, NULL, :], exact=False)
+    return abs(overlap) <= dot(backend, abs(L), records[..., None, SLACK, :], exact=False)
 
 
 def _known_rows(backend: Backend, rows: Rows, needed: Array) -> Rows:
@@ -84,7 +82,7 @@ def _known_rows(backend: Backend, rows: Rows, needed: Array) -> Rows:
 
 def aliased_in_design(backend: Backend, rows: Rows, tol: float, single: bool) -> Array:
     """Flags for the columns that those before them explain in every row, also those that the models leave out."""
-    xp, F = backend.xp, layouts(rows.p).factor
+    xp, F = backend.xp, schemas(rows.p).factor
 
     def factor_of(design: Rows) -> Array:
         return solve_exactly(backend, design, Settings(tol, refine=False))[0].factor

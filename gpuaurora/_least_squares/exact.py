@@ -4,34 +4,31 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 
-from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.cross import shape_of_tree
-from gpuaurora._least_squares.long_windows import retry_long_windows
-from gpuaurora._least_squares.rescale import rescaled
-from gpuaurora._least_squares.rescale import restore
-from gpuaurora._least_squares.size_classes import by_size
-from gpuaurora._least_squares.records import Settings
-from gpuaurora._least_squares.records import Solution
 from gpuaurora._batch.rows import Rows
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.passes import fit_by_qr, refine_once
+from gpuaurora._least_squares.records import Settings, Solution
+from gpuaurora._least_squares.rescale import rescaled, restore
 from gpuaurora._least_squares.rules import Level
+from gpuaurora._least_squares.size_classes import by_size
 from gpuaurora._status import FINAL_FAULTS, STATUS_CODES, Pending, Status
 from gpuaurora._types import Array
+
+# Fits some models as far as one method goes. Those that need more keep a `Pending` status.
+FirstPass = Callable[[Backend, Rows, Solution, Settings], None]
 
 
 def solve_exactly(
     backend: Backend,
     rows: Rows,
     settings: Settings,
-    method: str = "qr",
+    first_pass: FirstPass = fit_by_qr,
     shared_factor: Array | None = None,
-    cross: Array | None = None,
 ) -> tuple[Solution, bool]:
     """The solution of every model, and whether any status is other than OK.
 
-    The first step starts from a `shared_factor` or from each model's `cross` products, if either is given, or from
-    the tree of long windows.
-    Most batches finish in it, and the host waits for the device once. Only the models that need more take part in the
-    later steps.
+    Most batches finish in the `first_pass`, and the host waits for the device once. Only the models that need more
+    take part in the later steps.
     """
     xp = backend.xp
     solution = Solution.allocate(xp, math.prod(rows.batch), rows.p, shared_factor)
@@ -51,7 +48,7 @@ def solve_exactly(
     def for_each_size(chosen: Rows, work: Callable[..., None], *arguments: object, copies: bool = False) -> bool:
         refining = False
         for part in by_size(backend, chosen, copies):
-            work(part, solution, *arguments)
+            work(backend, part, solution, *arguments)
             refining |= look()
         return refining
 
@@ -62,25 +59,13 @@ def solve_exactly(
         models = having(Pending.RETRY)
         return rows if len(models) == rows.count else rows.only(models)
 
-    refining = False
-    if cross is not None:
-        backend.fit_cross(cross, solution, settings, False)
-        look()
-    elif "tree" in rows.extras:
-        backend.fit_windows(rows, solution, settings, *shape_of_tree(rows))
-        look()
-        if seen[Pending.RETRY] and "fine_tree" in rows.extras:
-            retry_long_windows(backend, rows, solution, settings)
-            look()
-    elif shared_factor is not None:
-        refining = for_each_size(rows, backend.fit_shared)
-    elif method == "auto":
-        refining = for_each_size(rows, backend.fit_fastest, settings)
+    if rows.tree is None:
+        refining = for_each_size(rows, first_pass, settings)
     else:
-        refining = for_each_size(rows, backend.fit, settings, method == "cholesky")
-
+        first_pass(backend, rows, solution, settings)
+        refining = look()
     if seen[Pending.RETRY]:
-        refining |= for_each_size(pending(), backend.fit, settings, copies=True)
+        refining |= for_each_size(pending(), fit_by_qr, settings, copies=True)
     if seen[Pending.RESCALE]:
         for copy in rescaled(backend, rows, having(Pending.RESCALE)):
             dropped = None if settings.dropped is None else settings.dropped[copy.models]
@@ -89,5 +74,5 @@ def solve_exactly(
         look()
     # Each step must halve the last, or the model ends as NOT_CONVERGED.
     while refining and len(models := having(Pending.REFINING)):
-        refining = for_each_size(rows.only(models), backend.step, Level.FINE, copies=True)
+        refining = for_each_size(rows.only(models), refine_once, Level.FINE, copies=True)
     return solution, any(seen[FINAL_FAULTS])

@@ -1,28 +1,18 @@
 """A whole linear fit of rows that are on the device: the method, the pivot rule and the covariance."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.exact import solve_exactly
-from gpuaurora._least_squares.minimum_norm import minimum_norm
-from gpuaurora._least_squares.rank import default_tol
-from gpuaurora._least_squares.rank import pivot_by_norm
-from gpuaurora._covariance.sandwich import robust_fields
-from gpuaurora._covariance.sandwich import robust_root
-from gpuaurora._linalg.stacks import inverse_factor
-from gpuaurora._least_squares.records import Settings
+from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.exact import FirstPass, solve_exactly
+from gpuaurora._least_squares.minimum_norm import minimum_norm
+from gpuaurora._least_squares.rank import default_tol, pivot_by_norm
+from gpuaurora._least_squares.records import Settings, Solution, inverse_factor
 from gpuaurora._status import Pending
 from gpuaurora._types import Array
-
-
-class Outcome(NamedTuple):
-    """Named arrays, with the models along the first axis, or in `common` with one entry for all."""
-
-    own: dict[str, Array]
-    common: dict[str, Array]
-    flagged: bool  # false only if every status is OK
 
 
 @dataclass(slots=True)
@@ -31,7 +21,8 @@ class LinearOptions:
     pivoting: str
     tol: float | None
     refine: bool
-    cov_type: str
+    # Gives the fields of a robust covariance, from the rows, their solution and the root of ``(X'WX)^-1``.
+    covariance: Callable[[Backend, Rows, Solution, Array], dict[str, Array]] | None
     min_rows: int
 
 
@@ -57,27 +48,22 @@ def factor_design(backend: Backend, rows: Rows, options: LinearOptions) -> Share
     # A design that is factored only once is worth QR, whatever the method.
     design = rows.design(backend.xp)
     settings, fields = _settings(backend, design, options)
-    solution, _ = solve_exactly(backend, design, replace(settings, refine=False), "qr")
+    solution, _ = solve_exactly(backend, design, replace(settings, refine=False))
     return None if backend.get(solution.seen)[Pending.RESCALE] else SharedDesign(settings, fields, solution.factor)
 
 
 def fit_linear(
-    backend: Backend,
-    rows: Rows,
-    options: LinearOptions,
-    shared: SharedDesign | None,
-    cross: Array | None = None,
+    backend: Backend, rows: Rows, options: LinearOptions, first_pass: FirstPass, shared: SharedDesign | None = None
 ) -> Outcome:
-    """`cross` holds each model's cross products, if it is one of a scan's."""
     xp = backend.xp
     if shared is None:
         settings, by_design = _settings(backend, rows, options)
-        solution, flagged = solve_exactly(backend, rows, settings, options.method, cross=cross)
+        solution, flagged = solve_exactly(backend, rows, settings, first_pass)
     else:
         settings, by_design = shared.settings, dict(shared.fields)
         if settings.dropped is not None:
             settings = replace(settings, dropped=xp.repeat(settings.dropped, rows.count, axis=0))
-        solution, flagged = solve_exactly(backend, rows, settings, "qr", shared.factor)
+        solution, flagged = solve_exactly(backend, rows, settings, first_pass, shared.factor)
     still_shared = shared is not None and solution.factor is shared.factor
     if shared is not None and not still_shared:
         by_design = {name: xp.repeat(values, rows.count, axis=0) for name, values in by_design.items()}
@@ -86,9 +72,8 @@ def fit_linear(
         by_design |= minimum_norm(backend, rows, solution, options.tol)
         flagged |= options.tol is not None
     own = {"coef": solution.coef, "stderr": solution.stderr, "status": solution.status, "estimate": solution.estimate}
-    if options.cov_type != "nonrobust":
+    if options.covariance is not None:
         root = by_design["root"] if "root" in by_design else inverse_factor(xp, solution.factor, rows.p)
-        cov_root = robust_root(backend, rows, solution, root, options.cov_type)
-        own |= robust_fields(backend, cov_root, solution.stderr)
+        own |= options.covariance(backend, rows, solution, root)
     by_design["factor"] = solution.factor
     return Outcome(own, by_design, flagged) if still_shared else Outcome(own | by_design, {}, flagged)

@@ -6,16 +6,15 @@ each window's rows would take quadratic time. Two doubles still give the factor;
 
 from dataclasses import replace
 
-from gpuaurora._least_squares import rules
-from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.cross import in_three_doubles
-from gpuaurora._least_squares.records import Settings
-from gpuaurora._least_squares.records import Solution
-from gpuaurora._least_squares.records import cross_words
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._least_squares.records import packed_places
 from gpuaurora._batch.rows import Rows
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares import rules
+from gpuaurora._least_squares.cross import in_three_doubles, shape_of_tree
+from gpuaurora._least_squares.kernels.cross import factor_cross, fit_cross, fit_windows_at_once, span_cross
+from gpuaurora._least_squares.kernels.qr import correct, solve
+from gpuaurora._least_squares.records import Settings, Solution, cross_words, packed_places, schemas
 from gpuaurora._least_squares.rules import Level
+from gpuaurora._linalg.products import dot
 from gpuaurora._status import Pending, Status
 from gpuaurora._types import Array
 
@@ -24,25 +23,25 @@ def _with_combination(backend: Backend, words: list[Array], hi: Array, lo: Array
     """The products of ``[X | y | 1]`` with its combination by the factors ``hi + lo``, and that one's square."""
     xp = backend.xp
     terms, factors = xp.concatenate([*words, *words[:2]], axis=2), xp.concatenate([hi, hi, hi, lo, lo], axis=1)[:, None]
-    products = backend.dot(terms, factors)
-    lost = -backend.dot(terms, factors, minus_from=products)
-    return products, backend.dot(
-        xp.concatenate([products, lost, products], axis=1), xp.concatenate([hi, hi, lo], axis=1)
+    products = dot(backend, terms, factors)
+    lost = -dot(backend, terms, factors, minus_from=products)
+    return products, dot(
+        backend, xp.concatenate([products, lost, products], axis=1), xp.concatenate([hi, hi, lo], axis=1)
     )
 
 
 def _size(solution: Solution) -> Array:
-    layout = layouts(solution.coef.shape[1])
-    terms = abs(solution.coef) * solution.factor[:, layout.factor.scale]
-    return solution.estimate[:, layout.estimate.response] + terms.cumsum(axis=1)[:, -1]  # in one order for any batch
+    schema = schemas(solution.coef.shape[1])
+    terms = abs(solution.coef) * solution.factor[:, schema.factor.scale]
+    return solution.estimate[:, schema.estimate.response] + terms.cumsum(axis=1)[:, -1]  # in one order for any batch
 
 
 def _refined(backend: Backend, cross: Array, p: int, settings: Settings) -> Solution:
-    xp, layout, count = backend.xp, layouts(p), len(cross)
-    E, S = layout.estimate, layout.sums
+    xp, schema, count = backend.xp, schemas(p), len(cross)
+    E, S = schema.estimate, schema.sums
     solution = Solution.allocate(xp, count, p)
-    triangles = backend.factor_cross(xp.ascontiguousarray(cross[:, : layout.cross.size]), p)
-    backend.solve(triangles, solution, None, replace(settings, refine=True))
+    triangles = factor_cross(backend, xp.ascontiguousarray(cross[:, : schema.cross.size]), p)
+    solve(backend, triangles, solution, None, replace(settings, refine=True))
     words = [word[:, xp.asarray(packed_places(p + 2))] for word in cross_words(cross, p)]
     sums, hi, lo = xp.zeros((count, S.size)), xp.zeros((count, p + 2)), xp.zeros((count, p + 2))
     hi[:, p], hi[:, p + 1] = 1.0, -solution.estimate[:, E.center]
@@ -55,15 +54,15 @@ def _refined(backend: Backend, cross: Array, p: int, settings: Settings) -> Solu
         products, squares = _with_combination(backend, words, hi, lo)
         sums[:, S.gradient] = products[:, :p]
         sums[:, S.squares] = xp.where(squares > rules.FINE_CROSS_ROUNDING * _size(solution) ** 2, squares, 0.0)
-        backend.correct(sums, solution, None, Level.FINE)
+        correct(backend, sums, solution, None, Level.FINE)
     solution.status[solution.status > Status.RANK_DEFICIENT.value] = Pending.RETRY.value
     return solution
 
 
-def retry_long_windows(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
+def _retry(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
     """Fit the long windows whose status is RETRY. One that cannot be refined, or is out of range, keeps that status."""
     xp, p = backend.xp, rows.p
-    is_long = solution.factor[:, layouts(p).factor.nobs] > rules.LONG_WINDOW
+    is_long = solution.factor[:, schemas(p).factor.nobs] > rules.LONG_WINDOW
     waiting = xp.flatnonzero(is_long & (solution.status == Pending.RETRY.value))
     run = max(backend.scratch_size // (16 * (p + 2) ** 2), 1)
     for first in range(0, len(waiting), run):
@@ -73,3 +72,11 @@ def retry_long_windows(backend: Backend, rows: Rows, solution: Solution, setting
         for name in ("coef", "stderr", "status", "estimate", "factor"):
             getattr(solution, name)[models] = getattr(refined, name)
         solution.seen[refined.status] = 1
+
+
+def fit_windows(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
+    """Fit windows from the tree of their series' cross products."""
+    if not fit_windows_at_once(backend, rows, solution, settings, *shape_of_tree(rows)):
+        fit_cross(backend, span_cross(backend, rows, *shape_of_tree(rows)), solution, settings, True)
+    if rows.fine_tree is not None and backend.get(solution.seen)[Pending.RETRY]:
+        _retry(backend, rows, solution, settings)

@@ -2,17 +2,13 @@
 
 from typing import Any
 
-from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.rescale import square_triangles
-from gpuaurora._linalg.stacks import diagonal
-from gpuaurora._linalg.stacks import inverse_factor
-from gpuaurora._linalg.stacks import kept_first
-from gpuaurora._linalg.stacks import norm
-from gpuaurora._linalg.stacks import transposed
-from gpuaurora._least_squares.records import Solution
-from gpuaurora._least_squares.records import layouts
 from gpuaurora._batch.rows import Rows
-from gpuaurora._least_squares.rules import EPS
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.records import Solution, inverse_factor, schemas
+from gpuaurora._least_squares.rescale import square_triangles
+from gpuaurora._linalg.householder import apply_q, qr
+from gpuaurora._linalg.rules import EPS
+from gpuaurora._linalg.stacks import diagonal, kept_first, norm, transposed
 from gpuaurora._status import Status
 from gpuaurora._types import Array
 
@@ -37,7 +33,7 @@ def _dependences(backend: Backend, R: Array, aliased: Array) -> Array:
     scale = norm(xp, R, axis=1)
     scale = xp.where(scale > 0, scale, 1.0)
     order = kept_first(xp, aliased)
-    T = xp.triu(backend.qr(R / scale[:, None], by_norm=False, order=order)[0])
+    T = xp.triu(qr(backend, R / scale[:, None], by_norm=False, order=order)[0])
     leading = ~xp.take_along_axis(aliased, order, axis=1) & (diagonal(T) != 0)
     inverse = _invert_leading(xp, T, leading)
     N = xp.where(leading[:, None], 0.0, inverse @ T)
@@ -56,22 +52,22 @@ def _pseudo_inverse(backend: Backend, A: Array) -> Array:
     """
     xp, p = backend.xp, A.shape[-1]
     sorting = xp.eye(p)[xp.argsort(-abs(A).max(axis=1), axis=1)]
-    reflectors, tau, pivot = backend.qr(sorting @ transposed(A), by_norm=True)
+    reflectors, tau, pivot = qr(backend, sorting @ transposed(A), by_norm=True)
     inverse = _invert_leading(xp, reflectors, diagonal(reflectors) != 0)
-    rotated = backend.apply_q(reflectors[:, None], tau[:, None], inverse, transpose=False)
+    rotated = apply_q(backend, reflectors[:, None], tau[:, None], inverse, transpose=False)
     return transposed(sorting) @ transposed(rotated) @ xp.eye(p)[pivot]
 
 
 def _by_dependences(backend: Backend, R: Array, solution: Solution) -> dict[str, Array]:
     """Every solution b has ``(I + N) b`` equal to QR's, on the kept rows."""
     xp, p = backend.xp, solution.coef.shape[1]
-    dropped = ~(solution.factor[:, layouts(p).factor.scale] > 0)
+    dropped = ~(solution.factor[:, schemas(p).factor.scale] > 0)
     N = _dependences(backend, R[:, :p, :p], dropped)
     constraints = N + xp.eye(p) * ~dropped[:, None]
     aliased = dropped | (N != 0).any(axis=2)
     lift = xp.where(aliased[:, :, None], _pseudo_inverse(backend, constraints), xp.eye(p))
     solution.coef = xp.where(aliased, _times(lift, solution.coef), solution.coef)
-    low = solution.estimate[:, layouts(p).estimate.low]
+    low = solution.estimate[:, schemas(p).estimate.low]
     low[...] = xp.where(aliased, 0.0, low)
     return {"root": lift @ inverse_factor(xp, solution.factor, p), "aliased": aliased, "projector": lift @ constraints}
 
@@ -79,7 +75,7 @@ def _by_dependences(backend: Backend, R: Array, solution: Solution) -> dict[str,
 def _by_singular_values(backend: Backend, R: Array, solution: Solution, tol: float) -> dict[str, Array]:
     """Models that lose no singular value keep QR's refined answer."""
     xp, p = backend.xp, solution.coef.shape[1]
-    F, E = layouts(p).factor, layouts(p).estimate
+    F, E = schemas(p).factor, schemas(p).estimate
     design = R[: len(solution.factor), :p, :p]
     unit = abs(design).max(axis=(1, 2))[:, None]
     U, values, Vt = xp.linalg.svd(design / xp.where(unit > 0, unit, 1.0)[:, None])
@@ -110,15 +106,15 @@ def minimum_norm(backend: Backend, rows: Rows, solution: Solution, tol: float | 
     Returns, for each design: `root`, with ``root root'`` the pseudo-inverse of ``X'WX``; `aliased`, the coefficients
     that are not estimable; and the `projector` on the row space.
     """
-    xp, layout = backend.xp, layouts(rows.p)
+    xp, schema = backend.xp, schemas(rows.p)
     if tol is None:
         designs = rows.design(xp) if len(solution.factor) < rows.count else rows
         fields = _by_dependences(backend, square_triangles(backend, designs), solution)
     else:
         fields = _by_singular_values(backend, square_triangles(backend, rows), solution, tol)
-    df = solution.factor[:, layout.factor.nobs] - solution.factor[:, layout.factor.rank]
-    sigma = xp.where(df > 0, solution.estimate[:, layout.estimate.residual] / xp.sqrt(df), xp.nan)
-    failed = (solution.factor[:, layout.factor.status] > Status.RANK_DEFICIENT.value)[:, None]
+    df = solution.factor[:, schema.factor.nobs] - solution.factor[:, schema.factor.rank]
+    sigma = xp.where(df > 0, solution.estimate[:, schema.estimate.residual] / xp.sqrt(df), xp.nan)
+    failed = (solution.factor[:, schema.factor.status] > Status.RANK_DEFICIENT.value)[:, None]
     # A failed model's rank was never judged, so rounding alone would say which of its columns depend on others.
     fields["aliased"] = fields["aliased"] & ~failed
     solution.stderr = xp.where(fields["aliased"] | failed, xp.nan, norm(xp, fields["root"], axis=2) * sigma[:, None])

@@ -2,14 +2,13 @@
 
 from dataclasses import replace
 
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._least_squares.exact import solve_exactly
+from gpuaurora._least_squares.records import Settings, schemas
 from gpuaurora._least_squares.rescale import square_triangles
-from gpuaurora._linalg.stacks import diagonal
-from gpuaurora._linalg.stacks import norm
-from gpuaurora._least_squares.records import Settings
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._batch.rows import Rows
+from gpuaurora._linalg.householder import qr
+from gpuaurora._linalg.stacks import diagonal, norm
 from gpuaurora._types import Array
 
 _SINGLE = {"e", "f"}  # float16 and float32
@@ -24,7 +23,7 @@ def pivot_by_norm(backend: Backend, rows: Rows, tol: float) -> tuple[Array, Arra
     xp, p = backend.xp, rows.p
     R = square_triangles(backend, rows)[:, :p, :p]
     norms = norm(xp, R, axis=1)
-    reflectors, _, pivot = backend.qr(R / xp.where(norms > 0, norms, 1.0)[:, None], by_norm=True)
+    reflectors, _, pivot = qr(backend, R / xp.where(norms > 0, norms, 1.0)[:, None], by_norm=True)
     sizes = abs(diagonal(reflectors))
     rank = (sizes > tol * sizes[:, :1]).sum(axis=1, keepdims=True)
     return pivot, xp.argsort(pivot, axis=1) >= rank
@@ -40,4 +39,4 @@ def factor_columns(backend: Backend, A: Array, settings: Settings) -> Array:
 def aliased_in_order(backend: Backend, A: Array, tol: float) -> Array:
     """Flags for the columns of ``(..., n, p)`` matrices that those before them explain."""
     p = A.shape[-1]
-    return (factor_columns(backend, A, Settings(tol))[:, layouts(p).factor.scale] == 0).reshape(*A.shape[:-2], p)
+    return (factor_columns(backend, A, Settings(tol))[:, schemas(p).factor.scale] == 0).reshape(*A.shape[:-2], p)

@@ -12,7 +12,7 @@ from gpuaurora._types import Array
 LEAF_ROWS = 8  # in a node at the bottom of a tree of cross products
 
 
-class Layout:
+class Schema:
     """Named fields of a record: vectors first, then scalars. ``records[..., layout.name]`` reads one."""
 
     def __init__(self, name: str, vectors: dict[str, int], scalars: str) -> None:
@@ -32,7 +32,7 @@ class Layout:
         raise AttributeError(field)
 
 
-class Layouts:
+class Schemas:
     """The records of a model with `p` columns.
 
     triangle
@@ -55,22 +55,22 @@ class Layouts:
     """
 
     def __init__(self, p: int) -> None:
-        self.triangle = Layout("Triangle", {"entries": (p + 2) * (p + 3) // 2}, "nobs log_weights invalid tiny")
-        self.cross = Layout("Cross", {"hi": self.triangle.size, "lo": (p + 2) * (p + 3) // 2}, "")
-        self.factor = Layout(
+        self.triangle = Schema("Triangle", {"entries": (p + 2) * (p + 3) // 2}, "nobs log_weights invalid tiny")
+        self.cross = Schema("Cross", {"hi": self.triangle.size, "lo": (p + 2) * (p + 3) // 2}, "")
+        self.factor = Schema(
             "Factor",
-            {"inverse": p * (p + 1) // 2, "scale": p, "spread": p},
+            {"inverse": p * (p + 1) // 2, "scale": p, "unscaled_stderr": p},
             "status rank nobs log_weights ones constant frobenius contraction",
         )
-        self.estimate = Layout("Estimate", {"low": p, "moved": p}, "response center total residual rss step")
-        self.sums = Layout("Sums", {"gradient": p}, "squares shifted shifted_squares magnitude nobs")
+        self.estimate = Schema("Estimate", {"low": p, "moved": p}, "response center total residual rss step")
+        self.sums = Schema("Sums", {"gradient": p}, "squares shifted shifted_squares magnitude nobs")
 
     def cross_size(self, words: int) -> int:
         """Of a cross record in two or three doubles."""
         return self.triangle.size + (words - 1) * self.triangle.entries.stop
 
 
-layouts = cache(Layouts)
+schemas = cache(Schemas)
 
 
 @cache
@@ -89,7 +89,7 @@ def packed_places(width: int) -> Array:
 
 def cross_words(cross: Array, p: int) -> list[Array]:
     """Views of the packed high, low and any lowest parts of cross records."""
-    entries, start = layouts(p).triangle.entries.stop, layouts(p).triangle.size
+    entries, start = schemas(p).triangle.entries.stop, schemas(p).triangle.size
     return [cross[:, at : at + entries] for at in (0, *range(start, cross.shape[1], entries))]
 
 
@@ -98,6 +98,11 @@ def unpack(xp: Any, packed: Array, width: int) -> Array:
     square = xp.zeros((*packed.shape[:-1], width * width))
     square[..., xp.asarray(upper_places(width))] = packed
     return square.reshape(*packed.shape[:-1], width, width)
+
+
+def inverse_factor(xp: Any, factor: Array, p: int) -> Array:
+    """The square ``R^-1`` of factor records, with zeros for aliased columns."""
+    return unpack(xp, factor[..., schemas(p).factor.inverse], p)
 
 
 @dataclass(slots=True)
@@ -116,17 +121,17 @@ class Solution:
         cls, xp: Any, count: int, p: int, factor: Array | None = None, estimate: Array | None = None
     ) -> "Solution":
         """Room for `count` models, with their own factors unless a shared one is given."""
-        layout = layouts(p)
+        schema = schemas(p)
         if factor is None and estimate is None:
             # As one block, which the C library keeps for the next call, where it would give two back to the system.
-            block, split = xp.empty(count * (layout.estimate.size + layout.factor.size)), count * layout.estimate.size
-            estimate = block[:split].reshape(count, layout.estimate.size)
-            factor = block[split:].reshape(count, layout.factor.size)
+            block, split = xp.empty(count * (schema.estimate.size + schema.factor.size)), count * schema.estimate.size
+            estimate = block[:split].reshape(count, schema.estimate.size)
+            factor = block[split:].reshape(count, schema.factor.size)
         return cls(
             xp.empty((count, p)),
             xp.empty((count, p)),
             xp.empty(count, np.int8),
-            xp.empty((count, layout.estimate.size)) if estimate is None else estimate,
+            xp.empty((count, schema.estimate.size)) if estimate is None else estimate,
             factor,
             xp.zeros(STATUS_CODES, np.int8),
         )

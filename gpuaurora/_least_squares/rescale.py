@@ -6,20 +6,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuaurora._least_squares import rules
+from gpuaurora._batch.row_chunks import across, derive, greatest
+from gpuaurora._batch.rows import Rows, as_float64
 from gpuaurora._device.backend import Backend
+from gpuaurora._device.elementwise import elementwise
+from gpuaurora._least_squares import rules
 from gpuaurora._least_squares.cross import shape_of_tree
-from gpuaurora._least_squares.size_classes import collect
-from gpuaurora._least_squares.size_classes import in_copies
-from gpuaurora._batch.row_chunks import across
-from gpuaurora._batch.row_chunks import derive
-from gpuaurora._batch.row_chunks import greatest
-from gpuaurora._least_squares.records import Solution
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._least_squares.records import unpack
-from gpuaurora._least_squares.records import upper_places
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import as_float64
+from gpuaurora._least_squares.kernels.cross import factor_cross, span_cross
+from gpuaurora._least_squares.passes import tsqr
+from gpuaurora._least_squares.records import Solution, schemas, unpack, upper_places
+from gpuaurora._least_squares.size_classes import collect, in_copies
 from gpuaurora._status import Pending
 from gpuaurora._types import Array
 
@@ -72,13 +68,13 @@ def rescaled(backend: Backend, rows: Rows, models: Array) -> Iterator[Rescaled]:
 def restore(xp: Any, copy: Rescaled, scaled: Solution, solution: Solution) -> None:
     """Write the solution of a rescaled copy into `solution`, in the true units."""
     p = copy.rows.p
-    F, E = layouts(p).factor, layouts(p).estimate
+    F, E = schemas(p).factor, schemas(p).estimate
     columns, response, ones = copy.exponents[:, :p], copy.exponents[:, p], copy.exponents[:, p + 1]
     per_coef, kept = response[:, None] - columns, scaled.factor[:, F.scale] > 0
     for records, field, exponent in (
         (scaled.factor, F.inverse, -columns[:, xp.asarray(upper_places(p) // p)]),
         (scaled.factor, F.scale, columns),
-        (scaled.factor, F.spread, -columns),
+        (scaled.factor, F.unscaled_stderr, -columns),
         (scaled.factor, F.ones, ones),
         (scaled.estimate, E.low, per_coef),
         (scaled.estimate, E.center, response - ones),
@@ -98,19 +94,21 @@ def restore(xp: Any, copy: Rescaled, scaled: Solution, solution: Solution) -> No
 
 def square_triangles(backend: Backend, rows: Rows, if_invalid: float = 0.0) -> Array:
     """The triangle of each model's ``[X | y | 1]`` as a square, at any range."""
-    xp, layout, width = backend.xp, layouts(rows.p).triangle, rows.p + 2
-    if "tree" in rows.extras:
-        records = backend.factor_cross(backend.span_cross(rows, *shape_of_tree(rows)), rows.p)
+    xp, schema, width = backend.xp, schemas(rows.p).triangle, rows.p + 2
+    if rows.tree is not None:
+        records = factor_cross(backend, span_cross(backend, rows, *shape_of_tree(rows)), rows.p)
     else:
-        records = collect(backend, rows, layout.size, backend.fold)
-    invalid = records[:, layout.invalid]
-    R = unpack(xp, records[:, layout.entries], width)
+        records = collect(backend, rows, schema.size, tsqr)
+    invalid = records[:, schema.invalid]
+    R = unpack(xp, records[:, schema.entries], width)
     norms = xp.sqrt((R * R).sum(axis=1))
-    lowest = xp.where((norms > 0) | (records[:, layout.tiny, None] > 0), norms, np.inf).min(axis=1)
-    obstacle = backend.map(rules.judge_rows, records[:, layout.nobs], invalid, lowest, norms.sum(axis=1), 1.0, 0.0)
+    lowest = xp.where((norms > 0) | (records[:, schema.tiny, None] > 0), norms, np.inf).min(axis=1)
+    obstacle = elementwise(
+        backend, rules.judge_rows, records[:, schema.nobs], invalid, lowest, norms.sum(axis=1), 1.0, 0.0
+    )
     numbers = rows.numbers(xp)
     for copy in rescaled(backend, rows, numbers[obstacle == Pending.RESCALE.value]):
         R[xp.searchsorted(numbers, copy.models)] = xp.ldexp(
-            unpack(xp, backend.fold(copy.rows)[:, layout.entries], width), copy.exponents[:, None]
+            unpack(xp, tsqr(backend, copy.rows)[:, schema.entries], width), copy.exponents[:, None]
         )
     return xp.where(invalid[:, None, None] > 0, if_invalid, R)

@@ -1,6 +1,6 @@
 """The decisions of a least-squares fit: rank, range, convergence and status.
 
-Each is a traced function of one model's scalars, so NumPy and the kernels decide alike. `_records.Layouts` defines
+Each is a traced function of one model's scalars, so NumPy and the kernels decide alike. `_records.Schemas` defines
 the quantities.
 """
 
@@ -10,16 +10,13 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuaurora._linalg.rules import EPS, NEGLIGIBLE_SQUARE
 from gpuaurora._status import Pending, Status
 from gpuaurora._trace.tracer import Value
 
-EPS = 2.0**-53
 # Column norms in this range keep every square, product and low part of a fit clear of overflow and underflow.
 LOWEST_NORM, HIGHEST_NORM = 1e-100, 1e100
 TINY_VALUE = 1e-90  # with no value or weight under this, a column whose norm comes out as 0 is truly zero
-# A remainder whose square is below this counts as zero. Its root is far under the rounding of any column in range,
-# and the reciprocals in a reflection stay finite.
-NEGLIGIBLE_SQUARE = 1e-280
 FINE_PRECISION = 2.0**-100  # of a FINE pass, relative to the size of the terms
 CROSS_PRECISION = 2.0**-92  # of a two-double Gram matrix, relative to the norms of the two columns
 CROSS_ROUNDING = 2.0**-102  # what such a matrix loses in practice, where the above has room for the worst case
@@ -57,11 +54,6 @@ class Verdict(NamedTuple):
 def is_aliased(length: Value, tol: Value) -> Value:
     """Whether a column is explained by those before it, given the squared length of its column of the inverse."""
     return ~(length * tol * tol <= 1)
-
-
-def is_behind(remaining: Value, original: Value, best: Value, best_original: Value) -> Value:
-    """Whether a column's remaining norm is short of the largest by more than rounding."""
-    return remaining < best - 256 * EPS * np.fmin(original, best_original)
 
 
 def judge_rows(nobs: Value, invalid: Value, lowest: Value, highest: Value, min_rows: Value, in_range: Value) -> Value:
@@ -189,12 +181,12 @@ def judge_response(
     return np.where(in_range & (nobs == design_nobs) & (design_status <= Status.RANK_DEFICIENT), status, Pending.RETRY)
 
 
-def cross_margin(coef: Value, spread: Value, rss: Value, size: Value) -> Value:
+def cross_margin(coef: Value, unscaled_stderr: Value, rss: Value, size: Value) -> Value:
     """``|coef| / spread``, or infinite for 0, which has no digits to keep.
 
     It is 0 in an exact fit if residuals too small for the products could explain it. Its rows will tell.
     """
-    margin = abs(coef) / spread
+    margin = abs(coef) / unscaled_stderr
     return np.where(margin > 0, np.where((rss == 0) & (margin <= CROSS_PRECISION**0.5 * size), 0, margin), np.inf)
 
 
@@ -265,7 +257,6 @@ def discount(leverage: Value, power: Value, margin: Value = 1e-7) -> Value:
 
 KERNEL_RULES: tuple[Callable[..., Value], ...] = (
     is_aliased,
-    is_behind,
     judge_rows,
     judge_design,
     judge_solve,

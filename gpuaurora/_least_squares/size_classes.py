@@ -4,10 +4,10 @@ import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
-from gpuaurora._device.fallback import NUMPY
-from gpuaurora._device.backend import Backend
-from gpuaurora._batch.row_chunks import Slices
+from gpuaurora._batch.row_chunks import HostReader
 from gpuaurora._batch.rows import Rows
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.host import NUMPY
 from gpuaurora._types import Array
 
 
@@ -17,7 +17,7 @@ def _classes(backend: Backend, rows: Rows, smallest: int, to_a_doubling: int) ->
     if rows.height is None or rows.height <= smallest:
         yield rows
         return
-    lengths = (rows.per_model(xp, rows.extras["end"]) - rows.per_model(xp, rows.extras["begin"]))[:, 0]
+    lengths = (rows.per_model(xp, rows.end) - rows.per_model(xp, rows.begin))[:, 0]
     steps = math.ceil(math.log2(rows.height / smallest) * to_a_doubling)
     heights = [min(math.ceil(smallest * 2 ** (step / to_a_doubling)), rows.height) for step in range(steps)]
     heights.append(rows.height)
@@ -29,12 +29,12 @@ def _classes(backend: Backend, rows: Rows, smallest: int, to_a_doubling: int) ->
 def in_copies(backend: Backend, rows: Rows) -> Iterator[Rows]:
     """Subsets whose `flat` copies are small enough for scratch."""
     for alike in _classes(backend, rows, *NUMPY.size_classes):
-        if rows.pieces is None and (length := backend.piece_rows(alike.n, rows.p)):
+        if rows.reader is None and (length := backend.chunk_rows(alike.n, rows.p)):
             for model in alike.numbers(backend.xp)[:, None]:
-                yield replace(alike, models=model, pieces=Slices(length))
+                yield replace(alike, models=model, reader=HostReader(length))
             continue
         models, run = alike.numbers(backend.xp), max(backend.scratch_size // (2 * alike.n * (rows.p + 2) + 1), 1)
-        run = run if rows.pieces is None else len(models) + 1  # only a piece is ever copied
+        run = run if rows.reader is None else len(models) + 1  # only a piece is ever copied
         for first in range(0, len(models), run):
             yield alike.only(models[first : first + run])
 
@@ -44,18 +44,18 @@ def by_size(backend: Backend, rows: Rows, copies: bool = False) -> Iterator[Rows
 
     NumPy's primitives copy what is not plain. `copies` says that this one would copy more than the run was cut for.
     """
-    if backend is NUMPY and (copies or not rows.plain) and rows.pieces is None:
+    if backend.copies_rows and (copies or not rows.plain) and rows.reader is None:
         return in_copies(backend, rows)
     return _classes(backend, rows, *backend.size_classes)
 
 
-def collect(backend: Backend, rows: Rows, size: int, primitive: Callable[[Rows], Array]) -> Array:
-    """The records of `size` numbers that `primitive` gives for the models meant."""
+def collect(backend: Backend, rows: Rows, size: int, records_of: Callable[[Backend, Rows], Array]) -> Array:
+    """The records of `size` numbers that `records_of` gives for the models meant."""
     records = None
     for part in by_size(backend, rows):
         if part is rows:
-            return primitive(rows)
+            return records_of(backend, rows)
         records = backend.xp.empty((rows.count, size)) if records is None else records
         places = part.models if rows.models is None else backend.xp.searchsorted(rows.models, part.models)
-        records[places] = primitive(part)
+        records[places] = records_of(backend, part)
     return backend.xp.empty((0, size)) if records is None else records

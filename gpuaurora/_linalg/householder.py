@@ -5,14 +5,15 @@ from functools import cache
 
 import numpy as np
 
-from gpuaurora._device.structs import describe
-from gpuaurora._device.structs import integers
-from gpuaurora._device.kernel import Device
-from gpuaurora._device.kernel import Kernel
-from gpuaurora._device.kernel import Recipe
-from gpuaurora._device.source import c_type
-from gpuaurora._device.teams import Team
 from gpuaurora._batch.rows import batch_of
+from gpuaurora._device.backend import primitive
+from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
+from gpuaurora._device.source import c_type
+from gpuaurora._device.structs import describe, integers
+from gpuaurora._device.teams import Team
+from gpuaurora._linalg.rules import NEGLIGIBLE_SQUARE, is_behind
+from gpuaurora._linalg.twins import householder as twins
+from gpuaurora._trace.tracer import constants, device_function
 from gpuaurora._types import Array
 
 _COLUMN_DOUBLES = 6  # the size of the kernel's Column
@@ -27,34 +28,36 @@ def _bookkeeping(team: Team, n: int, p: int) -> tuple[int, int]:
 
 
 @cache
-def _qr_kernel(device: Device, team: Team, axes: int, dtype: np.dtype, by_norm: bool) -> Kernel:
+def _qr_kernel(backend: KernelBackend, team: Team, axes: int, dtype: np.dtype, by_norm: bool) -> Kernel:
     config = {"QrTeam": f"Team<{team.rows}, {team.columns}, true>", "HELD": team.depth, "BY_NORM": by_norm}
     config |= {"AXES": axes, "AType": c_type(dtype), "IndexType": "int" if team.depth else "long long"}
     config["COLUMN_DOUBLES"] = _COLUMN_DOUBLES
     doubles = _bookkeeping(team, 0, team.columns)[0] if team.depth else 0
-    threads = max(team.size, 64)
+    threads, rules = max(team.size, 64), constants(NEGLIGIBLE_SQUARE=NEGLIGIBLE_SQUARE) + device_function(is_behind)
     config["BLOCKS"] = max(_RESIDENT_THREADS // threads, 1)
-    return device.compile(Recipe("qr", config, team.size, threads, doubles))
+    return backend.compile(Recipe("linalg/qr", config, team.size, threads, doubles, {"rules.h": rules}))
 
 
-def qr(device: Device, A: Array, by_norm: bool, order: Array | None = None) -> tuple[Array, Array, Array]:
+@primitive(twins.qr)
+def qr(backend: KernelBackend, A: Array, by_norm: bool, order: Array | None = None) -> tuple[Array, Array, Array]:
+    """LAPACK's reflectors and tau, and the column order: by remaining norm, as given, or unchanged."""
     *leading, n, p = A.shape
-    count, team = math.prod(leading), device.teams.qr_team(n, p)
+    count, team = math.prod(leading), backend.teams.qr_team(n, p)
     reflectors, tau, pivot = (
-        device.xp.empty(A.shape),
-        device.xp.empty((*leading, min(n, p))),
-        device.xp.empty((*leading, p), np.int64),
+        backend.xp.empty(A.shape),
+        backend.xp.empty((*leading, min(n, p))),
+        backend.xp.empty((*leading, p), np.int64),
     )
-    axes, fields = describe(device, tuple(leading), ((A, 2),))
-    kernel = _qr_kernel(device, team, axes, A.dtype, by_norm)
+    axes, fields = describe(backend, tuple(leading), ((A, 2),))
+    kernel = _qr_kernel(backend, team, axes, A.dtype, by_norm)
     doubles = sum(_bookkeeping(team, n, p))
-    run = max(count if team.depth else min(count, 4 * device.scratch_size // max(doubles, 1)), 1)
-    overflow = None if team.depth else device.xp.empty((run, doubles))
+    run = max(count if team.depth else min(count, 4 * backend.scratch_size // max(doubles, 1)), 1)
+    overflow = None if team.depth else backend.xp.empty((run, doubles))
     for first in range(0, count if p else 0, run):
         jobs = min(run, count - first)
         kernel(
             jobs,
-            integers(*fields, n, p, first, jobs, device.address(order)),
+            integers(*fields, n, p, first, jobs, backend.address(order)),
             reflectors,
             tau,
             pivot,
@@ -65,17 +68,19 @@ def qr(device: Device, A: Array, by_norm: bool, order: Array | None = None) -> t
 
 
 @cache
-def _apply_kernel(device: Device, lanes: int, axes: int, dtype: np.dtype) -> Kernel:
+def _apply_kernel(backend: KernelBackend, lanes: int, axes: int, dtype: np.dtype) -> Kernel:
     config = {"VectorTeam": f"Team<1, {lanes}>", "AXES": axes, "VType": c_type(dtype)}
-    return device.compile(Recipe("apply_q", config, lanes, max(lanes, 128)))
+    return backend.compile(Recipe("linalg/apply_q", config, lanes, max(lanes, 128)))
 
 
-def apply_q(device: Device, reflectors: Array, tau: Array, v: Array, transpose: bool) -> Array:
+@primitive(twins.apply_q)
+def apply_q(backend: KernelBackend, reflectors: Array, tau: Array, v: Array, transpose: bool) -> Array:
+    """``Q v`` or ``Q'v`` for vectors ``(..., n)``."""
     operands = (reflectors, 2), (tau, 1), (v, 1)
     batch, n = batch_of(*operands), v.shape[-1]
-    axes, fields = describe(device, batch, operands)
-    out = device.xp.empty((*batch, n))
-    kernel = _apply_kernel(device, device.teams.lanes(4 if n <= 64 else 32 if n <= 4096 else 1024), axes, v.dtype)
+    axes, fields = describe(backend, batch, operands)
+    out = backend.xp.empty((*batch, n))
+    kernel = _apply_kernel(backend, backend.teams.lanes(4 if n <= 64 else 32 if n <= 4096 else 1024), axes, v.dtype)
     kernel(
         math.prod(batch),
         integers(*fields, n, tau.shape[-1], math.prod(batch), transpose),

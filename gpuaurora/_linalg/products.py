@@ -5,29 +5,27 @@ from functools import cache
 
 import numpy as np
 
-from gpuaurora._device.structs import describe
-from gpuaurora._device.structs import integers
-from gpuaurora._device.kernel import Device
-from gpuaurora._device.kernel import Kernel
-from gpuaurora._device.kernel import Recipe
-from gpuaurora._device.source import c_type
 from gpuaurora._batch.rows import batch_of
+from gpuaurora._device.backend import Backend, primitive
+from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
+from gpuaurora._device.source import c_type
+from gpuaurora._device.structs import describe, integers
+from gpuaurora._linalg.twins import products as twins
 from gpuaurora._types import Array
-
-_TERMS_PER_LANE, _TERMS_ON_HOST = 64, 1000  # of a segment
 
 
 @cache
-def _kernel(device: Device, axes: int, lanes: int, dtypes: tuple[np.dtype | None, ...]) -> Kernel:
+def _kernel(backend: KernelBackend, axes: int, lanes: int, dtypes: tuple[np.dtype | None, ...]) -> Kernel:
     a, b, b_low, start = (None if dtype is None else c_type(dtype) for dtype in dtypes)
     config = {"AXES": axes, "DotTeam": f"Team<1, {lanes}>", "SIGN": 1 if start is None else -1, "AType": a}
     config |= {"HAS_B": b is not None, "BType": b or "double", "HAS_B_LOW": b_low is not None}
     config |= {"HAS_START": start is not None, "StartType": start or "double"}
-    return device.compile(Recipe("dot", config, lanes, 128, packs=True))
+    return backend.compile(Recipe("linalg/dot", config, lanes, 128, packs=True))
 
 
+@primitive(twins.dot)
 def dot(
-    device: Device,
+    backend: KernelBackend,
     a: Array,
     b: Array | None = None,
     *,
@@ -35,25 +33,56 @@ def dot(
     minus_from: Array | None = None,
     exact: bool = True,
 ) -> Array:
+    """The sum over the last axis of ``a * (b + b_low)``, or `minus_from` less that sum. Leading axes broadcast.
+
+    If `exact`, it is within one ulp while the terms cancel by less than 1e25.
+    """
     # Reading the terms takes longer than summing them exactly, so there is no other kernel for `exact=False`.
     operands = (a, 1), (b, 1), (b_low, 1), (minus_from, 0)
     batch, length = batch_of(*operands), a.shape[-1]
     count = math.prod(batch)
     # Lanes share a sum when its terms are adjacent; otherwise neighbouring sums are.
-    lanes = device.teams.lanes(1 if a.strides[-1] != a.itemsize or length <= 12 else 4 if length <= 96 else 32)
-    segment_length = (
-        (_TERMS_ON_HOST if device.on_host else lanes * _TERMS_PER_LANE)
-        if count < 2**16 or device.on_host
-        else max(length, 1)
-    )
+    lanes = backend.teams.lanes(1 if a.strides[-1] != a.itemsize or length <= 12 else 4 if length <= 96 else 32)
+    segment_length = backend.teams.dot_segment(lanes, count, length)
     segments = max(-(-length // segment_length), 1)
-    axes, fields = describe(device, batch, operands)
-    out = device.xp.empty(batch if segments == 1 else (3 * segments, count))
-    kernel = _kernel(device, axes, lanes, tuple(None if array is None else array.dtype for array, _ in operands))
+    axes, fields = describe(backend, batch, operands)
+    out = backend.xp.empty(batch if segments == 1 else (3 * segments, count))
+    kernel = _kernel(backend, axes, lanes, tuple(None if array is None else array.dtype for array, _ in operands))
     kernel(
         count * segments,
         integers(*fields, length, segment_length, segments, count),
         out,
         size=min(length, segment_length) + 4,
     )
-    return out if segments == 1 else dot(device, out.T).reshape(batch)
+    return out if segments == 1 else dot(backend, out.T).reshape(batch)
+
+
+@cache
+def _leverage_kernel(backend: KernelBackend, p: int, axes: int, X: np.dtype, weights: np.dtype | None) -> Kernel:
+    config: dict[str, object] = {"WIDTH": p, "AXES": axes, "XType": c_type(X), "WEIGHTED": weights is not None}
+    config["WeightType"] = "double" if weights is None else c_type(weights)
+    return backend.compile(Recipe("linalg/leverage", config, 1, 128))
+
+
+@primitive(twins.leverage)
+def leverage(backend: KernelBackend, X: Array, weights: Array | None, root: Array) -> Array:
+    """``w |x' root|^2`` for each row x, and 0 where w is. `root` is C-contiguous ``(..., p, p)``."""
+    operands = (X, 2), (weights, 1), (root, 2)
+    batch, (n, p) = batch_of(*operands), X.shape[-2:]
+    axes, fields = describe(backend, batch, operands)
+    out = backend.xp.empty((*batch, n))
+    kernel = _leverage_kernel(backend, p, axes, X.dtype, None if weights is None else weights.dtype)
+    kernel(out.size, integers(*fields, n, math.prod(batch)), out, size=2 + p / 8)
+    return out
+
+
+def add_up(backend: Backend, parts: Array) -> Array:
+    """The exact totals of ``(models, parts, size)`` records."""
+    return parts[:, 0] if parts.shape[1] == 1 else dot(backend, parts.transpose(0, 2, 1))
+
+
+def added(backend: Backend, parts: Array) -> Array:
+    """The same in two parts, a high and a low, for sums that all but cancel, as those of a gradient do."""
+    high = add_up(backend, parts)
+    low = -dot(backend, parts.transpose(0, 2, 1), minus_from=high)
+    return backend.xp.stack([high, backend.xp.where(backend.xp.isfinite(high), low, 0.0)], axis=1)

@@ -2,8 +2,6 @@
 
 from typing import Any
 
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._least_squares.records import unpack
 from gpuaurora._types import Array
 
 
@@ -20,11 +18,6 @@ def transposed(a: Array) -> Array:
 
 def diagonal(a: Array) -> Array:
     return a.diagonal(axis1=-2, axis2=-1)
-
-
-def inverse_factor(xp: Any, factor: Array, p: int) -> Array:
-    """The square ``R^-1`` of factor records, with zeros for aliased columns."""
-    return unpack(xp, factor[..., layouts(p).factor.inverse], p)
 
 
 def kept_first(xp: Any, aliased: Array) -> Array:

@@ -6,11 +6,11 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._batch.arguments import as_array
-from gpuaurora._device.host import to_host
-from gpuaurora._device.fallback import NUMPY
-from gpuaurora._device.backend import Backend
-from gpuaurora._pspline.records import Basis
 from gpuaurora._batch.rows import as_float64
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.host import NUMPY, to_host
+from gpuaurora._pspline.kernels import nonzero_splines
+from gpuaurora._pspline.records import Basis
 from gpuaurora._types import Array, ArrayLike
 
 FEW_POINTS = 4096  # the host sets up this many sooner than the GPU's launches would
@@ -99,7 +99,7 @@ def _within(backend: Backend, x: Array, knots: Array, degree: int, derivative: i
         return xp.zeros(0, np.int32), xp.zeros((degree + 1, 0))
     steps = min(derivative, degree)
     lower = degree - steps
-    first, values = backend.bands.nonzero_splines(x, knots[steps : len(knots) - steps], lower)
+    first, values = nonzero_splines(backend, x, knots[steps : len(knots) - steps], lower)
     for p in range(lower + 1, degree + 1):
         # The slope of a B-spline of degree p is the difference of two of degree p - 1, each over its own support.
         starts = first + (degree - p + 1 + xp.arange(p))[:, None]

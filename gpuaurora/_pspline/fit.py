@@ -4,20 +4,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuaurora._batch.outcome import Outcome
+from gpuaurora._batch.rows import Rows, as_float64
 from gpuaurora._device.backend import Backend
-from gpuaurora._pspline.records import INVALID
-from gpuaurora._pspline.records import NOBS
-from gpuaurora._pspline.records import PEAK
-from gpuaurora._pspline.records import WEIGHT
-from gpuaurora._least_squares.fit import Outcome
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import as_float64
-from gpuaurora._pspline.basis import Design
-from gpuaurora._pspline.basis import Grid
-from gpuaurora._pspline.search import choose_lambda
-from gpuaurora._pspline.search import out_of_reach
-from gpuaurora._pspline.series import Units
-from gpuaurora._pspline.series import read_series
+from gpuaurora._device.elementwise import elementwise
+from gpuaurora._pspline.basis import Design, Grid
+from gpuaurora._pspline.kernels import solve_penalised
+from gpuaurora._pspline.records import INVALID, NOBS, PEAK, WEIGHT
+from gpuaurora._pspline.search import choose_lambda, out_of_reach
+from gpuaurora._pspline.series import Units, read_series
 from gpuaurora._status import Pending, Status
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
@@ -65,14 +60,16 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
     """`shared` is the design of an x that all series of the call have."""
     xp, count, grid = backend.xp, rows.count, options.grid
     series = read_series(backend, rows, grid, shared)
-    lam = as_float64(rows.per_model(xp, rows.extras["lam"])[:, 0]) if options.lam is None else options.lam
+    lam = as_float64(rows.per_model(xp, rows.lam)[:, 0]) if options.lam is None else options.lam
 
     def attempt(units: Units) -> dict[str, Array]:
         k = options.grid.n_basis
         triangles = series.fold(units)
         nobs, invalid, weight, peak = (triangles.tally[:, column] for column in (NOBS, INVALID, WEIGHT, PEAK))
         wanted = weight / k if isinstance(lam, str) else lam if units is None else lam / units[1]
-        status, inner = backend.map(_admit, nobs, invalid, weight, peak, wanted, options.min_rows, units is not None)
+        status, inner = elementwise(
+            backend, _admit, nobs, invalid, weight, peak, wanted, options.min_rows, units is not None
+        )
         reported, typical = lam, None
         if isinstance(lam, str):
             if rows.weights is not None or units is not None:  # a few extreme weights hardly move a geometric mean
@@ -80,10 +77,10 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
             inner = choose_lambda(backend, triangles, inner, typical, options.order, lam)
             reported = inner if units is None else inner * units[1]
         # On the GPU the edf and the rss come almost free. On the host they would double the time, and wait for a use.
-        swept, coef, _ = backend.bands.solve(triangles, inner, options.order, rates=not backend.on_host)
-        status, reported = backend.map(_conclude, status, swept.rank, k, reported)
+        swept, coef, _ = solve_penalised(backend, triangles, inner, options.order, rates=not backend.on_host)
+        status, reported = elementwise(backend, _conclude, status, swept.rank, k, reported)
         if typical is not None:
-            status = backend.map(_doubt, status, inner, weight, typical, k)
+            status = elementwise(backend, _doubt, status, inner, weight, typical, k)
         own = {"coef": coef if units is None else coef * units[0][:, None], "lam": reported}
         own |= {"status": status.astype(np.int8), "rows": triangles.rows, "tally": triangles.tally, "inner_lam": inner}
         # The weight under whose rounding an rss is 0. A total may be that of one heavy row, so it serves only for ones.
@@ -99,7 +96,9 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
     worst = int(own["status"].max()) if count else Status.OK
     if worst == Pending.RESCALE:
         # The other series are divided by 1, and so come out as they did.
-        y_unit, weight_unit = (backend.map(_unit, own["tally"][:, column], own["status"]) for column in (PEAK, WEIGHT))
+        y_unit, weight_unit = (
+            elementwise(backend, _unit, own["tally"][:, column], own["status"]) for column in (PEAK, WEIGHT)
+        )
         own = attempt((y_unit, weight_unit))
         units = xp.stack([y_unit, weight_unit], axis=1)
     own["units"] = units

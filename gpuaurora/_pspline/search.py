@@ -10,14 +10,10 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._device.backend import Backend
-from gpuaurora._pspline.records import ALIASED
-from gpuaurora._pspline.records import NOBS
-from gpuaurora._pspline.records import PEAK
-from gpuaurora._pspline.records import WEIGHT
-from gpuaurora._pspline.records import Basis
-from gpuaurora._pspline.records import Sweep
-from gpuaurora._pspline.records import Triangles
-from gpuaurora._least_squares.rules import EPS
+from gpuaurora._device.elementwise import elementwise
+from gpuaurora._linalg.rules import EPS
+from gpuaurora._pspline.kernels import add_penalty
+from gpuaurora._pspline.records import ALIASED, NOBS, PEAK, WEIGHT, Basis, Sweep, Triangles
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 
@@ -60,7 +56,7 @@ def _log_share(weight: Value, total: Value, y: Value, spline: Value) -> Value:
 
 def log_shares(backend: Backend, basis: Basis, y: Array, weights: Array | None, total: Array) -> Array:
     """The sum over each series' usable rows of the logarithm of their share of its `total` weight."""
-    return backend.map(_log_share, weights, total[:, None], y, basis.values[0]).sum(axis=1)
+    return elementwise(backend, _log_share, weights, total[:, None], y, basis.values[0]).sum(axis=1)
 
 
 def _grids(backend: Backend, k: int, order: int, unevenness: Array | None) -> Array:
@@ -141,10 +137,12 @@ def _with_cycles(backend: Backend, reml: Array, rho: Array, swept: Sweep, nobs: 
     GCV does not, but it follows correlated noise too. That lowers it gradually as the edf grows, and a cycle abruptly.
     """
     ends = (values[part] for part in (slice(-1), slice(1, None)) for values in (rho, *swept[:3]))
-    scores, edf = backend.map(_over_step, nobs, floor, k, *ends)
+    scores, edf = elementwise(backend, _over_step, nobs, floor, k, *ends)
     at, series = scores.argmin(axis=0), backend.xp.arange(len(reml))
-    rivals = (each.min(axis=0) for each in backend.map(_rivals, scores, edf, rho[:-1], edf[at, series], reml))
-    return backend.map(_overrule, reml, rho[at, series], rho[at + 1, series], scores[at, series], *rivals, nobs)
+    rivals = (each.min(axis=0) for each in elementwise(backend, _rivals, scores, edf, rho[:-1], edf[at, series], reml))
+    return elementwise(
+        backend, _overrule, reml, rho[at, series], rho[at + 1, series], scores[at, series], *rivals, nobs
+    )
 
 
 def _valley(before: Value, here: Value, after: Value, ratio: Value, best: Value) -> Value:
@@ -225,20 +223,22 @@ def choose_lambda(
     """
     xp, (count, k, _) = backend.xp, triangles.rows.shape
     nobs, weight, peak = (triangles.tally[:, column] for column in (NOBS, WEIGHT, PEAK))
-    floor = backend.map(noise_floor, weight if typical is None else typical, peak)
+    floor = elementwise(backend, noise_floor, weight if typical is None else typical, peak)
 
     def sweep(rho: Array) -> Sweep:
-        return backend.bands.sweep(triangles, backend.map(_lambda, rho, unit), order, criterion == "gcv")
+        return add_penalty(backend, triangles, elementwise(backend, _lambda, rho, unit), order, criterion == "gcv")
 
     def score(rho: Array, swept: Sweep) -> Array:
         if criterion == "gcv":
-            return backend.map(_gcv, swept.edf, swept.rss, swept.rank, rho, nobs, floor, k)
-        return backend.map(_reml, swept.log_det, swept.penalised, swept.rank, rho, nobs, floor, k, order)
+            return elementwise(backend, _gcv, swept.edf, swept.rss, swept.rank, rho, nobs, floor, k)
+        return elementwise(backend, _reml, swept.log_det, swept.penalised, swept.rank, rho, nobs, floor, k, order)
 
     rho = _grids(backend, k, order, None if typical is None else weight / typical)
     on_grid = sweep(rho)
     scores, steps = score(rho, on_grid), rho[1:] - rho[:-1]
-    valleys = backend.map(_valley, scores[:-2], scores[1:-1], scores[2:], steps[1:] / steps[:-1], scores.min(axis=0))
+    valleys = elementwise(
+        backend, _valley, scores[:-2], scores[1:-1], scores[2:], steps[1:] / steps[:-1], scores.min(axis=0)
+    )
     series, places, depths = xp.arange(count), [], []
     for _ in range(VALLEYS):
         places.append(valleys.argmin(axis=0))
@@ -246,14 +246,16 @@ def choose_lambda(
         valleys[places[-1], series] = np.inf
     at, rho = xp.stack(places), xp.broadcast_to(rho, scores.shape)
     around = (rho[at + offset, series] for offset in range(3))
-    search = _Search(*backend.map(_begin, *around, scores[at, series], xp.stack(depths), scores[at + 2, series]))
+    search = _Search(
+        *elementwise(backend, _begin, *around, scores[at, series], xp.stack(depths), scores[at + 2, series])
+    )
     for step in range(MOST_STEPS):
         # Few searches end in under four steps, so the host does not wait to ask. Slow ones are made to shrink.
         if step >= 4 and xp.isnan(search.trial).all():
             break
         tried = score(search.trial, sweep(search.trial))
-        search = _Search(*backend.map(_advance, tried, step >= 10 and step % 2, *search))
+        search = _Search(*elementwise(backend, _advance, tried, step >= 10 and step % 2, *search))
     best = search.x[search.fx.argmin(axis=0), series]
     if criterion == "auto":
         best = _with_cycles(backend, best, rho, on_grid, nobs, floor, k)
-    return backend.map(_lambda, best, unit)
+    return elementwise(backend, _lambda, best, unit)

@@ -5,18 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from gpuaurora._batch.rows import Rows, as_float64, chunk_at
 from gpuaurora._device.backend import Backend
-from gpuaurora._pspline.records import EMPTY
-from gpuaurora._pspline.records import PEAK
-from gpuaurora._pspline.records import RSS
-from gpuaurora._pspline.records import Basis
-from gpuaurora._pspline.records import Triangles
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import as_float64
-from gpuaurora._batch.rows import window_at
-from gpuaurora._least_squares.rules import EPS
-from gpuaurora._pspline.basis import Design
-from gpuaurora._pspline.basis import Grid
+from gpuaurora._linalg.products import dot
+from gpuaurora._linalg.rules import EPS
+from gpuaurora._pspline.basis import Design, Grid
+from gpuaurora._pspline.kernels import band_qr, evaluate_splines, merge_bands
+from gpuaurora._pspline.records import EMPTY, PEAK, RSS, Basis, Triangles
 from gpuaurora._pspline.search import log_shares
 from gpuaurora._types import Array
 
@@ -46,13 +41,13 @@ class Series:
         """Of the `k` functions from the `first`, if the points reach no others."""
         basis = self.design.basis
         basis = basis._replace(first=basis.first - first) if first else basis
-        return self.backend.bands.fold(basis, *self._values(units), self.rows.count, k or self.k, self.rows.omit)
+        return band_qr(self.backend, basis, *self._values(units), self.rows.count, k or self.k, self.rows.omit)
 
     def log_shares(self, units: Units, total: Array) -> Array:
         return log_shares(self.backend, self.design.basis, *self._values(units), total)
 
     def fitted(self, coef: Array) -> Array:
-        return self.design.as_given(self.backend, self.backend.bands.evaluate(self.design.basis, coef))
+        return self.design.as_given(self.backend, evaluate_splines(self.backend, self.design.basis, coef))
 
     def unresolved(self, coef: Array, peak: Array) -> Array:
         """Flags for the series that bend where their points crowd between two knots, as runs of residuals show."""
@@ -61,7 +56,7 @@ class Series:
         crowded = (first[:, reach:] == first[:, :-reach]) & (x[:, reach:] > x[:, :-reach])
         if not crowded.any():
             return xp.zeros(len(coef), bool)
-        residual = (self.y - self.backend.bands.evaluate(self.design.basis, coef)) / peak[:, None]
+        residual = (self.y - evaluate_splines(self.backend, self.design.basis, coef)) / peak[:, None]
         usable = xp.isfinite(residual) & (True if self.weights is None else self.weights > 0)
         # A row is in a crowd if one begins at it, or within `reach` rows before it.
         begun = xp.cumsum(xp.pad(crowded, ((0, 0), (reach + 1, reach))), axis=1)
@@ -86,26 +81,26 @@ class _Part:
 
 
 class TallSeries:
-    """Series with one x, whose `pieces` are each sorted and folded alone. Their triangles are then folded as rows."""
+    """Series with one x, whose `reader` are each sorted and folded alone. Their triangles are then folded as rows."""
 
     def __init__(self, backend: Backend, rows: Rows, grid: Grid, frame: tuple[Array, Array]) -> None:
         self.backend, self.rows, self.grid, (self.origin, self.span) = backend, rows, grid, frame
 
-    def _series(self, piece: Rows) -> Series:
-        design = Design.of(self.backend, _shared_x(piece), self.grid, (self.origin, self.span))
-        return Series(self.backend, piece, self.grid, design)
+    def _series(self, row_chunk: Rows) -> Series:
+        design = Design.of(self.backend, _shared_x(row_chunk), self.grid, (self.origin, self.span))
+        return Series(self.backend, row_chunk, self.grid, design)
 
     def fold(self, units: Units) -> Triangles:
-        def fold_piece(_: slice, piece: Rows) -> _Part:
-            series = self._series(piece)
+        def fold_piece(_: slice, row_chunk: Rows) -> _Part:
+            series = self._series(row_chunk)
             first, last = int(series.design.basis.first.min()), int(series.design.basis.first.max())
             return _Part(first, series.fold(units, first, last - first + self.grid.degree + 1))
 
-        return _merge(self.backend, self.rows.pieces.each(self.backend, self.rows, fold_piece), self.grid.n_basis)
+        return _merge(self.backend, self.rows.reader.each(self.backend, self.rows, fold_piece), self.grid.n_basis)
 
     def log_shares(self, units: Units, total: Array) -> Array:
-        each = self.rows.pieces.each
-        return sum(each(self.backend, self.rows, lambda _, piece: self._series(piece).log_shares(units, total)))
+        each = self.rows.reader.each
+        return sum(each(self.backend, self.rows, lambda _, row_chunk: self._series(row_chunk).log_shares(units, total)))
 
     def unresolved(self, coef: Array, peak: Array) -> Array:
         """None is flagged: a point's neighbours may be in any piece."""
@@ -117,11 +112,13 @@ class TallSeries:
         on_device = backend.holds(self.rows.y)
         out = (backend.xp if on_device else np).empty((len(coef), self.rows.n))
 
-        def evaluate(span: slice, piece: Rows) -> None:
-            values = backend.bands.evaluate(self.grid.basis(backend, _shared_x(piece), self.origin, self.span), coef)
+        def evaluate(span: slice, row_chunk: Rows) -> None:
+            values = evaluate_splines(
+                backend, self.grid.basis(backend, _shared_x(row_chunk), self.origin, self.span), coef
+            )
             out[:, span] = values if on_device else backend.get(values)
 
-        self.rows.pieces.each(backend, replace(_without_y(self.rows), weights=None), evaluate)
+        self.rows.reader.each(backend, replace(_without_y(self.rows), weights=None), evaluate)
         return out
 
 
@@ -172,7 +169,7 @@ class Trimmed:
 
 def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None) -> Series | TallSeries | Trimmed:
     """`shared` is the design of an x that all series of the call have, whatever their weights."""
-    if rows.pieces is not None:
+    if rows.reader is not None:
         return _read_tall(backend, rows, grid)
     rows, design = rows.flat(backend.xp), shared
     if design is None:
@@ -215,18 +212,18 @@ def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | Trimmed:
 def _read_tall(backend: Backend, rows: Rows, grid: Grid) -> TallSeries | Trimmed:
     xp = backend.xp
 
-    def ends(_: slice, piece: Rows) -> Array:
-        return grid.ends(backend, _shared_x(piece), piece.flat(xp).weights)
+    def ends(_: slice, row_chunk: Rows) -> Array:
+        return grid.ends(backend, _shared_x(row_chunk), row_chunk.flat(xp).weights)
 
     # A piece with no point that counts has infinite ends, which are passed over in their turn.
-    origin, span = grid.frame(backend, xp.concatenate(rows.pieces.each(backend, _without_y(rows), ends), axis=1))
+    origin, span = grid.frame(backend, xp.concatenate(rows.reader.each(backend, _without_y(rows), ends), axis=1))
     whole = TallSeries(backend, rows, grid, (origin[:1], span[:1]))
     others = backend.get(xp.flatnonzero((origin != origin[:1]) | (span != span[:1]))).tolist()
 
     def again() -> Iterator[tuple[slice, TallSeries]]:
         for number in others:
-            which, window = slice(number, number + 1), window_at(rows.batch, number, 1)[1]
-            yield which, TallSeries(backend, rows.within(window), grid, (origin[which], span[which]))
+            which, chunk = slice(number, number + 1), chunk_at(rows.batch, number, 1)[1]
+            yield which, TallSeries(backend, rows.within(chunk), grid, (origin[which], span[which]))
 
     return Trimmed(whole, origin, span, again) if others else whole
 
@@ -244,10 +241,10 @@ def _merge(backend: Backend, parts: list[_Part], k: int) -> Triangles:
     values = padded[:, xp.arange(n)[:, None], xp.asarray(places)].transpose(2, 0, 1)
     weights = xp.where(rows[..., 0] <= 2 * width * EMPTY, 0.0, rows[..., 0])
     basis = Basis(xp.broadcast_to(xp.asarray(first.astype(np.int32)), (count, n)), values)
-    merged = backend.bands.merge(basis, rows[..., -1], weights, k)
+    merged = merge_bands(backend, basis, rows[..., -1], weights, k)
 
     tallies = xp.stack([part.triangles.tally for part in parts], axis=2)
-    tally = backend.dot(tallies)
+    tally = dot(backend, tallies)
     tally[:, PEAK] = tallies[:, PEAK].max(axis=1)
     tally[:, RSS] += merged.tally[:, RSS]
     return Triangles(merged.rows, tally)

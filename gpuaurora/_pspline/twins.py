@@ -5,18 +5,9 @@ Inside, the last axes of an array are lanes that take the same steps: series, or
 
 import numpy as np
 
-from gpuaurora._pspline.records import ALIASED
-from gpuaurora._pspline.records import EMPTY
-from gpuaurora._pspline.records import FAINT
-from gpuaurora._pspline.records import RSS
-from gpuaurora._pspline.records import WEIGHT
-from gpuaurora._pspline.records import Basis
-from gpuaurora._pspline.records import Solved
-from gpuaurora._pspline.records import Sweep
-from gpuaurora._pspline.records import Triangles
+from gpuaurora._pspline.records import ALIASED, EMPTY, FAINT, RSS, WEIGHT, Basis, Solved, Sweep, Triangles
 from gpuaurora._types import Array
 
-PIECE = 2**16
 _RUN = 512  # rows that are rotated in one after another
 _LANES = 2**13  # lanes or points at a time, which bounds the memory
 _STEP = 2.0**-150  # a factor of 1 + i _STEP on the weights leaves each result's rate in its imaginary part
@@ -48,7 +39,7 @@ def nonzero_splines(x: Array, knots: Array, degree: int) -> tuple[Array, Array]:
     return first, values
 
 
-def evaluate(basis: Basis, coef: Array) -> Array:
+def evaluate_splines(basis: Basis, coef: Array) -> Array:
     series = np.arange(len(coef))[:, None]
     return sum(values * coef[series, basis.first + i] for i, values in enumerate(basis.values))
 
@@ -110,7 +101,7 @@ def _fold(first: Array, rows: Array, k: int, omit: bool) -> Triangles:
     return Triangles(band.transpose(2, 0, 1), np.stack([squares + left_out, *tally], axis=1))
 
 
-def fold(basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit: bool) -> Triangles:
+def band_qr(basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit: bool) -> Triangles:
     (width, _, n), inputs = basis.values.shape, (basis.first, 1 if weights is None else weights, *basis.values, y)
     out, run = Triangles(np.empty((count, k, width + 1)), np.empty((count, 5))), _LANES // max(n, 1) + 1
     for start in range(0, count, run):
@@ -120,8 +111,8 @@ def fold(basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit
     return out
 
 
-def merge(basis: Basis, y: Array, weights: Array, k: int) -> Triangles:
-    return fold(basis, y, weights, len(y), k, False)
+def merge_bands(basis: Basis, y: Array, weights: Array, k: int) -> Triangles:
+    return band_qr(basis, y, weights, len(y), k, False)
 
 
 def _penalise(triangles: Triangles, series: Array, lam: Array, order: int, rates: bool, factor: Array | None) -> Array:
@@ -160,7 +151,7 @@ def _penalise(triangles: Triangles, series: Array, lam: Array, order: int, rates
     return np.array([log_det, squares.real, rank, edf / _STEP, squares.imag / _STEP])
 
 
-def sweep(triangles: Triangles, lam: Array, order: int, rates: bool, factor: Array | None = None) -> Sweep:
+def add_penalty(triangles: Triangles, lam: Array, order: int, rates: bool, factor: Array | None = None) -> Sweep:
     out, wanted = np.full((5, lam.size), np.nan), np.flatnonzero(~np.isnan(lam))
     for start in range(0, len(wanted), _LANES):
         lanes = wanted[start : start + _LANES]
@@ -169,10 +160,10 @@ def sweep(triangles: Triangles, lam: Array, order: int, rates: bool, factor: Arr
     return Sweep(log_det, penalised, rank, edf if rates else None, rss if rates else None)
 
 
-def solve(triangles: Triangles, lam: Array, order: int, rates: bool) -> Solved:
+def solve_penalised(triangles: Triangles, lam: Array, order: int, rates: bool) -> Solved:
     count, k, fields = triangles.rows.shape
     factor = np.full((count, k, max(fields, order + 2)), np.nan)
-    swept, coef = sweep(triangles, lam, order, rates, factor), factor[..., -1].copy()
+    swept, coef = add_penalty(triangles, lam, order, rates, factor), factor[..., -1].copy()
     for j in reversed(range(k if count else 0)):
         for m in range(1, min(factor.shape[2] - 1, k - j)):
             coef[:, j] -= factor[:, j, m] * coef[:, j + m]

@@ -9,6 +9,8 @@ from functools import cache
 import numpy as np
 
 from gpuaurora._device.backend import Backend
+from gpuaurora._device.elementwise import elementwise
+from gpuaurora._pspline.kernels import evaluate_splines
 from gpuaurora._pspline.records import Basis
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
@@ -50,10 +52,10 @@ def unscaled_stderr(backend: Backend, factor: Array, basis: Basis) -> Array:
     rows, columns = backend.put(rows[:used]), backend.put(columns[:used])
     root = (xp.zeros(count),) * len(_upper(size))
     for j in reversed(range(k)):
-        root = backend.map(_step(size), *(factor[:, j, field] for field in range(size)), *root)
+        root = elementwise(backend, _step(size), *(factor[:, j, field] for field in range(size)), *root)
         roots[:, j][columns, rows] = xp.stack(root[:used])
     spread = Basis(basis.first * width, basis.values)
     squares = xp.zeros((count, basis.first.shape[1]))
     for column in range(size):
-        squares += backend.bands.evaluate(spread, roots[column].reshape(k * width, count).T) ** 2
+        squares += evaluate_splines(backend, spread, roots[column].reshape(k * width, count).T) ** 2
     return xp.sqrt(squares)

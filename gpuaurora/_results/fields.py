@@ -8,18 +8,13 @@ from typing import Any, Self
 import numpy as np
 
 from gpuaurora._batch.arguments import is_cupy
-from gpuaurora._batch.axes import Axis
-from gpuaurora._batch.axes import is_default
-from gpuaurora._batch.axes import is_mask
-from gpuaurora._batch.axes import mask_along
+from gpuaurora._batch.axes import Axis, is_default, is_mask, mask_along
+from gpuaurora._batch.outcome import Outcome
 from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.fit import Outcome
 from gpuaurora._device.choice import home_of
 from gpuaurora._interop.boundary import Carrier, any_library, in_own_library, reads_own_fields, with_own_fields
 from gpuaurora._interop.labelled import Axes
-from gpuaurora._layouts.row_matching import ByGroup
-from gpuaurora._layouts.row_matching import ByWindow
-from gpuaurora._layouts.row_matching import Pairing
+from gpuaurora._layouts.row_matching import ByGroup, ByWindow, RowMatching
 from gpuaurora._types import Array, Shape
 
 RECORD = "record"  # among the stored arrays: each model's place in `Batch._records`
@@ -96,7 +91,7 @@ class Batch(Carrier):
         Where the fit ran: ``"cpu"``, ``"numpy"``, ``"cuda:0"``, ...
     """
 
-    _pairing = Pairing()
+    _matching = RowMatching()
     _has_fields = True
     _records: Array | None = None  # of what only some models need. The first is zeros, and stands for none.
     _axes: Axes | None = None  # the labels of its inputs, if they had any
@@ -172,10 +167,10 @@ class Batch(Carrier):
 
     def _in_own_order(self, mask: Any) -> Any:
         """A boolean series along the last batch axis, matched to the labels of the groups, windows or models there."""
-        if isinstance(self._pairing, ByGroup):
-            labels = self._pairing.labels.get() if is_cupy(self._pairing.labels) else self._pairing.labels
+        if isinstance(self._matching, ByGroup):
+            labels = self._matching.labels.get() if is_cupy(self._matching.labels) else self._matching.labels
         else:
-            axis = Axis.ROWS if isinstance(self._pairing, ByWindow) else Axis.MODELS
+            axis = Axis.ROWS if isinstance(self._matching, ByWindow) else Axis.MODELS
             known = self._axes or Axes({})
             labels = known.labels.get(known.dims[-1] if known.dims and axis is Axis.MODELS else axis)
         # A default index is what `to_frame` gives: it counts the models, whatever their labels are.
@@ -186,7 +181,7 @@ class Batch(Carrier):
         with self._backend.activate():
             key = tuple(_as_index(self._backend, part) for part in index)
             fit = self._take(*key)
-            fit._pairing = self._pairing.select(self, key, fit.shape)
+            fit._matching = self._matching.select(self, key, fit.shape)
             fit._drop_unused_records()
         fit._axes = self._axes and self._axes.of_part()
         return fit
@@ -211,7 +206,7 @@ class Batch(Carrier):
 
         fit = copy.copy(self)
         fit._stored, fit.shape = {name: choose(values) for name, values in self._stored.items()}, shape
-        fit._pairing = Pairing()
+        fit._matching = RowMatching()
         return fit
 
     def __len__(self) -> int:

@@ -8,26 +8,19 @@ from typing import Any
 import numpy as np
 from scipy import special
 
-from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.arguments import as_matrix
-from gpuaurora._batch.arguments import as_vector
-from gpuaurora._batch.arguments import broadcast_batch
-from gpuaurora._least_squares.estimable import COEF
-from gpuaurora._least_squares.estimable import cannot_estimate
-from gpuaurora._least_squares.estimable import is_estimable
-from gpuaurora._linalg.stacks import diagonal
-from gpuaurora._linalg.stacks import inverse_factor
-from gpuaurora._linalg.stacks import kept_first
-from gpuaurora._linalg.stacks import transposed
+from gpuaurora._batch.arguments import as_array, as_matrix, as_vector, broadcast_batch
+from gpuaurora._batch.rows import is_shared
+from gpuaurora._device.elementwise import elementwise
 from gpuaurora._interop.boundary import any_library
-from gpuaurora._least_squares.records import layouts
+from gpuaurora._layouts.row_matching import ByGroup
+from gpuaurora._least_squares.estimable import COEF, cannot_estimate, is_estimable
+from gpuaurora._least_squares.records import inverse_factor, schemas
+from gpuaurora._linalg.products import dot, leverage
+from gpuaurora._linalg.stacks import diagonal, kept_first, transposed
 from gpuaurora._results import frames, summary, wald
 from gpuaurora._results.fields import RECORD, Batch, field
-from gpuaurora._layouts.row_matching import ByGroup
-from gpuaurora._batch.rows import is_shared
 from gpuaurora._status import Status
-from gpuaurora._trace.tails import log_normal_tails
-from gpuaurora._trace.tails import log_t_tails
+from gpuaurora._trace.tails import log_normal_tails, log_t_tails
 from gpuaurora._types import Array, ArrayLike
 
 
@@ -70,12 +63,12 @@ class Fit(Batch):
     @any_library
     def groups(self) -> Array:
         """The label of each model, for a fit over `Groups`."""
-        if not isinstance(self._pairing, ByGroup):
+        if not isinstance(self._matching, ByGroup):
             raise AttributeError("only a fit made with over=ga.Groups(...) has groups")
-        return self._pairing.labels.reshape(self.shape).copy()[()]
+        return self._matching.labels.reshape(self.shape).copy()[()]
 
     def _of_factor(self, name: str) -> Array:
-        return self._stored["factor"][..., getattr(layouts(self._p).factor, name)]
+        return self._stored["factor"][..., getattr(schemas(self._p).factor, name)]
 
     @property
     def _failed(self) -> Array:
@@ -126,7 +119,7 @@ class Fit(Batch):
     def _times_coef(self, X: Array, **options: Any) -> Array:
         """The `dot` of rows ``(..., m, p)`` and `coef`; NaN for a row that its model cannot estimate."""
         backend, xp = self._backend, self._xp
-        values = backend.dot(X, self._solution[..., None, :], **options)
+        values = dot(backend, X, self._solution[..., None, :], **options)
         if self._records is None or not values.size:
             return values
         batch, flat = (1, *values.shape[:-1]), values.reshape(-1, values.shape[-1])
@@ -172,8 +165,8 @@ class Fit(Batch):
 
     def _log_pvalue(self) -> Array:
         if self._known_dispersion:
-            return self._backend.map(log_normal_tails, self.statistic)
-        return self._backend.map(log_t_tails, self.statistic, self.df_resid[..., None])
+            return elementwise(self._backend, log_normal_tails, self.statistic)
+        return elementwise(self._backend, log_t_tails, self.statistic, self.df_resid[..., None])
 
     @field
     def pvalue(self) -> Array:
@@ -254,7 +247,7 @@ class Fit(Batch):
             raise ValueError(f"the fit had weights, so {method} needs them too: pass weights=, with ones for none")
 
     def _leverage(self, X: Array, weights: Array | None) -> Array:
-        values = self._backend.leverage(X, weights, self._xp.ascontiguousarray(self._root))
+        values = leverage(self._backend, X, weights, self._xp.ascontiguousarray(self._root))
         shape = (*np.broadcast_shapes(self.shape, values.shape[:-1]), values.shape[-1])
         return values if values.shape == shape else self._xp.broadcast_to(values, shape).copy()
 

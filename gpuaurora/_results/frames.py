@@ -38,8 +38,8 @@ def _pandas() -> Any:
 
 def model_keys(fit: Any, repeats: int) -> dict[str, Array]:
     """The columns that tell the models apart: their groups' labels, or their places in the batch."""
-    if isinstance(fit._pairing, ByGroup):
-        labels = fit._pairing.labels
+    if isinstance(fit._matching, ByGroup):
+        labels = fit._matching.labels
         with fit._backend.activate():
             return {"group": (labels if isinstance(labels, np.ndarray) else fit._backend.get(labels)).repeat(repeats)}
     places = np.indices(fit.shape).reshape(len(fit.shape), math.prod(fit.shape)).repeat(repeats, axis=1)

@@ -7,17 +7,13 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.arguments import one_of
-from gpuaurora._glm.distributions import Normal
-from gpuaurora._glm.distributions import OverdispersedCount
-from gpuaurora._glm.distributions import Passage
-from gpuaurora._glm.distributions import Waiting
-from gpuaurora._glm.state import Dispersion
-from gpuaurora._glm.state import Scheme
-from gpuaurora._glm.state import records
+from gpuaurora._batch.rows import as_float64
+from gpuaurora._device.elementwise import elementwise
+from gpuaurora._glm.distributions import Normal, OverdispersedCount, Passage, Waiting
+from gpuaurora._glm.state import Dispersion, Scheme, irls_schemas
+from gpuaurora._layouts.row_matching import matches_rows
 from gpuaurora._results.fields import field
 from gpuaurora._results.fit import Fit
-from gpuaurora._layouts.row_matching import paired
-from gpuaurora._batch.rows import as_float64
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array, ArrayLike
 
@@ -83,7 +79,7 @@ class GLMFit(Fit):
         return "nobs", "rank", "df_resid", "deviance", "null_deviance", "dispersion", *theta, "loglik", "aic", "n_iter"
 
     def _of_iterate(self, name: str) -> Array:
-        return self._unless_failed(self._stored["estimate"][..., getattr(records(self._p).iterate, name)])
+        return self._unless_failed(self._stored["estimate"][..., getattr(irls_schemas(self._p).iterate, name)])
 
     @property
     def _sigma(self) -> Array:
@@ -151,9 +147,9 @@ class GLMFit(Fit):
     def _map_rows(self, kind: str, X: Array, y: Array, weights: ArrayLike | None, eta: Array) -> Array:
         prior = 1.0 if weights is None else self._along_rows(weights, "weights", X)
         alpha = 1 / self.theta[..., None] if self._has_theta and kind != "response" else 0.0
-        return self._backend.map(_per_row(self._scheme, kind), eta, y, prior, alpha)
+        return elementwise(self._backend, _per_row(self._scheme, kind), eta, y, prior, alpha)
 
-    @paired
+    @matches_rows
     def predict(
         self,
         X_new: ArrayLike,
@@ -180,9 +176,9 @@ class GLMFit(Fit):
         one_of("which", which, ("mean", "linear"))
         with self._backend.activate():
             eta = self._linear(self._design(X_new, "X_new"), offset, "predict")
-            return eta if which == "linear" else self._backend.map(self._scheme.link.inverse, eta)
+            return eta if which == "linear" else elementwise(self._backend, self._scheme.link.inverse, eta)
 
-    @paired
+    @matches_rows
     def residuals(
         self,
         X: ArrayLike,
@@ -217,7 +213,7 @@ class GLMFit(Fit):
             X = self._design(X)
             return self._map_rows(kind, X, self._along_rows(y, "y", X), weights, self._linear(X, offset, "residuals"))
 
-    @paired
+    @matches_rows
     def leverage(
         self,
         X: ArrayLike,

@@ -6,19 +6,18 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.arguments import broadcast_batch
-from gpuaurora._batch.arguments import is_cupy
+from gpuaurora._batch.arguments import broadcast_batch, is_cupy
+from gpuaurora._batch.lazy import accepts_dask
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.choice import home_of
-from gpuaurora._interop.boundary import any_library
+from gpuaurora._device.elementwise import elementwise
 from gpuaurora._glm.state import Dispersion
-from gpuaurora._batch.lazy import accepts_dask
+from gpuaurora._interop.boundary import any_library
 from gpuaurora._results import same_data
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._status import Status
-from gpuaurora._trace.tails import KNOWN_DISPERSION
-from gpuaurora._trace.tails import log_f_tail
+from gpuaurora._trace.tails import KNOWN_DISPERSION, log_f_tail
 from gpuaurora._types import Array
 
 _VANISHED = 1e-9  # of a deviance: the iteration leaves less than this of one whose limit is 0
@@ -145,6 +144,8 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
         testable = (df > 0) & converged & ~_has_no_scale(backend, full, reduced)
         comparable = same_data.agree(backend, full, reduced, testable & (gain < -slack)) & testable & (gain > -slack)
         gain = xp.where(comparable, xp.maximum(gain, 0), np.nan)
-        log_p = backend.map(log_f_tail, gain / df, df, KNOWN_DISPERSION if full._known_dispersion else df_resid)
+        log_p = elementwise(
+            backend, log_f_tail, gain / df, df, KNOWN_DISPERSION if full._known_dispersion else df_resid
+        )
         statistic = gain if full._known_dispersion else gain / df
         return LikelihoodRatioTest(*(x[()] for x in (statistic, xp.exp(log_p), log_p / math.log(10), df)))

@@ -5,10 +5,10 @@ from collections.abc import Iterable
 
 import numpy as np
 
-from gpuaurora._least_squares.records import layouts
+from gpuaurora._layouts.row_matching import matches_rows
+from gpuaurora._least_squares.records import schemas
 from gpuaurora._results.fields import field
 from gpuaurora._results.fit import Fit
-from gpuaurora._layouts.row_matching import paired
 from gpuaurora._types import Array, ArrayLike
 
 
@@ -25,7 +25,7 @@ class LinearFit(Fit):
     _measures = ("nobs", "rank", "df_resid", "rss", "dispersion", "r2", "loglik", "aic")
 
     def _of_estimate(self, name: str) -> Array:
-        return self._unless_failed(self._stored["estimate"][..., getattr(layouts(self._p).estimate, name)])
+        return self._unless_failed(self._stored["estimate"][..., getattr(schemas(self._p).estimate, name)])
 
     def _given_df(self, values: Array) -> Array:
         return self._xp.where(self.df_resid > 0, values, np.nan)
@@ -82,7 +82,7 @@ class LinearFit(Fit):
         """Akaike's criterion, ``2 (rank + 1) - 2 loglik``: the variance counts as a parameter, as in R."""
         return 2 * (self.rank + 1) - 2 * self.loglik
 
-    @paired
+    @matches_rows
     def predict(
         self,
         X_new: ArrayLike,
@@ -107,7 +107,7 @@ class LinearFit(Fit):
         with self._backend.activate():
             return self._times_coef(self._design(X_new, "X_new"), exact=False)
 
-    @paired
+    @matches_rows
     def residuals(
         self,
         X: ArrayLike,
@@ -131,7 +131,7 @@ class LinearFit(Fit):
             low = None if self._kept else self._of_estimate("low")[..., None, :]
             return self._times_coef(X, b_low=low, minus_from=self._along_rows(y, "y", X))
 
-    @paired
+    @matches_rows
     def leverage(
         self,
         X: ArrayLike,

@@ -8,9 +8,9 @@ import numpy as np
 
 from gpuaurora._device.backend import Backend
 from gpuaurora._glm.distributions import Normal
+from gpuaurora._layouts.row_matching import ByColumn
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit
-from gpuaurora._layouts.row_matching import ByColumn
 from gpuaurora._status import FitWarning, Status, callers_level
 from gpuaurora._types import Array
 
@@ -80,7 +80,7 @@ def _summaries(fit: Any) -> dict[str, tuple[Array, Array]]:
 def _differences(backend: Backend, full: Fit, reduced: Fit) -> Iterator[tuple[str, Array]]:
     """Each way in which the pairs can differ, with flags for those that do."""
     put = backend.put
-    yield _ROWS_OF_SCAN if isinstance(full._pairing, ByColumn) else _ROWS, put(full.nobs) != put(reduced.nobs)
+    yield _ROWS_OF_SCAN if isinstance(full._matching, ByColumn) else _ROWS, put(full.nobs) != put(reduced.nobs)
     for name in full._premises(reduced):
         one, other = (put(getattr(fit, name)) for fit in (full, reduced))
         yield _PREMISES[name], ~((one == other) | (abs(one - other) <= 1e-9 * backend.xp.minimum(one, other)))

@@ -5,26 +5,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.arguments import broadcast_batch
-from gpuaurora._batch.arguments import whole_number
-from gpuaurora._device.backend import Backend
-from gpuaurora._pspline.records import NOBS
-from gpuaurora._pspline.records import PEAK
-from gpuaurora._pspline.records import Basis
-from gpuaurora._pspline.records import Triangles
-from gpuaurora._device.choice import home_of
-from gpuaurora._interop.boundary import any_library
+from gpuaurora._batch.arguments import as_array, broadcast_batch, whole_number
 from gpuaurora._batch.lazy import accepts_dask
-from gpuaurora._results.fields import Batch, field
-from gpuaurora._batch.rows import as_float64
-from gpuaurora._batch.rows import cut
-from gpuaurora._batch.rows import is_shared
-from gpuaurora._batch.rows import window_shape
-from gpuaurora._batch.rows import windows
+from gpuaurora._batch.rows import as_float64, batch_chunks, chunk_shape, cut, is_shared
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.choice import home_of
+from gpuaurora._device.elementwise import elementwise
+from gpuaurora._interop.boundary import any_library
 from gpuaurora._pspline.basis import Grid
+from gpuaurora._pspline.kernels import add_penalty, evaluate_splines, solve_penalised
+from gpuaurora._pspline.records import NOBS, PEAK, Basis, Triangles
 from gpuaurora._pspline.search import noise_floor
 from gpuaurora._pspline.variance import unscaled_stderr
+from gpuaurora._results.fields import Batch, field
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array, ArrayLike
 
@@ -94,7 +87,7 @@ class SmoothFit(Batch):
     @field
     def aliased(self) -> Array:
         """``(..., n_basis)``: true for the coefficients that neither the data nor the penalty determine."""
-        factor = self._backend.bands.solve(*self._problem(), self.order, False).factor
+        factor = solve_penalised(self._backend, *self._problem(), self.order, False).factor
         return (factor[..., 0] == 0).reshape(*self.shape, self._grid.n_basis)
 
     @field
@@ -133,7 +126,7 @@ class SmoothFit(Batch):
             self._need("predict, which reads coef and knots,")
         derivative = whole_number("derivative", derivative, 0)
         coef = self._stored["coef"]
-        return self._at(x_new, derivative, lambda backend, basis, coef: backend.bands.evaluate(basis, coef), (coef, 1))
+        return self._at(x_new, derivative, evaluate_splines, (coef, 1))
 
     @any_library
     @accepts_dask
@@ -147,7 +140,7 @@ class SmoothFit(Batch):
             sigma = self._xp.sqrt(self._inner_variance()) * self._stored["units"][..., 0]
 
         def compute(backend: Backend, basis: Basis, rows: Array, tally: Array, lam: Array, sigma: Array) -> Array:
-            factor = backend.bands.solve(Triangles(rows, tally), lam, self.order, False).factor
+            factor = solve_penalised(backend, Triangles(rows, tally), lam, self.order, False).factor
             return unscaled_stderr(backend, factor, basis) * sigma[:, None]
 
         stored = self._stored
@@ -173,17 +166,19 @@ class SmoothFit(Batch):
     def _rate(self, name: str) -> Array:
         if name not in self._stored:
             triangles, lam = self._problem()
-            swept = self._backend.bands.sweep(triangles, lam[None], self.order, True)
+            swept = add_penalty(self._backend, triangles, lam[None], self.order, True)
             rates = {"edf": swept.edf.reshape(self.shape), "inner_rss": swept.rss.reshape(self.shape)}
             self._stored = self._stored | rates
         return self._stored[name]
 
     def _inner_rss(self) -> Array:
         weight, peak = self._stored["floor_weight"], self._stored["tally"][..., PEAK]
-        return self._backend.map(_resolved, self._rate("inner_rss"), weight, peak)
+        return elementwise(self._backend, _resolved, self._rate("inner_rss"), weight, peak)
 
     def _inner_variance(self) -> Array:
-        return self._backend.map(_variance, self._inner_rss(), self._stored["tally"][..., NOBS] - self._rate("edf"))
+        return elementwise(
+            self._backend, _variance, self._inner_rss(), self._stored["tally"][..., NOBS] - self._rate("edf")
+        )
 
     def _frame(self) -> tuple[Array, Array]:
         """The origin and the span of each series. A fit that was made with `keep` has them only in its knots."""
@@ -207,12 +202,12 @@ class SmoothFit(Batch):
             points = [(backend.put(x), 1), *((_once(backend.put(part)), 0) for part in self._frame())]
             own = [(backend.put(array), inner) for array, inner in inputs]
 
-            def flat(array: Array, inner: int, window: tuple[slice, ...]) -> Array:
-                shape, tail = window_shape(window), array.shape[array.ndim - inner :]
-                return xp.broadcast_to(cut(array, inner, window), shape + tail).reshape(math.prod(shape), *tail)
+            def flat(array: Array, inner: int, chunk: tuple[slice, ...]) -> Array:
+                shape, tail = chunk_shape(chunk), array.shape[array.ndim - inner :]
+                return xp.broadcast_to(cut(array, inner, chunk), shape + tail).reshape(math.prod(shape), *tail)
 
-            def basis_of(window: tuple[slice, ...]) -> Basis:
-                x, origin, span = (flat(*operand, window) for operand in points)
+            def basis_of(chunk: tuple[slice, ...]) -> Basis:
+                x, origin, span = (flat(*operand, chunk) for operand in points)
                 return self._grid.basis(backend, as_float64(x), origin, span, derivative)
 
             out = xp.empty((math.prod(batch), m))
@@ -220,8 +215,6 @@ class SmoothFit(Batch):
                 one = tuple(slice(0, 1) for _ in batch)
                 shared = basis_of(one) if all(is_shared(*operand) for operand in points) else None
                 limit = 8 * backend.scratch_size // (m * (2 if shared else 16) + 16 * self._grid.n_basis)
-                for run, window in windows(batch, limit):
-                    out[run] = compute(
-                        backend, shared or basis_of(window), *(flat(*operand, window) for operand in own)
-                    )
+                for run, chunk in batch_chunks(batch, limit):
+                    out[run] = compute(backend, shared or basis_of(chunk), *(flat(*operand, chunk) for operand in own))
             return out.reshape(batch + given.shape[-1:])[()]

@@ -6,21 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.arguments import broadcast_batch
-from gpuaurora._least_squares.estimable import is_estimable
-from gpuaurora._least_squares.rank import aliased_in_order
-from gpuaurora._least_squares.rank import default_tol
-from gpuaurora._least_squares.rank import factor_columns
-from gpuaurora._linalg.stacks import inverse_factor
-from gpuaurora._linalg.stacks import norm
-from gpuaurora._linalg.stacks import transposed
-from gpuaurora._least_squares.records import Settings
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._results.fields import RECORD
+from gpuaurora._batch.arguments import as_array, broadcast_batch
 from gpuaurora._batch.rows import as_float64
-from gpuaurora._trace.tails import KNOWN_DISPERSION
-from gpuaurora._trace.tails import log_f_tail
+from gpuaurora._device.elementwise import elementwise
+from gpuaurora._least_squares.estimable import is_estimable
+from gpuaurora._least_squares.rank import aliased_in_order, default_tol, factor_columns
+from gpuaurora._least_squares.records import Settings, inverse_factor, schemas
+from gpuaurora._linalg.products import dot
+from gpuaurora._linalg.stacks import norm, transposed
+from gpuaurora._results.fields import RECORD
+from gpuaurora._trace.tails import KNOWN_DISPERSION, log_f_tail
 from gpuaurora._types import Array, ArrayLike
 
 
@@ -99,9 +94,9 @@ def _joint(fit: Any, L: Array, value: Array, spread: Array, distance: Array) -> 
         spread = xp.where(contradicts[..., None, None], np.nan, spread)
     df = (~redundant).sum(axis=-1)
     settings = Settings(1e-14, dropped=xp.ascontiguousarray(redundant.reshape(-1, q)))
-    factor = factor_columns(backend, transposed(spread), settings).reshape(*batch, layouts(q).factor.size)
+    factor = factor_columns(backend, transposed(spread), settings).reshape(*batch, schemas(q).factor.size)
     whitened = (distance[..., None, :] @ inverse_factor(xp, factor, q))[..., 0, :]
-    square = xp.where(factor[..., layouts(q).factor.rank] == df, (whitened**2).sum(axis=-1), np.nan)
+    square = xp.where(factor[..., schemas(q).factor.rank] == df, (whitened**2).sum(axis=-1), np.nan)
     # An exact fit leaves no doubt.
     certain = (spread == 0).all(axis=(-2, -1)) & (distance != 0).any(axis=-1)
     return xp.where(xp.isnan(spread).any(axis=(-2, -1)), np.nan, xp.where(certain, np.inf, square)), df
@@ -114,7 +109,7 @@ def test(fit: Any, L: ArrayLike, value: ArrayLike) -> WaldTest:
     L = as_float64(given)
     broadcast_batch(L=(L, 2), coef=(fit.coef, 1))
     estimable = _estimable(fit, L)
-    estimate = xp.where(estimable, backend.dot(L, fit._solution[..., None, :]), np.nan)
+    estimate = xp.where(estimable, dot(backend, L, fit._solution[..., None, :]), np.nan)
     value = as_float64(backend.put(as_array(value, "value")))
     value = value[..., None] if single else value
     if broadcast_batch(value=(value, 0), estimate=(estimate, 0)) != estimate.shape:
@@ -128,5 +123,7 @@ def test(fit: Any, L: ArrayLike, value: ArrayLike) -> WaldTest:
     else:
         square, df = _joint(fit, given, value, spread, estimate - value)
         statistic = square if fit._known_dispersion else square / df
-    log_p = backend.map(log_f_tail, square / df, df, KNOWN_DISPERSION if fit._known_dispersion else fit.df_resid)
+    log_p = elementwise(
+        backend, log_f_tail, square / df, df, KNOWN_DISPERSION if fit._known_dispersion else fit.df_resid
+    )
     return WaldTest(*(x[()] for x in (estimate, stderr, statistic, xp.exp(log_p), log_p / math.log(10), df)))

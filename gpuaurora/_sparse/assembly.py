@@ -6,10 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._device.backend import Backend
-from gpuaurora._sparse.storage import Csr
-from gpuaurora._sparse.storage import Diagonals
-from gpuaurora._sparse.storage import Symmetric
 from gpuaurora._sparse.formats import by_diagonals, from_library, peaks, rows_of, to_library
+from gpuaurora._sparse.primitives import sparse_primitives
+from gpuaurora._sparse.storage import Csr, Diagonals, Symmetric
 from gpuaurora._types import Array
 
 WIDEST_STENCIL = 64  # a cubic spline in three variables
@@ -39,7 +38,7 @@ class Responses(NamedTuple):
 def drop_unweighted(backend: Backend, B: Csr, weights: Array, z: Array) -> tuple[Csr, Array]:
     """Check the weights, and clear the rows of weight 0, so that what they hold counts nowhere."""
     xp = backend.xp
-    least, most = backend.sparse.extremes(weights)[:, 0] if len(weights) else (0, 0)
+    least, most = sparse_primitives(backend).extremes(weights)[:, 0] if len(weights) else (0, 0)
     if not (least >= 0 and most < math.inf):
         row = int((~((weights >= 0) & (weights < math.inf))).argmax())
         raise ValueError(f"weights must be finite and not negative, but weights[{row}] is {float(weights[row])}")
@@ -73,7 +72,9 @@ def _from_stencil(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: f
         return None
     (upper, offsets), lower = halves
     _check_penalty(*peaks(backend, upper.ravel(), (upper - lower).ravel()).tolist())
-    gram = backend.sparse.stencil_gram(B, weights, stencil, np.searchsorted(offsets, distances), len(offsets))
+    gram = sparse_primitives(backend).stencil_gram(
+        B, weights, stencil, np.searchsorted(offsets, distances), len(offsets)
+    )
     if gram is None:
         return None
     return Normal(Diagonals(gram + lam * upper, offsets), Diagonals(gram, offsets), lam, penalty, B, weights)

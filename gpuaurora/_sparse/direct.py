@@ -6,10 +6,10 @@ import numpy as np
 import scipy
 
 from gpuaurora._device.cpu.backend import CPU
-from gpuaurora._sparse.primitives import Operator
-from gpuaurora._sparse.storage import Diagonals
 from gpuaurora._sparse.assembly import Responses
 from gpuaurora._sparse.formats import entries_of, on_host, peaks
+from gpuaurora._sparse.primitives import sparse_primitives
+from gpuaurora._sparse.storage import Diagonals, Operator
 from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError, least_eigenvalue
 from gpuaurora._types import Array
 
@@ -52,7 +52,7 @@ def work(system: System, count: int) -> float:
 def _factor_on_host(system: System) -> Operator | None:
     backend, matrix = system.backend, system.matrix
     if isinstance(matrix, Diagonals) and band_reach(system) is not None:
-        return CPU.sparse.band_factor(matrix._replace(data=backend.get(matrix.data)))
+        return sparse_primitives(CPU).band_factor(matrix._replace(data=backend.get(matrix.data)))
     try:
         # With every pivot taken from the diagonal this is Cholesky's method, and the pivots show definiteness.
         factor = scipy.sparse.linalg.splu(
@@ -66,8 +66,8 @@ def _factor_on_host(system: System) -> Operator | None:
 
 def _factor(system: System) -> Operator | None:
     backend, reach = system.backend, band_reach(system)
-    if isinstance(system.matrix, Diagonals) and reach is not None and reach <= backend.sparse.WIDEST_BAND:
-        return backend.sparse.band_factor(system.matrix)
+    if isinstance(system.matrix, Diagonals) and reach is not None and reach <= sparse_primitives(backend).WIDEST_BAND:
+        return sparse_primitives(backend).band_factor(system.matrix)
     solver = _factor_on_host(system)
     return None if solver is None else lambda b: backend.put(np.ascontiguousarray(solver(backend.get(b))))
 
@@ -131,7 +131,7 @@ def answer(system: System, responses: Responses) -> Answer:
     if least < ILL_CONDITIONED * system.imbalance and len(d):
         beta, error = _refined(system, solver, responses, beta, least)
     r = d - system.times(beta)
-    norms = system.backend.sparse.norms(r, d, r * scale, d * scale, beta / scale)
+    norms = sparse_primitives(system.backend).norms(r, d, r * scale, d * scale, beta / scale)
     residual = norms[0] / np.where(norms[1] == 0, 1.0, norms[1])
     success = (norms[2] <= BACKWARD_ERROR * (norms[3] + norms[4])) & (norms[4] < math.inf)
     message = "" if success.all() else "the solution overflows, or the factorisation lost its accuracy"

@@ -1,24 +1,17 @@
 """Converts between the callers' matrices, the libraries' and ours."""
 
-import sys
 from typing import Any
 
 import numpy as np
 import scipy
 
-from gpuaurora._batch.arguments import as_array
-from gpuaurora._device.backend import Backend
-from gpuaurora._sparse.storage import Csr
-from gpuaurora._sparse.storage import Diagonals
-from gpuaurora._sparse.storage import Symmetric
-from gpuaurora._device.choice import home_of
+from gpuaurora._batch.arguments import as_array, is_sparse
 from gpuaurora._batch.rows import as_float64
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.choice import home_of
+from gpuaurora._sparse.primitives import sparse_primitives
+from gpuaurora._sparse.storage import Csr, Diagonals, Symmetric
 from gpuaurora._types import Array, ArrayLike
-
-
-def is_sparse(value: object) -> bool:
-    on_gpu = sys.modules.get("cupyx.scipy.sparse")
-    return scipy.sparse.issparse(value) or (on_gpu is not None and on_gpu.issparse(value))
 
 
 def as_csr(value: ArrayLike, name: str) -> Csr:
@@ -31,7 +24,7 @@ def as_csr(value: ArrayLike, name: str) -> Csr:
     backend = home_of([getattr(matrix, "data", None) if is_sparse(matrix) else matrix])
     with backend.activate():
         if not is_sparse(matrix):
-            matrix = backend.sparse.library().csr_array(as_float64(matrix))
+            matrix = backend.scipy("sparse").csr_array(as_float64(matrix))
         return from_library(backend, matrix)
 
 
@@ -42,11 +35,11 @@ def from_library(backend: Backend, matrix: Any) -> Csr:
 
 
 def to_library(backend: Backend, matrix: Csr, copy: bool = True) -> Any:
-    return backend.sparse.library().csr_array(matrix[:3], shape=matrix.shape, copy=copy)
+    return backend.scipy("sparse").csr_array(matrix[:3], shape=matrix.shape, copy=copy)
 
 
 def rows_of(backend: Backend, matrix: Csr) -> Array:
-    return backend.sparse.row_numbers(matrix.indptr, len(matrix.data))
+    return sparse_primitives(backend).row_numbers(matrix.indptr, len(matrix.data))
 
 
 def size_of(matrix: Symmetric) -> int:
@@ -62,10 +55,10 @@ def by_diagonals(backend: Backend, matrix: Csr, also: Array, room: int) -> tuple
 
     The offsets include those in `also`.
     """
-    offsets = np.union1d(backend.sparse.distances(matrix), also)
+    offsets = np.union1d(sparse_primitives(backend).distances(matrix), also)
     if len(offsets) * matrix.shape[0] > room:
         return None
-    halves = backend.sparse.triangles(matrix, offsets)
+    halves = sparse_primitives(backend).triangles(matrix, offsets)
     return Diagonals(halves[0], offsets), halves[1]
 
 
@@ -85,7 +78,7 @@ def padded_rows(backend: Backend, matrix: Csr) -> list[tuple[Array, Array, Array
 
 def peaks(backend: Backend, *arrays: Array) -> Array:
     """On the host, the largest magnitude along the last axis of each array. They share a shape."""
-    return abs(backend.sparse.extremes(*arrays)).max(axis=0)
+    return abs(sparse_primitives(backend).extremes(*arrays)).max(axis=0)
 
 
 def main_diagonal(backend: Backend, matrix: Symmetric) -> Array:

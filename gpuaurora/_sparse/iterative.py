@@ -8,6 +8,7 @@ import numpy as np
 from gpuaurora._sparse import direct
 from gpuaurora._sparse.assembly import Responses
 from gpuaurora._sparse.formats import peaks, scaled
+from gpuaurora._sparse.primitives import sparse_primitives
 from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError, least_eigenvalue
 from gpuaurora._types import Array
 
@@ -38,7 +39,7 @@ class Krylov:
 
     def __init__(self, system: System) -> None:
         self.system, self.backend = system, system.backend
-        sparse = self.backend.sparse
+        sparse = sparse_primitives(self.backend)
         matrix = scaled(self.backend, system.matrix, system.scale)
         self.times = sparse.product(matrix)
         magnitudes = sparse.product(matrix._replace(data=abs(matrix.data)))
@@ -66,7 +67,7 @@ class Krylov:
 
         def checked(p: Array) -> Array:
             image = self.times(p)
-            square, curvature = self.backend.sparse.dots(p, image)
+            square, curvature = sparse_primitives(self.backend).dots(p, image)
             if not curvature >= system.noise * square:
                 raise UnsolvableError(NOT_DEFINITE)
             return image
@@ -76,7 +77,7 @@ class Krylov:
             count += 1
 
         probe, tol = system.probe(), _PROBE_SHARE / math.sqrt(system.k)
-        solution = self.backend.sparse.krylov("cg", checked, probe, self.precondition, tol, limit + 1, step)
+        solution = sparse_primitives(self.backend).krylov("cg", checked, probe, self.precondition, tol, limit + 1, step)
         return least_eigenvalue(self.backend, probe, solution) if count <= limit else None
 
     def solve(
@@ -88,7 +89,7 @@ class Krylov:
         MINRES on a looser test altogether, so a run that falls short makes the next one stricter.
         """
         system, d = self.system, response.d[0]
-        norms, scale = self.backend.sparse.norms, system.scale
+        norms, scale = sparse_primitives(self.backend).norms, system.scale
         # The matrix itself may be too coarse a copy of the problem to judge an answer by.
         from_rows = system.noise * system.imbalance / eigenvalue > _COARSE * _most_error(tol)
         b = d * scale
@@ -105,7 +106,7 @@ class Krylov:
 
         while least > 1 and count < limit and idle < _IDLE_RESTARTS:
             wanted = max(caution / shortfall, _FINEST)
-            change = self.backend.sparse.krylov(
+            change = sparse_primitives(self.backend).krylov(
                 method, self.times, b / unit, self.precondition, wanted, limit - count, step
             )
             beta = beta + change * unit * scale

@@ -5,37 +5,24 @@ cupyx is imported on use, since it loads cuBLAS, cuSPARSE and cuSOLVER, which de
 
 from collections.abc import Callable
 from functools import cache
-from typing import Any
 
 import cupy
 import numpy as np
 
-from gpuaurora._device.cuda.launch import CudaKernel
-from gpuaurora._device.cuda.launch import address
-from gpuaurora._device.structs import by_value
-from gpuaurora._device.structs import integers
-from gpuaurora._device.kernel import Kernel
-from gpuaurora._device.kernel import Recipe
+from gpuaurora._device.cuda.launch import CudaKernel, address
+from gpuaurora._device.kernel import Kernel, Recipe
 from gpuaurora._device.source import c_type
-from gpuaurora._sparse.primitives import Operator
-from gpuaurora._sparse.storage import Csr
-from gpuaurora._sparse.storage import Diagonals
-from gpuaurora._sparse.storage import Symmetric
+from gpuaurora._device.structs import by_value, integers
+from gpuaurora._sparse.storage import Csr, Diagonals, Operator, Symmetric
 from gpuaurora._types import Array
 
 # The library's iteration costs as much in launches and waiting as some 30 products do.
 POLYNOMIAL_DEGREE = 24
 WIDEST_BAND = 12  # a thread holds this triangle in registers
 _RUN = 32  # rows that a thread of `stencil_gram` sums before it must write
-_SEGMENT, _MOST_ARRAYS = 1024, 5  # of `survey`: entries to a warp, and arrays to a launch
+_SEGMENT, _MOST_ARRAYS = 1024, 5  # of `reductions`: entries to a warp, and arrays to a launch
 _EXTREMES, _NORM, _DOT = range(3)
 _STEP = "6q2d"  # the first argument of `sparse_product`
-
-
-def library() -> Any:
-    import cupyx.scipy.sparse
-
-    return cupyx.scipy.sparse
 
 
 def product_cost(entries: int) -> float:
@@ -44,7 +31,7 @@ def product_cost(entries: int) -> float:
 
 @cache
 def _compiled(device: int, name: str, team: int, **config: object) -> Kernel:
-    return CudaKernel(Recipe(name, config, team, 128))
+    return CudaKernel(Recipe(f"sparse/{name}", config, team, 128))
 
 
 def _kernel(name: str, team: int, **config: object) -> Kernel:
@@ -63,7 +50,7 @@ def row_numbers(indptr: Array, entries: int) -> Array:
     return cupy.searchsorted(indptr[1:], cupy.arange(entries, dtype=indptr.dtype), side="right")
 
 
-def _survey(kind: int, arrays: tuple[Array, ...]) -> Array:
+def _reduce(kind: int, arrays: tuple[Array, ...]) -> Array:
     """The result for each segment, on the host. CuPy's own reductions would take a dozen calls for this one."""
     held = [cupy.ascontiguousarray(array) for array in arrays]
     *batch, length = held[0].shape
@@ -71,25 +58,25 @@ def _survey(kind: int, arrays: tuple[Array, ...]) -> Array:
     jobs = len(held) * rows * segments
     out = cupy.empty((2 if kind == _EXTREMES else 1, len(held), *batch, segments))
     pointers = [*map(address, held), *[0] * (_MOST_ARRAYS - len(held))]
-    kernel = _kernel("survey", 32, KIND=kind, SEGMENT=_SEGMENT, MOST_ARRAYS=_MOST_ARRAYS)
+    kernel = _kernel("reductions", 32, KIND=kind, SEGMENT=_SEGMENT, MOST_ARRAYS=_MOST_ARRAYS)
     kernel(jobs, integers(jobs, rows, length, segments, *pointers), out)
     return out.get()
 
 
 def extremes(*arrays: Array) -> Array:
-    least, most = _survey(_EXTREMES, arrays)
+    least, most = _reduce(_EXTREMES, arrays)
     return np.array([least.min(axis=-1), most.max(axis=-1)])
 
 
 @np.errstate(all="ignore")
 def norms(*arrays: Array) -> Array:
-    parts = _survey(_NORM, arrays)[0]
+    parts = _reduce(_NORM, arrays)[0]
     return np.where(np.isnan(parts).any(axis=-1), np.nan, np.hypot.reduce(parts, axis=-1))  # hypot(inf, NaN) is inf
 
 
 @np.errstate(all="ignore")
 def dots(*vectors: Array) -> Array:
-    return _survey(_DOT, vectors)[0].sum(axis=-1)
+    return _reduce(_DOT, vectors)[0].sum(axis=-1)
 
 
 def _diagonals_kernel(matrix: Csr, out: Array) -> Kernel:

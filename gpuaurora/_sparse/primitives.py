@@ -1,14 +1,12 @@
-"""The primitives of sparse systems. Each device has a module that provides them, as ``backend.sparse``."""
+"""The primitives of sparse systems. SciPy provides them for its own matrices, and our kernels for those of CuPy."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import Protocol
 
-from gpuaurora._sparse.storage import Csr
-from gpuaurora._sparse.storage import Diagonals
-from gpuaurora._sparse.storage import Symmetric
+from gpuaurora._device.backend import Backend
+from gpuaurora._sparse import twins
+from gpuaurora._sparse.storage import Csr, Diagonals, Operator, Symmetric
 from gpuaurora._types import Array
-
-Operator = Callable[[Array], Array]
 
 
 class Product(Protocol):
@@ -27,9 +25,6 @@ class Product(Protocol):
 class SparsePrimitives(Protocol):
     POLYNOMIAL_DEGREE: int  # of the preconditioner that serves this device best
     WIDEST_BAND: int  # the most diagonals above the main one that `band_factor` takes
-
-    def library(self) -> Any:
-        """``scipy.sparse`` or ``cupyx.scipy.sparse``."""
 
     def product_cost(self, entries: int) -> float:
         """The floating-point operations that LAPACK does on the host in the time of one product within a solve."""
@@ -74,3 +69,11 @@ class SparsePrimitives(Protocol):
         self, method: str, A: Operator, b: Array, M: Operator, tol: float, limit: int, callback: Callable[[Array], None]
     ) -> Array:
         """The library's "cg" or "minres", from zero, for at most ``limit >= 1`` iterations. `b` is not zero."""
+
+
+def sparse_primitives(backend: Backend) -> SparsePrimitives:
+    if backend.on_host:
+        return twins
+    from gpuaurora._sparse import kernels  # on use, since it needs CuPy
+
+    return kernels

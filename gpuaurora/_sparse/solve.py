@@ -3,10 +3,11 @@
 import numpy as np
 
 from gpuaurora._device.backend import Backend
-from gpuaurora._sparse.storage import Csr
 from gpuaurora._sparse import direct, iterative
 from gpuaurora._sparse.assembly import Responses, drop_unweighted, normal_matrix
 from gpuaurora._sparse.formats import entries_of, peaks
+from gpuaurora._sparse.primitives import sparse_primitives
+from gpuaurora._sparse.storage import Csr
 from gpuaurora._sparse.system import Answer, System, UnsolvableError
 from gpuaurora._types import Array
 
@@ -30,7 +31,7 @@ def solve(
     xp, count, k = backend.xp, len(z), B.shape[1]
     B, z = drop_unweighted(backend, B, weights, z)
     normal = normal_matrix(backend, B, weights, penalty, lam)
-    d = backend.sparse.moments(B, weights, z)
+    d = sparse_primitives(backend).moments(B, weights, z)
     try:
         system = System(backend, normal, len(B.data) / k)
         valid = np.isfinite(peaks(backend, d)[0])
@@ -62,7 +63,7 @@ def _by_method(system: System, responses: Responses, method: str, tol: float, ma
 
 def _iterate_if_cheaper(system: System, responses: Responses, tol: float, maxiter: int | None) -> Answer | None:
     """CG's answer, or None if the matrix is better factored."""
-    sparse, count = system.backend.sparse, len(responses.d)
+    sparse, count = sparse_primitives(system.backend), len(responses.d)
 
     def within(products: float) -> Answer | None:
         give_up = min(int(products / sparse.POLYNOMIAL_DEGREE), iterative.default_limit(system.k))

@@ -29,3 +29,4 @@ class Diagonals(NamedTuple):
 
 
 Symmetric = Csr | Diagonals
+Operator = Callable[[Array], Array]

@@ -5,10 +5,11 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from gpuaurora._device.backend import Backend
-from gpuaurora._sparse.primitives import Product
-from gpuaurora._least_squares.rules import EPS
+from gpuaurora._linalg.products import dot
+from gpuaurora._linalg.rules import EPS
 from gpuaurora._sparse.assembly import Normal, Responses
 from gpuaurora._sparse.formats import main_diagonal, padded_rows, peaks, to_library
+from gpuaurora._sparse.primitives import Product, sparse_primitives
 from gpuaurora._types import Array
 
 NOT_DEFINITE = (
@@ -36,7 +37,7 @@ class Answer(NamedTuple):
 
 def least_eigenvalue(backend: Backend, probe: Array, solution: Array) -> float:
     """Rayleigh's quotient after one step of inverse iteration: an estimate from above."""
-    square, product = backend.sparse.dots(solution, probe).tolist()
+    square, product = sparse_primitives(backend).dots(solution, probe).tolist()
     return product / square if square else math.nan
 
 
@@ -47,7 +48,7 @@ class System:
         """`terms` is the number of products that were summed into a typical entry."""
         self.backend, self.normal, self.matrix = backend, normal, normal.matrix
         diagonal = main_diagonal(backend, self.matrix)
-        least, most = backend.sparse.extremes(diagonal)[:, 0].tolist()
+        least, most = sparse_primitives(backend).extremes(diagonal)[:, 0].tolist()
         if not math.isfinite(least + most):
             raise ValueError("B contains NaN or infinity, or B'WB + lambda_ S overflows")
         if least <= 0:
@@ -62,7 +63,7 @@ class System:
 
     @cached_property
     def times(self) -> Product:
-        return self.backend.sparse.product(self.matrix)
+        return sparse_primitives(self.backend).product(self.matrix)
 
     def gram_rounding(self, eigenvalue: float) -> float:
         """About the relative error that the rounding of B'WB leaves in a solution, given the least eigenvalue."""
@@ -78,13 +79,13 @@ class System:
         backend, xp, (_, _, lam, _, B, weights) = self.backend, self.backend.xp, self.normal
         penalised = xp.zeros(beta.shape)
         for rows, columns, entries in self._penalty_rows:
-            penalised[:, rows] = backend.dot(beta[:, columns], entries)
+            penalised[:, rows] = dot(backend, beta[:, columns], entries)
         if not from_rows:
             return responses.d - self._gram_times(beta) - lam * penalised, xp.zeros(beta.shape)
         misfit = xp.ascontiguousarray(xp.where(weights > 0, responses.z - (self._design @ beta.T).T, 0.0))
         # Heavy rows that contradict each other keep large terms, which cancel and take the light rows with them.
-        terms = backend.sparse.moments(B._replace(data=abs(B.data)), weights, abs(misfit))
-        return backend.sparse.moments(B, weights, misfit) - lam * penalised, EPS * terms
+        terms = sparse_primitives(backend).moments(B._replace(data=abs(B.data)), weights, abs(misfit))
+        return sparse_primitives(backend).moments(B, weights, misfit) - lam * penalised, EPS * terms
 
     @cached_property
     def _penalty_rows(self) -> list[tuple[Array, Array, Array]]:
@@ -92,7 +93,7 @@ class System:
 
     @cached_property
     def _gram_times(self) -> Product:
-        return self.backend.sparse.product(self.normal.gram)
+        return sparse_primitives(self.backend).product(self.normal.gram)
 
     @cached_property
     def _design(self) -> Any:

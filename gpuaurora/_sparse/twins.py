@@ -7,20 +7,13 @@ from typing import Any
 import numpy as np
 import scipy
 
-from gpuaurora._sparse.primitives import Operator
-from gpuaurora._sparse.storage import Csr
-from gpuaurora._sparse.storage import Diagonals
-from gpuaurora._sparse.storage import Symmetric
 from gpuaurora._linalg.stacks import norm
+from gpuaurora._sparse.storage import Csr, Diagonals, Operator, Symmetric
 from gpuaurora._types import Array
 
 # A polynomial saves iterations but not products, and here the products are all of the cost. Degree 1 is Jacobi's.
 POLYNOMIAL_DEGREE = 1
 WIDEST_BAND = 2**31
-
-
-def library() -> Any:
-    return scipy.sparse
 
 
 def product_cost(entries: int) -> float:

@@ -2,8 +2,7 @@
 
 import numpy as np
 
-from gpuaurora._trace.tracer import Value
-from gpuaurora._trace.tracer import branch
+from gpuaurora._trace.tracer import Value, branch
 
 LOG_ROOT_TWO_PI = 0.9189385332046728
 

@@ -4,8 +4,7 @@ import numpy as np
 from scipy.special import erfcx, gammaln
 
 from gpuaurora._trace.special import stirling_error
-from gpuaurora._trace.tracer import Value
-from gpuaurora._trace.tracer import iterate
+from gpuaurora._trace.tracer import Value, iterate
 
 # F with this many denominator degrees of freedom is chi-squared over its own, to rounding.
 KNOWN_DISPERSION = 1e40

@@ -111,6 +111,16 @@ def spell(value: Value) -> str:
     return f"({number!r})".replace("inf", "infinity()")
 
 
+def constants(**values: float) -> str:
+    """C++ declarations: floats become doubles, and all else ints."""
+    return "".join(
+        f"constexpr double {name} = {spell(value)};\n"
+        if isinstance(value, float)
+        else f"constexpr int {name} = {int(value)};\n"
+        for name, value in values.items()
+    )
+
+
 def _spell_flag(value: Value) -> str:
     if isinstance(value, Symbol):
         return value.name if value.kind == "Flag" else f"({value.name} != 0)"

@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from gpuaurora._device.elementwise import elementwise
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 from gpuaurora.optimization._differences import Differences, Measurement, hessian_from_gradients
@@ -58,7 +59,7 @@ class Derivatives:
             hessian = self.differences.hessian(x, value)
         else:
             hessian = hessian_from_gradients(objective.xp, self.gradient, x, gradient)
-        return objective.xp.ascontiguousarray(objective.backend.map(_mean, hessian, hessian.swapaxes(-1, -2)))
+        return objective.xp.ascontiguousarray(elementwise(objective.backend, _mean, hessian, hessian.swapaxes(-1, -2)))
 
     def measure(self, x: Array, sizes: Array, gradient: Array) -> Measurement:
         """The rounding error of each entry of an exact gradient, measured at points very near x.

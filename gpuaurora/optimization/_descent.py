@@ -5,16 +5,14 @@ from abc import ABC, abstractmethod
 
 import numpy as np
 
-from gpuaurora.optimization import _rules as rules
-from gpuaurora.optimization._rules import Limits
-from gpuaurora.optimization._rules import Problems
-from gpuaurora.optimization._rules import Search
-from gpuaurora.optimization._rules import TrialRule
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
+from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._derivatives import Derivatives
 from gpuaurora.optimization._escape import way_down
+from gpuaurora.optimization._kernels import line_search
 from gpuaurora.optimization._objective import Function, Objective
+from gpuaurora.optimization._rules import Limits, Problems, Search, TrialRule
 from gpuaurora.optimization.result import OptimizationResult
 
 ROUNDS_AHEAD = 6  # that the host queues on a GPU before it looks whether any problem is left
@@ -108,7 +106,7 @@ class Descent(ABC):
                 nit = self.scalars.nit.copy() if self.callback else None
                 # The last round's arrays live until this round's exist, since its kernels may still be reading them.
                 found = self.derivatives.evaluate(trials, value)
-                self.backend.descent.line_search(self.problems, self.rule, self.limits, *found)
+                line_search(self.backend, self.problems, self.rule, self.limits, *found)
                 if self.callback:
                     self._report(self.callback, nit)
                 trials, value = self.turn(), None

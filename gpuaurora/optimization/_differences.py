@@ -9,12 +9,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuaurora.optimization import _rules as rules
-from gpuaurora.optimization._rules import Limits
-from gpuaurora.optimization._rules import Problems
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
+from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._objective import Objective
+from gpuaurora.optimization._rules import Limits, Problems
 
 EPS = 2.0**-52
 RATIO = 3.7  # between steps; with a power of two, their rounding errors would often agree

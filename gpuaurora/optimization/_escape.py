@@ -11,12 +11,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuaurora.optimization import _rules as rules
-from gpuaurora.optimization._rules import Limits
-from gpuaurora.optimization._rules import Problems
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
+from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._derivatives import Derivatives
+from gpuaurora.optimization._rules import Limits, Problems
 from gpuaurora.optimization._units import balanced_units, hessian_times, is_unbalanced, pattern
 
 FEW_DIRECTIONS, MOST_DIRECTIONS, MOST_CUTS = 8, 200, 12

@@ -4,19 +4,14 @@ from collections.abc import Callable
 from functools import cache
 from typing import Any
 
-from gpuaurora.optimization import _rules as rules
-from gpuaurora._device.structs import by_value
-from gpuaurora._device.structs import integers
-from gpuaurora._device.kernel import Device
-from gpuaurora._device.kernel import Kernel
-from gpuaurora._device.kernel import Recipe
-from gpuaurora.optimization._rules import Limits
-from gpuaurora.optimization._rules import Problems
-from gpuaurora.optimization._rules import TrialRule
+from gpuaurora._device.backend import primitive
+from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
+from gpuaurora._device.structs import by_value, integers
 from gpuaurora._trace.tracer import device_function
 from gpuaurora._types import Array
-
-__all__ = ["line_search", "newton_step", "two_loop"]
+from gpuaurora.optimization import _rules as rules
+from gpuaurora.optimization import _twins as twins
+from gpuaurora.optimization._rules import Limits, Problems, TrialRule
 
 _STOPPING_RULES = (rules.is_far, rules.is_level, rules.is_stationary)
 _NEWTON_RULES = (rules.margin, rules.least_shift, rules.first_shift, rules.next_shift, rules.safe_shift)
@@ -28,60 +23,68 @@ def _header(*functions: Callable[..., Any], **renamed: Callable[..., Any]) -> st
     return constants + "".join(device_function(rule, name) for name, rule in named.items())
 
 
-def _vector_kernel(device: Device, name: str, p: int, m: int, header: str) -> Kernel:
+def _vector_kernel(backend: KernelBackend, name: str, p: int, m: int, header: str) -> Kernel:
     """About three entries a lane, up to a warp; a block for long vectors."""
     lanes = min(1 << ((p - 1) // 3).bit_length(), 32) if p <= 256 else 256 if p <= 2**14 else 512
-    lanes = device.teams.lanes(lanes)
+    lanes = backend.teams.lanes(lanes)
     config = {"WIDTH": p, "MEMORY": m, "VectorTeam": f"Team<1, {lanes}>"}
-    return device.compile(Recipe(name, config, lanes, max(lanes, 128), traced=header))
+    return backend.compile(Recipe(f"optimization/{name}", config, lanes, max(lanes, 128), headers={"traced.h": header}))
 
 
 @cache
-def _line_search_kernel(device: Device, p: int, m: int, rule: TrialRule) -> Kernel:
-    return _vector_kernel(device, "line_search", p, m, _header(judge_trial=rule))
+def _line_search_kernel(backend: KernelBackend, p: int, m: int, rule: TrialRule) -> Kernel:
+    return _vector_kernel(backend, "line_search", p, m, _header(judge_trial=rule))
 
 
 @cache
-def _two_loop_kernel(device: Device, p: int, m: int) -> Kernel:
-    return _vector_kernel(device, "two_loop", p, m, _header(*_STOPPING_RULES, rules.first_scale, rules.lbfgs_turn))
+def _two_loop_kernel(backend: KernelBackend, p: int, m: int) -> Kernel:
+    return _vector_kernel(backend, "two_loop", p, m, _header(*_STOPPING_RULES, rules.first_scale, rules.lbfgs_turn))
 
 
 @cache
-def _newton_kernel(device: Device, p: int) -> Kernel:
+def _newton_kernel(backend: KernelBackend, p: int) -> Kernel:
     lanes, threads = (1, 32) if p <= 12 else (32, 64) if p <= 48 else (256, 256)
-    lanes, doubles = device.teams.lanes(lanes), p * (p + 2)
-    fits = threads // lanes * (doubles | 1) <= device.shared_doubles
+    lanes, doubles = backend.teams.lanes(lanes), p * (p + 2)
+    fits = threads // lanes * (doubles | 1) <= backend.shared_doubles
     config = {"WIDTH": p, "MEMORY": 0, "VectorTeam": f"Team<1, {lanes}>"}
     header = _header(*_STOPPING_RULES, *_NEWTON_RULES, rules.detour, rules.newton_turn)
-    return device.compile(Recipe("newton_step", config, lanes, threads, doubles, header, fits))
+    return backend.compile(
+        Recipe("optimization/newton_step", config, lanes, threads, doubles, {"traced.h": header}, fits)
+    )
 
 
-def _describe(device: Device, problems: Problems, limits: Limits) -> tuple[int, int, int, tuple[Array, Array]]:
+def _describe(backend: KernelBackend, problems: Problems, limits: Limits) -> tuple[int, int, int, tuple[Array, Array]]:
     """The numbers of problems, parameters and pairs, and the arguments that every kernel begins with."""
     p, history = problems.x.shape[-1], problems.history
     count = problems.x.size // p
     vectors = problems.x, problems.gradient, problems.direction, problems.extent, problems.metric
     arrays = problems.table, *vectors, history
-    arguments = integers(*map(device.address, arrays), count), by_value(f"{len(limits)}d", *limits)
+    arguments = integers(*map(backend.address, arrays), count), by_value(f"{len(limits)}d", *limits)
     return count, p, history.shape[-3], arguments
 
 
+@primitive(twins.line_search)
 def line_search(
-    device: Device, problems: Problems, rule: TrialRule, limits: Limits, value: Array, gradient: Array
+    backend: KernelBackend, problems: Problems, rule: TrialRule, limits: Limits, value: Array, gradient: Array
 ) -> None:
-    count, p, m, arguments = _describe(device, problems, limits)
-    _line_search_kernel(device, p, m, rule)(count, *arguments, value, gradient, size=4)
+    """Judge the trial points by their loss and gradient. Problems that take theirs move, and store their pair."""
+    count, p, m, arguments = _describe(backend, problems, limits)
+    _line_search_kernel(backend, p, m, rule)(count, *arguments, value, gradient, size=4)
 
 
-def two_loop(device: Device, problems: Problems, limits: Limits) -> Array:
-    count, p, m, arguments = _describe(device, problems, limits)
-    trials = device.xp.empty(problems.x.shape)
-    _two_loop_kernel(device, p, m)(count, *arguments, trials, size=4 + 4 * m)
+@primitive(twins.two_loop)
+def two_loop(backend: KernelBackend, problems: Problems, limits: Limits) -> Array:
+    """Stop each problem that is TURNING, or give it L-BFGS's direction. Returns all the next trial points."""
+    count, p, m, arguments = _describe(backend, problems, limits)
+    trials = backend.xp.empty(problems.x.shape)
+    _two_loop_kernel(backend, p, m)(count, *arguments, trials, size=4 + 4 * m)
     return trials
 
 
-def newton_step(device: Device, problems: Problems, limits: Limits, hessian: Array) -> Array:
-    count, p, _, arguments = _describe(device, problems, limits)
-    kernel, trials = _newton_kernel(device, p), device.xp.empty(problems.x.shape)
+@primitive(twins.newton_step)
+def newton_step(backend: KernelBackend, problems: Problems, limits: Limits, hessian: Array) -> Array:
+    """As `two_loop`, with Newton's direction, shifted until its matrix is positive definite."""
+    count, p, _, arguments = _describe(backend, problems, limits)
+    kernel, trials = _newton_kernel(backend, p), backend.xp.empty(problems.x.shape)
     kernel(count, *arguments, hessian, trials, kernel.overflow(count), size=10 + p * p / 4)
     return trials

@@ -143,7 +143,7 @@ def _conclude(s: Search, t: Trial, taken: Value, failed: Value, noise: Value, bl
     progress = starting | (taken & ((t.value < s.best_value - blur) | (norm < 0.9 * s.best_norm)))
     curvature = s.step * (t.slope - s.slope)
     gamma = curvature / t.change
-    paired = taken & (curvature > -1e-10 * s.step * s.slope) & (gamma > 0) & (gamma < INF)
+    matches_rows = taken & (curvature > -1e-10 * s.step * s.slope) & (gamma > 0) & (gamma < INF)
     return s._replace(
         stage=where(starting & ~(abs(t.value) < INF), BAD_START, where(moved | failed, TURNING, stage)),
         nit=where(taken, s.nit + 1, s.nit),
@@ -155,9 +155,9 @@ def _conclude(s: Search, t: Trial, taken: Value, failed: Value, noise: Value, bl
         noise=noise,
         settled=where(moved, 0.0, s.settled),
         moved=where(moved, 1.0, 0.0),
-        pair_scale=where(paired, 1.0 / np.sqrt(curvature), 0.0),
-        pairs=where(paired, s.pairs + 1, where(failed, 0.0, s.pairs)),
-        gamma=where(paired, gamma, s.gamma),
+        pair_scale=where(matches_rows, 1.0 / np.sqrt(curvature), 0.0),
+        pairs=where(matches_rows, s.pairs + 1, where(failed, 0.0, s.pairs)),
+        gamma=where(matches_rows, gamma, s.gamma),
         highest=where(starting & (t.value > s.highest), t.value, s.highest),
         steepest=where(moved & (norm > s.steepest) & (norm < INF), norm, s.steepest),
     )

@@ -5,14 +5,9 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from gpuaurora.optimization import _rules as rules
-from gpuaurora.optimization._rules import Limits
-from gpuaurora.optimization._rules import Problems
-from gpuaurora.optimization._rules import Search
-from gpuaurora.optimization._rules import Shift
-from gpuaurora.optimization._rules import Trial
-from gpuaurora.optimization._rules import TrialRule
 from gpuaurora._types import Array
+from gpuaurora.optimization import _rules as rules
+from gpuaurora.optimization._rules import Limits, Problems, Search, Shift, Trial, TrialRule
 
 
 @contextmanager
@@ -50,13 +45,15 @@ def line_search(problems: Problems, rule: TrialRule, limits: Limits, value: Arra
         move, change = before.step[:, None] * part.direction, gradient - part.gradient
         sums = np.vecdot(gradient, part.direction), np.vecdot(gradient, gradient)
         after = rule(before, limits, Trial(value[waiting], *sums, np.vecdot(part.metric * change, change)))
-        moved, paired = after.moved > 0, after.pair_scale > 0
+        moved, matches_rows = after.moved > 0, after.pair_scale > 0
         part.x[moved] += move[moved]
         part.gradient[moved] = gradient[moved]
         part.extent[...] = np.maximum(part.extent, abs(part.x))
         if memory := part.history.shape[1]:
             pair = after.pair_scale[:, None, None] * np.stack([move, change], 1)
-            part.history[np.flatnonzero(waiting)[paired], before.pairs[paired].astype(int) % memory] = pair[paired]
+            part.history[np.flatnonzero(waiting)[matches_rows], before.pairs[matches_rows].astype(int) % memory] = pair[
+                matches_rows
+            ]
         _store(part, after)
 
 

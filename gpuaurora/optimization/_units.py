@@ -4,9 +4,9 @@ from functools import lru_cache
 
 import numpy as np
 
-from gpuaurora.optimization._rules import Problems
 from gpuaurora._types import Array
 from gpuaurora.optimization._derivatives import Derivatives
+from gpuaurora.optimization._rules import Problems
 
 PATTERNS, MOST_RESCALINGS = 3, 10
 UNBALANCED, BALANCED = 1e-3, 0.03  # the weakest response over the strongest, to begin and to end a change of units

@@ -5,16 +5,14 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuaurora._batch.arguments import as_matrix
-from gpuaurora._batch.arguments import as_vector
-from gpuaurora._batch.arguments import broadcast_batch
-from gpuaurora._sparse.storage import Csr
-from gpuaurora._interop.library import library_of, plain
 from gpuaurora._api.lstsq import lstsq
-from gpuaurora._batch.rows import as_float64
-from gpuaurora._batch.rows import cut
-from gpuaurora._batch.rows import windows
-from gpuaurora._sparse.formats import as_csr, is_sparse, to_library
+from gpuaurora._batch.arguments import as_matrix, as_vector, broadcast_batch, is_sparse
+from gpuaurora._batch.rows import as_float64, batch_chunks, cut
+from gpuaurora._device.elementwise import elementwise
+from gpuaurora._interop.library import library_of, plain
+from gpuaurora._linalg.products import dot
+from gpuaurora._sparse.formats import as_csr, to_library
+from gpuaurora._sparse.storage import Csr
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array, ArrayLike
 from gpuaurora.links import Link
@@ -43,13 +41,13 @@ class DenseDesign:
 
     def times(self, coef: Array) -> Array:
         if not self.backend.on_host:
-            return self.backend.dot(self.X, coef[..., None, :], exact=False)
+            return dot(self.backend, self.X, coef[..., None, :], exact=False)
         batch, (n, p) = coef.shape[:-1], self.X.shape[-2:]
         products, coef = np.empty((*batch, n)), np.ascontiguousarray(coef)
-        for _, window in windows(batch, max(_COPIED_ENTRIES // (n * p), 1)):
+        for _, chunk in batch_chunks(batch, max(_COPIED_ENTRIES // (n * p), 1)):
             # The order of a product's sums follows the strides.
-            X = np.ascontiguousarray(cut(self.X, 2, window), float)
-            np.matmul(X, coef[window][..., None], out=products[window][..., None])
+            X = np.ascontiguousarray(cut(self.X, 2, chunk), float)
+            np.matmul(X, coef[chunk][..., None], out=products[chunk][..., None])
         return products
 
     def _fit(self, y: Array, weights: Array | None, **options: Any) -> Any:
@@ -161,7 +159,7 @@ class Model:
         mu = self._apply(self.link.inverse, "link.inverse", eta)
         slope = self._apply(self.link.derivative, "link.derivative", mu)
         variance = self._apply(self.variance_fn, "variance_fn", mu)
-        return self.objective.backend.map(_working_row, self.y, mu, slope, variance)
+        return elementwise(self.objective.backend, _working_row, self.y, mu, slope, variance)
 
     def working(self, coef: Array) -> Working:
         """A row that is far out on the wrong side must still pull the fit back, so it borrows from a smaller eta."""

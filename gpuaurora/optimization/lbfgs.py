@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from gpuaurora.optimization import _rules as rules
-from gpuaurora._batch.arguments import one_of
-from gpuaurora._batch.arguments import whole_number
+from gpuaurora._batch.arguments import one_of, whole_number
 from gpuaurora._types import Array, ArrayLike
+from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._derivatives import Derivatives
 from gpuaurora.optimization._descent import Descent
+from gpuaurora.optimization._kernels import two_loop
 from gpuaurora.optimization._objective import Function, Objective, check_functions, number
 from gpuaurora.optimization._units import balanced_units
 from gpuaurora.optimization.result import OptimizationResult
@@ -19,7 +19,7 @@ _LINE_SEARCHES = {"strong-wolfe": rules.wolfe_trial, "backtracking": rules.halvi
 
 class _LimitedMemory(Descent):
     def turn(self) -> Array:
-        return self.backend.descent.two_loop(self.problems, self.limits)
+        return two_loop(self.backend, self.problems, self.limits)
 
     def adapt(self, trials: Array) -> Array:
         """A search may be long because the parameters differ in scale. If so, start again in better units."""

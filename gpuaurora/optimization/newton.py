@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora.optimization import _rules as rules
 from gpuaurora._batch.arguments import whole_number
 from gpuaurora._types import Array, ArrayLike
+from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._derivatives import Derivatives
 from gpuaurora.optimization._descent import Descent
+from gpuaurora.optimization._kernels import newton_step
 from gpuaurora.optimization._objective import Function, Objective, check_functions, number
 from gpuaurora.optimization.result import OptimizationResult, worst_condition
 
@@ -41,7 +42,7 @@ class _Newton(Descent):
             self.hessian = self.xp.where(turning[:, None, None], hessian, self.hessian) if keeps else hessian
             if not self.objective.batch:
                 self.condition = worst_condition(self.condition, self.backend.get(hessian))
-        return self.backend.descent.newton_step(self.problems, self.limits, self.hessian)
+        return newton_step(self.backend, self.problems, self.limits, self.hessian)
 
     def _review(self) -> Array:
         hessian = self.hessian.copy()

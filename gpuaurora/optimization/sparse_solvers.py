@@ -5,18 +5,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.arguments import as_vector
-from gpuaurora._batch.arguments import one_of
-from gpuaurora._batch.arguments import tolerance
-from gpuaurora._batch.arguments import whole_number
+from gpuaurora._batch.arguments import as_array, as_vector, one_of, tolerance, whole_number
+from gpuaurora._batch.rows import as_float64
+from gpuaurora._device.choice import choose, home_of
 from gpuaurora._device.cpu.backend import CPU
 from gpuaurora._device.crossover import Workload
-from gpuaurora._device.choice import choose
-from gpuaurora._device.choice import home_of
-from gpuaurora._interop.boundary import with_matrices
-from gpuaurora._batch.rows import as_float64
 from gpuaurora._execution.gather import move
+from gpuaurora._interop.boundary import with_matrices
 from gpuaurora._sparse.formats import as_csr
 from gpuaurora._sparse.solve import solve
 from gpuaurora._types import Array, ArrayLike

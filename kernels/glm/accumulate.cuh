@@ -10,7 +10,7 @@ constexpr bool TILED = P > HELD_COLUMNS;
 // Rows are an odd number of doubles apart, so that lanes which each walk their own use different banks.
 struct RowTile {
     static constexpr int WIDTH = TILED ? (ceil_div(P, 8) * 8) | 1 : 1, HEIGHT = TILED ? 32 : 1;
-    Real x[HEIGHT][WIDTH], in_basis[CAREFUL ? HEIGHT : 1][CAREFUL ? WIDTH : 1], weight[HEIGHT], score[HEIGHT];
+    Real x[HEIGHT][WIDTH], in_basis[PRECONDITIONED ? HEIGHT : 1][PRECONDITIONED ? WIDTH : 1], weight[HEIGHT], score[HEIGHT];
 };
 
 template <int PHASE>
@@ -45,7 +45,7 @@ struct Sweeper : WorkingRows<PHASE> {
             fetch(i + Team::SIZE);  // travels while this row is worked on
             if ((WEIGHTED || OMIT) && !response.counts(x)) continue;
             const Sums row = work(x, in_basis, response, model);
-            const Real* q = CAREFUL ? in_basis : x;
+            const Real* q = PRECONDITIONED ? in_basis : x;
 #pragma unroll
             for (int j = 0; j < P; ++j) {
                 add_score(score[j], x[j], row.score);
@@ -66,7 +66,7 @@ struct Sweeper : WorkingRows<PHASE> {
                 const Real total = Team::sum(information[j][k]);
                 if (writes) G[row_start(Q, j) + k] = total;
             }
-            const Pair total = CAREFUL ? score[j].template total<1, Team::SIZE>(0) : Pair{Team::sum(score[j].hi), 0};
+            const Pair total = PRECONDITIONED ? score[j].template total<1, Team::SIZE>(0) : Pair{Team::sum(score[j].hi), 0};
             const Real ones = PHASE == START ? Team::sum(with_one[j]) : 0;
             if (writes) G[row_start(Q, j) + P] = total.hi, sweep.low[j] = total.lo, G[row_start(Q, j) + P + 1] = ones;
         }
@@ -110,7 +110,7 @@ struct Sweeper : WorkingRows<PHASE> {
             }
             __syncwarp();
             Real* x = tile.x[lane];
-            Real* q = CAREFUL ? &tile.in_basis[lane][0] : x;
+            Real* q = PRECONDITIONED ? &tile.in_basis[lane][0] : x;
             tile.weight[lane] = tile.score[lane] = 0;
             if (inside && response.counts(x)) {
                 const Sums row = work(x, q, response, model);
@@ -122,7 +122,7 @@ struct Sweeper : WorkingRows<PHASE> {
             // A lane's rows of the products are 4 apart in the tile, which spreads a half-warp over all the banks.
             const auto row_of = [&](int t) { return t / 4 * 16 + 4 * r + t % 4; };
             const auto basis = [&](int t, int m) {
-                return (CAREFUL ? &tile.in_basis[row_of(t)][0] : &tile.x[row_of(t)][0])[8 * m + c];
+                return (PRECONDITIONED ? &tile.in_basis[row_of(t)][0] : &tile.x[row_of(t)][0])[8 * m + c];
             };
 #pragma unroll UNROLL
             for (int m = 0; m < SLOTS; ++m) {

@@ -23,7 +23,7 @@ struct Advancer {
         for (int j = lane; j < P; j += Team::SIZE) {
             local.scale[j] = sqrt(solver.R(j, j));
             solved.slope += solver.R(j, P) * iterate.step[j];
-            if constexpr (CAREFUL) {
+            if constexpr (PRECONDITIONED) {
                 solver.R(j, j) *= 1 + CHOLESKY_SHIFT;
                 model.spare[j] = 0;
                 for (int i = 0; i <= j; ++i) model.spare[j] += basis(i, j) * (solver.R(i, P) + sweep.low[i]);
@@ -32,29 +32,29 @@ struct Advancer {
             }
         }
         Team::sync();
-        for (int j = lane; CAREFUL && j < P; j += Team::SIZE) solver.R(j, P) = model.spare[j];
+        for (int j = lane; PRECONDITIONED && j < P; j += Team::SIZE) solver.R(j, P) = model.spare[j];
         if constexpr (PHASE == START)
             if (lane == 0) solver.R(P + 1, P + 1) = totals.whole().prior;
         Team::sync();
         cholesky<Team, PHASE == START>(sweep.triangle.entries);
         for (int j = lane; j < P; j += Team::SIZE) {
             const Flag kept = is_pivot(solver.R(j, j), local.scale[j]);
-            local.spread[j] = kept ? 1 / solver.R(j, j) : 0;
+            local.unscaled_stderr[j] = kept ? 1 / solver.R(j, j) : 0;
             solved.rank += one_if(kept), solved.decrement += solver.R(j, P) * solver.R(j, P);
             set(!kept, local.scale[j], 0);
         }
         Team::sync();
 #pragma unroll 1
         for (int j = lane; j < (PHASE == START ? Q : P + 1); j += Team::SIZE) {
-            const Real length = solver.substitute(j, local.spread);
+            const Real length = solver.substitute(j, local.unscaled_stderr);
             if (j < P) solved.frobenius += length;
         }
         Team::sync();
-        solved.rank = Team::sum(solved.rank), solved.full_rank = CAREFUL ? factor.rank : P;
+        solved.rank = Team::sum(solved.rank), solved.full_rank = PRECONDITIONED ? factor.rank : P;
         solved.frobenius = sqrt(Team::sum(solved.frobenius)), solved.decrement = sqrt(Team::sum(solved.decrement));
         solved.slope = Team::sum(solved.slope), solved.size = Team::sum(solved.size);
-        if constexpr (PHASE == START && CAREFUL) solved.constant = factor.constant;
-        if constexpr (PHASE == START && !CAREFUL)
+        if constexpr (PHASE == START && PRECONDITIONED) solved.constant = factor.constant;
+        if constexpr (PHASE == START && !PRECONDITIONED)
             solved.constant = one_if(spans_constant(sqrt(totals.whole().prior), solver.R(P + 1, P + 1),
                                                     size_of_terms<Team>(local, model.spare, 0), GRAM_NOISE));
 
@@ -63,8 +63,8 @@ struct Advancer {
         Team::sync();
         for (int i = lane; any(active) && i < P; i += Team::SIZE) {
             const auto in_columns = [&](const Real* solution) {
-                Real sum = CAREFUL ? 0 : solution[i];
-                for (int k = i; CAREFUL && k < P; ++k) sum += basis(i, k) * solution[k];
+                Real sum = PRECONDITIONED ? 0 : solution[i];
+                for (int k = i; PRECONDITIONED && k < P; ++k) sum += basis(i, k) * solution[k];
                 return sum;
             };
             const Real change = in_columns(model.coef);
@@ -83,7 +83,7 @@ struct Advancer {
             const Flag commits = active && action.commit != 0;
             if (any(commits)) commit(i, iterate, factor, commits, action.mark != 0);
             if (any(action.noise > 0)) {
-                const Flag noise = action.noise > 0 && fabs(base.hi) <= factor.spread[i] * action.noise;
+                const Flag noise = action.noise > 0 && fabs(base.hi) <= factor.unscaled_stderr[i] * action.noise;
                 set(noise, base.hi, 0), set(noise, base.lo, 0);
             }
             const Pair sum = two_sum(base.hi, step), point = two_sum(sum.hi, sum.lo + base.lo);
@@ -102,17 +102,17 @@ struct Advancer {
     // Row i of the new factor.
     __device__ void commit(int i, Iterate& iterate, Factor& factor, Flag when, Flag mark) const {
         Real* row = factor.inverse + row_start(P, i);
-        Real square = 0, peak = CAREFUL ? factor.spread[i] : 1;
+        Real square = 0, peak = PRECONDITIONED ? factor.unscaled_stderr[i] : 1;
         peak = peak > 0 ? peak : 1;
-        const Real shrink = CAREFUL ? 1 / peak : 1;  // keeps the squares in range
+        const Real shrink = PRECONDITIONED ? 1 / peak : 1;  // keeps the squares in range
         for (int j = P - 1; j >= i; --j) {
-            Real entry = CAREFUL ? 0 : local.inverse[row_start(P, i) + j];
-            for (int k = i; CAREFUL && k <= j; ++k) entry += row[k] * local.inverse[row_start(P, k) + j];
+            Real entry = PRECONDITIONED ? 0 : local.inverse[row_start(P, i) + j];
+            for (int k = i; PRECONDITIONED && k <= j; ++k) entry += row[k] * local.inverse[row_start(P, k) + j];
             set(when, row[j], entry), square += (entry * shrink) * (entry * shrink);
         }
         set(when && mark, iterate.diverges[i], one_if(is_growing(sqrt(square))));
-        set(when, factor.spread[i], peak * sqrt(square));
-        if constexpr (!CAREFUL) set(when, factor.scale[i], local.scale[i]);
+        set(when, factor.unscaled_stderr[i], peak * sqrt(square));
+        if constexpr (!PRECONDITIONED) set(when, factor.scale[i], local.scale[i]);
     }
 };
 
@@ -126,7 +126,7 @@ __device__ void publish(const Solution& solution, Index index, const Iterate& it
     for (int j = Team::lane(); j < P; j += Team::SIZE) {
         const Flag defined = !failed && factor.scale[j] > 0 && iterate.diverges[j] == 0;
         coef.at[j] = failed ? not_a_number() : iterate.point[j];
-        errors.at[j] = defined ? factor.spread[j] * sigma : not_a_number();
+        errors.at[j] = defined ? factor.unscaled_stderr[j] * sigma : not_a_number();
     }
     if (Team::lane() == 0) solution.report(index, code);
 }

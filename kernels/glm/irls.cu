@@ -19,9 +19,9 @@ struct Workspace {
     template <int PHASE>
     __device__ __forceinline__ bool take_turn(const Segment& segment, const Limits& limits, bool stores) {
         const Flag due = stores && is_due(iterate.progress, PHASE);
-        if (!SweepTeam::anyone(due)) return false;
-        Sweeper<PHASE>{{iterate, factor, limits}}.template sum<SweepTeam>(segment.if_any(due), sweep, tile, true);
-        advancer.advance<SweepTeam, PHASE>(sweep, iterate, factor, limits, due);
+        if (!IrlsTeam::anyone(due)) return false;
+        Sweeper<PHASE>{{iterate, factor, limits}}.template sum<IrlsTeam>(segment.if_any(due), sweep, tile, true);
+        advancer.advance<IrlsTeam, PHASE>(sweep, iterate, factor, limits, due);
         return true;
     }
 };
@@ -29,18 +29,18 @@ struct Workspace {
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     irls(const __grid_constant__ Rows rows, const Solution solution, const Uniform<Limits> given) {
     const Limits limits = given;
-    const Job<SweepTeam> job(blockIdx.x, rows.count);
+    const Job<IrlsTeam> job(blockIdx.x, rows.count);
     const Segment segment = Segment::of(rows, job.index, 0, shared);
-    Workspace& work = scratch<SweepTeam, Workspace>(shared);
-    SweepTeam::copy(work.iterate, iterate_of(solution, segment.model));
-    if constexpr (CAREFUL) SweepTeam::copy(work.factor, solution.factor(segment.model));
-    else SweepTeam::clear(work.factor);
-    SweepTeam::sync();
+    Workspace& work = scratch<IrlsTeam, Workspace>(shared);
+    IrlsTeam::copy(work.iterate, iterate_of(solution, segment.model));
+    if constexpr (PRECONDITIONED) IrlsTeam::copy(work.factor, solution.factor(segment.model));
+    else IrlsTeam::clear(work.factor);
+    IrlsTeam::sync();
     work.take_turn<START>(segment, limits, job.stores);
     // Models that share a warp wait for one another to close, which costs less than closing twice.
     while (work.take_turn<STEP>(segment, limits, job.stores) || work.take_turn<CLOSE>(segment, limits, job.stores)) {}
     if (!job.stores) return;
-    SweepTeam::copy(iterate_of(solution, segment.model), work.iterate);
-    SweepTeam::copy(solution.factor(segment.model), work.factor);
-    publish<SweepTeam>(solution, segment.model, work.iterate, work.factor);
+    IrlsTeam::copy(iterate_of(solution, segment.model), work.iterate);
+    IrlsTeam::copy(solution.factor(segment.model), work.factor);
+    publish<IrlsTeam>(solution, segment.model, work.iterate, work.factor);
 }

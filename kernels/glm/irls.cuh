@@ -63,5 +63,5 @@ __device__ inline decltype(auto) iterate_of(const Solution& solution, Index inde
 
 // Whether a model's next sweep is of this phase, on the route that this kernel takes.
 __device__ inline Flag is_due(const Progress& progress, int phase) {
-    return progress.phase == phase && progress.careful == CAREFUL;
+    return progress.phase == phase && progress.preconditioned == PRECONDITIONED;
 }

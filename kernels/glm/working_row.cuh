@@ -34,7 +34,7 @@ struct WorkingRows {
     __device__ __forceinline__ Sums work(const Real* x, Real* q, const Response& response, const Progress& model,
                                          Flag counts = true) {
         Observation row = {response.y, response.prior, response.offset};
-        if constexpr (PHASE == START || !CAREFUL) {
+        if constexpr (PHASE == START || !PRECONDITIONED) {
 #pragma unroll UNROLL
             for (int j = 0; j < P; ++j) row.linear += x[j] * (PHASE == START ? 0 : iterate.point[j]);
         } else {
@@ -43,11 +43,11 @@ struct WorkingRows {
             for (int j = 0; j < P; ++j) {
                 linear.add_product(x[j], iterate.point[j]);
                 linear.add_small_product(x[j], iterate.point_low[j]);
-                row.change += x[j] * iterate.step[j], row.extent += fabs(x[j]) * factor.spread[j];
+                row.change += x[j] * iterate.step[j], row.extent += fabs(x[j]) * factor.unscaled_stderr[j];
             }
             row.linear = linear.hi + linear.lo;
         }
-        if constexpr (CAREFUL) {
+        if constexpr (PRECONDITIONED) {
 #pragma unroll (P > HELD_COLUMNS ? 1 : P)
             for (int j = 0; j < P; ++j) {
                 Real entry = 0;
@@ -65,7 +65,7 @@ struct WorkingRows {
     }
 
     __device__ static void add_score(TwoDoubleSum& sum, Real x, Real score) {
-        if constexpr (CAREFUL) sum.add_product(x, score);
+        if constexpr (PRECONDITIONED) sum.add_product(x, score);
         else sum.hi += x * score;
     }
 

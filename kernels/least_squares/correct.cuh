@@ -46,7 +46,7 @@ __device__ void correct(const Sums& sums, const Factor& factor, Model& model) {
         set(active, model.coef[i], coef.hi), set(active, estimate.low[i], coef.lo);
         set(active, estimate.moved[i], LEVEL == PLAIN ? 0 : estimate.moved[i] + fabs(change));
         if (any(factor.scale[i] > 0))
-            set(factor.scale[i] > 0, smallest, fmin(smallest, fabs(coef.hi) / factor.spread[i]));
+            set(factor.scale[i] > 0, smallest, fmin(smallest, fabs(coef.hi) / factor.unscaled_stderr[i]));
     }
     const Real precision = LEVEL == PLAIN ? 1 : LEVEL == COARSE ? 0x1p-96 * sqrt(factor.nobs)
                            : LEVEL == FINE ? FINE_PRECISION : CROSS_PRECISION * fmax(factor.frobenius, 1.0);
@@ -55,10 +55,10 @@ __device__ void correct(const Sums& sums, const Factor& factor, Model& model) {
     Real margin = infinity();
     for (int i = lane; LEVEL >= FINE && any(active) && i < P; i += Team::SIZE) {
         const Flag noise =
-            active && is_noise(model.coef[i], estimate.moved[i], factor.spread[i] * verdict.noise, verdict.rss, LEVEL);
+            active && is_noise(model.coef[i], estimate.moved[i], factor.unscaled_stderr[i] * verdict.noise, verdict.rss, LEVEL);
         set(noise, model.coef[i], 0), set(noise, estimate.low[i], 0);
         if constexpr (LEVEL == CROSS)
-            margin = fmin(margin, cross_margin(model.coef[i], factor.spread[i], verdict.rss, size));
+            margin = fmin(margin, cross_margin(model.coef[i], factor.unscaled_stderr[i], verdict.rss, size));
     }
     if constexpr (LEVEL == CROSS)
         verdict.status = judge_cross(verdict.status, verdict.rss, size, response, factor.frobenius, factor.nobs,

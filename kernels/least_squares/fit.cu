@@ -34,11 +34,11 @@ struct Workspace<false> {
     Triangle triangle;
     Factor factor;
 
-    template <class Team = FoldTeam>
+    template <class Team = TsqrTeam>
     __device__ const Factor& start(const Segment& segment, const Solution& solution, const Settings& settings,
                                    bool stores) {
         static_assert(SHARED_DESIGN || Team::SIZE == GradientTeam::SIZE, "the same lanes take every step");
-        fold_rows<Team, FOLD_ROWS>(segment, triangle);
+        tsqr_rows<Team, TSQR_ROWS>(segment, triangle);
         Solver<Team>{triangle, factor, model}.solve(settings, segment.model, false);
         if (stores) Team::copy(solution.factor(segment.model), factor);
         return factor;

@@ -3,20 +3,20 @@
 
 // Fills `triangle` from `count` others. Their rows are interleaved, so that later tiles start with columns of zeros,
 // which take no work.
-__device__ void fold_triangles(Records<const Triangle> parts, Index start, Whole count, Triangle& triangle) {
+__device__ void tsqr_triangles(Records<const Triangle> parts, Index start, Whole count, Triangle& triangle) {
     const auto field = [&](int part, int at) {
         return any(part < count) ? part < count ? field_of(parts[start + (part < count ? part : Whole(0))], at) : 0 : 0;
     };
-    using Merger = Folder<FoldTeam, FOLD_ROWS>;
+    using Merger = Folder<TsqrTeam, TSQR_ROWS>;
     Merger merger(triangle);
-    for (int first = 0; first < FAN * Q; first += FOLD_ROWS * FoldTeam::ROWS) {
-        Real a[FOLD_ROWS][Merger::SLOTS];
+    for (int first = 0; first < FAN * Q; first += TSQR_ROWS * TsqrTeam::ROWS) {
+        Real a[TSQR_ROWS][Merger::SLOTS];
 #pragma unroll
-        for (int t = 0; t < FOLD_ROWS; ++t) {
-            const int at = first + t * FoldTeam::ROWS + FoldTeam::row(), part = at % FAN, i = at / FAN;
+        for (int t = 0; t < TSQR_ROWS; ++t) {
+            const int at = first + t * TsqrTeam::ROWS + TsqrTeam::row(), part = at % FAN, i = at / FAN;
 #pragma unroll
             for (int m = 0; m < Merger::SLOTS; ++m) {
-                const int j = m * FoldTeam::COLUMNS + FoldTeam::column();
+                const int j = m * TsqrTeam::COLUMNS + TsqrTeam::column();
                 a[t][m] = j >= i && j < Q ? field(part, row_start(Q, i) + j) : 0;
             }
         }
@@ -24,20 +24,20 @@ __device__ void fold_triangles(Records<const Triangle> parts, Index start, Whole
     }
     merger.finish();
     // The fields after the entries all add up.
-    for (int at = Q * (Q + 1) / 2 + FoldTeam::lane(); at < FIELDS_OF<Triangle>; at += FoldTeam::SIZE) {
+    for (int at = Q * (Q + 1) / 2 + TsqrTeam::lane(); at < FIELDS_OF<Triangle>; at += TsqrTeam::SIZE) {
         Real total = 0;
         for (int part = 0; part < FAN; ++part) total += field(part, at);
         ((Real*)&triangle)[at] = total;
     }
-    FoldTeam::sync();
+    TsqrTeam::sync();
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS) merge(Records<const Triangle> from, long long models,
                                                             long long parts, Records<Triangle> triangles) {
     const long long groups = (parts + FAN - 1) / FAN;
-    const Job<FoldTeam> job(blockIdx.x, models * groups);
+    const Job<TsqrTeam> job(blockIdx.x, models * groups);
     const Index first = job.index % groups * FAN;
-    build<FoldTeam>(triangles[job.index], job.stores, shared, [&](Triangle& triangle) {
-        fold_triangles(from, job.index / groups * parts + first, min(parts - first, Index(FAN)), triangle);
+    build<TsqrTeam>(triangles[job.index], job.stores, shared, [&](Triangle& triangle) {
+        tsqr_triangles(from, job.index / groups * parts + first, min(parts - first, Index(FAN)), triangle);
     });
 }

@@ -21,7 +21,7 @@ struct Model {
     template <class Team, class Verdict>
     __device__ void conclude(const Verdict& verdict, const Factor& factor, Flag active = true) {
         for (int j = Team::lane(); j < P; j += Team::SIZE)
-            set(active, standard_error[j], factor.scale[j] > 0 ? factor.spread[j] * verdict.sigma : not_a_number());
+            set(active, standard_error[j], factor.scale[j] > 0 ? factor.unscaled_stderr[j] * verdict.sigma : not_a_number());
         if (Team::lane() > 0) return;
         set(active, status, verdict.status), set(active, estimate.rss, verdict.rss);
         set(active, estimate.residual, verdict.residual), set(active, estimate.step, verdict.step);

@@ -140,7 +140,7 @@ struct Solver {
     // time, and a column that is left out costs only its own batch again.
     __device__ Real invert(double tol, Flag usable) const {
         constexpr int BATCH = NARROW ? Q : Team::SIZE;
-        Real* reciprocal = factor.spread;  // free until the inverse is known
+        Real* reciprocal = factor.unscaled_stderr;  // free until the inverse is known
         Real settled = 0, rank = 0;        // of the batches so far
 #pragma unroll 1
         for (int first = 0;;) {
@@ -208,7 +208,7 @@ struct Solver {
             Real square = 0;
 #pragma unroll 8
             for (int j = i; j < P; ++j) square += solved(i, j) * solved(i, j);
-            factor.spread[i] = sqrt(square);
+            factor.unscaled_stderr[i] = sqrt(square);
             model.estimate.low[i] = model.estimate.moved[i] = 0;
             rank += one_if(factor.scale[i] > 0);
             ones_size += fabs(model.spare[i]) * factor.scale[i];

@@ -160,7 +160,7 @@ struct Folder {
 
 // Fills `triangle` from the segment's rows. The whole team calls, and may read the triangle on return.
 template <class Team, int T>
-__device__ void fold_rows(const Segment& segment, Triangle& triangle) {
+__device__ void tsqr_rows(const Segment& segment, Triangle& triangle) {
     Folder<Team, T> folder(triangle);
     Tile<Team, T, Q, Team::COLUMNS == 1 && P % 2 == 0 ? 2 : 1> tile;
     Tally tally;

@@ -77,7 +77,7 @@ __device__ inline void substitute(const Doubles& factor, long long k, long long 
 // A warp takes one trial of its series, and the next warps their other trials, so that the triangles stay in cache.
 // `lams` is (trials, count), `out` (3 or 5, trials, count) and `coef` (k, count).
 extern "C" __global__ void __launch_bounds__(THREADS, RATES || SOLVE || SIZE > 4 ? 2 : 5)
-    band_sweep(const __grid_constant__ Triangles triangles, const double* lams, double* out, double* factors,
+    add_penalty(const __grid_constant__ Triangles triangles, const double* lams, double* out, double* factors,
                double* coefs) {
     using Warp = Team<1, WARP / PACK>;
     const long long warp = Warp::in_grid(blockIdx.x), count = triangles.count, k = triangles.k;

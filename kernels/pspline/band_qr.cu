@@ -14,7 +14,7 @@ struct BandRows {
 
 // Without a number of blocks, the assembler spills a register to reach an occupancy of its own choosing.
 extern "C" __global__ void __launch_bounds__(THREADS, WIDTH <= 4 ? 4 : 2)
-    band_fold(const __grid_constant__ BandRows rows, double* out, int* out_first, double* tally) {
+    band_qr(const __grid_constant__ BandRows rows, double* out, int* out_first, double* tally) {
     const long long count = rows.count;
     const Job<Team<1, 1>> job(blockIdx.x, count * rows.segments);
     if (!job.stores) return;

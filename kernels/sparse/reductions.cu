@@ -16,7 +16,7 @@ struct Highest {
 
 // `out` is (arrays, rows, segments). For EXTREMES it is two such: the least entries, then the greatest.
 // Without a number of blocks, the assembler spills a register to reach an occupancy of its own choosing.
-extern "C" __global__ void __launch_bounds__(THREADS, 4) survey(const __grid_constant__ Arrays arrays, double* out) {
+extern "C" __global__ void __launch_bounds__(THREADS, 4) reductions(const __grid_constant__ Arrays arrays, double* out) {
     const Job<Warp> job(blockIdx.x, arrays.jobs);
     const long long row = job.index / arrays.segments, start = job.index % arrays.segments * SEGMENT;
     const long long offset = row % arrays.rows * arrays.length + start;

@@ -8,16 +8,8 @@ import pytest
 
 from tests.checks import assert_equal
 from tests.conftest import NUMPY
-from tests.drawing import draw_glm
-from tests.drawing import draw_lstsq
-from tests.drawing import draw_powers
-from tests.drawing import on_each_backend
-from tests.drawing import pick
-from tests.drawing import scaled
-from tests.drawing import seeds
-from tests.judging import assert_same_answers
-from tests.judging import judge
-from tests.judging import naming
+from tests.drawing import draw_glm, draw_lstsq, draw_powers, on_each_backend, pick, scaled, seeds
+from tests.judging import assert_same_answers, judge, naming
 
 pytestmark = pytest.mark.parametrize("draw", [draw_lstsq, draw_glm], ids=["lstsq", "glm"])
 NUMPY_SEEDS, KERNEL_SEEDS = 12, 2

@@ -7,13 +7,9 @@ import gpuaurora as ga
 from gpuaurora._dask import rows
 from tests.conftest import CPU
 from tests.dask.helpers import assert_same, cut, uneven
+from tests.drawing import draw_glm, draw_lstsq, seeds
 from tests.fitting import OnHost
-from tests.drawing import draw_glm
-from tests.drawing import draw_lstsq
-from tests.drawing import seeds
-from tests.judging import assert_same_answers
-from tests.judging import judge
-from tests.judging import naming
+from tests.judging import assert_same_answers, judge, naming
 from tests.layouts.test_properties import draw_groups
 
 

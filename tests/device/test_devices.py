@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._device import crossover
-from gpuaurora._device import choice as dispatch
+from gpuaurora._device import choice, crossover
 from gpuaurora._execution.plan import plan_of
 from tests.fitting import assert_matches_lapack, fit_on, problem
 
@@ -28,9 +27,9 @@ def broken_gpu(no_default, monkeypatch):
         def fail(*_):
             raise error
 
-        monkeypatch.setattr(dispatch, "_open", fail)
-        monkeypatch.setattr(dispatch, "driver_version", lambda: driver)
-        monkeypatch.setattr(dispatch, "gpu_gains", lambda _: True)
+        monkeypatch.setattr(choice, "_open", fail)
+        monkeypatch.setattr(choice, "driver_version", lambda: driver)
+        monkeypatch.setattr(choice, "gpu_gains", lambda _: True)
 
     return set_up
 
@@ -55,7 +54,7 @@ def chosen(models, call=ga.lstsq, p=8, **options):
     """The device for a batch of 64 rows a model, which is not run."""
     X, y = np.broadcast_to(np.empty((models, 1, 1)), (models, 64, p)), np.broadcast_to(1.0, (models, 64))
     plan = plan_of(call, {"X": X, "y": y, **options})
-    return dispatch.choose(plan.call.device, dispatch.CPU, plan.call.workload(plan.rows)).name
+    return choice.choose(plan.call.device, choice.CPU, plan.call.workload(plan.rows)).name
 
 
 @pytest.fixture

@@ -45,7 +45,7 @@ def every_glm_route(gpu):
         (
             every_least_squares_route,
             {
-                "fold",
+                "tsqr",
                 "merge",
                 "gram",
                 "solve",
@@ -53,14 +53,14 @@ def every_glm_route(gpu):
                 "correction",
                 "fit",
                 "dot",
-                "map",
+                "elementwise",
                 "leverage",
                 "qr",
                 "apply_q",
             },
         ),
         (every_layout, {"fit", "span_cross", "scan_cross", "factor_cross", "fit_cross"}),
-        (every_glm_route, {"sweep", "advance", "irls", "factor"}),
+        (every_glm_route, {"accumulate", "advance", "irls", "factor"}),
     ],
 )
 def test_every_kernel_compiles(gpu, calls, names, arch):

@@ -4,16 +4,12 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._device import choice as dispatch
+from gpuaurora._device import choice
 from gpuaurora._device.cuda import transfer
 from tests import emulator
 from tests.checks import assert_equal
+from tests.execution.helpers import assert_same_bits, awkward, capped, poisson, resident
 from tests.fitting import REAL_GPU, problem
-from tests.execution.helpers import assert_same_bits
-from tests.execution.helpers import awkward
-from tests.execution.helpers import capped
-from tests.execution.helpers import poisson
-from tests.execution.helpers import resident
 
 CAP = 150_000  # bytes; the inputs are at least four times that
 
@@ -89,7 +85,7 @@ def test_running_out_of_memory_halves_the_load(gpu, monkeypatch, layout):
     if over:
         X, y = (X.reshape(-1, 3), y.ravel()) if layout == "groups" else (X[:30], y[:30])
     want = resident(gpu, ga.lstsq, X, y, over=over)
-    monkeypatch.setattr(dispatch.gpu(), "free_bytes", lambda: 2**40)
+    monkeypatch.setattr(choice.gpu(), "free_bytes", lambda: 2**40)
     with capped(gpu, CAP):
         assert_same_bits(ga.lstsq(X, y, over=over, on_status="ignore"), want)
 
@@ -140,7 +136,7 @@ if not REAL_GPU:
 
     def test_memory_is_bounded_and_the_next_loads_are_sent_before_a_fit(gpu, monkeypatch):
         X, y, _ = problem((1000,))
-        X, y, device, sent = X.astype(np.float32), y.astype(np.float32), dispatch.gpu(), []
+        X, y, device, sent = X.astype(np.float32), y.astype(np.float32), choice.gpu(), []
         monkeypatch.setattr(device, "free_bytes", lambda: 200_000)
 
         def upload(array):

@@ -6,16 +6,11 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._batch.rows import Rows
-from gpuaurora._batch.rows import windows
-from gpuaurora._execution.row_range import crop
-from gpuaurora._execution.row_range import gathered
+from gpuaurora._batch.rows import Rows, batch_chunks
+from gpuaurora._execution.row_range import gathered, to_row_range
 from tests.checks import assert_equal
+from tests.execution.helpers import assert_same_bits, capped, poisson, resident
 from tests.fitting import problem
-from tests.execution.helpers import assert_same_bits
-from tests.execution.helpers import capped
-from tests.execution.helpers import poisson
-from tests.execution.helpers import resident
 
 
 def table(n, batch=()):
@@ -85,14 +80,14 @@ def test_a_crop_leaves_every_model_its_rows_in_their_places(seed):
     n, count, grain = rng.integers(1, 200), rng.integers(1, 12), rng.choice([1, 8, 24])
     begin = rng.integers(0, n + 1, (count, 1))
     spans = {"begin": begin, "end": np.minimum(begin + rng.integers(0, 30, begin.shape), n)}
-    rows = Rows(rng.random((n, 2)), rng.random(n), None, (count,), extras=spans, height=30)
+    rows = Rows(rng.random((n, 2)), rng.random(n), None, (count,), **spans, height=30)
     rows = replace(rows, order=rng.permutation(n) if seed % 2 else None)
-    cropped = gathered(crop(rows, grain))
+    cropped = gathered(to_row_range(rows, grain))
     before, after = rows.flat(np), cropped.flat(np)
     live = before.weights > 0
     assert (after.weights == live).all()
     assert (after.X[live] == before.X[live]).all()
-    assert not ((cropped.extras["begin"] - begin) % grain)[live[:, :1]].any()
+    assert not ((cropped.begin - begin) % grain)[live[:, :1]].any()
     assert len(cropped.y) <= live.sum() + 2 * (grain - 1) * count
 
 
@@ -100,7 +95,7 @@ def test_a_crop_leaves_every_model_its_rows_in_their_places(seed):
 @pytest.mark.parametrize("limit", [0, 1, 3, 5, 13, 100])
 def test_runs_cover_a_batch_once_and_in_order(batch, limit):
     numbers, seen = np.arange(np.prod(batch, dtype=int)).reshape(batch), []
-    for flat, window in windows(batch, limit):
+    for flat, window in batch_chunks(batch, limit):
         assert np.ravel(numbers[window]).tolist() == list(range(flat.start, flat.stop))
         assert flat.stop - flat.start <= max(limit, 1)
         seen += range(flat.start, flat.stop)

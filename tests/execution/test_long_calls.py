@@ -9,23 +9,23 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._api import lstsq as _lstsq
 from gpuaurora._device import threads as _threads
 from gpuaurora._device.cuda import transfer
 from gpuaurora._execution import progress
+from gpuaurora._least_squares import routes
+from tests.execution.helpers import poisson
 from tests.execution.test_memory_and_chunks import limit_scratch
 from tests.fitting import problem
-from tests.execution.helpers import poisson
 
 
 def before_each_run(monkeypatch, action):
-    fit_linear = _lstsq.fit_linear
+    fit_linear = routes.fit_linear
 
     def watched(*arguments):
         action()
         return fit_linear(*arguments)
 
-    monkeypatch.setattr(_lstsq, "fit_linear", watched)
+    monkeypatch.setattr(routes, "fit_linear", watched)
 
 
 @pytest.mark.parametrize(

@@ -5,15 +5,10 @@ import pytest
 import statsmodels.api as sm
 
 import gpuaurora as ga
-from gpuaurora._device import choice as dispatch
+from gpuaurora._device import choice
 from tests.checks import assert_close, assert_equal
+from tests.execution.helpers import assert_same_bits, awkward, capped, on_host, poisson, resident
 from tests.fitting import problem
-from tests.execution.helpers import assert_same_bits
-from tests.execution.helpers import awkward
-from tests.execution.helpers import capped
-from tests.execution.helpers import on_host
-from tests.execution.helpers import poisson
-from tests.execution.helpers import resident
 
 N, CAP = 12_000, 250_000
 OPTIONS = [{}, {"method": "qr"}, {"method": "cholesky"}, {"method": "svd"}, {"pivoting": "norm"}, {"cov_type": "HC3"}]
@@ -55,7 +50,7 @@ def test_a_nan_in_the_last_piece_is_found(gpu):
 @pytest.fixture
 def short_pieces(host, monkeypatch):
     monkeypatch.setattr(host.engine, "scratch_size", 2000)
-    monkeypatch.setattr(dispatch.CPU, "least_jobs", lambda p: 1)
+    monkeypatch.setattr(choice.CPU, "least_jobs", lambda p: 1)
 
 
 @pytest.mark.usefixtures("short_pieces")
@@ -115,7 +110,7 @@ def test_a_spline_in_pieces_is_that_of_the_whole(backend, monkeypatch, case):
     x, y, weights = long_series(case)
     options = {"weights": weights, "n_basis": 8, "on_status": "ignore", "lam": "reml" if case == "weights" else 0.3}
     whole = ga.smooth(x, y, **options)
-    monkeypatch.setattr(backend.engine.bands, "PIECE", 1024)
+    monkeypatch.setattr(backend.engine, "series_chunk", 1024)
     fit = ga.smooth(x, y, **options)
     assert_equal([fit.status, fit.nobs], [whole.status, whole.nobs])
     assert_equal(fit.knots, whole.knots)
@@ -125,7 +120,7 @@ def test_a_spline_in_pieces_is_that_of_the_whole(backend, monkeypatch, case):
 
 
 def test_a_spline_that_is_taller_than_memory(gpu, monkeypatch):
-    monkeypatch.setattr(dispatch.gpu().bands, "PIECE", 1024)
+    monkeypatch.setattr(choice.gpu(), "series_chunk", 1024)
     x = np.random.default_rng(0).random(20_000)
     with capped(gpu, 300_000):
         fit = ga.smooth(x, 1 + 2 * x, n_basis=8, lam=5.0)

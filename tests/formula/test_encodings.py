@@ -6,8 +6,7 @@ import pytest
 
 import gpuaurora as ga
 from tests.checks import assert_close, assert_equal
-from tests.formula.tables import in_each_library
-from tests.formula.tables import to_pandas
+from tests.formula.tables import in_each_library, to_pandas
 
 pa = pytest.importorskip("pyarrow")
 pc = pytest.importorskip("pyarrow.compute")

@@ -10,10 +10,7 @@ import pytest
 
 import gpuaurora as ga
 from tests.checks import assert_close, assert_equal, assert_same_fit
-from tests.formula.tables import in_each_library
-from tests.formula.tables import to_arrow
-from tests.formula.tables import to_polars
-from tests.formula.tables import trial
+from tests.formula.tables import in_each_library, to_arrow, to_polars, trial
 
 NAMES = [
     "class", "None", "1", "0", "2020", "1.5", ".", "~", "a:b", "a+b", "log(w)", "Intercept", "log", "C", "I", "Q", "np",

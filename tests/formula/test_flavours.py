@@ -9,11 +9,7 @@ import statsmodels.formula.api as smf
 
 import gpuaurora as ga
 from tests.checks import assert_close, assert_equal, assert_same_fit
-from tests.formula.tables import in_each_library
-from tests.formula.tables import to_arrow
-from tests.formula.tables import to_pandas
-from tests.formula.tables import to_polars
-from tests.formula.tables import trial
+from tests.formula.tables import in_each_library, to_arrow, to_pandas, to_polars, trial
 
 FORMULA = "y ~ x + arm + C(dose) + smoker + center(day)"
 

@@ -13,9 +13,7 @@ import pytest
 import gpuaurora as ga
 from gpuaurora._batch import arguments as _arrays
 from tests.checks import assert_equal
-from tests.formula.tables import in_each_library
-from tests.formula.tables import to_polars
-from tests.formula.tables import trial
+from tests.formula.tables import in_each_library, to_polars, trial
 
 
 @pytest.mark.parametrize(

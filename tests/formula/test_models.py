@@ -8,8 +8,7 @@ import statsmodels.formula.api as smf
 
 import gpuaurora as ga
 from tests.checks import assert_close, assert_equal, assert_same_fit
-from tests.formula.tables import in_each_library
-from tests.formula.tables import trial
+from tests.formula.tables import in_each_library, trial
 
 
 def assert_agrees(fit, oracle, rtol=1e-9):

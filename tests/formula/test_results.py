@@ -10,9 +10,7 @@ import pytest
 
 import gpuaurora as ga
 from tests.checks import assert_close, assert_equal
-from tests.formula.tables import in_each_library
-from tests.formula.tables import to_pandas
-from tests.formula.tables import trial
+from tests.formula.tables import in_each_library, to_pandas, trial
 
 
 @pytest.mark.parametrize("terms", ["arm * x", "scale(x) + C(dose)", "poly(x, 2) + C(arm, contr.sum)", "bs(x, df=4)"])

@@ -7,11 +7,11 @@ import pytest
 
 import gpuaurora as ga
 from tests import emulator
-from tests.execution.test_memory_and_chunks import limit_scratch
-from tests.execution.test_memory_and_chunks import peak_device_bytes
 from tests.checks import assert_equal, assert_same_fit
+from tests.execution.test_memory_and_chunks import limit_scratch, peak_device_bytes
 from tests.fitting import REAL_GPU
 from tests.glm.fitting import FIELDS, glm_on, problem
+from tests.work import watch_passes
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
@@ -60,21 +60,13 @@ def test_host_inputs_stream_through_bounded_device_memory(gpu, monkeypatch):
 
 
 def test_finished_models_leave_the_batch(backend, monkeypatch):
-    """Long models take a sweep at a time, so the models that each sweep reads can be counted."""
-    device = backend.engine
-    sweep, swept = device.sweep, []
-
-    def counting(*arguments):
-        sweeps = sweep(*arguments)
-        swept.append(len(sweeps))
-        return sweeps
-
-    monkeypatch.setattr(device, "sweep", counting)
+    """Long models take a pass at a time, so the models that each pass reads can be counted."""
+    passes = watch_passes(backend, monkeypatch, ignoring=("tsqr",))
     X, y, _ = problem(batch=(12,), n=1100)
     y[5] = 0
     fit = glm_on(backend, X, y, "poisson")
     assert fit.n_iter[5] > 3 * np.delete(fit.n_iter, 5).max()
-    assert fit.n_iter.sum() <= sum(swept) <= (fit.n_iter + 4).sum()
+    assert fit.n_iter.sum() <= sum(rows.count for rows in passes) <= (fit.n_iter + 4).sum()
 
 
 if not REAL_GPU:

@@ -5,9 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._device.source import read
-from gpuaurora._trace.tracer import branch
-from gpuaurora._trace.tracer import device_function
-from gpuaurora._trace.tracer import lazy
+from gpuaurora._trace.tracer import branch, device_function, lazy
 from tests.checks import assert_close, assert_equal
 from tests.mapping import map_on
 
@@ -76,7 +74,7 @@ def middle(span: Span):
 
 
 def test_structs_as_parameters_and_within_results(gpu):
-    source = f"""{read("real.cuh")}{device_function(widen)}{device_function(middle)}
+    source = f"""{read("common/real.cuh")}{device_function(widen)}{device_function(middle)}
     extern "C" __global__ void call(double* out) {{
         const Widened wide = widen(Span{{1, 4}}, 2);
         out[0] = wide.span.low, out[1] = wide.span.high, out[2] = wide.width, out[3] = middle(wide.span);

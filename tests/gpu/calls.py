@@ -9,9 +9,7 @@ import gpuaurora as ga
 from gpuaurora.optimization import irls, lbfgs, modified_newton
 from tests.fitting import problem
 from tests.optimization.problems import valley, valley_gradient
-from tests.pspline.helpers import curve
-from tests.pspline.helpers import put_sparse
-from tests.pspline.helpers import series
+from tests.pspline.helpers import curve, put_sparse, series
 
 
 def _rows(backend, number, batch=(3,)):

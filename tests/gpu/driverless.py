@@ -1,6 +1,6 @@
 """The real CuPy on a machine without a driver: host memory stands in for the device's, and kernels do nothing.
 
-So dispatch, dtypes, strides, copies and errors are CuPy's own, and computed values are not. CuPy's compiled modules
+So choice, dtypes, strides, copies and errors are CuPy's own, and computed values are not. CuPy's compiled modules
 call CUDA through pointers that they fetch on import, which `load` replaces first. So it needs a process of its own.
 """
 

@@ -13,12 +13,7 @@ from tests.conftest import GPU
 from tests.fitting import fit_on, problem
 from tests.glm import fitting as generalised
 from tests.optimization.problems import valley, valley_gradient
-from tests.pspline.helpers import curve
-from tests.pspline.helpers import scattered
-from tests.pspline.helpers import series
-from tests.pspline.helpers import smooth_on
-from tests.pspline.helpers import solve_on
-from tests.pspline.helpers import surface
+from tests.pspline.helpers import curve, scattered, series, smooth_on, solve_on, surface
 
 
 def least_squares(gpu, n=37, p=4, **options):

@@ -9,23 +9,20 @@ from unittest import mock
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._device import choice as _dispatch
 from gpuaurora._batch.arguments import MOST_COLUMNS
-from gpuaurora._device.cuda import launch
-from gpuaurora._device.cuda import teams
-from gpuaurora._least_squares.kernels import cross
-from gpuaurora.optimization import _kernels as descent
-from gpuaurora._linalg import householder
+from gpuaurora._device import choice
+from gpuaurora._device.cuda import launch, teams
 from gpuaurora._glm import kernels as irls
-from gpuaurora._least_squares.kernels import qr as least_squares
-from gpuaurora._least_squares.kernels.binding import FLOAT64
-from gpuaurora._least_squares.kernels.binding import Form
-from gpuaurora._least_squares.cross import WIDEST_SCAN
 from gpuaurora._glm.distributions import Count
-from gpuaurora._glm.state import Phase
-from gpuaurora._glm.state import Scheme
 from gpuaurora._glm.means import LogMean
+from gpuaurora._glm.state import Phase, Scheme
+from gpuaurora._least_squares.cross import WIDEST_SCAN
+from gpuaurora._least_squares.kernels import cross
+from gpuaurora._least_squares.kernels import qr as least_squares
+from gpuaurora._least_squares.kernels.binding import FLOAT64, Form
 from gpuaurora._least_squares.rules import Level
+from gpuaurora._linalg import householder
+from gpuaurora.optimization import _kernels as descent
 from gpuaurora.optimization.newton import MOST_PARAMETERS
 from tests import emulator
 from tests.checks import assert_close
@@ -53,7 +50,7 @@ def imposed(arch):
         limit = min(limit, 8 * launch.shared_doubles(0) + launch.STATIC_SHARED)
     with ExitStack() as stack:
         stack.enter_context(emulator.configured(shared_memory_limit=limit))
-        stack.enter_context(mock.patch.object(_dispatch.gpu(), "shared_doubles", (limit - launch.STATIC_SHARED) // 8))
+        stack.enter_context(mock.patch.object(choice.gpu(), "shared_doubles", (limit - launch.STATIC_SHARED) // 8))
         stack.callback(forget_kernels)
         forget_kernels()
         yield
@@ -61,8 +58,8 @@ def imposed(arch):
 
 def kernels_for(p, heights=(64,), weights=(None,)):
     """Every kernel whose block or scratch grows with the number of columns."""
-    device = _dispatch.gpu()
-    schemes = [Scheme(Count(), LogMean, careful=careful) for careful in (False, True)]
+    device = choice.gpu()
+    schemes = [Scheme(Count(), LogMean, preconditioned=preconditioned) for preconditioned in (False, True)]
     kernels = [least_squares._solve_kernel(device, p, False), least_squares._correct_kernel(device, p, Level.COARSE)]
     kernels += [
         cross._factor_kernel(device, p),
@@ -72,12 +69,12 @@ def kernels_for(p, heights=(64,), weights=(None,)):
     kernels += [descent._newton_kernel(device, p)] if p <= MOST_PARAMETERS else []
     for height, weight in ((height, weight) for height in heights for weight in weights):
         form = Form(device, p, height, 1, FLOAT64, FLOAT64, weight, None, False, True, p % 2 == 0)
-        kernels += [least_squares._fold_kernel(form, name) for name in ("fold", "merge")]
+        kernels += [least_squares._tsqr_kernel(form, name) for name in ("tsqr", "merge")]
         kernels += [least_squares._gradient_kernel(form, Level.FINE)]
         kernels += [least_squares._fit_kernel(form, shared) for shared in (False, True)]
         kernels += [least_squares._gram_kernel(form)] if p <= teams.NARROW else []
         kernels += [cross._scan_kernel(form._replace(column=FLOAT64))] if 1 < p <= WIDEST_SCAN else []
-        team = teams.sweep_team(16 * height, p)
+        team = teams.irls_team(16 * height, p)
         kernels += [irls._sweep_kernel(form, team, scheme, Phase.STEP) for scheme in schemes]
         kernels += [irls._irls_kernel(form, team, scheme) for scheme in schemes]
         kernels += [householder._qr_kernel(device, teams.qr_team(height**2 // 8, p), 1, FLOAT64, True)]
@@ -103,7 +100,7 @@ def test_the_launches_of_every_width_are_within_the_limits(arch):
                 assert kernel.threads % 32 == 0 == kernel.threads % team, (raw.name, p)
                 assert kernel.threads * raw.config.get("BLOCKS", 1) <= resident, (raw.name, p)
                 assert kernel.shared <= raw.max_dynamic_shared_size_bytes <= limit - launch.STATIC_SHARED, (raw.name, p)
-                needs_shared = raw.name in ("fit", "irls") or (raw.name in ("fold", "merge") and team <= 32)
+                needs_shared = raw.name in ("fit", "irls") or (raw.name in ("tsqr", "merge") and team <= 32)
                 assert kernel.shared or not needs_shared, (raw.name, p)
 
 
@@ -124,13 +121,13 @@ def test_the_largest_blocks_compile_within_the_limits():
 
 def test_every_kernel_tells_the_compiler_its_block_size():
     """The compiler then keeps the block's registers within a multiprocessor's."""
-    for path in (Path(__file__).parents[2] / "kernels").glob("*.cu"):
+    for path in (Path(__file__).parents[2] / "kernels").rglob("*.cu"):
         assert re.search(r"__global__ void __launch_bounds__\(THREADS\b", path.read_text()), path.name
 
 
 def test_a_wrong_size_of_scratch_does_not_compile():
     with imposed("sm_75"), mock.patch.object(least_squares, "model_doubles", lambda p: 3 * p):
-        kernel = least_squares._correct_kernel(_dispatch.gpu(), 3, Level.COARSE)
+        kernel = least_squares._correct_kernel(choice.gpu(), 3, Level.COARSE)
         with pytest.raises(RuntimeError, match="wrong size for this scratch"):
             assert_compiles_within(kernel, "sm_75")
 

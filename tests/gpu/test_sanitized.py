@@ -5,16 +5,16 @@ from pathlib import Path
 import pytest
 
 from tests import emulator
+from tests.device.test_emulator import run
 from tests.emulator import KernelError
 from tests.gpu.every_kernel import ROUTES
 from tests.nvrtc import kernels_launched_by
-from tests.device.test_emulator import run
 
 
 def test_the_routes_launch_every_kernel_and_none_is_at_fault(gpu):
     with emulator.configured(sanitized=True):
         launched = kernels_launched_by(lambda: [route(gpu, **options) for route, options in ROUTES])
-    written = {path.stem for path in (Path(__file__).parents[2] / "kernels").glob("*.cu")}
+    written = {path.stem for path in (Path(__file__).parents[2] / "kernels").rglob("*.cu")}
     assert {name for _, name, _ in launched} == written
 
 

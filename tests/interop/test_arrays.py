@@ -30,8 +30,8 @@ def run(program, **environment):
 @pytest.fixture
 def rows_seen(monkeypatch):
     """The arrays that `lstsq` hands on to be fitted."""
-    seen, as_rows = [], ga._lstsq.as_rows
-    monkeypatch.setattr(ga._lstsq, "as_rows", lambda *args: seen.append(rows := as_rows(*args)) or rows)
+    seen, as_rows = [], ga._api.lstsq.as_rows
+    monkeypatch.setattr(ga._api.lstsq, "as_rows", lambda *args: seen.append(rows := as_rows(*args)) or rows)
     return seen
 
 

@@ -10,8 +10,8 @@ from scipy.linalg import null_space
 import gpuaurora as ga
 from tests.checks import assert_close, assert_equal
 from tests.dask.helpers import cut
-from tests.fitting import OnHost
 from tests.execution.helpers import capped
+from tests.fitting import OnHost
 
 NAN = np.nan
 # The levels that each group has, and what it then cannot estimate of [1, x, b, c].

@@ -10,9 +10,8 @@ import pyarrow as pa
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._device.fallback import NUMPY
-from gpuaurora._layouts.labels import as_labels
-from gpuaurora._layouts.labels import sort_rows
+from gpuaurora._device.host import NUMPY
+from gpuaurora._layouts.labels import as_labels, sort_rows
 from tests.checks import assert_close, assert_equal
 from tests.layouts.separately import assert_as_separate, fit_over, table, with_gaps
 

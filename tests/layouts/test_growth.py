@@ -6,26 +6,20 @@ import pytest
 
 import gpuaurora as ga
 from tests.checks import assert_close, assert_equal
+from tests.work import watch_passes
 
 
 @pytest.fixture
 def rows_read(backend, monkeypatch):
-    """The rows that the passes of least squares have taken, over all models."""
-    engine, counts = backend.engine, []
+    """The rows that the passes of least squares have taken, over all models, since this was last called."""
+    passes = watch_passes(backend, monkeypatch, ignoring=("span_cross", "windows"))
 
-    def counted(primitive):
-        def call(rows, *arguments):
-            ends = [
-                backend.get(rows.per_model(backend.xp, rows.extras[name])) for name in ("begin", "end") if rows.height
-            ]
-            counts.append(int((ends[1] - ends[0]).sum()) if ends else rows.count * rows.n)
-            return primitive(rows, *arguments)
+    def length(rows):
+        if rows.height is None:
+            return rows.count * rows.n
+        return int(backend.get(rows.per_model(backend.xp, rows.end) - rows.per_model(backend.xp, rows.begin)).sum())
 
-        return call
-
-    for name in ("fit", "fit_shared", "step"):
-        monkeypatch.setattr(engine, name, counted(getattr(engine, name)))
-    return counts
+    return lambda: sum(length(passes.pop()) for _ in range(len(passes)))
 
 
 def exactly(X, y, weights):
@@ -58,7 +52,7 @@ def test_expanding_windows_far_from_zero_do_not_go_back_to_their_rows(backend, r
     for end in (1024, n):  # the shorter windows may read their rows, as their number does not grow
         own = None if weights is None else weights[:end]
         fit = ga.lstsq(backend.put(X[:end]), y[:end], weights=own, over=ga.Rolling(None, 1000), on_status="ignore")
-        reads.append(sum(rows_read) - sum(reads))
+        reads.append(rows_read())
     assert reads[1] <= reads[0]
     for end in (1100, n):
         coef, rss, stderr = exactly(X[:end], y[:end], np.ones(end) if weights is None else weights[:end])
@@ -72,10 +66,9 @@ def test_a_cube_with_gaps_takes_no_more_passes_if_they_propagate(backend, rows_r
     X, y = rng.normal(size=(30, 3)), rng.normal(size=(50, 30))
     y[::2, 7] = np.nan
     ga.lstsq(X, y, nan_policy="omit")
-    omitting = sum(rows_read)
-    rows_read.clear()
+    omitting = rows_read()
     assert_equal(ga.lstsq(X, y, on_status="ignore").status, [3, 0] * 25)
-    assert 0 < sum(rows_read) <= omitting
+    assert 0 < rows_read() <= omitting
 
 
 @pytest.mark.parametrize("p", [40, 90])

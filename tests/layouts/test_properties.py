@@ -6,20 +6,11 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
+from tests import drawing
 from tests.checks import assert_equal
 from tests.conftest import NUMPY
-from tests import drawing
-from tests.drawing import STRIDES
-from tests.drawing import Model
-from tests.drawing import Stack
-from tests.drawing import draw_powers
-from tests.drawing import on_each_backend
-from tests.drawing import pick
-from tests.drawing import scaled
-from tests.drawing import seeds
-from tests.judging import assert_same_answers
-from tests.judging import judge
-from tests.judging import naming
+from tests.drawing import STRIDES, Model, Stack, draw_powers, on_each_backend, pick, scaled, seeds
+from tests.judging import assert_same_answers, judge, naming
 
 
 @dataclass(frozen=True, repr=False)

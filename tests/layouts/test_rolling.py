@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._device import choice as dispatch
 from tests.checks import assert_close, assert_equal
 from tests.layouts.separately import assert_as_separate, fit_over, table, with_gaps
+from tests.work import watch_passes
 
 
 def each_window(X, y, window, ends, labels=None):
@@ -71,12 +71,9 @@ def test_long_windows_on_dates_and_close_fits_are_still_exact(backend):
 def test_expanding_windows_do_not_read_their_rows_again(backend, monkeypatch, noise):
     X, y, _, _ = table(3000)
     y = X @ [2, 0, 3] + noise * y
-    read = []
-    device = dispatch.choose(None, dispatch.CPU)
-    fit = device.fit
-    monkeypatch.setattr(device, "fit", lambda rows, *rest: (read.append(rows.n), fit(rows, *rest)))
+    passes = watch_passes(backend, monkeypatch, ignoring=("span_cross", "windows"))
     last = fit_over(backend, ga.lstsq, X, y, ga.Rolling(None))[-1]
-    assert max(read, default=0) <= 1024
+    assert max((rows.n for rows in passes), default=0) <= 1024
     assert_close(backend.get(last.coef), ga.lstsq(X, y).coef, 1e-14, 1e-15)
 
 

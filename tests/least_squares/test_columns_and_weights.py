@@ -5,9 +5,9 @@ import pytest
 
 from gpuaurora import Status
 from tests.checks import assert_close, assert_digits, assert_equal, assert_same_fit
+from tests.drawing import seeds
 from tests.fitting import conditioned, fit_on
 from tests.oracles import exact_fit, fractions
-from tests.drawing import seeds
 
 pytestmark = [pytest.mark.parametrize("seed", seeds(2)), pytest.mark.parametrize("method", ["qr", "cholesky"])]
 

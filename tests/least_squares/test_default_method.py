@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from gpuaurora import Status
-from gpuaurora._least_squares.rules import EPS
+from gpuaurora._linalg.rules import EPS
 from tests.checks import assert_close, assert_digits, assert_equal, assert_same_fit, assert_within_ulp
 from tests.fitting import assert_matches_lapack, conditioned, fit_on, problem, with_ones
 from tests.oracles import exact_fit, fractions, lapack_fit, scaled_condition

@@ -6,9 +6,7 @@ import scipy.sparse
 
 from gpuaurora.splines import BSplineBasis, tensor_basis, tensor_penalty
 from tests.checks import assert_close, assert_equal
-from tests.pspline.helpers import differences
-from tests.pspline.helpers import get_sparse
-from tests.pspline.helpers import put_sparse
+from tests.pspline.helpers import differences, get_sparse, put_sparse
 
 
 def cox_de_boor(x, knots, degree):

@@ -5,12 +5,10 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from tests.execution.test_memory_and_chunks import limit_scratch
 from tests.checks import assert_close, assert_equal, assert_same_fit
+from tests.execution.test_memory_and_chunks import limit_scratch
 from tests.fitting import OnHost
-from tests.pspline.helpers import dense_fit
-from tests.pspline.helpers import series
-from tests.pspline.helpers import smooth_on
+from tests.pspline.helpers import dense_fit, series, smooth_on
 
 FIELDS = ga.SmoothFit.field_names()
 
@@ -157,7 +155,7 @@ def test_masked_ends_are_filled_and_each_series_keeps_its_bits(backend, lam, mon
 def test_masked_ends_of_series_that_are_read_in_pieces(backend, monkeypatch):
     x, y, w = masked(2100)
     whole = smooth_on(backend, x, y, weights=w, n_basis=8, lam=2.0)
-    monkeypatch.setattr(backend.engine.bands, "PIECE", 1024)
+    monkeypatch.setattr(backend.engine, "series_chunk", 1024)
     fit = ga.smooth(x, y, weights=w, n_basis=8, lam=2.0, on_status="ignore")
     assert_equal(fit.knots, whole.knots)
     assert_close(fit.fitted, whole.fitted, 1e-9)

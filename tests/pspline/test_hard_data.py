@@ -11,10 +11,7 @@ from gpuaurora.splines import BSplineBasis
 from tests import emulator
 from tests.checks import assert_close, assert_equal
 from tests.fitting import REAL_GPU
-from tests.pspline.helpers import curve
-from tests.pspline.helpers import put_sparse
-from tests.pspline.helpers import series
-from tests.pspline.helpers import smooth_on
+from tests.pspline.helpers import curve, put_sparse, series, smooth_on
 
 X11 = np.linspace(0, 1, 11)
 

@@ -11,14 +11,10 @@ import scipy.sparse
 
 from tests.emulator import arrays, cupyx
 from tests.nvrtc import compile_report, kernels_launched_by
-from tests.pspline.helpers import curve
-from tests.pspline.helpers import scattered
-from tests.pspline.helpers import series
-from tests.pspline.helpers import smooth_on
-from tests.pspline.helpers import solve_on
+from tests.pspline.helpers import curve, scattered, series, smooth_on, solve_on
 
 SPARSE_KERNELS = {"stencil_gram", "moments", "sparse_product", "band_factor", "band_substitute"}
-SPARSE_KERNELS |= {"sparse_diagonals", "survey"}
+SPARSE_KERNELS |= {"sparse_diagonals", "reductions"}
 
 
 def every_smoothing_route(gpu):
@@ -37,7 +33,7 @@ def every_sparse_route(gpu):
 @pytest.mark.parametrize(
     ("calls", "names"),
     [
-        (every_smoothing_route, {"band_fold", "band_sweep", "band_evaluate", "map"}),
+        (every_smoothing_route, {"band_qr", "add_penalty", "band_evaluate", "elementwise"}),
         (every_sparse_route, SPARSE_KERNELS),
     ],
 )
@@ -46,7 +42,7 @@ def test_every_kernel_compiles_and_the_written_ones_stay_in_registers(gpu, calls
     assert names <= {name for _, name, _ in kernels}
     for kernel in kernels:
         report = compile_report(*kernel, arch)
-        assert kernel[1] == "map" or (report.stack_bytes, report.spill_bytes) == (0, 0), report.log
+        assert kernel[1] == "elementwise" or (report.stack_bytes, report.spill_bytes) == (0, 0), report.log
 
 
 @pytest.mark.parametrize(

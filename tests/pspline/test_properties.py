@@ -10,19 +10,10 @@ import gpuaurora as ga
 from gpuaurora import Status
 from tests.checks import assert_close, assert_equal
 from tests.conftest import NUMPY
+from tests.drawing import STRIDES, draw_weights, on_each_backend, pick, seeds
 from tests.fitting import OnHost
-from tests.drawing import STRIDES
-from tests.drawing import draw_weights
-from tests.drawing import on_each_backend
-from tests.drawing import pick
-from tests.drawing import seeds
-from tests.judging import DIGITS
-from tests.judging import exact_products
-from tests.judging import naming
-from tests.pspline.helpers import dense_basis
-from tests.pspline.helpers import dense_fit
-from tests.pspline.helpers import differences
-from tests.pspline.helpers import uniform_knots
+from tests.judging import DIGITS, exact_products, naming
+from tests.pspline.helpers import dense_basis, dense_fit, differences, uniform_knots
 
 NUMPY_SEEDS, KERNEL_SEEDS = 10, 1
 FIELDS = ("status", "nobs", "fitted", "coef", "lam", "edf", "rss", "dispersion")

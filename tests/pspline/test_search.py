@@ -6,9 +6,7 @@ import scipy.optimize
 
 import gpuaurora as ga
 from tests.checks import assert_close, assert_equal
-from tests.pspline.helpers import dense_fit
-from tests.pspline.helpers import series
-from tests.pspline.helpers import smooth_on
+from tests.pspline.helpers import dense_fit, series, smooth_on
 
 CRITERIA = ("reml", "gcv")
 RHO = np.arange(-14, 20, 0.2)

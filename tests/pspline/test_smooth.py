@@ -9,15 +9,10 @@ from scipy.interpolate import BSpline
 
 import gpuaurora as ga
 from tests import emulator
-from tests.execution.test_memory_and_chunks import limit_scratch
 from tests.checks import assert_close, assert_equal, assert_same_fit
+from tests.execution.test_memory_and_chunks import limit_scratch
 from tests.fitting import REAL_GPU, OnHost
-from tests.pspline.helpers import dense_basis
-from tests.pspline.helpers import dense_fit
-from tests.pspline.helpers import exact_fit
-from tests.pspline.helpers import series
-from tests.pspline.helpers import smooth_on
-from tests.pspline.helpers import uniform_knots
+from tests.pspline.helpers import dense_basis, dense_fit, exact_fit, series, smooth_on, uniform_knots
 
 FIELDS = ga.SmoothFit.field_names()
 OK, DEFICIENT, TOO_FEW, INVALID = list(ga.Status)[:4]

@@ -7,11 +7,7 @@ import scipy.sparse
 
 from gpuaurora.splines import BSplineBasis
 from tests.checks import assert_close
-from tests.pspline.helpers import curve
-from tests.pspline.helpers import normal_equations
-from tests.pspline.helpers import scattered
-from tests.pspline.helpers import solve_on
-from tests.pspline.helpers import surface
+from tests.pspline.helpers import curve, normal_equations, scattered, solve_on, surface
 
 ITERATIVE = ("cg", "minres")
 

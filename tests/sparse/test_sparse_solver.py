@@ -10,14 +10,16 @@ from gpuaurora._sparse import direct
 from gpuaurora._sparse.formats import as_csr, by_diagonals
 from gpuaurora.optimization import solve_sparse_penalized_ls
 from tests.checks import assert_close, assert_equal
-from tests.pspline.helpers import curve
-from tests.pspline.helpers import differences
-from tests.pspline.helpers import library
-from tests.pspline.helpers import normal_equations
-from tests.pspline.helpers import put_sparse
-from tests.pspline.helpers import scattered
-from tests.pspline.helpers import solve_on
-from tests.pspline.helpers import surface
+from tests.pspline.helpers import (
+    curve,
+    differences,
+    library,
+    normal_equations,
+    put_sparse,
+    scattered,
+    solve_on,
+    surface,
+)
 
 METHODS = ("direct", "cg", "minres", "auto")
 PROBLEMS = (curve, surface, scattered)

@@ -6,10 +6,7 @@ import mpmath
 import numpy as np
 import pytest
 
-from gpuaurora._trace.tails import KNOWN_DISPERSION
-from gpuaurora._trace.tails import log_f_tail
-from gpuaurora._trace.tails import log_normal_tails
-from gpuaurora._trace.tails import log_t_tails
+from gpuaurora._trace.tails import KNOWN_DISPERSION, log_f_tail, log_normal_tails, log_t_tails
 from tests.checks import assert_close, assert_equal
 from tests.mapping import map_on
 

@@ -7,9 +7,7 @@ import pytest
 from scipy.special import erfcx, gammaln
 
 from gpuaurora._device.source import read
-from gpuaurora._trace.tracer import device_function
-from gpuaurora._trace.tracer import iterate
-from gpuaurora._trace.tracer import trace
+from gpuaurora._trace.tracer import device_function, iterate, trace
 from tests.checks import assert_close, assert_equal
 from tests.mapping import map_on
 
@@ -69,7 +67,7 @@ def halve(x):
 
 
 def test_a_named_tuple_becomes_a_struct(gpu):
-    source = f"""{read("real.cuh")}{device_function(halve)}
+    source = f"""{read("common/real.cuh")}{device_function(halve)}
     extern "C" __global__ void call(double* out) {{ out[0] = halve(5).half; out[1] = halve(5).positive; }}"""
     out = gpu.xp.empty(2)
     gpu.xp.RawKernel(source, "call")((1,), (1,), (out,))

@@ -16,8 +16,7 @@ from pathlib import Path
 
 import platformdirs
 
-from gpuaurora._device.cpu.target import NATIVE
-from gpuaurora._device.cpu.target import Target
+from gpuaurora._device.cpu.target import NATIVE, Target
 from gpuaurora._device.source import read
 
 _FLAGS = [

@@ -10,19 +10,15 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._device.cpu import compiler
-from gpuaurora._device.cpu.target import NATIVE
-from gpuaurora._device.cpu.target import Target
-from gpuaurora._device.kernel import Kernel
-from gpuaurora._device.kernel import Recipe
-from gpuaurora._device.source import assemble
-from gpuaurora._device.source import read
+from gpuaurora._device.cpu.target import NATIVE, Target
+from gpuaurora._device.kernel import Kernel, Recipe
+from gpuaurora._device.source import assemble, read
 from gpuaurora._device.teams import SEGMENT_ROWS
-from gpuaurora._device.threads import threads
-from gpuaurora._device.threads import together
+from gpuaurora._device.threads import threads, together
 from gpuaurora._types import Array
 
 WIDEST_PACK = 128  # columns. A pack of wider models would leave the cache, and one's own columns fill the vectors.
-BLOCK_ROWS = 32  # the most that host/pack/segment.cuh stages at a time
+BLOCK_ROWS = 32  # the most that least_squares/pack/segment.cuh stages at a time
 KEPT_BYTES = 2**24  # of a thread's memory, from one launch to the next
 WORTH_A_THREAD, LONGEST_TURN, BETWEEN_SIGNALS = 4e4, 5e6, 5e7  # nanoseconds
 
@@ -47,14 +43,14 @@ def prepare(recipe: Recipe, target: Target = NATIVE) -> tuple[str, int, int]:
     if pack > 1 and "STORED_COLUMNS" in config:
         rows = config["STAGED_ROWS"] = SEGMENT_ROWS if recipe.rereads else BLOCK_ROWS
         config["TILE_ROWS"] = max(
-            config.get(f"{name}_ROWS", 1) for name in ("FOLD", "GRADIENT", "SWEEP", "TILE", "SCAN")
+            config.get(f"{name}_ROWS", 1) for name in ("TSQR", "GRADIENT", "IRLS", "TILE", "SCAN")
         )
         vectors = sum(rows if config[name] else 1 for name in ("WEIGHTED", "HAS_OFFSET"))
         config["STAGED_DOUBLES"] = 2 + vectors + rows * (1 + config["STORED_COLUMNS"] + config["HAS_COLUMN"])
         doubles += config["STAGED_DOUBLES"]
     if pack > 1:
         config["PACK"] = pack
-    body = assemble(recipe.name, config, recipe.traced, ("host/pack", "host") if pack > 1 else ("host",))
+    body = assemble(recipe.name, config, recipe.headers, ("pack", "host") if pack > 1 else ("host",))
     body = _ENTRY.sub("static __forceinline__ void kernel(Dim blockIdx, double* shared, ", _UNROLLING.sub("", body))
     return (
         f"#define PACKED {int(pack > 1)}\n" + read("host/cuda.h") + body + read("host/launch.h"),

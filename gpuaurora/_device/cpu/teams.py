@@ -9,11 +9,16 @@ from gpuaurora._device.teams import Team
 FUSED = sys.maxsize
 HELD_COLUMNS = 0
 SCAN_TEAM = Team(1, 1, 32)
+COMPILES_STRIDES = False  # looking at them as it goes costs nothing, and saves compiling
 WARP = NATIVE.pack
 
 
 def lanes(wanted: int) -> int:
     return 1
+
+
+def dot_segment(lanes: int, count: int, length: int) -> int:
+    return 1000
 
 
 def height(rows: int) -> int:
@@ -26,7 +31,7 @@ def _depth(p: int) -> int:
     return 16 if p <= 24 or p > WIDEST_PACK else 8
 
 
-def fold_team(n: int, p: int, weighted: bool) -> Team:
+def tsqr_team(n: int, p: int, weighted: bool) -> Team:
     return Team(1, 1, min(_depth(p), n))
 
 
@@ -42,7 +47,7 @@ def solve_team(p: int) -> Team:
     return Team(1, 1)
 
 
-def sweep_team(n: int, p: int) -> Team:
+def irls_team(n: int, p: int) -> Team:
     return Team(1, 1, _depth(p))
 
 
@@ -50,8 +55,8 @@ def qr_team(n: int, p: int) -> Team:
     return Team(1, 1, 0)
 
 
-def row_tile(p: int, careful: bool) -> int:
-    return p * (_depth(p) + (_depth(p) if careful else 1))
+def row_tile(p: int, preconditioned: bool) -> int:
+    return p * (_depth(p) + (_depth(p) if preconditioned else 1))
 
 
 def merge_fan(p: int) -> int:
@@ -62,4 +67,4 @@ def resident_blocks(p: int, shared_design: bool) -> int:
     return 1
 
 
-sweep_blocks = resident_blocks
+irls_blocks = resident_blocks

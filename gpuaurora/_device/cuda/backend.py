@@ -1,5 +1,6 @@
-"""The kernels on a GPU. Only this package imports CuPy."""
+"""The kernels on a GPU."""
 
+import importlib
 from contextlib import AbstractContextManager
 from functools import cache
 from typing import Any
@@ -7,16 +8,12 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpuaurora._device.cuda import launch
-from gpuaurora._sparse import kernels as sparse
-from gpuaurora._device.cuda import teams
-from gpuaurora._device.cuda import transfer
+from gpuaurora._batch.rows import as_float64
+from gpuaurora._device.cuda import launch, teams, transfer
+from gpuaurora._device.elementwise import elementwise
 from gpuaurora._device.gpu import Gpu
 from gpuaurora._device.host import to_host
-from gpuaurora._device.launchers import KernelBackend
-from gpuaurora._device.kernel import Kernel
-from gpuaurora._device.kernel import Recipe
-from gpuaurora._batch.rows import as_float64
+from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
 from gpuaurora._device.threads import run_all
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
@@ -28,10 +25,8 @@ class CudaBackend(KernelBackend, Gpu):
     scratch_size = 2**25
     widest_gram = teams.NARROW
     teams = teams
-    sparse = sparse
 
     def __init__(self, device: int) -> None:
-        super().__init__()
         self.device, self.name = device, f"cuda:{device}"
         self.model = cupy.cuda.runtime.getDeviceProperties(device)["name"].decode()
         self.shared_doubles = launch.shared_doubles(device)
@@ -62,11 +57,8 @@ class CudaBackend(KernelBackend, Gpu):
         run_all(self.download(array, out))
         return out
 
-    def nonzero_splines(self, x: Array, knots: Array, degree: int) -> tuple[Array, Array]:
-        from cupyx.scipy.interpolate import BSpline  # on use, since it loads cuBLAS and cuSPARSE
-
-        matrix = BSpline.design_matrix(x, knots, degree, extrapolate=True)
-        return matrix.indices[:: degree + 1].astype("int32"), matrix.data.reshape(len(x), degree + 1).T.copy()
+    def scipy(self, module: str) -> Any:
+        return importlib.import_module(f"cupyx.scipy.{module}")  # on use, since it loads cuBLAS, cuSPARSE and cuSOLVER
 
     address = staticmethod(launch.address)
     free_bytes = staticmethod(transfer.free_bytes)
@@ -85,7 +77,7 @@ def _same(value: Value) -> Value:
 def _widen(array: Array) -> Array:
     with array.device:
         if array.dtype == np.float32:
-            return backend_of(array.device.id).map(_same, array)
+            return elementwise(backend_of(array.device.id), _same, array)
         return array.astype(float, copy=False)
 
 

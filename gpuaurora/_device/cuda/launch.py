@@ -4,8 +4,7 @@ from typing import Any
 
 import cupy
 
-from gpuaurora._device.kernel import Kernel
-from gpuaurora._device.kernel import Recipe
+from gpuaurora._device.kernel import Kernel, Recipe
 from gpuaurora._device.source import assemble
 from gpuaurora._types import Array
 
@@ -21,8 +20,8 @@ class CudaKernel(Kernel):
         self.block_doubles = self.teams * (recipe.doubles | 1) if recipe.doubles else 0
         self.shared = 8 * self.block_doubles if recipe.in_shared else 0
         own = {"ON_HOST": 0, "THREADS": self.threads, "SCRATCH_DOUBLES": recipe.doubles, "IN_SHARED": recipe.in_shared}
-        source = assemble(recipe.name, {**recipe.config, **own}, recipe.traced)
-        self.raw = cupy.RawKernel(source, recipe.name, ("-std=c++17",))
+        source = assemble(recipe.name, {**recipe.config, **own}, recipe.headers)
+        self.raw = cupy.RawKernel(source, recipe.name.rpartition("/")[2], ("-std=c++17",))
         if self.shared > _DEFAULT_SHARED - STATIC_SHARED:
             self.raw.max_dynamic_shared_size_bytes = self.shared
 

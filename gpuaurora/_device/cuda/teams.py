@@ -1,18 +1,23 @@
-"""How a GPU spreads a model over lanes. `kernels.teams.Teams` says what each name is for."""
+"""How a GPU spreads a model over lanes. `teams.Teams` says what each name is for."""
 
 from math import ceil
 
-from gpuaurora._device.teams import Team
-from gpuaurora._device.teams import power_of_two
+from gpuaurora._device.teams import Team, power_of_two
 
 NARROW = 64  # the most columns that a warp folds; wider models get a block each
 HELD_COLUMNS = 10
 FUSED = 38
+COMPILES_STRIDES = True
 WARP = 32
 
 
 def lanes(wanted: int) -> int:
     return wanted
+
+
+def dot_segment(lanes: int, count: int, length: int) -> int:
+    """Few sums are cut up, to fill the GPU."""
+    return 64 * lanes if count < 2**16 else max(length, 1)
 
 
 def height(rows: int) -> int:
@@ -28,7 +33,7 @@ def _block_lanes(p: int, most: int) -> int:
 SCAN_TEAM = Team(8, 1, 16)
 
 # The widest p that each shape serves. A lane holds at most 80 doubles of a tile, with the two right-hand sides.
-_FOLD = {
+_TSQR = {
     8: Team(4, 1, 8),
     16: Team(4, 2, 8),
     22: Team(4, 4, 8),
@@ -43,11 +48,11 @@ def _shallow(team: Team, n: int) -> Team:
     return team._replace(depth=min(team.depth, max(power_of_two(n / team.rows), 4)))
 
 
-def fold_team(n: int, p: int, weighted: bool) -> Team:
+def tsqr_team(n: int, p: int, weighted: bool) -> Team:
     if p > NARROW:
         lanes = _block_lanes(p, 512)
         return Team(1, lanes, 32 if lanes <= 256 and not weighted else 16 if p < 511 else 4)
-    team = next(team for widest, team in _FOLD.items() if p <= widest)
+    team = next(team for widest, team in _TSQR.items() if p <= widest)
     if 4 < p <= 8 and n > 32:
         return Team(8, 1, 8)  # as fast on a large batch, and sooner done with a small one
     return _shallow(team._replace(depth=8) if weighted else team, n)
@@ -63,7 +68,7 @@ def gradient_team(n: int, p: int, size: int, fine: bool) -> Team:
 
 def shared_design_team(n: int, p: int) -> Team:
     """X comes from cache, so shallow tiles serve, and leave registers for every column of a row."""
-    return _shallow(Team(4, 1, 2), n) if p <= 12 else gradient_team(n, p, min(fold_team(n, p, False).size, 32), False)
+    return _shallow(Team(4, 1, 2), n) if p <= 12 else gradient_team(n, p, min(tsqr_team(n, p, False).size, 32), False)
 
 
 def solve_team(p: int) -> Team:
@@ -77,18 +82,18 @@ def qr_team(n: int, p: int) -> Team:
     return Team(rows, columns, max(8 * ceil(n / rows / 8), 8))
 
 
-def row_tile(p: int, careful: bool) -> int:
+def row_tile(p: int, preconditioned: bool) -> int:
     entries = 32 * (-(-p // 8) * 8 + 1) if p > HELD_COLUMNS else 1
-    return entries + (entries if careful else 1) + (64 if entries > 1 else 2)
+    return entries + (entries if preconditioned else 1) + (64 if entries > 1 else 2)
 
 
-def sweep_team(n: int, p: int) -> Team:
+def irls_team(n: int, p: int) -> Team:
     """Lanes that each take whole rows. Fewer lanes waste less on the solve, and more keep the rows in cache."""
     return Team(32 if p > HELD_COLUMNS else 4 if n <= 256 else 8 if n <= 512 else 16, 1)
 
 
-def sweep_blocks(p: int, careful: bool) -> int:
-    return 4 if careful or 6 < p <= HELD_COLUMNS or p > 16 else 8 if p > HELD_COLUMNS else 6
+def irls_blocks(p: int, preconditioned: bool) -> int:
+    return 4 if preconditioned or 6 < p <= HELD_COLUMNS or p > 16 else 8 if p > HELD_COLUMNS else 6
 
 
 def merge_fan(p: int) -> int:

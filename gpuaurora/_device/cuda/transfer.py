@@ -13,9 +13,7 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpuaurora._batch.rows import collapse
-from gpuaurora._batch.rows import readable
-from gpuaurora._batch.rows import windows
+from gpuaurora._batch.rows import batch_chunks, collapse, readable
 from gpuaurora._types import Array
 
 BUFFER = 2**23  # bytes. All buffers have one size, so CuPy's pool of pinned memory holds one for each thread.
@@ -64,7 +62,7 @@ def _down(host: Array, device: Array, ready: cupy.cuda.Event) -> None:
 def _slices(copy: Callable[..., None], host: Array, device: Array) -> list[Callable[[], None]]:
     ready = cupy.cuda.get_current_stream().record()
     length = min(max(device.nbytes // 8, 2 * DIRECT), BUFFER) // device.itemsize
-    return [partial(copy, host[window], device[window], ready) for _, window in windows(device.shape, length)]
+    return [partial(copy, host[chunk], device[chunk], ready) for _, chunk in batch_chunks(device.shape, length)]
 
 
 def upload(array: Array) -> tuple[Array, list[Callable[[], None]]]:

@@ -2,23 +2,13 @@
 
 import numpy as np
 
-from gpuaurora._linalg.twins.compensated import add
-from gpuaurora._linalg.twins.compensated import total
-from gpuaurora._linalg.twins.compensated import two_product
+from gpuaurora._batch.rows import Rows
+from gpuaurora._glm.state import Limits, Observation, Phase, Progress, Scheme, irls_schemas
+from gpuaurora._glm.working_rows import ROWS
+from gpuaurora._least_squares.records import Solution, inverse_factor, packed_places, schemas
 from gpuaurora._least_squares.twins.refine import linear_predictor
 from gpuaurora._least_squares.twins.tiles import tiles
-from gpuaurora._linalg.stacks import inverse_factor
-from gpuaurora._glm.working_rows import ROWS
-from gpuaurora._glm.state import Limits
-from gpuaurora._glm.state import Observation
-from gpuaurora._glm.state import Phase
-from gpuaurora._glm.state import Progress
-from gpuaurora._glm.state import Scheme
-from gpuaurora._glm.state import records
-from gpuaurora._least_squares.records import Solution
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._least_squares.records import packed_places
-from gpuaurora._batch.rows import Rows
+from gpuaurora._linalg.twins.compensated import add, total, two_product
 from gpuaurora._types import Array
 
 
@@ -28,33 +18,33 @@ def _combined(X: Array, coef: Array) -> Array:
 
 def sweep(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
     p, numbers, limits = solution.coef.shape[1], rows.numbers(np), Limits._make(np.array(limits, float))
-    V, layout, places, upper = records(p).iterate, records(p).sweep, packed_places(p + 2), np.triu_indices(p)
-    sweeps, scores = np.zeros((rows.count, layout.size)), places[p, :p]
+    V, schema, places, upper = irls_schemas(p).iterate, irls_schemas(p).sweep, packed_places(p + 2), np.triu_indices(p)
+    sweeps, scores = np.zeros((rows.count, schema.size)), places[p, :p]
     for at, tile in tiles(rows):
         iterate, factor, sums = solution.estimate[numbers[at]], solution.factor[numbers[at]], sweeps[at]
         X = in_basis = tile.columns[:, -1:] if scheme.intercept_only else tile.columns[:, :p]
         row = Observation(tile.y, tile.weights, tile.offset, *np.zeros(4))
-        if scheme.careful:
+        if scheme.preconditioned:
             in_basis = inverse_factor(np, factor, p).mT @ X
         if phase == Phase.START:
             row = row._replace(linear=(0 * X).sum(axis=1))
-        elif not scheme.careful:
+        elif not scheme.preconditioned:
             row = row._replace(linear=_combined(X, iterate[:, V.point]))
         else:
             row = row._replace(
                 linear=linear_predictor(X, (iterate[:, V.point], iterate[:, V.point_low]))[0],
                 change=_combined(X, iterate[:, V.step]),
                 reach=(in_basis * in_basis).sum(axis=1),
-                extent=_combined(abs(X), factor[:, layouts(p).factor.spread]),
+                extent=_combined(abs(X), factor[:, schemas(p).factor.unscaled_stderr]),
             )
-        model, live = Progress._make(iterate[:, records(p).progress].T[..., None]), tile.weights != 0
+        model, live = Progress._make(iterate[:, irls_schemas(p).progress].T[..., None]), tile.weights != 0
         weight, score, *shares = (np.where(live, value, 0.0) for value in ROWS[phase](scheme, row, model, limits))
 
         sums[:, places[upper]] += ((in_basis * weight[:, None]) @ in_basis.mT)[:, *upper]
         if phase == Phase.START:
             sums[:, places[p + 1, :p]] += np.vecdot(in_basis, weight[:, None])
-        summed = total(two_product(X, score[:, None])) if scheme.careful else (np.vecdot(X, score[:, None]), 0.0)
-        sums[:, scores], sums[:, layout.low] = add((sums[:, scores], sums[:, layout.low]), summed)
-        for k, share in enumerate(shares, layout.totals.start + 2):
+        summed = total(two_product(X, score[:, None])) if scheme.preconditioned else (np.vecdot(X, score[:, None]), 0.0)
+        sums[:, scores], sums[:, schema.low] = add((sums[:, scores], sums[:, schema.low]), summed)
+        for k, share in enumerate(shares, schema.totals.start + 2):
             sums[:, k] += share.sum(axis=1)
     return sweeps[:, None]

@@ -4,28 +4,24 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._linalg.twins.compensated import add
-from gpuaurora._linalg.twins.compensated import two_sum
-from gpuaurora._least_squares.twins.solver import cholesky
-from gpuaurora._least_squares.twins.solver import substitute
-from gpuaurora._least_squares.twins.tsqr import pack
-from gpuaurora._linalg.stacks import inverse_factor
 from gpuaurora._glm import steps
-from gpuaurora._glm.state import Action
-from gpuaurora._glm.state import CloseSums
-from gpuaurora._glm.state import Limits
-from gpuaurora._glm.state import Phase
-from gpuaurora._glm.state import Progress
-from gpuaurora._glm.state import Scheme
-from gpuaurora._glm.state import Solved
-from gpuaurora._glm.state import StartSums
-from gpuaurora._glm.state import StepSums
-from gpuaurora._glm.state import records
-from gpuaurora._least_squares.records import Solution
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._least_squares.records import unpack
-from gpuaurora._least_squares.rules import GRAM_NOISE
-from gpuaurora._least_squares.rules import spans_constant
+from gpuaurora._glm.state import (
+    Action,
+    CloseSums,
+    Limits,
+    Phase,
+    Progress,
+    Scheme,
+    Solved,
+    StartSums,
+    StepSums,
+    irls_schemas,
+)
+from gpuaurora._least_squares.records import Solution, inverse_factor, schemas, unpack
+from gpuaurora._least_squares.rules import GRAM_NOISE, spans_constant
+from gpuaurora._least_squares.twins.solver import cholesky, substitute
+from gpuaurora._least_squares.twins.tsqr import pack
+from gpuaurora._linalg.twins.compensated import add, two_sum
 from gpuaurora._status import Pending, Status
 from gpuaurora._types import Array
 
@@ -33,17 +29,17 @@ _SUMS: dict[Phase, Any] = {Phase.START: StartSums, Phase.STEP: StepSums, Phase.C
 
 
 def _solve(
-    sweeps: Array, sums: Any, iterate: Array, factor: Array, p: int, careful: bool
+    sweeps: Array, sums: Any, iterate: Array, factor: Array, p: int, preconditioned: bool
 ) -> tuple[Array, Array, Solved]:
     """What `substitute` gives, in the caller's columns; the norms of the columns with a pivot; and the summary."""
-    F, V, j = layouts(p).factor, records(p).iterate, np.arange(p)
-    R = unpack(np, sweeps[:, layouts(p).triangle.entries], p + 2)
+    F, V, j = schemas(p).factor, irls_schemas(p).iterate, np.arange(p)
+    R = unpack(np, sweeps[:, schemas(p).triangle.entries], p + 2)
     scale, slope = np.sqrt(R.diagonal(0, 1, 2)[:, :p], order="C"), np.vecdot(R[:, :p, p], iterate[:, V.step])
     size = np.vecdot(abs(iterate[:, V.point]), scale)
-    if careful:
+    if preconditioned:
         basis, size = inverse_factor(np, factor, p), np.zeros(len(R))
         R[:, j, j] *= 1 + steps.CHOLESKY_SHIFT
-        R[:, :p, p] = ((R[:, :p, p] + sweeps[:, records(p).sweep.low])[:, None] @ basis)[:, 0]
+        R[:, :p, p] = ((R[:, :p, p] + sweeps[:, irls_schemas(p).sweep.low])[:, None] @ basis)[:, 0]
     R[:, -1, -1] = ones = sums.prior if isinstance(sums, StartSums) else 0.0
     cholesky(R)
     kept = steps.is_pivot(R.diagonal(0, 1, 2)[:, :p], scale)
@@ -53,34 +49,38 @@ def _solve(
     summary = Solved(
         columns=np.float64(p),
         rank=kept.sum(axis=1, dtype=float),
-        full_rank=factor[:, F.rank] if careful else np.float64(p),
+        full_rank=factor[:, F.rank] if preconditioned else np.float64(p),
         frobenius=np.sqrt((on_unit_columns[..., :p] ** 2).sum(axis=(1, 2))),
         decrement=np.sqrt(np.vecdot(R[:, :p, p], R[:, :p, p])),
         slope=slope,
         size=size,
-        constant=factor[:, F.constant] if careful else constant,
+        constant=factor[:, F.constant] if preconditioned else constant,
     )
-    return basis @ solved if careful else solved, scale, summary
+    return basis @ solved if preconditioned else solved, scale, summary
 
 
-def _commit(inverse: Array, scale: Array, action: Action, iterate: Array, factor: Array, careful: bool) -> None:
+def _commit(inverse: Array, scale: Array, action: Action, iterate: Array, factor: Array, preconditioned: bool) -> None:
     """Adopt the new factor in the models that are to."""
-    F, V = layouts(scale.shape[1]).factor, records(scale.shape[1]).iterate
-    peak = np.where(careful & (factor[:, F.spread] > 0), factor[:, F.spread], 1)  # keeps the squares in range
+    F, V = schemas(scale.shape[1]).factor, irls_schemas(scale.shape[1]).iterate
+    peak = np.where(
+        preconditioned & (factor[:, F.unscaled_stderr] > 0), factor[:, F.unscaled_stderr], 1
+    )  # keeps the squares in range
     ratio = np.sqrt(((inverse / peak[..., None]) ** 2).sum(axis=2))
     np.copyto(iterate[:, V.diverges], steps.is_growing(ratio), where=(action.commit > 0) & (action.mark > 0))
     np.copyto(factor[:, F.inverse], pack(inverse), where=action.commit > 0)
-    np.copyto(factor[:, F.spread], peak * ratio, where=action.commit > 0)
-    np.copyto(factor[:, F.scale], scale, where=(action.commit > 0) & (not careful))
+    np.copyto(factor[:, F.unscaled_stderr], peak * ratio, where=action.commit > 0)
+    np.copyto(factor[:, F.scale], scale, where=(action.commit > 0) & (not preconditioned))
 
 
 def _publish(iterate: Array, factor: Array, solution: Solution, at: Array) -> None:
-    F, V = layouts(solution.coef.shape[1]).factor, records(solution.coef.shape[1]).iterate
+    F, V = schemas(solution.coef.shape[1]).factor, irls_schemas(solution.coef.shape[1]).iterate
     status = np.where(iterate[:, V.phase] == Phase.DONE, iterate[:, V.outcome], Pending.RETRY).astype(np.int8)
     failed = ((status == Status.TOO_FEW_ROWS) | (status == Status.INVALID_DATA))[:, None]
     defined = ~failed & (factor[:, F.scale] > 0) & (iterate[:, V.diverges] == 0)
     solution.coef[at] = np.where(failed, np.nan, iterate[:, V.point])
-    solution.stderr[at] = np.where(defined, factor[:, F.spread] * np.sqrt(iterate[:, V.dispersion, None]), np.nan)
+    solution.stderr[at] = np.where(
+        defined, factor[:, F.unscaled_stderr] * np.sqrt(iterate[:, V.dispersion, None]), np.nan
+    )
     solution.estimate[at], solution.factor[at], solution.status[at], solution.seen[status] = iterate, factor, status, 1
 
 
@@ -88,15 +88,18 @@ def advance(
     sweeps: Array, solution: Solution, models: Array | None, scheme: Scheme, limits: Limits, phase: Phase
 ) -> None:
     p, at = solution.coef.shape[1], slice(None) if models is None else models
-    F, V, iterate, factor = layouts(p).factor, records(p).iterate, solution.estimate[at], solution.factor[at]
-    sums = _SUMS[phase]._make(sweeps[:, records(p).sweep.totals].T[: len(_SUMS[phase]._fields)].copy())
-    solved, scale, summary = _solve(sweeps, sums, iterate, factor, p, scheme.careful)
-    before, limits = Progress._make(iterate[:, records(p).progress].T.copy()), Limits._make(np.array(limits, float))
+    F, V, iterate, factor = schemas(p).factor, irls_schemas(p).iterate, solution.estimate[at], solution.factor[at]
+    sums = _SUMS[phase]._make(sweeps[:, irls_schemas(p).sweep.totals].T[: len(_SUMS[phase]._fields)].copy())
+    solved, scale, summary = _solve(sweeps, sums, iterate, factor, p, scheme.preconditioned)
+    before, limits = (
+        Progress._make(iterate[:, irls_schemas(p).progress].T.copy()),
+        Limits._make(np.array(limits, float)),
+    )
     progress, action = steps.DECISIONS[phase](scheme, sums, summary, before, limits)
     for field, values in progress._asdict().items():
         iterate[:, getattr(V, field)] = values
     action = Action._make(np.asarray(values, float)[..., None] for values in action)
-    _commit(solved[..., :p], scale, action, iterate, factor, scheme.careful)
+    _commit(solved[..., :p], scale, action, iterate, factor, scheme.preconditioned)
 
     change, base, low, step = solved[..., p], iterate[:, V.base], iterate[:, V.base_low], np.zeros(scale.shape)
     if phase == Phase.START:
@@ -109,7 +112,7 @@ def advance(
         low = np.where(accepts, iterate[:, V.point_low], np.where(restarts, 0, low))
         share = np.where(accepts, action.take, np.where(restarts, 0, action.keep))
         step = np.where(share != 0, share * np.where(accepts, change, iterate[:, V.step]), 0)
-    noise = (action.noise > 0) & (abs(base) <= factor[:, F.spread] * action.noise)
+    noise = (action.noise > 0) & (abs(base) <= factor[:, F.unscaled_stderr] * action.noise)
     base, low = np.where(noise, 0, base), np.where(noise, 0, low)
     iterate[:, V.base], iterate[:, V.base_low], iterate[:, V.step] = base, low, step
     iterate[:, V.point], iterate[:, V.point_low] = two_sum(*add((base, low), (step, 0.0)))

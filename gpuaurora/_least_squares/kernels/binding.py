@@ -1,29 +1,54 @@
 """Hands rows, solutions and scratch to the kernels that work model by model."""
 
-from typing import NamedTuple
+from collections.abc import Mapping
+from functools import cache
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuaurora._device.structs import by_value
-from gpuaurora._device.structs import describe
-from gpuaurora._device.structs import integers
-from gpuaurora._device.kernel import Device
-from gpuaurora._device.kernel import Kernel
-from gpuaurora._device.kernel import Recipe
-from gpuaurora._device.source import c_type
-from gpuaurora._device.teams import Team
-from gpuaurora._device.teams import segments
-from gpuaurora._least_squares.records import Solution
 from gpuaurora._batch.rows import Rows
+from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
+from gpuaurora._device.source import c_type
+from gpuaurora._device.structs import by_value, describe, integers
+from gpuaurora._device.teams import Team, segments
+from gpuaurora._least_squares import rules
+from gpuaurora._least_squares.records import Solution, schemas
+from gpuaurora._status import Pending, Status
+from gpuaurora._trace.tracer import constants, device_function
 from gpuaurora._types import Array
 
 FLOAT64 = np.dtype(float)
 
 
+@cache
+def _rules_header() -> str:
+    codes = {code.name: code for code in (*Status, *Pending, *rules.Level)}
+    return constants(**codes, **rules.KERNEL_CONSTANTS) + "".join(map(device_function, rules.KERNEL_RULES))
+
+
+def headers(config: Mapping[str, Any], traced: str = "") -> dict[str, str]:
+    """The generated headers of a kernel that works on models of ``config["P"]`` columns."""
+    structs = "".join(layout.struct for layout in vars(schemas(config["P"])).values())
+    return {"records.h": f"constexpr int Q = P + 2;\n{structs}", "rules.h": _rules_header(), "traced.h": traced}
+
+
+def model_kernel(
+    backend: KernelBackend,
+    name: str,
+    config: Mapping[str, Any],
+    team: int,
+    threads: int,
+    doubles: int = 0,
+    packs: bool = False,
+) -> Kernel:
+    """Such a kernel, with any scratch in shared memory."""
+    return backend.compile(Recipe(name, config, team, threads, doubles, headers(config), packs=packs))
+
+
 class Form(NamedTuple):
     """All that a kernel which reads rows is compiled for."""
 
-    device: Device
+    backend: KernelBackend
     p: int
     height: int  # the rows of a segment, as `Teams.height` rounds them
     axes: int
@@ -61,31 +86,30 @@ class Form(NamedTuple):
         }
 
     @property
-    def fold_team(self) -> Team:
-        return self.device.teams.fold_team(self.height, self.p, self.weights is not None)
+    def tsqr_team(self) -> Team:
+        return self.backend.teams.tsqr_team(self.height, self.p, self.weights is not None)
 
     def gradient_team(self, fine: bool) -> Team:
-        return self.device.teams.gradient_team(self.height, self.p, min(self.fold_team.size, 32), fine)
+        return self.backend.teams.gradient_team(self.height, self.p, min(self.tsqr_team.size, 32), fine)
 
 
-def bind(device: Device, rows: Rows) -> tuple[Form, Array, int]:
+def bind(backend: KernelBackend, rows: Rows) -> tuple[Form, Array, int]:
     """The form of these rows, their Rows struct, and the number of segments in a model."""
     X, n, p, ragged = rows.X, rows.n, rows.p, rows.height is not None
     vectors = rows.y, rows.weights, rows.offset, rows.column
-    spans = (rows.extras["begin"], rows.extras["end"]) if ragged else (None, None)
+    spans = (rows.begin, rows.end) if ragged else (None, None)
     length, parts = segments(rows.whole or n)
     parts = parts if rows.whole is None else max(-(-n // length), 1)
-    axes, fields = describe(device, rows.batch, [(X, 2), *[(vector, 1) for vector in vectors + spans]])
+    axes, fields = describe(backend, rows.batch, [(X, 2), *[(vector, 1) for vector in vectors + spans]])
     size = X.itemsize
-    # The CPU looks at strides as it goes, which saves it compiling for each.
-    dense = not device.on_host and X.strides[-2:] == (X.shape[-1] * size, size)
+    dense = backend.teams.COMPILES_STRIDES and X.strides[-2:] == (X.shape[-1] * size, size)
     aligned = dense and p % 2 == 0 and X.dtype.kind == "f" and rows.column is None
     aligned = aligned and not any(step % (2 * size) for step in fields[axes : 2 * axes + 1])
     weights, offset, column = [None if vector is None else vector.dtype for vector in vectors[1:]]
-    height = device.teams.height(length)
+    height = backend.teams.height(length)
     layout = column, ragged, rows.order is not None
     form = Form(
-        device,
+        backend,
         p,
         height,
         axes,
@@ -98,31 +122,33 @@ def bind(device: Device, rows: Rows) -> tuple[Form, Array, int]:
         aligned,
         *layout,
     )
-    fields += n, length, parts, rows.count, device.address(rows.models), device.address(rows.order)
+    fields += n, length, parts, rows.count, backend.address(rows.models), backend.address(rows.order)
     return form, by_value(f"{len(fields)}qd", *fields, rows.missing), parts
 
 
-def solution_struct(device: Device, solution: Solution) -> Array:
+def solution_struct(backend: KernelBackend, solution: Solution) -> Array:
     arrays = solution.coef, solution.stderr, solution.estimate, solution.status, solution.seen, solution.factor
-    return integers(*map(device.address, arrays), len(solution.factor) > 1)
+    return integers(*map(backend.address, arrays), len(solution.factor) > 1)
 
 
-def lanes_with_room(device: Device, team: Team, doubles: int) -> int:
+def lanes_with_room(backend: KernelBackend, team: Team, doubles: int) -> int:
     """How many lanes of a block can have their teams' scratch in shared memory."""
-    return device.shared_doubles // (doubles | 1) * team.size
+    return backend.shared_doubles // (doubles | 1) * team.size
 
 
 def team_kernel(
     name: str,
     config: dict[str, object],
-    device: Device,
+    backend: KernelBackend,
     team: Team,
     doubles: int,
     traced: str = "",
     rereads: bool = False,
 ) -> Kernel:
     """A kernel for packs, whose teams each have `doubles` of scratch, in shared memory where that fits."""
-    room = lanes_with_room(device, team, doubles)
+    room = lanes_with_room(backend, team, doubles)
     threads = team.size if team.size > 32 else 64 if room >= 64 else 32
     in_shared = room >= threads and (team.size <= 32 or doubles <= 6000)
-    return device.compile(Recipe(name, config, team.size, threads, doubles, traced, in_shared, True, rereads))
+    return backend.compile(
+        Recipe(name, config, team.size, threads, doubles, headers(config, traced), in_shared, True, rereads)
+    )

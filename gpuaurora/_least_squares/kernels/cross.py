@@ -2,94 +2,176 @@
 
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
-from gpuaurora._least_squares.kernels.binding import Form
-from gpuaurora._least_squares.kernels.binding import bind
-from gpuaurora._least_squares.kernels.binding import solution_struct
-from gpuaurora._least_squares.kernels.binding import team_kernel
-from gpuaurora._device.kernel import Device
-from gpuaurora._device.kernel import Kernel
-from gpuaurora._device.kernel import Recipe
-from gpuaurora._least_squares.kernels.qr import model_doubles
-from gpuaurora._least_squares.kernels.qr import settings_struct
-from gpuaurora._least_squares.records import LEAF_ROWS
-from gpuaurora._least_squares.records import Settings
-from gpuaurora._least_squares.records import Solution
-from gpuaurora._least_squares.records import layouts
+import numpy as np
+
+from gpuaurora._batch.row_chunks import across
 from gpuaurora._batch.rows import Rows
+from gpuaurora._device.backend import primitive, unfused
+from gpuaurora._device.cpu.compiler import CompileError
+from gpuaurora._device.kernel import Kernel, KernelBackend
+from gpuaurora._device.teams import segments
+from gpuaurora._least_squares.kernels.binding import Form, bind, model_kernel, solution_struct, team_kernel
+from gpuaurora._least_squares.kernels.qr import model_doubles, settings_struct
+from gpuaurora._least_squares.records import LEAF_ROWS, Settings, Solution, schemas
+from gpuaurora._least_squares.twins import cross as twins
+from gpuaurora._linalg.products import added
 from gpuaurora._types import Array
+
+_NOWHERE = Solution.allocate(np, 0, 1), Settings(0.0)
+
+
+@cache
+def _sum_kernel(form: Form, fan: int, fits: bool) -> Kernel:
+    config = form.config | {"TREE": fan > 0, "FAN": fan or 2, "LEAF_ROWS": LEAF_ROWS, "FITS": fits, "TILE_ROWS": 8}
+    doubles = cross_fit_doubles(form.p) + schemas(form.p).cross.size + 3
+    return model_kernel(form.backend, "least_squares/sum_cross", config, 1, 1, doubles, packs=True)
+
+
+def sum_cross(
+    backend: KernelBackend, rows: Rows, state: tuple[Solution, Settings] | None = None, fan: int = 0, levels: int = 0
+) -> Array:
+    """Fit the models into `state`, or return their ``(models, parts, size)`` records. With a `fan` they have a tree."""
+    if fan:  # it rides in the place of a scanned column, as for `span_cross`, and a span is one segment
+        form, argument, parts = bind(backend, replace(rows, column=rows.tree, height=1))
+        form, size = form._replace(p=rows.p, column=None), 2 * LEAF_ROWS + fan * levels
+    else:
+        form, argument, parts = bind(backend, rows)
+        size = int(rows.mean_rows) // parts
+    cross = None if state else np.empty((rows.count, parts, schemas(rows.p).cross.size))
+    solution, settings = state or _NOWHERE
+    fitting = solution_struct(backend, solution), settings_struct(backend, settings, True)
+    kernel, size = _sum_kernel(form, fan, cross is None), size // 2 + (5 * rows.p + 10 if state else 0)
+    turns = LEAF_ROWS if fan else 1
+    kernel(-(-rows.count * parts // turns), argument, rows.X.shape[-2], levels, cross, *fitting, size=turns * size)
+    return cross
 
 
 @cache
 def _span_kernel(form: Form, fan: int, words: int) -> Kernel:
     config = form.config | {"LEAF_ROWS": LEAF_ROWS, "FAN": fan, "WORDS": words}
-    doubles = words * layouts(form.p).triangle.size if form.device.on_host else 0
-    return form.device.compile(Recipe("span_cross", config, 1, 128, doubles))
+    doubles = words * schemas(form.p).triangle.size if form.backend.teams.lanes(2) == 1 else 0
+    return model_kernel(form.backend, "least_squares/span_cross", config, 1, 128, doubles)
 
 
-def span_cross(device: Device, rows: Rows, fan: int, levels: int, words: int = 2) -> Array:
+@primitive(twins.span_cross)
+def span_cross(backend: KernelBackend, rows: Rows, fan: int, levels: int, words: int = 2) -> Array:
+    """The cross record of each ragged model, from its odd rows and `levels` levels of ``rows.tree``.
+
+    The nodes of the first level sum `_records.LEAF_ROWS` rows each, and those of the next `fan` nodes each. Sums
+    have two or three `words`.
+    """
+    if rows.p <= backend.widest_pack and words == 2:
+        return sum_cross(backend, rows, None, fan, levels)[:, 0]
     # The tree rides in the place of a scanned column, so that it is located as the model's other arrays are.
-    form, argument, _ = bind(device, replace(rows, column=rows.extras["tree"]))
-    layout = layouts(rows.p)
-    cross = device.xp.empty((rows.count, layout.cross_size(words)))
+    form, argument, _ = bind(backend, replace(rows, column=rows.tree))
+    schema = schemas(rows.p)
+    cross = backend.xp.empty((rows.count, schema.cross_size(words)))
     kernel = _span_kernel(form._replace(p=rows.p, column=None, height=0), fan, words)
-    jobs = rows.count * (1 if device.on_host else layout.triangle.size)
+    jobs = rows.count * backend.teams.lanes(schema.triangle.size)
     kernel(jobs, argument, rows.X.shape[-2], levels, cross, size=8 * (LEAF_ROWS + fan))
     return cross
 
 
 @cache
 def _scan_kernel(form: Form) -> Kernel:
-    team = form.device.teams.SCAN_TEAM
+    team = form.backend.teams.SCAN_TEAM
     config = {
         "BLOCKS": 3 if form.p <= 12 and form.weights is None else 2,
         "ScanTeam": team.spelled,
         "SCAN_ROWS": team.depth,
     }
-    return form.device.compile(Recipe("scan_cross", form.config | config, team.size, 128, packs=True))
+    return model_kernel(form.backend, "least_squares/scan_cross", form.config | config, team.size, 128, packs=True)
 
 
-def scan_cross(device: Device, rows: Rows, others: Array, weights: Array | None, shared: Array) -> Array:
-    form, argument, _ = bind(device, replace(rows, weights=weights))
-    team, xp = device.teams.SCAN_TEAM, device.xp
+@primitive(twins.scan_cross)
+def scan_cross(backend: KernelBackend, rows: Rows, others: Array, weights: Array | None, shared: Array) -> Array:
+    """The cross record of each model of a scan, given the `shared` one of the other columns.
+
+    `others` is ``[X | y | 1]'``, and it and `weights` are float64, with zeros for the rows that count nowhere.
+    """
+    form, argument, _ = bind(backend, replace(rows, weights=weights))
+    team, xp = backend.teams.SCAN_TEAM, backend.xp
     padded = xp.zeros((len(others), rows.n + -rows.n % (team.size * team.depth)))
     padded[:, : rows.n] = others
-    cross, bounds = xp.empty((rows.count, layouts(rows.p).cross.size)), abs(others).max(axis=1)
+    cross, bounds = xp.empty((rows.count, schemas(rows.p).cross.size)), abs(others).max(axis=1)
     kernel = _scan_kernel(form._replace(height=0))
     kernel(rows.count, argument, padded, padded.shape[1], weights, bounds, shared, cross, size=rows.n / 4)
     return cross
 
 
 @cache
-def _factor_kernel(device: Device, p: int) -> Kernel:
-    team = device.teams.solve_team(p)
-    return team_kernel("factor_cross", {"P": p, "SolveTeam": team.spelled}, device, team, layouts(p).cross.size)
+def _factor_kernel(backend: KernelBackend, p: int) -> Kernel:
+    team = backend.teams.solve_team(p)
+    return team_kernel(
+        "least_squares/factor_cross", {"P": p, "SolveTeam": team.spelled}, backend, team, schemas(p).cross.size
+    )
 
 
-def factor_cross(device: Device, cross: Array, p: int) -> Array:
-    kernel, count = _factor_kernel(device, p), len(cross)
-    triangles = device.xp.empty((count, layouts(p).triangle.size))
+@primitive(twins.factor_cross)
+def factor_cross(backend: KernelBackend, cross: Array, p: int) -> Array:
+    """Triangles, by Cholesky in two doubles, which is as accurate as Householder QR in one."""
+    kernel, count = _factor_kernel(backend, p), len(cross)
+    triangles = backend.xp.empty((count, schemas(p).triangle.size))
     kernel(count, cross, count, triangles, kernel.overflow(count), size=4 * p)
     return triangles
 
 
 def cross_fit_doubles(p: int) -> int:
     """The size of the kernels' CrossFit."""
-    layout = layouts(p)
-    return 2 * layout.cross.size + layout.factor.size + model_doubles(p) + layout.sums.size
+    schema = schemas(p)
+    return 2 * schema.cross.size + schema.factor.size + model_doubles(p) + schema.sums.size
 
 
 @cache
-def _fit_kernel(device: Device, p: int) -> Kernel:
-    team = device.teams.solve_team(p)
-    return team_kernel("fit_cross", {"P": p, "SolveTeam": team.spelled}, device, team, cross_fit_doubles(p))
+def _fit_kernel(backend: KernelBackend, p: int) -> Kernel:
+    team = backend.teams.solve_team(p)
+    return team_kernel(
+        "least_squares/fit_cross", {"P": p, "SolveTeam": team.spelled}, backend, team, cross_fit_doubles(p)
+    )
 
 
+@primitive(twins.fit_cross)
 def fit_cross(
-    device: Device, cross: Array, solution: Solution, settings: Settings, overlapping: bool, models: Array | None = None
+    backend: KernelBackend,
+    cross: Array,
+    solution: Solution,
+    settings: Settings,
+    overlapping: bool,
+    models: Array | None = None,
 ) -> None:
-    """`cross` may have a middle axis of parts, which add up."""
+    """Factor, solve and take one step of refinement, all from cross records. What they cannot settle gets RETRY.
+
+    `cross` may have a middle axis of parts, which add up.
+    """
     count, p, parts = len(cross), solution.coef.shape[1], cross.shape[1] if cross.ndim == 3 else 1
-    kernel = _fit_kernel(device, p)
-    state = solution_struct(device, solution), settings_struct(device, settings, refine=True)
+    kernel = _fit_kernel(backend, p)
+    state = solution_struct(backend, solution), settings_struct(backend, settings, refine=True)
     kernel(count, cross, parts, models, count, *state, int(overlapping), kernel.overflow(count), size=5 * p + parts)
+
+
+def _of_row_chunk(backend: Any, row_chunk: Rows) -> Array:
+    if not backend.widest_pack:
+        raise CompileError("a worker has no compiler")
+    return sum_cross(backend, row_chunk)
+
+
+@primitive(unfused)
+def fit_in_one_pass(backend: KernelBackend, rows: Rows, solution: Solution, settings: Settings) -> bool:
+    """Sum each model's cross products in two doubles, and `fit_cross`. For up to `Backend.widest_pack` columns."""
+    if rows.reader is None and segments(rows.n)[1] == 1:
+        sum_cross(backend, backend.in_launch_order(rows), (solution, settings))
+    else:
+        fit_cross(backend, across(backend, rows, _of_row_chunk, added), solution, settings, False, rows.models)
+    return True
+
+
+@primitive(unfused)
+def fit_windows_at_once(
+    backend: KernelBackend, rows: Rows, solution: Solution, settings: Settings, fan: int, levels: int
+) -> bool:
+    """`span_cross` and `fit_cross` in one launch, if the models fit in packs. Returns whether they did."""
+    if rows.p <= backend.widest_pack:
+        sum_cross(backend, backend.in_launch_order(rows, True), (solution, settings), fan, levels)
+    return rows.p <= backend.widest_pack

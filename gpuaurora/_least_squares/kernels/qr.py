@@ -3,97 +3,110 @@
 from functools import cache
 from typing import Any
 
-from gpuaurora._device.structs import by_value
-from gpuaurora._least_squares.kernels.binding import FLOAT64
-from gpuaurora._least_squares.kernels.binding import Form
-from gpuaurora._least_squares.kernels.binding import bind
-from gpuaurora._least_squares.kernels.binding import lanes_with_room
-from gpuaurora._least_squares.kernels.binding import solution_struct
-from gpuaurora._least_squares.kernels.binding import team_kernel
-from gpuaurora._device.kernel import Device
-from gpuaurora._device.kernel import Kernel
-from gpuaurora._device.kernel import Recipe
-from gpuaurora._device.teams import segments
-from gpuaurora._least_squares.records import Settings
-from gpuaurora._least_squares.records import Solution
-from gpuaurora._least_squares.records import layouts
 from gpuaurora._batch.rows import Rows
+from gpuaurora._device.backend import primitive, unfused
+from gpuaurora._device.kernel import Kernel, KernelBackend
+from gpuaurora._device.structs import by_value
+from gpuaurora._device.teams import segments
+from gpuaurora._least_squares.kernels.binding import (
+    FLOAT64,
+    Form,
+    bind,
+    lanes_with_room,
+    model_kernel,
+    solution_struct,
+    team_kernel,
+)
+from gpuaurora._least_squares.records import Settings, Solution, schemas
 from gpuaurora._least_squares.rules import Level
+from gpuaurora._least_squares.twins import refine as twin_refine
+from gpuaurora._least_squares.twins import solver as twin_solver
+from gpuaurora._least_squares.twins import tsqr as twin_tsqr
 from gpuaurora._types import Array
 
 
-def settings_struct(device: Device, settings: Settings, refine: bool = False) -> Array:
+def settings_struct(backend: KernelBackend, settings: Settings, refine: bool = False) -> Array:
     numbers = settings.tol, settings.min_rows, settings.refine or refine, settings.in_range
-    return by_value("4dq", *numbers, device.address(settings.dropped))
+    return by_value("4dq", *numbers, backend.address(settings.dropped))
 
 
 def model_doubles(p: int) -> int:
     """The size of the kernels' Model."""
-    return 3 * p + 1 + layouts(p).estimate.size
+    return 3 * p + 1 + schemas(p).estimate.size
 
 
 @cache
-def _fold_kernel(form: Form, name: str) -> Kernel:
-    team = form.fold_team
-    config = {"FoldTeam": team.spelled, "FOLD_ROWS": team.depth, "FAN": form.device.teams.merge_fan(form.p)}
-    return team_kernel(name, form.config | config, form.device, team, layouts(form.p).triangle.size)
+def _tsqr_kernel(form: Form, name: str) -> Kernel:
+    team = form.tsqr_team
+    config = {"TsqrTeam": team.spelled, "TSQR_ROWS": team.depth, "FAN": form.backend.teams.merge_fan(form.p)}
+    return team_kernel(f"least_squares/{name}", form.config | config, form.backend, team, schemas(form.p).triangle.size)
 
 
-def merge(device: Device, triangles: Array, p: int) -> Array:
+@primitive(twin_tsqr.merge)
+def merge(backend: KernelBackend, triangles: Array, p: int) -> Array:
+    """Fold the parts into one triangle a model, as a tree."""
     models, parts, size = triangles.shape
     while parts > 1:
-        form = Form(device, p, device.teams.height(64), 1, FLOAT64, FLOAT64, None, None, False, True, False)
-        merged = device.xp.empty((models, -(-parts // device.teams.merge_fan(p)), size))
-        _fold_kernel(form, "merge")(models * merged.shape[1], triangles, models, parts, merged, size=p)
+        form = Form(backend, p, backend.teams.height(64), 1, FLOAT64, FLOAT64, None, None, False, True, False)
+        merged = backend.xp.empty((models, -(-parts // backend.teams.merge_fan(p)), size))
+        _tsqr_kernel(form, "merge")(models * merged.shape[1], triangles, models, parts, merged, size=p)
         triangles, parts = merged, merged.shape[1]
     return triangles.reshape(models, size)
 
 
-def fold(device: Device, rows: Rows) -> Array:
-    form, argument, parts = bind(device, rows)
-    triangles = device.xp.empty((rows.count, parts, layouts(form.p).triangle.size))
-    _fold_kernel(form, "fold")(rows.count * parts, argument, triangles, size=rows.n / parts)
+@primitive(twin_tsqr.tsqr_parts)
+def tsqr_parts(backend: KernelBackend, rows: Rows) -> Array:
+    """Triangles, by Householder QR."""
+    form, argument, parts = bind(backend, rows)
+    triangles = backend.xp.empty((rows.count, parts, schemas(form.p).triangle.size))
+    _tsqr_kernel(form, "tsqr")(rows.count * parts, argument, triangles, size=rows.n / parts)
     return triangles
 
 
 @cache
 def _gram_kernel(form: Form) -> Kernel:
     """For a warp's tensor cores. A device without warps has a `widest_gram` of 0."""
-    return form.device.compile(Recipe("gram", form.config | {"GRAM_ROWS": 8 if 4 < form.p <= 16 else 4}, 32, 128))
+    return model_kernel(
+        form.backend, "least_squares/gram", form.config | {"GRAM_ROWS": 8 if 4 < form.p <= 16 else 4}, 32, 128
+    )
 
 
-def gram(device: Device, rows: Rows) -> Array:
-    form, argument, parts = bind(device, rows)
-    grams = device.xp.empty((rows.count, parts, layouts(form.p).triangle.size))
+@primitive(twin_tsqr.gram_parts)
+def gram_parts(backend: KernelBackend, rows: Rows) -> Array:
+    """Gram matrices, of up to `widest_gram` columns."""
+    form, argument, parts = bind(backend, rows)
+    grams = backend.xp.empty((rows.count, parts, schemas(form.p).triangle.size))
     _gram_kernel(form._replace(height=0))(rows.count * parts, argument, grams, size=rows.n / parts)
     return grams
 
 
 @cache
-def _solve_kernel(device: Device, p: int, from_gram: bool) -> Kernel:
-    team, layout = device.teams.solve_team(p), layouts(p)
-    doubles = layout.triangle.size + layout.factor.size + model_doubles(p)
+def _solve_kernel(backend: KernelBackend, p: int, from_gram: bool) -> Kernel:
+    team, schema = backend.teams.solve_team(p), schemas(p)
+    doubles = schema.triangle.size + schema.factor.size + model_doubles(p)
     config = {"P": p, "SolveTeam": team.spelled, "FROM_GRAM": from_gram}
-    return team_kernel("solve", config, device, team, doubles)
+    return team_kernel("least_squares/solve", config, backend, team, doubles)
 
 
+@primitive(twin_solver.solve)
 def solve(
-    device: Device,
+    backend: KernelBackend,
     triangles: Array,
     solution: Solution,
     models: Array | None,
     settings: Settings,
     from_gram: bool = False,
 ) -> None:
-    kernel = _solve_kernel(device, solution.coef.shape[1], from_gram)
+    """Find the rank, the factor, the first coefficients and the status of each model."""
+    kernel = _solve_kernel(backend, solution.coef.shape[1], from_gram)
     count = len(triangles)
     kernel(
         count,
         triangles,
         models,
         count,
-        solution_struct(device, solution),
-        settings_struct(device, settings),
+        solution_struct(backend, solution),
+        settings_struct(backend, settings),
         kernel.overflow(count),
         size=solution.coef.shape[1],
     )
@@ -103,62 +116,76 @@ def solve(
 def _gradient_kernel(form: Form, level: Level) -> Kernel:
     team = form.gradient_team(level == Level.FINE)
     config = {"GradientTeam": team.spelled, "GRADIENT_ROWS": team.depth, "LEVEL": level}
-    return form.device.compile(Recipe("gradient", form.config | config, team.size, 64, packs=True))
+    return model_kernel(form.backend, "least_squares/gradient", form.config | config, team.size, 64, packs=True)
 
 
-def gradient(device: Device, rows: Rows, solution: Solution, level: Level) -> Array:
-    form, argument, parts = bind(device, rows)
-    sums = device.xp.empty((rows.count, 2 * parts, layouts(form.p).sums.size))
+@primitive(twin_refine.gradient)
+def gradient_parts(backend: KernelBackend, rows: Rows, solution: Solution, level: Level) -> Array:
+    """Sums at the current coefficients, each followed by what its rounding lost.
+
+    Clears ``seen[REFINING]``, for `correct` to set anew.
+    """
+    form, argument, parts = bind(backend, rows)
+    sums = backend.xp.empty((rows.count, 2 * parts, schemas(form.p).sums.size))
     _gradient_kernel(form, level)(
-        rows.count * parts, argument, solution_struct(device, solution), sums, size=rows.n / parts
+        rows.count * parts, argument, solution_struct(backend, solution), sums, size=rows.n / parts
     )
     return sums
 
 
 @cache
-def _correct_kernel(device: Device, p: int, level: Level) -> Kernel:
-    team = device.teams.solve_team(p)
+def _correct_kernel(backend: KernelBackend, p: int, level: Level) -> Kernel:
+    team = backend.teams.solve_team(p)
     config = {"P": p, "SolveTeam": team.spelled, "LEVEL": level}
-    return team_kernel("correction", config, device, team, model_doubles(p))
+    return team_kernel("least_squares/correction", config, backend, team, model_doubles(p))
 
 
-def correct(device: Device, sums: Array, solution: Solution, models: Array | None, level: Level) -> None:
+@primitive(twin_refine.correct)
+def correct(backend: KernelBackend, sums: Array, solution: Solution, models: Array | None, level: Level) -> None:
+    """Correct and judge the models that are REFINING. At PLAIN, start them all from zero."""
     count, p = len(sums), solution.coef.shape[1]
-    kernel = _correct_kernel(device, p, level)
+    kernel = _correct_kernel(backend, p, level)
     step = sums.strides[0] // (8 * sums.shape[1])
-    kernel(count, sums, step, models, count, solution_struct(device, solution), kernel.overflow(count), size=4)
+    kernel(count, sums, step, models, count, solution_struct(backend, solution), kernel.overflow(count), size=4)
 
 
 @cache
 def _fit_kernel(form: Form, shared_design: bool) -> Kernel | None:
-    device = form.device
-    layout, folding, summing = layouts(form.p), form.fold_team, form.gradient_team(False)
-    doubles = model_doubles(form.p) + 2 * layout.sums.size
+    backend = form.backend
+    schema, factoring, summing = schemas(form.p), form.tsqr_team, form.gradient_team(False)
+    doubles = model_doubles(form.p) + 2 * schema.sums.size
     if shared_design:
-        summing = device.teams.shared_design_team(form.height, form.p)
+        summing = backend.teams.shared_design_team(form.height, form.p)
     else:
-        doubles += layout.triangle.size + layout.factor.size
-    if form.p > device.teams.FUSED or lanes_with_room(form.device, summing, doubles) < 32:
+        doubles += schema.triangle.size + schema.factor.size
+    if form.p > backend.teams.FUSED or lanes_with_room(form.backend, summing, doubles) < 32:
         return None
-    config: dict[str, Any] = {"FoldTeam": folding.spelled, "FOLD_ROWS": folding.depth, "SHARED_DESIGN": shared_design}
+    config: dict[str, Any] = {
+        "TsqrTeam": factoring.spelled,
+        "TSQR_ROWS": factoring.depth,
+        "SHARED_DESIGN": shared_design,
+    }
     config |= {"GradientTeam": summing.spelled, "GRADIENT_ROWS": summing.depth}
-    config["BLOCKS"] = device.teams.resident_blocks(form.p, shared_design)
-    return team_kernel("fit", form.config | config, device, summing, doubles, rereads=True)
+    config["BLOCKS"] = backend.teams.resident_blocks(form.p, shared_design)
+    return team_kernel("least_squares/fit", form.config | config, backend, summing, doubles, rereads=True)
 
 
-def fit_at_once(device: Device, rows: Rows, solution: Solution, settings: Settings, shared_design: bool) -> bool:
+@primitive(unfused)
+def fit_at_once(
+    backend: KernelBackend, rows: Rows, solution: Solution, settings: Settings, shared_design: bool
+) -> bool:
     """Fit in one launch if the models are small enough. Returns whether they were."""
-    if rows.pieces is not None or segments(rows.n)[1] > 1:
+    if rows.reader is not None or segments(rows.n)[1] > 1:
         return False
-    rows = device.in_launch_order(rows)
-    form, argument, _ = bind(device, rows)
+    rows = backend.in_launch_order(rows)
+    form, argument, _ = bind(backend, rows)
     kernel = _fit_kernel(form, shared_design)
     if kernel is not None:
         kernel(
             rows.count,
             argument,
-            solution_struct(device, solution),
-            settings_struct(device, settings),
+            solution_struct(backend, solution),
+            settings_struct(backend, settings),
             size=rows.mean_rows + rows.p,
         )
     return kernel is not None

@@ -5,41 +5,35 @@ from itertools import pairwise
 
 import numpy as np
 
-from gpuaurora._least_squares import rules
-from gpuaurora._least_squares.twins import refine
-from gpuaurora._least_squares.twins import solver
-from gpuaurora._linalg.twins.compensated import Pair
-from gpuaurora._linalg.twins.compensated import add
-from gpuaurora._linalg.twins.compensated import multiply
-from gpuaurora._linalg.twins.compensated import times
-from gpuaurora._linalg.twins.compensated import total
-from gpuaurora._linalg.twins.compensated import two_product
-from gpuaurora._linalg.twins.compensated import two_sum
-from gpuaurora._least_squares.twins.tiles import load
-from gpuaurora._least_squares.twins.tiles import tiles
-from gpuaurora._least_squares.twins.tsqr import tally
-from gpuaurora._least_squares.records import LEAF_ROWS
-from gpuaurora._least_squares.records import Settings
-from gpuaurora._least_squares.records import Solution
-from gpuaurora._least_squares.records import cross_words
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._least_squares.records import packed_places
-from gpuaurora._least_squares.records import upper_places
 from gpuaurora._batch.rows import Rows
+from gpuaurora._least_squares import rules
+from gpuaurora._least_squares.records import (
+    LEAF_ROWS,
+    Settings,
+    Solution,
+    cross_words,
+    packed_places,
+    schemas,
+    upper_places,
+)
+from gpuaurora._least_squares.twins import refine, solver
+from gpuaurora._least_squares.twins.tiles import load, tiles
+from gpuaurora._least_squares.twins.tsqr import tally
+from gpuaurora._linalg.twins.compensated import Pair, add, multiply, times, total, two_product, two_sum
 from gpuaurora._types import Array
 
 
 def _entries(cross: Array, p: int, places: Array) -> Pair:
     """Those at these places of each packed Gram matrix."""
-    return cross.take(places, axis=1), cross.take(layouts(p).cross.lo.start + places, axis=1)
+    return cross.take(places, axis=1), cross.take(schemas(p).cross.lo.start + places, axis=1)
 
 
 def _store(cross: Array, p: int, places: Array, values: Pair) -> None:
-    cross[:, places], cross[:, layouts(p).cross.lo.start + places] = values
+    cross[:, places], cross[:, schemas(p).cross.lo.start + places] = values
 
 
 def _tallies(p: int) -> slice:
-    return slice(layouts(p).triangle.entries.stop, layouts(p).triangle.size)
+    return slice(schemas(p).triangle.entries.stop, schemas(p).triangle.size)
 
 
 def _odd_ends(begin: Array, end: Array, unit: int, last: bool) -> tuple[Array, Array, Array, Array]:
@@ -62,10 +56,10 @@ def _add_into(words: list[Array], *terms: Array) -> None:
 
 
 def span_cross(rows: Rows, fan: int, levels: int, words: int = 2) -> Array:
-    p, size = rows.p, layouts(rows.p).cross_size(words)
+    p, size = rows.p, schemas(rows.p).cross_size(words)
     cross = np.zeros((rows.count, size))
     sums = cross_words(cross, p)
-    begin, end = (rows.per_model(np, rows.extras[name]) for name in ("begin", "end"))
+    begin, end = rows.per_model(np, rows.begin), rows.per_model(np, rows.end)
     places, live, begin, end = _odd_ends(begin, end, LEAF_ROWS, levels == 0)
     left, right = np.divmod(upper_places(p + 2), p + 2)
     for k in range(places.shape[1]):
@@ -74,7 +68,7 @@ def span_cross(rows: Rows, fan: int, levels: int, words: int = 2) -> Array:
         for order, part in enumerate(two_product(row.weights, row.columns[..., 0])):
             _add_into(sums[order:], *two_product(part[:, left], row.columns[:, right, 0]))
 
-    tree, done = rows.extras["tree"], 0
+    tree, done = rows.tree, 0
     tree = tree.reshape(*tree.shape[:-1], -1, size)
     for level in range(levels):
         places, live, begin, end = _odd_ends(begin, end, fan, level == levels - 1)
@@ -95,11 +89,11 @@ def scan_cross(rows: Rows, others: Array, weights: Array | None, shared: Array) 
     for at, tile in tiles(replace(rows, X=others[:-2].T, y=others[-2], weights=weights, omit=False)):
         weighed = two_product(tile.weights[:, None], tile.columns[:, None, p - 1])
         hi[at], lo[at] = two_sum(*add((hi[at], lo[at]), total(times(weighed, tile.columns))))
-    cross, rest = np.empty((rows.count, layouts(p).cross.size)), np.delete(np.arange(p + 2), p - 1)
+    cross, rest = np.empty((rows.count, schemas(p).cross.size)), np.delete(np.arange(p + 2), p - 1)
     _store(cross, p, places[p - 1], (hi, lo))
     _store(cross, p, places[np.ix_(rest, rest)], _entries(shared, p - 1, packed_places(p + 1)))
     cross[:, _tallies(p)] = shared[:, _tallies(p - 1)]
-    cross[:, layouts(p).triangle.tiny] += hi[:, p - 1] == 0  # a square of 0 may have underflowed
+    cross[:, schemas(p).triangle.tiny] += hi[:, p - 1] == 0  # a square of 0 may have underflowed
     return cross
 
 
@@ -118,13 +112,13 @@ def factor_cross(cross: Array, p: int) -> Array:
         vanishes = np.isfinite(original) & (rules.resolved_square(pivot[0], np.sqrt(original) / 4) == 0)
         _store(R, p, places[k, columns], (np.where(vanishes, 0, hi), np.where(vanishes, 0, lo)))
     R[:, places[p, p + 1]] = 0
-    return R[:, layouts(p).cross.hi].copy()
+    return R[:, schemas(p).cross.hi].copy()
 
 
 def _gradient(cross: Array, solution: Solution, size: Array) -> Array:
     """The sums that a pass over the rows would give."""
     count, p = solution.coef.shape
-    E, S, places = layouts(p).estimate, layouts(p).sums, packed_places(p + 2)
+    E, S, places = schemas(p).estimate, schemas(p).sums, packed_places(p + 2)
     response, center = solution.estimate[:, E.response], solution.estimate[:, E.center]
 
     def with_combination(columns: slice, factors: Array) -> Array:
@@ -144,7 +138,7 @@ def _gradient(cross: Array, solution: Solution, size: Array) -> Array:
 
 def fit_cross(cross: Array, solution: Solution, settings: Settings, overlapping: bool) -> None:
     p = solution.coef.shape[1]
-    F, E = layouts(p).factor, layouts(p).estimate
+    F, E = schemas(p).factor, schemas(p).estimate
     solver.solve(factor_cross(cross, p), solution, None, replace(settings, refine=True))
     size = solution.estimate[:, E.response] + np.vecdot(abs(solution.coef), solution.factor[:, F.scale])
     refine.correct(_gradient(cross, solution, size), solution, None, rules.Level.CROSS)

@@ -2,19 +2,13 @@
 
 import numpy as np
 
+from gpuaurora._batch.rows import Rows
 from gpuaurora._least_squares import rules
-from gpuaurora._linalg.twins.compensated import Pair
-from gpuaurora._linalg.twins.compensated import add
-from gpuaurora._linalg.twins.compensated import times
-from gpuaurora._linalg.twins.compensated import total
-from gpuaurora._linalg.twins.compensated import two_sum
+from gpuaurora._least_squares.records import Solution, schemas, unpack
+from gpuaurora._least_squares.rules import Level
 from gpuaurora._least_squares.twins.solver import conclude
 from gpuaurora._least_squares.twins.tiles import tiles
-from gpuaurora._least_squares.records import Solution
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._least_squares.records import unpack
-from gpuaurora._batch.rows import Rows
-from gpuaurora._least_squares.rules import Level
+from gpuaurora._linalg.twins.compensated import Pair, add, times, total, two_sum
 from gpuaurora._status import Pending
 from gpuaurora._types import Array
 
@@ -28,7 +22,7 @@ def linear_predictor(X: Array, coef: Pair) -> Pair:
 
 def gradient(rows: Rows, solution: Solution, level: Level) -> Array:
     """COARSE is summed as precisely as FINE."""
-    p, E, S = rows.p, layouts(rows.p).estimate, layouts(rows.p).sums
+    p, E, S = rows.p, schemas(rows.p).estimate, schemas(rows.p).sums
     solution.seen[Pending.REFINING] = 0
     numbers, (sums, lost) = rows.numbers(np), np.zeros((2, rows.count, S.size))
     for at, tile in tiles(rows):
@@ -54,7 +48,7 @@ def gradient(rows: Rows, solution: Solution, level: Level) -> Array:
 
 def correct(sums: Array, solution: Solution, models: Array | None, level: Level) -> None:
     p = solution.coef.shape[1]
-    F, E, S = layouts(p).factor, layouts(p).estimate, layouts(p).sums
+    F, E, S = schemas(p).factor, schemas(p).estimate, schemas(p).sums
     at: Array = slice(None) if models is None else models
     if level == Level.PLAIN:
         solution.coef[at] = solution.estimate[at] = 0
@@ -63,7 +57,7 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
         at, sums = np.arange(len(solution.coef))[at][active], sums[active]
     factor = solution.factor if len(solution.factor) == 1 else solution.factor[at]
     estimate, coef = solution.estimate[at], solution.coef[at]
-    scale, spread, nobs = factor[:, F.scale], factor[:, F.spread], factor[:, F.nobs]
+    scale, unscaled_stderr, nobs = factor[:, F.scale], factor[:, F.unscaled_stderr], factor[:, F.nobs]
     size = estimate[:, E.response] + np.vecdot(abs(coef), scale)
 
     inverse = unpack(np, factor[:, F.inverse], p)
@@ -81,7 +75,7 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
         np.vecdot(step, step)[:, 0],
         estimate[:, E.residual],
         estimate[:, E.step],
-        np.where(scale > 0, abs(coef) / spread, np.inf).min(axis=1),
+        np.where(scale > 0, abs(coef) / unscaled_stderr, np.inf).min(axis=1),
         size,
         factor[:, F.frobenius],
         factor[:, F.contraction],
@@ -96,10 +90,12 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
         estimate[:, E.center] = rules.mean_of(*centring)
     else:
         estimate[:, E.moved] += abs(change)
-        noise = rules.is_noise(coef, estimate[:, E.moved], spread * verdict.noise[:, None], verdict.rss[:, None], level)
+        noise = rules.is_noise(
+            coef, estimate[:, E.moved], unscaled_stderr * verdict.noise[:, None], verdict.rss[:, None], level
+        )
         coef, estimate[:, E.low] = np.where(noise, 0, coef), np.where(noise, 0, low)
     if level == Level.CROSS:
-        margin = rules.cross_margin(coef, spread, verdict.rss[:, None], size[:, None]).min(axis=1)
+        margin = rules.cross_margin(coef, unscaled_stderr, verdict.rss[:, None], size[:, None]).min(axis=1)
         facts = verdict.rss, size, estimate[:, E.response], factor[:, F.frobenius], nobs, margin
         verdict = verdict._replace(status=rules.judge_cross(verdict.status, *facts))
     estimate[:, E.total] = rules.sum_about_mean(sums[:, S.shifted_squares], *centring)

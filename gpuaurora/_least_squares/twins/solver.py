@@ -3,11 +3,8 @@
 import numpy as np
 
 from gpuaurora._least_squares import rules
+from gpuaurora._least_squares.records import Settings, Solution, schemas, unpack
 from gpuaurora._least_squares.twins.tsqr import pack
-from gpuaurora._least_squares.records import Settings
-from gpuaurora._least_squares.records import Solution
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._least_squares.records import unpack
 from gpuaurora._status import Status
 from gpuaurora._types import Array
 
@@ -23,7 +20,7 @@ def cholesky(G: Array) -> None:
 
 
 def cholesky_factors(grams: Array, p: int) -> Array:
-    G = unpack(np, grams[:, layouts(p).triangle.entries], p + 2)
+    G = unpack(np, grams[:, schemas(p).triangle.entries], p + 2)
     cholesky(G)
     return G[:, :p, :p]
 
@@ -77,31 +74,31 @@ def _leave_out_aliased(R: Array, scale: Array, kept: Array, nobs: Array, usable:
 
 def conclude(solution: Solution, models: Array, verdict: rules.Verdict, coef: Array, factor: Array) -> None:
     """Record a verdict of the rules, with the coefficients that it was reached on."""
-    layout = layouts(coef.shape[1])
+    schema = schemas(coef.shape[1])
     failed = ((verdict.status == Status.TOO_FEW_ROWS) | (verdict.status == Status.INVALID_DATA))[:, None]
-    stderr = factor[:, layout.factor.spread] * verdict.sigma[:, None]
+    stderr = factor[:, schema.factor.unscaled_stderr] * verdict.sigma[:, None]
     solution.coef[models] = np.where(failed, np.nan, coef)
-    solution.stderr[models] = np.where(failed | ~(factor[:, layout.factor.scale] > 0), np.nan, stderr)
+    solution.stderr[models] = np.where(failed | ~(factor[:, schema.factor.scale] > 0), np.nan, stderr)
     solution.status[models] = verdict.status
     solution.seen[solution.status[models]] = 1
     for field in ("rss", "residual", "step"):
-        solution.estimate[models, getattr(layout.estimate, field)] = getattr(verdict, field)
+        solution.estimate[models, getattr(schema.estimate, field)] = getattr(verdict, field)
 
 
 def solve(
     triangles: Array, solution: Solution, models: Array | None, settings: Settings, from_gram: bool = False
 ) -> None:
     p = solution.coef.shape[1]
-    layout = layouts(p)
+    schema = schemas(p)
     at = slice(None) if models is None else models
-    R = unpack(np, triangles[:, layout.triangle.entries], p + 2)
+    R = unpack(np, triangles[:, schema.triangle.entries], p + 2)
     if from_gram:
         cholesky(R)
-    nobs = triangles[:, layout.triangle.nobs]
+    nobs = triangles[:, schema.triangle.nobs]
     norms = np.sqrt(np.vecdot(R.mT, R.mT))
-    counted = (norms > 0) | (triangles[:, layout.triangle.tiny, None] > 0)
+    counted = (norms > 0) | (triangles[:, schema.triangle.tiny, None] > 0)
     lowest = np.where(counted, norms, np.inf).min(axis=1)
-    invalid = triangles[:, layout.triangle.invalid]
+    invalid = triangles[:, schema.triangle.invalid]
     obstacle = rules.judge_rows(nobs, invalid, lowest, norms.sum(axis=1), settings.min_rows, settings.in_range)
     response, ones, usable = norms[:, p], norms[:, p + 1], obstacle == Status.OK
 
@@ -109,18 +106,18 @@ def solve(
     _leave_out_aliased(R, norms[:, :p], kept, nobs, usable, settings.tol)
     scale, rank, solved = np.where(kept, norms[:, :p], 0), kept.sum(axis=1), substitute(R, kept)
     inverse, coef = solved[:, :, :p], solved[:, :, p]
-    spread = np.sqrt(np.vecdot(inverse, inverse))
-    frobenius = np.where(usable, np.sqrt(np.vecdot(scale * spread, scale * spread)), 0)
+    unscaled_stderr = np.sqrt(np.vecdot(inverse, inverse))
+    frobenius = np.where(usable, np.sqrt(np.vecdot(scale * unscaled_stderr, scale * unscaled_stderr)), 0)
 
     ones_size = np.vecdot(abs(solved[:, :, p + 1]), scale)
     ones_left, residual = abs(R[:, p + 1, p + 1]), abs(R[:, p, p])
     design = rules.judge_design(obstacle, p, rank, frobenius, ones, ones_left, ones_size, settings.tol, from_gram)
-    factor = np.empty((len(R), layout.factor.size))
-    factor[:, layout.factor.inverse] = pack(inverse)
-    fields = {"scale": scale, "spread": spread, "rank": rank, "nobs": nobs, "ones": ones}
-    fields |= {"log_weights": triangles[:, layout.triangle.log_weights], "frobenius": frobenius, **design._asdict()}
+    factor = np.empty((len(R), schema.factor.size))
+    factor[:, schema.factor.inverse] = pack(inverse)
+    fields = {"scale": scale, "unscaled_stderr": unscaled_stderr, "rank": rank, "nobs": nobs, "ones": ones}
+    fields |= {"log_weights": triangles[:, schema.triangle.log_weights], "frobenius": frobenius, **design._asdict()}
     for field, values in fields.items():
-        factor[:, getattr(layout.factor, field)] = values
+        factor[:, getattr(schema.factor, field)] = values
     solution.factor[at] = factor
 
     center = rules.mean_of(np.vecdot(R[:, :p, p], R[:, :p, p + 1]), ones, design.constant)
@@ -128,7 +125,7 @@ def solve(
     total = rules.total_norm(np.vecdot(explained, explained) + residual**2, response**2, rules.FIRST_PASS_NOISE)
     solution.estimate[at] = 0
     for field, values in {"response": response, "center": center, "total": total}.items():
-        solution.estimate[at, getattr(layout.estimate, field)] = values
+        solution.estimate[at, getattr(schema.estimate, field)] = values
     size = response + np.vecdot(abs(coef), scale)
     verdict = rules.judge_solve(
         design.status, residual, size, design.contraction, nobs - rank, settings.refine, from_gram

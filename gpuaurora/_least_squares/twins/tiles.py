@@ -6,9 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._batch.rows import Rows
+from gpuaurora._linalg.twins import TILE
 from gpuaurora._types import Array
-
-TILE = 2**16  # entries
 
 
 class Tile(NamedTuple):

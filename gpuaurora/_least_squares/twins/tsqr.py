@@ -2,13 +2,10 @@
 
 import numpy as np
 
-from gpuaurora._least_squares.twins.tiles import Tile
-from gpuaurora._least_squares.twins.tiles import tiles
-from gpuaurora._least_squares.records import layouts
-from gpuaurora._least_squares.records import unpack
-from gpuaurora._least_squares.records import upper_places
 from gpuaurora._batch.rows import Rows
+from gpuaurora._least_squares.records import schemas, unpack, upper_places
 from gpuaurora._least_squares.rules import TINY_VALUE
+from gpuaurora._least_squares.twins.tiles import Tile, tiles
 from gpuaurora._types import Array
 
 FAN = 8  # triangles merged at a time
@@ -22,23 +19,23 @@ def pack(squares: Array) -> Array:
 
 def tally(tile: Tile, records: Array) -> None:
     """Add to triangle records what they note of the rows besides their values."""
-    layout, weights = layouts(tile.columns.shape[1] - 2).triangle, tile.weights
+    schema, weights = schemas(tile.columns.shape[1] - 2).triangle, tile.weights
     sizes = abs(np.concatenate([tile.columns, weights[:, None]], axis=1))
-    records[:, layout.nobs] += (weights != 0).sum(axis=1)
-    records[:, layout.log_weights] += np.log(np.where(weights != 0, weights, 1)).sum(axis=1)
-    records[:, layout.invalid] += ~np.isfinite(sizes).all(axis=(1, 2)) | (weights < 0).any(axis=1)
-    records[:, layout.tiny] += ((sizes > 0) & (sizes < TINY_VALUE)).any(axis=(1, 2))
+    records[:, schema.nobs] += (weights != 0).sum(axis=1)
+    records[:, schema.log_weights] += np.log(np.where(weights != 0, weights, 1)).sum(axis=1)
+    records[:, schema.invalid] += ~np.isfinite(sizes).all(axis=(1, 2)) | (weights < 0).any(axis=1)
+    records[:, schema.tiny] += ((sizes > 0) & (sizes < TINY_VALUE)).any(axis=(1, 2))
 
 
 def _store(R: Array, records: Array) -> Array:
     """Of what X leaves of the last two columns, only the norms are kept."""
     R[:, -1, -1], R[:, -2, -1] = np.hypot(R[:, -1, -1], R[:, -2, -1]), 0
-    records[:, layouts(R.shape[-1] - 2).triangle.entries] = pack(R)
+    records[:, schemas(R.shape[-1] - 2).triangle.entries] = pack(R)
     return records
 
 
-def fold(rows: Rows) -> Array:
-    records, R = np.zeros((rows.count, layouts(rows.p).triangle.size)), np.zeros((rows.count, rows.p + 2, rows.p + 2))
+def tsqr_parts(rows: Rows) -> Array:
+    records, R = np.zeros((rows.count, schemas(rows.p).triangle.size)), np.zeros((rows.count, rows.p + 2, rows.p + 2))
     for at, tile in tiles(rows):
         tally(tile, records[at])
         weighed = tile.columns * np.sqrt(tile.weights)[:, None]
@@ -52,16 +49,16 @@ def merge(triangles: Array, p: int) -> Array:
         return triangles[:, 0]
     if parts > FAN:
         return merge(np.stack([merge(triangles[:, k : k + FAN], p) for k in range(0, parts, FAN)], axis=1), p)
-    stacked = unpack(np, triangles[..., layouts(p).triangle.entries], p + 2).reshape(count, parts * (p + 2), p + 2)
+    stacked = unpack(np, triangles[..., schemas(p).triangle.entries], p + 2).reshape(count, parts * (p + 2), p + 2)
     return _store(np.linalg.qr(stacked, mode="r"), triangles.sum(axis=1))
 
 
-def gram(rows: Rows) -> Array:
-    layout = layouts(rows.p).triangle
-    records = np.zeros((rows.count, layout.size))
+def gram_parts(rows: Rows) -> Array:
+    schema = schemas(rows.p).triangle
+    records = np.zeros((rows.count, schema.size))
     for at, tile in tiles(rows):
         tally(tile, records[at])
         products = (tile.columns * tile.weights[:, None]) @ tile.columns.mT
         products[:, -2, -1] = 0
-        records[at, layout.entries] += pack(products)
+        records[at, schema.entries] += pack(products)
     return records[:, None]

@@ -4,11 +4,9 @@ import math
 
 import numpy as np
 
-from gpuaurora._least_squares import rules
-from gpuaurora._least_squares.twins.tiles import TILE
-from gpuaurora._batch.rows import batch_of
-from gpuaurora._batch.rows import cut
-from gpuaurora._batch.rows import windows
+from gpuaurora._batch.rows import batch_chunks, batch_of, cut
+from gpuaurora._linalg import rules
+from gpuaurora._linalg.twins import TILE
 from gpuaurora._types import Array
 
 
@@ -51,8 +49,8 @@ def qr(A: Array, by_norm: bool, order: Array | None = None) -> tuple[Array, Arra
     count = math.prod(leading)
     reflectors, tau = np.empty((count, n, p)), np.empty((count, min(n, p)))
     pivot = np.tile(np.arange(p), (count, 1)) if order is None else order.reshape(count, p)
-    for flat, window in windows(tuple(leading), TILE // max(n * p, 1)):
-        columns = cut(A, 2, window).mT.astype(float, order="C").reshape(flat.stop - flat.start, p, n)
+    for flat, chunk in batch_chunks(tuple(leading), TILE // max(n * p, 1)):
+        columns = cut(A, 2, chunk).mT.astype(float, order="C").reshape(flat.stop - flat.start, p, n)
         if by_norm:
             columns, tau[flat], pivot[flat] = _factor_by_norm(columns)
         elif columns.size:
@@ -65,8 +63,8 @@ def apply_q(reflectors: Array, tau: Array, v: Array, transpose: bool) -> Array:
     batch = batch_of((reflectors, 2), (v, 1))
     out: Array = np.array(np.broadcast_to(v, (*batch, v.shape[-1])), float, order="C")
     steps = range(tau.shape[-1])
-    for _, window in windows(batch, TILE // max(v.shape[-1], 1)):
-        z, columns, scales = out[(*window, ...)], cut(reflectors, 2, window), cut(tau, 1, window)
+    for _, chunk in batch_chunks(batch, TILE // max(v.shape[-1], 1)):
+        z, columns, scales = out[(*chunk, ...)], cut(reflectors, 2, chunk), cut(tau, 1, chunk)
         for k in steps if transpose else reversed(steps):
             reflector = columns[..., k:, k].copy()
             reflector[..., 0] = 1

@@ -1,15 +1,12 @@
 """Sums and inner products."""
 
+import math
+
 import numpy as np
 
-from gpuaurora._linalg.twins.compensated import running_sum
-from gpuaurora._linalg.twins.compensated import two_product
-from gpuaurora._linalg.twins.compensated import two_sum
-from gpuaurora._least_squares.twins.tiles import TILE
-from gpuaurora._batch.rows import batch_of
-from gpuaurora._batch.rows import cut
-from gpuaurora._batch.rows import window_shape
-from gpuaurora._batch.rows import windows
+from gpuaurora._batch.rows import batch_chunks, batch_of, chunk_shape, cut
+from gpuaurora._linalg.twins import TILE
+from gpuaurora._linalg.twins.compensated import running_sum, two_product, two_sum
 from gpuaurora._types import Array
 
 
@@ -39,14 +36,29 @@ def dot(
     exact: bool = True,
 ) -> Array:
     out = np.empty(batch_of((a, 1), (b, 1), (minus_from, 0)))
-    for _, window in windows(out.shape, TILE // max(a.shape[-1], 1)):
-        left, right, low = (None if x is None else cut(x, 1, window) for x in (a, b, b_low))
-        start = np.zeros(window_shape(window))
+    for _, chunk in batch_chunks(out.shape, TILE // max(a.shape[-1], 1)):
+        left, right, low = (None if x is None else cut(x, 1, chunk) for x in (a, b, b_low))
+        start = np.zeros(chunk_shape(chunk))
         if minus_from is not None:
-            start -= cut(minus_from, 0, window)
+            start -= cut(minus_from, 0, chunk)
         if exact or b is None:
             total = _in_three_doubles(start, left, right, low)
         else:  # the order of einsum's sum follows the strides
             total = start + np.einsum("...k,...k->...", *(np.ascontiguousarray(x, float) for x in (left, right)))
-        out[window] = total if minus_from is None else 0.0 - total
+        out[chunk] = total if minus_from is None else 0.0 - total
     return out
+
+
+def leverage(X: Array, weights: Array | None, root: Array) -> Array:
+    batch, (n, p) = batch_of((X, 2), (weights, 1), (root, 2)), X.shape[-2:]
+    out = np.empty((math.prod(batch), n))
+    run = max(TILE // p, 1)
+    for flat, chunk in batch_chunks(batch, run // max(n, 1)):
+        for first in range(0, n, run):
+            rows = cut(X, 2, chunk)[..., first : first + run, :]
+            w = np.ones(1) if weights is None else cut(weights, 1, chunk)[..., first : first + run].astype(float)
+            # The order of a product's additions can follow the strides.
+            projected = np.multiply(rows, np.sqrt(w)[..., None], order="C") @ cut(root, 2, chunk)
+            values = np.where(w == 0, 0, np.vecdot(projected, projected))
+            out[flat].reshape(*chunk_shape(chunk), n)[..., first : first + run] = values
+    return out.reshape(*batch, n)

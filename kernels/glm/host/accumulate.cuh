@@ -21,17 +21,17 @@ __forceinline__ void add_products(Real* __restrict__ G, const Real (&x)[T][COLUM
 }
 
 struct RowTile {
-    Real x[SWEEP_ROWS][P], in_basis[CAREFUL ? SWEEP_ROWS : 1][P];
+    Real x[IRLS_ROWS][P], in_basis[PRECONDITIONED ? IRLS_ROWS : 1][P];
 };
 
 template <int PHASE>
 struct Sweeper : WorkingRows<PHASE> {
     template <class Team>
     void sum(const Segment& segment, Sweep& sweep, RowTile& __restrict__ tile, bool) {
-        constexpr int T = SWEEP_ROWS;
+        constexpr int T = IRLS_ROWS;
         Team::clear(sweep);
         Real* G = sweep.triangle.entries;
-        const auto& basis = *(Real(*)[T][P])(CAREFUL ? tile.in_basis : tile.x);
+        const auto& basis = *(Real(*)[T][P])(PRECONDITIONED ? tile.in_basis : tile.x);
         const Progress model = this->iterate.progress;
         for (int first = 0; first < greatest_of(segment.length); first += T) {
             segment.stage(first);
@@ -44,7 +44,7 @@ struct Sweeper : WorkingRows<PHASE> {
                 for (int j = 0; j < P; ++j) x[j] = INTERCEPT_ONLY ? 1 : segment.entry(i, j);
                 const Flag counts = first + t < segment.length && response.counts(x);
                 for (int j = 0; (WEIGHTED || OMIT || INTERCEPT_ONLY || PACK == 1) && j < P; ++j) set(!counts, x[j], 0);
-                const auto row = this->work(x, tile.in_basis[CAREFUL ? t : 0], response, model, counts);
+                const auto row = this->work(x, tile.in_basis[PRECONDITIONED ? t : 0], response, model, counts);
                 weight[t] = counts ? row.weight : 0, score[t] = counts ? row.score : 0;
             }
             add_products(G, basis, weight, segment);

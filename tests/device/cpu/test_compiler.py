@@ -10,14 +10,12 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._device import choice as _dispatch
-from gpuaurora._device.cpu.backend import CpuBackend
+from gpuaurora._device import choice
 from gpuaurora._device.cpu import compiler
+from gpuaurora._device.cpu.backend import CpuBackend
 from gpuaurora.optimization import lbfgs
 from tests.checks import assert_close
-from tests.device.cpu.processes import finish
-from tests.device.cpu.processes import run
-from tests.device.cpu.processes import start
+from tests.device.cpu.processes import finish, run, start
 from tests.fitting import assert_matches_lapack, problem
 
 FIT = """
@@ -43,7 +41,7 @@ def cache(tmp_path, monkeypatch):
 def fresh(cache, monkeypatch):
     """As in a new process, with nothing on disk."""
     monkeypatch.delenv("GPUAURORA_DEVICE", raising=False)
-    monkeypatch.setattr(_dispatch, "CPU", CpuBackend())
+    monkeypatch.setattr(choice, "CPU", CpuBackend())
     compiler._zig.cache_clear()
 
 

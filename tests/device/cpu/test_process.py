@@ -7,7 +7,7 @@ import time
 
 import pytest
 
-from gpuaurora._device import threads as _threads
+from gpuaurora._device import threads
 from tests.device.cpu.processes import run
 
 SET_UP = """
@@ -28,9 +28,9 @@ def test_there_is_a_thread_for_each_core_that_may_be_used(monkeypatch, allowed, 
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     if allowed is not None:
         monkeypatch.setenv("OMP_NUM_THREADS", allowed)
-    monkeypatch.setattr(_threads, "ALLOWED", _threads._allowed())
+    monkeypatch.setattr(threads, "ALLOWED", threads._allowed())
     meeting, met = threading.Barrier(wanted, timeout=60), []
-    _threads.together(lambda: met.append(meeting.wait()), _threads.threads())
+    threads.together(lambda: met.append(meeting.wait()), threads.threads())
     assert sorted(met) == list(range(wanted))
 
 
@@ -47,7 +47,7 @@ def test_no_helper_is_still_at_work_after_an_interrupt():
         return busy.pop()
 
     with pytest.raises(KeyboardInterrupt):
-        _threads.together(work, 2)
+        threads.together(work, 2)
     assert begun.is_set()
     assert not busy
 
@@ -61,7 +61,7 @@ def test_a_helper_that_fails_fails_the_launch():
             raise MemoryError
 
     with pytest.raises(MemoryError):
-        _threads.together(work, 2)
+        threads.together(work, 2)
 
 
 def test_ctrl_c_stops_one_long_launch():

@@ -6,15 +6,12 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._device import choice as _dispatch
+from gpuaurora._device import choice
+from gpuaurora._device.cpu import compiler, launch
 from gpuaurora._device.cpu.backend import CpuBackend
-from gpuaurora._device.cpu import compiler
-from gpuaurora._device.cpu import launch
-from gpuaurora._device.cpu.target import NATIVE
-from gpuaurora._device.cpu.target import Target
+from gpuaurora._device.cpu.target import NATIVE, Target
 from gpuaurora.optimization import lbfgs, modified_newton
-from tests.device.cpu.processes import ROOT
-from tests.device.cpu.processes import run
+from tests.device.cpu.processes import ROOT, run
 
 # With the first bytes of a library on each system.
 TARGETS = {
@@ -35,7 +32,7 @@ GPU_ONLY = {
     "sparse_diagonals",
     "sparse_product",
     "stencil_gram",
-    "survey",
+    "reductions",
 }
 
 
@@ -68,9 +65,9 @@ def recipes():
         mock.patch.object(launch, "prepare", side_effect=launch.prepare) as prepare,
     ):
         patch.setenv("GPUAURORA_DEVICE", "cpu")
-        patch.setattr(_dispatch, "CPU", CpuBackend())
+        patch.setattr(choice, "CPU", CpuBackend())
         results()
-    return {call.args[0].name: call.args[0] for call in reversed(prepare.call_args_list)}
+    return {call.args[0].name.rpartition("/")[2]: call.args[0] for call in reversed(prepare.call_args_list)}
 
 
 def test_every_kernel_runs_on_the_cpu_but_those_for_sparse_systems_and_tensor_cores(recipes):
@@ -87,7 +84,7 @@ def test_the_kernels_compile_for_other_machines(recipes, tmp_path, target, magic
 def test_avx2_gives_the_bits_of_avx512(tmp_path, monkeypatch):
     program = """
 import sys, numpy as np
-from tests.cpu.test_targets import NATIVE, results
+from tests.device.cpu.test_targets import NATIVE, results
 np.savez(sys.argv[1], *sum(results(), []))
 print(NATIVE.level, NATIVE.pack)
 """

@@ -18,8 +18,8 @@ struct Inputs {
 
 #include "traced.h"
 
-extern "C" __global__ void __launch_bounds__(THREADS) map(const __grid_constant__ Inputs inputs, long long count,
-                                                          double* out) {
+extern "C" __global__ void __launch_bounds__(THREADS)
+    elementwise(const __grid_constant__ Inputs inputs, long long count, double* out) {
     const Job<Team<1, 1>> job(blockIdx.x, count);
     if (job.stores) apply(inputs, job.index, count, Doubles(out, job.index));
 }

@@ -1,0 +1,84 @@
+"""Passes over some models' rows, wherever those are. Each gives one record a model, or updates a solution."""
+
+from collections.abc import Callable
+from functools import partial
+
+from gpuaurora._batch.row_chunks import across, share_of
+from gpuaurora._batch.rows import Rows
+from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.kernels.cross import fit_in_one_pass
+from gpuaurora._least_squares.kernels.qr import (
+    correct,
+    fit_at_once,
+    gradient_parts,
+    gram_parts,
+    merge,
+    solve,
+    tsqr_parts,
+)
+from gpuaurora._least_squares.records import Settings, Solution
+from gpuaurora._least_squares.rules import Level
+from gpuaurora._linalg.products import add_up, added
+from gpuaurora._status import Pending
+from gpuaurora._types import Array
+
+
+def _merged(backend: Backend, triangles: Array, p: int) -> Array:
+    return merge(backend, triangles, p)[:, None]
+
+
+def tsqr(backend: Backend, rows: Rows) -> Array:
+    """The R factor of each model: Householder QR of each segment of its rows, then of their stacked factors."""
+    return merge(backend, across(backend, rows, tsqr_parts, partial(_merged, p=rows.p)), rows.p)
+
+
+def at_solution(
+    backend: Backend, rows: Rows, parts_of: Callable[..., Array], solution: Solution, *arguments: object
+) -> Array:
+    """The parts that a primitive gives which reads the solution beside the rows."""
+    if rows.reader is None:
+        return parts_of(backend, rows, solution, *arguments)
+
+    def work(backend: Backend, row_chunk: Rows, coef: Array, estimate: Array, factor: Array) -> Array:
+        share = Solution.allocate(backend.xp, len(coef), coef.shape[1], factor, estimate)
+        share.coef = coef
+        return parts_of(backend, row_chunk, share, *arguments)
+
+    state = share_of((solution.coef, solution.estimate, solution.factor), rows.models)
+    return across(backend, rows, work, added, *state)
+
+
+def refine_once(backend: Backend, rows: Rows, solution: Solution, level: Level) -> None:
+    """One step of iterative refinement: the gradient at the present coefficients, and its correction."""
+    if rows.reader is not None:
+        solution.seen[Pending.REFINING.value] = 0
+    parts = at_solution(backend, rows, gradient_parts, solution, level)
+    correct(backend, parts[:, 0] if parts.shape[1] == 2 else add_up(backend, parts), solution, rows.models, level)
+
+
+def fit_by_qr(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
+    """Factor and solve, then take the first step of refinement if that is asked for."""
+    if not fit_at_once(backend, rows, solution, settings, False):
+        solve(backend, tsqr(backend, rows), solution, rows.models, settings)
+        if settings.refine:
+            refine_once(backend, rows, solution, Level.COARSE)
+
+
+def fit_by_normal_equations(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
+    """The same from a Gram matrix in one double. An ill-conditioned model gets the status RETRY."""
+    solve(backend, add_up(backend, across(backend, rows, gram_parts, added)), solution, rows.models, settings, True)
+    if settings.refine:
+        refine_once(backend, rows, solution, Level.COARSE)
+
+
+def fit_by_cross_products(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
+    """The same from a Gram matrix in two doubles, which needs no second pass."""
+    if not fit_in_one_pass(backend, rows, solution, settings):
+        fit_by_qr(backend, rows, solution, settings)
+
+
+def fit_shared(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
+    """Solve with the factor that `solution` already holds. Without Q, the start always needs a correction."""
+    if not fit_at_once(backend, rows, solution, Settings(0.0), True):
+        refine_once(backend, rows, solution, Level.PLAIN)
+        refine_once(backend, rows, solution, Level.COARSE)
