@@ -1,11 +1,11 @@
 """Fits millions of small statistical models at once, on the GPU or with NumPy."""
 
 from gpuaurora import families, linalg, links, optimization, splines
-from gpuaurora._api.fit import fit
 from gpuaurora._api.glm import glm
 from gpuaurora._api.lstsq import lstsq
 from gpuaurora._api.smooth import smooth
 from gpuaurora._device.choice import devices
+from gpuaurora._formula.call import fit
 from gpuaurora._layouts.groups import Groups
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.scan import Scan
