@@ -27,7 +27,7 @@ __all__ = ["QR", "exact_residual", "exact_xtr", "fsum", "qr"]
 
 
 def _compute(work: Callable[..., tuple[Array, ...]], device: str | None, *arrays: Array, columns: int = 1) -> Any:
-    """The results of ``work(backend, *arrays)``, from the device that suits to the one the arrays came from."""
+    """Run ``work(backend, *arrays)`` on the chosen device, and move its results to the device of the inputs."""
     home = home_of(arrays)
     backend = choose(device, home, Workload(max(array.size for array in arrays), columns))
     with backend.activate():
@@ -87,7 +87,11 @@ class QR(Carrier):
     def _apply(self, v: ArrayLike, transpose: bool) -> Array:
         v = as_vector(v, "v", self.reflectors, matrix="A")
         broadcast_batch(A=(self.reflectors, 2), v=(v, 1))
-        return _compute(lambda on, *arrays: (on.apply_q(*arrays, transpose),), None, self.reflectors, self.tau, v)[0]
+
+        def multiply(backend: Backend, reflectors: Array, tau: Array, v: Array) -> tuple[Array]:
+            return (householder.apply_q(backend, reflectors, tau, v, transpose),)
+
+        return _compute(multiply, None, self.reflectors, self.tau, v)[0]
 
 
 @any_library
