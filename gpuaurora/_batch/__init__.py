@@ -1,1 +1,1 @@
-"""Which rows make which model: arguments, strided views, and chunks of models and of rows."""
+"""Which rows make which model: argument checks, strided views, batch chunks and row chunks."""

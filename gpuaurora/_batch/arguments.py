@@ -1,4 +1,4 @@
-"""Turns what callers pass into arrays, and checks their shapes and the options beside them."""
+"""Converts the caller's arguments to arrays, and validates their shapes and the scalar options."""
 
 import numbers
 import sys
@@ -31,34 +31,37 @@ def is_sparse(value: object) -> bool:
 
 
 def _from_objects(array: Array, name: str) -> Array:
-    """Python numbers of mixed types, with None for a missing one."""
+    """Convert an object array of real numbers to float64. None becomes NaN."""
     for item in array.flat:
         is_real = isinstance(item, numbers.Real | np.bool_) or hasattr(item, "is_finite")  # the last is Decimal
         if not (item is None or is_real):
-            mend = "; pass a dense array, such as its .toarray()" if hasattr(item, "toarray") else ""
-            raise TypeError(f"{name} must hold real numbers, but holds {type(item).__name__}{mend}")
+            hint = "; pass a dense array, such as its .toarray()" if hasattr(item, "toarray") else ""
+            raise TypeError(f"{name} must hold real numbers, but holds {type(item).__name__}{hint}")
     return array.astype(float)
 
 
-def _hides_a_mask(value: object) -> bool:
+def _contains_masked_array(value: object) -> bool:
     """Whether nested lists hold a masked array, whose mask `np.asarray` would drop."""
     if not isinstance(value, list | tuple):
         return False
     kinds = set(map(type, value))
     nested = any(issubclass(kind, list | tuple) for kind in kinds)
-    return any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) or (nested and any(map(_hides_a_mask, value)))
+    return any(issubclass(kind, np.ma.MaskedArray) for kind in kinds) or (
+        nested and any(map(_contains_masked_array, value))
+    )
 
 
 def as_array(value: ArrayLike, name: str, streamed: bool = False) -> Array:
-    """A NumPy or CuPy array of a dtype that the kernels read. Such an array is not copied.
+    """`value` as a NumPy or CuPy array of a dtype that the kernels read, copied only if it must be converted.
 
-    If it is to be `streamed`, nor is a host array in half precision or the other byte order, as files often are.
+    With `streamed`, a host array in half precision or non-native byte order is also left as it is: it may be a
+    memory-mapped file, and is converted a chunk at a time later. Masked entries become NaN.
     """
     if type(value) is np.ndarray or is_cupy(value):
         array = value
     elif np.ma.isMaskedArray(value):
         return np.where(np.ma.getmaskarray(value), np.nan, as_array(value.data, name))
-    elif _hides_a_mask(value):
+    elif _contains_masked_array(value):
         return as_array([as_array(part, name) for part in value], name)
     else:
         try:
@@ -70,12 +73,12 @@ def as_array(value: ArrayLike, name: str, streamed: bool = False) -> Array:
     dtype = array.dtype
     if dtype.kind == "O":
         return _from_objects(array, name)
-    if dtype.kind == "V" and np.can_cast(dtype, np.float32):  # bfloat16 and its kin, as JAX leaves them in NumPy
+    if dtype.kind == "V" and np.can_cast(dtype, np.float32):  # bfloat16 and similar dtypes, from JAX
         return array.astype(np.float32)
     if dtype.kind not in "fiub":
         kind = {"c": "complex", "U": "text", "S": "text", "T": "text"}.get(dtype.kind, "of another kind")
-        mend = '; for days, subtract an origin and divide by np.timedelta64(1, "D")' if dtype.kind in "mM" else ""
-        raise TypeError(f"{name} must hold real numbers, but is {kind} ({dtype}){mend}")
+        hint = '; for days, subtract an origin and divide by np.timedelta64(1, "D")' if dtype.kind in "mM" else ""
+        raise TypeError(f"{name} must hold real numbers, but is {kind} ({dtype}){hint}")
     if (streamed and dtype.itemsize <= 8 and not is_cupy(array)) or dtype == readable(dtype):
         return array
     return array.astype(readable(dtype))
@@ -84,8 +87,8 @@ def as_array(value: ArrayLike, name: str, streamed: bool = False) -> Array:
 def as_matrix(value: ArrayLike, name: str = "X", streamed: bool = False) -> Array:
     array = as_array(value, name, streamed)
     if array.ndim < 2:
-        mend = f"; for a single column, pass {name}[:, None]" if array.ndim else ""
-        raise ValueError(f"{name} must have shape (..., n, p), but has shape {array.shape}{mend}")
+        hint = f"; for a single column, pass {name}[:, None]" if array.ndim else ""
+        raise ValueError(f"{name} must have shape (..., n, p), but has shape {array.shape}{hint}")
     return array
 
 
@@ -97,21 +100,21 @@ def as_vector(
     length = X.shape[axis]
     if array.shape[-1:] == (length,):
         return array
-    mend = ""
+    hint = ""
     if array.shape[-2:] == (length, 1):
-        mend = f": pass {name}.ravel()" if array.ndim == 2 else f": pass {name}[..., 0]"
+        hint = f": pass {name}.ravel()" if array.ndim == 2 else f": pass {name}[..., 0]"
     elif array.shape[-2:-1] == (length,):
-        mend = f": pass {name}.T" if array.ndim == 2 else f": pass {name}.swapaxes(-1, -2)"
+        hint = f": pass {name}.T" if array.ndim == 2 else f": pass {name}.swapaxes(-1, -2)"
     elif axis == -2 and array.shape[-1:] == X.shape[-1:]:
-        mend = f": pass {matrix}.T" if X.ndim == 2 else f": pass {matrix}.swapaxes(-1, -2)"
+        hint = f": pass {matrix}.T" if X.ndim == 2 else f": pass {matrix}.swapaxes(-1, -2)"
     raise ValueError(
         f"{name} has shape {array.shape} and {matrix} has shape {X.shape}, but the last axis of {name} must be the "
-        f"{length} {'rows' if axis == -2 else 'columns'} of {matrix}{mend}"
+        f"{length} {'rows' if axis == -2 else 'columns'} of {matrix}{hint}"
     )
 
 
 def broadcast_batch(**operands: tuple[Array | None, int]) -> Shape:
-    """The batch shape of named ``(array, axes after the batch)`` pairs."""
+    """The broadcast batch shape of named ``(array, number of axes after the batch)`` pairs. Errors list the names."""
     try:
         return batch_of(*operands.values())
     except ValueError:

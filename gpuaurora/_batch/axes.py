@@ -1,4 +1,4 @@
-"""Reads the labels of frames, series and xarray's arrays, and reorders them. None of their libraries is imported."""
+"""Reads and aligns the axis labels of pandas, xarray, Polars and Arrow objects, without importing those libraries."""
 
 import sys
 from collections.abc import Hashable, Sequence
@@ -17,11 +17,11 @@ _KINDS = (
     ("table", "polars", "DataFrame"),
     ("table", "pyarrow", "Table"),
 )
-ISO_DATE = r"\d{4}-\d\d-\d\d"  # the one spelling whose text sorts as its dates do
+ISO_DATE = r"\d{4}-\d\d-\d\d"  # ISO 8601 dates sort chronologically as text
 
 
 class Axis(Enum):
-    """What an axis runs over. The batch axes of xarray's arrays go by their own names."""
+    """The role of a labelled axis. The batch axes of a DataArray are identified by their dimension names instead."""
 
     ROWS = "rows"
     TERMS = "columns"
@@ -42,12 +42,12 @@ def kind_of(value: object) -> str | None:
 
 
 def has_names(value: Any) -> bool:
-    """Whether it is xarray's, with dimensions that somebody named."""
+    """Whether `value` is a DataArray whose dimensions have names other than the defaults ``dim_0``, ``dim_1``, ..."""
     return kind_of(value) == "xarray" and value.dims != tuple(f"dim_{axis}" for axis in range(value.ndim))
 
 
 def labels_of(value: Any) -> list[Any]:
-    """For each axis, an index of pandas or a tuple; None where there are no labels."""
+    """The labels of each axis of `value`: a pandas index, a tuple of column names, or None."""
     kind = kind_of(value)
     if kind == "pandas":
         return value.axes
@@ -57,12 +57,12 @@ def labels_of(value: Any) -> list[Any]:
 
 
 def is_default(labels: Any) -> bool:
-    """Whether these are the numbers that pandas gives where there are no labels."""
+    """Whether `labels` is the default index of pandas, 0, 1, 2, ..."""
     return type(labels).__name__ == "RangeIndex" and (labels.start, labels.step) == (0, 1)
 
 
 def places(wanted: Any, given: Any) -> Array | None:
-    """Where each of the `wanted` labels is among those `given`. None unless they are all there, once each."""
+    """The position of each `wanted` label in `given`, or None if one is absent or either has duplicates."""
     if isinstance(wanted, tuple) or isinstance(given, tuple):
         place_of = {label: place for place, label in enumerate(given)}
         found = np.array([place_of.get(label, -1) for label in wanted], int)
@@ -79,12 +79,12 @@ def places(wanted: Any, given: Any) -> Array | None:
 
 
 def is_mask(value: Any) -> bool:
-    """Whether it is a boolean series of pandas."""
+    """Whether `value` is a boolean pandas Series."""
     return kind_of(value) == "pandas" and value.ndim == 1 and value.dtype.kind == "b"
 
 
 def mask_along(mask: Any, labels: Any) -> Any:
-    """A series in the order of these labels, if they are its own. Otherwise it goes by position."""
+    """The Series `mask` reordered to `labels` if its index is a permutation of them, and otherwise unchanged."""
     if len(labels) != len(mask):
         return mask
     if isinstance(labels, np.ndarray):
@@ -100,7 +100,7 @@ def _are_times(level: Any) -> bool:
 
 
 def times_of(index: Any) -> list[Array]:
-    """For each level of an index that holds dates, each row's rank in time, or -1 if it has no date."""
+    """For each date-valued level of `index`, the chronological rank of every row; -1 where the date is missing."""
     levels = (index.get_level_values(level) for level in range(index.nlevels))
     return [level.factorize(sort=True)[0] for level in levels if _are_times(level)]
 
@@ -110,6 +110,7 @@ def are_equal(one: Any, other: Any) -> bool:
 
 
 def take(value: Any, order: Array, axis: int) -> Any:
+    """Select the positions `order` along `axis` of a labelled object."""
     kind = kind_of(value)
     if kind == "pandas":
         return value.take(order, axis=axis)
@@ -120,7 +121,10 @@ def take(value: Any, order: Array, axis: int) -> Any:
 
 
 def along(value: Any, dims: Sequence[Hashable]) -> Any:
-    """One of xarray's arrays with its axes in this order. From its first on, one that it lacks has length 1."""
+    """A DataArray transposed to the order `dims`, ready to broadcast.
+
+    A dimension that it lacks is inserted with length 1, unless it precedes all those that it has.
+    """
     dims = dims[min(map(dims.index, value.dims), default=len(dims)) :]
     if tuple(dims) == value.dims:
         return value

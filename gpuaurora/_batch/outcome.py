@@ -1,4 +1,4 @@
-"""What fitting a chunk of models gives."""
+"""The results of fitting a batch chunk."""
 
 from typing import NamedTuple
 
@@ -6,7 +6,7 @@ from gpuaurora._types import Array
 
 
 class Outcome(NamedTuple):
-    """Named arrays, with the models along the first axis, or in `common` with one entry for all."""
+    """Result arrays by name. The first axis runs over the models in `own`, and has length 1 in `common`."""
 
     own: dict[str, Array]
     common: dict[str, Array]

@@ -18,10 +18,10 @@ _get_inputs = attrgetter(*_INPUTS)
 
 @dataclass(slots=True)
 class Rows:
-    """``X (..., n, p)``, ``y (..., n)`` and ``weights (..., n)``, whose leading axes broadcast to `batch`.
+    """The data of a batch: ``X (..., n, p)``, ``y (..., n)`` and ``weights (..., n)``, broadcast to `batch`.
 
-    With a `height`, the models are ragged: each has the rows at places `begin` up to `end` of
-    `order`, or of the arrays themselves. With a `column`, each has that as one more column of X.
+    With a `height`, the models are ragged (groups or windows): each takes the rows ``order[begin:end]``, or
+    ``begin:end`` if there is no `order`. With a `column` (a scan), each model's design is ``[X, column]``.
     """
 
     X: Array
@@ -29,25 +29,25 @@ class Rows:
     weights: Array | None
     batch: Shape
     omit: bool = False  # whether a row with a NaN is dropped
-    models: Array | None = None  # flat numbers of the models meant, if not all
+    models: Array | None = None  # flat indices of the selected models; None selects all
     offset: Array | None = None  # (..., n): a known part of each row's linear predictor
-    height: int | None = None  # at least the rows of any of these models
-    order: Array | None = None  # (n,) row numbers
+    height: int | None = None  # an upper bound on the number of rows of a ragged model
+    order: Array | None = None  # (n,): row indices, sorted by group
     column: Array | None = None  # (..., n)
     missing: float = math.nan  # the value that stands for NaN in `column`
-    reader: Any = None  # the `_pieces.ChunkReader` that reads them, if the rows are not at hand
-    whole: int | None = None  # in a piece, the `n` of the rows that it was cut from, which fixes its segments
-    # Each model's own inputs, which do not go along the rows. They are ``(..., 1)``, unless a shape is given.
+    reader: Any = None  # a `row_chunks.ChunkReader`, if the rows are read a row chunk at a time
+    whole: int | None = None  # in a row chunk, `n` of the whole model, which fixes the length of its segments
+    # Per-model inputs, which have no row axis. They are ``(..., 1)`` unless a shape is given.
     begin: Array = None
     end: Array = None
-    start: Array = None  # (..., p): the first coefficients of a GLM
-    theta: Array = None  # of the negative binomial
+    start: Array = None  # (..., p): the starting coefficients of a GLM
+    theta: Array = None  # the shape parameter of the negative binomial
     lam: Array = None  # the smoothing parameter
-    tree: Array = None  # (..., k): the cross products of blocks of a window's series, in two doubles
-    fine_tree: Array = None  # (..., k): room for the same in three
+    tree: Array = None  # (..., k): a tree of Gram matrices of blocks of rows, in double-double, for rolling windows
+    fine_tree: Array = None  # (..., k): the same tree in triple-double, built on first use
     planted: Array = None  # whether `fine_tree` has been filled
-    table: Array = None  # the number of the table that a ragged model's rows are in, where there are several
-    number: Array = None  # its flat place in the whole batch, for rows that Dask holds
+    table: Array = None  # which long table a ragged model's rows come from, where there are several
+    number: Array = None  # the model's flat index in the whole batch, for rows that Dask holds
 
     @property
     def n(self) -> int:
@@ -55,7 +55,7 @@ class Rows:
 
     @property
     def mean_rows(self) -> float:
-        """Of a model, roughly. Groups have a height of at least their device's smallest class."""
+        """The mean number of rows of a model, or the upper bound `n` if `begin` and `end` are on a GPU."""
         if self.height is None or not self.count:
             return self.n
         begin, end = self.begin, self.end
@@ -76,7 +76,7 @@ class Rows:
 
     @property
     def target(self) -> Array:
-        """What least squares fits: y less the offset."""
+        """The response of least squares, ``y - offset``."""
         return self.y if self.offset is None else as_float64(self.y) - as_float64(self.offset)
 
     @property
@@ -91,7 +91,7 @@ class Rows:
         return [(self.X, 2), *[(vector, 1) for vector in vectors if vector is not None]]
 
     def inputs(self) -> dict[str, Array]:
-        """Those of the models' own inputs that are present, by name."""
+        """The per-model inputs that are present, by name."""
         return {name: array for name, array in zip(_INPUTS, _get_inputs(self), strict=True) if array is not None}
 
     def without_inputs(self) -> "Rows":
@@ -99,7 +99,7 @@ class Rows:
         return replace(self, **absent)
 
     def numbers(self, xp: Any) -> Array:
-        """The flat numbers of the models meant."""
+        """The flat indices of the selected models."""
         return xp.arange(self.count) if self.models is None else self.models
 
     def only(self, models: Array | None) -> "Rows":
@@ -113,8 +113,8 @@ class Rows:
         )
         inputs = {name: change(array, 1) for name, array in self.inputs().items()}
         X, y = change(self.X, 2), change(self.y, 1)
-        layout = self.height, order, column, self.missing, self.reader, self.whole
-        return Rows(X, y, weights, batch, self.omit, None, offset, *layout, **inputs)
+        structure = self.height, order, column, self.missing, self.reader, self.whole
+        return Rows(X, y, weights, batch, self.omit, None, offset, *structure, **inputs)
 
     def within(self, chunk: BatchChunk) -> "Rows":
         """A view of the models in `chunk`."""
@@ -126,14 +126,14 @@ class Rows:
         return replace(first, y=xp.broadcast_to(xp.zeros(1), (self.n,)))
 
     def between(self, start: int, stop: int) -> "Rows":
-        """A view of these rows of the same models."""
+        """A view of rows ``start:stop`` of each model."""
         if self.height is not None:
             return replace(self, begin=self.begin + start, height=min(stop, self.height) - start)
         rows = self.apply(lambda array, inner: array[(..., slice(start, stop), slice(None))[: inner + 1]], self.batch)
         return replace(rows, models=self.models, **self.inputs())
 
     def per_model(self, xp: Any, array: Array, inner: int = 1) -> Array:
-        """`array` with the models meant along one axis. May copy."""
+        """`array` broadcast to the batch, with the selected models along one axis. May copy."""
         tail = array.shape[array.ndim - inner :]
         whole = xp.broadcast_to(array, self.batch + tail)
         if self.models is None:
@@ -141,14 +141,14 @@ class Rows:
         return whole[xp.unravel_index(self.models, self.batch)]
 
     def at_places(self, xp: Any, array: Array, places: Array, inner: int = 1) -> Array:
-        """Each model's entries at its own ``(models, k)`` places on the first axis of `array` after the batch."""
+        """Index the first axis of `array` after the batch, with each model's own row of ``places (models, k)``."""
         if is_shared(array, inner):
             return take(array[(0,) * (array.ndim - inner)], places, 0)
         whole = xp.broadcast_to(array, self.batch + array.shape[array.ndim - inner :])
         return whole[(*xp.unravel_index(self.numbers(xp)[:, None], self.batch), places)]
 
     def gather(self, xp: Any, places: Array, live: Array) -> "Rows":
-        """Plain copies of ragged models' rows at ``(models, k)`` places. Those that are not `live` get weight 0."""
+        """Copy the rows of ragged models at ``places (models, k)`` into a stack. Rows not `live` get weight 0."""
         if not self.X.shape[-2]:
             return Rows(xp.zeros((*live.shape, self.p)), live, live, (self.count,))
         places = xp.where(live, places, 0)
@@ -162,7 +162,7 @@ class Rows:
         return Rows(self.at_places(xp, self.X, places, 2), y, weights, (self.count,), self.omit, offset=offset)
 
     def chosen(self, xp: Any) -> "Rows":
-        """The models meant, along one axis, which has length 1 in an array that they share. May copy."""
+        """The selected models along one batch axis, which has length 1 in an array that they share. May copy."""
 
         def flatten(array: Array, inner: int) -> Array:
             if is_shared(array, inner):
@@ -172,7 +172,7 @@ class Rows:
         return self.apply(flatten, (self.count,))
 
     def flat(self, xp: Any) -> "Rows":
-        """As `chosen`, and plain."""
+        """As `chosen`, but with explicit designs: ragged models are padded to `height`, and `column` is joined to X."""
         if self.height is not None:
             places = self.per_model(xp, self.begin) + xp.arange(self.height)
             return self.gather(xp, places, places < self.per_model(xp, self.end))
@@ -185,7 +185,7 @@ class Rows:
 
 
 def take(table: Array, places: Array, axis: int) -> Array:
-    """`table.take`, which is faster than indexing, unless it would first copy the whole table."""
+    """``table.take(places, axis)``, or fancy indexing where the faster `take` would first copy the whole table."""
     if table.flags.c_contiguous and table.dtype.isnative:
         return table.take(places, axis=axis)
     return table[(*[slice(None)] * (axis % table.ndim), places)]
@@ -215,7 +215,7 @@ def chunk_shape(chunk: BatchChunk) -> Shape:
 
 
 def batch_chunks(batch: Shape, limit: int) -> Iterator[tuple[slice, BatchChunk]]:
-    """Cut a batch into runs of at most `limit` models. Yields each run's flat range and its window."""
+    """Split a batch into chunks of at most `limit` models. Yields each one's flat range and its slice per axis."""
     start = 0
     while True:
         stop, chunk = chunk_at(batch, start, limit)
@@ -225,16 +225,19 @@ def batch_chunks(batch: Shape, limit: int) -> Iterator[tuple[slice, BatchChunk]]
 
 
 def chunk_at(batch: Shape, start: int, limit: int) -> tuple[int, BatchChunk]:
-    """The longest run of at most `limit` models from flat number `start` that is a window, and where it stops."""
+    """The flat end and the slices of the largest batch chunk of at most `limit` models that begins at `start`.
+
+    A batch chunk is both contiguous in C order and rectangular, so that slicing gives a view of it.
+    """
     limit = max(limit, 1)
     if not start and math.prod(batch) <= limit:
         return math.prod(batch), tuple(slice(0, size) for size in batch)
     index = [start // math.prod(batch[a + 1 :]) % size for a, size in enumerate(batch)]
     axis = next(a for a in range(len(batch)) if math.prod(batch[a + 1 :]) <= limit and not any(index[a + 1 :]))
     inner = math.prod(batch[axis + 1 :])
-    run = min(limit // inner, batch[axis] - index[axis])
-    lengths = (*[1] * axis, run, *batch[axis + 1 :])
-    return start + run * inner, tuple(slice(i, i + length) for i, length in zip(index, lengths, strict=True))
+    extent = min(limit // inner, batch[axis] - index[axis])
+    lengths = (*[1] * axis, extent, *batch[axis + 1 :])
+    return start + extent * inner, tuple(slice(i, i + length) for i, length in zip(index, lengths, strict=True))
 
 
 @cache

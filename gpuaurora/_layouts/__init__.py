@@ -1,1 +1,1 @@
-"""Ways that rows make models other than by a stack: groups, windows and scans. A layout describes rows, and no more."""
+"""Layouts: how the rows of a table make a batch of models, by groups, by rolling windows or by a scan of columns."""

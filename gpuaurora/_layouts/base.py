@@ -1,4 +1,4 @@
-"""What a call needs of a layout."""
+"""The interface between a fitting call and a layout."""
 
 from abc import ABC, abstractmethod
 from typing import NamedTuple
@@ -13,12 +13,12 @@ from gpuaurora._types import Array
 
 class Arrangement(NamedTuple):
     rows: Rows
-    matching: RowMatching  # how the fit will pair rows with its models
-    quiet: Array | None = None  # flags, along the last batch axis, for the models whose status is no news
+    matching: RowMatching  # how the fit's methods match rows with models
+    quiet: Array | None = None  # a mask along the last batch axis of the models whose status raises no warning
 
 
 class Layout(Carrier, ABC):
-    ragged = False  # whether its models are spans of one table
+    ragged = False  # whether its models are row ranges of one table
     overlapping = False  # whether models share rows
 
     @abstractmethod
@@ -27,27 +27,27 @@ class Layout(Carrier, ABC):
 
     @abstractmethod
     def arrays(self) -> list[Array]:
-        """Its own inputs, which have a say in where results go."""
+        """The layout's own input arrays, which count in choosing the device that results go to."""
 
     @abstractmethod
     def work(self, rows: Rows) -> int:
-        """About how many entries of X the models have between them."""
+        """The cost of the fit as an equivalent number of entries of X, for choosing a device."""
 
     @abstractmethod
     def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
-        """The models' rows, for `backend` to fit."""
+        """The models' rows, on the `backend` that fits them, and the row matching, on the results' backend `home`."""
 
     def _held(self) -> list[Array]:
         return self.arrays()
 
     def unshared(self, rows: Rows) -> float:
-        """The share of that work which is left to least squares, where models have products in common."""
+        """The fraction of `work` that least squares needs, given that it reuses cross products between models."""
         return 1.0
 
     def advice(self, min_rows: int) -> dict[Status, str]:
-        """What a warning says of these statuses, in place of the usual."""
+        """Layout-specific text for these statuses, which replaces the usual advice in a warning."""
         return {}
 
     def least_rows(self, given: int | None, p: int) -> int:
-        """The usable rows that a model needs, if the call was `given` this `min_rows`."""
+        """The minimum number of usable rows of a model. `given` is the call's `min_rows`."""
         return 1 if given is None else given

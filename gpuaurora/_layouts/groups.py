@@ -50,13 +50,14 @@ class Groups(Layout):
         return [self._labels.keys]
 
     def work(self, rows: Rows) -> int:
-        return 3 * rows.n * rows.p  # with sorting and gathering
+        return 3 * rows.n * rows.p  # the factor 3 is a rough allowance for sorting and gathering
 
     def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
         distinct, order, bounds = sort_rows(backend, self._labels)
         spans = {"begin": bounds[:-1, None], "end": bounds[1:, None]}
         longest = int((bounds[1:] - bounds[:-1]).max()) if len(bounds) > 1 else 0
-        # Rounded up to the top of a size class, so that no group's arithmetic depends on the others' lengths.
+        # Round up to a power of two, which is the top of a size class (groups of similar length, fitted together), so
+        # that no group's arithmetic depends on the lengths of the others.
         height = max(1 << max(longest - 1, 0).bit_length(), backend.size_classes[0])
         grouped = replace(rows, batch=(len(bounds) - 1,), height=height, order=order, **spans)
         with home.activate():

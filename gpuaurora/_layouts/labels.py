@@ -1,4 +1,4 @@
-"""Sorts the rows of a long table by their labels."""
+"""Encodes group labels as sortable keys, and sorts the rows of a long table by them."""
 
 import unicodedata
 import warnings
@@ -16,20 +16,20 @@ from gpuaurora._types import Array, ArrayLike
 
 # What pandas reads as missing and other readers leave as text.
 _MARKERS = frozenset({"NA", "N/A", "n/a", "#N/A", "<NA>", "NaN", "nan", "NULL", "null", "None"})
-_END = "\uffff"  # which Unicode keeps out of all text
+_END = "\uffff"  # a separator: Unicode reserves this noncharacter for internal use
 
 
 class Labels(NamedTuple):
-    """Numbers that sort as the labels do. If there are `names`, the numbers are places in them, and -1 is no label."""
+    """The label of each row. Numeric labels are their own `keys`; others are indices into `names`, -1 if missing."""
 
     keys: Array
     names: Array | None
 
 
 class Sorted(NamedTuple):
-    distinct: Array  # the labels, in order
-    order: Array | None  # the rows by label, each label's in their own order; None if they are so already
-    bounds: Array  # label g has places bounds[g] up to bounds[g + 1]; rows without a label are outside them all
+    distinct: Array  # the distinct labels, sorted
+    order: Array | None  # the permutation that sorts the rows stably; None if they are sorted already
+    bounds: Array  # group g is order[bounds[g]:bounds[g + 1]]; rows without a label are in no group
 
 
 def _is_missing(label: Any) -> bool:
@@ -40,24 +40,27 @@ def _is_missing(label: Any) -> bool:
     return label is None or type(label).__name__ == "NAType" or label != label
 
 
-def _looks(levels: list[str]) -> list[str]:
-    """Without case, a final stop, spacing, or the choice among Unicode's forms. One long text is fastest."""
+def _canonical_forms(levels: list[str]) -> list[str]:
+    """Each label in NFKC and lower case, without a final full stop, zero-width characters or repeated spaces.
+
+    The labels are joined into one string, which is faster than treating each.
+    """
     text = unicodedata.normalize("NFKC", _END.join([*levels, ""])).casefold().replace("." + _END, _END)
     return " ".join(text.replace("\u200b", "").replace("\ufeff", "").split()).split(_END)[: len(levels)]
 
 
 def warn_of_lookalikes(what: str, levels: list[str]) -> None:
-    """Of distinct texts that probably stand for one label, or for none."""
-    doubts = []
+    """Warn of text labels that look like missing values, or that have the same canonical form."""
+    problems = []
     if markers := _MARKERS.intersection(levels):
-        doubts.append(f"{min(markers)!r}, which counts as a label and not as missing")
-    if len(set(looks := _looks(levels))) < len(levels):
+        problems.append(f"{min(markers)!r}, which counts as a label and not as missing")
+    if len(set(forms := _canonical_forms(levels))) < len(levels):
         first: dict[str, str] = {}
-        pairs = ((first.setdefault(look, level), level) for look, level in zip(looks, levels, strict=True))
+        pairs = ((first.setdefault(form, level), level) for form, level in zip(forms, levels, strict=True))
         one, other = next(pair for pair in pairs if pair[0] != pair[1])
-        doubts.append(f"both {one!a} and {other!a}, which count as different labels")
-    if doubts:
-        message = f"{what} has {'; and '.join(doubts)}. Clean the text, or make it categorical if that is meant"
+        problems.append(f"both {one!a} and {other!a}, which count as different labels")
+    if problems:
+        message = f"{what} has {'; and '.join(problems)}. Clean the text, or make it categorical if that is meant"
         warnings.warn(message, UserWarning, stacklevel=callers_level())
 
 
@@ -67,8 +70,8 @@ def _trimmed(label: Any) -> Any:
     return label.strip() if isinstance(label, str) else label
 
 
-def _number(labels: Array) -> Labels:
-    """Through a dictionary, which is far faster than sorting Python objects."""
+def _factorize(labels: Array) -> Labels:
+    """Encode an object array by hashing, so that only the distinct labels need to be sorted."""
     places: dict[Any, int] = {}
     first_seen = np.fromiter((places.setdefault(label, len(places)) for label in labels), np.int64, len(labels))
     try:
@@ -78,7 +81,7 @@ def _number(labels: Array) -> Labels:
         raise TypeError(f"the labels cannot be sorted, as they mix {' and '.join(kinds)}") from None
     trimmed = list(map(_trimmed, present))
     names = np.fromiter(trimmed, object, len(trimmed))
-    merged = Labels(np.arange(len(names)), names) if trimmed == present else _number(names)
+    merged = Labels(np.arange(len(names)), names) if trimmed == present else _factorize(names)
     ranks = np.full(len(places), -1)
     ranks[[places[label] for label in present]] = merged.keys
     return Labels(ranks[first_seen], merged.names)
@@ -106,13 +109,13 @@ def as_labels(values: ArrayLike, name: str) -> Labels:
     if labels.ndim != 1:
         raise ValueError(f"{name} must have one label for each row, but has shape {labels.shape}")
     if labels.dtype.kind == "f" and labels is not values and (abs(labels) >= np.float64(2**53)).any():
-        # Beside a gap, integers come out as floats, in which large ones run together.
+        # An integer column with missing values converts to float64, which merges integers beyond 2^53.
         exact: Any = values
         labels = np.fromiter(exact.to_pylist() if hasattr(exact, "to_pylist") else exact, object, len(labels))
     if labels.dtype.kind in "iubf":
         return Labels(labels, None)
     if labels.dtype.kind == "O":
-        return _number(labels)
+        return _factorize(labels)
     names, keys = np.unique(labels, return_inverse=True)
     if names.dtype.kind in "UT" and ((trimmed := np.strings.strip(names)) != names).any():
         names, merged = np.unique(trimmed, return_inverse=True)
@@ -124,7 +127,7 @@ def as_labels(values: ArrayLike, name: str) -> Labels:
 
 
 def as_group_keys(values: ArrayLike, name: str) -> Labels:
-    """Labels that are to make models."""
+    """`as_labels`, with a warning of look-alike text unless the labels are categorical."""
     labels = as_labels(values, name)
     is_declared = str(getattr(values, "dtype", getattr(values, "type", ""))).lower().startswith(("cat", "enum", "dict"))
     if labels.names is not None and not is_declared:
@@ -133,28 +136,32 @@ def as_group_keys(values: ArrayLike, name: str) -> Labels:
 
 
 def _stable_order(keys: Array) -> tuple[Array, Array]:
-    """The order, and the keys in it.
+    """The stable argsort of `keys`, and the sorted keys.
 
-    NumPy's stable sort is many times slower than its sort of numbers, so each key is joined with its place.
+    NumPy's stable argsort is much slower than its sort of integers. So each key's rank goes in the high bits of an
+    integer and its position in the low bits, and those integers are sorted.
     """
     n, bits = len(keys), len(keys).bit_length()
-    rising = None
+    sorted_keys = None
     if keys.dtype.kind in "iu" and (span := int(keys.max()) - int(least := keys.min())) < 2 ** (63 - bits):
         kind = np.uint32 if span < 2 ** (32 - bits) else np.int64
         ranks, places = np.subtract(keys, least, dtype=kind, casting="unsafe"), np.arange(n, dtype=kind)
     else:
         places = np.argsort(keys)
-        rising = keys.take(places)
-        ranks = np.concatenate([[0], np.cumsum((rising[1:] != rising[:-1]) & (rising[:-1] == rising[:-1]))])
+        sorted_keys = keys.take(places)
+        ranks = np.concatenate(
+            [[0], np.cumsum((sorted_keys[1:] != sorted_keys[:-1]) & (sorted_keys[:-1] == sorted_keys[:-1]))]
+        )
     ranks <<= bits
     ranks |= places
     ranks.sort()
     order = np.bitwise_and(ranks, 2**bits - 1, dtype=np.int64)
     ranks >>= bits
-    return order, np.add(ranks, least, dtype=keys.dtype, casting="unsafe") if rising is None else rising
+    return order, np.add(ranks, least, dtype=keys.dtype, casting="unsafe") if sorted_keys is None else sorted_keys
 
 
 def _comparable(keys: Array) -> Array:
+    """Widen float32 keys on a GPU, where CuPy would compare subnormal ones as zero."""
     return as_float64(keys) if is_cupy(keys) and keys.dtype == np.float32 else keys
 
 
@@ -178,7 +185,7 @@ def sort_rows(backend: Backend, labels: Labels) -> Sorted:
 
 
 def find(backend: Backend, distinct: Array, labels: Labels) -> Array:
-    """Each label's place among the `distinct` ones, which may be in any order, or -1."""
+    """The index of each label in `distinct`, which need not be sorted, or -1 if it is absent."""
     xp = backend.xp
     kinds = {distinct.dtype.kind, labels.keys.dtype.kind}
     through_floats = kinds == {"i", "u"} and np.result_type(distinct.dtype, labels.keys.dtype).kind == "f"
@@ -201,7 +208,7 @@ def find(backend: Backend, distinct: Array, labels: Labels) -> Array:
 
 
 def group_of_rows(xp: Any, rows: int, order: Array | None, bounds: Array) -> Array:
-    """The number of each row's group, or -1."""
+    """The index of each row's group, or -1, from the `order` and `bounds` of `Sorted`."""
     numbers = xp.searchsorted(bounds, xp.arange(rows), side="right") - 1
     numbers = xp.where(numbers < len(bounds) - 1, numbers, -1)
     if order is None:

@@ -57,6 +57,7 @@ class Rolling(Layout):
         return [] if self._labels is None else [self._labels.keys]
 
     def work(self, rows: Rows) -> int:
+        # A rough cost model: a window counts as its length, capped at 256 rows, plus a fixed 32.
         return rows.count * rows.n * (min(self.window or rows.n, 256) + 32) * rows.p
 
     def unshared(self, rows: Rows) -> float:
@@ -75,20 +76,20 @@ class Rolling(Layout):
         return {Status.TOO_FEW_ROWS: f"{needs}; fit.nobs has those that it found"}
 
     def matching(self, n: int) -> ByWindow:
-        """For a fit of `n` rows that is made elsewhere."""
+        """The row matching of a fit of `n` rows that does not go through `arrange`."""
         return ByWindow(Timeline(n, *(self._series(NUMPY) or ())))
 
     def _warn_of_disorder(self, index: Any, mend: str = "Sort the rows, and give several series groups=") -> None:
-        """Where the rows' `index` has dates that go back within a series, windows hold the future."""
-        falls = []
+        """Warn if every date level of `index` decreases somewhere within a series: windows then hold later dates."""
+        decreases = []
         for times in times_of(index):
             before = Timeline(len(times), *(self._series(NUMPY) or ())).shifted(NUMPY, -1)
             rows = np.flatnonzero((before >= 0) & (times >= 0) & (times < times[before]))
             if not len(rows):
                 return
-            falls.append((before[rows[0]], rows[0]))
-        if falls:
-            first, second = (index[row] for row in falls[0])
+            decreases.append((before[rows[0]], rows[0]))
+        if decreases:
+            first, second = (index[row] for row in decreases[0])
             message = (
                 f"windows follow the order of the rows, but the index goes back in time, from {first} to {second}, so "
                 f"some windows hold dates after their own. {mend}; or reset the index if this order is meant"
@@ -96,7 +97,7 @@ class Rolling(Layout):
             warnings.warn(message, UserWarning, stacklevel=callers_level())
 
     def _series(self, backend: Backend) -> tuple[Array | None, Array] | None:
-        """The order and the bounds of the series that windows run along, if the rows are not just one."""
+        """The `order` and `bounds` of the rows sorted by group, or None if they form a single series."""
         return None if self._labels is None else sort_rows(backend, self._labels)[1:]
 
     def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
@@ -110,14 +111,14 @@ class Rolling(Layout):
             earliest = xp.where(numbers < 0, end, bounds[numbers])
         height = min(self.window or n, n)
         begin = xp.maximum(end - height, earliest)
-        spread = rows.without_inputs().apply(
+        broadcast = rows.without_inputs().apply(
             lambda array, inner: array[(..., None, *[slice(None)] * inner)], (*rows.batch, n)
         )
         enough = max(min_rows, min(rows.p, self.window or rows.p))  # a shorter window fails whatever its data are
         quiet = end - begin < enough
         spans = {"begin": begin[:, None], "end": end[:, None]}
-        windows = replace(spread, height=height, order=order, **rows.inputs(), **spans)
+        windows = replace(broadcast, height=height, order=order, **rows.inputs(), **spans)
         with home.activate():
             timeline = Timeline(n, *(part if part is None else home.put(part) for part in series or ()))
-        # Windows that are still filling are no news, unless none ever fills.
+        # The incomplete windows at the start of a series raise no warning, unless every window is incomplete.
         return Arrangement(windows, ByWindow(timeline), None if quiet.all() else quiet)

@@ -1,4 +1,4 @@
-"""How a fit's methods pair rows with models, for each layout."""
+"""Row matching: which model each row goes with in a fit's `predict`, `residuals` and `leverage`, for each layout."""
 
 import inspect
 from collections.abc import Callable
@@ -16,40 +16,42 @@ from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.labels import as_labels, find, group_of_rows
 from gpuaurora._types import Array
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
-# Takes a fit, a design, and the named arrays that go along its rows.
+MethodParams = ParamSpec("MethodParams")
+MethodResult = TypeVar("MethodResult")
+# ``method(fit, X, vectors)``, where `vectors` holds y, weights and offset by name.
 Method = Callable[[Any, Array, dict[str, Array]], Array]
 _LAYOUTS = {"groups": "Groups", "columns": "Scan", "lag": "Rolling"}  # by the argument that only their fits take
 
 
 @dataclass(frozen=True)
 class RowMatching:
-    """For a stack: every model takes every row that broadcasts with it."""
+    """The matching for a stack of models: rows and models broadcast. Each layout has a subclass."""
 
     takes = ""  # the argument that only this layout's fits take
 
     def apply(self, fit: Any, method: Method, X: Array, vectors: dict[str, Array], own: Any) -> Array:
+        """Evaluate `method` on each row with its model. `own` is the value of the argument that `takes` names."""
         return method(fit, X, vectors)
 
     def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> "RowMatching":
-        """For ``fit[key]``, which has this shape."""
+        """The matching of ``fit[key]``, whose batch shape is `shape`."""
         return self
 
 
 def _one_row_each(fit: Any, method: Method, X: Array, vectors: dict[str, Array]) -> Array:
+    """Evaluate `method` with row i of X given to model i along the last batch axis."""
     return method(fit, X[..., None, :], {name: values[..., None] for name, values in vectors.items()})[..., 0]
 
 
 class Timeline(NamedTuple):
-    """The series that windows run along, as `Sorted` describes groups. Without `bounds` the rows are one series."""
+    """The series that windows run along. `order` and `bounds` are as in `labels.Sorted`; None for a single series."""
 
     rows: int
     order: Array | None = None
     bounds: Array | None = None
 
     def shifted(self, backend: Backend, steps: int) -> Array:
-        """For each row, the one that is this many steps later in its own series, or -1."""
+        """For each row, the index of the row `steps` later in the same series, or -1 if there is none."""
         xp, order = backend.xp, None if self.order is None else backend.put(self.order)
         places, bounds = (
             xp.arange(self.rows),
@@ -65,7 +67,9 @@ class Timeline(NamedTuple):
 
 @dataclass(frozen=True)
 class ByWindow(RowMatching):
-    timeline: Timeline | None = None  # while the fit has all its windows, in their order
+    """Row i goes with window i, or with the window `lag` rows earlier in its series."""
+
+    timeline: Timeline | None = None  # None once indexing has dropped or reordered windows
     takes = "lag"
 
     def check(self, fit: Any, X: Array, lag: Any) -> None:
@@ -81,30 +85,34 @@ class ByWindow(RowMatching):
         self.check(fit, X, own)
         if not own or self.timeline is None:
             return _one_row_each(fit, method, X, vectors)
-        # The rows go to the windows and their results come back, since a row is far smaller than a model.
+        # Shift the rows and then shift the results back, which moves less data than shifting the fits.
         later, earlier = (self.timeline.shifted(fit._backend, steps) for steps in (int(own), -int(own)))
         ahead = _one_row_each(fit, method, X[..., later, :], {name: each[..., later] for name, each in vectors.items()})
         return fit._xp.concatenate([ahead, ahead[..., :1] * np.nan], axis=-1)[..., earlier]
 
     def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> RowMatching:
-        """Windows stay paired while their axis stays the last: whole, sliced, masked or picked from by a list."""
+        """Rows still match windows if the window axis stays last: whole, sliced, masked or indexed by a list."""
         used = sum(part.ndim if getattr(part, "dtype", None) == "bool" else part is not None for part in key)
-        reaches = any(part is ... for part in key) or used >= len(fit.shape)
-        if not shape or not reaches or key[-1] is ...:
+        indexes_windows = any(part is ... for part in key) or used >= len(fit.shape)
+        if not shape or not indexes_windows or key[-1] is ...:
             return self if shape else RowMatching()
         if isinstance(key[-1], slice):
             return self if key[-1].indices(fit.shape[-1]) == (0, fit.shape[-1], 1) else ByWindow()
-        # Indices that a slice keeps apart send their axis to the front.
-        picks = [not (part is None or part is ... or isinstance(part, slice)) for part in key]
+        # In NumPy, advanced indices that a slice separates move their axis to the front.
+        is_advanced = [not (part is None or part is ... or isinstance(part, slice)) for part in key]
         return (
-            ByWindow() if getattr(key[-1], "ndim", 0) and (len(shape) == 1 or picks == sorted(picks)) else RowMatching()
+            ByWindow()
+            if getattr(key[-1], "ndim", 0) and (len(shape) == 1 or is_advanced == sorted(is_advanced))
+            else RowMatching()
         )
 
 
 @dataclass(frozen=True)
 class ByGroup(RowMatching):
+    """Each row goes with the model of its label."""
+
     labels: Array
-    rows: int | None = None  # of the table that was fitted, while `order` and `bounds` still describe it
+    rows: int | None = None  # the length of the fitted table; None once the fit has been indexed
     order: Array | None = None
     bounds: Array | None = None
     takes = "groups"
@@ -131,11 +139,11 @@ class ByGroup(RowMatching):
         self.check(X, vectors)
         fit, xp = fit if fit.shape else fit._take(None), fit._xp
         models, result = self._models(fit, len(X), own), xp.full(len(X), np.nan)
-        run = max(fit._backend.scratch_size // (fit._p + 4) ** 2, 1)
-        for first in range(0, len(X) if len(fit) else 0, run):
-            at = slice(first, first + run)
-            matches_rows = _one_row_each(fit._take(models[at]), method, X[at], {k: v[at] for k, v in vectors.items()})
-            result[at] = xp.where(models[at] < 0, np.nan, matches_rows)
+        chunk_size = max(fit._backend.scratch_size // (fit._p + 4) ** 2, 1)
+        for first in range(0, len(X) if len(fit) else 0, chunk_size):
+            at = slice(first, first + chunk_size)
+            values = _one_row_each(fit._take(models[at]), method, X[at], {k: v[at] for k, v in vectors.items()})
+            result[at] = xp.where(models[at] < 0, np.nan, values)
         return result
 
     def select(self, fit: Any, key: tuple[Any, ...], shape: tuple[int, ...]) -> RowMatching:
@@ -148,6 +156,8 @@ class ByGroup(RowMatching):
 
 @dataclass(frozen=True)
 class ByColumn(RowMatching):
+    """Every row goes with every model of a scan, whose design is ``[X, columns[b]]``."""
+
     missing: float
     takes = "columns"
 
@@ -165,17 +175,17 @@ class ByColumn(RowMatching):
         columns = as_vector(own, "columns", X)
         self.check(fit, X, columns)
         models, columns = (fit, columns) if fit.shape else (fit[None], columns[None])
-        result, run = xp.empty(columns.shape), max(backend.scratch_size // (X.shape[0] * fit._p + 1), 1)
-        for first in range(0, len(columns), run):
-            part = as_float64(backend.put(columns[first : first + run]))
+        result, chunk_size = xp.empty(columns.shape), max(backend.scratch_size // (X.shape[0] * fit._p + 1), 1)
+        for first in range(0, len(columns), chunk_size):
+            part = as_float64(backend.put(columns[first : first + chunk_size]))
             design = xp.empty((*part.shape, fit._p))
             design[..., :-1], design[..., -1] = as_float64(X), xp.where(part == self.missing, np.nan, part)
-            result[first : first + run] = method(models[first : first + run], design, vectors)
+            result[first : first + chunk_size] = method(models[first : first + chunk_size], design, vectors)
         return result.reshape(*fit.shape, len(X))
 
 
 def own_argument(matching: RowMatching, given: dict[str, Any]) -> Any:
-    """Takes each layout's own argument out of `given`, and returns that of this one."""
+    """Remove `groups`, `columns` and `lag` from `given`, and return the one that `matching` takes. Others raise."""
     own = {name: given.pop(name, None) for name in _LAYOUTS}
     for name, value in own.items():
         if value is not None and name != matching.takes:
@@ -183,13 +193,13 @@ def own_argument(matching: RowMatching, given: dict[str, Any]) -> Any:
     return own.get(matching.takes)
 
 
-def matches_rows(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Lets a method that is written for a stack follow the fit's layout. Its first argument is the design."""
+def matches_rows(method: Callable[MethodParams, MethodResult]) -> Callable[MethodParams, MethodResult]:
+    """Decorate a fit's method, written for a stack, to match rows by the fit's layout. Its first argument is X."""
     signature = inspect.signature(method)
 
     @accepts_dask
     @wraps(method)
-    def by_layout(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def by_layout(*args: MethodParams.args, **kwargs: MethodParams.kwargs) -> MethodResult:
         given = dict(signature.bind(*args, **kwargs).arguments)
         fit, design = given.pop("self"), next(iter(given))
         matching = fit._matching

@@ -43,7 +43,7 @@ class Scan(Layout):
         if missing is not None and not isinstance(missing, numbers.Real):
             raise ValueError(f"missing must be a number, not {missing!r}")
         self._missing = math.nan if missing is None else float(missing)
-        if self._columns.dtype.kind == "f":  # as it was stored
+        if self._columns.dtype.kind == "f":  # round `missing` to the columns' precision, so that it compares equal
             self._missing = float(self._columns.dtype.type(self._missing))
         elif self._columns.dtype.kind in "iu" and not math.isnan(self._missing):
             held = np.iinfo(self._columns.dtype)

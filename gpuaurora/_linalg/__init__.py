@@ -1,1 +1,1 @@
-"""Batched Householder QR, and exact sums and inner products."""
+"""Batched Householder QR, and compensated sums and inner products."""

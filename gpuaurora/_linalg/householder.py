@@ -1,4 +1,4 @@
-"""Launches the QR kernel that keeps its reflectors, and the products with its Q."""
+"""Launchers for batched Householder QR in LAPACK's ``geqrf`` form, and for products with its Q."""
 
 import math
 from functools import cache
@@ -16,12 +16,12 @@ from gpuaurora._linalg.twins import householder as twins
 from gpuaurora._trace.tracer import constants, device_function
 from gpuaurora._types import Array
 
-_COLUMN_DOUBLES = 6  # the size of the kernel's Column
-_RESIDENT_THREADS = 384  # on a multiprocessor, which leaves each the registers for its column and the reflector
+_COLUMN_DOUBLES = 6  # the size of struct Column in kernels/linalg/qr.cu
+_RESIDENT_THREADS = 384  # per multiprocessor: few enough that each keeps its part of a column in registers
 
 
-def _bookkeeping(team: Team, n: int, p: int) -> tuple[int, int]:
-    """The doubles that a team needs for its reflector and its Columns, and for a working copy of the matrix."""
+def _workspace_doubles(team: Team, n: int, p: int) -> tuple[int, int]:
+    """A team's workspace in doubles: for the Householder vector and the Columns, and for a copy of the matrix."""
     height = team.rows * (team.depth or math.ceil(n / team.rows))
     width = team.columns * math.ceil(p / team.columns)
     return height + _COLUMN_DOUBLES * width, height * width
@@ -32,7 +32,7 @@ def _qr_kernel(backend: KernelBackend, team: Team, axes: int, dtype: np.dtype, b
     config = {"QrTeam": f"Team<{team.rows}, {team.columns}, true>", "HELD": team.depth, "BY_NORM": by_norm}
     config |= {"AXES": axes, "AType": c_type(dtype), "IndexType": "int" if team.depth else "long long"}
     config["COLUMN_DOUBLES"] = _COLUMN_DOUBLES
-    doubles = _bookkeeping(team, 0, team.columns)[0] if team.depth else 0
+    doubles = _workspace_doubles(team, 0, team.columns)[0] if team.depth else 0
     threads, rules = max(team.size, 64), constants(NEGLIGIBLE_SQUARE=NEGLIGIBLE_SQUARE) + device_function(is_behind)
     config["BLOCKS"] = max(_RESIDENT_THREADS // threads, 1)
     return backend.compile(Recipe("linalg/qr", config, team.size, threads, doubles, {"rules.h": rules}))
@@ -40,7 +40,11 @@ def _qr_kernel(backend: KernelBackend, team: Team, axes: int, dtype: np.dtype, b
 
 @primitive(twins.qr)
 def qr(backend: KernelBackend, A: Array, by_norm: bool, order: Array | None = None) -> tuple[Array, Array, Array]:
-    """LAPACK's reflectors and tau, and the column order: by remaining norm, as given, or unchanged."""
+    """Factor ``A[..., pivot] = QR``. Returns the reflectors and tau, as ``geqrf`` does, and `pivot`.
+
+    With `by_norm`, each step takes the column of largest remaining norm. Otherwise the columns are taken in `order`, or
+    from left to right if that is None.
+    """
     *leading, n, p = A.shape
     count, team = math.prod(leading), backend.teams.qr_team(n, p)
     reflectors, tau, pivot = (
@@ -50,11 +54,11 @@ def qr(backend: KernelBackend, A: Array, by_norm: bool, order: Array | None = No
     )
     axes, fields = describe(backend, tuple(leading), ((A, 2),))
     kernel = _qr_kernel(backend, team, axes, A.dtype, by_norm)
-    doubles = sum(_bookkeeping(team, n, p))
-    run = max(count if team.depth else min(count, 4 * backend.scratch_size // max(doubles, 1)), 1)
-    overflow = None if team.depth else backend.xp.empty((run, doubles))
-    for first in range(0, count if p else 0, run):
-        jobs = min(run, count - first)
+    doubles = sum(_workspace_doubles(team, n, p))
+    chunk_size = max(count if team.depth else min(count, 4 * backend.scratch_size // max(doubles, 1)), 1)
+    overflow = None if team.depth else backend.xp.empty((chunk_size, doubles))
+    for first in range(0, count if p else 0, chunk_size):
+        jobs = min(chunk_size, count - first)
         kernel(
             jobs,
             integers(*fields, n, p, first, jobs, backend.address(order)),

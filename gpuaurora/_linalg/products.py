@@ -1,4 +1,4 @@
-"""Launches the kernel for exact sums and inner products."""
+"""Launchers for compensated sums and inner products, and for leverages."""
 
 import math
 from functools import cache
@@ -33,15 +33,16 @@ def dot(
     minus_from: Array | None = None,
     exact: bool = True,
 ) -> Array:
-    """The sum over the last axis of ``a * (b + b_low)``, or `minus_from` less that sum. Leading axes broadcast.
+    """``sum(a * (b + b_low))`` over the last axis, or `minus_from` minus that sum. Leading axes broadcast.
 
-    If `exact`, it is within one ulp while the terms cancel by less than 1e25.
+    Without `b` it sums `a`. If `exact`, it accumulates in triple-double, and is within one ulp while ``sum|terms| /
+    |sum|`` is below 1e25. ``exact=False`` lets the NumPy twin use plain float64.
     """
-    # Reading the terms takes longer than summing them exactly, so there is no other kernel for `exact=False`.
+    # The kernel is limited by memory bandwidth, so it ignores `exact`.
     operands = (a, 1), (b, 1), (b_low, 1), (minus_from, 0)
     batch, length = batch_of(*operands), a.shape[-1]
     count = math.prod(batch)
-    # Lanes share a sum when its terms are adjacent; otherwise neighbouring sums are.
+    # Several lanes share a sum only if its terms are contiguous, so that their reads coalesce.
     lanes = backend.teams.lanes(1 if a.strides[-1] != a.itemsize or length <= 12 else 4 if length <= 96 else 32)
     segment_length = backend.teams.dot_segment(lanes, count, length)
     segments = max(-(-length // segment_length), 1)
@@ -66,7 +67,10 @@ def _leverage_kernel(backend: KernelBackend, p: int, axes: int, X: np.dtype, wei
 
 @primitive(twins.leverage)
 def leverage(backend: KernelBackend, X: Array, weights: Array | None, root: Array) -> Array:
-    """``w |x' root|^2`` for each row x, and 0 where w is. `root` is C-contiguous ``(..., p, p)``."""
+    """The hat values ``w |x' root|^2`` of the rows x; 0 where w is 0.
+
+    `root` is C-contiguous ``(..., p, p)``, with ``root root' = (X'WX)^-1``.
+    """
     operands = (X, 2), (weights, 1), (root, 2)
     batch, (n, p) = batch_of(*operands), X.shape[-2:]
     axes, fields = describe(backend, batch, operands)
@@ -77,12 +81,12 @@ def leverage(backend: KernelBackend, X: Array, weights: Array | None, root: Arra
 
 
 def add_up(backend: Backend, parts: Array) -> Array:
-    """The exact totals of ``(models, parts, size)`` records."""
+    """The compensated sum of ``(models, parts, size)`` records over their parts, rounded to float64."""
     return parts[:, 0] if parts.shape[1] == 1 else dot(backend, parts.transpose(0, 2, 1))
 
 
 def added(backend: Backend, parts: Array) -> Array:
-    """The same in two parts, a high and a low, for sums that all but cancel, as those of a gradient do."""
+    """`add_up` in double-double, as ``(models, 2, size)`` high and low words, for sums that will cancel later."""
     high = add_up(backend, parts)
     low = -dot(backend, parts.transpose(0, 2, 1), minus_from=high)
     return backend.xp.stack([high, backend.xp.where(backend.xp.isfinite(high), low, 0.0)], axis=1)

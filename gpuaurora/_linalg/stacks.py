@@ -6,7 +6,7 @@ from gpuaurora._types import Array
 
 
 def norm(xp: Any, a: Array, axis: int) -> Array:
-    """The Euclidean norm, with no overflow or underflow on the way."""
+    """The Euclidean norm along `axis`, scaled by the largest entry to avoid overflow and underflow."""
     peak = abs(a).max(axis=axis, keepdims=True)
     unit = xp.where((peak > 0) & xp.isfinite(peak), peak, 1.0)
     return xp.sqrt(((a / unit) ** 2).sum(axis=axis)) * unit.squeeze(axis)
@@ -21,5 +21,5 @@ def diagonal(a: Array) -> Array:
 
 
 def kept_first(xp: Any, aliased: Array) -> Array:
-    """The order that moves aliased columns to the end, as R does."""
+    """The permutation that moves aliased columns to the end and otherwise keeps the order, as R's ``lm`` does."""
     return xp.argsort(aliased.astype("int8"), axis=-1, kind="stable")

@@ -1,4 +1,4 @@
-"""Arrays that a fit stores, and fields that it works out from them on first use."""
+"""The base of fit objects: stored arrays, fields computed from them on first use, and indexing by model."""
 
 import copy
 from collections.abc import Callable, Iterable, Iterator
@@ -17,13 +17,14 @@ from gpuaurora._interop.labelled import Axes
 from gpuaurora._layouts.row_matching import ByGroup, ByWindow, RowMatching
 from gpuaurora._types import Array, Shape
 
-RECORD = "record"  # among the stored arrays: each model's place in `Batch._records`
+RECORD = "record"  # the key of the stored array that holds each model's index into `Batch._records`
 
 
 class field:  # noqa: N801
-    """A public array with the batch shape in front. The method may return length-1 axes where models agree.
+    """A cached attribute of a fit: a batch-shaped array that is stored, or computed by the decorated method.
 
-    The caller gets an array that nothing else reads, and may change it. Other fields and methods get the fit's own.
+    The method may return batch axes of length 1 where models agree. The user gets a separate array and may modify it;
+    other fields and methods read the fit's internal one.
     """
 
     def __init__(self, compute: Callable[[Any], Array]) -> None:
@@ -35,7 +36,7 @@ class field:  # noqa: N801
         if reads_own_fields.get() and not fit._tie:
             return self.own(fit)
         if self.name not in fit.__dict__:
-            fit.__dict__[self.name] = _field_of_twin(fit, self.name) if fit._tie else self.for_caller(fit)
+            fit.__dict__[self.name] = _field_in_callers_library(fit, self.name) if fit._tie else self.for_caller(fit)
         return fit.__dict__[self.name]
 
     def __set__(self, fit: "Batch", values: Array) -> None:
@@ -48,6 +49,7 @@ class field:  # noqa: N801
         return with_own_fields(self.compute, fit)
 
     def own(self, fit: "Batch") -> Array:
+        """The fit's internal array, which is cached and must not be modified."""
         known = fit.__dict__.setdefault("_known", {})
         if self.name not in known:
             with fit._backend.activate():
@@ -55,8 +57,8 @@ class field:  # noqa: N801
         return known[self.name]
 
     def for_caller(self, fit: "Batch") -> Array:
-        """What is worked out anew is handed over as it is, so that only what the fit holds is ever copied."""
-        if isinstance(stored := fit._stored.get(self.name), np.ndarray):  # no device need be found and entered
+        """An array that the user may modify. It is copied only if the fit also holds it, or it is a view."""
+        if isinstance(stored := fit._stored.get(self.name), np.ndarray):  # a fast path that needs no backend
             return fit._whole(stored.copy())
         with fit._backend.activate():
             values = self._values(fit)
@@ -66,12 +68,13 @@ class field:  # noqa: N801
 
 
 @any_library
-def _field_of_twin(fit: "Batch", name: str) -> Array:
+def _field_in_callers_library(fit: "Batch", name: str) -> Array:
+    """A field of a fit whose inputs came from another library, such as PyTorch, converted to that library."""
     return getattr(type(fit), name).for_caller(fit)
 
 
 def _as_index(backend: Backend, part: Any) -> Any:
-    """Lists, series and arrays of either library become the fit's kind of array."""
+    """One component of an index, with lists, Series and arrays converted to arrays on `backend`."""
     if is_cupy(part):
         return backend.put(part)
     if isinstance(part, list) or np.ndim(part) > 0:
@@ -93,7 +96,9 @@ class Batch(Carrier):
 
     _matching = RowMatching()
     _has_fields = True
-    _records: Array | None = None  # of what only some models need. The first is zeros, and stands for none.
+    # estimability records (see _least_squares/estimable.py), for the models that need one. Record 0 is all zeros and
+    # means none.
+    _records: Array | None = None
     _axes: Axes | None = None  # the labels of its inputs, if they had any
 
     def __init__(self, stored: dict[str, Array], shape: Shape, p: int, device: str, kept: Iterable[str] | None) -> None:
@@ -103,7 +108,7 @@ class Batch(Carrier):
     def assemble(
         cls, outcome: Outcome, shape: Shape, p: int, device: str, kept: Iterable[str] | None, **facts: Any
     ) -> Self:
-        """From flat arrays. What all models share keeps axes of length 1."""
+        """Build a fit from flat results. Shared arrays get batch axes of length 1, and `facts` become attributes."""
         stored = dict(outcome.own)
         if len(shape) != 1:
             stored = {name: values.reshape(shape + values.shape[1:]) for name, values in stored.items()}
@@ -130,6 +135,7 @@ class Batch(Carrier):
         return [self._stored["status"]]
 
     def _need(self, what: str) -> None:
+        """Raise if the fit was made with `keep`, and so lacks the state that `what` is computed from."""
         if self._kept is not None:
             raise AttributeError(
                 f"{what} is not available, because the fit was made with keep={self._kept!r}; "
@@ -137,18 +143,18 @@ class Batch(Carrier):
             )
 
     def _kept_arrays(self, names: Iterable[str]) -> dict[str, Array]:
-        """What a fit that keeps only these fields stores."""
+        """The arrays to store for ``keep=names``."""
         return {name: getattr(type(self), name).own(self) for name in names}
 
     def _has(self, name: str) -> bool:
         return name in self.field_names() and (self._kept is None or name in self._kept)
 
     def _whole(self, values: Array) -> Array:
-        """Spread over the batch. Matrices that all models share stay one matrix, in a broadcast view."""
+        """Broadcast `values` to the batch shape. Shared matrices stay a broadcast view; smaller values are copied."""
         axes = len(self.shape)
         if values.shape[:axes] != self.shape:
-            spread = self._xp.broadcast_to(values, self.shape + values.shape[axes:])
-            values = spread if values.ndim - axes > 1 else spread.copy()
+            broadcast = self._xp.broadcast_to(values, self.shape + values.shape[axes:])
+            values = broadcast if values.ndim - axes > 1 else broadcast.copy()
         # One model's numbers are NumPy scalars, which hash and format as numbers do.
         return values if values.ndim else values[()]
 
@@ -166,14 +172,14 @@ class Batch(Carrier):
         return self._select(*key)
 
     def _in_own_order(self, mask: Any) -> Any:
-        """A boolean series along the last batch axis, matched to the labels of the groups, windows or models there."""
+        """Align a boolean Series with the labels of the last batch axis: groups, windows or models."""
         if isinstance(self._matching, ByGroup):
             labels = self._matching.labels.get() if is_cupy(self._matching.labels) else self._matching.labels
         else:
             axis = Axis.ROWS if isinstance(self._matching, ByWindow) else Axis.MODELS
             known = self._axes or Axes({})
             labels = known.labels.get(known.dims[-1] if known.dims and axis is Axis.MODELS else axis)
-        # A default index is what `to_frame` gives: it counts the models, whatever their labels are.
+        # A default index, as `to_frame` gives, means positions and not labels.
         return mask if labels is None or is_default(mask.index) else mask_along(mask, labels)
 
     @in_own_library
@@ -194,7 +200,7 @@ class Batch(Carrier):
             self._records, self._stored[RECORD] = self._records[used], places.reshape(numbers.shape)
 
     def _take(self, *key: Any) -> Self:
-        """These models, as a plain stack."""
+        """The models that `key` selects, as a stack without a layout."""
         xp, axes = self._xp, len(self.shape)
         shape = self._stored["status"][key].shape
 

@@ -25,7 +25,7 @@ from gpuaurora._types import Array, ArrayLike
 
 
 def _largest_eigenvalue(xp: Any, A: Array) -> Array:
-    """Of positive semidefinite matrices, from below: the mean of the eigenvalues, weighted by their 8th powers."""
+    """A lower bound on the largest eigenvalue of positive semidefinite matrices: ``trace(A^9) / trace(A^8)``."""
     power = A / diagonal(A).sum(axis=-1)[..., None, None]
     for _ in range(3):
         power = power @ power
@@ -48,7 +48,7 @@ class Fit(Batch):
     _known_dispersion = False  # tests are then normal and chi-squared, not t and F
     _weighted: bool
     _title: str
-    _likelihood: str  # the same for fits that can be nested
+    _likelihood: str  # names the family and link, which nested fits must share
     _measures: tuple[str, ...]  # the per-model fields that summaries and frames show
     _names: tuple[str, ...] = ()
     _caption = ""  # the formula, if there was one
@@ -68,11 +68,12 @@ class Fit(Batch):
         return self._matching.labels.reshape(self.shape).copy()[()]
 
     def _of_factor(self, name: str) -> Array:
+        """A field of the factor record, which depends on the design alone (see _least_squares/records.py)."""
         return self._stored["factor"][..., getattr(schemas(self._p).factor, name)]
 
     @property
     def _failed(self) -> Array:
-        """Which designs have no fit."""
+        """A mask of the designs that have too few rows or invalid data."""
         status = self._of_factor("status")
         return (status == Status.TOO_FEW_ROWS.value) | (status == Status.INVALID_DATA.value)
 
@@ -82,51 +83,52 @@ class Fit(Batch):
 
     @property
     def _root(self) -> Array:
-        """S with ``S S' = cov_unscaled``, but zeros for aliased columns."""
+        """A square root S of `cov_unscaled`, ``S S' = (X'WX)^-1``, with zero rows for aliased columns."""
         root = self._stored.get("root")
         return self._unless_failed(inverse_factor(self._xp, self._stored["factor"], self._p) if root is None else root)
 
     @property
     def _sigma(self) -> Array:
-        """The root of the dispersion."""
+        """The square root of the dispersion."""
         raise NotImplementedError
 
     @property
     def _cov_root(self) -> Array:
+        """A square root C of the covariance, ``C C' = cov``."""
         root = self._stored.get("cov_root")
         return self._root * self._sigma[..., None, None] if root is None else self._unless_failed(root)
 
     @property
     def _undefined(self) -> Array:
-        """The coefficients that no contrast may involve: those dropped, unless only this model's own rows drop them."""
+        """A mask of the coefficients that no contrast may involve: those aliased, unless they are `_inestimable`."""
         return (self._of_factor("scale") == 0) & ~self._inestimable
 
     @property
     def _inestimable(self) -> Array:
-        """The terms that the design would tell apart, and a model's own rows do not."""
+        """A mask of the coefficients that are estimable from the whole table, but not from the model's own rows."""
         if self._records is None:
             return self._xp.zeros((1,) * len(self.shape) + (self._p,), bool)
         return cannot_estimate(self._records)[self._stored[RECORD]]
 
     @property
     def _solution(self) -> Array:
-        """`coef` with nothing masked. It gives every estimable row its fitted value."""
+        """`coef` without NaN for inestimable terms: a particular solution, which is valid for estimable functions."""
         if self._records is None or self._records.shape[1] <= COEF:
             return self.coef
         numbers = self._stored[RECORD]
         return self._xp.where(numbers[..., None] > 0, self._records[numbers, COEF], self.coef)
 
     def _times_coef(self, X: Array, **options: Any) -> Array:
-        """The `dot` of rows ``(..., m, p)`` and `coef`; NaN for a row that its model cannot estimate."""
+        """``X @ coef`` for rows ``(..., m, p)``, NaN where a row is not estimable. `options` go to `dot`."""
         backend, xp = self._backend, self._xp
         values = dot(backend, X, self._solution[..., None, :], **options)
         if self._records is None or not values.size:
             return values
         batch, flat = (1, *values.shape[:-1]), values.reshape(-1, values.shape[-1])
         numbers = xp.broadcast_to(self._stored[RECORD], batch).ravel()
-        models, run = xp.flatnonzero(numbers), backend.scratch_size // math.prod(X.shape[-2:]) + 1
-        for first in range(0, len(models), run):
-            at = models[first : first + run]
+        models, chunk_size = xp.flatnonzero(numbers), backend.scratch_size // math.prod(X.shape[-2:]) + 1
+        for first in range(0, len(models), chunk_size):
+            at = models[first : first + chunk_size]
             rows = xp.broadcast_to(X, batch + X.shape[-2:])[xp.unravel_index(at[:1] if is_shared(X, 2) else at, batch)]
             flat[at] = xp.where(is_estimable(backend, rows, self._records[numbers[at]]), flat[at], np.nan)
         return flat.reshape(values.shape)
@@ -136,15 +138,16 @@ class Fit(Batch):
         raise NotImplementedError
 
     def _premises(self, other: "Fit") -> tuple[str, ...]:
-        """What nested fits must agree in, as far as these two can tell."""
+        """The attributes that must be equal in two nested fits, of those that both have kept."""
         return () if self._kept or other._kept else ("_total_weight",)
 
-    def _square(self, root: Array, blank: Array) -> Array:
+    def _square(self, root: Array, undefined: Array) -> Array:
+        """``root root'``, with NaN rows and columns for undefined coefficients, except in a minimum-norm fit."""
         square = root @ transposed(root)
         if "projector" in self._stored:
             return square
-        blank = blank | self._inestimable
-        return self._xp.where(blank[..., None] | blank[..., None, :], np.nan, square)
+        undefined = undefined | self._inestimable
+        return self._xp.where(undefined[..., None] | undefined[..., None, :], np.nan, square)
 
     @field
     def coef(self) -> Array:
@@ -227,7 +230,7 @@ class Fit(Batch):
         return self._unless_failed(xp.sqrt(square))
 
     def _design(self, X: ArrayLike, name: str = "X") -> Array:
-        """Rows for these models, on their device."""
+        """Validate a design matrix against the fit, and move it to the fit's device."""
         X = as_matrix(X, name) if name == "X" else as_array(X, name)
         if X.ndim < 2 or X.shape[-1] != self._p:
             mend = f"; for a single row, pass {name}[None]" if X.shape == (self._p,) else ""
@@ -259,12 +262,12 @@ class Fit(Batch):
         backend, xp = self._backend, self._xp
         with backend.activate():
             if self._known_dispersion:
-                reach = self.stderr * -special.ndtri((1 - level) / 2)
+                half_width = self.stderr * -special.ndtri((1 - level) / 2)
             else:  # a batch has few distinct degrees of freedom, so SciPy finds their quantiles
                 dfs = xp.unique(self.df_resid)
                 quantiles = backend.put(-special.stdtrit(backend.get(dfs), (1 - level) / 2))
-                reach = self.stderr * quantiles[xp.searchsorted(dfs, xp.asarray(self.df_resid))][..., None]
-            return xp.stack([self.coef - reach, self.coef + reach], axis=-1)
+                half_width = self.stderr * quantiles[xp.searchsorted(dfs, xp.asarray(self.df_resid))][..., None]
+            return xp.stack([self.coef - half_width, self.coef + half_width], axis=-1)
 
     @any_library
     def wald_test(self, L: ArrayLike, value: ArrayLike = 0.0) -> wald.WaldTest:
@@ -292,7 +295,7 @@ class Fit(Batch):
     @any_library
     def summary(self, terms: Sequence[str] | None = None) -> str:
         """R's table of coefficients for one model, or a digest of a batch. `terms` names the columns."""
-        return summary.describe(self, frames.term_names(terms, self.names))
+        return summary.as_text(self, frames.term_names(terms, self.names))
 
     @any_library
     def to_frame(self, terms: Sequence[str] | None = None, wide: bool = False) -> Any:

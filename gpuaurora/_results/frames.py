@@ -1,4 +1,4 @@
-"""Fits as frames."""
+"""Converts fits to pandas DataFrames."""
 
 import math
 from collections.abc import Sequence
@@ -37,7 +37,7 @@ def _pandas() -> Any:
 
 
 def model_keys(fit: Any, repeats: int) -> dict[str, Array]:
-    """The columns that tell the models apart: their groups' labels, or their places in the batch."""
+    """The columns that identify the models: group labels, or batch indices. Each is repeated `repeats` times."""
     if isinstance(fit._matching, ByGroup):
         labels = fit._matching.labels
         with fit._backend.activate():
@@ -47,7 +47,7 @@ def model_keys(fit: Any, repeats: int) -> dict[str, Array]:
 
 
 def results(fit: Any, terms: list[str], wide: bool) -> dict[str, Any]:
-    """The other columns."""
+    """The columns of estimates, fit statistics and status: a row per model if `wide`, else per model and term."""
     labelled = _pandas().Categorical.from_codes
     count, p = math.prod(fit.shape), len(terms)
     per_term = {name: fit._on_host(name).reshape(count, p) for name in _PER_TERM if fit._has(name)}

@@ -20,7 +20,7 @@ from gpuaurora._types import Array, ArrayLike
 
 @cache
 def _per_row(scheme: Scheme, kind: str) -> Callable[..., Value]:
-    """The traced function that gives a row's working weight or one of its residuals."""
+    """A traced function of one row. `kind` is "weight", for its working weight, or a kind of residual."""
     family = scheme.distribution
 
     def of_row(eta: Value, y: Value, prior: Value, alpha: Value) -> Value:
@@ -79,6 +79,7 @@ class GLMFit(Fit):
         return "nobs", "rank", "df_resid", "deviance", "null_deviance", "dispersion", *theta, "loglik", "aic", "n_iter"
 
     def _of_iterate(self, name: str) -> Array:
+        """A field of the final IRLS state (see _glm/state.py); NaN for models without a fit."""
         return self._unless_failed(self._stored["estimate"][..., getattr(irls_schemas(self._p).iterate, name)])
 
     @property
@@ -139,6 +140,7 @@ class GLMFit(Fit):
         return self._unless_failed(self._of_iterate("n_iter"), 0).astype(np.int64)
 
     def _linear(self, X: Array, offset: ArrayLike | None, method: str) -> Array:
+        """The linear predictor ``eta = X @ coef + offset``. `method` names the calling method."""
         if offset is None and self._scheme.has_offset:
             raise ValueError(f"the fit had an offset, so {method} needs one too: pass offset=, with zeros for none")
         linear = self._times_coef(X, exact=method != "predict")

@@ -1,4 +1,4 @@
-"""The comparison of nested fits."""
+"""Likelihood-ratio and F tests of nested fits (analysis of deviance)."""
 
 import math
 from dataclasses import dataclass
@@ -20,7 +20,9 @@ from gpuaurora._status import Status
 from gpuaurora._trace.tails import KNOWN_DISPERSION, log_f_tail
 from gpuaurora._types import Array
 
-_VANISHED = 1e-9  # of a deviance: the iteration leaves less than this of one whose limit is 0
+# Under complete separation the deviance tends to 0. A value below this, relative to the reduced model's deviance or
+# absolute, is taken for that limit. The threshold is an empirical margin.
+_ZERO_DEVIANCE = 1e-9
 
 
 @dataclass(frozen=True)
@@ -58,28 +60,31 @@ def _estimates_theta(fit: Fit) -> bool:
     return isinstance(fit, GLMFit) and fit._scheme.estimates_theta
 
 
-def _gain(backend: Backend, full: Fit, reduced: Fit, df_resid: Array) -> tuple[Array, Array]:
-    """The statistic times its degrees of freedom, and how far below 0 rounding could take that."""
+def _scaled_deviance_drop(backend: Backend, full: Fit, reduced: Fit, df_resid: Array) -> tuple[Array, Array]:
+    """``(D_reduced - D_full) / dispersion``, and how far below 0 it may fall through numerical error.
+
+    The first is the chi-squared statistic, or q times F. The second is an empirical margin, not a derived bound.
+    """
 
     def both(name: str) -> list[Array]:
         return [backend.put(getattr(fit, name)) for fit in (full, reduced)]
 
-    # Deviances at two thetas cannot be compared, so those fits go by their likelihoods.
+    # Deviances at different thetas are not comparable, so such fits are compared by log-likelihood.
     own_thetas = _estimates_theta(full) and _estimates_theta(reduced)
     given = full._given_dispersion if isinstance(full, GLMFit) and full._known_dispersion else None
     if own_thetas or (given and isinstance(full, GLMFit) and full._scheme.distribution.known_dispersion):
         more, less = both("loglik")
-        ratio, slack = 2 * (more - less), 1e-6 + 1e-12 * abs(more)
+        ratio, tolerance = 2 * (more - less), 1e-6 + 1e-12 * abs(more)
         if given:
-            return ratio / given, slack / given
+            return ratio / given, tolerance / given
         # For normal errors of unknown variance, this turns the likelihood ratio into the exact F test.
-        return backend.xp.expm1(ratio / backend.put(full.nobs)) * df_resid, slack
+        return backend.xp.expm1(ratio / backend.put(full.nobs)) * df_resid, tolerance
     (less, more), sigma = both("_root_deviance"), math.sqrt(given) if given else backend.put(full._sigma)
     return (more - less) / sigma * ((more + less) / sigma), 1e-7 * backend.xp.fmax(df_resid, (less / sigma) ** 2)
 
 
-def _has_no_scale(backend: Backend, full: Fit, reduced: Fit) -> Array:
-    """Where separation leaves no residual, so that Pearson's dispersion only tells where the iteration stopped."""
+def _dispersion_is_undefined(backend: Backend, full: Fit, reduced: Fit) -> Array:
+    """A mask of the separated fits with zero deviance, whose Pearson dispersion only reflects where IRLS stopped."""
     if not isinstance(full, GLMFit) or full._scheme.dispersion != Dispersion.PEARSON:
         return np.False_
     if _estimates_theta(full) and _estimates_theta(reduced):
@@ -87,7 +92,7 @@ def _has_no_scale(backend: Backend, full: Fit, reduced: Fit) -> Array:
     fits: tuple[Any, Any] = full, reduced
     less, more = (backend.put(fit._root_deviance) ** 2 for fit in fits)
     separated, both = (backend.put(fit.status) == Status.SEPARATED.value for fit in fits)
-    return separated & ((less <= _VANISHED * more) | (both & (more <= _VANISHED)))
+    return separated & ((less <= _ZERO_DEVIANCE * more) | (both & (more <= _ZERO_DEVIANCE)))
 
 
 @any_library
@@ -139,13 +144,15 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     with backend.activate():
         rank, status, other_status = (backend.put(x) for x in (full.rank, full.status, reduced.status))
         df, df_resid = rank - backend.put(reduced.rank), backend.put(full.nobs) - rank
-        gain, slack = _gain(backend, full, reduced, df_resid)
+        drop, tolerance = _scaled_deviance_drop(backend, full, reduced, df_resid)
         converged = (status != Status.NOT_CONVERGED.value) & (other_status != Status.NOT_CONVERGED.value)
-        testable = (df > 0) & converged & ~_has_no_scale(backend, full, reduced)
-        comparable = same_data.agree(backend, full, reduced, testable & (gain < -slack)) & testable & (gain > -slack)
-        gain = xp.where(comparable, xp.maximum(gain, 0), np.nan)
-        log_p = elementwise(
-            backend, log_f_tail, gain / df, df, KNOWN_DISPERSION if full._known_dispersion else df_resid
+        testable = (df > 0) & converged & ~_dispersion_is_undefined(backend, full, reduced)
+        comparable = (
+            same_data.agree(backend, full, reduced, testable & (drop < -tolerance)) & testable & (drop > -tolerance)
         )
-        statistic = gain if full._known_dispersion else gain / df
+        drop = xp.where(comparable, xp.maximum(drop, 0), np.nan)
+        log_p = elementwise(
+            backend, log_f_tail, drop / df, df, KNOWN_DISPERSION if full._known_dispersion else df_resid
+        )
+        statistic = drop if full._known_dispersion else drop / df
         return LikelihoodRatioTest(*(x[()] for x in (statistic, xp.exp(log_p), log_p / math.log(10), df)))

@@ -25,9 +25,11 @@ class LinearFit(Fit):
     _measures = ("nobs", "rank", "df_resid", "rss", "dispersion", "r2", "loglik", "aic")
 
     def _of_estimate(self, name: str) -> Array:
+        """A field of the estimate record (see _least_squares/records.py); NaN for models without a fit."""
         return self._unless_failed(self._stored["estimate"][..., getattr(schemas(self._p).estimate, name)])
 
     def _given_df(self, values: Array) -> Array:
+        """`values`, with NaN where there are no residual degrees of freedom."""
         return self._xp.where(self.df_resid > 0, values, np.nan)
 
     @property
@@ -45,7 +47,7 @@ class LinearFit(Fit):
 
     @property
     def _uncentred(self) -> Array:
-        """The models whose `r2` is about 0. A fit with `keep` has stored it."""
+        """A mask of the models whose `r2` is uncentred, because X spans no constant. A fit with `keep` stores it."""
         stored = self._stored.get("uncentred")
         return self._whole((self._of_factor("constant") == 0) & ~self._failed) if stored is None else stored
 

@@ -1,4 +1,4 @@
-"""Whether two fits were made on the same data, as far as what they hold can tell."""
+"""Checks for `lr_test` that two fits were made on the same data. Fits keep no rows, so summaries are compared."""
 
 import warnings
 from collections.abc import Iterator
@@ -28,20 +28,20 @@ _OFFSETS = "have an offset in the full model alone (give the reduced model the s
 _NOT_NESTED = "fit better in the reduced model, so it is not nested in the full one (compare their columns and offsets)"
 
 
-def _took_off_offset(fit: Any) -> bool:
-    """Least squares from a formula fits the response less the offset, which nested models need not share."""
+def _subtracted_offset(fit: Any) -> bool:
+    """Whether this is a least-squares fit of ``y - offset`` from a formula. Nested models may differ in offset."""
     return not isinstance(fit, GLMFit) and hasattr(fit, "_origin") and "offset" in fit._origin.model.beside
 
 
 def check_responses(full: Any, reduced: Any) -> None:
-    """Fits from formulas know their responses by name."""
+    """Raise if both fits came from formulas, and name different responses."""
     one, other = (getattr(fit, "_response", None) for fit in (full, reduced))
     if one is not None and other is not None and one != other:
         raise ValueError(f"the fits have different responses, {one!r} in full and {other!r} in reduced: use the same")
 
 
 def check_errors(full: Fit) -> None:
-    """A robust covariance says that the model's variance is in doubt, and a likelihood ratio rests on it."""
+    """Warn if `full` has a robust covariance: a likelihood ratio assumes that the model's variance is right."""
     if full.cov_type != "nonrobust":
         message = (
             f"lr_test takes the model's variance as right, and makes no use of cov_type={full.cov_type!r}: "
@@ -51,18 +51,26 @@ def check_errors(full: Fit) -> None:
 
 
 def _summaries(fit: Any) -> dict[str, tuple[Array, Array]]:
-    """Numbers that depend on the weighted response alone, each with a bound on its error. NaN where not known."""
+    """Statistics of the weighted response alone, as ``name: (value, tolerance)``. A value is NaN where unknown.
+
+    The tolerances are empirical margins for numerical error, not derived bounds.
+    """
     xp = fit._xp
     if fit._kept is not None:
         return {}
     if not isinstance(fit, GLMFit):
-        if _took_off_offset(fit):
+        if _subtracted_offset(fit):
             return {}
-        norm, spread, constant = fit._of_estimate("response"), fit._of_estimate("total"), fit._of_factor("constant") > 0
-        error = 1e-6 * spread + 1e-11 * norm
+        norm, root_tss, constant = (
+            fit._of_estimate("response"),
+            fit._of_estimate("total"),
+            fit._of_factor("constant") > 0,
+        )
+        error = 1e-6 * root_tss + 1e-11 * norm
         mean = xp.where(constant, fit._of_estimate("center"), np.nan), error / fit._of_factor("ones")
-        # A sum of squares about the mean, if it comes from cross products, loses twice the digits that the mean takes.
-        about_mean = xp.where(constant, spread, np.nan), error + 1e-13 * norm * (norm / spread)
+        # A total sum of squares from cross products, y'y - n mean^2, has an error proportional to norm^2. Its square
+        # root therefore has one proportional to norm^2 / root_tss.
+        about_mean = xp.where(constant, root_tss, np.nan), error + 1e-13 * norm * (norm / root_tss)
         return {"norm": (norm, error), "mean": mean, "root of null deviance": about_mean}
     mean = fit._of_iterate("mean")
     found = {"mean": (mean, 1e-7 * mean)}
@@ -78,7 +86,7 @@ def _summaries(fit: Any) -> dict[str, tuple[Array, Array]]:
 
 
 def _differences(backend: Backend, full: Fit, reduced: Fit) -> Iterator[tuple[str, Array]]:
-    """Each way in which the pairs can differ, with flags for those that do."""
+    """Yield ``(message, mask of the pairs of models)`` for each way in which the data may differ."""
     put = backend.put
     yield _ROWS_OF_SCAN if isinstance(full._matching, ByColumn) else _ROWS, put(full.nobs) != put(reduced.nobs)
     for name in full._premises(reduced):
@@ -94,14 +102,15 @@ def _differences(backend: Backend, full: Fit, reduced: Fit) -> Iterator[tuple[st
         differs = differs | (abs(one - other) > error + other_error)
     yield _RESPONSES, differs
     if isinstance(full, GLMFit) and isinstance(reduced, GLMFit):
-        # The reverse is in order: an offset in the reduced model alone fixes a coefficient of the full one.
+        # The reverse is valid: an offset in the reduced model alone fixes a coefficient of the full one.
         yield _OFFSETS, full._scheme.has_offset and not reduced._scheme.has_offset
 
 
 def agree(backend: Backend, full: Fit, reduced: Fit, worse: Array) -> Array:
-    """Flags for the pairs that have two fits and no sign of different data. Warns of those that have such a sign.
+    """A mask of the pairs in which both models were fitted, apparently to the same data. Warns of those that differ.
 
-    `worse` flags the pairs whose full model fits worse than the reduced one, which is the last sign to be tried.
+    `worse` marks the pairs whose full model fits worse than the reduced one. Each pair counts under the first cause
+    that applies, and `worse` comes last.
     """
     one, other = (backend.put(fit.status) for fit in (full, reduced))
     alike = (one != Status.TOO_FEW_ROWS.value) & (one != Status.INVALID_DATA.value)

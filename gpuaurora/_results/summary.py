@@ -11,15 +11,15 @@ from gpuaurora._types import Array
 
 _STARS = ((0.001, "***"), (0.01, "**"), (0.05, "*"), (0.1, "."))
 
-Table = list[list[str]]  # the heading comes first
-Blocks = list[str | Table]  # lines and tables
+TextTable = list[list[str]]  # the heading comes first
+SummaryParts = list[str | TextTable]  # lines and tables
 
 
 def _number(value: float) -> str:
     return "NA" if math.isnan(value) else f"{value:.0f}" if value % 1 == 0 and abs(value) < 1e10 else f"{value:.5g}"
 
 
-def _table(rows: Table) -> list[str]:
+def _table(rows: TextTable) -> list[str]:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return [
         "  ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip() for row in rows
@@ -47,7 +47,7 @@ def _measure_names(fit: Any) -> dict[str, str]:
     return labels
 
 
-def _one_model(fit: Any, terms: list[str]) -> Blocks:
+def _one_model(fit: Any, terms: list[str]) -> SummaryParts:
     letter = "z" if fit._known_dispersion else "t"
     titles = {"coef": "Estimate", "stderr": "Std. Error", "statistic": f"{letter} value", "pvalue": f"Pr(>|{letter}|)"}
     columns = {name: fit._on_host(name) for name in titles if fit._has(name)}
@@ -59,7 +59,7 @@ def _one_model(fit: Any, terms: list[str]) -> Blocks:
         mark = notes[j] or next((stars for level, stars in _STARS if pvalue < level), "")
         rows.append([term, *(_number(values[j]) for values in columns.values()), ""])
         rows[-1][-1] = mark.ljust(max(3, *map(len, notes)))
-    lines: Blocks = ["Coefficients:", rows, "---", "Signif. codes: '***' 0.001, '**' 0.01, '*' 0.05, '.' 0.1", ""]
+    lines: SummaryParts = ["Coefficients:", rows, "---", "Signif. codes: '***' 0.001, '**' 0.01, '*' 0.05, '.' 0.1", ""]
     if fit._has("dispersion") and fit._has("df_resid") and fit._has("rss"):
         sigma, df = math.sqrt(fit._on_host("dispersion")), fit._on_host("df_resid")
         lines.append(f"Residual standard error: {_number(sigma)} on {df} degrees of freedom")
@@ -68,20 +68,21 @@ def _one_model(fit: Any, terms: list[str]) -> Blocks:
 
 
 def _quantiles(values: Array) -> list[str]:
+    """The count and the five-number summary of the finite values, as text."""
     known = values[np.isfinite(values)]
-    spread = np.quantile(known, (0, 0.25, 0.5, 0.75, 1)) if known.size else np.full(5, np.nan)
-    return [f"{known.size:,}", *map(_number, spread)]
+    quartiles = np.quantile(known, (0, 0.25, 0.5, 0.75, 1)) if known.size else np.full(5, np.nan)
+    return [f"{known.size:,}", *map(_number, quartiles)]
 
 
-def _digest(fit: Any, terms: list[str]) -> Blocks:
-    """Quantiles over the models that have an answer, leaving out aliased coefficients."""
+def _digest(fit: Any, terms: list[str]) -> SummaryParts:
+    """The summary of a batch: quartiles over the OK and RANK_DEFICIENT models, without aliased coefficients."""
     solved = fit._on_host("status").ravel() <= Status.RANK_DEFICIENT
 
     def of_solved(name: str, *inner: int) -> Array:
         return fit._on_host(name).reshape(len(solved), *inner)[solved]
 
     p = len(terms)
-    lines: Blocks = []
+    lines: SummaryParts = []
     heading = ["Models", "Min", "1Q", "Median", "3Q", "Max"]
     if fit._has("coef"):
         coef = np.where(of_solved("aliased", p) if fit._has("aliased") else False, np.nan, of_solved("coef", p))
@@ -94,7 +95,7 @@ def _digest(fit: Any, terms: list[str]) -> Blocks:
     return [*lines, [["Fits", *heading], *rows]] if rows else lines
 
 
-def _blocks(fit: Any, terms: list[str]) -> Blocks:
+def _parts(fit: Any, terms: list[str]) -> SummaryParts:
     size = f"{math.prod(fit.shape):,} models" if fit.shape else "1 model"
     errors = "" if fit.cov_type == "nonrobust" else f", {fit.cov_type} standard errors"
     head = [
@@ -107,10 +108,8 @@ def _blocks(fit: Any, terms: list[str]) -> Blocks:
         return [*head, *(_digest(fit, terms) if fit.shape else _one_model(fit, terms))]
 
 
-def describe(fit: Any, terms: list[str]) -> str:
-    return "\n".join(
-        part if isinstance(part, str) else "\n".join(_table(part)) for part in _blocks(fit, terms)
-    ).rstrip()
+def as_text(fit: Any, terms: list[str]) -> str:
+    return "\n".join(part if isinstance(part, str) else "\n".join(_table(part)) for part in _parts(fit, terms)).rstrip()
 
 
 def _html_row(cells: list[str], tag: str) -> str:
@@ -120,7 +119,7 @@ def _html_row(cells: list[str], tag: str) -> str:
 
 def as_html(fit: Any, terms: list[str]) -> str:
     parts = []
-    for part in _blocks(fit, terms):
+    for part in _parts(fit, terms):
         if not isinstance(part, str):
             body = "".join(_html_row(row, "td") for row in part[1:])
             parts.append(f"<table><thead>{_html_row(part[0], 'th')}</thead><tbody>{body}</tbody></table>")

@@ -1,4 +1,4 @@
-"""Tests of linear hypotheses about the coefficients."""
+"""Wald tests of linear hypotheses ``L coef = value``."""
 
 import math
 from dataclasses import dataclass
@@ -53,10 +53,16 @@ def _contrasts(L: ArrayLike, p: int) -> Array:
 
 
 def _involves(L: Array, terms: Array) -> Array:
+    """A mask of the rows of L that have a non-zero entry for any of the masked `terms`."""
     return ((L != 0) & terms[..., None, :]).any(axis=-1)
 
 
 def _estimable(fit: Any, L: Array) -> Array:
+    """A mask of the rows of L that are estimable functions of the coefficients.
+
+    For a minimum-norm fit, a row l must lie in the row space of X: ``|l - l P| <= 1e-7 |l|``, where P projects on that
+    space and 1e-7 is a margin for rounding.
+    """
     xp = fit._xp
     if "projector" in fit._stored:
         L = xp.where(fit.aliased[..., None, :], L, 0.0)  # the other coefficients are estimable, whatever their units
@@ -67,8 +73,8 @@ def _estimable(fit: Any, L: Array) -> Array:
     )
 
 
-def _spread(fit: Any, L: Array) -> Array:
-    """The root of the contrasts' covariance. A term whose variance is unknown spoils only those that involve it."""
+def _contrast_cov_root(fit: Any, L: Array) -> Array:
+    """``L C``, where ``C C' = cov``. A coefficient of unknown variance gives NaN only in the rows that involve it."""
     xp, root = fit._xp, fit._cov_root
     if "cov_root" not in fit._stored:
         return L @ root
@@ -77,29 +83,33 @@ def _spread(fit: Any, L: Array) -> Array:
 
 
 def _redundant(fit: Any, L: Array) -> Array:
-    """Flags for the rows that those before them imply, judged whatever the units of the columns."""
+    """A mask of the rows of L that depend linearly on earlier rows, after its columns are scaled to unit norm."""
     units = norm(fit._xp, as_float64(L), axis=-2)[..., None, :]
     scaled = as_float64(L) / fit._xp.where(units > 0, units, 1.0)
     return aliased_in_order(fit._backend, transposed(scaled), default_tol(L))
 
 
-def _joint(fit: Any, L: Array, value: Array, spread: Array, distance: Array) -> tuple[Array, Array]:
-    """``distance' (spread spread')^-1 distance`` over the independent rows of L, and their number."""
+def _joint(fit: Any, L: Array, value: Array, cov_root: Array, difference: Array) -> tuple[Array, Array]:
+    """The Wald chi-squared ``d' (C C')^-1 d`` over the independent rows of L, and the number of those rows.
+
+    d is `difference`, ``L coef - value``, and C is `cov_root`. With ``C' = QR`` the statistic is ``|d' R^-1|^2``. It is
+    NaN if the hypotheses are inconsistent, or their covariance is singular but not zero.
+    """
     backend, xp, q = fit._backend, fit._xp, L.shape[-2]
-    batch = spread.shape[:-2]
+    batch = cov_root.shape[:-2]
     redundant = xp.broadcast_to(_redundant(fit, L), (*batch, q))
     if bool(redundant.any()) and bool((value != 0).any()):
         sides = xp.broadcast_to(as_float64(L), (*batch, *L.shape[-2:])), xp.broadcast_to(value, (*batch, q))[..., None]
         contradicts = (_redundant(fit, xp.concatenate(sides, axis=-1)) != redundant).any(axis=-1)
-        spread = xp.where(contradicts[..., None, None], np.nan, spread)
+        cov_root = xp.where(contradicts[..., None, None], np.nan, cov_root)
     df = (~redundant).sum(axis=-1)
     settings = Settings(1e-14, dropped=xp.ascontiguousarray(redundant.reshape(-1, q)))
-    factor = factor_columns(backend, transposed(spread), settings).reshape(*batch, schemas(q).factor.size)
-    whitened = (distance[..., None, :] @ inverse_factor(xp, factor, q))[..., 0, :]
+    factor = factor_columns(backend, transposed(cov_root), settings).reshape(*batch, schemas(q).factor.size)
+    whitened = (difference[..., None, :] @ inverse_factor(xp, factor, q))[..., 0, :]
     square = xp.where(factor[..., schemas(q).factor.rank] == df, (whitened**2).sum(axis=-1), np.nan)
-    # An exact fit leaves no doubt.
-    certain = (spread == 0).all(axis=(-2, -1)) & (distance != 0).any(axis=-1)
-    return xp.where(xp.isnan(spread).any(axis=(-2, -1)), np.nan, xp.where(certain, np.inf, square)), df
+    # In an exact fit the covariance is 0, so any non-zero difference gives an infinite statistic.
+    certain = (cov_root == 0).all(axis=(-2, -1)) & (difference != 0).any(axis=-1)
+    return xp.where(xp.isnan(cov_root).any(axis=(-2, -1)), np.nan, xp.where(certain, np.inf, square)), df
 
 
 def test(fit: Any, L: ArrayLike, value: ArrayLike) -> WaldTest:
@@ -114,14 +124,14 @@ def test(fit: Any, L: ArrayLike, value: ArrayLike) -> WaldTest:
     value = value[..., None] if single else value
     if broadcast_batch(value=(value, 0), estimate=(estimate, 0)) != estimate.shape:
         raise ValueError(f"value must be a number, or have an entry for each contrast; it has shape {value.shape}")
-    spread = xp.where(estimable[..., None], _spread(fit, L), np.nan)
-    stderr = norm(xp, spread, axis=-1)
+    cov_root = xp.where(estimable[..., None], _contrast_cov_root(fit, L), np.nan)
+    stderr = norm(xp, cov_root, axis=-1)
     if single:
         statistic = ((estimate - value) / stderr)[..., 0]
         square, df = statistic**2, xp.ones(statistic.shape, np.int64)
         estimate, stderr = estimate[..., 0], stderr[..., 0]
     else:
-        square, df = _joint(fit, given, value, spread, estimate - value)
+        square, df = _joint(fit, given, value, cov_root, estimate - value)
         statistic = square if fit._known_dispersion else square / df
     log_p = elementwise(
         backend, log_f_tail, square / df, df, KNOWN_DISPERSION if fit._known_dispersion else fit.df_resid

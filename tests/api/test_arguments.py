@@ -1,4 +1,4 @@
-"""A bad argument raises an error that names it, and the likely mend."""
+"""A bad argument raises an error that names it, and the likely remedy."""
 
 import re
 

@@ -223,7 +223,7 @@ def test_a_table_that_streams(gpu):
     assert_close(fit.predict(X, groups=labels[::-1]), want.predict(X, groups=labels[::-1]), 1e-10)
 
 
-def test_more_models_than_one_run_takes():
+def test_more_models_than_one_chunk_takes():
     rng = np.random.default_rng(0)
     level, kind = np.arange(18) // 6, rng.integers(0, 5, 20_000) * (np.arange(20_000) > 12_000)
     present = np.array([np.isin(level, levels) for levels in LEVELS])[kind]

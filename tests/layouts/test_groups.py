@@ -65,7 +65,7 @@ def test_hard_groups_are_refined_rescaled_or_refused_alone(backend):
     assert_as_separate(backend, fit, ga.lstsq, each_group(X, y, labels), 1e-7)
 
 
-def test_a_group_does_not_feel_the_others(backend):
+def test_a_group_is_independent_of_the_others(backend):
     labels = labelled(shuffled=False)
     X, y, _, _ = table(len(labels))
     every, few = (fit_over(backend, ga.lstsq, X[:n], y[:n], ga.Groups(labels[:n])) for n in (len(y), sum(SIZES[:6])))
@@ -101,7 +101,7 @@ def test_labels_of_any_type_are_sorted_and_missing_ones_dropped(backend, three):
     assert_close([fit.predict(X), fit.predict(X, groups=labels)], [want, want], 1e-12)
 
 
-def test_rows_are_paired_with_their_own_group(backend):
+def test_rows_are_matched_with_their_own_group(backend):
     X, y, counts, _ = table(90)
     labels = np.random.default_rng(0).permutation(np.arange(90) % 3) * 10
     linear, counted = (

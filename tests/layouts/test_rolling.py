@@ -87,7 +87,7 @@ def test_filling_windows_do_not_warn_but_full_ones_do(backend):
         ga.lstsq(X, y, over=ga.Rolling(10))
 
 
-def test_rows_are_paired_with_their_own_window(backend):
+def test_rows_are_matched_with_their_own_window(backend):
     X, y, _, _ = table(40)
     fit = fit_over(backend, ga.lstsq, X, y, ga.Rolling(20))
     want = (X * backend.get(fit.coef)).sum(axis=1)
@@ -162,7 +162,7 @@ def test_a_window_warns_once_it_is_long_enough_to_fit():
         ga.lstsq(X, y, over=ga.Rolling(100, min_rows=5), on_status="raise")
 
 
-def test_windows_stay_paired_under_masks_and_lists(backend):
+def test_windows_stay_matched_under_masks_and_lists(backend):
     X, y, _, _ = table(30)
     fit = fit_over(backend, ga.lstsq, X, np.stack([y, -y]), ga.Rolling(20))
     want = backend.get(fit.predict(X))

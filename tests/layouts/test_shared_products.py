@@ -40,7 +40,7 @@ def test_every_window_is_exact(backend, seed, p, window):
 
 
 @pytest.mark.parametrize("window", [20, 70, None])
-def test_a_window_has_the_same_bits_whatever_the_runs_and_the_rows_outside_it(backend, window, monkeypatch):
+def test_a_window_has_the_same_bits_whatever_the_chunks_and_the_rows_outside_it(backend, window, monkeypatch):
     rng, X, y, weights = problem(1, 900, 3)
     labels = rng.integers(0, 3, 900).astype(float)
     labels[::50] = np.nan

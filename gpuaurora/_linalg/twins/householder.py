@@ -1,4 +1,4 @@
-"""Householder QR that keeps its reflectors, and products with its Q."""
+"""Batched Householder QR in LAPACK's ``geqrf`` form, and products with its Q, in NumPy."""
 
 import math
 
@@ -11,7 +11,7 @@ from gpuaurora._types import Array
 
 
 def _next_pivots(remaining: Array, original: Array, numbers: Array) -> Array:
-    """The place of each largest remaining norm. Ties, to within rounding, go to the lowest column number."""
+    """For each matrix, the position of the largest remaining norm. Near ties go to the lowest column number."""
     most = np.where(np.isnan(remaining), -1, remaining).argmax(axis=1)[:, None]
     best = np.take_along_axis(remaining, most, 1), np.take_along_axis(original, most, 1)
     return np.where(rules.is_behind(remaining, original, *best), np.iinfo(int).max, numbers).argmin(axis=1)

@@ -1,4 +1,4 @@
-"""Sums and inner products."""
+"""Compensated sums and inner products, and leverages, in NumPy."""
 
 import math
 
@@ -11,14 +11,14 @@ from gpuaurora._types import Array
 
 
 def _in_three_doubles(start: Array, a: Array, b: Array | None, b_low: Array | None) -> Array:
-    """``start + a (b + b_low)``, where `start` has the whole batch shape."""
+    """``start + sum(a * (b + b_low))``, accumulated in triple-double. `start` has the whole batch shape."""
     hi, middle, lo = start, np.zeros(start.shape), np.zeros(start.shape)
     for first in range(0, a.shape[-1], TILE):
-        run = np.s_[..., first : first + TILE]
-        terms = np.broadcast_to(a[run].astype(float), (*start.shape, a[run].shape[-1]))
-        small = [] if b_low is None else [terms * b_low[run]]
+        tile = np.s_[..., first : first + TILE]
+        terms = np.broadcast_to(a[tile].astype(float), (*start.shape, a[tile].shape[-1]))
+        small = [] if b_low is None else [terms * b_low[tile]]
         if b is not None:
-            terms, lost = two_product(terms, b[run].astype(float))
+            terms, lost = two_product(terms, b[tile].astype(float))
             small.append(lost)
         hi, lost = running_sum(np.concatenate([hi[..., None], terms], axis=-1))
         middle, lost = running_sum(np.concatenate([middle[..., None], lost, *small], axis=-1))
@@ -52,13 +52,13 @@ def dot(
 def leverage(X: Array, weights: Array | None, root: Array) -> Array:
     batch, (n, p) = batch_of((X, 2), (weights, 1), (root, 2)), X.shape[-2:]
     out = np.empty((math.prod(batch), n))
-    run = max(TILE // p, 1)
-    for flat, chunk in batch_chunks(batch, run // max(n, 1)):
-        for first in range(0, n, run):
-            rows = cut(X, 2, chunk)[..., first : first + run, :]
-            w = np.ones(1) if weights is None else cut(weights, 1, chunk)[..., first : first + run].astype(float)
+    tile_rows = max(TILE // p, 1)
+    for flat, chunk in batch_chunks(batch, tile_rows // max(n, 1)):
+        for first in range(0, n, tile_rows):
+            rows = cut(X, 2, chunk)[..., first : first + tile_rows, :]
+            w = np.ones(1) if weights is None else cut(weights, 1, chunk)[..., first : first + tile_rows].astype(float)
             # The order of a product's additions can follow the strides.
             projected = np.multiply(rows, np.sqrt(w)[..., None], order="C") @ cut(root, 2, chunk)
             values = np.where(w == 0, 0, np.vecdot(projected, projected))
-            out[flat].reshape(*chunk_shape(chunk), n)[..., first : first + run] = values
+            out[flat].reshape(*chunk_shape(chunk), n)[..., first : first + tile_rows] = values
     return out.reshape(*batch, n)
