@@ -1,4 +1,4 @@
-"""What became of each model, and how a call reports it."""
+"""The status of each model, and the package's warnings and errors."""
 
 import operator
 import sys
@@ -16,10 +16,11 @@ def _by_value(name: str, reflected: bool = False) -> Callable[[IntEnum, Any], An
 
 
 class _Code(IntEnum):
-    """An integer that any library's operators take.
+    """An IntEnum that works with the operators of NumPy, CuPy and Dask arrays.
 
-    CuPy refuses every subclass of `int`, but leaves an operator to an operand of higher priority, which then repeats it
-    with a plain `int`. NumPy does so too, hence the arithmetic. An `__array_ufunc__` would break Dask's operators.
+    CuPy refuses every subclass of `int`, but defers to an operand of higher `__array_priority__`, which here repeats
+    the operation with a plain `int`. NumPy defers too, so arithmetic must be defined as well as comparisons. An
+    `__array_ufunc__` would break Dask's operators.
     """
 
     __array_priority__ = 1000.0
@@ -59,14 +60,14 @@ class Status(_Code):
 
 
 class Pending(IntEnum):
-    """Work that a model still needs. These share the status array, and never reach the caller."""
+    """Internal codes for models that need more work. They share the status array, and never reach the caller."""
 
-    REFINING = 8
-    RESCALE = 9  # its squares overflow or underflow
-    RETRY = 10  # the Cholesky or shared-design route cannot take it; QR of its own rows can
+    REFINING = 8  # iterative refinement has not finished
+    RESCALE = 9  # sums of squares overflow or underflow, so the data must be scaled
+    RETRY = 10  # the Cholesky or shared-design route failed, so the model needs a QR of its own rows
 
 
-STATUS_CODES = 16
+STATUS_CODES = 16  # exceeds every code of Status and Pending
 FINAL_FAULTS = slice(1, len(Status))  # the codes of the statuses other than OK
 
 
@@ -87,7 +88,7 @@ class DeviceWarning(UserWarning):
 
 
 def callers_level() -> int:
-    """The `stacklevel` that blames a warning on the first line outside the package, however deep the call went."""
+    """The `stacklevel` that attributes a warning to the first frame outside this package."""
     frame, level = sys._getframe(1), 1
     while frame.f_back and frame.f_globals.get("__name__", "").partition(".")[0] == __package__:
         frame, level = frame.f_back, level + 1

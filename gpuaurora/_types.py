@@ -3,5 +3,5 @@
 from typing import Any, TypeAlias
 
 Array: TypeAlias = Any  # a NumPy or CuPy array
-ArrayLike: TypeAlias = Any  # anything that `_arrays.as_array` accepts
+ArrayLike: TypeAlias = Any  # anything that `_batch.arguments.as_array` accepts
 Shape: TypeAlias = tuple[int, ...]

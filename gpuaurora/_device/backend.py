@@ -1,4 +1,4 @@
-"""What a device provides, and how a primitive finds its implementation there."""
+"""The `Backend` interface, and primitives: operations that have both a kernel and a NumPy twin."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -18,17 +18,19 @@ class Backend(ABC):
 
     name: str  # as `fit.device` gives it
     model: str  # the hardware
-    xp: Any  # its array library
+    xp: Any  # the array module: NumPy or CuPy
     on_host = False  # whether its arrays are in the host's memory, so that nothing need be transferred or awaited
     copies_rows = (
         False  # whether its primitives copy the rows of groups, windows and scans, instead of reading in place
     )
-    size_classes: tuple[int, int]  # of ragged models: the rows of the smallest, and the classes to a doubling
-    scratch_size: int  # the doubles that one chunk of work should stay within
-    short_window = 256  # rows; up to here it is faster to read each window's own than to sum a tree of blocks
-    widest_gram: float = 0  # the most columns whose Gram matrix it can sum in one double
-    widest_pack = 0  # the most columns for which a thread takes several models, one in each lane of its vectors
-    series_chunk = 2**22  # the points of a long series that are smoothed at a time. The last bits follow this
+    # ragged models are fitted in classes of similar length: (the rows of the smallest class, the number of classes per
+    # doubling of the rows)
+    size_classes: tuple[int, int]
+    scratch_size: int  # the limit on the temporaries of one chunk of work, in doubles
+    short_window = 256  # rolling windows of up to this many rows are read directly, not summed from a tree of blocks
+    widest_gram: float = 0  # the most columns for which it can form X'X in plain float64
+    widest_pack = 0  # the most columns for which a thread fits a pack of models, one per SIMD lane
+    series_chunk = 2**22  # the points of a long series that are smoothed at a time; affects rounding
 
     @abstractmethod
     def activate(self) -> AbstractContextManager[Any]:
@@ -55,18 +57,18 @@ class Backend(ABC):
         """Run a primitive, by its kernel or by its NumPy twin."""
 
     def chunk_rows(self, n: int, p: int) -> int | None:
-        """The rows to read at a time of a model that is too tall to be copied whole, if that is fixed beforehand."""
+        """The rows per row chunk of an ``(n, p)`` model, or None if the backend does not split it by shape alone."""
         return None
 
     def in_launch_order(self, rows: Rows, are_windows: bool = False) -> Rows:
-        """The same models, in the best order for a kernel that stores its results by their numbers."""
+        """The same models, reordered to run fastest. Only for kernels that store results by model index."""
         return rows
 
 
 def primitive(
     twin: Callable[..., Any],
 ) -> Callable[[Callable[Concatenate[Any, Arguments], Result]], Callable[Concatenate[Backend, Arguments], Result]]:
-    """Makes a kernel's launcher run on any backend. `twin` is the same in NumPy, and takes no backend."""
+    """Decorate a kernel's launcher to run on any backend. `twin` is its NumPy equivalent, and takes no backend."""
 
     def decorate(launcher: Callable[..., Result]) -> Callable[..., Result]:
         @wraps(launcher)
@@ -79,5 +81,5 @@ def primitive(
 
 
 def unfused(*_: object) -> bool:
-    """The twin of a kernel that fuses several primitives. It declines, and the caller runs them one by one."""
+    """The twin of a kernel that fuses several primitives. Returns False, so that the caller runs them one by one."""
     return False

@@ -30,7 +30,7 @@ def driver_version() -> tuple[int, int] | None:
     return version.value // 1000, version.value % 1000 // 10
 
 
-def _mend() -> str:
+def _installation_hint() -> str:
     version = driver_version()
     if version is None:
         return 'No NVIDIA driver was found: install one, or pass device="cpu".'
@@ -45,7 +45,7 @@ class NoGpuError(DeviceError):
 
 
 def gpu(number: int | None = None) -> Backend:
-    """The backend of a GPU, by default the current one. Raises `DeviceError` with the cause and the mend."""
+    """The backend of a GPU, by default the current one. Raises `DeviceError` with the cause and a remedy."""
     try:
         return _open(_cuda().current_device() if number is None else number, os.getpid())
     except DeviceError:
@@ -56,7 +56,7 @@ def gpu(number: int | None = None) -> Backend:
             raise NoGpuError(f'{cause} Check CUDA_VISIBLE_DEVICES, or pass device="cpu".') from error
         if "cudaErrorInitializationError" in cause:
             raise DeviceError(f'{cause} CUDA does not survive a fork: start processes with "spawn".') from error
-        raise (DeviceError if driver_version() else NoGpuError)(f"{cause} {_mend()}") from error
+        raise (DeviceError if driver_version() else NoGpuError)(f"{cause} {_installation_hint()}") from error
 
 
 def _cuda() -> ModuleType:
@@ -67,6 +67,7 @@ def _cuda() -> ModuleType:
 
 @cache
 def _open(number: int, process: int) -> Backend:
+    """The backend of GPU `number`. `process` is only a cache key, so that a forked child checks the GPU again."""
     if number >= (count := _cuda().device_count()):
         raise NoGpuError(f"there is no cuda:{number}: the {count} visible GPUs are numbered from 0")
     return _cuda().backend_of(number)
@@ -95,9 +96,10 @@ def _default() -> str | None:
 
 
 def home_of(arrays: Iterable[Array | None], device: str | None = None) -> Backend:
-    """Where results go, and what works on them later: the GPU of the device arrays, if there are any.
+    """The backend that holds a call's results and computes on them later.
 
-    On the host that is NumPy for results which that `device` computed, and otherwise the kernels.
+    That is the GPU of any CuPy arrays among `arrays`. Otherwise it is the CPU backend, or the NumPy backend if
+    `device`, or by default ``GPUAURORA_DEVICE``, is "numpy".
     """
     numbers = {array.device.id for array in arrays if is_cupy(array)}  # type: ignore[union-attr]
     if len(numbers) > 1:
@@ -106,7 +108,11 @@ def home_of(arrays: Iterable[Array | None], device: str | None = None) -> Backen
 
 
 def choose(device: str | None, home: Backend, workload: Workload | None = None) -> Backend:
-    """The backend that computes, for a job whose results go to `home`. With no `workload` it never goes further."""
+    """The backend that runs a call whose results go to `home`.
+
+    `device` decides, then ``GPUAURORA_DEVICE``. Failing both, data on a GPU stay there, and host data go to a GPU only
+    if there is a `workload` and it is predicted to finish sooner there.
+    """
     source = "device"
     if workload:
         check_width(workload.columns)

@@ -21,7 +21,7 @@ def _in_numpy(function: Callable[..., Any], *inputs: Array | float) -> Any:
     arrays = [np.asarray(value) for value in inputs]
     batch = np.broadcast(*arrays).shape
     out: Array = None
-    for _, chunk in batch_chunks(batch, 2**14):  # a formula has many temporaries
+    for _, chunk in batch_chunks(batch, 2**14):  # chunks bound the memory of the formula's temporaries
         result = function(*(cut(array, 0, chunk).astype(float) for array in arrays))
         parts = result if isinstance(result, tuple) else (result,)
         out = np.empty((len(parts), *batch)) if out is None else out
@@ -63,7 +63,7 @@ def elementwise(backend: KernelBackend, function: Callable[..., Any], *inputs: A
     batch = batch_of(*operands)
     axes, fields = describe(backend, batch, operands)
     for which, (array, _) in enumerate(operands):
-        if array is None:
+        if array is None:  # pass a scalar's bits in the operand's address field
             fields[axes + which * (axes + 3)] = struct.unpack("q", struct.pack("d", inputs[which]))[0]
     dtypes = tuple(None if array is None else array.dtype for array, _ in operands)
     kernel, results, operations = _map_kernel(backend, function, axes, dtypes)

@@ -1,4 +1,4 @@
-"""What a device with memory of its own provides, beside the primitives."""
+"""The extra interface of a backend whose device has its own memory."""
 
 from abc import abstractmethod
 from collections.abc import Callable
@@ -6,18 +6,18 @@ from collections.abc import Callable
 from gpuaurora._device.backend import Backend
 from gpuaurora._types import Array
 
-Copies = list[Callable[[], None]]  # for the threads of a pool to run, in any order
+Copies = list[Callable[[], None]]  # independent copy tasks, which a thread pool may run in any order
 
 
 class Gpu(Backend):
     @abstractmethod
     def free_bytes(self) -> int:
-        """What can still be allocated."""
+        """The device memory that can still be allocated."""
 
     @abstractmethod
     def upload(self, array: Array) -> tuple[Array, Copies]:
-        """Room for a host array, and the copies that fill it."""
+        """Allocate a device array for the host's `array`. Returns it, and the copy tasks that must run to fill it."""
 
     @abstractmethod
     def download(self, array: Array, out: Array) -> Copies:
-        """The copies that bring `array` into the host's `out`, after the work that is on the current stream now."""
+        """The tasks that copy `array` into the host's `out`, after the work now queued on the current stream."""

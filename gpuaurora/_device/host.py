@@ -1,4 +1,4 @@
-"""The backends whose arrays are NumPy's: what they have in common, and the one that runs the twins."""
+"""The base of the backends that use NumPy arrays, and the NumPy backend, which runs each primitive's twin."""
 
 import importlib
 import math
@@ -19,7 +19,7 @@ def is_on_host(array: Array) -> bool:
 
 
 def to_host(array: Array) -> Array:
-    """As NumPy's. An axis that is broadcast is not spelled out."""
+    """`array` as a NumPy array. Broadcast axes stay broadcast, and are not transferred in full."""
     if is_on_host(array):
         return array
     with array.device:
@@ -60,7 +60,7 @@ class NumpyBackend(Host):
         return twin(*args, **options)
 
     def chunk_rows(self, n: int, p: int) -> int | None:
-        """The last bits of a tall model's answer depend on this."""
+        """Enough rows of ``[X | y | 1]`` to fill the scratch. This choice affects the rounding of a tall model."""
         row_chunk = max(self.scratch_size // (p + 2), 16 * (p + 2))
         return row_chunk if n >= 2 * row_chunk else None
 

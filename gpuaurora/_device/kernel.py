@@ -1,4 +1,4 @@
-"""What the launchers need of a device: a compiler, addresses, and the shapes that suit it."""
+"""What a kernel's launcher needs of a backend: compilation, array addresses and team shapes (see teams.py)."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
@@ -12,39 +12,39 @@ from gpuaurora._types import Array
 
 @dataclass(frozen=True)
 class Recipe:
-    """A kernel before it is compiled. A scratch size that is not its own is a compile error: see scratch.cuh."""
+    """The specification of a kernel to compile. kernels/common/scratch.cuh checks `doubles` at compile time."""
 
     name: str  # its path in kernels/, without ".cu". The last part names its function
     config: Mapping[str, object]
-    team: int  # the lanes that take one job
+    team: int  # the threads that cooperate on one job
     threads: int  # in a block
     doubles: int = 0  # of scratch, for each team
-    headers: Mapping[str, str] = field(default_factory=dict)  # the text of those that are generated, by name
-    in_shared: bool = True  # whether the scratch is, on a GPU. If not, it is in the array from `Kernel.overflow`
-    packs: bool = False  # whether it is written for packs of jobs: see real.cuh
+    headers: Mapping[str, str] = field(default_factory=dict)  # the text of generated headers, by name
+    in_shared: bool = True  # whether a GPU keeps the scratch in shared memory, or else in `Kernel.overflow`
+    packs: bool = False  # whether a CPU thread can run several jobs in SIMD lanes: see kernels/common/real.cuh
     rereads: bool = False  # whether it passes over its rows more than once
 
 
 class Kernel(ABC):
     def overflow(self, jobs: int) -> Array | None:
-        """The scratch of a launch, if the kernel does not find it by itself."""
+        """Global memory for the scratch of a launch, or None if the kernel has it in shared memory or on the CPU."""
         return None
 
     @abstractmethod
     def __call__(self, jobs: int, *args: Any, size: float = 1) -> None:
-        """Run one team for each job, whose work is about that of reading `size` rows."""
+        """Launch one team per job. `size` is a job's cost in rows read, from which the CPU chooses its threads."""
 
 
 class KernelBackend(Backend):
     teams: Teams
-    shared_doubles: int  # the scratch that a block can have close at hand
+    shared_doubles: int  # the shared memory available to a block, in doubles
 
     @abstractmethod
     def compile(self, recipe: Recipe) -> Kernel: ...
 
     @abstractmethod
     def address(self, array: Array | None) -> int:
-        """0 for None."""
+        """The address of the array's data, or 0 for None."""
 
     def run(self, launcher: Callable[..., Any], twin: Callable[..., Any], args: tuple, options: dict) -> Any:
         return launcher(self, *args, **options)

@@ -26,7 +26,7 @@ def c_type(dtype: object) -> str:
 
 @cache
 def read(file: str, folders: tuple[str, ...] = ()) -> str:
-    """A file of kernels/, or its namesake in the first of these folders beside it that has one."""
+    """The text of ``kernels/<file>``. A file of the same name in one of `folders`, beside it, takes precedence."""
     path = _KERNELS / file
     return next(own for folder in (*folders, "") if (own := path.parent / folder / path.name).exists()).read_text(
         "utf-8"
@@ -34,7 +34,7 @@ def read(file: str, folders: tuple[str, ...] = ()) -> str:
 
 
 def assemble(name: str, config: Mapping[str, Any], headers: Mapping[str, str], folders: tuple[str, ...] = ()) -> str:
-    """The whole source of ``kernels/<name>.cu``. It is joined here because the disk caches ignore headers.
+    """The source of ``kernels/<name>.cu`` with its includes expanded, since the disk caches do not hash headers.
 
     `config` becomes "config.h": numbers as constants, strings as type aliases. `headers` holds other generated ones.
     """

@@ -29,21 +29,22 @@ def integers(*fields: int) -> Array:
 def describe(
     backend: KernelBackend, batch: Shape, operands: Sequence[tuple[Array | None, int]]
 ) -> tuple[int, list[int]]:
-    """The fields of a Batch and its Operands, from ``(array, inner axes)`` pairs, and the number of batch axes.
+    """The number of batch axes, and the fields of a Batch and its Operands (see kernels/common/operand.cuh).
 
-    Axes that every operand steps through evenly are merged, so that most batches have one.
+    `operands` are ``(array, number of axes after the batch)`` pairs. Adjacent batch axes are merged where every
+    operand's strides allow, so that most batches have one.
     """
-    layouts = tuple([None if array is None else (array.shape, array.strides, inner) for array, inner in operands])
-    axes, template = _strides(batch, layouts)
+    geometries = tuple([None if array is None else (array.shape, array.strides, inner) for array, inner in operands])
+    axes, template = _strides(batch, geometries)
     fields = template.copy()
     fields[axes :: axes + 3] = [0 if array is None else backend.address(array) for array, _ in operands]
     return axes, fields
 
 
 @lru_cache(maxsize=1024)
-def _strides(batch: Shape, layouts: tuple[tuple[Shape, Shape, int] | None, ...]) -> tuple[int, list[int]]:
-    """All of `describe` but the addresses, which is most of the work and seldom changes from call to call."""
-    shaped = [layout or ((), (), 0) for layout in layouts]
+def _strides(batch: Shape, geometries: tuple[tuple[Shape, Shape, int] | None, ...]) -> tuple[int, list[int]]:
+    """`describe` with zeros for the addresses. It is cached because shapes and strides seldom change."""
+    shaped = [geometry or ((), (), 0) for geometry in geometries]
     extents: list[int] = []
     steps: list[list[int]] = []
     for back in range(1, len(batch) + 1):
@@ -59,7 +60,7 @@ def _strides(batch: Shape, layouts: tuple[tuple[Shape, Shape, int] | None, ...])
             extents.insert(0, batch[-back])
             steps.insert(0, here)
     if not steps:
-        extents, steps = [1], [[0] * len(layouts)]
+        extents, steps = [1], [[0] * len(geometries)]
     fields = extents.copy()
     for which, (_, strides, inner) in enumerate(shaped):
         fields += [0, *[axis[which] for axis in steps], *(*strides[len(strides) - inner :], 0, 0)[:2]]

@@ -1,6 +1,8 @@
-"""How models are cut into segments and spread over lanes.
+"""How a model's work is divided among threads.
 
-All of it follows from a model's own shape, so its answer does not depend on its neighbours or on free memory.
+A tall model's rows are split into segments. A team of threads, its lanes, takes one model or one segment, and loads it
+a tile of rows at a time. These choices depend on the model's own shape, so that its result does not depend on the rest
+of the batch or on free memory.
 """
 
 from functools import lru_cache
@@ -11,7 +13,7 @@ SEGMENT_ROWS, LONGEST_SEGMENT, MANY_SEGMENTS = 1024, 65536, 2048
 
 
 class Team(NamedTuple):
-    """Lanes across rows and across columns, and the rows that each lane holds at a time."""
+    """A grid of ``rows x columns`` lanes. Each lane holds `depth` rows of a tile."""
 
     rows: int
     columns: int
@@ -32,31 +34,31 @@ def power_of_two(at_least: float) -> int:
 
 @lru_cache(maxsize=1024)
 def segments(n: int) -> tuple[int, int]:
-    """The length of a segment, and how many there are."""
+    """The rows per segment, and the number of segments, for a model of `n` rows."""
     length = min(max(SEGMENT_ROWS, n // MANY_SEGMENTS), LONGEST_SEGMENT)
     if n <= length:
         return n, 1
-    length = 64 * ceil(n / ceil(n / length) / 64)  # even shares, in whole tiles
+    length = 64 * ceil(n / ceil(n / length) / 64)  # nearly equal segments, rounded up to whole tiles
     return length, ceil(n / length)
 
 
 class Teams(Protocol):
-    """Each device has a module that provides these. `n` is a number of rows."""
+    """The tuning choices of a device: cpu/teams.py or cuda/teams.py. `n` counts rows, and `p` columns."""
 
     FUSED: int  # the most columns that are fitted in a single launch
-    HELD_COLUMNS: int  # the most columns whose information IRLS sums in one lane's registers
+    HELD_COLUMNS: int  # the most columns for which IRLS accumulates X'WX in one lane's registers
     SCAN_TEAM: Team
     COMPILES_STRIDES: bool  # whether contiguous rows get a kernel of their own
-    WARP: int  # the jobs of one lane each that move in step
+    WARP: int  # how many one-lane jobs run in lockstep: a GPU's warp, or a CPU's SIMD width
 
     def lanes(self, wanted: int) -> int:
-        """Those of a team that could use so many."""
+        """The size of a team whose work could occupy `wanted` lanes."""
 
     def dot_segment(self, lanes: int, count: int, length: int) -> int:
         """The terms that one team adds up, when there are `count` sums of this length."""
 
     def height(self, rows: int) -> int:
-        """The rows of a segment, rounded as far as the teams care."""
+        """A segment's rows, rounded to the few values that give different teams."""
 
     def tsqr_team(self, n: int, p: int, weighted: bool) -> Team: ...
     def gradient_team(self, n: int, p: int, size: int, fine: bool) -> Team: ...
@@ -65,13 +67,13 @@ class Teams(Protocol):
     def irls_team(self, n: int, p: int) -> Team: ...
 
     def qr_team(self, n: int, p: int) -> Team:
-        """A depth of 0 means that the matrix is not held in registers."""
+        """The team of kernels/linalg/qr.cu. A depth of 0 means that the matrix is not held in registers."""
 
     def row_tile(self, p: int, preconditioned: bool) -> int:
-        """The doubles of a sweep's RowTile."""
+        """The size in doubles of the RowTile through which IRLS accumulates X'WX."""
 
     def merge_fan(self, p: int) -> int:
-        """Triangles folded at a time."""
+        """How many R factors are merged at each node of the TSQR reduction tree."""
 
     def resident_blocks(self, p: int, shared_design: bool) -> int:
         """The blocks of the fused kernel that should fit on a multiprocessor, which caps its registers."""

@@ -44,7 +44,7 @@ def threads() -> int:
 
 @contextmanager
 def pool_of(count: int) -> Iterator[ThreadPoolExecutor]:
-    """Threads that drop the work which they have not begun when the block ends, as by Ctrl-C."""
+    """A thread pool that cancels its pending tasks when the block exits, as on Ctrl-C."""
     pool = ThreadPoolExecutor(count, THREAD_NAME)
     try:
         yield pool
@@ -54,14 +54,14 @@ def pool_of(count: int) -> Iterator[ThreadPoolExecutor]:
 
 @cache
 def _helpers(process: int) -> ThreadPoolExecutor:
-    """Threads that wait for work, since starting one takes longer than a small launch. A fork's child has its own."""
+    """A persistent pool, since starting a thread costs more than a small launch. `process` keys it across forks."""
     return ThreadPoolExecutor(max(os.cpu_count() or 1, 8), "gpuaurora-core")
 
 
 def together(work: Callable[[], bool], workers: int) -> None:
-    """Call `work` until it has no more to do, in this thread and in up to ``workers - 1`` others.
+    """Call `work` until it returns False, in this thread and in up to ``workers - 1`` others.
 
-    None of them is still at it when this ends, also by Ctrl-C, so that they may use the caller's memory.
+    All have stopped before this returns or raises, even on Ctrl-C, so `work` may use the caller's memory.
     """
     going = True
     failure: BaseException | None

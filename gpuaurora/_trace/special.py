@@ -1,4 +1,4 @@
-"""Special functions in forms that do not cancel. All of these are traced."""
+"""Special functions, in forms that avoid cancellation. All are traced: they run in NumPy and in the kernels."""
 
 import numpy as np
 
@@ -8,12 +8,12 @@ LOG_ROOT_TWO_PI = 0.9189385332046728
 
 
 def times(weight: Value, value: Value) -> Value:
-    """The product, and 0 where the weight is, even if the value is infinite."""
+    """``weight * value``, with ``0 * inf`` taken as 0."""
     return np.where(weight == 0, 0.0, weight * value)
 
 
 def _polynomial(x: Value, coefficients: list[float]) -> Value:
-    """Lowest power first."""
+    """Horner's rule, with the coefficients in ascending order of power."""
     total: Value = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
         total = total * x + coefficient
@@ -29,7 +29,7 @@ def stirling_error(x: Value) -> Value:
         )
 
     def shifted() -> Value:
-        """From ``x + 14`` by the recurrence, whose factors are paired so that no term is much over 14."""
+        """From ``x + 14`` by ``Gamma(x + 1) = x Gamma(x)``, with factors paired so that no term far exceeds 14."""
         far, inner = x + 14, x * (x + 14)
         power, product = far, x + 7
         for k in range(1, 7):
@@ -62,7 +62,7 @@ def _odd_series(v: Value) -> Value:
 
 
 def log1p_remainder(z: Value, one_plus_z: Value) -> Value:
-    """``(log(1 + z) - z) / z^2``."""
+    """``(log(1 + z) - z) / z^2``. Near 0 it uses the series of ``log(1 + z) = 2 atanh(z / (2 + z))``."""
 
     def series() -> Value:
         u = 1 / (2 + z)

@@ -6,12 +6,12 @@ from scipy.special import erfcx, gammaln
 from gpuaurora._trace.special import stirling_error
 from gpuaurora._trace.tracer import Value, iterate
 
-# F with this many denominator degrees of freedom is chi-squared over its own, to rounding.
+# As df_resid grows, F(df, df_resid) tends to chi-squared(df) / df. At this df_resid they agree to rounding.
 KNOWN_DISPERSION = 1e40
 
 
 def _log_beta(a: Value, b: Value) -> Value:
-    """Written so that nothing of the size of ``lgamma`` of the larger argument is formed."""
+    """``log B(a, b)``. Stirling's formula cancels the two large lgamma terms analytically."""
     small, large = np.fmin(a, b), np.fmax(a, b)
     rise = (large - 0.5) * np.log1p(small / large) + small * np.log(large + small) - small
     return gammaln(small) - rise + stirling_error(large) - stirling_error(large + small)

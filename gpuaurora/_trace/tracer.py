@@ -67,13 +67,13 @@ class Body(list[str]):
 
 
 class Symbol(NDArrayOperatorsMixin):
-    """A Real or a Flag in the function that is being printed."""
+    """A variable of the C++ function being printed: a Real or a Flag (see kernels/common/real.cuh)."""
 
     def __init__(self, name: str, kind: str, lines: Body) -> None:
         self.name, self.kind, self.lines = name, kind, lines
 
     def define(self, expression: str, kind: str = "Real") -> "Symbol":
-        """The variable that holds `expression`, which is computed once."""
+        """The variable that holds `expression`, reused if it is already in scope."""
         if expression not in self.lines.known:
             self.lines.known[expression] = self.lines.variable(expression, kind)
         return self.lines.known[expression]
@@ -189,7 +189,7 @@ def trace(function: Callable[..., Any], inputs: Sequence[str]) -> tuple[list[str
 
 
 def struct(kind: Any) -> str:
-    """The declaration of a named tuple class, whose fields are Reals or named tuples. It may be repeated."""
+    """The C++ struct of a NamedTuple class, whose fields are Reals or NamedTuples, inside an include guard."""
     members = {name: member for name, member in kind.__annotations__.items() if hasattr(member, "_fields")}
     fields = " ".join(f"{members[name].__name__ if name in members else 'Real'} {name};" for name in kind._fields)
     name = kind.__name__

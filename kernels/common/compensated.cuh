@@ -1,7 +1,7 @@
-// Sums and products that keep their rounding errors. The _rn intrinsics stop the compiler from fusing a * b + c,
-// which would change the very roundings that are being measured.
+// Error-free transformations and compensated sums. The _rn intrinsics stop the compiler from contracting a * b + c to
+// an FMA, which would change the rounding errors that are being recovered.
 
-// Stands for hi + lo. Without a constructor, braces would deal their numbers out to the lanes of a pack.
+// A double-double number, hi + lo. Without a constructor, {a, b} would initialise two SIMD lanes of `hi` on the CPU.
 struct Pair {
     Real hi, lo;
     Pair() = default;
@@ -14,7 +14,7 @@ __device__ inline Pair two_sum(Real a, Real b) {
     return {sum, __dadd_rn(__dsub_rn(a, __dsub_rn(sum, kept)), __dsub_rn(b, kept))};
 }
 
-// Dekker's shorter form. Exact when `a` is a whole multiple of the last place of `b`.
+// Dekker's FastTwoSum. Exact when `a` is an integer multiple of ulp(b), as when |a| >= |b|.
 __device__ inline Pair fast_two_sum(Real a, Real b) {
     const Real sum = __dadd_rn(a, b);
     return {sum, __dsub_rn(b, __dsub_rn(sum, a))};
@@ -25,7 +25,7 @@ __device__ inline Pair two_product(Real a, Real b) {
     return {product, fma(a, b, -product)};
 }
 
-// A running sum in two doubles, whose error is eps^2 times the size of its terms.
+// A compensated sum in double-double (Ogita, Rump and Oishi's Sum2 and Dot2). Its error is O(eps^2) sum|terms|.
 struct TwoDoubleSum {
     Real hi, lo;
     TwoDoubleSum() = default;
@@ -42,7 +42,7 @@ struct TwoDoubleSum {
     }
     __device__ void add_small_product(Real a, Real b) { lo = fma(a, b, lo); }
 
-    // The total of lanes FROM apart within runs of TO, normalised.
+    // Sums over the lanes that are multiples of FROM apart, within aligned groups of TO, and normalises the result.
     template <int FROM, int TO>
     __device__ Pair total(Real) {
 #pragma unroll
@@ -55,9 +55,9 @@ struct TwoDoubleSum {
     }
 };
 
-// The same in four operations a product instead of ten, given an offset of at least four times the sum of the terms'
-// magnitudes. The running sum stays near the offset, so the part of a term that it took in is an exact difference.
-// The error is eps^2 times the offset.
+// A compensated sum in four operations per product instead of ten. It starts from an offset of at least 4 sum|terms|,
+// so the running sum dominates every term and the difference of successive sums is exact, as in FastTwoSum. Its error
+// is O(eps^2) offset.
 struct OffsetSum {
     Real hi, lo;
     __device__ void start(Real offset) { hi = offset, lo = 0; }
@@ -85,7 +85,7 @@ struct OffsetSum {
     }
 };
 
-// A running sum in three doubles, good to one ulp while the terms cancel by less than 1e25.
+// A compensated sum in triple-double. It is within one ulp while sum|terms| / |sum| is below 1e25.
 struct ThreeDoubleSum {
     Real hi = 0, middle = 0, lo = 0;
     __device__ void add_small(Real term) {
@@ -112,7 +112,7 @@ struct ThreeDoubleSum {
             add(their_hi);
             add_small(their_middle);
         }
-        // They are NaN, and `hi` alone is what plain addition gives.
+        // If `hi` is not finite, the error terms are NaN. Clear them, so that the result is that of plain addition.
         set(!isfinite(hi), middle, 0), set(!isfinite(hi), lo, 0);
     }
     __device__ Real rounded() const {

@@ -12,7 +12,7 @@ struct Inputs {
         return read<Stored>(batch.locate(operand[which], index));
     }
 
-    // A number travels in the place of an address.
+    // A scalar input is passed as the bits of its operand's address.
     __device__ double number(int which) const { return __longlong_as_double((long long)operand[which].base); }
 };
 

@@ -10,7 +10,7 @@ struct Operand {
 struct Batch {
     long long extent[AXES];
 
-    // The place `bytes` after where item number `index` of the batch, in C order, starts in `operand`.
+    // The address in `operand` of batch item `index`, counted in C order, plus `bytes`.
     __device__ Address locate(const Operand& operand, Index index, Index bytes = 0) const {
 #pragma unroll
         for (int axis = AXES - 1; axis > 0; --axis) {
@@ -22,7 +22,7 @@ struct Batch {
     }
 };
 
-// Has a team start `count` entries, `step` bytes apart, on their way to the cache. Only adjacent ones are worth it.
+// The team prefetches `count` entries, `step` bytes apart, into L2. Does nothing unless they are contiguous.
 template <class Team, class Stored>
 __device__ void prefetch(Address from, long long step, Whole count) {
 #ifdef __CUDA_ARCH__

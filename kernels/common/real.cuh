@@ -1,5 +1,5 @@
 // The numbers that a thread computes with. Here a thread has one job, and they are scalars. On the CPU a thread takes
-// a pack of jobs, one in each lane of its vectors: see host/pack/real.cuh, which has the same names.
+// a pack of jobs, one in each lane of its vectors: see common/pack/real.cuh, which has the same names.
 //
 // So code that serves both never branches on a Flag. It enters a branch if `any` job needs it, and changes values there
 // by `set` or by `flag ? a : b`, which the GPU's compiler reduces to the plain branch.
@@ -21,18 +21,18 @@ template <class Integer> __device__ Real real(Integer whole) { return whole; }
 __device__ inline Whole truncated(Real value) { return int(value); }
 __device__ inline Whole bits_set(Bits bits) { return __popc(bits); }
 
-// The numbers of a pack's jobs, from 0.
+// The lane indices 0, ..., PACK - 1 of a pack.
 __device__ inline Index places() { return 0; }
 template <class T> __device__ T nth(T value, int) { return value; }
 template <class T> __device__ T least_of(T value) { return value; }
 template <class T> __device__ T greatest_of(T value) { return value; }
 
-// Rises with the magnitude, and is 0 only for zero. The high word is enough, and keeps this off the floating-point pipe.
+// A monotone function of |value| that is 0 only for zero. It uses integer units, to spare the floating-point pipeline.
 __device__ inline Bits magnitude_bits(Real value) {
     return (__double2hiint(value) & 0x7fffffff) | min(unsigned(__double2loint(value)), 1u);
 }
 
-// Takes a positive normal number to [1, 2), and returns the exponent that it had.
+// Scales a positive normal number into [1, 2), and returns its former binary exponent.
 __device__ inline Whole take_exponent(Real& value) {
     const int high = __double2hiint(value);
     value = __hiloint2double((high & 0xfffff) | 0x3ff00000, __double2loint(value));
@@ -66,7 +66,7 @@ __device__ Real read(Address at) { return widen(__ldg((const Stored*)at)); }
 template <class Stored>
 __device__ Real read_if(Flag when, Address at) { return when ? read<Stored>(at) : 0; }
 
-// A team's lanes take turns at `length` entries that lie `step` bytes apart. Zeros follow them.
+// Reads `length` entries, `step` bytes apart, distributed cyclically over the team's lanes and padded with zeros.
 template <class Team, class Stored, int T>
 __device__ __forceinline__ void read_turns(Real (&to)[T], Address from, long long step, int length) {
 #pragma unroll

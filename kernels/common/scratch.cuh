@@ -1,4 +1,4 @@
-// A team's working memory. The launcher gives its size as SCRATCH_DOUBLES, and by IN_SHARED where it found room.
+// A team's working memory. The launcher sets its size, SCRATCH_DOUBLES, and whether it is in shared memory, IN_SHARED.
 #include "config.h"
 
 extern __shared__ double shared[];

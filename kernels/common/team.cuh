@@ -6,7 +6,7 @@
 #define IN_VECTORS
 #endif
 
-constexpr int WARP = ON_HOST ? PACK : 32;  // the jobs of one lane each that move in step
+constexpr int WARP = ON_HOST ? PACK : 32;  // how many one-lane jobs run in lockstep
 constexpr unsigned WHOLE_WARP = 0xffffffffu;
 
 __device__ constexpr int ceil_div(int a, int b) { return (a + b - 1) / b; }
@@ -50,7 +50,7 @@ struct Team {
         else return __any_sync(WHOLE_WARP, any(wants));
     }
 
-    // Combines lanes whose numbers differ by multiples of FROM, within aligned runs of TO lanes.
+    // Combines lanes whose numbers differ by multiples of FROM, within aligned groups of TO lanes.
     template <int FROM, int TO, class T, class Combine>
     __device__ static T reduce(T value, Combine combine) {
 #pragma unroll
@@ -108,8 +108,8 @@ struct Team {
     }
 };
 
-// A team's place among `count` jobs. Teams past the end take the last job, and must not store. Lanes of a pack that
-// are past the end do likewise, but store it again.
+// A team's index among `count` jobs. Teams past the end repeat the last job, and must not store. On the CPU, SIMD lanes
+// past the end also repeat it, and store the same result again.
 template <class Team>
 struct Job {
     Index index;

@@ -1,7 +1,7 @@
 // Products of 4 x 8 blocks, on the float64 tensor cores where there are any.
 #include "common/team.cuh"
 
-// The lanes of a warp as such a product wants them: both factors are then values that the lane has loaded.
+// A warp arranged as the m8n8k4 instruction expects: each lane supplies the entry at (row, column) of both factors.
 using BlockTeam = Team<4, 8, true>;
 
 #if __CUDA_ARCH__ < 800

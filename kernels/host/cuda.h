@@ -1,4 +1,4 @@
-// CUDA's words on the CPU, where a block is one thread, and a team is that one lane.
+// CUDA's keywords and intrinsics for the CPU, where a block is one thread and every team has one lane.
 #define __device__
 #define __grid_constant__
 #define __forceinline__ inline __attribute__((always_inline))
@@ -7,10 +7,10 @@
 #define __shared__
 #define memcpy __builtin_memcpy
 
-// Opens a block whose sums may be taken in any order, and so in vectors. The order still follows from the shape alone.
+// Lets the compiler reassociate, and so vectorise, the sums in a block. The order still depends on the shape alone.
 #define ANY_ORDER _Pragma("clang fp reassociate(on)")
 
-// Stands before a loop over a model's columns whose turns are independent. Without a pack, they fill the vectors.
+// Precedes a loop over a model's columns whose iterations are independent. Vectorises it, unless SIMD lanes hold jobs.
 #if PACKED
 #define IN_VECTORS
 #else

@@ -1,8 +1,8 @@
-// What Python calls. `kernel` takes its block's number and its thread's memory before its own arguments.
+// The entry point that Python calls. `kernel` takes its block index and its thread's scratch before its own arguments.
 
 struct Launch {
-    long long blocks, turn;  // threads take turns at so many blocks
-    long long next;          // the first that no thread has taken
+    long long blocks, turn;  // the number of blocks, and how many a thread claims at a time
+    long long next;          // the first block that no thread has claimed
     char arguments[];        // each a multiple of 8 bytes
 };
 
@@ -27,7 +27,7 @@ __forceinline__ void run_blocks(void (*body)(Dim, double*, Arguments...), long l
     Call<Arguments...>{body, first, end, shared, unpack<Arguments>(at)...};
 }
 
-// Runs the blocks of one turn after another. Returns whether it stopped only because it has had its `turns`.
+// Claims and runs up to `turns` ranges of blocks. Returns false once no blocks are left.
 EXPORTED bool run(Launch* launch, double* shared, long long turns) {
     shared[-1] = 0;  // see `Staged`
     for (; turns; --turns) {

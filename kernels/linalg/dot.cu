@@ -1,4 +1,4 @@
-// start + SIGN * sum over k of a[k] (b[k] + b_low[k]), in three doubles, for every item of a batch.
+// start + SIGN * sum over k of a[k] (b[k] + b_low[k]), in triple-double, for every item of a batch.
 #include "common/team.cuh"
 #include "common/operand.cuh"
 #include "common/compensated.cuh"

@@ -1,4 +1,4 @@
-// w |x' root|^2 for every row x of every model: one thread a row.
+// The hat value w |x' root|^2, where root root' = (X'WX)^-1, of every row x of every model: one thread a row.
 #include "common/operand.cuh"
 
 struct Leverage {

@@ -1,7 +1,7 @@
 // Householder QR that keeps its reflectors, in LAPACK's form, with column pivoting.
 //
-// Lanes of one column sit side by side in a warp. Columns stay where they are and only their places change. Each is
-// scaled by a power of two on the way in, so that no square overflows or underflows.
+// The lanes of one column are adjacent in a warp. Pivoting moves no data: it records each column's place in the result.
+// Each column is scaled by a power of two when loaded, so that no square overflows or underflows.
 #include "common/team.cuh"
 #include "common/operand.cuh"
 #include "common/packed.cuh"
@@ -16,8 +16,8 @@ struct Matrices {
 };
 
 struct Column {
-    double unit, original, remaining;  // the scale, and true norms: whole, and below the finished rows
-    double below, diagonal;            // scaled: the square under the next diagonal; and once chosen, its entry of R
+    double unit, original, remaining;  // the scale; the unscaled norms of the column and of its unreduced part
+    double below, diagonal;            // scaled: the sum of squares below the next diagonal; its diagonal entry of R
     long long place;                   // in the result; -1 until it is chosen
 };
 
@@ -54,7 +54,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_co
         for (Row t = 0; t < depth; ++t) parts[HELD ? t % 4 : 0] += factor(t) * a(t, j);
         return (parts[0] + parts[1]) + (parts[2] + parts[3]);
     };
-    // Notes column j's square below row k + 1, which its reflector would need, and its norm below row k.
+    // Records column j's sum of squares below row k + 1, for its Householder vector, and its norm below row k, for
+    // pivoting.
     const auto measure = [&](int j, int k, bool waiting) {
         const double next = sum_down(j, [&](Row t) { return is_below(t, k + 1) ? a(t, j) : 0; });
         double first = 0;
@@ -112,7 +113,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_co
         QrTeam::sync();
         if (k >= steps) continue;
 
-        // The reflector is (head, v below row k) / head. Its owner scales it when the matrix is written out.
+        // The Householder vector is (head, v below row k) / head. The division is deferred until the matrix is written
+        // out.
         const double alpha = v[k], below = columns[pivot].below;
         const bool skip = below < NEGLIGIBLE_SQUARE;
         const double square = skip ? 1 : alpha * alpha + below, inverse_norm = rsqrt(square);

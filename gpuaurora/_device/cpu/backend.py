@@ -36,11 +36,11 @@ class CpuBackend(Host, KernelBackend):
         return self.run(lambda _, source: compiler.load(source), len, ('extern "C" int probe() { return 0; }',), {})
 
     def or_numpy(self) -> Host:
-        """The backend for a call. A missing compiler shows here, before any work is cut up to suit the kernels."""
+        """This backend, or NumPy's if the compiler fails. It is probed before work is chunked to suit the kernels."""
         return self if self._probe and self.works else NUMPY
 
     def run(self, launcher: Callable[..., Any], twin: Callable[..., Any], args: tuple, options: dict) -> Any:
-        """The compiler can also fail within a call, as when the disk fills. The twins share the kernels' records."""
+        """Run the launcher, or the twin if the compiler fails in mid-call. Both use the same record schemas."""
         try:
             if self.works:
                 return launcher(self, *args, **options)
@@ -65,18 +65,21 @@ class CpuBackend(Host, KernelBackend):
         return stored if stored.shape == array.shape else np.broadcast_to(stored, array.shape)
 
     def chunk_rows(self, n: int, p: int) -> int | None:
-        """Whole segments, so that their number changes no bit, and enough of them for every core."""
+        """A whole number of segments, so that chunking changes no rounding, and enough of them for every thread."""
         length, parts = segments(n)
         wanted = max(threads() * self.scratch_size // (length * (p + 2)), self.least_jobs(p)) if parts > 2 else 1
         return length * wanted if parts > 2 * wanted else None
 
     def least_jobs(self, p: int) -> int:
-        """Those that keep the cores busy."""
+        """The fewest jobs that keep every thread busy: two SIMD packs each, or two jobs if `p` is too wide to pack."""
         return 2 * threads() * (NATIVE.pack if p <= launch.WIDEST_PACK else 1)
 
     def in_launch_order(self, rows: Rows, are_windows: bool = False) -> Rows:
-        """A pack takes as long as its longest model, so ragged ones go by length. Windows go beside those that share
-        their rows."""
+        """Reorder ragged models so that those in one SIMD pack are alike.
+
+        A pack takes as long as its longest model, so groups are sorted by length. Windows are sorted by their last row,
+        so that those which share rows are adjacent.
+        """
         if rows.height is None or rows.count <= NATIVE.pack or (are_windows and rows.order is None):
             return rows
         end = rows.per_model(np, rows.end)[:, 0]

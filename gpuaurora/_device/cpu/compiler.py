@@ -1,7 +1,7 @@
 """Builds shared libraries with the clang in the `ziglang` wheel, through a disk cache that belongs to the user.
 
-An entry is a folder named by all that went into it, and its file is named by its own digest. So nothing is locked, and
-a damaged file is never loaded.
+A cache entry is a folder named by a hash of the source, the options and the compiler's version. The library in it is
+named by a hash of its contents, so the cache needs no locks, and a damaged file is never loaded.
 """
 
 import ctypes

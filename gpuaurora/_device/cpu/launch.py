@@ -1,4 +1,8 @@
-"""Compiles a kernel for the CPU, and runs its blocks on every core."""
+"""Compiles a kernel for the CPU, and runs its blocks on every core.
+
+A pack is a group of jobs that one thread runs together, one per SIMD lane. A turn is the range of blocks that a thread
+claims at a time.
+"""
 
 import ctypes
 import re
@@ -17,10 +21,11 @@ from gpuaurora._device.teams import SEGMENT_ROWS
 from gpuaurora._device.threads import threads, together
 from gpuaurora._types import Array
 
-WIDEST_PACK = 128  # columns. A pack of wider models would leave the cache, and one's own columns fill the vectors.
+WIDEST_PACK = 128  # columns. A pack of wider models would not fit in cache, and their columns vectorise anyway.
 BLOCK_ROWS = 32  # the most that least_squares/pack/segment.cuh stages at a time
-KEPT_BYTES = 2**24  # of a thread's memory, from one launch to the next
-WORTH_A_THREAD, LONGEST_TURN, BETWEEN_SIGNALS = 4e4, 5e6, 5e7  # nanoseconds
+KEPT_BYTES = 2**24  # the most scratch memory that a thread keeps between launches
+# In nanoseconds: the least work per thread, the longest turn, and the time between returns to Python to see Ctrl-C.
+WORTH_A_THREAD, LONGEST_TURN, BETWEEN_SIGNALS = 4e4, 5e6, 5e7
 
 _ENTRY = re.compile(r'extern "C" __global__ void __launch_bounds__\([^)]*\)\s+\w+\(\s*')
 # Unrolling is chosen for a GPU's many registers, and would take long to compile. It stays for the rows of a tile.
@@ -29,7 +34,7 @@ _WORD, _WORD_AT, _HEADER = struct.Struct("q").pack, ctypes.c_size_t.from_address
 
 
 def address(array: Array | None) -> int:
-    """As NumPy's C interface finds it, in the array's first field. Ten ``array.ctypes.data`` outlast a small fit."""
+    """The data pointer, read from the first field of NumPy's C struct, as ``array.ctypes.data`` is too slow."""
     if array is None:
         return 0
     return _WORD_AT(id(array) + _HEADER).value if isinstance(array, np.ndarray) else array.ctypes.data
@@ -73,13 +78,13 @@ def _special_functions() -> bytes:
 
 
 class _Memory(threading.local):
-    """A thread's scratch. Fresh pages for each launch would cost more than a small one's work."""
+    """A thread's scratch, reused between launches because page faults would cost more than a small launch."""
 
     def __init__(self) -> None:
         self.array, self.doubles, self.start = None, -1, 0
 
     def of_size(self, doubles: int) -> tuple[Array, int]:
-        """An array, and an address in it that is aligned to a line of the cache and has one before it."""
+        """An array, and a 64-byte-aligned address in it with `doubles` after it and a spare cache line before."""
         if doubles <= self.doubles:
             return self.array, self.start
         array: Array = np.empty(doubles + 16)
@@ -104,7 +109,7 @@ class CpuKernel(Kernel):
         self.run.argtypes, self.run.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_longlong), ctypes.c_bool
         config: Any = recipe.config
         width = config.get("P", config.get("WIDTH", 0)) + 2
-        self.per_row = self.pack * width * (0.4 + width / 50 * ("P" in config))  # nanoseconds of a block, roughly
+        self.per_row = self.pack * width * (0.4 + width / 50 * ("P" in config))  # a block's rough cost per row, in ns
 
     def __call__(self, jobs: int, *args: Any, size: float = 1) -> None:
         if not jobs:

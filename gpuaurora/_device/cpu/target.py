@@ -1,4 +1,4 @@
-"""The instructions that this processor has."""
+"""The compilation target: this processor's architecture, operating system and SIMD level."""
 
 import platform
 import sys
@@ -11,11 +11,11 @@ class Target(NamedTuple):
     machine: str  # as Zig names them
     system: str
     level: str
-    pack: int  # the doubles in a pack
+    pack: int  # the SIMD width in doubles, which is the number of jobs that a thread runs together
 
 
 def _native() -> Target:
-    """NumPy has asked the processor, and heeds ``NPY_DISABLE_CPU_FEATURES``."""
+    """The target from NumPy's detection of CPU features, which respects ``NPY_DISABLE_CPU_FEATURES``."""
     machine = {"amd64": "x86_64", "arm64": "aarch64"}.get(platform.machine().lower(), platform.machine())
     system = {"darwin": "macos", "win32": "windows-gnu"}.get(sys.platform, f"{platform.system().lower()}-none")
     if features.get("X86_V4", features.get("AVX512_SKX")):

@@ -1,4 +1,4 @@
-"""On the CPU every team is one lane, so only the depths of its tiles are left to choose."""
+"""The CPU's `Teams` (see _device/teams.py). Every team is one lane, so only the depths of tiles are chosen."""
 
 import sys
 
@@ -9,7 +9,7 @@ from gpuaurora._device.teams import Team
 FUSED = sys.maxsize
 HELD_COLUMNS = 0
 SCAN_TEAM = Team(1, 1, 32)
-COMPILES_STRIDES = False  # looking at them as it goes costs nothing, and saves compiling
+COMPILES_STRIDES = False  # testing strides at run time is cheap here, and saves compilations
 WARP = NATIVE.pack
 
 
@@ -26,8 +26,10 @@ def height(rows: int) -> int:
 
 
 def _depth(p: int) -> int:
-    """A column of a tile stays in registers, and the tile in the first cache. The same on every processor, as the
-    last bits follow it."""
+    """The rows of a tile, chosen so that one column fits in registers and the tile in the L1 cache.
+
+    It affects rounding, so it is the same on every processor.
+    """
     return 16 if p <= 24 or p > WIDEST_PACK else 8
 
 

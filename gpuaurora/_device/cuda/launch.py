@@ -8,12 +8,12 @@ from gpuaurora._device.kernel import Kernel, Recipe
 from gpuaurora._device.source import assemble
 from gpuaurora._types import Array
 
-_DEFAULT_SHARED = 48 * 1024  # bytes that a block has without asking
-STATIC_SHARED = 2048  # the most that the static arrays take, in a kernel that also has scratch
+_DEFAULT_SHARED = 48 * 1024  # the bytes of shared memory that a block has without opting in to more
+STATIC_SHARED = 2048  # the bytes reserved for static __shared__ arrays, in a kernel that also has scratch
 
 
 class CudaKernel(Kernel):
-    """Its blocks hold whole teams, and it runs on the current stream."""
+    """A compiled kernel. Each block holds a whole number of teams, and launches go on the current stream."""
 
     def __init__(self, recipe: Recipe) -> None:
         self.threads, self.teams = recipe.threads, recipe.threads // recipe.team

@@ -1,10 +1,10 @@
-"""How a GPU spreads a model over lanes. `teams.Teams` says what each name is for."""
+"""The GPU's `Teams`: how a model is spread over threads. _device/teams.py documents each name."""
 
 from math import ceil
 
 from gpuaurora._device.teams import Team, power_of_two
 
-NARROW = 64  # the most columns that a warp folds; wider models get a block each
+NARROW = 64  # the most columns that one warp factors by QR; wider models get a block each
 HELD_COLUMNS = 10
 FUSED = 38
 COMPILES_STRIDES = True
@@ -16,7 +16,7 @@ def lanes(wanted: int) -> int:
 
 
 def dot_segment(lanes: int, count: int, length: int) -> int:
-    """Few sums are cut up, to fill the GPU."""
+    """When there are few sums, each is split into segments to fill the GPU."""
     return 64 * lanes if count < 2**16 else max(length, 1)
 
 
@@ -25,7 +25,7 @@ def height(rows: int) -> int:
 
 
 def _block_lanes(p: int, most: int) -> int:
-    """The fewest whole warps that take ``p + 2`` columns in as few turns as `most` lanes would."""
+    """The fewest lanes, in whole warps, that cover the ``p + 2`` columns in as few passes as `most` lanes would."""
     turns = ceil((p + 2) / most)
     return 32 * ceil((p + 2) / (32 * turns))
 
@@ -44,7 +44,7 @@ _TSQR = {
 
 
 def _shallow(team: Team, n: int) -> Team:
-    """No deeper than a short model needs."""
+    """`team`, with its depth reduced to what `n` rows need: a power of two, and at least 4."""
     return team._replace(depth=min(team.depth, max(power_of_two(n / team.rows), 4)))
 
 
@@ -88,7 +88,7 @@ def row_tile(p: int, preconditioned: bool) -> int:
 
 
 def irls_team(n: int, p: int) -> Team:
-    """Lanes that each take whole rows. Fewer lanes waste less on the solve, and more keep the rows in cache."""
+    """Each lane takes whole rows. Fewer lanes idle less during the solve; more keep a model's rows in cache."""
     return Team(32 if p > HELD_COLUMNS else 4 if n <= 256 else 8 if n <= 512 else 16, 1)
 
 
@@ -97,7 +97,7 @@ def irls_blocks(p: int, preconditioned: bool) -> int:
 
 
 def merge_fan(p: int) -> int:
-    """Triangles folded at a time: enough to fill a few tiles, and few enough to keep the tree's levels short."""
+    """R factors per TSQR merge: enough to fill a few tiles, and few enough that each merge is short."""
     return 16 if p <= 8 else 8 if p <= 18 else 4
 
 

@@ -17,7 +17,7 @@ from gpuaurora._batch.rows import batch_chunks, collapse, readable
 from gpuaurora._types import Array
 
 BUFFER = 2**23  # bytes. All buffers have one size, so CuPy's pool of pinned memory holds one for each thread.
-DIRECT = 2**20  # bytes under which threads gain nothing
+DIRECT = 2**20  # arrays of fewer bytes are copied directly, without threads
 
 
 class _PerThread(threading.local):
@@ -36,10 +36,10 @@ def _buffer() -> Any:
         return np.empty(BUFFER, np.uint8)
 
 
-def _lane(device_slice: Array, ready: cupy.cuda.Event) -> tuple[Array, cupy.cuda.Stream]:
-    """A pinned twin of the slice, and a stream that has waited for the work that used the slice's memory last."""
+def _staging(device_slice: Array, ready: cupy.cuda.Event) -> tuple[Array, cupy.cuda.Stream]:
+    """A pinned buffer shaped like the slice, and this thread's stream, which is made to wait for `ready`."""
     device = device_slice.device
-    device.use()  # for good: going back to device 0, where a new thread starts, would give that GPU a context too
+    device.use()  # never restored: switching back to device 0, a new thread's default, would create a context there
     if device.id not in _own.streams:
         _own.streams[device.id] = cupy.cuda.Stream(non_blocking=True)
     stream = _own.streams[device.id]
@@ -48,14 +48,14 @@ def _lane(device_slice: Array, ready: cupy.cuda.Event) -> tuple[Array, cupy.cuda
 
 
 def _up(host: Array, device: Array, ready: cupy.cuda.Event) -> None:
-    pinned, stream = _lane(device, ready)
+    pinned, stream = _staging(device, ready)
     np.copyto(pinned, host)
     device.set(pinned, stream)
     stream.synchronize()
 
 
 def _down(host: Array, device: Array, ready: cupy.cuda.Event) -> None:
-    pinned, stream = _lane(device, ready)
+    pinned, stream = _staging(device, ready)
     np.copyto(host, device.get(stream, out=pinned))
 
 

@@ -1,4 +1,4 @@
-// Functions of a pack. exp, expm1, log and log1p are within 2 ulps over the whole range of doubles.
+// Elementary functions of a SIMD vector. exp, expm1, log and log1p are within 2 ulps over the whole range of doubles.
 
 __forceinline__ Real fabs(Real x) { return __builtin_elementwise_abs(x); }
 __forceinline__ Real sqrt(Real x) { return __builtin_elementwise_sqrt(x); }
@@ -19,8 +19,7 @@ constexpr double LOG_TWO_HIGH = 0x1.62e42feep-1, LOG_TWO_LOW = 0x1.a39ef35793c76
 // Adding this rounds to a whole number, which then stands in the lowest bits of the sum.
 constexpr double ROUNDER = 0x1.8p52;
 
-// The sum of TERMS powers of x with the factors `term(0)`, `term(1)`, ... Odd and even powers are summed apart, which
-// halves the wait.
+// The sum of term(n) x^n for n < TERMS. Horner's rule runs on odd and even powers apart, to halve the dependency chain.
 template <int TERMS, class Term>
 __forceinline__ Real power_series(Real x, Term term) {
     static_assert(TERMS % 2 == 0);
@@ -96,7 +95,8 @@ __forceinline__ Real log1p(Real x) {
     return sum == 1 ? x : log_plus(sum, (x - (sum - 1)) / sum);
 }
 
-// Rarer functions take the lanes in turn. Lanes that agree, as degrees of freedom mostly do, share one call.
+// Less common functions are called lane by lane. Lanes equal to lane 0, as degrees of freedom often are, reuse its
+// call.
 inline __noinline__ Real each_lane(Real x, double (*function)(double)) {
     Real values = function(x[0]);
     for (int lane = 1; lane < PACK; ++lane)

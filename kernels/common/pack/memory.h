@@ -1,9 +1,9 @@
-// Moves values between memory, where each job has its own, and the lanes of a pack.
+// Loads and stores between each job's own memory and the SIMD lanes of a pack (see real.cuh).
 
 template <class Stored>
 __forceinline__ double widen(Stored value) { return value; }
 
-// A place in memory for each job. Moving all alike changes only `offset`, which keeps loops in scalar registers.
+// One address per job. Advancing all equally changes only `offset`, which keeps loops in scalar registers.
 struct Address {
     static constexpr long long UNEVEN = -1;
     Index starts;
@@ -89,7 +89,7 @@ __forceinline__ void transpose(Real (&rows)[PACK]) {
     if constexpr (2 * SIZE < PACK) transpose<2 * SIZE>(rows);
 }
 
-// Entries `first` up to `first + PACK` of each job's adjacent ones.
+// Loads entries `first` up to `first + PACK` of each job's contiguous array, transposed so that each job has a lane.
 template <class Stored>
 __forceinline__ void read_square(const Address& from, int first, Real (&square)[PACK], long long ahead = 0) {
 #pragma clang loop unroll(full)
@@ -101,8 +101,8 @@ __forceinline__ void read_square(const Address& from, int first, Real (&square)[
     transpose(square);
 }
 
-// Reads `count` entries of each job, `step` bytes apart, into every `stride`th place of `to`. What lies `ahead` bytes
-// further on is sent for meanwhile.
+// Reads `count` entries of each job, `step` bytes apart, into to[0], to[stride], ... Prefetches `ahead` bytes further
+// on.
 template <class Stored>
 __noinline__ void read_run(const Address& from, long long step, int count, Real* to, int stride, long long ahead) {
     const Address start = from;
@@ -126,7 +126,7 @@ __forceinline__ void read_turns(Real (&to)[T], const Address& from, long long st
     for (int t = length; t < T; ++t) to[t] = 0;
 }
 
-// The reverse, for adjacent doubles.
+// Writes `count` contiguous doubles of each job: the reverse of read_run.
 inline __noinline__ void write_run(const Address& to, int count, const Real* from) {
     const Address start = to;
     for (int k = 0; k < count && count < PACK; ++k)

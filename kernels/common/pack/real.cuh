@@ -1,6 +1,6 @@
-// The numbers of a thread that takes PACK jobs at once, one in each lane of its vectors. ../../real.cuh describes them.
+// The numbers of a thread that takes PACK jobs at once, one in each lane of its vectors. ../real.cuh describes them.
 //
-// Lanes never meet, so a job has the same bits in any lane, beside any others, and at any width.
+// No arithmetic crosses lanes, so a job's result is bitwise the same in any lane, beside any jobs, at any SIMD width.
 
 typedef double Real __attribute__((ext_vector_type(PACK)));
 using Flag = decltype(Real() < Real());  // a lane is all ones or all zeros
@@ -19,7 +19,7 @@ __forceinline__ Bits bit_if(Flag flag, int place) { return same_bits<Bits>(flag)
 __forceinline__ Real real(Whole whole) { return __builtin_convertvector(whole, Real); }
 __forceinline__ Whole truncated(Real value) { return __builtin_convertvector(value, Whole); }
 
-// Of the lowest 16.
+// The population count of the lowest 16 bits.
 __forceinline__ Whole bits_set(Bits bits) {
     bits -= bits >> 1 & 0x5555;
     bits = (bits & 0x3333) + (bits >> 2 & 0x3333);
