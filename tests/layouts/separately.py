@@ -48,7 +48,7 @@ def assert_as_separate(backend, fit, call, models, rtol=1e-9, **options):
     names = LINEAR if call is ga.lstsq else GENERALISED
     got = {name: backend.get(getattr(fit, name)) for name in COUNTS + names}
     compared, models = 0, list(models)
-    ragged = fit._pairing.takes != "columns"
+    ragged = fit._matching.takes != "columns"
     table = np.concatenate([X for _, X, _, _ in models]) if ragged else None
     for index, X, y, rows in models:
         own = {name: value[rows] if isinstance(value, np.ndarray) else value for name, value in options.items()}
