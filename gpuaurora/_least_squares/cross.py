@@ -40,7 +40,9 @@ def _room_for_tree(backend: Backend, rows: Rows, fan: int, words: int) -> Array:
     return backend.xp.empty((*series, 1, max(sum(_levels(rows, fan)), 1) * schemas(rows.p).cross_size(words)))
 
 
-def _plant(backend: Backend, rows: Rows, fan: int, words: int = 2, tree: Array | None = None) -> tuple[Array, int]:
+def _build_trees(
+    backend: Backend, rows: Rows, fan: int, words: int = 2, tree: Array | None = None
+) -> tuple[Array, int]:
     """The trees, in `tree` if that is given, and their number of levels."""
     xp, size, counts = backend.xp, schemas(rows.p).cross_size(words), _levels(rows, fan)
     tree = _room_for_tree(backend, rows, fan, words) if tree is None else tree
@@ -63,7 +65,7 @@ def in_three_doubles(backend: Backend, windows: Rows) -> Array:
     """The cross records of these windows, from trees that are planted when they are first needed."""
     tree, planted = windows.fine_tree, windows.planted
     if not planted.all():
-        _plant(backend, windows, _WINDOW_FAN, 3, tree)
+        _build_trees(backend, windows, _WINDOW_FAN, 3, tree)
         planted[...] = True
     spans = replace(windows, tree=tree)
     return span_cross(backend, spans, *shape_of_tree(windows), 3)
@@ -76,7 +78,7 @@ def scan_products(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows
     rows = replace(rows, X=backend.put(rows.X), y=backend.put(rows.y), weights=prior, reader=None)
     span = {"begin": xp.zeros((1, 1), "int64"), "end": xp.full((1, 1), n, "int64")}
     covariates = replace(rows, X=rows.X[None], column=None, batch=(1,), height=n, **span)
-    covariates.tree, levels = _plant(backend, covariates, _SCAN_FAN)
+    covariates.tree, levels = _build_trees(backend, covariates, _SCAN_FAN)
     shared = span_cross(backend, covariates, _SCAN_FAN, levels)
     tallies, schema = backend.get(shared)[0], schemas(rows.p - 1).triangle
     if (rows.omit and tallies[schema.invalid]) or tallies[schema.nobs] < min_rows:
@@ -95,9 +97,9 @@ def scan_products(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows
     )
 
 
-def plant_for_windows(backend: Backend, rows: Rows) -> None:
+def build_window_trees(backend: Backend, rows: Rows) -> None:
     """Give `rows` the trees of their series."""
-    rows.tree = _plant(backend, rows, _WINDOW_FAN)[0]
+    rows.tree = _build_trees(backend, rows, _WINDOW_FAN)[0]
     if rows.n > LONG_WINDOW:
         rows.fine_tree = tree = _room_for_tree(backend, rows, _WINDOW_FAN, 3)
         rows.planted = backend.xp.zeros((*tree.shape[:-1], 1), bool)

@@ -64,9 +64,9 @@ def _retry(backend: Backend, rows: Rows, solution: Solution, settings: Settings)
     xp, p = backend.xp, rows.p
     is_long = solution.factor[:, schemas(p).factor.nobs] > rules.LONG_WINDOW
     waiting = xp.flatnonzero(is_long & (solution.status == Pending.RETRY.value))
-    run = max(backend.scratch_size // (16 * (p + 2) ** 2), 1)
-    for first in range(0, len(waiting), run):
-        models = waiting[first : first + run]
+    chunk_size = max(backend.scratch_size // (16 * (p + 2) ** 2), 1)
+    for first in range(0, len(waiting), chunk_size):
+        models = waiting[first : first + chunk_size]
         own = settings if settings.dropped is None else replace(settings, dropped=settings.dropped[models])
         refined = _refined(backend, in_three_doubles(backend, rows.only(models)), p, own)
         for name in ("coef", "stderr", "status", "estimate", "factor"):

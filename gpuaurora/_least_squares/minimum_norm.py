@@ -14,7 +14,7 @@ from gpuaurora._types import Array
 
 # What rounding can leave in a unit column of a triangle. With no more rows than the rank, no residual shows how much
 # there was. Folds leave up to about 5 EPS, and each device its own amount, so this stands well clear of that.
-_FOLD_NOISE = 128 * EPS
+_QR_NOISE = 128 * EPS
 
 
 def _times(matrices: Array, vectors: Array) -> Array:
@@ -38,7 +38,7 @@ def _dependences(backend: Backend, R: Array, aliased: Array) -> Array:
     inverse = _invert_leading(xp, T, leading)
     N = xp.where(leading[:, None], 0.0, inverse @ T)
     # Rounding noise must go while the columns have unit norm: a ratio of scales could make it large.
-    noise = 4 * norm(xp, xp.where(leading[:, :, None], 0.0, T), axis=1) + _FOLD_NOISE * abs(N).sum(axis=1)
+    noise = 4 * norm(xp, xp.where(leading[:, :, None], 0.0, T), axis=1) + _QR_NOISE * abs(N).sum(axis=1)
     N = xp.where(abs(N) <= norm(xp, inverse, axis=2)[:, :, None] * noise[:, None], 0.0, N)
     back = xp.eye(p)[order]
     return transposed(back) @ N @ back / scale[:, :, None] * scale[:, None]

@@ -103,11 +103,11 @@ def square_triangles(backend: Backend, rows: Rows, if_invalid: float = 0.0) -> A
     R = unpack(xp, records[:, schema.entries], width)
     norms = xp.sqrt((R * R).sum(axis=1))
     lowest = xp.where((norms > 0) | (records[:, schema.tiny, None] > 0), norms, np.inf).min(axis=1)
-    obstacle = elementwise(
-        backend, rules.judge_rows, records[:, schema.nobs], invalid, lowest, norms.sum(axis=1), 1.0, 0.0
+    row_status = elementwise(
+        backend, rules.data_status, records[:, schema.nobs], invalid, lowest, norms.sum(axis=1), 1.0, 0.0
     )
     numbers = rows.numbers(xp)
-    for copy in rescaled(backend, rows, numbers[obstacle == Pending.RESCALE.value]):
+    for copy in rescaled(backend, rows, numbers[row_status == Pending.RESCALE.value]):
         R[xp.searchsorted(numbers, copy.models)] = xp.ldexp(
             unpack(xp, tsqr(backend, copy.rows)[:, schema.entries], width), copy.exponents[:, None]
         )

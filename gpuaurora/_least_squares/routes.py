@@ -6,7 +6,7 @@ from enum import Enum, auto
 from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.cross import LARGEST_SCAN, WIDEST_SCAN, plant_for_windows, scan_products
+from gpuaurora._least_squares.cross import LARGEST_SCAN, WIDEST_SCAN, build_window_trees, scan_products
 from gpuaurora._least_squares.exact import FirstPass
 from gpuaurora._least_squares.fit import LinearOptions, factor_design, fit_linear
 from gpuaurora._least_squares.kernels.cross import fit_cross
@@ -57,7 +57,7 @@ def prepare_linear(
             fit_cross(backend, cross(part), solution, settings, False)
 
     elif route is Route.WINDOWS:
-        plant_for_windows(backend, rows)
+        build_window_trees(backend, rows)
         first_pass = fit_windows
     elif route is Route.SHARED_DESIGN and (shared := factor_design(backend, rows, options)):
         first_pass = fit_shared

@@ -1,7 +1,15 @@
 """The decisions of a least-squares fit: rank, range, convergence and status.
 
-Each is a traced function of one model's scalars, so NumPy and the kernels decide alike. `_records.Schemas` defines
-the quantities.
+Each is a traced function of one model's scalars, so NumPy and the kernels decide alike. Norms are weighted 2-norms,
+and these quantities recur:
+
+size
+    ``|y| + sum_j |coef_j| |x_j|``, the size of the terms that cancel in the residuals.
+frobenius
+    The Frobenius norm of ``R^-1`` when X has unit-norm columns. It is within a factor ``sqrt(p)`` of their condition
+    number.
+contraction
+    A bound on the fraction of the error that is left after a step of iterative refinement.
 """
 
 from collections.abc import Callable
@@ -14,17 +22,25 @@ from gpuaurora._linalg.rules import EPS, NEGLIGIBLE_SQUARE
 from gpuaurora._status import Pending, Status
 from gpuaurora._trace.tracer import Value
 
-# Column norms in this range keep every square, product and low part of a fit clear of overflow and underflow.
+# Squares of column norms in this range lie within 1e-200 and 1e200, so their low parts, EPS^2 smaller, stay normal.
 LOWEST_NORM, HIGHEST_NORM = 1e-100, 1e100
-TINY_VALUE = 1e-90  # with no value or weight under this, a column whose norm comes out as 0 is truly zero
-FINE_PRECISION = 2.0**-100  # of a FINE pass, relative to the size of the terms
-CROSS_PRECISION = 2.0**-92  # of a two-double Gram matrix, relative to the norms of the two columns
-CROSS_ROUNDING = 2.0**-102  # what such a matrix loses in practice, where the above has room for the worst case
-FINE_CROSS_ROUNDING = 2.0**-150  # what a three-double one loses
-LONG_WINDOW = 1024  # rows, beyond which fitting each window from its own would take too long
-FIRST_PASS_NOISE = 1e-28  # of a sum of squares read off the triangle, relative to |y|^2
-GRAM_NOISE = 2e-7  # of a norm that is the root of a difference of squares
-CHOLESKY_LIMIT = 1e4  # of the inverse's Frobenius norm; the normal equations then keep 8 digits
+# With no non-zero value or weight under this, w x^2 >= 1e-270 cannot underflow: a norm of 0 is a column of zeros.
+TINY_VALUE = 1e-90
+
+# A sum in k doubles has an error of order EPS^k times the size of its terms. The multiples are empirical margins.
+COARSE_PRECISION = 2.0**-96  # 1024 EPS^2, times sqrt(nobs): the relative error of a COARSE pass
+FINE_PRECISION = 2.0**-100  # 64 EPS^2: that of a FINE pass
+CROSS_ROUNDING = 2.0**-102  # 16 EPS^2: the usual error of x_i'x_j in two doubles, relative to |x_i| |x_j|
+CROSS_PRECISION = 2.0**-92  # the same, with a factor of 1024 for the worst case
+FINE_CROSS_ROUNDING = 2.0**-150  # 512 EPS^3: the same in three doubles
+
+# A norm from QR has an error of order EPS |y|, and the root of a difference of squares one of order sqrt(EPS) |y|.
+# Again the multiples are empirical margins.
+FIRST_PASS_NOISE = 1e-28  # (90 EPS)^2: a sum of squares read from R counts as 0 under this times |y|^2
+GRAM_NOISE = 2e-7  # 19 sqrt(EPS): the relative error of a residual norm from the normal equations
+
+CHOLESKY_LIMIT = 1e4  # of `frobenius`. The normal equations have a relative error of EPS frobenius^2, here 1e-8
+LONG_WINDOW = 1024  # rows. A compromise: a shorter window may be refitted from its rows, at a cost linear in its length
 
 
 class Level(IntEnum):
@@ -36,27 +52,67 @@ class Level(IntEnum):
     CROSS = 3  # with no pass: from the rows' cross products, summed in two doubles
 
 
-class Design(NamedTuple):
-    status: Value
-    constant: Value
+class FactorSummary(NamedTuple):
+    """What the R factor of ``[X | y | 1]`` shows about X."""
+
+    p: Value
+    rank: Value
+    frobenius: Value
+    ones: Value  # the norm of the column of ones
+    ones_left: Value  # the norm of its residuals on X
+    ones_size: Value  # sum_j |c_j| |x_j|, for its coefficients c on X
+    from_gram: Value  # whether R is the Cholesky factor of a Gram matrix in one double
+
+
+class DesignDiagnosis(NamedTuple):
+    status: Value  # the model's status once refinement has converged
+    constant: Value  # whether X spans a constant
     contraction: Value
 
 
-class Verdict(NamedTuple):
+class Conditioning(NamedTuple):
+    """What refinement needs to know of the design. It is the same at every step."""
+
+    status: Value  # the model's status once refinement has converged
+    frobenius: Value
+    contraction: Value
+    df: Value  # the residual degrees of freedom
+
+
+class RefinementStep(NamedTuple):
+    """A correction ``coef += R^-1 R^-T g``, where ``g = X'W r`` and r are the residuals before it."""
+
+    squares: Value  # r'W r
+    gain: Value  # |R^-T g|^2: the fall in that sum, and the squared change in the fitted values
+    bound: Value  # the bound on |r| from which a COARSE pass took the offsets of its sums
+    previous: Value  # the `Assessment.step` of the step before
+    smallest: Value  # min_j |coef_j| / unscaled_stderr_j
+    size: Value
+    precision: Value  # the relative error of the sums that gave r and g
+    level: Value
+
+
+class Assessment(NamedTuple):
+    """The state of a fit after the first solve, or after a step of refinement."""
+
     status: Value
     rss: Value
-    residual: Value
-    sigma: Value
-    step: Value
-    noise: Value  # the error left in the fitted values of a model that has finished at the floor; else 0
+    residual: Value  # sqrt(rss), or an upper bound on the residuals' norm while the status is REFINING
+    sigma: Value  # sqrt(rss / df)
+    step: Value  # the norm of the change in the fitted values; infinite unless the level was FINE or CROSS
+    noise: Value  # the error in the fitted values, if refinement ended at the limit of its precision; else 0
 
 
 def is_aliased(length: Value, tol: Value) -> Value:
-    """Whether a column is explained by those before it, given the squared length of its column of the inverse."""
+    """Whether column j is within `tol` of dependence on those before it, when X has unit-norm columns.
+
+    `length` is ``|v|^2`` for column v of ``R^-1``. As ``|X v| = 1``, X maps the unit vector ``v / |v|`` to a norm of
+    ``1 / |v|``. NaN counts as aliased.
+    """
     return ~(length * tol * tol <= 1)
 
 
-def judge_rows(nobs: Value, invalid: Value, lowest: Value, highest: Value, min_rows: Value, in_range: Value) -> Value:
+def data_status(nobs: Value, invalid: Value, lowest: Value, highest: Value, min_rows: Value, in_range: Value) -> Value:
     """The status that stops a model before it is solved, or OK."""
     representable = ((lowest >= LOWEST_NORM) & (highest <= HIGHEST_NORM)) | (in_range > 0)
     status = np.where(representable, Status.OK, Pending.RESCALE)
@@ -78,25 +134,19 @@ def contraction_of(frobenius: Value, from_gram: Value) -> Value:
     return np.fmin(64 * EPS * np.fmax(frobenius, 1) * np.where(from_gram > 0, frobenius, 1), 1)
 
 
-def judge_design(
-    obstacle: Value,
-    p: Value,
-    rank: Value,
-    frobenius: Value,
-    ones: Value,
-    ones_left: Value,
-    ones_size: Value,
-    tol: Value,
-    from_gram: Value,
-) -> Design:
-    """The status that a model will have once it is refined, and whether its columns span a constant."""
-    status = np.where(rank < p, Status.RANK_DEFICIENT, Status.OK)
-    status = np.where((from_gram > 0) & ((rank < p) | ~(frobenius <= CHOLESKY_LIMIT)), Pending.RETRY, status)
-    noise = np.where(from_gram > 0, GRAM_NOISE, constant_noise(tol))
-    return Design(
-        np.where(obstacle == Status.OK, status, obstacle),
-        spans_constant(ones, ones_left, ones_size, noise),
-        contraction_of(frobenius, from_gram),
+def diagnose_design(row_status: Value, factor: FactorSummary, tol: Value) -> DesignDiagnosis:
+    """Diagnose X from its R factor. A `row_status` from `data_status` takes precedence, unless it is OK.
+
+    The normal equations cannot decide a rank, so they leave a deficient or ill-conditioned model to QR, as RETRY.
+    """
+    deficient, from_gram = factor.rank < factor.p, factor.from_gram > 0
+    status = np.where(deficient, Status.RANK_DEFICIENT, Status.OK)
+    status = np.where(from_gram & (deficient | ~(factor.frobenius <= CHOLESKY_LIMIT)), Pending.RETRY, status)
+    noise = np.where(from_gram, GRAM_NOISE, constant_noise(tol))
+    return DesignDiagnosis(
+        np.where(row_status == Status.OK, status, row_status),
+        spans_constant(factor.ones, factor.ones_left, factor.ones_size, noise),
+        contraction_of(factor.frobenius, factor.from_gram),
     )
 
 
@@ -104,17 +154,22 @@ def _sigma(rss: Value, df: Value) -> Value:
     return np.where(df > 0, np.sqrt(rss / df), np.nan)
 
 
-def judge_solve(
-    status: Value, residual: Value, size: Value, contraction: Value, df: Value, refine: Value, from_gram: Value
-) -> Verdict:
-    """After the first solve. A residual near the rounding of the factorisation is refined even if not asked for."""
+def assess_solve(
+    design: DesignDiagnosis, residual: Value, size: Value, df: Value, refine: Value, from_gram: Value
+) -> Assessment:
+    """Assess the first solve, whose residuals have the norm `residual`.
+
+    Residuals near the rounding of the factorisation are refined even without `refine`.
+    """
     residual = np.where(df > 0, residual, 0)
+    # QR leaves an error of EPS size in the norm, and Cholesky one of EPS size^2 in its square. These limits are
+    # chosen to keep about 6 and 10 digits.
     unresolved = (df > 0) & (residual < size * np.where(from_gram > 0, 1e-3, 1e-10))
-    refining = (status <= Status.RANK_DEFICIENT) & ((refine > 0) | unresolved)
-    bound = residual + size * np.where(from_gram > 0, 1e-6, contraction)
+    refining = (design.status <= Status.RANK_DEFICIENT) & ((refine > 0) | unresolved)
+    bound = residual + size * np.where(from_gram > 0, 1e-6, design.contraction)  # 1e-6 is 5 GRAM_NOISE
     rss = residual * residual
-    return Verdict(
-        np.where(refining, Pending.REFINING, status),
+    return Assessment(
+        np.where(refining, Pending.REFINING, design.status),
         rss,
         np.where(refining, bound, residual),
         _sigma(rss, df),
@@ -123,50 +178,40 @@ def judge_solve(
     )
 
 
-def judge_step(
-    status: Value,
-    squares: Value,
-    gain: Value,
-    bound: Value,
-    previous: Value,
-    smallest: Value,
-    size: Value,
-    frobenius: Value,
-    contraction: Value,
-    df: Value,
-    precision: Value,
-    level: Value,
-) -> Verdict:
-    """After a correction that lowered the residual sum of `squares` by `gain`.
+def assess_step(design: Conditioning, correction: RefinementStep) -> Assessment:
+    """Decide whether iterative refinement has converged, has stalled, or needs another step.
 
-    Errors are measured in the fitted values. An error e there moves coefficient j by at most ``spread[j] * e``, so
-    every coefficient is right to rounding once e is under eps times `smallest`, the least ``|coef| / spread``.
+    Errors are measured in the fitted values. By Cauchy-Schwarz, an error e there moves coefficient j by at most
+    ``unscaled_stderr[j] * e``. So every coefficient is right to rounding once e is under ``EPS / 2 * smallest``.
     """
+    squares, size, precision, level = correction.squares, correction.size, correction.precision, correction.level
     fine = level >= Level.FINE
-    step = np.sqrt(gain)
-    rss = np.fmax(squares - gain, 0)
-    left = contraction * step
-    noise = precision * (size + frobenius * np.fmax(np.sqrt(squares), np.where(fine, 0, bound)))
+    step = np.sqrt(correction.gain)
+    rss = np.fmax(squares - correction.gain, 0)
+    left = design.contraction * step  # the error that further steps could remove
+    # The error that they could not: the rounding of r, and that of g, which R^-T magnifies by `frobenius`.
+    noise = precision * (size + design.frobenius * np.fmax(np.sqrt(squares), np.where(fine, 0, correction.bound)))
     at_floor = fine & (left <= noise)
-    coef_known = at_floor | (left + noise <= EPS / 2 * smallest)
+    coef_known = at_floor | (left + noise <= EPS / 2 * correction.smallest)
 
-    hidden = np.where(fine, 0, precision * size)  # what this pass cannot see of the residuals
+    hidden = np.where(fine, 0, precision * size)  # the error of a COARSE pass in the residuals
     exact = (
-        (df <= 0)
+        (design.df <= 0)
         | ((level == Level.CROSS) & (squares == 0))
         | (np.sqrt(rss + left * step) + hidden <= np.where(fine, precision, FINE_PRECISION) * size)
     )
+    # The error of `gain`, and so of `rss`, is about left * step. The 64 and the 8 are empirical margins.
     rss_known = exact | ((left * step <= 64 * EPS * rss) & (hidden <= 8 * EPS * np.sqrt(rss)))
-    stalled = fine & ~(step < previous / 2)
+    stalled = fine & ~(step < correction.previous / 2)  # to require halving bounds the number of steps
     done = (coef_known & rss_known) | (at_floor & stalled)
     rss = np.where(exact, 0, rss)
-    return Verdict(
-        np.where(done, status, np.where(stalled, Status.NOT_CONVERGED, Pending.REFINING)),
+    return Assessment(
+        np.where(done, design.status, np.where(stalled, Status.NOT_CONVERGED, Pending.REFINING)),
         rss,
-        np.sqrt(np.where(done | stalled, rss, rss + 2 * contraction * squares)),
-        _sigma(rss, df),
+        np.sqrt(np.where(done | stalled, rss, rss + 2 * design.contraction * squares)),
+        _sigma(rss, design.df),
         np.where(fine, step, np.inf),
-        # Cross products take the rounding of y for an exact fit, so a term of that size plays no part in it.
+        # Cross products report an exact fit for residuals as large as the rounding of y, so that much is noise.
         np.fmax(
             np.where(done & at_floor, 2 * noise, 0), np.where(done & exact & (level == Level.CROSS), EPS * size, 0)
         ),
@@ -190,7 +235,7 @@ def cross_margin(coef: Value, unscaled_stderr: Value, rss: Value, size: Value) -
     return np.where(margin > 0, np.where((rss == 0) & (margin <= CROSS_PRECISION**0.5 * size), 0, margin), np.inf)
 
 
-def judge_cross(
+def cross_status(
     status: Value, rss: Value, size: Value, response: Value, frobenius: Value, nobs: Value, margin: Value
 ) -> Value:
     """Cross products lose digits with the square of the condition number, and of the size of y over its residuals.
@@ -205,7 +250,7 @@ def judge_cross(
     return np.where((status <= Status.RANK_DEFICIENT) & (frobenius <= 1e7) & resolved, status, Pending.RETRY)
 
 
-def settle_cross(status: Value, rss: Value, size: Value, nobs: Value, overlapping: Value) -> Value:
+def final_cross_status(status: Value, rss: Value, size: Value, nobs: Value, overlapping: Value) -> Value:
     """A model whose rows are cheap to read again must have every digit of `rss`. They also settle its range."""
     lenient = (overlapping > 0) & (nobs > LONG_WINDOW)
     doubtful = (status <= Status.RANK_DEFICIENT) & ~lenient & ~(rss * EPS >= CROSS_ROUNDING * size * size)
@@ -257,14 +302,14 @@ def discount(leverage: Value, power: Value, margin: Value = 1e-7) -> Value:
 
 KERNEL_RULES: tuple[Callable[..., Value], ...] = (
     is_aliased,
-    judge_rows,
-    judge_design,
-    judge_solve,
-    judge_step,
+    data_status,
+    diagnose_design,
+    assess_solve,
+    assess_step,
     judge_response,
     cross_margin,
-    judge_cross,
-    settle_cross,
+    cross_status,
+    final_cross_status,
     resolved_square,
     is_noise,
     mean_of,
@@ -276,6 +321,7 @@ KERNEL_CONSTANTS = {
     "CROSS_ROUNDING": CROSS_ROUNDING,
     "TINY_VALUE": TINY_VALUE,
     "NEGLIGIBLE_SQUARE": NEGLIGIBLE_SQUARE,
+    "COARSE_PRECISION": COARSE_PRECISION,
     "FINE_PRECISION": FINE_PRECISION,
     "FIRST_PASS_NOISE": FIRST_PASS_NOISE,
 }

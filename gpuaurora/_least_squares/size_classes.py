@@ -33,16 +33,16 @@ def in_copies(backend: Backend, rows: Rows) -> Iterator[Rows]:
             for model in alike.numbers(backend.xp)[:, None]:
                 yield replace(alike, models=model, reader=HostReader(length))
             continue
-        models, run = alike.numbers(backend.xp), max(backend.scratch_size // (2 * alike.n * (rows.p + 2) + 1), 1)
-        run = run if rows.reader is None else len(models) + 1  # only a piece is ever copied
-        for first in range(0, len(models), run):
-            yield alike.only(models[first : first + run])
+        models, chunk_size = alike.numbers(backend.xp), max(backend.scratch_size // (2 * alike.n * (rows.p + 2) + 1), 1)
+        chunk_size = chunk_size if rows.reader is None else len(models) + 1  # only a piece is ever copied
+        for first in range(0, len(models), chunk_size):
+            yield alike.only(models[first : first + chunk_size])
 
 
 def by_size(backend: Backend, rows: Rows, copies: bool = False) -> Iterator[Rows]:
     """The subsets that a primitive should take one at a time.
 
-    NumPy's primitives copy what is not plain. `copies` says that this one would copy more than the run was cut for.
+    NumPy's primitives copy what is not plain. `copies` says that this one would copy more than the chunk_size was cut for.
     """
     if backend.copies_rows and (copies or not rows.plain) and rows.reader is None:
         return in_copies(backend, rows)

@@ -1,4 +1,4 @@
-// The second half of a step of refinement: b += R^-1 R^-T g, and the verdict on it.
+// The second half of a step of refinement: b += R^-1 R^-T g, and the assessment on it.
 #include "common/compensated.cuh"
 #include "least_squares/solution.cuh"
 
@@ -48,28 +48,30 @@ __device__ void correct(const Sums& sums, const Factor& factor, Model& model) {
         if (any(factor.scale[i] > 0))
             set(factor.scale[i] > 0, smallest, fmin(smallest, fabs(coef.hi) / factor.unscaled_stderr[i]));
     }
-    const Real precision = LEVEL == PLAIN ? 1 : LEVEL == COARSE ? 0x1p-96 * sqrt(factor.nobs)
+    const Real precision = LEVEL == PLAIN ? 1 : LEVEL == COARSE ? COARSE_PRECISION * sqrt(factor.nobs)
                            : LEVEL == FINE ? FINE_PRECISION : CROSS_PRECISION * fmax(factor.frobenius, 1.0);
-    auto verdict = judge_step(factor.status, sums.squares, Team::sum(gain), bound, previous, Team::least(smallest),
-                              size, factor.frobenius, factor.contraction, factor.nobs - factor.rank, precision, LEVEL);
+    const Conditioning design = {factor.status, factor.frobenius, factor.contraction, factor.nobs - factor.rank};
+    gain = Team::sum(gain), smallest = Team::least(smallest);
+    const RefinementStep step = {sums.squares, gain, bound, previous, smallest, size, precision, Real(LEVEL)};
+    Assessment assessment = assess_step(design, step);
     Real margin = infinity();
     for (int i = lane; LEVEL >= FINE && any(active) && i < P; i += Team::SIZE) {
-        const Flag noise =
-            active && is_noise(model.coef[i], estimate.moved[i], factor.unscaled_stderr[i] * verdict.noise, verdict.rss, LEVEL);
+        const Real error = factor.unscaled_stderr[i] * assessment.noise;
+        const Flag noise = active && is_noise(model.coef[i], estimate.moved[i], error, assessment.rss, LEVEL);
         set(noise, model.coef[i], 0), set(noise, estimate.low[i], 0);
         if constexpr (LEVEL == CROSS)
-            margin = fmin(margin, cross_margin(model.coef[i], factor.unscaled_stderr[i], verdict.rss, size));
+            margin = fmin(margin, cross_margin(model.coef[i], factor.unscaled_stderr[i], assessment.rss, size));
     }
     if constexpr (LEVEL == CROSS)
-        verdict.status = judge_cross(verdict.status, verdict.rss, size, response, factor.frobenius, factor.nobs,
-                                     Team::least(margin));
+        assessment.status = cross_status(assessment.status, assessment.rss, size, response, factor.frobenius, factor.nobs,
+                                         Team::least(margin));
     if constexpr (LEVEL == PLAIN)
-        verdict.status =
-            judge_response(verdict.status, factor.status, response, sums.magnitude, sums.nobs, factor.nobs);
+        assessment.status =
+            judge_response(assessment.status, factor.status, response, sums.magnitude, sums.nobs, factor.nobs);
     const Real total = sum_about_mean(sums.shifted_squares, sums.shifted, factor.ones, factor.constant);
     Team::sync();
     if (any(active)) {
-        model.conclude<Team>(verdict, factor, active);
+        model.conclude<Team>(assessment, factor, active);
         if (lane == 0) set(active, estimate.total, total);
         if (lane == 0 && LEVEL == PLAIN)
             estimate.response = response, estimate.center = mean_of(sums.shifted, factor.ones, factor.constant);

@@ -18,7 +18,8 @@ struct CrossFit {
         const Real size = size_of_terms<Team>(factor, model.coef, model.estimate.response);
         sum_gradient<Team>(size);
         correct<Team, CROSS>(sums, factor, model);
-        if (Team::lane() == 0) model.status = settle_cross(model.status, model.estimate.rss, size, factor.nobs, overlapping);
+        if (Team::lane() == 0)
+            model.status = final_cross_status(model.status, model.estimate.rss, size, factor.nobs, overlapping);
         Team::sync();
         if (!stores) return;
         Team::copy(solution.factor(index), factor);

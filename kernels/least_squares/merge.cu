@@ -7,7 +7,7 @@ __device__ void tsqr_triangles(Records<const Triangle> parts, Index start, Whole
     const auto field = [&](int part, int at) {
         return any(part < count) ? part < count ? field_of(parts[start + (part < count ? part : Whole(0))], at) : 0 : 0;
     };
-    using Merger = Folder<TsqrTeam, TSQR_ROWS>;
+    using Merger = TileQR<TsqrTeam, TSQR_ROWS>;
     Merger merger(triangle);
     for (int first = 0; first < FAN * Q; first += TSQR_ROWS * TsqrTeam::ROWS) {
         Real a[TSQR_ROWS][Merger::SLOTS];

@@ -17,14 +17,14 @@ struct Model {
     Real status;
     Real spare[P];
 
-    // Records a verdict of the rules on a model that is `active`.
-    template <class Team, class Verdict>
-    __device__ void conclude(const Verdict& verdict, const Factor& factor, Flag active = true) {
+    // Records a assessment of the rules on a model that is `active`.
+    template <class Team>
+    __device__ void conclude(const Assessment& assessment, const Factor& factor, Flag active = true) {
         for (int j = Team::lane(); j < P; j += Team::SIZE)
-            set(active, standard_error[j], factor.scale[j] > 0 ? factor.unscaled_stderr[j] * verdict.sigma : not_a_number());
+            set(active, standard_error[j], factor.scale[j] > 0 ? factor.unscaled_stderr[j] * assessment.sigma : not_a_number());
         if (Team::lane() > 0) return;
-        set(active, status, verdict.status), set(active, estimate.rss, verdict.rss);
-        set(active, estimate.residual, verdict.residual), set(active, estimate.step, verdict.step);
+        set(active, status, assessment.status), set(active, estimate.rss, assessment.rss);
+        set(active, estimate.residual, assessment.residual), set(active, estimate.step, assessment.step);
     }
 };
 

@@ -141,14 +141,14 @@ struct Solver {
     __device__ Real invert(double tol, Flag usable) const {
         constexpr int BATCH = NARROW ? Q : Team::SIZE;
         Real* reciprocal = factor.unscaled_stderr;  // free until the inverse is known
-        Real settled = 0, rank = 0;        // of the batches so far
+        Real earlier_square = 0, rank = 0;        // of the batches so far
 #pragma unroll 1
         for (int first = 0;;) {
             const int end = min(first + BATCH, Q);
             for (int j = first + Team::lane(); j < min(end, P); j += Team::SIZE)
                 reciprocal[j] = factor.scale[j] > 0 && R(j, j) * R(j, j) >= NEGLIGIBLE_SQUARE ? 1 / R(j, j) : 0;
             Team::sync();
-            Real frobenius = settled, kept = rank;
+            Real frobenius = earlier_square, kept = rank;
             Whole first_aliased = P, first_surplus = P;
 #pragma unroll 1
             for (int j = first + Team::lane(); j < end; j += Team::SIZE) {
@@ -170,7 +170,7 @@ struct Solver {
             Team::sync();
             if (!Team::anyone(min(first_aliased, first_surplus) < P)) {
                 if (end == Q) return Team::sum(frobenius);
-                first = end, settled = frobenius, rank = kept;
+                first = end, earlier_square = frobenius, rank = kept;
                 continue;
             }
             // Once there are as many columns as rows, all the rest go at once.
@@ -193,14 +193,14 @@ struct Solver {
             highest += norm;
             set(norm > 0 || triangle.tiny > 0, lowest, fmin(lowest, norm));
         }
-        const Real obstacle = judge_rows(triangle.nobs, triangle.invalid, Team::least(lowest), Team::sum(highest),
-                                           settings.min_rows, settings.in_range);
+        const Real row_status = data_status(triangle.nobs, triangle.invalid, Team::least(lowest), Team::sum(highest),
+                                            settings.min_rows, settings.in_range);
         Team::sync();
         for (int j = 0; settings.dropped && j < P; ++j) {
             const Flag leaves = whole_at(settings.dropped, index * P + j) != 0;
             if (Team::anyone(leaves)) drop(any(leaves) ? j : P, leaves);
         }
-        const Real frobenius = sqrt(invert(settings.tol, obstacle == OK));
+        const Real frobenius = sqrt(invert(settings.tol, row_status == OK));
 
         const Real response = model.estimate.response, ones = factor.ones;
         Real rank = 0, ones_size = 0, cross = 0;
@@ -214,9 +214,9 @@ struct Solver {
             ones_size += fabs(model.spare[i]) * factor.scale[i];
             cross += R(i, P) * R(i, P + 1);
         }
-        rank = Team::sum(rank);
-        const auto design = judge_design(obstacle, P, rank, frobenius, ones, R(P + 1, P + 1), Team::sum(ones_size),
-                                         settings.tol, from_gram);
+        rank = Team::sum(rank), ones_size = Team::sum(ones_size);
+        const FactorSummary summary = {Real(P), rank, frobenius, ones, R(P + 1, P + 1), ones_size, Real(from_gram)};
+        const DesignDiagnosis design = diagnose_design(row_status, summary, settings.tol);
         cross = Team::sum(cross);
         const Real center = design.constant != 0 ? cross / (ones * ones) : 0;
         Real explained = 0;
@@ -226,9 +226,9 @@ struct Solver {
         }
         explained = Team::sum(explained);
         const Real size = size_of_terms<Team>(factor, model.coef, response);
-        const auto verdict = judge_solve(design.status, R(P, P), size, design.contraction, triangle.nobs - rank,
-                                         settings.refine, from_gram);
-        model.conclude<Team>(verdict, factor);
+        const Assessment assessment =
+            assess_solve(design, R(P, P), size, triangle.nobs - rank, settings.refine, from_gram);
+        model.conclude<Team>(assessment, factor);
         if (lane == 0) {
             factor.status = design.status, factor.constant = design.constant, factor.contraction = design.contraction;
             factor.rank = rank, factor.frobenius = frobenius;

@@ -14,7 +14,7 @@ constexpr int FIELDS = ENTRIES + TALLIES, OWN_FIELDS = ON_HOST ? FIELDS : 1;
 struct Node { double hi[FIELDS], lower[WORDS - 1][ENTRIES]; };
 
 // The sums of OWN_FIELDS fields, from `first` on.
-struct Share {
+struct FieldSums {
     const int first;
     double* __restrict__ words;  // (WORDS, OWN_FIELDS)
 
@@ -90,14 +90,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Node* nodes = (const Node*)rows.batch.locate(rows.column, model);
     const long long begin = rows.place(rows.begin, model), end = rows.place(rows.end, model);
     double held[WORDS];
-    Share share = {int(index % FIELDS), ON_HOST ? shared : held};
-    for (int k = 0; k < WORDS * OWN_FIELDS; ++k) share.words[k] = 0;
+    FieldSums sums = {int(index % FIELDS), ON_HOST ? shared : held};
+    for (int k = 0; k < WORDS * OWN_FIELDS; ++k) sums.words[k] = 0;
     const Split split = Split::of<LEAF_ROWS>(begin, end, levels > 0);
 #pragma unroll 1
     for (int side = 0; side < 2; ++side) {
         const long long first = side ? split.tail_begin : begin;
-        share.add_rows(Source(rows, model, first, (side ? end : split.head_end) - first));
+        sums.add_rows(Source(rows, model, first, (side ? end : split.head_end) - first));
     }
-    for_each_node(split.first, split.stop, length, levels, [&](long long node, bool) { share.add_node(nodes[node]); });
-    share.store(crosses[item]);
+    for_each_node(split.first, split.stop, length, levels, [&](long long node, bool) { sums.add_node(nodes[node]); });
+    sums.store(crosses[item]);
 }

@@ -12,7 +12,7 @@ using Lane = Team<1, 1>;
 
 // Holds up to TILES tiles of rows, and then adds their products to a Cross. The sums of so few rows can share an
 // offset, which makes them cheap, and lose no more than 2^-102 of the two columns' norms.
-struct Summer {
+struct CrossAccumulator {
     static constexpr int T = 8, TILES = 4;
     static constexpr int MOST = PACK < 8 ? 5 : 9;  // sums at a time, each in two registers
     Cross& cross;
@@ -21,7 +21,7 @@ struct Summer {
     Tally tally;
     int held = 0;
 
-    explicit Summer(Cross& cross) : cross(cross) {}
+    explicit CrossAccumulator(Cross& cross) : cross(cross) {}
 
     // Takes the rows of a segment from `begin` up to `end`.
     void take(const Segment& segment, Whole begin, Whole end) {
@@ -120,7 +120,7 @@ struct Summer {
 };
 
 // The sum of the nodes between the ends of each job's span. It is kept until they change.
-struct Middle {
+struct InteriorSum {
     Cross sum;
     Index tree, first, stop;
 
@@ -136,7 +136,7 @@ struct Middle {
 };
 
 struct Workspace : CrossFit {
-    Middle middle;
+    InteriorSum interior;
 };
 
 // With a TREE, there are so many `levels` over `length` rows, and a lane takes LEAF_ROWS models in turn: the windows
@@ -147,28 +147,28 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     constexpr int TURNS = TREE ? LEAF_ROWS : 1;
     const long long count = rows.count * rows.segments;
     Workspace& work = scratch<Lane, Workspace>(shared);
-    work.middle.tree = 0;
+    work.interior.tree = 0;
     for (int turn = 0; turn < TURNS && blockIdx.x * PACK * TURNS + turn < count; ++turn) {
         const Index job = min((blockIdx.x * PACK + places()) * TURNS + turn, Index(count - 1));
         const Index item = FITS || TREE ? job : job / rows.segments, model = rows.model(item);
-        Summer summer(work.cross);
+        CrossAccumulator accumulator(work.cross);
         if constexpr (TREE) {
             const Index begin = rows.place(rows.begin, model), end = rows.place(rows.end, model);
             const Split split = Split::of<LEAF_ROWS>(begin, end, levels > 0);
-            work.middle.find(rows.batch.locate(rows.column, model), split, length, levels, work.cholesky.R);
-            work.cross = work.middle.sum;
+            work.interior.find(rows.batch.locate(rows.column, model), split, length, levels, work.cholesky.R);
+            work.cross = work.interior.sum;
             // Each end is read as a leaf's length of rows, of which some are kept: rows that all jobs have come fastest.
             const Flag has_leaves = split.first < split.stop;
             const Segment head(Source(rows, model, begin, has_leaves ? LEAF_ROWS : end - begin), shared);
-            if (any(begin < split.head_end)) summer.take(head, 0, split.head_end - begin);
+            if (any(begin < split.head_end)) accumulator.take(head, 0, split.head_end - begin);
             const Segment tail(Source(rows, model, end - LEAF_ROWS, has_leaves & LEAF_ROWS), shared);
-            if (any(split.tail_begin < end)) summer.take(tail, split.tail_begin - (end - LEAF_ROWS), LEAF_ROWS);
-            summer.finish(tail);
+            if (any(split.tail_begin < end)) accumulator.take(tail, split.tail_begin - (end - LEAF_ROWS), LEAF_ROWS);
+            accumulator.finish(tail);
         } else {
             const Segment segment = Segment::of(rows, item, job - item * rows.segments, shared);
             Lane::clear(work.cross);
-            summer.take(segment, 0, 0);
-            summer.finish(segment);
+            accumulator.take(segment, 0, 0);
+            accumulator.finish(segment);
         }
         if constexpr (FITS) work.fit<Lane>(solution, model, settings, TREE, true);
         else Lane::copy(crosses[job], work.cross);

@@ -24,12 +24,12 @@ struct Reflection {
 // Reflects [R; tile] into [R; 0], tile after tile. The last two columns are right-hand sides: of what X leaves of
 // them, only the norms are kept, on the diagonal.
 template <class Team, int T>
-struct Folder {
+struct TileQR {
     static constexpr int GC = Team::COLUMNS, SLOTS = ceil_div(Q, GC), FIRST_TAIL = P / GC;
     Real* R;
     Real tail[SLOTS - FIRST_TAIL] = {};
 
-    __device__ explicit Folder(Triangle& triangle) : R(triangle.entries) {
+    __device__ explicit TileQR(Triangle& triangle) : R(triangle.entries) {
         Team::clear(triangle.entries);
         Team::sync();
     }
@@ -161,16 +161,16 @@ struct Folder {
 // Fills `triangle` from the segment's rows. The whole team calls, and may read the triangle on return.
 template <class Team, int T>
 __device__ void tsqr_rows(const Segment& segment, Triangle& triangle) {
-    Folder<Team, T> folder(triangle);
+    TileQR<Team, T> qr(triangle);
     Tile<Team, T, Q, Team::COLUMNS == 1 && P % 2 == 0 ? 2 : 1> tile;
     Tally tally;
     for (int first = 0, end = segment.longest(); first < end; first += tile.HEIGHT) {
         tile.load(segment, first);
         tally.add(tile);
         tile.weigh();
-        folder.take(tile.x, 0, [&] { segment.prefetch(T / 8); });
+        qr.take(tile.x, 0, [&] { segment.prefetch(T / 8); });
     }
-    folder.finish();
+    qr.finish();
     tally.store<Team>(triangle, true);
     Team::sync();
 }

@@ -143,5 +143,5 @@ def fit_cross(cross: Array, solution: Solution, settings: Settings, overlapping:
     size = solution.estimate[:, E.response] + np.vecdot(abs(solution.coef), solution.factor[:, F.scale])
     refine.correct(_gradient(cross, solution, size), solution, None, rules.Level.CROSS)
     facts = solution.estimate[:, E.rss], size, solution.factor[:, F.nobs], np.float64(overlapping)
-    solution.status[...], solution.seen[...] = rules.settle_cross(solution.status, *facts), 0
+    solution.status[...], solution.seen[...] = rules.final_cross_status(solution.status, *facts), 0
     solution.seen[solution.status] = 1

@@ -12,8 +12,6 @@ from gpuaurora._linalg.twins.compensated import Pair, add, times, total, two_sum
 from gpuaurora._status import Pending
 from gpuaurora._types import Array
 
-_COARSE_PRECISION = 2.0**-96  # what the kernels' COARSE pass keeps, times the root of the number of rows
-
 
 def linear_predictor(X: Array, coef: Pair) -> Pair:
     """``X coef`` for the transposed X of a tile."""
@@ -67,37 +65,39 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
         sizes = abs(inverse)
         estimate[:, E.moved] += rules.CROSS_ROUNDING * ((abs(coef) * scale * scale)[:, None] @ sizes @ sizes.mT)[:, 0]
     coef, low = two_sum(coef, estimate[:, E.low] + change)
-    precisions = {Level.PLAIN: 1.0, Level.COARSE: _COARSE_PRECISION * np.sqrt(nobs), Level.FINE: rules.FINE_PRECISION}
-    precision = precisions.get(level, rules.CROSS_PRECISION * np.fmax(factor[:, F.frobenius], 1))
-    verdict = rules.judge_step(
-        factor[:, F.status],
-        sums[:, S.squares],
-        np.vecdot(step, step)[:, 0],
-        estimate[:, E.residual],
-        estimate[:, E.step],
-        np.where(scale > 0, abs(coef) / unscaled_stderr, np.inf).min(axis=1),
-        size,
-        factor[:, F.frobenius],
-        factor[:, F.contraction],
-        nobs - factor[:, F.rank],
-        precision,
-        np.float64(level),
+    coarse = rules.COARSE_PRECISION * np.sqrt(nobs)
+    precisions = {Level.PLAIN: 1.0, Level.COARSE: coarse, Level.FINE: rules.FINE_PRECISION}
+    design = rules.Conditioning(
+        factor[:, F.status], factor[:, F.frobenius], factor[:, F.contraction], df=nobs - factor[:, F.rank]
     )
+    correction = rules.RefinementStep(
+        squares=sums[:, S.squares],
+        gain=np.vecdot(step, step)[:, 0],
+        bound=estimate[:, E.residual],
+        previous=estimate[:, E.step],
+        smallest=np.where(scale > 0, abs(coef) / unscaled_stderr, np.inf).min(axis=1),
+        size=size,
+        precision=precisions.get(level, rules.CROSS_PRECISION * np.fmax(design.frobenius, 1)),
+        level=np.float64(level),
+    )
+    assessment = rules.assess_step(design, correction)
     centring = sums[:, S.shifted], factor[:, F.ones], factor[:, F.constant]
     if level == Level.PLAIN:
         response = estimate[:, E.response], sums[:, S.magnitude], sums[:, S.nobs]
-        verdict = verdict._replace(status=rules.judge_response(verdict.status, factor[:, F.status], *response, nobs))
+        assessment = assessment._replace(
+            status=rules.judge_response(assessment.status, factor[:, F.status], *response, nobs)
+        )
         estimate[:, E.center] = rules.mean_of(*centring)
     else:
         estimate[:, E.moved] += abs(change)
         noise = rules.is_noise(
-            coef, estimate[:, E.moved], unscaled_stderr * verdict.noise[:, None], verdict.rss[:, None], level
+            coef, estimate[:, E.moved], unscaled_stderr * assessment.noise[:, None], assessment.rss[:, None], level
         )
         coef, estimate[:, E.low] = np.where(noise, 0, coef), np.where(noise, 0, low)
     if level == Level.CROSS:
-        margin = rules.cross_margin(coef, unscaled_stderr, verdict.rss[:, None], size[:, None]).min(axis=1)
-        facts = verdict.rss, size, estimate[:, E.response], factor[:, F.frobenius], nobs, margin
-        verdict = verdict._replace(status=rules.judge_cross(verdict.status, *facts))
+        margin = rules.cross_margin(coef, unscaled_stderr, assessment.rss[:, None], size[:, None]).min(axis=1)
+        facts = assessment.rss, size, estimate[:, E.response], factor[:, F.frobenius], nobs, margin
+        assessment = assessment._replace(status=rules.cross_status(assessment.status, *facts))
     estimate[:, E.total] = rules.sum_about_mean(sums[:, S.shifted_squares], *centring)
     solution.estimate[at] = estimate
-    conclude(solution, at, verdict, coef, factor)
+    conclude(solution, at, assessment, coef, factor)

@@ -72,17 +72,17 @@ def _leave_out_aliased(R: Array, scale: Array, kept: Array, nobs: Array, usable:
     R[:, :p][~kept] = 0
 
 
-def conclude(solution: Solution, models: Array, verdict: rules.Verdict, coef: Array, factor: Array) -> None:
-    """Record a verdict of the rules, with the coefficients that it was reached on."""
+def conclude(solution: Solution, models: Array, assessment: rules.Assessment, coef: Array, factor: Array) -> None:
+    """Record a assessment of the rules, with the coefficients that it was reached on."""
     schema = schemas(coef.shape[1])
-    failed = ((verdict.status == Status.TOO_FEW_ROWS) | (verdict.status == Status.INVALID_DATA))[:, None]
-    stderr = factor[:, schema.factor.unscaled_stderr] * verdict.sigma[:, None]
+    failed = ((assessment.status == Status.TOO_FEW_ROWS) | (assessment.status == Status.INVALID_DATA))[:, None]
+    stderr = factor[:, schema.factor.unscaled_stderr] * assessment.sigma[:, None]
     solution.coef[models] = np.where(failed, np.nan, coef)
     solution.stderr[models] = np.where(failed | ~(factor[:, schema.factor.scale] > 0), np.nan, stderr)
-    solution.status[models] = verdict.status
+    solution.status[models] = assessment.status
     solution.seen[solution.status[models]] = 1
     for field in ("rss", "residual", "step"):
-        solution.estimate[models, getattr(schema.estimate, field)] = getattr(verdict, field)
+        solution.estimate[models, getattr(schema.estimate, field)] = getattr(assessment, field)
 
 
 def solve(
@@ -99,8 +99,8 @@ def solve(
     counted = (norms > 0) | (triangles[:, schema.triangle.tiny, None] > 0)
     lowest = np.where(counted, norms, np.inf).min(axis=1)
     invalid = triangles[:, schema.triangle.invalid]
-    obstacle = rules.judge_rows(nobs, invalid, lowest, norms.sum(axis=1), settings.min_rows, settings.in_range)
-    response, ones, usable = norms[:, p], norms[:, p + 1], obstacle == Status.OK
+    row_status = rules.data_status(nobs, invalid, lowest, norms.sum(axis=1), settings.min_rows, settings.in_range)
+    response, ones, usable = norms[:, p], norms[:, p + 1], row_status == Status.OK
 
     kept = norms[:, :p] > 0 if settings.dropped is None else (norms[:, :p] > 0) & ~settings.dropped[at]
     _leave_out_aliased(R, norms[:, :p], kept, nobs, usable, settings.tol)
@@ -111,7 +111,8 @@ def solve(
 
     ones_size = np.vecdot(abs(solved[:, :, p + 1]), scale)
     ones_left, residual = abs(R[:, p + 1, p + 1]), abs(R[:, p, p])
-    design = rules.judge_design(obstacle, p, rank, frobenius, ones, ones_left, ones_size, settings.tol, from_gram)
+    summary = rules.FactorSummary(p, rank, frobenius, ones, ones_left, ones_size, from_gram)
+    design = rules.diagnose_design(row_status, summary, settings.tol)
     factor = np.empty((len(R), schema.factor.size))
     factor[:, schema.factor.inverse] = pack(inverse)
     fields = {"scale": scale, "unscaled_stderr": unscaled_stderr, "rank": rank, "nobs": nobs, "ones": ones}
@@ -127,7 +128,5 @@ def solve(
     for field, values in {"response": response, "center": center, "total": total}.items():
         solution.estimate[at, getattr(schema.estimate, field)] = values
     size = response + np.vecdot(abs(coef), scale)
-    verdict = rules.judge_solve(
-        design.status, residual, size, design.contraction, nobs - rank, settings.refine, from_gram
-    )
-    conclude(solution, at, verdict, coef, factor)
+    assessment = rules.assess_solve(design, residual, size, nobs - rank, settings.refine, from_gram)
+    conclude(solution, at, assessment, coef, factor)

@@ -39,8 +39,8 @@ def tiles(rows: Rows) -> Iterator[tuple[slice, Tile]]:
     """Each tile, with its models' places among those meant. Where a model's rows are cut depends on `p` alone."""
     width, numbers = rows.p + 2, rows.numbers(np)
     height = max(TILE // width, 4 * width)
-    run = max(TILE // (width * (min(rows.n, height) + width)), 1)
-    for first in range(0, rows.count, run):
-        some = rows if rows.count <= run else rows.only(numbers[first : first + run])
+    chunk_size = max(TILE // (width * (min(rows.n, height) + width)), 1)
+    for first in range(0, rows.count, chunk_size):
+        some = rows if rows.count <= chunk_size else rows.only(numbers[first : first + chunk_size])
         for start in range(0, rows.n, height):
-            yield slice(first, first + run), load(some.between(start, start + height))
+            yield slice(first, first + chunk_size), load(some.between(start, start + height))
