@@ -1,9 +1,9 @@
-// The second half of a step of refinement: b += R^-1 R^-T g, and the assessment on it.
+// The second half of a step of iterative refinement: b += R^-1 R^-T g for g = X'W(y - Xb), and the convergence test.
 #include "common/compensated.cuh"
 #include "least_squares/solution.cuh"
 
-// Corrects a model that is REFINING, or at PLAIN starts one, and judges it. The whole team calls, and may read
-// `model` on return.
+// Corrects and assesses a model whose status is REFINING; at PLAIN, starts one. b is kept in two doubles. The whole
+// team calls, and may read `model` on return.
 template <class Team, int LEVEL>
 __device__ void correct(const Sums& sums, const Factor& factor, Model& model) {
     const int lane = Team::lane();
@@ -13,7 +13,7 @@ __device__ void correct(const Sums& sums, const Factor& factor, Model& model) {
     const Real bound = LEVEL == PLAIN ? 0 : estimate.residual, previous = LEVEL == PLAIN ? 0 : estimate.step;
     const Real size = LEVEL == PLAIN ? response : size_of_terms<Team>(factor, model.coef, response);
 
-    if constexpr (LEVEL == CROSS) {  // see is_noise
+    if constexpr (LEVEL == CROSS) {  // add the effect of rounding X'WX to `moved`, for is_noise
         for (int j = lane; j < P; j += Team::SIZE) {
             Real part = 0;
             for (int i = 0; i <= j; ++i)

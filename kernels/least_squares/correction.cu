@@ -1,4 +1,4 @@
-// Applies each model's Sums to its coefficients. A model's Sums lie `step` records after the one before.
+// One correction of iterative refinement for each model, from its Sums, which lie `step` records apart.
 #include "least_squares/correct.cuh"
 #include "common/scratch.cuh"
 

@@ -1,4 +1,5 @@
-// Gram matrices of [X | y | 1] in two doubles. A Cross holds a Triangle of the high parts, then the low parts.
+// Gram matrices of [X | y | 1] in two doubles (double-double). A Cross holds the packed upper triangle of the high
+// parts, then TALLIES scalars about the rows (nobs, log_weights, invalid, tiny), then the low parts.
 #include "common/team.cuh"
 #include "common/compensated.cuh"
 #include "common/packed.cuh"
@@ -37,7 +38,7 @@ __device__ inline void add_to_entry(Cross& cross, int place, Pair term) {
     cross.hi[place] = total.hi, cross.lo[place] = total.lo;
 }
 
-// The caller synchronises before and after.
+// cross += other, for the models where `when` holds. The caller synchronises before and after.
 template <class Team>
 __device__ void add_cross(Cross& cross, const Cross& other, Flag when = true) {
     for (int place = Team::lane(); place < ENTRIES; place += Team::SIZE)

@@ -1,4 +1,4 @@
-// The Triangle of each Cross.
+// The R factor of each model, by Cholesky of its Gram matrix in two doubles.
 #include "least_squares/factor_cross.cuh"
 #include "common/scratch.cuh"
 

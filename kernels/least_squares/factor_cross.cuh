@@ -1,4 +1,5 @@
-// The Cholesky factor of a Cross, in two doubles, rounded to the Triangle that a fold would give.
+// Cholesky of a Gram matrix in two doubles, rounded to the R factor that Householder QR would give. A row of R whose
+// pivot is within rounding of zero becomes zero.
 #include "least_squares/cross.cuh"
 #include "rules.h"
 
@@ -13,7 +14,7 @@ struct CrossFactor {
         };
 #pragma unroll 1
         for (int k = 0; k < Q; ++k) {
-            const int end = k < P ? Q : k + 1;  // of the last two columns, only the norms of the remainders are kept
+            const int end = k < P ? Q : k + 1;  // of y and the ones, only the residual norms are kept
             for (int j = k + Team::lane(); j < end; j += Team::SIZE) {
                 const Pair own = entry_of(cross, k, j);
                 TwoDoubleSum left = {own.hi, own.lo};

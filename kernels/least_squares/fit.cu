@@ -1,5 +1,5 @@
-// A whole fit in one launch, for models of one segment: the triangle never leaves shared memory, and the second
-// pass over the rows finds a small model still in cache. The steps are those of the separate kernels.
+// TSQR, solve and one step of refinement in one launch, for models whose rows are one segment. The R factor never
+// leaves shared memory, and the second pass finds a small model's rows still in cache.
 #include "least_squares/tsqr.cuh"
 #include "least_squares/solve.cuh"
 #include "least_squares/gradient.cuh"

@@ -1,4 +1,4 @@
-// Fits each model from its cross products, which come in so many parts.
+// Fits each model from its Gram matrix in two doubles, which is the sum of `parts` consecutive records.
 #include "least_squares/from_cross.cuh"
 #include "common/scratch.cuh"
 

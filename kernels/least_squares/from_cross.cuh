@@ -1,4 +1,5 @@
-// A whole fit from a Cross: its factor, the first coefficients, and one step of refinement that reads no rows.
+// A least-squares fit from the Gram matrix of [X | y | 1] in two doubles: Cholesky, back substitution, and one step of
+// iterative refinement whose gradient X'Wy - X'WX b comes from the same matrix.
 #include "least_squares/factor_cross.cuh"
 #include "least_squares/solve.cuh"
 #include "least_squares/correct.cuh"
@@ -10,8 +11,8 @@ struct CrossFit {
     Model model;
     Sums sums;
 
-    // Fits the model whose products are in `cross`, and stores it. One that they cannot settle gets the status RETRY.
-    // The whole team calls.
+    // Fits the model whose Gram matrix is in `cross`, and stores it. If the error bounds are not met, its status is
+    // RETRY. The whole team calls.
     template <class Team>
     __device__ void fit(const Solution& solution, Index index, const Settings& settings, double overlapping, bool stores) {
         Solver<Team>{cholesky.of<Team>(cross), factor, model}.solve(settings, index, false);

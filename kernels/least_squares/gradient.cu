@@ -1,4 +1,4 @@
-// The Sums of each segment, at the current coefficients.
+// The gradient X'W(y - Xb) and the residual sum of squares of each segment of rows, at the current coefficients.
 #include "least_squares/gradient.cuh"
 #include "common/scratch.cuh"
 
@@ -6,7 +6,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1) gradient(const __grid_c
                                                                   const Solution solution, Records<SumsInTwo> sums) {
     if (blockIdx.x == 0 && threadIdx.x == 0) solution.seen[REFINING] = 0;
     const Job<GradientTeam> job(blockIdx.x, rows.count * rows.segments);
-    // A pack takes the same segment of its models, if it has enough of them, as they may share its design.
+    // With enough models, a pack (one SIMD vector of jobs) takes the same segment of several, as they may share X.
     const bool by_segment = PACK > 1 && rows.count >= 4 * PACK;
     const Index item = by_segment ? job.index % rows.count : job.index / rows.segments;
     const Index part = by_segment ? job.index / rows.count : job.index % rows.segments;

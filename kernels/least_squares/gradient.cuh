@@ -6,11 +6,11 @@
 template <int LEVEL> struct SumAt { using Type = OffsetSum; };
 template <> struct SumAt<FINE> { using Type = TwoDoubleSum; };
 
-// Two records that add up to the Sums of a segment.
+// The Sums of a segment, as high and low parts.
 struct SumsInTwo { Sums parts[2]; };
 
-// The team is at most a warp, and all of it calls.
-// At PLAIN the coefficients are taken as zero and not read. COARSE takes their low parts as zero.
+// Sums the gradient, r'Wr, and the moments of y about `estimate.center`. The team is at most a warp, and all of it
+// calls. At PLAIN the coefficients are taken as zero and not read. COARSE takes their low parts as zero.
 template <class Team, int T, int LEVEL>
 __device__ void sum_gradient(const Segment& segment, const Factor& factor, const Real* coef, const Estimate& estimate,
                              SumsInTwo& result, bool stores) {
@@ -18,10 +18,11 @@ __device__ void sum_gradient(const Segment& segment, const Factor& factor, const
     using Sum = typename SumAt<LEVEL>::Type;
     using GradientTile = Tile<Team, T, P, P % (2 * Team::COLUMNS) == 0 ? 2 : 1>;
     constexpr int SLOTS = GradientTile::SLOTS, GC = Team::COLUMNS;
-    constexpr int ROWS = Team::ALONE ? T : 1;  // taken together, since a lane that is alone has no others to fill its waits
+    constexpr int ROWS = Team::ALONE ? T : 1;  // interleaved, to hide latency in a team of one lane
     GradientTile tile;
 
-    // By Cauchy-Schwarz these bound the terms of a weighted residual, and of an entry of the gradient.
+    // An OffsetSum needs an offset of 4 times the sum of its terms' magnitudes. For a weighted residual that sum is at
+    // most size_of_terms, and for entry j of the gradient at most |x_j| |r|, by Cauchy-Schwarz.
     const Real residual_offset = LEVEL == COARSE ? 4 * size_of_terms<Team>(factor, coef, estimate.response) : 0;
     const auto gradient_offset = [&](int slot) {
         return LEVEL == COARSE && tile.in_X(slot) ? 4 * factor.scale[tile.column(slot)] * estimate.residual : 0;

@@ -1,4 +1,4 @@
-// The Gram matrix of [X | y | 1] for each segment.
+// The weighted Gram matrix of [X | y | 1] for each segment of rows, in one double, by a warp's tensor cores.
 #include "least_squares/rows.cuh"
 #include "common/packed.cuh"
 #include "common/tensor.cuh"

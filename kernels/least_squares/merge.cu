@@ -1,8 +1,8 @@
-// One level of the tree that merges triangles: each model's `parts` become ceil(parts / FAN).
+// One level of TSQR's reduction tree: QR of FAN stacked R factors. Each model's `parts` become ceil(parts / FAN).
 #include "least_squares/tsqr.cuh"
 
-// Fills `triangle` from `count` others. Their rows are interleaved, so that later tiles start with columns of zeros,
-// which take no work.
+// The R factor of `count` stacked R factors. Their rows are interleaved, so that later tiles start with columns of
+// zeros, which need no reflection.
 __device__ void tsqr_triangles(Records<const Triangle> parts, Index start, Whole count, Triangle& triangle) {
     const auto field = [&](int part, int at) {
         return any(part < count) ? part < count ? field_of(parts[start + (part < count ? part : Whole(0))], at) : 0 : 0;
@@ -23,7 +23,7 @@ __device__ void tsqr_triangles(Records<const Triangle> parts, Index start, Whole
         merger.take(a, first / FAN, [] {});
     }
     merger.finish();
-    // The fields after the entries all add up.
+    // The scalars after the entries, such as nobs, are sums over the rows.
     for (int at = Q * (Q + 1) / 2 + TsqrTeam::lane(); at < FIELDS_OF<Triangle>; at += TsqrTeam::SIZE) {
         Real total = 0;
         for (int part = 0; part < FAN; ++part) total += field(part, at);

@@ -1,9 +1,9 @@
-// Reads the rows of a model into register tiles. Weights and omitted rows end here.
+// Reads the rows of a model into register tiles, and zeroes those with weight 0 or an omitted NaN.
 #include "least_squares/segment.cuh"
 #include "rules.h"
 
-// T rows a lane, of X alone (WIDTH = P) or of [X | y | 1] (WIDTH = Q). Lanes take turns at rows, and at runs of RUN
-// columns. Rows that count nowhere hold zeros.
+// Each lane holds T rows of X (WIDTH = P) or of [X | y | 1] (WIDTH = Q). Rows are dealt cyclically to the team's row
+// lanes, and groups of RUN adjacent columns to its column lanes. An unused row holds zeros, and its bit of `live` is 0.
 template <class Team, int T, int WIDTH, int RUN = 1>
 struct Tile {
     static constexpr int HEIGHT = T * Team::ROWS, SLOTS = ceil_div(WIDTH, Team::COLUMNS * RUN) * RUN;
@@ -50,7 +50,7 @@ struct Tile {
     }
 
   private:
-    // A pack has a quicker way to the rows in the middle of its segments.
+    // On the CPU, contiguous rows that every job of a pack has need no staging.
     template <class Pack>
     __device__ __forceinline__ bool load_whole(const Pack& segment, int first) {
         if constexpr (PACK > 1) {
@@ -112,10 +112,11 @@ struct Tile {
     }
 };
 
-// What a Triangle records of its rows besides their values.
+// Accumulates the scalars that accompany an R factor: the number of rows used, the sum of their log weights, and
+// whether any value is not finite or is under TINY_VALUE.
 struct Tally {
     Whole nobs = 0;
-    Bits largest = 0, smallest = ~Bits(0);  // `smallest` is less one, so that zeros wrap round and are passed over
+    Bits largest = 0, smallest = ~Bits(0);  // magnitudes; `smallest` less one, so that zeros wrap round
     Real log_weights = 0;
 
     __device__ void see(Real value) {
@@ -123,7 +124,7 @@ struct Tally {
         largest = max(largest, word), smallest = min(smallest, word - 1);
     }
 
-    // Takes a tile before it is weighed.
+    // Call before `tile.weigh()`.
     template <class Team, int T, int WIDTH, int RUN>
     __device__ void add(const Tile<Team, T, WIDTH, RUN>& tile) {
         inspect(tile), count(tile);

@@ -1,4 +1,4 @@
-// The state of a batch of fits in device memory, and one model's share of it while a team works on it.
+// Solution is a batch of fits in device memory, and Model a team's working copy of one of them.
 #include "common/team.cuh"
 #include "common/packed.cuh"
 #include "records.h"
@@ -17,7 +17,7 @@ struct Model {
     Real status;
     Real spare[P];
 
-    // Records a assessment of the rules on a model that is `active`.
+    // Stores the status, the residual norms and the standard errors that an assessment gives, if the model is `active`.
     template <class Team>
     __device__ void conclude(const Assessment& assessment, const Factor& factor, Flag active = true) {
         for (int j = Team::lane(); j < P; j += Team::SIZE)
@@ -40,7 +40,7 @@ struct Solution {
     template <class Team>
     __device__ void load(Index index, Model& model) const {
         Team::copy((Vector&)model.coef, coef[index]);
-        // A pack is stored whole, also if only some of its models change.
+        // A pack of models is stored whole, so those that do not change must keep their standard errors.
         if constexpr (PACK > 1) Team::copy((Vector&)model.standard_error, standard_error[index]);
         Team::copy(model.estimate, estimates[index]);
         if (Team::lane() == 0) model.status = real(whole_at(status, index));

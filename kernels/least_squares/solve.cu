@@ -1,4 +1,4 @@
-// Triangles, or Gram matrices, to factors and first coefficients.
+// The rank, R^-1 and the unrefined coefficients of each model, from its R factor or, if FROM_GRAM, its Gram matrix.
 #include "least_squares/solve.cuh"
 #include "common/scratch.cuh"
 

@@ -1,4 +1,5 @@
-// From a triangle to the rank, the inverse factor and the first coefficients. Lanes take turns at columns.
+// From the R factor of [X | y | 1] to the rank, R^-1 and the unrefined coefficients. Columns are dealt cyclically to
+// the lanes of a team.
 #include "least_squares/solution.cuh"
 
 struct Settings {
@@ -6,13 +7,14 @@ struct Settings {
     const bool* dropped;  // P flags a model: columns to leave out whatever the data. May be null.
 };
 
-// Turns a Gram matrix into the triangle that a fold would give. A row with no positive pivot becomes zero.
-// TAILS asks for the last two diagonal entries as well.
+// Cholesky in place, of the packed Gram matrix of [X | y | 1]. A row with no positive pivot becomes zero. TAILS asks
+// also for the last two diagonal entries: the residual norms of y and of the ones.
 template <class Team, bool TAILS = true>
 __device__ void cholesky(Real* G) {
     for (int k = 0; k < P; ++k) {
         Real* row = G + row_start(Q, k);
-        // The same sums either way. A lane that is alone would wait for each term, so it takes whole rows.
+        // Two loop orders for the same sums. A team of one lane updates whole rows, to avoid a chain of dependent
+        // operations.
         for (int i = 0; Team::ALONE && i < k; ++i) {
             const Real *above = G + row_start(Q, i), multiplier = above[k];
             IN_VECTORS
@@ -39,7 +41,7 @@ __device__ void cholesky(Real* G) {
     Team::sync();
 }
 
-// A column that is left out has scale 0, and zeros in its row and column of the inverse.
+// `factor.scale` holds the column norms. An aliased column has scale 0, and zeros in its row and column of R^-1.
 template <class Team>
 struct Solver {
     Triangle& triangle;
@@ -60,8 +62,8 @@ struct Solver {
         return sqrt(square);
     }
 
-    // Leaves column j out of the models that are flagged, by rotating its row into those below. Teams with j = P only
-    // keep step.
+    // Deletes column j from the models where `leaves` holds: Givens rotations annihilate row j against the rows below.
+    // A team with nothing to delete passes j = P, and only takes part in the barriers.
     __device__ void drop(int j, Flag leaves) const {
         for (int k = Team::ALONE ? j + 1 : 1; k < P; ++k) {
             const Flag rotates = k > j && any(leaves && factor.scale[k] > 0)
@@ -88,7 +90,7 @@ struct Solver {
         Team::sync();
     }
 
-    // Back substitution for column j. Returns its squared length on unit-norm columns.
+    // Back substitution for column j of `solved`. Returns its squared norm as if X had unit-norm columns.
     __device__ __forceinline__ Real substitute(int j, const Real* reciprocal) const {
         constexpr bool HELD = NARROW || Team::ALONE;
         Real held[HELD ? P : 1], length = 0;
@@ -133,11 +135,11 @@ struct Solver {
         return length;
     }
 
-    // Inverts R, leaving out, first to last, each column that the ones before it explain to within `tol`.
-    // Returns the squared Frobenius norm of the inverse on unit-norm columns.
+    // Inverts R, deleting from first to last each column that is within `tol` of dependence on those before it
+    // (is_aliased). Returns the squared Frobenius norm of the inverse as if X had unit-norm columns.
     //
-    // A column of the inverse depends only on those of R up to its own. So a wide model goes a batch of columns at a
-    // time, and a column that is left out costs only its own batch again.
+    // Column j of the inverse depends only on columns 0..j of R. So a wide model is inverted BATCH columns at a time,
+    // and a deletion repeats only the batch that it is in.
     __device__ Real invert(double tol, Flag usable) const {
         constexpr int BATCH = NARROW ? Q : Team::SIZE;
         Real* reciprocal = factor.unscaled_stderr;  // free until the inverse is known
@@ -173,7 +175,7 @@ struct Solver {
                 first = end, earlier_square = frobenius, rank = kept;
                 continue;
             }
-            // Once there are as many columns as rows, all the rest go at once.
+            // Once the rank equals the number of rows, all later columns are aliased.
             const Flag saturated = first_surplus <= first_aliased;
             for (int j = least_of(first_surplus) + Team::lane(); any(saturated) && j < P; j += Team::SIZE)
                 set(saturated && j >= first_surplus, factor.scale[j], 0);
@@ -183,7 +185,7 @@ struct Solver {
         }
     }
 
-    // Fills `factor` and `model`, and destroys the triangle. The whole team calls, and may read them on return.
+    // Fills `factor` and `model`, and destroys R. The whole team calls, and may read them on return.
     __device__ void solve(const Settings& settings, Index index, double from_gram) const {
         const int lane = Team::lane();
         Real lowest = infinity(), highest = 0;

@@ -1,9 +1,9 @@
-// Finds the rows of a model in its arrays. Layouts, dtypes and strides end here.
+// Locates and reads a range of one model's rows, for any layout, dtype and strides.
 #include "common/team.cuh"
 #include "common/operand.cuh"
 #include "records.h"
 
-// Each of `count` models is cut into `segments` runs of `segment_rows` rows; later runs may be short, or empty.
+// Each of `count` models is cut into `segments` segments of `segment_rows` rows. Later ones may be short, or empty.
 struct Rows {
     Batch batch;
     Operand X, y, weights, offset;
@@ -26,7 +26,7 @@ struct Source {
     Whole length;
     Address X, y, weights, offset, column, order;
 
-    // Up to `most` rows of a model, from a place in its arrays.
+    // Up to `most` rows of a model, from position `first` on.
     __device__ Source(const Rows& rows, Index model, Index first, Index most)
         : rows(rows), model(model), length(max(most, Index(0))), order(address(rows.order, 8 * first)) {
         if constexpr (ORDERED) first = 0;
@@ -37,7 +37,7 @@ struct Source {
         column = rows.batch.locate(rows.column, model, first * rows.column.row);
     }
 
-    // Run number `part` of the model that is job number `item`.
+    // Segment number `part` of the launch's model number `item`.
     __device__ static Source of(const Rows& rows, Index item, Index part, double* = nullptr) {
         const Index model = rows.model(item);
         const Index first = (RAGGED ? rows.place(rows.begin, model) : 0) + part * rows.segment_rows;
@@ -45,12 +45,12 @@ struct Source {
         return {rows, model, first, min(Index(rows.segment_rows), end - first)};
     }
 
-    // How far the teams of a warp must all loop. Every lane of the warp calls.
+    // The greatest length among the teams of a warp, which must all loop alike. Every lane of the warp calls.
     __device__ int longest() const {
         return RAGGED ? Team<1, WARP / PACK>::greatest(greatest_of(length)) : int(rows.segment_rows);
     }
 
-    // The same, but with no rows unless they are wanted.
+    // A copy, whose length is 0 unless `wanted` holds.
     __device__ Source if_any(Flag wanted) const {
         Source own = *this;
         if (!any(wanted)) own.length = 0;

@@ -1,7 +1,8 @@
-// The cross products of each ragged model. A GPU has a thread for each entry, and for each tally. The CPU takes a whole
-// model, with its entries in vectors.
+// The Gram matrix of [X | y | 1] over each model's span of rows, in two or three doubles. A GPU has a thread for each
+// entry and for each tally. A CPU thread takes a whole model, and vectorises over its entries.
 //
-// Whole blocks of rows come from a tree, which `rows.column` locates, of so many `levels` over `length` rows.
+// Only the rows at the ends of a span are read. The rest come from a tree of partial sums (tree.cuh), which
+// `rows.column` locates, and which has `levels` levels over `length` rows.
 #include "least_squares/source.cuh"
 #include "least_squares/cross.cuh"
 #include "least_squares/tree.cuh"

@@ -1,8 +1,8 @@
-// The cross products of each segment, in two doubles from one read of its rows. If FITS, a segment is a whole model,
-// which is then fitted from them; if not, they are stored.
+// The Gram matrix of [X | y | 1] for each segment, in two doubles, from one read of its rows. For the CPU only. If
+// FITS, a segment is a whole model, which is then fitted from the matrix; otherwise the matrix is stored.
 //
-// They take the arithmetic of a fold, but none of it waits for a root or a quotient, and no second read is needed.
-// With a TREE, which `rows.column` locates, a model reads only the rows at the ends of its span.
+// Unlike Householder QR, the sums wait for no square root or division, and refinement needs no second read. With a TREE
+// of partial sums (tree.cuh), which `rows.column` locates, only the rows at the ends of a span are read.
 #include "least_squares/rows.cuh"
 #include "least_squares/from_cross.cuh"
 #include "least_squares/tree.cuh"
@@ -10,8 +10,8 @@
 
 using Lane = Team<1, 1>;
 
-// Holds up to TILES tiles of rows, and then adds their products to a Cross. The sums of so few rows can share an
-// offset, which makes them cheap, and lose no more than 2^-102 of the two columns' norms.
+// Buffers up to TILES tiles of rows, and then adds their products to a Cross. Entry (i, j) of a buffer is an OffsetSum
+// with offset 4 |x_i| |x_j|, by Cauchy-Schwarz, and so has an error of about CROSS_ROUNDING |x_i| |x_j|.
 struct CrossAccumulator {
     static constexpr int T = 8, TILES = 4;
     static constexpr int MOST = PACK < 8 ? 5 : 9;  // sums at a time, each in two registers
@@ -59,7 +59,7 @@ struct CrossAccumulator {
         if constexpr (Q <= 12) {
             add_from<0>(segment);
         } else {
-            // A panel of columns stays in the first cache while it meets all those before it.
+            // A panel of columns stays in the L1 cache while it is multiplied by all the columns before it.
             for (int first = 0, panels = ceil_div(Q, MOST); panels; --panels) {
                 const int end = first + ceil_div(Q - first, panels);
                 for (int i = 0; i < end; ++i) add_in_row<MOST>(i, max(i, first), end - max(i, first), segment);
@@ -70,7 +70,8 @@ struct CrossAccumulator {
         held = 0;
     }
 
-    // The rows of a small triangle are too short to keep the processor busy, so there a run may take several.
+    // A row of a small Gram matrix has too few independent sums to fill the pipeline, so a group of entries may span
+    // rows.
     template <int FIRST>
     __forceinline__ void add_from(const Segment& segment) {
         constexpr int WIDTH = ceil_div(ENTRIES - FIRST, ceil_div(ENTRIES - FIRST, MOST + 1));
@@ -119,7 +120,7 @@ struct CrossAccumulator {
     }
 };
 
-// The sum of the nodes between the ends of each job's span. It is kept until they change.
+// The sum of the tree nodes that lie inside each job's span. It is cached until the range of leaves changes.
 struct InteriorSum {
     Cross sum;
     Index tree, first, stop;
@@ -139,8 +140,8 @@ struct Workspace : CrossFit {
     InteriorSum interior;
 };
 
-// With a TREE, there are so many `levels` over `length` rows, and a lane takes LEAF_ROWS models in turn: the windows
-// that end in one leaf have only two middles between them.
+// With a TREE of `levels` levels over `length` rows, a lane takes LEAF_ROWS consecutive windows in turn: those that end
+// in one leaf have only two distinct interior sums.
 extern "C" __global__ void __launch_bounds__(THREADS)
     sum_cross(const Rows rows, long long length, long long levels, Records<Cross> crosses, const Solution solution,
               const Settings settings) {
@@ -157,7 +158,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             const Split split = Split::of<LEAF_ROWS>(begin, end, levels > 0);
             work.interior.find(rows.batch.locate(rows.column, model), split, length, levels, work.cholesky.R);
             work.cross = work.interior.sum;
-            // Each end is read as a leaf's length of rows, of which some are kept: rows that all jobs have come fastest.
+            // Each end is read as LEAF_ROWS rows and then masked, since a pack is fastest when its jobs have equal
+            // lengths.
             const Flag has_leaves = split.first < split.stop;
             const Segment head(Source(rows, model, begin, has_leaves ? LEAF_ROWS : end - begin), shared);
             if (any(begin < split.head_end)) accumulator.take(head, 0, split.head_end - begin);

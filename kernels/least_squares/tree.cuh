@@ -1,8 +1,9 @@
-// Finds the nodes that make up a span of rows. The first level of a tree has a node for every LEAF_ROWS of its rows,
-// and each later one a node for every FAN of the level before.
+// Decomposes a span of rows into nodes of a segment tree. Its first level has a node, or leaf, for every LEAF_ROWS
+// rows, and each later level a node for every FAN nodes of the level before.
 #include "common/team.cuh"
 
-// The whole units in a span, and the two ends that are left. Without any, the head is all of it.
+// A span as a head, the aligned blocks `first` up to `stop` of UNIT elements, and a tail. If it holds no whole block,
+// the head is all of it.
 struct Split {
     Index first, stop, head_end, tail_begin;
 

@@ -1,4 +1,4 @@
-// One triangle for each segment of rows.
+// The leaves of TSQR: the R factor of [X | y | 1] for each segment of rows. merge.cu combines them.
 #include "least_squares/tsqr.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) tsqr(const __grid_constant__ Rows rows,

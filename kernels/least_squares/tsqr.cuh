@@ -3,14 +3,14 @@
 #include "common/packed.cuh"
 #include "common/scratch.cuh"
 
-// The reflection that takes (diagonal, v) to (beta, 0), given the square of v. It adds `scale` times the product of
-// (head, v) with a column, times (head, v), to that column.
+// The Householder reflection that takes (diagonal, v) to (beta, 0), given `square` = v'v. It is I + scale u u', where u
+// = (head, v).
 struct Reflection {
     Real beta, head, scale;
     Flag skip;
 
     __device__ __forceinline__ Reflection(Real square, Real diagonal) {
-        // Rows of zeros change no bit, so a model does not feel the tiles that it takes for a longer neighbour.
+        // A negligible v gives the identity, so padding with rows of zeros changes no bit of R.
         skip = square < NEGLIGIBLE_SQUARE;
         square += diagonal * diagonal;
         // A GPU is quick at reciprocal roots, and the CPU has none.
@@ -21,8 +21,8 @@ struct Reflection {
     }
 };
 
-// Reflects [R; tile] into [R; 0], tile after tile. The last two columns are right-hand sides: of what X leaves of
-// them, only the norms are kept, on the diagonal.
+// Sequential TSQR: reflects [R; tile] into [R; 0], tile after tile. The last two columns are right-hand sides, of whose
+// residuals on X only the norms are kept, on the diagonal.
 template <class Team, int T>
 struct TileQR {
     static constexpr int GC = Team::COLUMNS, SLOTS = ceil_div(Q, GC), FIRST_TAIL = P / GC;
@@ -34,8 +34,8 @@ struct TileQR {
         Team::sync();
     }
 
-    // Destroys `a`. The tile's columns before `from` are known to be zero. A lane that is alone calls `meanwhile` once
-    // for each column.
+    // Updates R with the tile `a`, which is destroyed, and whose columns before `from` are zero. A team of one lane
+    // calls `meanwhile` once for each column.
     template <class Meanwhile>
     __device__ void take(Real (&a)[T][SLOTS], int from, Meanwhile meanwhile) {
         if constexpr (Team::ALONE) reflect_alone(a, from, meanwhile);
@@ -121,8 +121,8 @@ struct TileQR {
         }
     }
 
-    // The same steps in the order that suits a lane with no others to hide its waits. It finishes each column while it
-    // has it in registers, and starts on the next reflection as soon as that one's column is ready.
+    // The reflections for a team of one lane, ordered to hide latency. Each column is updated while it is in registers,
+    // and reflection k + 1 is formed as soon as column k + 1 is ready.
     template <class Meanwhile>
     __device__ __forceinline__ void reflect_alone(Real (&a)[T][SLOTS], int from, Meanwhile meanwhile) {
         Real* __restrict__ entries = R;
@@ -151,14 +151,14 @@ struct TileQR {
             reflect_column(k + 1);
             next = reflection(k + 1);
             meanwhile();
-            if (PACK == 1 && all(h.skip)) continue;  // as most columns of a factor with many levels are
+            if (PACK == 1 && all(h.skip)) continue;  // common with the sparse dummy columns of a categorical term
             IN_VECTORS
             for (int j = k + 2; j < Q; ++j) reflect_column(j);
         }
     }
 };
 
-// Fills `triangle` from the segment's rows. The whole team calls, and may read the triangle on return.
+// The R factor of the segment's weighted rows. The whole team calls, and may read `triangle` on return.
 template <class Team, int T>
 __device__ void tsqr_rows(const Segment& segment, Triangle& triangle) {
     TileQR<Team, T> qr(triangle);
@@ -175,8 +175,8 @@ __device__ void tsqr_rows(const Segment& segment, Triangle& triangle) {
     Team::sync();
 }
 
-// Has `fill` build a triangle in shared memory where it fits, else in place: only block teams, which always have a job
-// of their own, need that.
+// Calls `fill` on a Triangle in shared memory and copies that to `result`; or, if it does not fit, on `result` itself.
+// Only a team that is a whole block may do that, as a smaller one may be repeating its neighbour's job.
 template <class Team, class Result, class Fill>
 __device__ void build(Result&& result, bool stores, double* shared, Fill fill) {
     static_assert(IN_SHARED || Team::BLOCK, "an idle team would write its neighbour's result");

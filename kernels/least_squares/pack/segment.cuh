@@ -1,14 +1,16 @@
-// The rows of a pack of segments, staged in lanes. Rows are staged a block at a time, just before they are first read,
-// so that memory works on later ones meanwhile. A row that a job lacks is zero in its lane.
+// The CPU's Segment. A pack is PACK jobs, one in each lane of a SIMD vector, and a job is a range of one model's rows.
+// Rows are staged (transposed into lanes, in a buffer) a block at a time, just before they are first read, while later
+// ones are prefetched. A row that a job lacks is zero in its lane.
 #include "least_squares/source.cuh"
 
 constexpr bool KEEPS_ROWS = STAGED_ROWS > 32;
 constexpr int BLOCK_ROWS = STORED_COLUMNS <= 8 ? 32 : 16;  // a few thousand bytes of each job
 
-// A kernel that reads rows again keeps STAGED_ROWS of them, if that is all. This follows its scratch.
+// The buffer, which follows the kernel's scratch. In a kernel that reads its rows twice, a segment of at most
+// STAGED_ROWS rows is staged only once.
 struct Staged {
-    // Whose rows X holds, so that packs which share a design stage it once. Stale unless the word before the thread's
-    // memory is set, which a launch clears.
+    // The address and the length of the rows in X, so that packs which share a design stage it once. They are valid
+    // only if shared[-1] is set, which a launch clears.
     Index design, length;
     Real y[STAGED_ROWS], weights[WEIGHTED ? STAGED_ROWS : 1], offset[HAS_OFFSET ? STAGED_ROWS : 1];
     Real X[STAGED_ROWS][STORED_COLUMNS + HAS_COLUMN];
@@ -37,8 +39,8 @@ struct Segment {
     const Segment& if_any(Flag) const { return *this; }
     static constexpr bool can_read(int) { return true; }
 
-    // Fills the leading columns of a tile, its responses and its weights, without staging. Returns whether it could,
-    // which takes rows that lie back to back, and that every job has.
+    // Fills a tile's columns of X, its responses and its weights, without staging. Returns whether it could: the rows
+    // must be contiguous, and every job must have them.
     template <int T, int SLOTS>
     __forceinline__ bool load_whole(int first, Real (&x)[T][SLOTS], Real (&y)[T], Real (&w)[T]) const {
         if constexpr (KEEPS_ROWS || ORDERED || HAS_COLUMN || HAS_OFFSET || T % PACK) return false;
@@ -65,13 +67,13 @@ struct Segment {
         return true;
     }
 
-    // Makes a tile of rows ready, from row i on.
+    // Makes sure that a tile of rows from row i on is staged.
     __forceinline__ void stage(int i) const {
         if (i < origin || i >= end) stage_block(i);
     }
 
-    // Sends for so many more lines of each job's later rows. Memory takes its time over a burst of such requests, so a
-    // kernel gains by spreading them through its work on a block.
+    // Prefetches `lines` more cache lines of each job's later rows, or all that are due if `lines` is -1. A burst of
+    // prefetches stalls, so a kernel gains by spacing them through its work on a block.
     __forceinline__ void prefetch(int lines) const {
         for (; lines && wanted < wanted_end; --lines, wanted += 64) {
 #pragma clang loop unroll(full)
@@ -96,12 +98,12 @@ struct Segment {
     Staged& staged;
     const int shortest, most;
     mutable int origin = 0, end = 0;  // of the rows that are staged
-    mutable long long wanted = 0, wanted_end = 0;  // the bytes of X that are still to be sent for
+    mutable long long wanted = 0, wanted_end = 0;  // the byte range of X that is still to be prefetched
     bool has_design;
     const bool back_to_back = rows.X.column == sizeof(XType) && rows.X.row == COLUMNS * rows.X.column;
     const long long X_ahead = ahead(source.X, rows.X.row);
 
-    // How far on to send for an array's entries: to the same ones of the next pack, unless the cache would lose them.
+    // The prefetch distance in bytes: to the same entries of the next pack, unless they would be evicted before use.
     long long ahead(const Address& at, long long step) const {
         const bool small = at.apart > 0 && at.apart * PACK <= 1 << 17;
         return small ? at.apart * PACK : max(2 * BLOCK_ROWS * step, 512ll);
@@ -120,7 +122,7 @@ struct Segment {
         read_run<Stored>(at + first * step, step, count, to, stride, ahead(at, step));
     }
 
-    // Rows that every job has, in the order that they are stored in.
+    // Stages rows that every job has, reading them in storage order.
     void stage_runs(int first, int count) const {
         const int at = first - origin;
         const long long down = rows.X.row, across = rows.X.column;
@@ -144,7 +146,8 @@ struct Segment {
             stage_vector<ColumnType>(source.column, rows.column.row, first, count, staged.X[at] + COLUMNS - 1, COLUMNS);
     }
 
-    // Any rows, a job at a time. Those of an order lie all over memory, so a block's are sent for before any is read.
+    // Stages any rows, a job at a time. With ORDERED they are scattered in memory, so they are prefetched a block
+    // ahead.
     void stage_by_job(int first, int stop) const {
         const auto row_of = [&](int lane, int i) { return ORDERED ? __ldg((const long long*)source.order.of(lane) + i) : i; };
         for (int lane = 0; ORDERED && lane < PACK; ++lane) {
