@@ -1,6 +1,8 @@
-"""Cross products in two doubles, for layouts whose models have most of their rows or columns in common.
+"""Gram matrices in two doubles, for models that have most of their rows or columns in common.
 
-They are only ever added. A window takes whole blocks of rows from a tree, so a row that has left it leaves no trace.
+Each series has a segment tree of partial Gram matrices. A leaf sums `LEAF_ROWS` rows, and any other node `fan` nodes of
+the level below. A window adds up the nodes inside it and the rows at its ends. Nothing is downdated, so a row that has
+left the window leaves no rounding error behind.
 """
 
 from collections.abc import Callable
@@ -19,7 +21,10 @@ _WINDOW_FAN, _SCAN_FAN = 3, 64
 
 
 def largest_node(window: int) -> int:
-    """The rows of the largest node that a window can take. Dropping whole such nodes from a table changes no bit."""
+    """The number of rows in the largest node that fits in a window.
+
+    To drop a multiple of this from the start of a series changes no bit of the later windows' sums.
+    """
     rows = LEAF_ROWS
     while rows * _WINDOW_FAN <= window:
         rows *= _WINDOW_FAN
@@ -27,7 +32,7 @@ def largest_node(window: int) -> int:
 
 
 def _levels(rows: Rows, fan: int) -> list[int]:
-    """The nodes on each level of a series' tree, as far as a model can hold one."""
+    """The number of nodes on each level of a series' tree, up to the largest node that fits in a model."""
     counts: list[int] = []
     while (node := LEAF_ROWS * fan ** len(counts)) <= min(rows.n, rows.X.shape[-2]):
         counts.append(rows.X.shape[-2] // node)
@@ -35,7 +40,7 @@ def _levels(rows: Rows, fan: int) -> list[int]:
 
 
 def _room_for_tree(backend: Backend, rows: Rows, fan: int, words: int) -> Array:
-    """A tree for each series of rows, with its nodes along the last axis."""
+    """An unfilled tree for each series, with its nodes along the last axis, leaves first."""
     series = batch_of((rows.X, 2), (rows.y, 1), (rows.weights, 1))[:-1]
     return backend.xp.empty((*series, 1, max(sum(_levels(rows, fan)), 1) * schemas(rows.p).cross_size(words)))
 
@@ -43,7 +48,7 @@ def _room_for_tree(backend: Backend, rows: Rows, fan: int, words: int) -> Array:
 def _build_trees(
     backend: Backend, rows: Rows, fan: int, words: int = 2, tree: Array | None = None
 ) -> tuple[Array, int]:
-    """The trees, in `tree` if that is given, and their number of levels."""
+    """Sum the trees level by level, into `tree` if that is given. Returns them and their number of levels."""
     xp, size, counts = backend.xp, schemas(rows.p).cross_size(words), _levels(rows, fan)
     tree = _room_for_tree(backend, rows, fan, words) if tree is None else tree
     series, done = tree.shape[:-2], 0
@@ -62,7 +67,7 @@ def _build_trees(
 
 
 def in_three_doubles(backend: Backend, windows: Rows) -> Array:
-    """The cross records of these windows, from trees that are planted when they are first needed."""
+    """The Gram matrices of these windows in three doubles. Their trees are built on first use."""
     tree, planted = windows.fine_tree, windows.planted
     if not planted.all():
         _build_trees(backend, windows, _WINDOW_FAN, 3, tree)
@@ -98,7 +103,7 @@ def scan_products(backend: Backend, rows: Rows, min_rows: int) -> Callable[[Rows
 
 
 def build_window_trees(backend: Backend, rows: Rows) -> None:
-    """Give `rows` the trees of their series."""
+    """Set ``rows.tree``. Long windows also get room for trees in three doubles."""
     rows.tree = _build_trees(backend, rows, _WINDOW_FAN)[0]
     if rows.n > LONG_WINDOW:
         rows.fine_tree = tree = _room_for_tree(backend, rows, _WINDOW_FAN, 3)
@@ -106,5 +111,5 @@ def build_window_trees(backend: Backend, rows: Rows) -> None:
 
 
 def shape_of_tree(windows: Rows) -> tuple[int, int]:
-    """Its fan and its levels."""
+    """The fan-out and the number of levels of these windows' trees."""
     return _WINDOW_FAN, len(_levels(windows, _WINDOW_FAN))

@@ -1,8 +1,9 @@
-"""What a model cannot estimate, where its own rows have a lower rank than its design.
+"""Estimability, for a model whose usable rows have a lower rank than its whole design.
 
-Its fit drops more columns than the design does, which changes the meaning of the others. Each of those columns gives a
-combination of coefficients that leaves the fitted values alone. One random mixture of them, the null vector, stands for
-them all: a term, a row or a contrast is estimable if it is orthogonal to that. So a record has O(p) numbers.
+Such a fit drops more columns than the design does, which changes the meaning of the other coefficients. Each extra
+column gives a vector in the null space of the model's X, and ``l'coef`` is estimable if l is orthogonal to them all.
+One random combination of them, the null vector, detects any other l with probability 1, and takes O(p) numbers to
+store.
 """
 
 from functools import cache
@@ -22,16 +23,17 @@ from gpuaurora._linalg.stacks import norm
 from gpuaurora._types import Array
 
 NULL, SLACK, COEF = range(3)  # of a record: the null vector, the error in each entry, and the unmasked coefficients
-_EMPTY = 1e300  # the null vector's entry for a column of zeros, which any other value makes far from orthogonal
+_EMPTY = 1e300  # the null vector's entry for a column of zeros: so large that any use of the column is detected
 
 
 @cache
 def _mixture(p: int) -> Array:
+    """The fixed random weights with which a null vector combines its columns."""
     return np.random.default_rng(0).uniform(1, 2, p)
 
 
 def null_vectors(backend: Backend, rows: Rows, dropped: Array, lost: Array, nobs: Array, single: bool) -> Array:
-    """``(models, 2, p)`` records, for the `lost` columns among those that each model has `dropped`.
+    """The null vectors and their error bounds, ``(models, 2, p)``, for the `lost` columns among those `dropped`.
 
     `single` says that the design was stored in single precision.
     """
@@ -41,7 +43,7 @@ def null_vectors(backend: Backend, rows: Rows, dropped: Array, lost: Array, nobs
     R[:, :, :p] /= xp.where(scale > 0, scale, 1.0)[:, None]
     mixture = xp.where(lost, backend.put(_mixture(p)), 0.0)
 
-    # The kept columns explain the mixture of the lost ones, whose triangle this is.
+    # Regress the combination of the lost columns on the kept ones, by putting it in the place of y in R.
     R[:, :, p], R[:, :, p + 1] = (R[:, :, :p] @ mixture[..., None])[..., 0], 0.0
     triangles, solution = xp.zeros((len(R), schema.triangle.size)), Solution.allocate(xp, len(R), p)
     triangles[:, schema.triangle.entries] = R.reshape(len(R), -1)[:, backend.put(upper_places(p + 2))]
@@ -50,7 +52,8 @@ def null_vectors(backend: Backend, rows: Rows, dropped: Array, lost: Array, nobs
     solve(backend, triangles, solution, None, settings)
     null = xp.where(dropped, mixture, -solution.coef)
 
-    # The bound allows for the rounding of the data, and for all of the residual being in one row.
+    # The bound allows for the rounding of the data (2 unit roundoffs of float32, or 512 of float64), and for all of the
+    # residual being in one row. The 512 and the 8 are empirical margins.
     rounding = 2.0**-23 if single else 2.0**-44
     residual = norm(xp, (R[:, :, :p] @ null[..., None])[..., 0], axis=1)
     noise = (8 + xp.sqrt(nobs)) * residual + rounding * xp.where(scale > 0, abs(null), 0.0).sum(axis=1)
@@ -60,19 +63,19 @@ def null_vectors(backend: Backend, rows: Rows, dropped: Array, lost: Array, nobs
 
 
 def cannot_estimate(records: Array) -> Array:
-    """Flags for the terms."""
+    """Flags for the coefficients that are not estimable: those whose entry of the null vector is not 0."""
     return abs(records[..., NULL, :]) > records[..., SLACK, :]
 
 
 def is_estimable(backend: Backend, L: Array, records: Array) -> Array:
-    """For each row of ``L (..., q, p)``, which may be of a design or of contrasts."""
+    """Whether ``l'coef`` is estimable, for each row l of ``L (..., q, p)``."""
     L = as_float64(L)
     overlap = dot(backend, L, records[..., None, NULL, :], exact=False)
     return abs(overlap) <= dot(backend, abs(L), records[..., None, SLACK, :], exact=False)
 
 
 def _known_rows(backend: Backend, rows: Rows, needed: Array) -> Rows:
-    """The rows of the design that have the `needed` columns, whatever their response and their weight."""
+    """The rows of the design whose `needed` columns are finite, whatever their response and their weight."""
     xp = backend.xp
     X = as_float64(rows.flat(xp).X)
     known = xp.isfinite(X)
@@ -81,7 +84,7 @@ def _known_rows(backend: Backend, rows: Rows, needed: Array) -> Rows:
 
 
 def aliased_in_design(backend: Backend, rows: Rows, tol: float, single: bool) -> Array:
-    """Flags for the columns that those before them explain in every row, also those that the models leave out."""
+    """Flags for the columns that depend on earlier ones over all rows, including rows that the fits leave out."""
     xp, F = backend.xp, schemas(rows.p).factor
 
     def factor_of(design: Rows) -> Array:
@@ -92,15 +95,15 @@ def aliased_in_design(backend: Backend, rows: Rows, tol: float, single: bool) ->
     dropped, nobs = factor[:, F.scale] == 0, factor[:, F.nobs]
     if not (dropped.any(axis=1) & (nobs < rows.n)).any():
         return dropped
-    # A row with a gap still tells apart the columns that it has.
+    # A row with a missing value can still break a dependence among its other columns.
     involved = cannot_estimate(null_vectors(backend, complete, dropped, dropped, nobs, single))
     return dropped & (factor_of(derive(backend, rows, _known_rows, involved.astype(float)))[:, F.scale] == 0)
 
 
 def lost_columns(xp: Any, dropped: Array, aliased: Array) -> Array:
-    """The columns that a model has `dropped` beyond those `aliased` in its design. None, unless its rank is lower.
+    """Flags for the columns that a model has `dropped` beyond those `aliased` in its design, if its rank is lower.
 
-    Pivoting by norm may keep a column that the design drops. No coefficient then means what it does there.
+    Column pivoting may keep a column that the design drops. The two bases then differ, and all dropped columns count.
     """
     lost = xp.where((aliased & ~dropped).any(axis=1, keepdims=True), dropped, dropped & ~aliased)
     return lost & (dropped.sum(axis=1) > aliased.sum(axis=1))[:, None]

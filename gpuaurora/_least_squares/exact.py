@@ -1,4 +1,4 @@
-"""Takes a batch of least-squares models from rows to exact coefficients."""
+"""Drives a batch of least-squares fits: a first method, QR as its fallback, rescaling, and iterative refinement."""
 
 import math
 from collections.abc import Callable
@@ -14,7 +14,7 @@ from gpuaurora._least_squares.size_classes import by_size
 from gpuaurora._status import FINAL_FAULTS, STATUS_CODES, Pending, Status
 from gpuaurora._types import Array
 
-# Fits some models as far as one method goes. Those that need more keep a `Pending` status.
+# Fits models by one method. It leaves a `Pending` status on those that need more work.
 FirstPass = Callable[[Backend, Rows, Solution, Settings], None]
 
 
@@ -40,7 +40,7 @@ def solve_exactly(
         return xp.flatnonzero(solution.status == code.value)
 
     def look() -> bool:
-        """Waits for the device. Returns whether the last step left any model refining."""
+        """Wait for the device, and fetch the statuses that have occurred. Returns whether any model is REFINING."""
         nonlocal seen
         seen = backend.get(solution.seen).tobytes()
         return seen[Pending.REFINING] > 0
@@ -53,7 +53,7 @@ def solve_exactly(
         return refining
 
     def pending() -> Rows:
-        """The models that were left for another route, which has the last word on whether any still is."""
+        """The models whose status is RETRY. Clears ``seen[RETRY]``, for the fallback to set anew."""
         solution.unshare(xp)
         solution.seen[Pending.RETRY] = 0
         models = having(Pending.RETRY)

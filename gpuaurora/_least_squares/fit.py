@@ -1,4 +1,4 @@
-"""A whole linear fit of rows that are on the device: the method, the pivot rule and the covariance."""
+"""A linear fit of rows that are on the device: pivoting, the solve, the minimum-norm solution and the covariance."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace

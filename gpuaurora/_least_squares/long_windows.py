@@ -1,7 +1,7 @@
-"""Refines the long windows that two doubles cannot resolve, from cross products in three.
+"""Fits rolling windows from trees of Gram matrices, and refines the long ones that need it in three doubles.
 
-A large mean, or a column of epoch seconds, costs cross products twice the digits that it costs the rows. Going back to
-each window's rows would take quadratic time. Two doubles still give the factor; only the gradient needs the third.
+A large mean, or a column of epoch seconds, costs the normal equations twice the digits that it costs QR. To refit each
+long window from its rows would take quadratic time. Two doubles still give R; only the gradient needs the third.
 """
 
 from dataclasses import replace
@@ -20,7 +20,7 @@ from gpuaurora._types import Array
 
 
 def _with_combination(backend: Backend, words: list[Array], hi: Array, lo: Array) -> tuple[Array, Array]:
-    """The products of ``[X | y | 1]`` with its combination by the factors ``hi + lo``, and that one's square."""
+    """``G c`` and ``c'G c``, where ``c = hi + lo`` and G, a Gram matrix of ``[X | y | 1]``, is the sum of `words`."""
     xp = backend.xp
     terms, factors = xp.concatenate([*words, *words[:2]], axis=2), xp.concatenate([hi, hi, hi, lo, lo], axis=1)[:, None]
     products = dot(backend, terms, factors)
@@ -31,12 +31,14 @@ def _with_combination(backend: Backend, words: list[Array], hi: Array, lo: Array
 
 
 def _size(solution: Solution) -> Array:
+    """``|y| + sum_j |coef_j| |x_j|``, the size of the terms that cancel in the residuals."""
     schema = schemas(solution.coef.shape[1])
     terms = abs(solution.coef) * solution.factor[:, schema.factor.scale]
     return solution.estimate[:, schema.estimate.response] + terms.cumsum(axis=1)[:, -1]  # in one order for any batch
 
 
 def _refined(backend: Backend, cross: Array, p: int, settings: Settings) -> Solution:
+    """Solve from Gram matrices in three doubles, with iterative refinement. A model that fails gets RETRY."""
     xp, schema, count = backend.xp, schemas(p), len(cross)
     E, S = schema.estimate, schema.sums
     solution = Solution.allocate(xp, count, p)

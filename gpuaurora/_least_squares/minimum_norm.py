@@ -1,4 +1,4 @@
-"""Turns a fit by QR into the solution of least norm."""
+"""Turns QR's basic solution, with zeros for aliased columns, into the minimum-norm least-squares solution."""
 
 from typing import Any
 
@@ -12,8 +12,8 @@ from gpuaurora._linalg.stacks import diagonal, kept_first, norm, transposed
 from gpuaurora._status import Status
 from gpuaurora._types import Array
 
-# What rounding can leave in a unit column of a triangle. With no more rows than the rank, no residual shows how much
-# there was. Folds leave up to about 5 EPS, and each device its own amount, so this stands well clear of that.
+# The rounding error allowed in a unit-norm column of R. With no more rows than the rank, no residual measures it. TSQR
+# leaves up to about 5 EPS, by an amount that depends on the device; the rest is an empirical margin.
 _QR_NOISE = 128 * EPS
 
 
@@ -22,7 +22,7 @@ def _times(matrices: Array, vectors: Array) -> Array:
 
 
 def _invert_leading(xp: Any, T: Array, leading: Array) -> Array:
-    """The inverse of the block of a triangle that `leading` flags, with zeros round it."""
+    """The inverse of the leading block of upper triangular T that `leading` flags, padded with zeros."""
     inside = leading[:, :, None] & leading[:, None, :]
     return xp.where(inside, xp.linalg.inv(xp.where(inside, xp.triu(T), xp.eye(T.shape[-1]))), 0.0)
 
@@ -45,10 +45,10 @@ def _dependences(backend: Backend, R: Array, aliased: Array) -> Array:
 
 
 def _pseudo_inverse(backend: Backend, A: Array) -> Array:
-    """Of matrices whose non-zero rows are independent.
+    """The pseudo-inverses of square matrices whose non-zero rows are independent.
 
-    Householder QR with sorted rows and pivoted columns keeps each row of ``A'`` to its own scale, which an SVD of a
-    badly scaled matrix does not.
+    Householder QR of ``A'`` with row sorting and column pivoting is row-wise backward stable. An SVD is only normwise
+    stable, which is not enough for a badly scaled matrix.
     """
     xp, p = backend.xp, A.shape[-1]
     sorting = xp.eye(p)[xp.argsort(-abs(A).max(axis=1), axis=1)]
@@ -59,7 +59,11 @@ def _pseudo_inverse(backend: Backend, A: Array) -> Array:
 
 
 def _by_dependences(backend: Backend, R: Array, solution: Solution) -> dict[str, Array]:
-    """Every solution b has ``(I + N) b`` equal to QR's, on the kept rows."""
+    """The minimum-norm solution at QR's rank.
+
+    With N from `_dependences`, the solutions b are those for which ``(I + N) b`` equals the basic solution in the rows
+    of the kept columns. The pseudo-inverse of those rows gives the shortest.
+    """
     xp, p = backend.xp, solution.coef.shape[1]
     dropped = ~(solution.factor[:, schemas(p).factor.scale] > 0)
     N = _dependences(backend, R[:, :p, :p], dropped)
@@ -73,7 +77,7 @@ def _by_dependences(backend: Backend, R: Array, solution: Solution) -> dict[str,
 
 
 def _by_singular_values(backend: Backend, R: Array, solution: Solution, tol: float) -> dict[str, Array]:
-    """Models that lose no singular value keep QR's refined answer."""
+    """The truncated SVD solution, from the SVD of R. A model that loses no singular value keeps QR's refined answer."""
     xp, p = backend.xp, solution.coef.shape[1]
     F, E = schemas(p).factor, schemas(p).estimate
     design = R[: len(solution.factor), :p, :p]
@@ -101,7 +105,7 @@ def _by_singular_values(backend: Backend, R: Array, solution: Solution, tol: flo
 
 
 def minimum_norm(backend: Backend, rows: Rows, solution: Solution, tol: float | None) -> dict[str, Array]:
-    """Move `solution` to the least norm, at QR's rank or else cutting singular values at `tol`.
+    """Make `solution` the minimum-norm one: at QR's rank, or without singular values under `tol` times the largest.
 
     Returns, for each design: `root`, with ``root root'`` the pseudo-inverse of ``X'WX``; `aliased`, the coefficients
     that are not estimable; and the `projector` on the row space.
@@ -115,7 +119,7 @@ def minimum_norm(backend: Backend, rows: Rows, solution: Solution, tol: float | 
     df = solution.factor[:, schema.factor.nobs] - solution.factor[:, schema.factor.rank]
     sigma = xp.where(df > 0, solution.estimate[:, schema.estimate.residual] / xp.sqrt(df), xp.nan)
     failed = (solution.factor[:, schema.factor.status] > Status.RANK_DEFICIENT.value)[:, None]
-    # A failed model's rank was never judged, so rounding alone would say which of its columns depend on others.
+    # A failed model has no rank, so only rounding would decide which of its columns are aliased.
     fields["aliased"] = fields["aliased"] & ~failed
     solution.stderr = xp.where(fields["aliased"] | failed, xp.nan, norm(xp, fields["root"], axis=2) * sigma[:, None])
     return fields

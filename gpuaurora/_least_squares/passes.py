@@ -1,4 +1,4 @@
-"""Passes over some models' rows, wherever those are. Each gives one record a model, or updates a solution."""
+"""Passes over the models' rows, whether those are on the device or are read in row chunks."""
 
 from collections.abc import Callable
 from functools import partial
@@ -35,7 +35,7 @@ def tsqr(backend: Backend, rows: Rows) -> Array:
 def at_solution(
     backend: Backend, rows: Rows, parts_of: Callable[..., Array], solution: Solution, *arguments: object
 ) -> Array:
-    """The parts that a primitive gives which reads the solution beside the rows."""
+    """Run `parts_of`, a primitive that reads the rows and the present solution, and return its partial sums."""
     if rows.reader is None:
         return parts_of(backend, rows, solution, *arguments)
 
@@ -57,7 +57,7 @@ def refine_once(backend: Backend, rows: Rows, solution: Solution, level: Level) 
 
 
 def fit_by_qr(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
-    """Factor and solve, then take the first step of refinement if that is asked for."""
+    """TSQR and back substitution, then the first step of refinement if that is asked for."""
     if not fit_at_once(backend, rows, solution, settings, False):
         solve(backend, tsqr(backend, rows), solution, rows.models, settings)
         if settings.refine:
@@ -65,14 +65,14 @@ def fit_by_qr(backend: Backend, rows: Rows, solution: Solution, settings: Settin
 
 
 def fit_by_normal_equations(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
-    """The same from a Gram matrix in one double. An ill-conditioned model gets the status RETRY."""
+    """Cholesky of a Gram matrix in one double, then a step of any refinement. An ill-conditioned model gets RETRY."""
     solve(backend, add_up(backend, across(backend, rows, gram_parts, added)), solution, rows.models, settings, True)
     if settings.refine:
         refine_once(backend, rows, solution, Level.COARSE)
 
 
 def fit_by_cross_products(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
-    """The same from a Gram matrix in two doubles, which needs no second pass."""
+    """Cholesky of a Gram matrix in two doubles, in one pass. A backend without that kernel takes QR."""
     if not fit_in_one_pass(backend, rows, solution, settings):
         fit_by_qr(backend, rows, solution, settings)
 

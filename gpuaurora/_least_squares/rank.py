@@ -1,4 +1,4 @@
-"""The two pivot rules, for callers that need the order of the columns itself."""
+"""Rank decisions, by column pivoting or in the columns' given order."""
 
 from dataclasses import replace
 
@@ -15,11 +15,12 @@ _SINGLE = {"e", "f"}  # float16 and float32
 
 
 def default_tol(*columns: Array | None) -> float:
+    """The rank tolerance: about the rounding of float32 if any array is that coarse, else about 1e4 unit roundoffs."""
     return 1e-7 if _SINGLE & {part.dtype.char for part in columns if part is not None} else 1e-12
 
 
 def pivot_by_norm(backend: Backend, rows: Rows, tol: float) -> tuple[Array, Array]:
-    """Each model's columns by largest remaining norm, and flags for those that fall outside its rank."""
+    """QR with column pivoting on unit-norm columns: the permutation, and flags for the columns beyond the rank."""
     xp, p = backend.xp, rows.p
     R = square_triangles(backend, rows)[:, :p, :p]
     norms = norm(xp, R, axis=1)
@@ -30,13 +31,13 @@ def pivot_by_norm(backend: Backend, rows: Rows, tol: float) -> tuple[Array, Arra
 
 
 def factor_columns(backend: Backend, A: Array, settings: Settings) -> Array:
-    """The factor records of matrices ``(..., n, p)``, along one axis."""
+    """The factor records (rank, ``R^-1`` and so on) of matrices ``(..., n, p)``, with the batch flattened."""
     xp = backend.xp
     rows = Rows(A, xp.broadcast_to(xp.zeros(1), A.shape[-2:-1]), None, A.shape[:-2])
     return solve_exactly(backend, rows, replace(settings, refine=False))[0].factor
 
 
 def aliased_in_order(backend: Backend, A: Array, tol: float) -> Array:
-    """Flags for the columns of ``(..., n, p)`` matrices that those before them explain."""
+    """Flags for the columns of ``(..., n, p)`` matrices that are linear combinations of earlier ones."""
     p = A.shape[-1]
     return (factor_columns(backend, A, Settings(tol))[:, schemas(p).factor.scale] == 0).reshape(*A.shape[:-2], p)

@@ -9,11 +9,11 @@ import numpy as np
 from gpuaurora._status import STATUS_CODES
 from gpuaurora._types import Array
 
-LEAF_ROWS = 8  # in a node at the bottom of a tree of cross products
+LEAF_ROWS = 8  # in a leaf of a tree of partial Gram matrices
 
 
 class Schema:
-    """Named fields of a record: vectors first, then scalars. ``records[..., layout.name]`` reads one."""
+    """Named fields of a record: vectors first, then scalars. ``records[..., schema.name]`` reads one."""
 
     def __init__(self, name: str, vectors: dict[str, int], scalars: str) -> None:
         self.size = 0
@@ -36,22 +36,24 @@ class Schemas:
     """The records of a model with `p` columns.
 
     triangle
-        The QR triangle of the weighted ``[X | y | 1]``, packed by rows; its last two columns keep only the norms of
-        what X leaves of them. A Gram matrix is stored alike. The scalars add up over segments: the usable rows, the
-        sum of their log weights, and whether any value is not finite (or a weight negative) or is tiny.
+        `entries` is the R factor of the weighted ``[X | y | 1]``, packed by rows. Its last two diagonal entries are the
+        residual norms of y and of the ones on X. A Gram matrix is stored alike. The scalars add up over segments of
+        rows: `nobs` counts the usable rows, and `log_weights` sums their log weights; `invalid` is positive if a value
+        is not finite or a weight is negative, and `tiny` if a non-zero one is under `rules.TINY_VALUE`.
     cross
         A Gram matrix in two doubles: a triangle record of the high parts, then the low parts. One in three doubles
         has the lowest parts after these.
     factor
-        What depends on the design alone: the packed inverse of R, with zeros for aliased columns; the columns' norms
-        (0 if aliased); the inverse's row norms; the norm of the column of ones, and whether X spans it; the
-        Frobenius norm of the inverse on unit-norm columns; the share of the error that a refinement step can leave.
+        What depends on the design alone. `inverse` is the packed ``R^-1``, and `scale` the columns' norms, both 0 for
+        aliased columns. `unscaled_stderr` is the root of the diagonal of ``(X'WX)^-1``. `ones` is ``sqrt(sum(w))``,
+        and `constant` says whether X spans a constant. `rules` defines `frobenius` and `contraction`.
     estimate
-        The coefficients' low parts, and how far refinement has moved them; the norms of y, of y about `center` (its
-        mean, or 0 if X spans no constant), of the residuals (a bound, while refining) and of the last step.
+        `low` holds the coefficients' low parts, and `moved` the summed magnitudes of their corrections. `center` is
+        the mean of y, or 0 if X spans no constant. `response` is ``|y|``, and `total` is ``|y - center|``. See
+        `rules.Assessment` for `residual` and `step`.
     sums
-        Over the rows, with weights: ``X'r``, ``r'r``, and the sums of ``y - center`` and of its square. Without
-        weights: the sum of ``|y|``, and the usable rows.
+        For residuals r: `gradient` is ``X'W r`` and `squares` is ``r'W r``. `shifted` and `shifted_squares` are the
+        weighted sums of ``y - center`` and of its square. `magnitude` is the unweighted sum of ``abs(y)``.
     """
 
     def __init__(self, p: int) -> None:
@@ -66,7 +68,7 @@ class Schemas:
         self.sums = Schema("Sums", {"gradient": p}, "squares shifted shifted_squares magnitude nobs")
 
     def cross_size(self, words: int) -> int:
-        """Of a cross record in two or three doubles."""
+        """The length of a cross record whose entries have `words` doubles, 2 or 3."""
         return self.triangle.size + (words - 1) * self.triangle.entries.stop
 
 
@@ -75,13 +77,13 @@ schemas = cache(Schemas)
 
 @cache
 def upper_places(width: int) -> Array:
-    """Where the entries of a packed triangle lie in the flattened square."""
+    """The index in the flattened square matrix of each entry of its packed upper triangle."""
     return np.flatnonzero(np.triu(np.ones((width, width), bool)))
 
 
 @cache
 def packed_places(width: int) -> Array:
-    """Where each entry of a symmetric matrix is in its packed triangle."""
+    """The index in the packed upper triangle of each entry of a symmetric matrix."""
     places = np.zeros((width, width), int)
     places.flat[upper_places(width)] = np.arange(width * (width + 1) // 2)
     return np.maximum(places, places.T)

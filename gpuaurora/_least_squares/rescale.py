@@ -29,7 +29,7 @@ class Rescaled(NamedTuple):
 
 
 def _scaled(backend: Backend, rows: Rows, exponents: Array | None = None) -> Rows:
-    """Copies with zeros in the rows that count nowhere, and ``[X | y | root of the weight]`` over ``2^exponents``."""
+    """Copies with zeros in the unused rows, and with ``[X | y | sqrt(weights)]`` divided by ``2^exponents``."""
     xp, p = backend.xp, rows.p
     flat = rows.flat(xp)
     values = xp.empty((rows.count, rows.n, p + 1))
@@ -44,7 +44,7 @@ def _scaled(backend: Backend, rows: Rows, exponents: Array | None = None) -> Row
 
 
 def _peaks(backend: Backend, rows: Rows, exponents: Array | None = None) -> Array:
-    """The largest of each column of ``[X | y | weights]``; or given `exponents`, of the scaled rows when weighted."""
+    """The largest magnitude in each column of ``[X | y | weights]``; given `exponents`, once scaled and weighted."""
     xp, copy = backend.xp, _scaled(backend, rows, exponents)
     weights: Array = copy.weights
     sizes = abs(xp.concatenate([copy.X, copy.y[..., None], weights[..., None]], axis=2))
@@ -54,7 +54,7 @@ def _peaks(backend: Backend, rows: Rows, exponents: Array | None = None) -> Arra
 
 
 def rescaled(backend: Backend, rows: Rows, models: Array) -> Iterator[Rescaled]:
-    """These models in range, a few at a time."""
+    """Copies of these models, a batch chunk at a time, with the largest entry of each weighted column near 1."""
     xp = backend.xp
     for part in in_copies(backend, rows.only(models)):
         # In two steps, since a weighted value may itself underflow.
@@ -93,7 +93,7 @@ def restore(xp: Any, copy: Rescaled, scaled: Solution, solution: Solution) -> No
 
 
 def square_triangles(backend: Backend, rows: Rows, if_invalid: float = 0.0) -> Array:
-    """The triangle of each model's ``[X | y | 1]`` as a square, at any range."""
+    """The R factor of each model's weighted ``[X | y | 1]`` as a square matrix, with rescaling where needed."""
     xp, schema, width = backend.xp, schemas(rows.p).triangle, rows.p + 2
     if rows.tree is not None:
         records = factor_cross(backend, span_cross(backend, rows, *shape_of_tree(rows)), rows.p)

@@ -1,4 +1,4 @@
-"""Which method a least-squares call takes first. A model that this cannot settle goes on to QR of its own rows."""
+"""Chooses the method that a least-squares call tries first. Models that it cannot fit accurately fall back on QR."""
 
 from collections.abc import Callable
 from enum import Enum, auto
@@ -17,7 +17,7 @@ from gpuaurora._least_squares.records import Settings, Solution, schemas
 
 class Route(Enum):
     SCAN = auto()  # the covariates' cross products are summed once
-    WINDOWS = auto()  # each window adds up blocks from a tree of cross products
+    WINDOWS = auto()  # each window adds up nodes of a tree of partial Gram matrices
     SHARED_DESIGN = auto()  # the design is factored once
     NORMAL_EQUATIONS = auto()  # a Gram matrix in one double, and refinement
     CROSS_PRODUCTS = auto()  # a Gram matrix in two doubles, which needs no second pass
@@ -28,7 +28,7 @@ def choose_route(backend: Backend, rows: Rows, options: LinearOptions, shares_de
     """The first route whose condition holds. docs/benchmarks.md has what each gains over QR."""
     n, p, method = rows.n, rows.p, options.method
     is_scan = rows.column is not None and rows.count > 0 and n > 0
-    # A Cholesky factor in two doubles costs several of QR's, which a short model does not repay.
+    # Cholesky in two doubles costs more than a short model saves by it. The crossover is empirical.
     is_long = n >= max(3 * p + 8, p * p / 16)
     table = (
         (Route.SCAN, is_scan and p <= WIDEST_SCAN and n * schemas(p).cross.size <= LARGEST_SCAN),

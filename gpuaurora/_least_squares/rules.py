@@ -44,10 +44,10 @@ LONG_WINDOW = 1024  # rows. A compromise: a shorter window may be refitted from 
 
 
 class Level(IntEnum):
-    """How carefully a pass over the rows forms the gradient."""
+    """The precision in which the gradient ``X'W(y - X coef)`` is formed."""
 
     PLAIN = 0  # in one double, at zero coefficients: the start of a shared-design fit
-    COARSE = 1  # cheap, and enough for a well-conditioned model to finish
+    COARSE = 1  # by sums with a fixed offset: cheap, and enough for a well-conditioned model
     FINE = 2  # in two doubles throughout
     CROSS = 3  # with no pass: from the rows' cross products, summed in two doubles
 
@@ -113,24 +113,34 @@ def is_aliased(length: Value, tol: Value) -> Value:
 
 
 def data_status(nobs: Value, invalid: Value, lowest: Value, highest: Value, min_rows: Value, in_range: Value) -> Value:
-    """The status that stops a model before it is solved, or OK."""
+    """INVALID_DATA, TOO_FEW_ROWS, RESCALE or OK: whether a model's rows can be solved as they are.
+
+    `lowest` and `highest` bound the norms of its non-zero columns. `in_range` waives the check of those.
+    """
     representable = ((lowest >= LOWEST_NORM) & (highest <= HIGHEST_NORM)) | (in_range > 0)
     status = np.where(representable, Status.OK, Pending.RESCALE)
     return np.where(invalid > 0, Status.INVALID_DATA, np.where(nobs < min_rows, Status.TOO_FEW_ROWS, status))
 
 
 def spans_constant(ones: Value, ones_left: Value, ones_size: Value, noise: Value) -> Value:
-    """From the norms of the column of ones, of what X leaves of it, and of the terms that explain the rest."""
+    """Whether X spans a constant, from the regression of a column of ones on X. See `FactorSummary` for the names.
+
+    Its residual must be within the relative error `noise` of the terms that cancel. The cap of 1e-3, an empirical
+    margin, stops huge coefficients from excusing a large residual.
+    """
     return ones_left <= np.fmin(noise * (ones + ones_size), 1e-3 * ones)
 
 
 def constant_noise(tol: Value) -> Value:
-    """How nearly the columns must span a constant, for `spans_constant`."""
+    """The `noise` of `spans_constant` after QR: `tol`, held between about 1000 EPS and 10 sqrt(EPS), by choice."""
     return np.fmin(np.fmax(tol, 1e-13), 1e-7)
 
 
 def contraction_of(frobenius: Value, from_gram: Value) -> Value:
-    """The share of the error that a step of refinement can leave."""
+    """The rate of refinement: of order EPS times the condition number after QR, and its square after Cholesky.
+
+    The factor of 64 is an empirical margin.
+    """
     return np.fmin(64 * EPS * np.fmax(frobenius, 1) * np.where(from_gram > 0, frobenius, 1), 1)
 
 
@@ -227,9 +237,10 @@ def judge_response(
 
 
 def cross_margin(coef: Value, unscaled_stderr: Value, rss: Value, size: Value) -> Value:
-    """``|coef| / spread``, or infinite for 0, which has no digits to keep.
+    """``|coef| / unscaled_stderr``: the error in the fitted values that could account for all of a coefficient.
 
-    It is 0 in an exact fit if residuals too small for the products could explain it. Its rows will tell.
+    It is infinite for a coefficient of 0, which has no digits to keep. In a fit that looks exact, it is 0 if residuals
+    that `resolved_square` takes for 0 could account for the coefficient, so that `cross_status` asks for a refit.
     """
     margin = abs(coef) / unscaled_stderr
     return np.where(margin > 0, np.where((rss == 0) & (margin <= CROSS_PRECISION**0.5 * size), 0, margin), np.inf)
@@ -238,51 +249,66 @@ def cross_margin(coef: Value, unscaled_stderr: Value, rss: Value, size: Value) -
 def cross_status(
     status: Value, rss: Value, size: Value, response: Value, frobenius: Value, nobs: Value, margin: Value
 ) -> Value:
-    """Cross products lose digits with the square of the condition number, and of the size of y over its residuals.
+    """`status` if a fit from cross products in two doubles is accurate enough, and otherwise RETRY.
 
-    So does a coefficient whose `cross_margin` is small; `margin` is the least. Such a model is fitted again from its
-    rows. A long one that is plainly exact is not, or a series of them would take quadratic time.
+    `response` is ``|y|``, and `margin` the least `cross_margin` of the coefficients.
     """
+    # The error of `rss` is CROSS_ROUNDING size^2, so at 1e-17 size^2 it has 13 digits. An `rss` of 0 means residuals
+    # under 1e-14 size. A long model keeps that if its terms are not far larger than y (1e3 is an empirical margin),
+    # since to refit every window of an exact series would take quadratic time.
     resolved = (
         (rss >= 1e-17 * size * size) | ((rss == 0) & (size <= 1e3 * response) & (nobs > LONG_WINDOW)) | (size == 0)
     )
+    # The error in the fitted values must be a rounding error of every coefficient; 8 is an empirical margin.
     resolved = resolved & (CROSS_ROUNDING * frobenius * size <= 8 * EPS * margin)
+    # The relative error of the Cholesky factor, CROSS_ROUNDING frobenius^2, is under EPS at 1e7.
     return np.where((status <= Status.RANK_DEFICIENT) & (frobenius <= 1e7) & resolved, status, Pending.RETRY)
 
 
 def final_cross_status(status: Value, rss: Value, size: Value, nobs: Value, overlapping: Value) -> Value:
-    """A model whose rows are cheap to read again must have every digit of `rss`. They also settle its range."""
+    """RETRY also if `rss` has an error, CROSS_ROUNDING size^2, above its own rounding, or the model needs rescaling.
+
+    Long `overlapping` windows are costly to read again, so they keep the 13 digits that `cross_status` requires.
+    """
     lenient = (overlapping > 0) & (nobs > LONG_WINDOW)
     doubtful = (status <= Status.RANK_DEFICIENT) & ~lenient & ~(rss * EPS >= CROSS_ROUNDING * size * size)
     return np.where(doubtful | (status == Pending.RESCALE), Pending.RETRY, status)
 
 
 def resolved_square(square: Value, size: Value) -> Value:
-    """A sum of squares formed from cross products of terms of this size, or 0 if it is only their rounding."""
+    """A sum of squares that was formed from cross products, or 0 if it is within their worst rounding error."""
     return np.where(square <= CROSS_PRECISION * size * size, 0, square)
 
 
 def is_noise(coef: Value, moved: Value, error: Value, rss: Value, level: Value) -> Value:
-    """Whether a coefficient is 0 for all that can be told. One that refinement never disturbed is small, not noise.
+    """Whether a coefficient should be set to 0, because it is within its `error`.
 
-    A step from cross products repeats their errors, and so may disturb nothing. There, `moved` includes the effect of
-    their rounding, and an exact fit is not asked for it, since its noise would be infinitely significant.
+    It must also be comparable to `moved`, the sum of the magnitudes of its corrections (4 is an empirical margin). One
+    that refinement hardly changed is small but accurate. A step from cross products repeats their errors and may change
+    nothing, so there `moved` includes the effect of their rounding. In an exact fit from them the second test is
+    waived, since the noise would have an infinite t statistic.
     """
     return (abs(coef) <= error) & ((abs(coef) <= 4 * moved) | ((level == Level.CROSS) & (rss == 0)))
 
 
 def mean_of(total: Value, ones: Value, constant: Value) -> Value:
-    """The point that `r2` is centred on."""
+    """The centre for `r2`: the weighted mean ``sum(w y) / sum(w)`` if X spans a constant, else 0.
+
+    `total` is ``sum(w y)``, and `ones` is ``sqrt(sum(w))``.
+    """
     return np.where(constant > 0, total / (ones * ones), 0)
 
 
 def total_norm(square: Value, reference: Value, noise: Value) -> Value:
-    """The root of a sum of squares, or 0 if it is only what rounding left of `reference`."""
+    """The root of a sum of squares, or 0 if the sum is under `noise` times the sum of squares `reference`."""
     return np.where(square <= noise * reference, 0, np.sqrt(square))
 
 
 def sum_about_mean(shifted_squares: Value, shifted: Value, ones: Value, constant: Value) -> Value:
-    """The norm of y about its mean, from sums about a point close to it."""
+    """The norm of y about its `mean_of`, from ``sum(w d^2)`` and ``sum(w d)`` for ``d = y - center``.
+
+    This is the corrected two-pass formula. Cancellation to 1e-11, an empirical margin, means that y is constant.
+    """
     return total_norm(shifted_squares - shifted * mean_of(shifted, ones, constant), shifted_squares, 1e-11)
 
 

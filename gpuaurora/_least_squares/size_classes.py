@@ -12,7 +12,10 @@ from gpuaurora._types import Array
 
 
 def _classes(backend: Backend, rows: Rows, smallest: int, to_a_doubling: int) -> Iterator[Rows]:
-    """A model's class, and so the shape of its arithmetic, depends on its own length alone."""
+    """Split ragged models by length. The class limits rise geometrically from `smallest`, `to_a_doubling` per octave.
+
+    A model's class, and so the order of its arithmetic, depends on its own length alone.
+    """
     xp = backend.xp
     if rows.height is None or rows.height <= smallest:
         yield rows
@@ -27,14 +30,14 @@ def _classes(backend: Backend, rows: Rows, smallest: int, to_a_doubling: int) ->
 
 
 def in_copies(backend: Backend, rows: Rows) -> Iterator[Rows]:
-    """Subsets whose `flat` copies are small enough for scratch."""
+    """Batch chunks whose `flat` copies fit in scratch. A model too tall for that is read in row chunks."""
     for alike in _classes(backend, rows, *NUMPY.size_classes):
         if rows.reader is None and (length := backend.chunk_rows(alike.n, rows.p)):
             for model in alike.numbers(backend.xp)[:, None]:
                 yield replace(alike, models=model, reader=HostReader(length))
             continue
         models, chunk_size = alike.numbers(backend.xp), max(backend.scratch_size // (2 * alike.n * (rows.p + 2) + 1), 1)
-        chunk_size = chunk_size if rows.reader is None else len(models) + 1  # only a piece is ever copied
+        chunk_size = chunk_size if rows.reader is None else len(models) + 1  # a reader copies only a row chunk
         for first in range(0, len(models), chunk_size):
             yield alike.only(models[first : first + chunk_size])
 
@@ -42,7 +45,8 @@ def in_copies(backend: Backend, rows: Rows) -> Iterator[Rows]:
 def by_size(backend: Backend, rows: Rows, copies: bool = False) -> Iterator[Rows]:
     """The subsets that a primitive should take one at a time.
 
-    NumPy's primitives copy what is not plain. `copies` says that this one would copy more than the chunk_size was cut for.
+    A backend that `copies_rows` needs subsets small enough to copy, unless the rows are `plain`. `copies` says that
+    this work copies even plain rows, which the batch chunk was not sized for.
     """
     if backend.copies_rows and (copies or not rows.plain) and rows.reader is None:
         return in_copies(backend, rows)
@@ -50,7 +54,7 @@ def by_size(backend: Backend, rows: Rows, copies: bool = False) -> Iterator[Rows
 
 
 def collect(backend: Backend, rows: Rows, size: int, records_of: Callable[[Backend, Rows], Array]) -> Array:
-    """The records of `size` numbers that `records_of` gives for the models meant."""
+    """Apply `records_of` to each size class, and return its ``(models, size)`` records in the order of `rows`."""
     records = None
     for part in by_size(backend, rows):
         if part is rows:

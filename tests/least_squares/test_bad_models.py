@@ -42,7 +42,7 @@ def test_no_rows(backend, options, designs, batch):
 
 
 @pytest.mark.parametrize(("x", "y"), [(4, 99), (np.nan, np.inf), (-np.inf, np.nan), (1e308, 1e308)])
-def test_a_row_of_weight_zero_counts_nowhere(backend, x, y):
+def test_a_row_of_weight_zero_is_ignored(backend, x, y):
     fit = fit_on(backend, with_ones([0, 1, 2, 3, x]), [1, 2, 2, 4, y], [1, 1, 1, 1, 0])
     assert (fit.status, fit.df_resid) == (Status.OK, 2)
     assert_digits(fit.coef, [0.9, 0.9])

@@ -44,7 +44,7 @@ def test_norm_pivoting_follows_lapack_after_a_tie_for_first(backend):
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
-def test_norm_pivoting_drops_the_column_with_least_left(backend, shared):
+def test_norm_pivoting_drops_the_smallest_residual_norm(backend, shared):
     z, y = np.random.default_rng(0).integers(-9, 10, (2, 40)).astype(float)
     X = with_ones(64 + z, z)
     fit = fit_on(backend, X if shared else [X, X], [y, -y], pivoting="norm")[0]
@@ -71,7 +71,7 @@ def test_float32_rounding_does_not_hide_a_dependence(backend):
     assert_equal(fit_on(backend, X, y, tol=1e-12).rank, 3)
 
 
-def test_rank_is_judged_on_the_weighted_rows(backend):
+def test_rank_is_decided_on_the_weighted_rows(backend):
     X, y, _ = problem(batch=())
     X[:, 2] = X[:, 1] + (np.arange(40) == 0)
     weights = np.ones((3, 40))
@@ -145,6 +145,6 @@ def test_a_model_without_a_fit_has_no_aliased_columns(backend, tol):
 def test_rounding_makes_no_dependence_where_the_rows_are_as_few_as_the_rank(backend):
     rng = np.random.default_rng(0)
     X = rng.standard_normal((200, 2, 3))
-    X[:, :, 1] = 3 * X[:, :, 0] * (1 + 2.0**-48 * rng.uniform(-1, 1, (200, 2)))  # several times a fold's noise
+    X[:, :, 1] = 3 * X[:, :, 0] * (1 + 2.0**-48 * rng.uniform(-1, 1, (200, 2)))  # several times QR's rounding
     fit = lstsq(backend.put(X), np.ones(2), method="svd", on_status="ignore")
     assert_equal(backend.get(fit.aliased), np.tile([True, True, False], (200, 1)))

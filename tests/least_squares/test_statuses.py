@@ -8,7 +8,14 @@ from tests.checks import FIELDS, assert_close, assert_equal, assert_same_fit
 from tests.fitting import fit_on, problem
 from tests.oracles import exact_fit
 
-ROUTES = [{}, {"method": "cholesky"}, {"method": "svd"}, {"pivoting": "norm"}, {"cov_type": "HC3"}, {"refine": False}]
+METHOD_OPTIONS = [
+    {},
+    {"method": "cholesky"},
+    {"method": "svd"},
+    {"pivoting": "norm"},
+    {"cov_type": "HC3"},
+    {"refine": False},
+]
 ESTIMATES = ("coef", "stderr", "statistic", "pvalue", "cov", "cov_unscaled", "rss", "r2", "dispersion", "loglik", "aic")
 
 
@@ -17,7 +24,7 @@ def test_status_codes_rise_with_precedence():
     assert [Status(code).name for code in range(len(Status))] == names
 
 
-@pytest.mark.parametrize("options", ROUTES, ids=str)
+@pytest.mark.parametrize("options", METHOD_OPTIONS, ids=str)
 def test_invalid_data_give_nan_throughout(backend, options):
     X, y, weights = problem((8,))
     X[0, 3, 1], X[1, 39, 2], y[2, 0], y[3, 20] = np.nan, np.inf, np.nan, -np.inf
@@ -29,7 +36,7 @@ def test_invalid_data_give_nan_throughout(backend, options):
     assert_equal(fit.predict(X[7])[:7], np.nan)
 
 
-@pytest.mark.parametrize("options", ROUTES, ids=str)
+@pytest.mark.parametrize("options", METHOD_OPTIONS, ids=str)
 def test_neighbours_never_change_a_models_bits(backend, options):
     X, y, weights = problem((16,))
     X[2, :, 2] = X[2, :, 1] + 1e-9 * X[2, :, 2]
@@ -43,7 +50,7 @@ def test_neighbours_never_change_a_models_bits(backend, options):
         assert_same_fit(fit_on(backend, X[i], y[i], weights[i], **options), clean[i], ["coef", "stderr", "rss"])
 
 
-@pytest.mark.parametrize("options", [*ROUTES, {"method": "svd", "pivoting": "norm"}], ids=str)
+@pytest.mark.parametrize("options", [*METHOD_OPTIONS, {"method": "svd", "pivoting": "norm"}], ids=str)
 @pytest.mark.parametrize("nan_policy", ["propagate", "omit"])
 def test_responses_of_a_shared_design_do_not_disturb_each_other(backend, options, nan_policy):
     X, y, _ = problem((6, 1))
@@ -72,7 +79,7 @@ def mixed_batch():
     return X, y
 
 
-def test_one_warning_has_the_counts_the_first_model_and_the_mend(backend):
+def test_one_warning_has_the_counts_the_first_model_and_the_remedy(backend):
     with pytest.warns(FitWarning) as caught:
         fit_on(backend, *mixed_batch(), on_status="warn")
     (warning,) = caught
@@ -87,7 +94,7 @@ def test_on_status_raises_only_for_a_model_that_is_not_ok(backend):
     assert_equal(fit_on(backend, *problem(), on_status="raise", method="svd", tol=1e-9).status, Status.OK)
 
 
-@pytest.mark.parametrize("options", ROUTES, ids=str)
+@pytest.mark.parametrize("options", METHOD_OPTIONS, ids=str)
 def test_omit_drops_each_models_own_rows(backend, options):
     X, y, weights = problem()
     X[0, :7, 1], y[1, 30:], weights[2, ::3], X[3, 4, 2], y[3, 9] = [np.nan] * 5
@@ -98,7 +105,7 @@ def test_omit_drops_each_models_own_rows(backend, options):
         assert_same_fit(fit[i], want, FIELDS, 1e-10)
 
 
-@pytest.mark.parametrize("options", ROUTES[:4], ids=str)
+@pytest.mark.parametrize("options", METHOD_OPTIONS[:4], ids=str)
 def test_omit_with_a_shared_design(backend, options):
     X, y, _ = problem((4,))
     X[0, 0, 1], y[1, 5:9], y[2, 0], y[3] = [np.nan] * 4

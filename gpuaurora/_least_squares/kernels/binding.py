@@ -1,4 +1,4 @@
-"""Hands rows, solutions and scratch to the kernels that work model by model."""
+"""Compiles the kernels that work model by model, and packs rows and solutions into their argument structs."""
 
 from collections.abc import Mapping
 from functools import cache
@@ -41,12 +41,12 @@ def model_kernel(
     doubles: int = 0,
     packs: bool = False,
 ) -> Kernel:
-    """Such a kernel, with any scratch in shared memory."""
+    """Compile a kernel with the generated `headers`, and `doubles` of scratch a team in shared memory."""
     return backend.compile(Recipe(name, config, team, threads, doubles, headers(config), packs=packs))
 
 
 class Form(NamedTuple):
-    """All that a kernel which reads rows is compiled for."""
+    """The compile-time parameters of a kernel that reads rows."""
 
     backend: KernelBackend
     p: int
@@ -94,7 +94,7 @@ class Form(NamedTuple):
 
 
 def bind(backend: KernelBackend, rows: Rows) -> tuple[Form, Array, int]:
-    """The form of these rows, their Rows struct, and the number of segments in a model."""
+    """The `Form` of these rows, the kernels' Rows struct for them, and the number of segments in a model."""
     X, n, p, ragged = rows.X, rows.n, rows.p, rows.height is not None
     vectors = rows.y, rows.weights, rows.offset, rows.column
     spans = (rows.begin, rows.end) if ragged else (None, None)
@@ -145,7 +145,10 @@ def team_kernel(
     traced: str = "",
     rereads: bool = False,
 ) -> Kernel:
-    """A kernel for packs, whose teams each have `doubles` of scratch, in shared memory where that fits."""
+    """Compile a kernel whose teams each have `doubles` of scratch, in shared memory where that fits.
+
+    On the CPU it runs a SIMD vector of jobs at a time. `rereads` says that it reads its rows more than once.
+    """
     room = lanes_with_room(backend, team, doubles)
     threads = team.size if team.size > 32 else 64 if room >= 64 else 32
     in_shared = room >= threads and (team.size <= 32 or doubles <= 6000)

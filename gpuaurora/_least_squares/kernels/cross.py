@@ -32,8 +32,11 @@ def _sum_kernel(form: Form, fan: int, fits: bool) -> Kernel:
 def sum_cross(
     backend: KernelBackend, rows: Rows, state: tuple[Solution, Settings] | None = None, fan: int = 0, levels: int = 0
 ) -> Array:
-    """Fit the models into `state`, or return their ``(models, parts, size)`` records. With a `fan` they have a tree."""
-    if fan:  # it rides in the place of a scanned column, as for `span_cross`, and a span is one segment
+    """Sum Gram matrices in two doubles, on the CPU. With a `fan`, whole blocks of rows come from ``rows.tree``.
+
+    Given `state`, it fits the models into that. Otherwise it returns their ``(models, parts, size)`` cross records.
+    """
+    if fan:  # the tree is passed in the slot of a scanned column, and a span is one segment
         form, argument, parts = bind(backend, replace(rows, column=rows.tree, height=1))
         form, size = form._replace(p=rows.p, column=None), 2 * LEAF_ROWS + fan * levels
     else:
@@ -57,14 +60,13 @@ def _span_kernel(form: Form, fan: int, words: int) -> Kernel:
 
 @primitive(twins.span_cross)
 def span_cross(backend: KernelBackend, rows: Rows, fan: int, levels: int, words: int = 2) -> Array:
-    """The cross record of each ragged model, from its odd rows and `levels` levels of ``rows.tree``.
+    """The Gram matrix of each ragged model, from the rows at its ends and `levels` levels of ``rows.tree``.
 
-    The nodes of the first level sum `_records.LEAF_ROWS` rows each, and those of the next `fan` nodes each. Sums
-    have two or three `words`.
+    A leaf sums `LEAF_ROWS` rows, and a higher node `fan` nodes. Each entry has `words` doubles, 2 or 3.
     """
     if rows.p <= backend.widest_pack and words == 2:
         return sum_cross(backend, rows, None, fan, levels)[:, 0]
-    # The tree rides in the place of a scanned column, so that it is located as the model's other arrays are.
+    # The tree is passed in the slot of a scanned column, so that it is located as the model's other arrays are.
     form, argument, _ = bind(backend, replace(rows, column=rows.tree))
     schema = schemas(rows.p)
     cross = backend.xp.empty((rows.count, schema.cross_size(words)))
@@ -111,7 +113,7 @@ def _factor_kernel(backend: KernelBackend, p: int) -> Kernel:
 
 @primitive(twins.factor_cross)
 def factor_cross(backend: KernelBackend, cross: Array, p: int) -> Array:
-    """Triangles, by Cholesky in two doubles, which is as accurate as Householder QR in one."""
+    """R factors, by Cholesky in two doubles, which is as accurate as Householder QR in one."""
     kernel, count = _factor_kernel(backend, p), len(cross)
     triangles = backend.xp.empty((count, schemas(p).triangle.size))
     kernel(count, cross, count, triangles, kernel.overflow(count), size=4 * p)
@@ -119,7 +121,7 @@ def factor_cross(backend: KernelBackend, cross: Array, p: int) -> Array:
 
 
 def cross_fit_doubles(p: int) -> int:
-    """The size of the kernels' CrossFit."""
+    """The doubles in the kernels' struct CrossFit."""
     schema = schemas(p)
     return 2 * schema.cross.size + schema.factor.size + model_doubles(p) + schema.sums.size
 
@@ -141,7 +143,7 @@ def fit_cross(
     overlapping: bool,
     models: Array | None = None,
 ) -> None:
-    """Factor, solve and take one step of refinement, all from cross records. What they cannot settle gets RETRY.
+    """Factor, solve and refine once, all from Gram matrices in two doubles. An inaccurate model gets RETRY.
 
     `cross` may have a middle axis of parts, which add up.
     """
@@ -171,7 +173,7 @@ def fit_in_one_pass(backend: KernelBackend, rows: Rows, solution: Solution, sett
 def fit_windows_at_once(
     backend: KernelBackend, rows: Rows, solution: Solution, settings: Settings, fan: int, levels: int
 ) -> bool:
-    """`span_cross` and `fit_cross` in one launch, if the models fit in packs. Returns whether they did."""
+    """`span_cross` and `fit_cross` in one launch, for up to `Backend.widest_pack` columns. Returns whether it ran."""
     if rows.p <= backend.widest_pack:
         sum_cross(backend, backend.in_launch_order(rows, True), (solution, settings), fan, levels)
     return rows.p <= backend.widest_pack

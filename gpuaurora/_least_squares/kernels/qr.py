@@ -1,4 +1,4 @@
-"""Launches the kernels of a least-squares fit."""
+"""Launches the kernels of a fit by QR or the normal equations, and of its iterative refinement."""
 
 from functools import cache
 from typing import Any
@@ -31,7 +31,7 @@ def settings_struct(backend: KernelBackend, settings: Settings, refine: bool = F
 
 
 def model_doubles(p: int) -> int:
-    """The size of the kernels' Model."""
+    """The doubles in the kernels' struct Model."""
     return 3 * p + 1 + schemas(p).estimate.size
 
 
@@ -44,7 +44,7 @@ def _tsqr_kernel(form: Form, name: str) -> Kernel:
 
 @primitive(twin_tsqr.merge)
 def merge(backend: KernelBackend, triangles: Array, p: int) -> Array:
-    """Fold the parts into one triangle a model, as a tree."""
+    """Reduce ``(models, parts, size)`` R factors to one a model, by TSQR's tree of QRs of stacked factors."""
     models, parts, size = triangles.shape
     while parts > 1:
         form = Form(backend, p, backend.teams.height(64), 1, FLOAT64, FLOAT64, None, None, False, True, False)
@@ -56,7 +56,7 @@ def merge(backend: KernelBackend, triangles: Array, p: int) -> Array:
 
 @primitive(twin_tsqr.tsqr_parts)
 def tsqr_parts(backend: KernelBackend, rows: Rows) -> Array:
-    """Triangles, by Householder QR."""
+    """The R factor of each segment of each model's rows, ``(models, parts, size)``, by Householder QR."""
     form, argument, parts = bind(backend, rows)
     triangles = backend.xp.empty((rows.count, parts, schemas(form.p).triangle.size))
     _tsqr_kernel(form, "tsqr")(rows.count * parts, argument, triangles, size=rows.n / parts)
@@ -65,7 +65,7 @@ def tsqr_parts(backend: KernelBackend, rows: Rows) -> Array:
 
 @cache
 def _gram_kernel(form: Form) -> Kernel:
-    """For a warp's tensor cores. A device without warps has a `widest_gram` of 0."""
+    """The kernel uses a warp's tensor cores. A device without warps has a `widest_gram` of 0."""
     return model_kernel(
         form.backend, "least_squares/gram", form.config | {"GRAM_ROWS": 8 if 4 < form.p <= 16 else 4}, 32, 128
     )
@@ -73,7 +73,7 @@ def _gram_kernel(form: Form) -> Kernel:
 
 @primitive(twin_tsqr.gram_parts)
 def gram_parts(backend: KernelBackend, rows: Rows) -> Array:
-    """Gram matrices, of up to `widest_gram` columns."""
+    """The Gram matrix of each segment of each model's rows, for up to `Backend.widest_gram` columns."""
     form, argument, parts = bind(backend, rows)
     grams = backend.xp.empty((rows.count, parts, schemas(form.p).triangle.size))
     _gram_kernel(form._replace(height=0))(rows.count * parts, argument, grams, size=rows.n / parts)
@@ -97,7 +97,7 @@ def solve(
     settings: Settings,
     from_gram: bool = False,
 ) -> None:
-    """Find the rank, the factor, the first coefficients and the status of each model."""
+    """The rank, ``R^-1``, unrefined coefficients and status of each model, from its R factor or its Gram matrix."""
     kernel = _solve_kernel(backend, solution.coef.shape[1], from_gram)
     count = len(triangles)
     kernel(
@@ -121,7 +121,7 @@ def _gradient_kernel(form: Form, level: Level) -> Kernel:
 
 @primitive(twin_refine.gradient)
 def gradient_parts(backend: KernelBackend, rows: Rows, solution: Solution, level: Level) -> Array:
-    """Sums at the current coefficients, each followed by what its rounding lost.
+    """The sums records (gradient, residual sum of squares) of each segment, each as a high and a low part.
 
     Clears ``seen[REFINING]``, for `correct` to set anew.
     """
@@ -142,7 +142,7 @@ def _correct_kernel(backend: KernelBackend, p: int, level: Level) -> Kernel:
 
 @primitive(twin_refine.correct)
 def correct(backend: KernelBackend, sums: Array, solution: Solution, models: Array | None, level: Level) -> None:
-    """Correct and judge the models that are REFINING. At PLAIN, start them all from zero."""
+    """Add ``R^-1 R^-T gradient`` to the models that are REFINING, and test convergence. PLAIN starts all from 0."""
     count, p = len(sums), solution.coef.shape[1]
     kernel = _correct_kernel(backend, p, level)
     step = sums.strides[0] // (8 * sums.shape[1])

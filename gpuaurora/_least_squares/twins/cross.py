@@ -24,7 +24,7 @@ from gpuaurora._types import Array
 
 
 def _entries(cross: Array, p: int, places: Array) -> Pair:
-    """Those at these places of each packed Gram matrix."""
+    """The high and low parts of the entries at these places of each packed Gram matrix."""
     return cross.take(places, axis=1), cross.take(schemas(p).cross.lo.start + places, axis=1)
 
 
@@ -37,7 +37,10 @@ def _tallies(p: int) -> slice:
 
 
 def _odd_ends(begin: Array, end: Array, unit: int, last: bool) -> tuple[Array, Array, Array, Array]:
-    """The places outside whole units as ``(models, k)``, with flags for the real ones; and the whole units' range."""
+    """Split each span into aligned blocks of `unit` and the elements left at its ends; all are left if `last`.
+
+    Returns the indices of those left, padded to ``(models, k)``; flags for the real ones; and the range of the blocks.
+    """
     first, stop = -(-begin // unit), end // unit
     whole = (first < stop) & (not last)
     head_end, tail_begin = np.where(whole, first * unit, end), np.where(whole, stop * unit, end)
@@ -48,7 +51,7 @@ def _odd_ends(begin: Array, end: Array, unit: int, last: bool) -> tuple[Array, A
 
 
 def _add_into(words: list[Array], *terms: Array) -> None:
-    """Term k is about as large as word k. What a word's addition loses goes to the next."""
+    """Add to a sum of several doubles. Term k goes to word k, and each word's rounding error to the next word."""
     for first, term in enumerate(terms):
         for word in words[first:-1]:
             word[...], term = two_sum(word, term)  # noqa: PLW2901
@@ -100,7 +103,7 @@ def scan_cross(rows: Rows, others: Array, weights: Array | None, shared: Array) 
 def factor_cross(cross: Array, p: int) -> Array:
     R, places = cross.copy(), packed_places(p + 2)
     for k in range(p + 2):
-        columns = slice(k, p + 2 if k < p else k + 1)  # of the last two, only the norms of the remainders are kept
+        columns = slice(k, p + 2 if k < p else k + 1)  # of y and the ones, only the residual norms are kept
         above, beside = (_entries(R, p, places[: min(k, p), at]) for at in (slice(k, k + 1), columns))
         taken = total(multiply((-above[0], -above[1]), beside), axis=-2)
         left = two_sum(*add(_entries(R, p, places[k, columns]), taken))
@@ -116,13 +119,13 @@ def factor_cross(cross: Array, p: int) -> Array:
 
 
 def _gradient(cross: Array, solution: Solution, size: Array) -> Array:
-    """The sums that a pass over the rows would give."""
+    """The sums records, with ``X'Wy - X'WX coef`` for the gradient that a pass over the rows would give."""
     count, p = solution.coef.shape
     E, S, places = schemas(p).estimate, schemas(p).sums, packed_places(p + 2)
     response, center = solution.estimate[:, E.response], solution.estimate[:, E.center]
 
     def with_combination(columns: slice, factors: Array) -> Array:
-        """The products of ``[X | y | 1]`` with y less a combination of these columns."""
+        """``[X | y | 1]' W (y - C factors)``, where C is these `columns` of ``[X | y | 1]``."""
         taken = total(times(_entries(cross, p, places[columns]), -factors[..., None]), axis=-2)
         return np.add(*add(_entries(cross, p, places[p]), taken))
 

@@ -19,7 +19,7 @@ def linear_predictor(X: Array, coef: Pair) -> Pair:
 
 
 def gradient(rows: Rows, solution: Solution, level: Level) -> Array:
-    """COARSE is summed as precisely as FINE."""
+    """The sums records at the present coefficients, as high and low parts. COARSE is as precise as FINE here."""
     p, E, S = rows.p, schemas(rows.p).estimate, schemas(rows.p).sums
     solution.seen[Pending.REFINING] = 0
     numbers, (sums, lost) = rows.numbers(np), np.zeros((2, rows.count, S.size))
@@ -61,7 +61,7 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
     inverse = unpack(np, factor[:, F.inverse], p)
     step = sums[:, None, S.gradient] @ inverse
     change = (step @ inverse.mT)[:, 0]
-    if level == Level.CROSS:  # see `is_noise`
+    if level == Level.CROSS:  # add the effect of rounding X'WX to `moved`, for `is_noise`
         sizes = abs(inverse)
         estimate[:, E.moved] += rules.CROSS_ROUNDING * ((abs(coef) * scale * scale)[:, None] @ sizes @ sizes.mT)[:, 0]
     coef, low = two_sum(coef, estimate[:, E.low] + change)

@@ -1,4 +1,4 @@
-"""From triangles to the rank, the inverse factor and the first coefficients."""
+"""From the R factor of ``[X | y | 1]`` to the rank, ``R^-1`` and the unrefined coefficients."""
 
 import numpy as np
 
@@ -10,7 +10,10 @@ from gpuaurora._types import Array
 
 
 def cholesky(G: Array) -> None:
-    """Turn Gram matrices into the triangles that a fold would give. A row with no positive pivot becomes zero."""
+    """Cholesky in place, of Gram matrices of ``[X | y | 1]``. A row with no positive pivot becomes zero.
+
+    The last two diagonal entries become the residual norms of y and of the ones.
+    """
     p = G.shape[-1] - 2
     for k in range(p):
         row = G[:, k, k:] - (G[:, None, :k, k] @ G[:, :k, k:])[:, 0]
@@ -38,7 +41,7 @@ def substitute(R: Array, kept: Array) -> Array:
 
 
 def _gather_remainder(R: Array, kept: Array, j: int) -> None:
-    """Reflect into row j what column j has in the rows of the earlier columns that are left out."""
+    """Restore triangular form in column j: a Householder reflection annihilates its entries in deleted rows."""
     v = np.where(kept[:, : j + 1], 0, R[:, : j + 1, j])
     square = np.vecdot(v, v)
     if len(models := np.flatnonzero(kept[:, j] & (square >= rules.NEGLIGIBLE_SQUARE))):
@@ -51,9 +54,9 @@ def _gather_remainder(R: Array, kept: Array, j: int) -> None:
 
 
 def _leave_out_aliased(R: Array, scale: Array, kept: Array, nobs: Array, usable: Array, tol: float) -> None:
-    """Clear, first to last, the flag of each column that the ones before it explain, or that has no row left.
+    """Clear `kept`, first to last, for each column that depends on earlier ones or would take the rank past `nobs`.
 
-    `R` becomes the triangle of the columns that are still `kept`, with zeros in the rows of the others.
+    `R` becomes the R factor of the columns that are still `kept`, with zeros in the rows of the others.
     """
     count, p = scale.shape
     inverse, rank = np.zeros((count, p, p)), np.zeros(count)  # on unit-norm columns
@@ -73,7 +76,7 @@ def _leave_out_aliased(R: Array, scale: Array, kept: Array, nobs: Array, usable:
 
 
 def conclude(solution: Solution, models: Array, assessment: rules.Assessment, coef: Array, factor: Array) -> None:
-    """Record a assessment of the rules, with the coefficients that it was reached on."""
+    """Store these models' coefficients, and the status, residual norms and standard errors of their assessment."""
     schema = schemas(coef.shape[1])
     failed = ((assessment.status == Status.TOO_FEW_ROWS) | (assessment.status == Status.INVALID_DATA))[:, None]
     stderr = factor[:, schema.factor.unscaled_stderr] * assessment.sigma[:, None]

@@ -1,4 +1,4 @@
-"""Reads rows into float64 tiles of bounded size. Layouts, dtypes, strides and omitted rows end here."""
+"""Reads rows of any layout, dtype and strides into float64 tiles of bounded size."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -11,7 +11,7 @@ from gpuaurora._types import Array
 
 
 class Tile(NamedTuple):
-    """Some rows of some models. A row that counts nowhere holds zeros."""
+    """Some rows of some models. A row with weight 0, or with an omitted NaN, holds zeros."""
 
     columns: Array  # (models, p + 2, n): [X | y - offset | 1], transposed
     weights: Array  # (models, n)
@@ -36,7 +36,7 @@ def load(rows: Rows) -> Tile:
 
 
 def tiles(rows: Rows) -> Iterator[tuple[slice, Tile]]:
-    """Each tile, with its models' places among those meant. Where a model's rows are cut depends on `p` alone."""
+    """Each tile, with the slice of the models of `rows` that it holds. Where rows are cut depends on `p` alone."""
     width, numbers = rows.p + 2, rows.numbers(np)
     height = max(TILE // width, 4 * width)
     chunk_size = max(TILE // (width * (min(rows.n, height) + width)), 1)

@@ -1,4 +1,4 @@
-"""Rows to triangles and Gram matrices."""
+"""The R factor of ``[X | y | 1]`` by TSQR, and its Gram matrix."""
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from gpuaurora._least_squares.rules import TINY_VALUE
 from gpuaurora._least_squares.twins.tiles import Tile, tiles
 from gpuaurora._types import Array
 
-FAN = 8  # triangles merged at a time
+FAN = 8  # R factors merged at a time
 
 
 def pack(squares: Array) -> Array:
@@ -18,7 +18,7 @@ def pack(squares: Array) -> Array:
 
 
 def tally(tile: Tile, records: Array) -> None:
-    """Add to triangle records what they note of the rows besides their values."""
+    """Add a tile to the scalars of triangle records: `nobs`, `log_weights`, `invalid` and `tiny`."""
     schema, weights = schemas(tile.columns.shape[1] - 2).triangle, tile.weights
     sizes = abs(np.concatenate([tile.columns, weights[:, None]], axis=1))
     records[:, schema.nobs] += (weights != 0).sum(axis=1)
@@ -28,7 +28,7 @@ def tally(tile: Tile, records: Array) -> None:
 
 
 def _store(R: Array, records: Array) -> Array:
-    """Of what X leaves of the last two columns, only the norms are kept."""
+    """Pack R into `records`. Of the residuals of y and of the ones on X, only the norms are kept."""
     R[:, -1, -1], R[:, -2, -1] = np.hypot(R[:, -1, -1], R[:, -2, -1]), 0
     records[:, schemas(R.shape[-1] - 2).triangle.entries] = pack(R)
     return records
