@@ -25,7 +25,7 @@ def in_every_lane_order(compute, fields=("coef", "stderr", "rss", "status")):
     return results[0]
 
 
-def assert_matches_lapack(gpu, n, p, weighted=False, **options):
+def assert_mixed_batch_is_right(gpu, n, p, weighted=False, **options):
     """Three good models, one with a dependent column and one with a NaN, side by side."""
     X, y, weights = problem((5,), n, p)
     weights = weights if weighted else None
@@ -40,17 +40,17 @@ def assert_matches_lapack(gpu, n, p, weighted=False, **options):
 
 @pytest.mark.parametrize("p", WIDTHS)
 def test_each_team_shape(gpu, p):
-    assert_matches_lapack(gpu, 2 * p + 37, p)
+    assert_mixed_batch_is_right(gpu, 2 * p + 37, p)
 
 
 @pytest.mark.parametrize("p", WIDTHS if REAL_GPU else (18, 65))
 def test_team_shapes_with_weights(gpu, p):
-    assert_matches_lapack(gpu, 2 * p + 37, p, weighted=True)
+    assert_mixed_batch_is_right(gpu, 2 * p + 37, p, weighted=True)
 
 
 @pytest.mark.parametrize("p", WIDTHS if REAL_GPU else (3, 39, 65))
 def test_the_normal_equations(gpu, p):
-    assert_matches_lapack(gpu, 2 * p + 37, p, method="cholesky")
+    assert_mixed_batch_is_right(gpu, 2 * p + 37, p, method="cholesky")
 
 
 @pytest.mark.parametrize("p", WIDTHS if REAL_GPU else (3, 39, 65))
@@ -62,7 +62,7 @@ def test_a_shared_design(gpu, p):
 @pytest.mark.parametrize("n", [4, 16, 17, 32, 33, 64, 65, 1024, 1025, 2049])
 @pytest.mark.parametrize("method", ["qr", "cholesky"])
 def test_lengths_around_tiles_and_segments(gpu, n, method):
-    assert_matches_lapack(gpu, n, 3, method=method)
+    assert_mixed_batch_is_right(gpu, n, 3, method=method)
 
 
 @pytest.mark.parametrize("p", (3, 9, 19, 39, 65) if REAL_GPU else (3, 39))
