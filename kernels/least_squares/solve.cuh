@@ -1,4 +1,5 @@
-// From a triangle to the rank, the inverse factor and the first coefficients. Lanes take turns at columns.
+// From the R factor of [X | y | 1] to the rank, R^-1 and the unrefined coefficients. Columns are dealt cyclically to
+// the lanes of a team.
 #include "least_squares/solution.cuh"
 
 struct Settings {
@@ -6,13 +7,14 @@ struct Settings {
     const bool* dropped;  // P flags a model: columns to leave out whatever the data. May be null.
 };
 
-// Turns a Gram matrix into the triangle that a fold would give. A row with no positive pivot becomes zero.
-// TAILS asks for the last two diagonal entries as well.
+// Cholesky in place, of the packed Gram matrix of [X | y | 1]. A row with no positive pivot becomes zero. TAILS asks
+// also for the last two diagonal entries: the residual norms of y and of the ones.
 template <class Team, bool TAILS = true>
 __device__ void cholesky(Real* G) {
     for (int k = 0; k < P; ++k) {
         Real* row = G + row_start(Q, k);
-        // The same sums either way. A lane that is alone would wait for each term, so it takes whole rows.
+        // Two loop orders for the same sums. A team of one lane updates whole rows, to avoid a chain of dependent
+        // operations.
         for (int i = 0; Team::ALONE && i < k; ++i) {
             const Real *above = G + row_start(Q, i), multiplier = above[k];
             IN_VECTORS
@@ -39,7 +41,7 @@ __device__ void cholesky(Real* G) {
     Team::sync();
 }
 
-// A column that is left out has scale 0, and zeros in its row and column of the inverse.
+// `factor.scale` holds the column norms. An aliased column has scale 0, and zeros in its row and column of R^-1.
 template <class Team>
 struct Solver {
     Triangle& triangle;
@@ -60,8 +62,8 @@ struct Solver {
         return sqrt(square);
     }
 
-    // Leaves column j out of the models that are flagged, by rotating its row into those below. Teams with j = P only
-    // keep step.
+    // Deletes column j from the models where `leaves` holds: Givens rotations annihilate row j against the rows below.
+    // A team with nothing to delete passes j = P, and only takes part in the barriers.
     __device__ void drop(int j, Flag leaves) const {
         for (int k = Team::ALONE ? j + 1 : 1; k < P; ++k) {
             const Flag rotates = k > j && any(leaves && factor.scale[k] > 0)
@@ -88,7 +90,7 @@ struct Solver {
         Team::sync();
     }
 
-    // Back substitution for column j. Returns its squared length on unit-norm columns.
+    // Back substitution for column j of `solved`. Returns its squared norm as if X had unit-norm columns.
     __device__ __forceinline__ Real substitute(int j, const Real* reciprocal) const {
         constexpr bool HELD = NARROW || Team::ALONE;
         Real held[HELD ? P : 1], length = 0;
@@ -133,22 +135,22 @@ struct Solver {
         return length;
     }
 
-    // Inverts R, leaving out, first to last, each column that the ones before it explain to within `tol`.
-    // Returns the squared Frobenius norm of the inverse on unit-norm columns.
+    // Inverts R, deleting from first to last each column that is within `tol` of dependence on those before it
+    // (is_aliased). Returns the squared Frobenius norm of the inverse as if X had unit-norm columns.
     //
-    // A column of the inverse depends only on those of R up to its own. So a wide model goes a batch of columns at a
-    // time, and a column that is left out costs only its own batch again.
+    // Column j of the inverse depends only on columns 0..j of R. So a wide model is inverted BATCH columns at a time,
+    // and a deletion repeats only the batch that it is in.
     __device__ Real invert(double tol, Flag usable) const {
         constexpr int BATCH = NARROW ? Q : Team::SIZE;
         Real* reciprocal = factor.unscaled_stderr;  // free until the inverse is known
-        Real settled = 0, rank = 0;        // of the batches so far
+        Real earlier_square = 0, rank = 0;        // of the batches so far
 #pragma unroll 1
         for (int first = 0;;) {
             const int end = min(first + BATCH, Q);
             for (int j = first + Team::lane(); j < min(end, P); j += Team::SIZE)
                 reciprocal[j] = factor.scale[j] > 0 && R(j, j) * R(j, j) >= NEGLIGIBLE_SQUARE ? 1 / R(j, j) : 0;
             Team::sync();
-            Real frobenius = settled, kept = rank;
+            Real frobenius = earlier_square, kept = rank;
             Whole first_aliased = P, first_surplus = P;
 #pragma unroll 1
             for (int j = first + Team::lane(); j < end; j += Team::SIZE) {
@@ -170,10 +172,10 @@ struct Solver {
             Team::sync();
             if (!Team::anyone(min(first_aliased, first_surplus) < P)) {
                 if (end == Q) return Team::sum(frobenius);
-                first = end, settled = frobenius, rank = kept;
+                first = end, earlier_square = frobenius, rank = kept;
                 continue;
             }
-            // Once there are as many columns as rows, all the rest go at once.
+            // Once the rank equals the number of rows, all later columns are aliased.
             const Flag saturated = first_surplus <= first_aliased;
             for (int j = least_of(first_surplus) + Team::lane(); any(saturated) && j < P; j += Team::SIZE)
                 set(saturated && j >= first_surplus, factor.scale[j], 0);
@@ -183,7 +185,7 @@ struct Solver {
         }
     }
 
-    // Fills `factor` and `model`, and destroys the triangle. The whole team calls, and may read them on return.
+    // Fills `factor` and `model`, and destroys R. The whole team calls, and may read them on return.
     __device__ void solve(const Settings& settings, Index index, double from_gram) const {
         const int lane = Team::lane();
         Real lowest = infinity(), highest = 0;
@@ -193,14 +195,14 @@ struct Solver {
             highest += norm;
             set(norm > 0 || triangle.tiny > 0, lowest, fmin(lowest, norm));
         }
-        const Real obstacle = judge_rows(triangle.nobs, triangle.invalid, Team::least(lowest), Team::sum(highest),
-                                           settings.min_rows, settings.in_range);
+        const Real row_status = data_status(triangle.nobs, triangle.invalid, Team::least(lowest), Team::sum(highest),
+                                            settings.min_rows, settings.in_range);
         Team::sync();
         for (int j = 0; settings.dropped && j < P; ++j) {
             const Flag leaves = whole_at(settings.dropped, index * P + j) != 0;
             if (Team::anyone(leaves)) drop(any(leaves) ? j : P, leaves);
         }
-        const Real frobenius = sqrt(invert(settings.tol, obstacle == OK));
+        const Real frobenius = sqrt(invert(settings.tol, row_status == OK));
 
         const Real response = model.estimate.response, ones = factor.ones;
         Real rank = 0, ones_size = 0, cross = 0;
@@ -214,9 +216,9 @@ struct Solver {
             ones_size += fabs(model.spare[i]) * factor.scale[i];
             cross += R(i, P) * R(i, P + 1);
         }
-        rank = Team::sum(rank);
-        const auto design = judge_design(obstacle, P, rank, frobenius, ones, R(P + 1, P + 1), Team::sum(ones_size),
-                                         settings.tol, from_gram);
+        rank = Team::sum(rank), ones_size = Team::sum(ones_size);
+        const FactorSummary summary = {Real(P), rank, frobenius, ones, R(P + 1, P + 1), ones_size, Real(from_gram)};
+        const DesignDiagnosis design = diagnose_design(row_status, summary, settings.tol);
         cross = Team::sum(cross);
         const Real center = design.constant != 0 ? cross / (ones * ones) : 0;
         Real explained = 0;
@@ -226,9 +228,9 @@ struct Solver {
         }
         explained = Team::sum(explained);
         const Real size = size_of_terms<Team>(factor, model.coef, response);
-        const auto verdict = judge_solve(design.status, R(P, P), size, design.contraction, triangle.nobs - rank,
-                                         settings.refine, from_gram);
-        model.conclude<Team>(verdict, factor);
+        const Assessment assessment =
+            assess_solve(design, R(P, P), size, triangle.nobs - rank, settings.refine, from_gram);
+        model.conclude<Team>(assessment, factor);
         if (lane == 0) {
             factor.status = design.status, factor.constant = design.constant, factor.contraction = design.contraction;
             factor.rank = rank, factor.frobenius = frobenius;

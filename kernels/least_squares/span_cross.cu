@@ -1,7 +1,8 @@
-// The cross products of each ragged model. A GPU has a thread for each entry, and for each tally. The CPU takes a whole
-// model, with its entries in vectors.
+// The Gram matrix of [X | y | 1] over each model's span of rows, in two or three doubles. A GPU has a thread for each
+// entry and for each tally. A CPU thread takes a whole model, and vectorises over its entries.
 //
-// Whole blocks of rows come from a tree, which `rows.column` locates, of so many `levels` over `length` rows.
+// Only the rows at the ends of a span are read. The rest come from a tree of partial sums (tree.cuh), which
+// `rows.column` locates, and which has `levels` levels over `length` rows.
 #include "least_squares/source.cuh"
 #include "least_squares/cross.cuh"
 #include "least_squares/tree.cuh"
@@ -14,7 +15,7 @@ constexpr int FIELDS = ENTRIES + TALLIES, OWN_FIELDS = ON_HOST ? FIELDS : 1;
 struct Node { double hi[FIELDS], lower[WORDS - 1][ENTRIES]; };
 
 // The sums of OWN_FIELDS fields, from `first` on.
-struct Share {
+struct FieldSums {
     const int first;
     double* __restrict__ words;  // (WORDS, OWN_FIELDS)
 
@@ -90,14 +91,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const Node* nodes = (const Node*)rows.batch.locate(rows.column, model);
     const long long begin = rows.place(rows.begin, model), end = rows.place(rows.end, model);
     double held[WORDS];
-    Share share = {int(index % FIELDS), ON_HOST ? shared : held};
-    for (int k = 0; k < WORDS * OWN_FIELDS; ++k) share.words[k] = 0;
+    FieldSums sums = {int(index % FIELDS), ON_HOST ? shared : held};
+    for (int k = 0; k < WORDS * OWN_FIELDS; ++k) sums.words[k] = 0;
     const Split split = Split::of<LEAF_ROWS>(begin, end, levels > 0);
 #pragma unroll 1
     for (int side = 0; side < 2; ++side) {
         const long long first = side ? split.tail_begin : begin;
-        share.add_rows(Source(rows, model, first, (side ? end : split.head_end) - first));
+        sums.add_rows(Source(rows, model, first, (side ? end : split.head_end) - first));
     }
-    for_each_node(split.first, split.stop, length, levels, [&](long long node, bool) { share.add_node(nodes[node]); });
-    share.store(crosses[item]);
+    for_each_node(split.first, split.stop, length, levels, [&](long long node, bool) { sums.add_node(nodes[node]); });
+    sums.store(crosses[item]);
 }

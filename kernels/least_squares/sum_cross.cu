@@ -1,8 +1,8 @@
-// The cross products of each segment, in two doubles from one read of its rows. If FITS, a segment is a whole model,
-// which is then fitted from them; if not, they are stored.
+// The Gram matrix of [X | y | 1] for each segment, in two doubles, from one read of its rows. For the CPU only. If
+// FITS, a segment is a whole model, which is then fitted from the matrix; otherwise the matrix is stored.
 //
-// They take the arithmetic of a fold, but none of it waits for a root or a quotient, and no second read is needed.
-// With a TREE, which `rows.column` locates, a model reads only the rows at the ends of its span.
+// Unlike Householder QR, the sums wait for no square root or division, and refinement needs no second read. With a TREE
+// of partial sums (tree.cuh), which `rows.column` locates, only the rows at the ends of a span are read.
 #include "least_squares/rows.cuh"
 #include "least_squares/from_cross.cuh"
 #include "least_squares/tree.cuh"
@@ -10,9 +10,9 @@
 
 using Lane = Team<1, 1>;
 
-// Holds up to TILES tiles of rows, and then adds their products to a Cross. The sums of so few rows can share an
-// offset, which makes them cheap, and lose no more than 2^-102 of the two columns' norms.
-struct Summer {
+// Buffers up to TILES tiles of rows, and then adds their products to a Cross. Entry (i, j) of a buffer is an OffsetSum
+// with offset 4 |x_i| |x_j|, by Cauchy-Schwarz, and so has an error of about CROSS_ROUNDING |x_i| |x_j|.
+struct CrossAccumulator {
     static constexpr int T = 8, TILES = 4;
     static constexpr int MOST = PACK < 8 ? 5 : 9;  // sums at a time, each in two registers
     Cross& cross;
@@ -21,7 +21,7 @@ struct Summer {
     Tally tally;
     int held = 0;
 
-    explicit Summer(Cross& cross) : cross(cross) {}
+    explicit CrossAccumulator(Cross& cross) : cross(cross) {}
 
     // Takes the rows of a segment from `begin` up to `end`.
     void take(const Segment& segment, Whole begin, Whole end) {
@@ -59,7 +59,7 @@ struct Summer {
         if constexpr (Q <= 12) {
             add_from<0>(segment);
         } else {
-            // A panel of columns stays in the first cache while it meets all those before it.
+            // A panel of columns stays in the L1 cache while it is multiplied by all the columns before it.
             for (int first = 0, panels = ceil_div(Q, MOST); panels; --panels) {
                 const int end = first + ceil_div(Q - first, panels);
                 for (int i = 0; i < end; ++i) add_in_row<MOST>(i, max(i, first), end - max(i, first), segment);
@@ -70,7 +70,8 @@ struct Summer {
         held = 0;
     }
 
-    // The rows of a small triangle are too short to keep the processor busy, so there a run may take several.
+    // A row of a small Gram matrix has too few independent sums to fill the pipeline, so a group of entries may span
+    // rows.
     template <int FIRST>
     __forceinline__ void add_from(const Segment& segment) {
         constexpr int WIDTH = ceil_div(ENTRIES - FIRST, ceil_div(ENTRIES - FIRST, MOST + 1));
@@ -119,8 +120,8 @@ struct Summer {
     }
 };
 
-// The sum of the nodes between the ends of each job's span. It is kept until they change.
-struct Middle {
+// The sum of the tree nodes that lie inside each job's span. It is cached until the range of leaves changes.
+struct InteriorSum {
     Cross sum;
     Index tree, first, stop;
 
@@ -136,39 +137,40 @@ struct Middle {
 };
 
 struct Workspace : CrossFit {
-    Middle middle;
+    InteriorSum interior;
 };
 
-// With a TREE, there are so many `levels` over `length` rows, and a lane takes LEAF_ROWS models in turn: the windows
-// that end in one leaf have only two middles between them.
+// With a TREE of `levels` levels over `length` rows, a lane takes LEAF_ROWS consecutive windows in turn: those that end
+// in one leaf have only two distinct interior sums.
 extern "C" __global__ void __launch_bounds__(THREADS)
     sum_cross(const Rows rows, long long length, long long levels, Records<Cross> crosses, const Solution solution,
               const Settings settings) {
     constexpr int TURNS = TREE ? LEAF_ROWS : 1;
     const long long count = rows.count * rows.segments;
     Workspace& work = scratch<Lane, Workspace>(shared);
-    work.middle.tree = 0;
+    work.interior.tree = 0;
     for (int turn = 0; turn < TURNS && blockIdx.x * PACK * TURNS + turn < count; ++turn) {
         const Index job = min((blockIdx.x * PACK + places()) * TURNS + turn, Index(count - 1));
         const Index item = FITS || TREE ? job : job / rows.segments, model = rows.model(item);
-        Summer summer(work.cross);
+        CrossAccumulator accumulator(work.cross);
         if constexpr (TREE) {
             const Index begin = rows.place(rows.begin, model), end = rows.place(rows.end, model);
             const Split split = Split::of<LEAF_ROWS>(begin, end, levels > 0);
-            work.middle.find(rows.batch.locate(rows.column, model), split, length, levels, work.cholesky.R);
-            work.cross = work.middle.sum;
-            // Each end is read as a leaf's length of rows, of which some are kept: rows that all jobs have come fastest.
+            work.interior.find(rows.batch.locate(rows.column, model), split, length, levels, work.cholesky.R);
+            work.cross = work.interior.sum;
+            // Each end is read as LEAF_ROWS rows and then masked, since a pack is fastest when its jobs have equal
+            // lengths.
             const Flag has_leaves = split.first < split.stop;
             const Segment head(Source(rows, model, begin, has_leaves ? LEAF_ROWS : end - begin), shared);
-            if (any(begin < split.head_end)) summer.take(head, 0, split.head_end - begin);
+            if (any(begin < split.head_end)) accumulator.take(head, 0, split.head_end - begin);
             const Segment tail(Source(rows, model, end - LEAF_ROWS, has_leaves & LEAF_ROWS), shared);
-            if (any(split.tail_begin < end)) summer.take(tail, split.tail_begin - (end - LEAF_ROWS), LEAF_ROWS);
-            summer.finish(tail);
+            if (any(split.tail_begin < end)) accumulator.take(tail, split.tail_begin - (end - LEAF_ROWS), LEAF_ROWS);
+            accumulator.finish(tail);
         } else {
             const Segment segment = Segment::of(rows, item, job - item * rows.segments, shared);
             Lane::clear(work.cross);
-            summer.take(segment, 0, 0);
-            summer.finish(segment);
+            accumulator.take(segment, 0, 0);
+            accumulator.finish(segment);
         }
         if constexpr (FITS) work.fit<Lane>(solution, model, settings, TREE, true);
         else Lane::copy(crosses[job], work.cross);

@@ -1,4 +1,4 @@
-"""From triangles to the rank, the inverse factor and the first coefficients."""
+"""From the R factor of ``[X | y | 1]`` to the rank, ``R^-1`` and the unrefined coefficients."""
 
 import numpy as np
 
@@ -10,7 +10,10 @@ from gpuaurora._types import Array
 
 
 def cholesky(G: Array) -> None:
-    """Turn Gram matrices into the triangles that a fold would give. A row with no positive pivot becomes zero."""
+    """Cholesky in place, of Gram matrices of ``[X | y | 1]``. A row with no positive pivot becomes zero.
+
+    The last two diagonal entries become the residual norms of y and of the ones.
+    """
     p = G.shape[-1] - 2
     for k in range(p):
         row = G[:, k, k:] - (G[:, None, :k, k] @ G[:, :k, k:])[:, 0]
@@ -38,7 +41,7 @@ def substitute(R: Array, kept: Array) -> Array:
 
 
 def _gather_remainder(R: Array, kept: Array, j: int) -> None:
-    """Reflect into row j what column j has in the rows of the earlier columns that are left out."""
+    """Restore triangular form in column j: a Householder reflection annihilates its entries in deleted rows."""
     v = np.where(kept[:, : j + 1], 0, R[:, : j + 1, j])
     square = np.vecdot(v, v)
     if len(models := np.flatnonzero(kept[:, j] & (square >= rules.NEGLIGIBLE_SQUARE))):
@@ -51,9 +54,9 @@ def _gather_remainder(R: Array, kept: Array, j: int) -> None:
 
 
 def _leave_out_aliased(R: Array, scale: Array, kept: Array, nobs: Array, usable: Array, tol: float) -> None:
-    """Clear, first to last, the flag of each column that the ones before it explain, or that has no row left.
+    """Clear `kept`, first to last, for each column that depends on earlier ones or would take the rank past `nobs`.
 
-    `R` becomes the triangle of the columns that are still `kept`, with zeros in the rows of the others.
+    `R` becomes the R factor of the columns that are still `kept`, with zeros in the rows of the others.
     """
     count, p = scale.shape
     inverse, rank = np.zeros((count, p, p)), np.zeros(count)  # on unit-norm columns
@@ -72,17 +75,17 @@ def _leave_out_aliased(R: Array, scale: Array, kept: Array, nobs: Array, usable:
     R[:, :p][~kept] = 0
 
 
-def conclude(solution: Solution, models: Array, verdict: rules.Verdict, coef: Array, factor: Array) -> None:
-    """Record a verdict of the rules, with the coefficients that it was reached on."""
+def conclude(solution: Solution, models: Array, assessment: rules.Assessment, coef: Array, factor: Array) -> None:
+    """Store these models' coefficients, and the status, residual norms and standard errors of their assessment."""
     schema = schemas(coef.shape[1])
-    failed = ((verdict.status == Status.TOO_FEW_ROWS) | (verdict.status == Status.INVALID_DATA))[:, None]
-    stderr = factor[:, schema.factor.unscaled_stderr] * verdict.sigma[:, None]
+    failed = ((assessment.status == Status.TOO_FEW_ROWS) | (assessment.status == Status.INVALID_DATA))[:, None]
+    stderr = factor[:, schema.factor.unscaled_stderr] * assessment.sigma[:, None]
     solution.coef[models] = np.where(failed, np.nan, coef)
     solution.stderr[models] = np.where(failed | ~(factor[:, schema.factor.scale] > 0), np.nan, stderr)
-    solution.status[models] = verdict.status
+    solution.status[models] = assessment.status
     solution.seen[solution.status[models]] = 1
     for field in ("rss", "residual", "step"):
-        solution.estimate[models, getattr(schema.estimate, field)] = getattr(verdict, field)
+        solution.estimate[models, getattr(schema.estimate, field)] = getattr(assessment, field)
 
 
 def solve(
@@ -99,8 +102,8 @@ def solve(
     counted = (norms > 0) | (triangles[:, schema.triangle.tiny, None] > 0)
     lowest = np.where(counted, norms, np.inf).min(axis=1)
     invalid = triangles[:, schema.triangle.invalid]
-    obstacle = rules.judge_rows(nobs, invalid, lowest, norms.sum(axis=1), settings.min_rows, settings.in_range)
-    response, ones, usable = norms[:, p], norms[:, p + 1], obstacle == Status.OK
+    row_status = rules.data_status(nobs, invalid, lowest, norms.sum(axis=1), settings.min_rows, settings.in_range)
+    response, ones, usable = norms[:, p], norms[:, p + 1], row_status == Status.OK
 
     kept = norms[:, :p] > 0 if settings.dropped is None else (norms[:, :p] > 0) & ~settings.dropped[at]
     _leave_out_aliased(R, norms[:, :p], kept, nobs, usable, settings.tol)
@@ -111,7 +114,8 @@ def solve(
 
     ones_size = np.vecdot(abs(solved[:, :, p + 1]), scale)
     ones_left, residual = abs(R[:, p + 1, p + 1]), abs(R[:, p, p])
-    design = rules.judge_design(obstacle, p, rank, frobenius, ones, ones_left, ones_size, settings.tol, from_gram)
+    summary = rules.FactorSummary(p, rank, frobenius, ones, ones_left, ones_size, from_gram)
+    design = rules.diagnose_design(row_status, summary, settings.tol)
     factor = np.empty((len(R), schema.factor.size))
     factor[:, schema.factor.inverse] = pack(inverse)
     fields = {"scale": scale, "unscaled_stderr": unscaled_stderr, "rank": rank, "nobs": nobs, "ones": ones}
@@ -127,7 +131,5 @@ def solve(
     for field, values in {"response": response, "center": center, "total": total}.items():
         solution.estimate[at, getattr(schema.estimate, field)] = values
     size = response + np.vecdot(abs(coef), scale)
-    verdict = rules.judge_solve(
-        design.status, residual, size, design.contraction, nobs - rank, settings.refine, from_gram
-    )
-    conclude(solution, at, verdict, coef, factor)
+    assessment = rules.assess_solve(design, residual, size, nobs - rank, settings.refine, from_gram)
+    conclude(solution, at, assessment, coef, factor)
