@@ -47,7 +47,8 @@ class Teams(Protocol):
 
     FUSED: int  # the most columns that are fitted in a single launch
     HELD_COLUMNS: int  # the most columns for which IRLS accumulates X'WX in one lane's registers
-    SCAN_TEAM: Team
+    PROJECT_TEAM: Team
+    PANEL_COLUMNS: int  # the most sums in two doubles that a lane of that team keeps in registers
     COMPILES_STRIDES: bool  # whether contiguous rows get a kernel of their own
     WARP: int  # how many one-lane jobs run in lockstep: a GPU's warp, or a CPU's SIMD width
 
@@ -62,7 +63,6 @@ class Teams(Protocol):
 
     def tsqr_team(self, n: int, p: int, weighted: bool) -> Team: ...
     def gradient_team(self, n: int, p: int, size: int, fine: bool) -> Team: ...
-    def shared_design_team(self, n: int, p: int) -> Team: ...
     def solve_team(self, p: int) -> Team: ...
     def irls_team(self, n: int, p: int) -> Team: ...
 
@@ -75,7 +75,7 @@ class Teams(Protocol):
     def merge_fan(self, p: int) -> int:
         """How many R factors are merged at each node of the TSQR reduction tree."""
 
-    def resident_blocks(self, p: int, shared_design: bool) -> int:
+    def resident_blocks(self, p: int) -> int:
         """The blocks of the fused kernel that should fit on a multiprocessor, which caps its registers."""
 
     def irls_blocks(self, p: int, preconditioned: bool) -> int:

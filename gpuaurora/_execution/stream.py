@@ -19,7 +19,7 @@ from gpuaurora._execution.progress import Progress
 from gpuaurora._execution.row_range import stored_bytes, to_row_range
 from gpuaurora._execution.uploads import Load, UploadPipeline, UploadReader, finish
 from gpuaurora._layouts.base import Arrangement
-from gpuaurora._least_squares.cross import largest_node
+from gpuaurora._least_squares.window_trees import largest_node
 from gpuaurora._types import Array
 
 MOST_COPIERS = 16  # threads, each with a pinned buffer; more would only queue for the bus

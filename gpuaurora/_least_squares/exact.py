@@ -64,12 +64,11 @@ def solve_exactly(
     else:
         first_pass(backend, rows, solution, settings)
         refining = look()
-    if seen[Pending.RETRY]:
-        refining |= for_each_size(pending(), fit_by_qr, settings, copies=True)
+    if seen[Pending.RETRY] and (unsettled := pending()).count:
+        refining |= for_each_size(unsettled, fit_by_qr, settings, copies=True)
     if seen[Pending.RESCALE]:
         for copy in rescaled(backend, rows, having(Pending.RESCALE)):
-            dropped = None if settings.dropped is None else settings.dropped[copy.models]
-            scaled, _ = solve_exactly(backend, copy.rows, replace(settings, in_range=True, dropped=dropped))
+            scaled, _ = solve_exactly(backend, copy.rows, replace(settings.of(copy.models), in_range=True))
             restore(xp, copy, scaled, solution)
         look()
     # Each step must halve the last, or the model ends as NOT_CONVERGED.

@@ -9,11 +9,11 @@ from dataclasses import replace
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._least_squares import rules
-from gpuaurora._least_squares.cross import in_three_doubles, shape_of_tree
 from gpuaurora._least_squares.kernels.cross import factor_cross, fit_cross, fit_windows_at_once, span_cross
 from gpuaurora._least_squares.kernels.qr import correct, solve
 from gpuaurora._least_squares.records import Settings, Solution, cross_words, packed_places, schemas
 from gpuaurora._least_squares.rules import Level
+from gpuaurora._least_squares.window_trees import in_three_doubles, shape_of_tree
 from gpuaurora._linalg.products import dot
 from gpuaurora._status import Pending, Status
 from gpuaurora._types import Array
@@ -69,11 +69,8 @@ def _retry(backend: Backend, rows: Rows, solution: Solution, settings: Settings)
     chunk_size = max(backend.scratch_size // (16 * (p + 2) ** 2), 1)
     for first in range(0, len(waiting), chunk_size):
         models = waiting[first : first + chunk_size]
-        own = settings if settings.dropped is None else replace(settings, dropped=settings.dropped[models])
-        refined = _refined(backend, in_three_doubles(backend, rows.only(models)), p, own)
-        for name in ("coef", "stderr", "status", "estimate", "factor"):
-            getattr(solution, name)[models] = getattr(refined, name)
-        solution.seen[refined.status] = 1
+        refined = _refined(backend, in_three_doubles(backend, rows.only(models)), p, settings.of(models))
+        solution.store(models, refined)
 
 
 def fit_windows(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:

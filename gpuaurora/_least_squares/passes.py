@@ -58,7 +58,7 @@ def refine_once(backend: Backend, rows: Rows, solution: Solution, level: Level) 
 
 def fit_by_qr(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
     """TSQR and back substitution, then the first step of refinement if that is asked for."""
-    if not fit_at_once(backend, rows, solution, settings, False):
+    if not fit_at_once(backend, rows, solution, settings):
         solve(backend, tsqr(backend, rows), solution, rows.models, settings)
         if settings.refine:
             refine_once(backend, rows, solution, Level.COARSE)
@@ -75,10 +75,3 @@ def fit_by_cross_products(backend: Backend, rows: Rows, solution: Solution, sett
     """Cholesky of a Gram matrix in two doubles, in one pass. A backend without that kernel takes QR."""
     if not fit_in_one_pass(backend, rows, solution, settings):
         fit_by_qr(backend, rows, solution, settings)
-
-
-def fit_shared(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
-    """Solve with the factor that `solution` already holds. Without Q, the start always needs a correction."""
-    if not fit_at_once(backend, rows, solution, Settings(0.0), True):
-        refine_once(backend, rows, solution, Level.PLAIN)
-        refine_once(backend, rows, solution, Level.COARSE)

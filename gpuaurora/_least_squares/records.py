@@ -1,6 +1,6 @@
 """The per-model state of a fit. Each kind of record is a row of a float64 array, and a struct in the kernels."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
@@ -53,7 +53,10 @@ class Schemas:
         `rules.Assessment` for `residual` and `step`.
     sums
         For residuals r: `gradient` is ``X'W r`` and `squares` is ``r'W r``. `shifted` and `shifted_squares` are the
-        weighted sums of ``y - center`` and of its square. `magnitude` is the unweighted sum of ``abs(y)``.
+        weighted sums of ``y - center`` and of its square.
+    projection
+        For a model's own column v of ``[X | y | 1]``, when it shares the others: `products` is ``[X | y | 1]' W v``,
+        `gaps` counts the omitted entries of v, and `magnitude` is the unweighted sum of ``abs(v)``.
     """
 
     def __init__(self, p: int) -> None:
@@ -65,7 +68,8 @@ class Schemas:
             "status rank nobs log_weights ones constant frobenius contraction",
         )
         self.estimate = Schema("Estimate", {"low": p, "moved": p}, "response center total residual rss step")
-        self.sums = Schema("Sums", {"gradient": p}, "squares shifted shifted_squares magnitude nobs")
+        self.sums = Schema("Sums", {"gradient": p}, "squares shifted shifted_squares")
+        self.projection = Schema("Projection", {"products": p + 2}, "gaps magnitude")
 
     def cross_size(self, words: int) -> int:
         """The length of a cross record whose entries have `words` doubles, 2 or 3."""
@@ -138,6 +142,12 @@ class Solution:
             xp.zeros(STATUS_CODES, np.int8),
         )
 
+    def store(self, models: Array, part: "Solution", with_factor: bool = True) -> None:
+        """Write the solution of these `models` into its places."""
+        for name in ("coef", "stderr", "status", "estimate", *["factor"] * with_factor):
+            getattr(self, name)[models] = getattr(part, name)
+        self.seen[part.status] = 1
+
     def unshare(self, xp: Any) -> None:
         """Give every model a factor of its own."""
         if len(self.factor) != len(self.coef) or len(self.coef) == 1:
@@ -153,3 +163,7 @@ class Settings:
     refine: bool = True
     in_range: bool = False  # the rows have been rescaled, so their range is not to be checked again
     dropped: Array | None = None  # (models, p) flags: columns to leave out whatever the data
+
+    def of(self, models: Array) -> "Settings":
+        """For a solution of these models alone."""
+        return self if self.dropped is None else replace(self, dropped=self.dropped[models])

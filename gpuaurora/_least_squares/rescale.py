@@ -11,11 +11,11 @@ from gpuaurora._batch.rows import Rows, as_float64
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._least_squares import rules
-from gpuaurora._least_squares.cross import shape_of_tree
 from gpuaurora._least_squares.kernels.cross import factor_cross, span_cross
 from gpuaurora._least_squares.passes import tsqr
 from gpuaurora._least_squares.records import Solution, schemas, unpack, upper_places
 from gpuaurora._least_squares.size_classes import collect, in_copies
+from gpuaurora._least_squares.window_trees import shape_of_tree
 from gpuaurora._status import Pending
 from gpuaurora._types import Array
 

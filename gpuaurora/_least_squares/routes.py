@@ -2,63 +2,79 @@
 
 from collections.abc import Callable
 from enum import Enum, auto
+from functools import partial
 
 from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.cross import LARGEST_SCAN, WIDEST_SCAN, build_window_trees, scan_products
 from gpuaurora._least_squares.exact import FirstPass
 from gpuaurora._least_squares.fit import LinearOptions, factor_design, fit_linear
-from gpuaurora._least_squares.kernels.cross import fit_cross
 from gpuaurora._least_squares.long_windows import fit_windows
-from gpuaurora._least_squares.passes import fit_by_cross_products, fit_by_normal_equations, fit_by_qr, fit_shared
-from gpuaurora._least_squares.records import Settings, Solution, schemas
+from gpuaurora._least_squares.passes import fit_by_cross_products, fit_by_normal_equations, fit_by_qr
+from gpuaurora._least_squares.projection import Projector, scan_pass
+from gpuaurora._least_squares.window_trees import build_window_trees
 
 
 class Route(Enum):
-    SCAN = auto()  # the covariates' cross products are summed once
+    SCAN = auto()  # each column is projected on the covariates and the trait
     WINDOWS = auto()  # each window adds up nodes of a tree of partial Gram matrices
-    SHARED_DESIGN = auto()  # the design is factored once
+    SHARED_DESIGN = auto()  # each response is projected on the design, which is factored once
     NORMAL_EQUATIONS = auto()  # a Gram matrix in one double, and refinement
     CROSS_PRODUCTS = auto()  # a Gram matrix in two doubles, which needs no second pass
     QR = auto()  # Householder QR, and refinement
 
 
-def choose_route(backend: Backend, rows: Rows, options: LinearOptions, shares_design: bool, overlapping: bool) -> Route:
-    """The first route whose condition holds. docs/benchmarks.md has what each gains over QR."""
-    n, p, method = rows.n, rows.p, options.method
-    is_scan = rows.column is not None and rows.count > 0 and n > 0
-    # Cholesky in two doubles costs more than a short model saves by it. The crossover is empirical.
-    is_long = n >= max(3 * p + 8, p * p / 16)
+def _shares_trait(rows: Rows) -> bool:
+    """Whether y and the weights are the same along the last batch axis, which they are not for a scan of pairs."""
+    return all(array is None or array.shape[-2:-1] in ((), (1,)) for array in (rows.y, rows.weights))
+
+
+def choose_routes(
+    backend: Backend, rows: Rows, options: LinearOptions, shares_design: bool, overlapping: bool
+) -> list[Route]:
+    """The routes whose conditions hold, fastest first. docs/benchmarks.md has what each gains over QR."""
+    n, p, method, has_rows = rows.n, rows.p, options.method, rows.count > 0 and rows.n > 0
     table = (
-        (Route.SCAN, is_scan and p <= WIDEST_SCAN and n * schemas(p).cross.size <= LARGEST_SCAN),
-        (Route.WINDOWS, overlapping and rows.count > 0 and n > backend.short_window),
+        # Each trait has a fixed cost, which a few columns do not repay. Chosen by timing.
+        (
+            Route.SCAN,
+            has_rows and rows.column is not None and _shares_trait(rows) and rows.batch[-1] >= min(rows.count, 128),
+        ),
+        (Route.WINDOWS, has_rows and overlapping and n > backend.short_window),
         # With norm pivoting, a model's own gaps can change which of the shared columns it keeps.
-        (Route.SHARED_DESIGN, shares_design and not (rows.omit and options.pivoting == "norm")),
+        (Route.SHARED_DESIGN, has_rows and shares_design and not (rows.omit and options.pivoting == "norm")),
         (Route.NORMAL_EQUATIONS, method == "cholesky" and p <= backend.widest_gram),
-        (Route.CROSS_PRODUCTS, method in ("auto", "cholesky") and p <= backend.widest_pack and is_long),
+        # Cholesky in two doubles costs more than a short model saves by it. Chosen by timing.
+        (
+            Route.CROSS_PRODUCTS,
+            method in ("auto", "cholesky") and p <= backend.widest_pack and n >= max(3 * p + 8, p * p / 16),
+        ),
+        (Route.QR, True),
     )
-    return next((route for route, holds in table if holds), Route.QR)
+    return [route for route, holds in table if holds]
 
 
-_FIRST_PASSES = {Route.NORMAL_EQUATIONS: fit_by_normal_equations, Route.CROSS_PRODUCTS: fit_by_cross_products}
+# The routes that fit each model from its own rows alone.
+_OWN_ROWS: dict[Route, FirstPass] = {
+    Route.NORMAL_EQUATIONS: fit_by_normal_equations,
+    Route.CROSS_PRODUCTS: fit_by_cross_products,
+    Route.QR: fit_by_qr,
+}
 
 
 def prepare_linear(
     backend: Backend, rows: Rows, options: LinearOptions, shares_design: bool, overlapping: bool
 ) -> Callable[[Rows], Outcome]:
     """Do the work that all these models share. Returns the function that fits a chunk of them."""
-    route = choose_route(backend, rows, options, shares_design, overlapping)
-    first_pass: FirstPass = _FIRST_PASSES.get(route, fit_by_qr)
+    routes = choose_routes(backend, rows, options, shares_design, overlapping)
+    first_pass = own_rows = next(_OWN_ROWS[route] for route in routes if route in _OWN_ROWS)
+    route = routes[0]
     shared = None
-    if route is Route.SCAN and (cross := scan_products(backend, rows, options.min_rows)):
-
-        def first_pass(backend: Backend, part: Rows, solution: Solution, settings: Settings) -> None:
-            fit_cross(backend, cross(part), solution, settings, False)
-
+    if route is Route.SCAN:
+        first_pass = scan_pass(backend, rows, own_rows)
     elif route is Route.WINDOWS:
         build_window_trees(backend, rows)
         first_pass = fit_windows
     elif route is Route.SHARED_DESIGN and (shared := factor_design(backend, rows, options)):
-        first_pass = fit_shared
+        first_pass = partial(Projector.of(backend, rows).fit, own_rows=own_rows)
     return lambda part: fit_linear(backend, part, options, first_pass, shared)

@@ -40,13 +40,16 @@ FIRST_PASS_NOISE = 1e-28  # (90 EPS)^2: a sum of squares read from R counts as 0
 GRAM_NOISE = 2e-7  # 19 sqrt(EPS): the relative error of a residual norm from the normal equations
 
 CHOLESKY_LIMIT = 1e4  # of `frobenius`. The normal equations have a relative error of EPS frobenius^2, here 1e-8
+# The semi-normal equations err by EPS frobenius in the fitted values, and a step leaves 64 EPS frobenius of that. Up to
+# this `frobenius`, what is left is under CROSS_PRECISION frobenius, the floor.
+ONE_STEP_LIMIT = 256.0
+LEAST_KEPT = 0.25  # of a column's sum of squares after a downdate, which then costs at most two bits
 LONG_WINDOW = 1024  # rows. A compromise: a shorter window may be refitted from its rows, at a cost linear in its length
 
 
 class Level(IntEnum):
     """The precision in which the gradient ``X'W(y - X coef)`` is formed."""
 
-    PLAIN = 0  # in one double, at zero coefficients: the start of a shared-design fit
     COARSE = 1  # by sums with a fixed offset: cheap, and enough for a well-conditioned model
     FINE = 2  # in two doubles throughout
     CROSS = 3  # with no pass: from the rows' cross products, summed in two doubles
@@ -228,12 +231,15 @@ def assess_step(design: Conditioning, correction: RefinementStep) -> Assessment:
     )
 
 
-def judge_response(
-    status: Value, design_status: Value, response: Value, magnitude: Value, nobs: Value, design_nobs: Value
-) -> Value:
-    """A shared factor serves a response that is in range and has no gaps of its own."""
+def projected_status(status: Value, design_status: Value, response: Value, magnitude: Value, gaps: Value) -> Value:
+    """The status of a model that was fitted with a shared factor, given that of its fit from cross products.
+
+    The factor serves a response with no `gaps`, whose norm is in range or whose `magnitude`, the sum of ``|y|``, is 0.
+    Such a model can be refined from its rows. Any other gets RETRY.
+    """
     in_range = ((response >= LOWEST_NORM) & (response <= HIGHEST_NORM)) | (magnitude == 0)
-    return np.where(in_range & (nobs == design_nobs) & (design_status <= Status.RANK_DEFICIENT), status, Pending.RETRY)
+    status = np.where(status == Pending.RETRY, Pending.REFINING, status)
+    return np.where(in_range & (gaps == 0) & (design_status <= Status.RANK_DEFICIENT), status, Pending.RETRY)
 
 
 def cross_margin(coef: Value, unscaled_stderr: Value, rss: Value, size: Value) -> Value:
@@ -332,7 +338,7 @@ KERNEL_RULES: tuple[Callable[..., Value], ...] = (
     diagnose_design,
     assess_solve,
     assess_step,
-    judge_response,
+    projected_status,
     cross_margin,
     cross_status,
     final_cross_status,
@@ -345,6 +351,8 @@ KERNEL_RULES: tuple[Callable[..., Value], ...] = (
 KERNEL_CONSTANTS = {
     "CROSS_PRECISION": CROSS_PRECISION,
     "CROSS_ROUNDING": CROSS_ROUNDING,
+    "ONE_STEP_LIMIT": ONE_STEP_LIMIT,
+    "LEAST_KEPT": LEAST_KEPT,
     "TINY_VALUE": TINY_VALUE,
     "NEGLIGIBLE_SQUARE": NEGLIGIBLE_SQUARE,
     "COARSE_PRECISION": COARSE_PRECISION,

@@ -8,8 +8,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) correction(Records<const S
     const Job<SolveTeam> job(blockIdx.x, count);
     const Index index = models ? whole_at(models, job.index) : job.index;
     Model& model = scratch<SolveTeam, Model>(shared, overflow, blockIdx.x);
-    if constexpr (LEVEL != PLAIN) solution.load<SolveTeam>(index, model);
-    const Flag active = LEVEL == PLAIN || model.status == REFINING;
+    solution.load<SolveTeam>(index, model);
+    const Flag active = model.status == REFINING;
     correct<SolveTeam, LEVEL>(sums[job.index * step], solution.factor(index), model);
     if (job.stores && any(active)) solution.store<SolveTeam>(index, model);
 }

@@ -10,7 +10,7 @@ template <> struct SumAt<FINE> { using Type = TwoDoubleSum; };
 struct SumsInTwo { Sums parts[2]; };
 
 // Sums the gradient, r'Wr, and the moments of y about `estimate.center`. The team is at most a warp, and all of it
-// calls. At PLAIN the coefficients are taken as zero and not read. COARSE takes their low parts as zero.
+// calls. COARSE takes the low parts of the coefficients as zero.
 template <class Team, int T, int LEVEL>
 __device__ void sum_gradient(const Segment& segment, const Factor& factor, const Real* coef, const Estimate& estimate,
                              SumsInTwo& result, bool stores) {
@@ -27,33 +27,31 @@ __device__ void sum_gradient(const Segment& segment, const Factor& factor, const
     const auto gradient_offset = [&](int slot) {
         return LEVEL == COARSE && tile.in_X(slot) ? 4 * factor.scale[tile.column(slot)] * estimate.residual : 0;
     };
-    const Real center = LEVEL == PLAIN ? 0 : estimate.center;
+    const Real center = estimate.center;
     Pair minus_b[SLOTS];
     Sum gradient[SLOTS];
 #pragma unroll
     for (int m = 0; m < SLOTS; ++m) {
-        minus_b[m].hi = LEVEL != PLAIN && tile.in_X(m) ? -coef[tile.column(m)] : 0;
+        minus_b[m].hi = tile.in_X(m) ? -coef[tile.column(m)] : 0;
         minus_b[m].lo = LEVEL == FINE && tile.in_X(m) ? -estimate.low[tile.column(m)] : 0;
         gradient[m].start(gradient_offset(m));
     }
-    Real squares = 0, shifted = 0, shifted_squares = 0, magnitude = 0;
-    Whole nobs = 0;
+    Real squares = 0, shifted = 0, shifted_squares = 0;
     for (int first = 0, end = segment.longest(); first < end; first += tile.HEIGHT) {
         tile.load(segment, first);
-        nobs += bits_set(tile.live);
 #pragma unroll
         for (int t0 = 0; t0 < T; t0 += ROWS) {
             Real offset[ROWS];
             Sum sum[ROWS];
             Pair weighed[ROWS];
 #pragma unroll ROWS
-            for (int r = 0, t = t0; LEVEL != PLAIN && r < ROWS; ++r, ++t) {
+            for (int r = 0, t = t0; r < ROWS; ++r, ++t) {
                 offset[r] = WEIGHTED && tile.is_live(t) ? residual_offset * rsqrt(tile.w[t]) : residual_offset;
                 sum[r].start(offset[r]);
                 sum[r].add(Team::column() == 0 ? tile.y[t] : 0);
             }
 #pragma unroll
-            for (int m = 0; LEVEL != PLAIN && m < SLOTS; ++m) {
+            for (int m = 0; m < SLOTS; ++m) {
 #pragma unroll ROWS
                 for (int r = 0; r < ROWS; ++r) {
                     sum[r].add_product(tile.x[t0 + r][m], minus_b[m].hi);
@@ -62,7 +60,7 @@ __device__ void sum_gradient(const Segment& segment, const Factor& factor, const
             }
 #pragma unroll ROWS
             for (int r = 0, t = t0; r < ROWS; ++r, ++t) {
-                const Pair residual = LEVEL == PLAIN ? Pair{tile.y[t], 0} : sum[r].template total<1, GC>(offset[r]);
+                const Pair residual = sum[r].template total<1, GC>(offset[r]);
                 weighed[r] = residual;
                 if constexpr (WEIGHTED) {
                     weighed[r] = two_product(tile.w[t], residual.hi);
@@ -72,19 +70,14 @@ __device__ void sum_gradient(const Segment& segment, const Factor& factor, const
                 const Real distance = tile.is_live(t) ? tile.y[t] - center : 0;
                 const Real weighed_distance = WEIGHTED ? tile.w[t] * distance : distance;
                 shifted += weighed_distance;
-                if constexpr (LEVEL == PLAIN) magnitude += fabs(tile.y[t]);
-                else shifted_squares += weighed_distance * distance;
+                shifted_squares += weighed_distance * distance;
             }
 #pragma unroll
             for (int m = 0; m < SLOTS; ++m) {
 #pragma unroll ROWS
                 for (int r = 0; r < ROWS; ++r) {
-                    if constexpr (LEVEL == PLAIN) {
-                        gradient[m].hi += tile.x[t0 + r][m] * weighed[r].hi;
-                    } else {
-                        gradient[m].add_product(tile.x[t0 + r][m], weighed[r].hi);
-                        gradient[m].add_small_product(tile.x[t0 + r][m], weighed[r].lo);
-                    }
+                    gradient[m].add_product(tile.x[t0 + r][m], weighed[r].hi);
+                    gradient[m].add_small_product(tile.x[t0 + r][m], weighed[r].lo);
                 }
             }
         }
@@ -95,13 +88,10 @@ __device__ void sum_gradient(const Segment& segment, const Factor& factor, const
         if (stores && Team::row() == 0 && tile.in_X(m))
             sums[0].gradient[tile.column(m)] = total.hi, sums[1].gradient[tile.column(m)] = total.lo;
     }
-    squares = Team::sum_rows(squares), shifted = Team::sum_rows(shifted), nobs = Team::sum_rows(nobs);
-    if constexpr (LEVEL == PLAIN) magnitude = Team::sum_rows(magnitude);
-    else shifted_squares = Team::sum_rows(shifted_squares);
+    squares = Team::sum_rows(squares), shifted = Team::sum_rows(shifted), shifted_squares = Team::sum_rows(shifted_squares);
     if (stores && Team::lane() == 0) {
         sums[0].squares = squares, sums[0].shifted = shifted, sums[0].shifted_squares = shifted_squares;
-        sums[0].magnitude = magnitude, sums[0].nobs = real(nobs);
-        sums[1].squares = sums[1].shifted = sums[1].shifted_squares = sums[1].magnitude = sums[1].nobs = 0;
+        sums[1].squares = sums[1].shifted = sums[1].shifted_squares = 0;
     }
     Team::sync();
 }

@@ -16,7 +16,7 @@ from gpuaurora._glm import kernels as irls
 from gpuaurora._glm.distributions import Count
 from gpuaurora._glm.means import LogMean
 from gpuaurora._glm.state import Phase, Scheme
-from gpuaurora._least_squares.cross import WIDEST_SCAN
+from gpuaurora._least_squares.window_trees import WIDEST_SCAN
 from gpuaurora._least_squares.kernels import cross
 from gpuaurora._least_squares.kernels import qr as least_squares
 from gpuaurora._least_squares.kernels.binding import FLOAT64, Form

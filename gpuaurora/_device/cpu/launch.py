@@ -29,7 +29,7 @@ WORTH_A_THREAD, LONGEST_TURN, BETWEEN_SIGNALS = 4e4, 5e6, 5e7
 
 _ENTRY = re.compile(r'extern "C" __global__ void __launch_bounds__\([^)]*\)\s+\w+\(\s*')
 # Unrolling is chosen for a GPU's many registers, and would take long to compile. It stays for the rows of a tile.
-_UNROLLING = re.compile(r"^#pragma unroll(?! ROWS).*\n(?! *for \(int t = 0; t < T; \+\+t\) [^{])", re.MULTILINE)
+_UNROLLING = re.compile(r"^#pragma unroll(?! ROWS| PANEL).*\n(?! *for \(int t = 0; t < T; \+\+t\) [^{])", re.MULTILINE)
 _WORD, _WORD_AT, _HEADER = struct.Struct("q").pack, ctypes.c_size_t.from_address, object.__basicsize__
 
 
@@ -47,9 +47,7 @@ def prepare(recipe: Recipe, target: Target = NATIVE) -> tuple[str, int, int]:
     pack = target.pack if recipe.packs and config.get("P", 1) <= WIDEST_PACK else 1
     if pack > 1 and "STORED_COLUMNS" in config:
         rows = config["STAGED_ROWS"] = SEGMENT_ROWS if recipe.rereads else BLOCK_ROWS
-        config["TILE_ROWS"] = max(
-            config.get(f"{name}_ROWS", 1) for name in ("TSQR", "GRADIENT", "IRLS", "TILE", "SCAN")
-        )
+        config["TILE_ROWS"] = max(config.get(f"{name}_ROWS", 1) for name in ("TSQR", "GRADIENT", "IRLS", "TILE"))
         vectors = sum(rows if config[name] else 1 for name in ("WEIGHTED", "HAS_OFFSET"))
         config["STAGED_DOUBLES"] = 2 + vectors + rows * (1 + config["STORED_COLUMNS"] + config["HAS_COLUMN"])
         doubles += config["STAGED_DOUBLES"]

@@ -8,7 +8,8 @@ from gpuaurora._device.teams import Team
 
 FUSED = sys.maxsize
 HELD_COLUMNS = 0
-SCAN_TEAM = Team(1, 1, 32)
+PROJECT_TEAM = Team(1, 1, 32)
+PANEL_COLUMNS = 13 if NATIVE.pack == 8 else 5  # each sum takes two vector registers, of 32 or of 16
 COMPILES_STRIDES = False  # testing strides at run time is cheap here, and saves compilations
 WARP = NATIVE.pack
 
@@ -41,10 +42,6 @@ def gradient_team(n: int, p: int, size: int, fine: bool) -> Team:
     return Team(1, 1, min(n, 8))
 
 
-def shared_design_team(n: int, p: int) -> Team:
-    return Team(1, 1, min(n, 8))
-
-
 def solve_team(p: int) -> Team:
     return Team(1, 1)
 
@@ -65,8 +62,9 @@ def merge_fan(p: int) -> int:
     return 4
 
 
-def resident_blocks(p: int, shared_design: bool) -> int:
+def resident_blocks(p: int) -> int:
     return 1
 
 
-irls_blocks = resident_blocks
+def irls_blocks(p: int, preconditioned: bool) -> int:
+    return 1

@@ -30,7 +30,8 @@ def _block_lanes(p: int, most: int) -> int:
     return 32 * ceil((p + 2) / (32 * turns))
 
 
-SCAN_TEAM = Team(8, 1, 16)
+PROJECT_TEAM = Team(8, 1, 16)
+PANEL_COLUMNS = 12
 
 # The widest p that each shape serves. A lane holds at most 80 doubles of a tile, with the two right-hand sides.
 _TSQR = {
@@ -66,11 +67,6 @@ def gradient_team(n: int, p: int, size: int, fine: bool) -> Team:
     return _shallow(Team(size // columns, columns, depth), n)
 
 
-def shared_design_team(n: int, p: int) -> Team:
-    """X comes from cache, so shallow tiles serve, and leave registers for every column of a row."""
-    return _shallow(Team(4, 1, 2), n) if p <= 12 else gradient_team(n, p, min(tsqr_team(n, p, False).size, 32), False)
-
-
 def solve_team(p: int) -> Team:
     return Team(1, _block_lanes(p, 512) if p > 38 else min(max(power_of_two((p + 2) / 3), 4), 32) if p < 23 else 32)
 
@@ -101,5 +97,5 @@ def merge_fan(p: int) -> int:
     return 16 if p <= 8 else 8 if p <= 18 else 4
 
 
-def resident_blocks(p: int, shared_design: bool) -> int:
-    return 6 if shared_design or p <= 4 else 4
+def resident_blocks(p: int) -> int:
+    return 6 if p <= 4 else 4

@@ -77,33 +77,6 @@ def span_cross(backend: KernelBackend, rows: Rows, fan: int, levels: int, words:
 
 
 @cache
-def _scan_kernel(form: Form) -> Kernel:
-    team = form.backend.teams.SCAN_TEAM
-    config = {
-        "BLOCKS": 3 if form.p <= 12 and form.weights is None else 2,
-        "ScanTeam": team.spelled,
-        "SCAN_ROWS": team.depth,
-    }
-    return model_kernel(form.backend, "least_squares/scan_cross", form.config | config, team.size, 128, packs=True)
-
-
-@primitive(twins.scan_cross)
-def scan_cross(backend: KernelBackend, rows: Rows, others: Array, weights: Array | None, shared: Array) -> Array:
-    """The cross record of each model of a scan, given the `shared` one of the other columns.
-
-    `others` is ``[X | y | 1]'``, and it and `weights` are float64, with zeros for the rows that count nowhere.
-    """
-    form, argument, _ = bind(backend, replace(rows, weights=weights))
-    team, xp = backend.teams.SCAN_TEAM, backend.xp
-    padded = xp.zeros((len(others), rows.n + -rows.n % (team.size * team.depth)))
-    padded[:, : rows.n] = others
-    cross, bounds = xp.empty((rows.count, schemas(rows.p).cross.size)), abs(others).max(axis=1)
-    kernel = _scan_kernel(form._replace(height=0))
-    kernel(rows.count, argument, padded, padded.shape[1], weights, bounds, shared, cross, size=rows.n / 4)
-    return cross
-
-
-@cache
 def _factor_kernel(backend: KernelBackend, p: int) -> Kernel:
     team = backend.teams.solve_team(p)
     return team_kernel(

@@ -142,7 +142,7 @@ def _correct_kernel(backend: KernelBackend, p: int, level: Level) -> Kernel:
 
 @primitive(twin_refine.correct)
 def correct(backend: KernelBackend, sums: Array, solution: Solution, models: Array | None, level: Level) -> None:
-    """Add ``R^-1 R^-T gradient`` to the models that are REFINING, and test convergence. PLAIN starts all from 0."""
+    """Add ``R^-1 R^-T gradient`` to the models that are REFINING, and test convergence."""
     count, p = len(sums), solution.coef.shape[1]
     kernel = _correct_kernel(backend, p, level)
     step = sums.strides[0] // (8 * sums.shape[1])
@@ -150,36 +150,26 @@ def correct(backend: KernelBackend, sums: Array, solution: Solution, models: Arr
 
 
 @cache
-def _fit_kernel(form: Form, shared_design: bool) -> Kernel | None:
+def _fit_kernel(form: Form) -> Kernel | None:
     backend = form.backend
     schema, factoring, summing = schemas(form.p), form.tsqr_team, form.gradient_team(False)
-    doubles = model_doubles(form.p) + 2 * schema.sums.size
-    if shared_design:
-        summing = backend.teams.shared_design_team(form.height, form.p)
-    else:
-        doubles += schema.triangle.size + schema.factor.size
+    doubles = model_doubles(form.p) + 2 * schema.sums.size + schema.triangle.size + schema.factor.size
     if form.p > backend.teams.FUSED or lanes_with_room(form.backend, summing, doubles) < 32:
         return None
-    config: dict[str, Any] = {
-        "TsqrTeam": factoring.spelled,
-        "TSQR_ROWS": factoring.depth,
-        "SHARED_DESIGN": shared_design,
-    }
+    config: dict[str, Any] = {"TsqrTeam": factoring.spelled, "TSQR_ROWS": factoring.depth}
     config |= {"GradientTeam": summing.spelled, "GRADIENT_ROWS": summing.depth}
-    config["BLOCKS"] = backend.teams.resident_blocks(form.p, shared_design)
+    config["BLOCKS"] = backend.teams.resident_blocks(form.p)
     return team_kernel("least_squares/fit", form.config | config, backend, summing, doubles, rereads=True)
 
 
 @primitive(unfused)
-def fit_at_once(
-    backend: KernelBackend, rows: Rows, solution: Solution, settings: Settings, shared_design: bool
-) -> bool:
+def fit_at_once(backend: KernelBackend, rows: Rows, solution: Solution, settings: Settings) -> bool:
     """Fit in one launch if the models are small enough. Returns whether they were."""
     if rows.reader is not None or segments(rows.n)[1] > 1:
         return False
     rows = backend.in_launch_order(rows)
     form, argument, _ = bind(backend, rows)
-    kernel = _fit_kernel(form, shared_design)
+    kernel = _fit_kernel(form)
     if kernel is not None:
         kernel(
             rows.count,

@@ -17,7 +17,7 @@ from gpuaurora._least_squares.records import (
     upper_places,
 )
 from gpuaurora._least_squares.twins import refine, solver
-from gpuaurora._least_squares.twins.tiles import load, tiles
+from gpuaurora._least_squares.twins.tiles import load
 from gpuaurora._least_squares.twins.tsqr import tally
 from gpuaurora._linalg.twins.compensated import Pair, add, multiply, times, total, two_product, two_sum
 from gpuaurora._types import Array
@@ -86,20 +86,6 @@ def span_cross(rows: Rows, fan: int, levels: int, words: int = 2) -> Array:
     return cross
 
 
-def scan_cross(rows: Rows, others: Array, weights: Array | None, shared: Array) -> Array:
-    p, places = rows.p, packed_places(rows.p + 2)
-    hi, lo = np.zeros((2, rows.count, p + 2))
-    for at, tile in tiles(replace(rows, X=others[:-2].T, y=others[-2], weights=weights, omit=False)):
-        weighed = two_product(tile.weights[:, None], tile.columns[:, None, p - 1])
-        hi[at], lo[at] = two_sum(*add((hi[at], lo[at]), total(times(weighed, tile.columns))))
-    cross, rest = np.empty((rows.count, schemas(p).cross.size)), np.delete(np.arange(p + 2), p - 1)
-    _store(cross, p, places[p - 1], (hi, lo))
-    _store(cross, p, places[np.ix_(rest, rest)], _entries(shared, p - 1, packed_places(p + 1)))
-    cross[:, _tallies(p)] = shared[:, _tallies(p - 1)]
-    cross[:, schemas(p).triangle.tiny] += hi[:, p - 1] == 0  # a square of 0 may have underflowed
-    return cross
-
-
 def factor_cross(cross: Array, p: int) -> Array:
     R, places = cross.copy(), packed_places(p + 2)
     for k in range(p + 2):
@@ -118,7 +104,7 @@ def factor_cross(cross: Array, p: int) -> Array:
     return R[:, schemas(p).cross.hi].copy()
 
 
-def _gradient(cross: Array, solution: Solution, size: Array) -> Array:
+def cross_gradient(cross: Array, solution: Solution, size: Array) -> Array:
     """The sums records, with ``X'Wy - X'WX coef`` for the gradient that a pass over the rows would give."""
     count, p = solution.coef.shape
     E, S, places = schemas(p).estimate, schemas(p).sums, packed_places(p + 2)
@@ -144,7 +130,7 @@ def fit_cross(cross: Array, solution: Solution, settings: Settings, overlapping:
     F, E = schemas(p).factor, schemas(p).estimate
     solver.solve(factor_cross(cross, p), solution, None, replace(settings, refine=True))
     size = solution.estimate[:, E.response] + np.vecdot(abs(solution.coef), solution.factor[:, F.scale])
-    refine.correct(_gradient(cross, solution, size), solution, None, rules.Level.CROSS)
+    refine.correct(cross_gradient(cross, solution, size), solution, None, rules.Level.CROSS)
     facts = solution.estimate[:, E.rss], size, solution.factor[:, F.nobs], np.float64(overlapping)
     solution.status[...], solution.seen[...] = rules.final_cross_status(solution.status, *facts), 0
     solution.seen[solution.status] = 1

@@ -25,13 +25,6 @@ def gradient(rows: Rows, solution: Solution, level: Level) -> Array:
     numbers, (sums, lost) = rows.numbers(np), np.zeros((2, rows.count, S.size))
     for at, tile in tiles(rows):
         X, y, w = tile.columns[:, :p], tile.columns[:, p], tile.weights
-        sums[at, S.nobs] += (w != 0).sum(axis=1)
-        if level == Level.PLAIN:
-            sums[at, S.gradient] += np.vecdot(X, (w * y)[:, None])
-            sums[at, S.squares] += np.vecdot(w * y, y)
-            sums[at, S.shifted] += np.vecdot(w, y)
-            sums[at, S.magnitude] += abs(y).sum(axis=1)
-            continue
         coef, estimate = solution.coef[numbers[at]], solution.estimate[numbers[at]]
         residual = two_sum(*add((y, 0.0), linear_predictor(X, (-coef, -estimate[:, E.low]))))
         hi, lo = times(residual, w)
@@ -48,10 +41,7 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
     p = solution.coef.shape[1]
     F, E, S = schemas(p).factor, schemas(p).estimate, schemas(p).sums
     at: Array = slice(None) if models is None else models
-    if level == Level.PLAIN:
-        solution.coef[at] = solution.estimate[at] = 0
-        solution.estimate[at, E.response] = np.sqrt(sums[:, S.squares])
-    elif not (active := solution.status[at] == Pending.REFINING).all():
+    if not (active := solution.status[at] == Pending.REFINING).all():
         at, sums = np.arange(len(solution.coef))[at][active], sums[active]
     factor = solution.factor if len(solution.factor) == 1 else solution.factor[at]
     estimate, coef = solution.estimate[at], solution.coef[at]
@@ -66,7 +56,7 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
         estimate[:, E.moved] += rules.CROSS_ROUNDING * ((abs(coef) * scale * scale)[:, None] @ sizes @ sizes.mT)[:, 0]
     coef, low = two_sum(coef, estimate[:, E.low] + change)
     coarse = rules.COARSE_PRECISION * np.sqrt(nobs)
-    precisions = {Level.PLAIN: 1.0, Level.COARSE: coarse, Level.FINE: rules.FINE_PRECISION}
+    precisions = {Level.COARSE: coarse, Level.FINE: rules.FINE_PRECISION}
     design = rules.Conditioning(
         factor[:, F.status], factor[:, F.frobenius], factor[:, F.contraction], df=nobs - factor[:, F.rank]
     )
@@ -82,18 +72,10 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
     )
     assessment = rules.assess_step(design, correction)
     centring = sums[:, S.shifted], factor[:, F.ones], factor[:, F.constant]
-    if level == Level.PLAIN:
-        response = estimate[:, E.response], sums[:, S.magnitude], sums[:, S.nobs]
-        assessment = assessment._replace(
-            status=rules.judge_response(assessment.status, factor[:, F.status], *response, nobs)
-        )
-        estimate[:, E.center] = rules.mean_of(*centring)
-    else:
-        estimate[:, E.moved] += abs(change)
-        noise = rules.is_noise(
-            coef, estimate[:, E.moved], unscaled_stderr * assessment.noise[:, None], assessment.rss[:, None], level
-        )
-        coef, estimate[:, E.low] = np.where(noise, 0, coef), np.where(noise, 0, low)
+    estimate[:, E.moved] += abs(change)
+    error = unscaled_stderr * assessment.noise[:, None]
+    noise = rules.is_noise(coef, estimate[:, E.moved], error, assessment.rss[:, None], level)
+    coef, estimate[:, E.low] = np.where(noise, 0, coef), np.where(noise, 0, low)
     if level == Level.CROSS:
         margin = rules.cross_margin(coef, unscaled_stderr, assessment.rss[:, None], size[:, None]).min(axis=1)
         facts = assessment.rss, size, estimate[:, E.response], factor[:, F.frobenius], nobs, margin

@@ -1,0 +1,57 @@
+"""The columns that a batch of models shares, in the form that their own columns are projected on."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._batch.rows import Rows, as_float64
+from gpuaurora._least_squares.rules import TINY_VALUE
+from gpuaurora._types import Array
+
+
+def own_place(rows: Rows) -> int:
+    """Which column of ``[X | y | 1]`` differs between the models: a scanned one if there is any, or else y."""
+    return rows.p if rows.column is None else rows.p - 1
+
+
+def own_vectors(rows: Rows) -> Array:
+    return rows.y if rows.column is None else rows.column
+
+
+@dataclass
+class Basis:
+    table: Array  # (n, p + 2): [X | y | 1] in float64, with zeros in column `own` and in the rows that are left out
+    weights: Array | None  # (n,), which is 0 for a row that is left out; None if all rows count alike
+    weighted: bool  # whether any weight may be other than 0 or 1
+    own: int
+    tiles: tuple[Array, Array] | None = None  # the kernel's copy of the table, made on first use
+
+    @classmethod
+    def of(cls, xp: Any, rows: Rows) -> "Basis":
+        """From the first of these models."""
+
+        def first(array: Array, inner: int = 1) -> Array:
+            return as_float64(array[(0,) * (array.ndim - inner)])
+
+        table, own = xp.zeros((rows.n, rows.p + 2)), own_place(rows)
+        table[:, : rows.X.shape[-1]], table[:, -1] = first(rows.X, 2), 1.0
+        if rows.column is not None:
+            table[:, -2] = first(rows.y)
+        if rows.weights is None and not rows.omit:
+            return cls(table, None, False, own)
+        weights = xp.ones(rows.n) if rows.weights is None else first(rows.weights).copy()
+        if rows.omit:
+            weights = xp.where(xp.isnan(table).any(axis=1) | xp.isnan(weights), 0.0, weights)
+        return cls(xp.where(weights[:, None] == 0, 0.0, table), weights, rows.weights is not None, own)
+
+    def as_rows(self, batch: tuple[int, ...], **fields: Any) -> Rows:
+        return Rows(self.table[:, :-2], self.table[:, -2], self.weights if self.weighted else None, batch, **fields)
+
+    def tallies(self, xp: Any) -> Array:
+        """The scalars of a triangle record."""
+        weights = xp.ones(len(self.table)) if self.weights is None else self.weights
+        sizes = xp.concatenate([abs(self.table).ravel(), weights])
+        invalid, tiny = ~((sizes >= 0) & (sizes < np.inf)).all(), ((sizes > 0) & (sizes < TINY_VALUE)).any()
+        counts = (weights != 0).sum(), xp.log(xp.where(weights > 0, weights, 1.0)).sum(), invalid, tiny
+        return xp.stack([count.astype(float) for count in counts])
