@@ -13,8 +13,9 @@ from typing import Any, ClassVar, ParamSpec, TypeVar
 import numpy as np
 
 from gpuaurora._batch.arguments import is_cupy, is_sparse
+from gpuaurora._interop.base import FOREIGN, Library
 from gpuaurora._interop.labelled import by_labels, is_labelled, remember_labelled
-from gpuaurora._interop.library import FOREIGN, NUMPY, Library, library_of, name_of
+from gpuaurora._interop.library import NUMPY_LIBRARY, library_of, name_of
 from gpuaurora._interop.streams import on_stream_of
 from gpuaurora._types import Array
 
@@ -138,7 +139,9 @@ def _is_foreign(value: Any) -> bool:
 def _source(value: Any, name: str) -> Library:
     """The library and the device that an argument speaks for."""
     if isinstance(value, Carrier):
-        return value._tie.library if value._tie else next(map(library_of, filter(is_cupy, value._held())), NUMPY)
+        return (
+            value._tie.library if value._tie else next(map(library_of, filter(is_cupy, value._held())), NUMPY_LIBRARY)
+        )
     return library_of(getattr(value, "data", None) if is_sparse(value) else value, name)
 
 

@@ -14,7 +14,7 @@ import numpy as np
 from gpuaurora._batch.rows import as_float64
 from gpuaurora._device.choice import gpu
 from gpuaurora._device.cpu.backend import CPU
-from gpuaurora._interop.library import Library
+from gpuaurora._interop.base import Library
 from gpuaurora._types import Array, Shape
 
 _GPU_ALIGNMENT = 256  # bytes, as of a new allocation: XLA's kernels refuse a slice that starts anywhere
@@ -112,7 +112,7 @@ def _numbered(platform: str, number: int) -> Jax:
     return _on(jax.local_devices(backend=platform)[number])
 
 
-def on_device_of(example: Any, name: str) -> Library:
+def jax_library(example: Any, name: str) -> Library:
     array = jnp.zeros(()) if example is None else jax.tree.leaves(example)[0]  # a sparse matrix has several
     if isinstance(array, jax.core.Tracer):
         raise TypeError(

@@ -7,7 +7,7 @@ from functools import cache
 from typing import Any
 
 from gpuaurora._device.backend import Backend
-from gpuaurora._interop.library import Library
+from gpuaurora._interop.base import Library
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import torch
 from gpuaurora._batch.rows import as_float64, collapse
 from gpuaurora._device.choice import gpu
 from gpuaurora._device.cpu.backend import CPU
-from gpuaurora._interop.library import Library
+from gpuaurora._interop.base import Library
 from gpuaurora._interop.streams import borrowed
 from gpuaurora._types import Array, Shape
 
@@ -109,7 +109,7 @@ def _on(device: torch.device) -> Torch:
     return Torch(device)
 
 
-def on_device_of(example: Any, name: str) -> Library:
+def torch_library(example: Any, name: str) -> Library:
     device = (torch.empty(()) if example is None else example).device
     if device.type == "meta":
         raise TypeError(f"{name} is a meta tensor, which has a shape but no values")
