@@ -76,8 +76,7 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
                 typical = nobs * weight * xp.exp(series.log_shares(units, weight) / nobs)
             inner = choose_lambda(backend, triangles, inner, typical, options.order, lam)
             reported = inner if units is None else inner * units[1]
-        # On the GPU the edf and the rss come almost free. On the host they would double the time, and wait for a use.
-        swept, coef, _ = solve_penalised(backend, triangles, inner, options.order, rates=not backend.on_host)
+        swept, coef, _ = solve_penalised(backend, triangles, inner, options.order, rates=None)
         status, reported = elementwise(backend, _conclude, status, swept.rank, k, reported)
         if typical is not None:
             status = elementwise(backend, _doubt, status, inner, weight, typical, k)

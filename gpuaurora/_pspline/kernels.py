@@ -104,8 +104,10 @@ def add_penalty(backend: KernelBackend, triangles: Triangles, lam: Array, order:
 
 
 @primitive(twins.solve_penalised)
-def solve_penalised(backend: KernelBackend, triangles: Triangles, lam: Array, order: int, rates: bool) -> Solved:
+def solve_penalised(backend: KernelBackend, triangles: Triangles, lam: Array, order: int, rates: bool | None) -> Solved:
     """`sweep` for ``lam (count,)``, and then substitute back."""
+    if rates is None:
+        rates = not backend.widest_pack
     count, k, fields_per_row = triangles.rows.shape
     factor, coef = backend.xp.empty((k, max(fields_per_row, order + 2), count)), backend.xp.empty((k, count))
     swept = _sweep(backend, triangles, lam, order, rates, factor, coef)

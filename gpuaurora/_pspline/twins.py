@@ -160,10 +160,10 @@ def add_penalty(triangles: Triangles, lam: Array, order: int, rates: bool, facto
     return Sweep(log_det, penalised, rank, edf if rates else None, rss if rates else None)
 
 
-def solve_penalised(triangles: Triangles, lam: Array, order: int, rates: bool) -> Solved:
+def solve_penalised(triangles: Triangles, lam: Array, order: int, rates: bool | None) -> Solved:
     count, k, fields = triangles.rows.shape
     factor = np.full((count, k, max(fields, order + 2)), np.nan)
-    swept, coef = add_penalty(triangles, lam, order, rates, factor), factor[..., -1].copy()
+    swept, coef = add_penalty(triangles, lam, order, bool(rates), factor), factor[..., -1].copy()
     for j in reversed(range(k if count else 0)):
         for m in range(1, min(factor.shape[2] - 1, k - j)):
             coef[:, j] -= factor[:, j, m] * coef[:, j + m]

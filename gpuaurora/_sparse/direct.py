@@ -5,9 +5,9 @@ import math
 import numpy as np
 import scipy
 
-from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._sparse import twins
 from gpuaurora._sparse.assembly import Responses
-from gpuaurora._sparse.formats import entries_of, on_host, peaks
+from gpuaurora._sparse.formats import entries_of, peaks, to_scipy
 from gpuaurora._sparse.primitives import sparse_primitives
 from gpuaurora._sparse.storage import Diagonals, Operator
 from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError, least_eigenvalue
@@ -43,7 +43,7 @@ def work(system: System, count: int) -> float:
     if reach is not None:
         return float(system.k) * reach * (reach + 4 * count)
     # Elimination stays within the envelope of a good ordering.
-    matrix = on_host(system.backend, system.matrix)
+    matrix = to_scipy(system.backend, system.matrix)
     place = np.argsort(scipy.sparse.csgraph.reverse_cuthill_mckee(matrix, symmetric_mode=True))
     heights = (place - np.minimum.reduceat(place[matrix.indices], matrix.indptr[:-1])).astype(float)
     return _SPARSE_SLOWNESS * float(heights @ (heights + 4 * count))
@@ -52,11 +52,11 @@ def work(system: System, count: int) -> float:
 def _factor_on_host(system: System) -> Operator | None:
     backend, matrix = system.backend, system.matrix
     if isinstance(matrix, Diagonals) and band_reach(system) is not None:
-        return sparse_primitives(CPU).band_factor(matrix._replace(data=backend.get(matrix.data)))
+        return twins.band_factor(matrix._replace(data=backend.get(matrix.data)))
     try:
         # With every pivot taken from the diagonal this is Cholesky's method, and the pivots show definiteness.
         factor = scipy.sparse.linalg.splu(
-            on_host(backend, matrix), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
+            to_scipy(backend, matrix), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
         )
     except RuntimeError:  # SuperLU's way to report a pivot of zero
         return None

@@ -95,7 +95,7 @@ def scaled(backend: Backend, matrix: Symmetric, scale: Array) -> Symmetric:
     return matrix._replace(data=matrix.data * scale * scale[backend.xp.minimum(columns, len(scale) - 1)])
 
 
-def on_host(backend: Backend, matrix: Symmetric) -> Any:
+def to_scipy(backend: Backend, matrix: Symmetric) -> Any:
     """The whole matrix, as SciPy's compressed columns."""
     if isinstance(matrix, Csr):
         return scipy.sparse.csc_array(matrix.apply(backend.get)[:3], matrix.shape)  # its own transpose
