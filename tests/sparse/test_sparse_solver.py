@@ -8,6 +8,7 @@ import gpuaurora as ga
 from gpuaurora._device.choice import home_of
 from gpuaurora._sparse import direct
 from gpuaurora._sparse.formats import as_csr, by_diagonals
+from gpuaurora._sparse.primitives import sparse_primitives
 from gpuaurora.optimization import solve_sparse_penalized_ls
 from tests.checks import assert_close, assert_equal
 from tests.pspline.helpers import (
@@ -257,7 +258,7 @@ def test_reductions_span_segments_and_keep_nan(backend, length):
     values, want = plain * units[:, None], np.linalg.norm(plain, axis=-1) * units
     values[:, 4:, 0], values[:, 5, -1], want[:, 4:] = -np.inf, np.nan, [np.inf, np.nan]
     arrays = [backend.put(values[0]), backend.put(np.asfortranarray(values[1]))]
-    sparse = home_of(arrays).sparse
+    sparse = sparse_primitives(home_of(arrays))
     assert_equal(sparse.extremes(*arrays), [values.min(axis=-1), values.max(axis=-1)])
     assert_close(sparse.dots(arrays[0][0], arrays[1][0]), plain[:, 0] @ plain[0, 0], 1e-12)
     with np.errstate(over="ignore"):
