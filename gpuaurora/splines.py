@@ -24,8 +24,8 @@ from gpuaurora._types import Array, ArrayLike
 __all__ = ["BSplineBasis", "tensor_basis", "tensor_penalty"]
 
 MOST_DENSE, MOST_SPARSE = 2**30, 2**32  # entries
-MOST_FUNCTIONS = 10**7
-HIGHEST_DEGREE = 25  # and order, up to which the entries of D'D are whole numbers that a double holds
+MOST_BASIS_FUNCTIONS = 10**7
+HIGHEST_BASIS_DEGREE = 25  # and order, up to which the entries of D'D are whole numbers that a double holds
 
 
 @built_from_any_library
@@ -61,12 +61,12 @@ class BSplineBasis(Carrier):
     _shown = ("knots",)
 
     def __init__(self, knots: ArrayLike, degree: int = 3) -> None:
-        self.degree = _at_most("degree", degree, 0, HIGHEST_DEGREE)
+        self.degree = _at_most("degree", degree, 0, HIGHEST_BASIS_DEGREE)
         self._knots = checked_knots(knots, self.degree)
         self.n_basis = len(self._knots) - self.degree - 1
-        home = home_of([knots])
-        with home.activate():
-            self.knots = home.put(self._knots)
+        backend = home_of([knots])
+        with backend.activate():
+            self.knots = backend.put(self._knots)
 
     def __repr__(self) -> str:
         low, high = self._knots[[self.degree, self.n_basis]]
@@ -87,8 +87,8 @@ class BSplineBasis(Carrier):
             The inner knots are at quantiles of `x`, or equally spaced. Where ties would make quantiles coincide, they
             are those of the distinct values.
         """
-        degree = _at_most("degree", degree, 0, HIGHEST_DEGREE)
-        n_basis = _at_most("n_basis", n_basis, degree + 1, MOST_FUNCTIONS)
+        degree = _at_most("degree", degree, 0, HIGHEST_BASIS_DEGREE)
+        n_basis = _at_most("n_basis", n_basis, degree + 1, MOST_BASIS_FUNCTIONS)
         one_of("method", method, ("quantile", "uniform"))
         backend, points = _points(x)
         xp = backend.xp
@@ -132,7 +132,7 @@ class BSplineBasis(Carrier):
 
         The order is at most 25. With `sparse`, it is a ``csr_array``.
         """
-        order, k = _at_most("order", order, 0, HIGHEST_DEGREE), self.n_basis
+        order, k = _at_most("order", order, 0, HIGHEST_BASIS_DEGREE), self.n_basis
         if order >= k:
             raise ValueError(f"differences of order {order} need more than {k} functions")
         _refuse_large(k, k, k * (2 * order + 1) if sparse else None)
@@ -158,7 +158,7 @@ def tensor_basis(B1: ArrayLike, B2: ArrayLike) -> Any:
     csr_array
         Of shape ``(n, k1 * k2)``. Coefficients that go with it reshape to ``(k1, k2)``.
     """
-    backend, A, B = _together(as_csr(B1, "B1"), as_csr(B2, "B2"))
+    backend, A, B = _on_one_device(as_csr(B1, "B1"), as_csr(B2, "B2"))
     if A.shape[0] != B.shape[0]:
         raise ValueError(f"B1 has shape {A.shape} and B2 has shape {B.shape}, but each needs a row for every point")
     xp, n, k = backend.xp, A.shape[0], A.shape[1] * B.shape[1]
@@ -191,7 +191,7 @@ def tensor_penalty(S1: ArrayLike, S2: ArrayLike) -> Any:
     S1, S2 : (k1, k1) and (k2, k2) matrices
         The penalties of the two coordinates, sparse or dense. Scale one to smooth its direction more than the other.
     """
-    backend, A, B = _together(as_csr(S1, "S1"), as_csr(S2, "S2"))
+    backend, A, B = _on_one_device(as_csr(S1, "S1"), as_csr(S2, "S2"))
     for name, (rows, columns) in ("S1", A.shape), ("S2", B.shape):
         if rows != columns:
             raise ValueError(f"{name} must be square, but has shape {(rows, columns)}")
@@ -210,7 +210,7 @@ def _points(x: ArrayLike, beside: Array | None = None) -> tuple[Backend, Array]:
         return backend, as_float64(backend.put(points)).reshape(points.size)
 
 
-def _together(A: Csr, B: Csr) -> tuple[Backend, Csr, Csr]:
+def _on_one_device(A: Csr, B: Csr) -> tuple[Backend, Csr, Csr]:
     backend = home_of([A.data, B.data])
     with backend.activate():
         return backend, A.apply(backend.put), B.apply(backend.put)

@@ -14,10 +14,10 @@ from formulaic.errors import FormulaicError
 from formulaic.transforms import C
 
 from gpuaurora._batch.arguments import MOST_COLUMNS, check_width
-from gpuaurora._formula.factor import Factor, columns_of, gaps_of
+from gpuaurora._formula.factor import Factor, columns_of, missing_in
 from gpuaurora._formula.operations import Levels
 from gpuaurora._formula.syntax import ROLE
-from gpuaurora._formula.table import Column, Table
+from gpuaurora._formula.table import Column, FrameReader
 from gpuaurora._types import Array
 
 _SYMBOL = re.compile(r"_factor_\d+_")
@@ -36,10 +36,10 @@ def _check_levels(name: Any, found: pd.Index, known: list[Any]) -> None:
         raise ValueError(f"{name!r} has the level {hidden[0]!r}, but no level may begin with __: rename it")
 
 
-def _side_by_side(columns: list[Column | None], rows: Array) -> Array:
+def _column_stack(columns: list[Column | None], rows: Array) -> Array:
     """Columns of numbers, or ones for None, with NaN outside the mask `rows`."""
     values = np.empty((len(rows), len(columns)))
-    filled = [None if column is None else column.spread() for column in columns]
+    filled = [None if column is None else column.as_floats() for column in columns]
     step = 2**16 // max(len(columns), 1) + 1  # rows that stay in cache until all their columns are written
     for first in range(0, len(rows), step):
         for j, column in enumerate(filled):
@@ -48,7 +48,7 @@ def _side_by_side(columns: list[Column | None], rows: Array) -> Array:
     return values
 
 
-class Design:
+class DesignBuilder:
     """The first table that it sees fixes its columns: their levels, centres and knots. It keeps none of the rows."""
 
     def __init__(self, terms: SimpleFormula, factors: Mapping[str, Factor]) -> None:
@@ -72,7 +72,7 @@ class Design:
             for code, name in names.items()
         )
 
-    def columns(self, table: Table) -> list[Column]:
+    def columns(self, table: FrameReader) -> list[Column]:
         """Those that the formula reads, checked."""
         columns = {}
         for factor in self.factors.values():
@@ -82,11 +82,11 @@ class Design:
                     column.require(self._kinds[name], "the fit")
                 elif name in factor.expression.as_values:
                     is_bare = factor.expression.column is not None
-                    if cause := column.disguise() or (is_bare and column.individuality()):
+                    if cause := column.misread_as_text() or (is_bare and column.unfit_for_levels()):
                         raise TypeError(f"{cause}: convert the column, or write C({name}) if its values are categories")
         return list(columns.values())
 
-    def _fix(self, table: Table) -> None:
+    def _fix(self, table: FrameReader) -> None:
         self._kinds = {name: table.column(name, ROLE).kind for each in self.factors.values() for name in each.columns}
         bare = {
             symbol
@@ -118,10 +118,10 @@ class Design:
         }
         return sum(math.prod(sizes[k] for k in product) for product in products)
 
-    def _matrix(self, table: Table, rows: Array, values: Mapping[Factor, Any]) -> Array:
+    def _matrix(self, table: FrameReader, rows: Array, values: Mapping[Factor, Any]) -> Array:
         if self._is_plain:  # formulaic would take longer than the fit
             columns = [self.factors[k].expression.column if k in self.factors else None for (k,) in self._terms]
-            return _side_by_side([None if name is None else table.column(name, ROLE) for name in columns], rows)
+            return _column_stack([None if name is None else table.column(name, ROLE) for name in columns], rows)
         if not rows.any() or (self.is_fixed and self._spec.structure is None):
             return np.full((table.length, len(self.names)), np.nan)
         coded = {symbol: self._coded(symbol, values[factor]) for symbol, factor in self.factors.items()}
@@ -142,7 +142,9 @@ class Design:
         return matrix
 
 
-def matrices(designs: Sequence[Design], table: Table, rows: Array, refuse_gaps: bool = False) -> list[Array]:
+def matrices(
+    designs: Sequence[DesignBuilder], table: FrameReader, rows: Array, refuse_gaps: bool = False
+) -> list[Array]:
     """Each has a row for each of the table's: NaN outside the mask `rows`, and where any factor comes out as NaN."""
     is_first = not designs[0].is_fixed
     for design in designs if is_first else ():
@@ -152,8 +154,8 @@ def matrices(designs: Sequence[Design], table: Table, rows: Array, refuse_gaps: 
     lost = np.zeros(np.count_nonzero(rows) if values else 0, bool)
     for factor in (factor for factor in values if factor.expression.column is None):
         if is_first:
-            factor.require_own_row(table, rows, values[factor])
-        lost |= (gaps := gaps_of(values[factor]))
+            factor.require_rowwise(table, rows, values[factor])
+        lost |= (gaps := missing_in(values[factor]))
         if is_first and gaps.all():
             raise ValueError(f"the term {factor.label} comes out as NaN in every row")
         if refuse_gaps and gaps.any():

@@ -12,7 +12,7 @@ from formulaic.utils.cast import as_columns
 from gpuaurora._formula import operations
 from gpuaurora._formula.operations import Levels
 from gpuaurora._formula.syntax import ROLE, Expression, quoted, routed
-from gpuaurora._formula.table import Table
+from gpuaurora._formula.table import FrameReader
 from gpuaurora._types import Array
 
 _SAMPLED = 20_000  # of the rows, to see whether an expression reads others
@@ -27,11 +27,11 @@ def columns_of(values: Any) -> list[Any]:
     return [np.asarray(column) for column in (columns.values() if isinstance(columns, dict) else [columns])]
 
 
-def gaps_of(values: Any) -> Array:
+def missing_in(values: Any) -> Array:
     return np.logical_or.reduce([pd.isna(column) for column in columns_of(values)])
 
 
-def _settled(values: Any, rows: int) -> Any:
+def _as_factor_values(values: Any, rows: int) -> Any:
     """What an expression gave, as floats, as levels, or as several columns."""
     if not isinstance(values, Levels | FactorValues | dict) and np.ndim(values) == 1:
         series = operations.as_numbers(pd.Series(values, copy=False))
@@ -69,7 +69,7 @@ class Factor:
     def in_python(self) -> str:
         return self.label if self.label == self.written else quoted(self.label)
 
-    def _inputs(self, table: Table, rows: Array) -> dict[str, pd.Series]:
+    def _inputs(self, table: FrameReader, rows: Array) -> dict[str, pd.Series]:
         """Text that is only made into levels need not be spelled out for each row."""
         is_levels = self.expression.is_levels and "C" not in self._context
         columns = {variable: table.column(name, ROLE) for variable, name in self.expression.columns.items()}
@@ -82,13 +82,13 @@ class Factor:
         hooks = {
             "<binary>": operations.binary,
             "<unary>": operations.unary,
-            "<call>": partial(operations.call, self._state, rows),
+            "<call>": partial(operations.call_in_term, self._state, rows),
         }
         with np.errstate(all="ignore"):  # a row that comes out as NaN is a gap
             scope = {**operations.FUNCTIONS, **self._context, **hooks, **inputs}
-            return _settled(eval(routed(self.expression), scope), rows)
+            return _as_factor_values(eval(routed(self.expression), scope), rows)
 
-    def evaluate(self, table: Table, rows: Array) -> Any:
+    def evaluate(self, table: FrameReader, rows: Array) -> Any:
         """At the mask `rows`, within which no column has a gap."""
         if (name := self.expression.column) is not None:
             column = table.column(name, ROLE)
@@ -100,20 +100,20 @@ class Factor:
             note = f" (the columns of text are {text})" if text and isinstance(error, TypeError | ValueError) else ""
             raise ValueError(f"the term {self.label} cannot be evaluated: {error}{note}") from error
 
-    def evaluate_afresh(self, table: Table, rows: Array) -> Any:
+    def evaluate_afresh(self, table: FrameReader, rows: Array) -> Any:
         """With the centres and knots of these rows, unless they would lose more rows, as in ``log(center(x))``."""
         before, self._state = self._state, {}
-        if not gaps_of(values := self.evaluate(table, rows)).any():
+        if not missing_in(values := self.evaluate(table, rows)).any():
             return values
         self._state = before
         return self.evaluate(table, rows)
 
-    def require_own_row(self, table: Table, rows: Array, values: Any) -> None:
+    def require_rowwise(self, table: FrameReader, rows: Array, values: Any) -> None:
         """Refuse it unless rows get these `values` in other company too. Shifts, ranks and running sums do not."""
         if self.expression.is_elementwise:
             return
         inputs, whole = self._inputs(table, rows), columns_of(values)
-        for part in _trials(whole[0], inputs):
+        for part in _test_subsets(whole[0], inputs):
             try:
                 alone = self._run({k: v.take(part).reset_index(drop=True) for k, v in inputs.items()}, len(part))
                 agrees = all(_agree(one[part], other) for one, other in zip(whole, columns_of(alone), strict=True))
@@ -126,7 +126,7 @@ class Factor:
                 )
 
 
-def _trials(values: Any, inputs: Mapping[str, pd.Series]) -> Iterator[Array]:
+def _test_subsets(values: Any, inputs: Mapping[str, pd.Series]) -> Iterator[Array]:
     """Sets of rows: those of the lower and of the higher `values`, shuffled, and single ones, the extremes included."""
     rng = np.random.default_rng(0)
     sample = rng.choice(len(values), min(len(values), _SAMPLED), replace=False)

@@ -10,7 +10,7 @@ import pandas as pd
 from gpuaurora._batch.axes import is_default, mask_along
 from gpuaurora._device.choice import home_of
 from gpuaurora._formula.keys import GroupKeys
-from gpuaurora._formula.table import Table, is_frame, read_column
+from gpuaurora._formula.table import FrameReader, is_frame, read_column
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.row_matching import ByColumn, ByGroup, ByWindow
 from gpuaurora._results import frames
@@ -46,7 +46,7 @@ class FormulaFit(Fit):
     @property
     def _response(self) -> str:
         """What the fit explains, as text that is equal for equal expressions. An offset is part of the model."""
-        return self._origin.model.explained()
+        return self._origin.model.canonical_response()
 
     def _in_own_order(self, mask: Any) -> Any:
         origin = self._origin
@@ -58,11 +58,11 @@ class FormulaFit(Fit):
             return mask
         return mask_along(mask, labels[self._stored["number"]]) if len(self.shape) == 1 else mask
 
-    def _strangers(self, table: Table) -> Array:
+    def _mismatched_rows(self, table: FrameReader) -> Array:
         """The rows that meet a window of another group. Some of the windows may take later rows, as forecasts do."""
         numbers, origin = self._stored["number"], self._origin
-        strangers, lead = np.zeros(table.length, bool), np.zeros(table.length)  # of a window's end over its row's time
-        for name, key in origin.keys.items() if numbers.shape == strangers.shape else ():
+        mismatched, lead = np.zeros(table.length, bool), np.zeros(table.length)  # of a window's end over its row's time
+        for name, key in origin.keys.items() if numbers.shape == mismatched.shape else ():
             fitted = nw.from_native(key, series_only=True)
             is_whole = len(fitted) == table.length
             if name not in table.names and is_whole and (numbers == np.arange(table.length)).all():
@@ -74,15 +74,15 @@ class FormulaFit(Fit):
                     "is not as it was in the fit: pass the rows that were fitted, in the same order"
                 )
             if name in origin.by:
-                strangers |= signs != 0
+                mismatched |= signs != 0
             else:
                 lead = np.where(lead == 0, signs, lead)
-        if (is_late := (lead > 0) & ~strangers).any():
+        if (is_late := (lead > 0) & ~mismatched).any():
             raise ValueError(
                 f"row {is_late.argmax()} (counting from 0) would be given a window that ends after it. To forecast "
                 "each row from the window before it, in a frame of any order, pass lag=1 with the whole fit and frame"
             )
-        return strangers | np.isnan(lead)
+        return mismatched | np.isnan(lead)
 
     def _on_rows(self, method: str, data: Any, wanted: tuple[str, ...], *args: Any, **options: Any) -> Array:
         """Call the method for arrays, on those that a frame gives."""
@@ -93,12 +93,12 @@ class FormulaFit(Fit):
             return on_arrays(data, *args, **options)
         if args or options.keys() - {"which", "kind", "columns", "lag"}:
             raise TypeError(f"{method} reads the response, weights, offset and groups from the frame: pass only that")
-        table, groups = Table(data), self._origin.groups
+        table, groups = FrameReader(data), self._origin.groups
         arrays = self._origin.model.read(table, wanted)
         if groups is not None and self.shape and isinstance(self._matching, ByGroup):
             arrays["groups"] = groups.find(table)
-        if isinstance(self._matching, ByWindow) and (strangers := self._strangers(table)).any():
-            arrays["X"] = np.where(strangers[:, None], np.nan, arrays["X"])
+        if isinstance(self._matching, ByWindow) and (mismatched := self._mismatched_rows(table)).any():
+            arrays["X"] = np.where(mismatched[:, None], np.nan, arrays["X"])
         if isinstance(self._matching, ByColumn) and "columns" not in options:
             raise ValueError("the frame holds only the covariates, so pass the scanned terms as columns=")
         offset = arrays.pop("offset", 0.0) if isinstance(self, LinearFit) else 0.0  # `lstsq` knows no offset

@@ -17,10 +17,10 @@ from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.types import ASTNode, Token
 
 from gpuaurora._batch.arguments import check_width
-from gpuaurora._formula.design import Design
+from gpuaurora._formula.design import DesignBuilder
 from gpuaurora._formula.factor import Factor
 from gpuaurora._formula.syntax import Names, quoted
-from gpuaurora._formula.table import Table
+from gpuaurora._formula.table import FrameReader
 from gpuaurora._status import callers_level
 
 _QUOTED = re.compile(r"""`([^`]*)`|(?:\b[rR])?(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")""")
@@ -29,7 +29,7 @@ _NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")  # as reade
 
 
 class _Reader:
-    def __init__(self, formula: str, table: Table, context: Mapping[str, Any]) -> None:
+    def __init__(self, formula: str, table: FrameReader, context: Mapping[str, Any]) -> None:
         self.formula, self.names = formula, Names(table, context)
         self.factors: dict[str, Factor] = {}  # by symbol
         self._symbols: dict[str, str] = {}  # by canonical text
@@ -157,7 +157,9 @@ def _operations(tree: Any) -> Iterator[ASTNode]:
             waiting += node.args
 
 
-def parse(formula: str, table: Table, taken: Collection[Any], context: Mapping[str, Any]) -> tuple[Design, Design]:
+def parse(
+    formula: str, table: FrameReader, taken: Collection[Any], context: Mapping[str, Any]
+) -> tuple[DesignBuilder, DesignBuilder]:
     """The response and the terms. A ``.`` stands for the columns that are neither in the response nor `taken`."""
     if not isinstance(formula, str):
         raise TypeError(f'formula must be text such as "y ~ x", not {type(formula).__name__}')
@@ -176,6 +178,6 @@ def parse(formula: str, table: Table, taken: Collection[Any], context: Mapping[s
             f"the formula {formula!r} cannot be read: {cause.splitlines()[0].rstrip('.')}. {mend}"
         ) from None
     return (
-        Design(SimpleFormula(list(response), _ordering="none"), reader.factors),
-        Design(SimpleFormula(terms, _ordering="none"), reader.factors),
+        DesignBuilder(SimpleFormula(list(response), _ordering="none"), reader.factors),
+        DesignBuilder(SimpleFormula(terms, _ordering="none"), reader.factors),
     )

@@ -9,8 +9,8 @@ import pandas as pd
 
 from gpuaurora._batch.axes import ISO_DATE
 from gpuaurora._device.backend import Backend
-from gpuaurora._formula.storage import rows_of
-from gpuaurora._formula.table import Column, Table
+from gpuaurora._formula.storage import take_native
+from gpuaurora._formula.table import Column, FrameReader
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._types import Array
 
@@ -26,7 +26,7 @@ def _numbered(values: Any) -> tuple[Array, int]:
     return places, len(distinct)
 
 
-def number_rows(table: Table, columns: list[Column]) -> tuple[Array, Array]:
+def number_rows(table: FrameReader, columns: list[Column]) -> tuple[Array, Array]:
     """Each row's place among the distinct keys in sorted order, or -1 if it lacks one; and a row that has each key."""
     rows = table.complete(columns)
     codes, count = np.zeros(np.count_nonzero(rows), np.int64), int(rows.any())
@@ -69,7 +69,7 @@ class GroupKeys:
     def at(cls, columns: list[Column], rows: Array) -> "GroupKeys":
         return cls({column.name: column.kind for column in columns}, _index(columns, rows))
 
-    def find(self, table: Table) -> Array:
+    def find(self, table: FrameReader) -> Array:
         """The group of each row of another table, or -1."""
         columns = [table.column(name, "by") for name in self.kinds]
         for column in columns if len(self.index) else ():
@@ -84,13 +84,13 @@ def _require_order(column: Column) -> None:
     if levels.inferred_type != "string" or column.values.ordered or levels.str.fullmatch(ISO_DATE).all():
         return
     if not column.has_order or (levels.is_monotonic_increasing and column.spelling()):
-        cause = column.disguise() or f"column {column.name!r} holds text"
+        cause = column.misread_as_text() or f"column {column.name!r} holds text"
         raise TypeError(f"{cause}, but order_by needs numbers, dates or ordered categories: convert the column")
 
 
-def key_series(table: Table, column: Column, rows: Array) -> Any:
+def key_series(table: FrameReader, column: Column, rows: Array) -> Any:
     """The caller's own series at these row numbers; or, for text with stray spaces, that text without them."""
-    native = rows_of(table.frame.get_column(column.name), rows)
+    native = take_native(table.frame.get_column(column.name), rows)
     if not column.is_trimmed:
         return native
     codes = np.full(table.length, -1)
@@ -104,7 +104,7 @@ def key_series(table: Table, column: Column, rows: Array) -> Any:
 class OrderedRolling(Rolling):
     """Windows that follow `order_by` within each `by`. The rows stay where they are, and so do their models."""
 
-    def __init__(self, rolling: Rolling, table: Table, by: list[Column], order_by: list[Column]) -> None:
+    def __init__(self, rolling: Rolling, table: FrameReader, by: list[Column], order_by: list[Column]) -> None:
         if rolling.arrays():
             raise ValueError("with a frame, name the groups' column in by=, and give Rolling no groups")
         for column in order_by:

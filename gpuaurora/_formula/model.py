@@ -10,12 +10,12 @@ import numpy as np
 from gpuaurora._api.glm import glm
 from gpuaurora._api.lstsq import lstsq
 from gpuaurora._batch.lazy import at_once
-from gpuaurora._formula.design import Design, matrices
+from gpuaurora._formula.design import DesignBuilder, matrices
 from gpuaurora._formula.fits import FormulaFit, Origin, with_formula
 from gpuaurora._formula.grammar import parse
 from gpuaurora._formula.keys import GroupKeys, OrderedRolling, as_group_labels, key_series, number_rows
 from gpuaurora._formula.syntax import ROLE, quoted
-from gpuaurora._formula.table import Column, Table
+from gpuaurora._formula.table import Column, FrameReader
 from gpuaurora._interop.precision import at_own_precision
 from gpuaurora._layouts.groups import Groups
 from gpuaurora._layouts.labels import warn_of_lookalikes
@@ -25,17 +25,17 @@ from gpuaurora._types import Array
 
 
 @dataclass(frozen=True)
-class Model:
-    response: Design
-    terms: Design
+class FormulaModel:
+    response: DesignBuilder
+    terms: DesignBuilder
     beside: dict[str, str]  # the columns of "weights" and "offset", where there are any
 
-    def explained(self) -> str:
+    def canonical_response(self) -> str:
         """The response's expression, in one spelling."""
         (factor,) = self.response.factors.values()
         return factor.expression.canonical()
 
-    def _columns(self, table: Table, wanted: tuple[str, ...]) -> tuple[list[Column], dict[str, Column]]:
+    def _columns(self, table: FrameReader, wanted: tuple[str, ...]) -> tuple[list[Column], dict[str, Column]]:
         columns = self.terms.columns(table)
         if "y" in wanted:
             (factor,) = self.response.factors.values()
@@ -50,7 +50,7 @@ class Model:
         return [*columns, *beside.values()], beside
 
     def read(
-        self, table: Table, wanted: tuple[str, ...], keys: tuple[Column, ...] = (), refuse_gaps: bool = False
+        self, table: FrameReader, wanted: tuple[str, ...], keys: tuple[Column, ...] = (), refuse_gaps: bool = False
     ) -> dict[str, Array]:
         """X, and those of y, weights and offset that are `wanted`. A row that lacks any of their columns is NaN."""
         columns, beside = self._columns(table, wanted)
@@ -72,9 +72,9 @@ class Model:
             if y.shape[1] != 1:
                 raise ValueError(f"the response must be one column of numbers, but gives {list(self.response.names)}")
             arrays["y"] = y[:, 0]
-        return arrays | {role: column.spread() for role, column in beside.items()}
+        return arrays | {role: column.as_floats() for role, column in beside.items()}
 
-    def narrow(self, table: Table, X: Array) -> Array:
+    def at_input_precision(self, table: FrameReader, X: Array) -> Array:
         """So that rank is judged at the precision of the data, if some of them are float32."""
         if not any(column.values.dtype == "float32" for column in self.terms.columns(table)):
             return X
@@ -99,9 +99,9 @@ def fit_frame(
     taken = {name for names in named.values() for name in names}
     if isinstance(data, str) and not isinstance(formula, str):
         raise TypeError("the formula comes first, and the frame second")
-    table = Table(data)
+    table = FrameReader(data)
     sides = parse(formula, table, taken, context)
-    model = Model(*sides, {role: named[role][0] for role in ("weights", "offset") if named[role]})
+    model = FormulaModel(*sides, {role: named[role][0] for role in ("weights", "offset") if named[role]})
     by, order_by = ([table.column(name, role) for name in named[role]] for role in ("by", "order_by"))
 
     over, groups, index = options.pop("over", None), None, None
@@ -121,7 +121,7 @@ def fit_frame(
     arrays = model.read(table, ("y", "weights", "offset"), (*by, *order_by), options["nan_policy"] == "raise")
     if not model.terms.names:
         raise ValueError(f"the formula {formula!r} gives no columns; for an intercept alone, write ~ 1")
-    arrays["X"] = model.narrow(table, arrays["X"])
+    arrays["X"] = model.at_input_precision(table, arrays["X"])
     if "family" not in options and "offset" in arrays:
         arrays["y"] = arrays["y"] - arrays.pop("offset")
     solve: Any = glm if "family" in options else lstsq

@@ -20,13 +20,13 @@ from formulaic.transforms import TRANSFORMS
 from gpuaurora._batch.arguments import check_width
 from gpuaurora._formula.table import in_days, sorted_levels
 
-Function = Callable[..., Any]
+TermFunction = Callable[..., Any]
 
 _ARITHMETIC = {
     "Add": operator.add, "Sub": operator.sub, "Mult": operator.mul, "Div": operator.truediv, "Pow": operator.pow,
     "FloorDiv": operator.floordiv, "Mod": operator.mod, "MatMult": operator.matmul,
 }  # fmt: skip
-_BITWISE: dict[str, Function] = {
+_BITWISE: dict[str, TermFunction] = {
     "BitAnd": operator.and_, "BitOr": operator.or_, "BitXor": operator.xor,
     "LShift": np.left_shift, "RShift": np.right_shift,
 }  # fmt: skip
@@ -100,7 +100,7 @@ def binary(name: str, left: Any, right: Any) -> Any:
         if name == "BitXor" and kinds != {"b"}:
             raise TypeError("a power is written **, not ^")
         return _BITWISE[name](_as_integers(left), _as_integers(right))
-    function: Function = _COMPARISONS.get(name) or _ARITHMETIC[name]
+    function: TermFunction = _COMPARISONS.get(name) or _ARITHMETIC[name]
     if name in _COMPARISONS and (kinds.isdisjoint("Mm") or "O" in kinds):
         # The column's text has lost the spaces at its ends.
         return function(*(side.strip() if isinstance(side, str) else side for side in (left, right)))
@@ -123,14 +123,14 @@ def unary(name: str, value: Any) -> Any:
     return function(as_numbers(value) if name in ("USub", "UAdd") else value)
 
 
-def _check_basis(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+def _check_basis(function: TermFunction, args: tuple[Any, ...], options: dict[str, Any]) -> None:
     for name in (name for name in _BASES if function is FUNCTIONS[name]):
         sizes = [*args[1:2], *(options.get(size) for size in ("df", "degree", "levels"))]
         sizes.append(np.size(options.get("knots", ())))
         check_width(max(size for size in sizes if isinstance(size, numbers.Real)), f"{name}()")  # type: ignore[arg-type]
 
 
-def _transform(function: Function, state: dict[str, Any], x: Any, *args: Any, **options: Any) -> Any:
+def _transform(function: TermFunction, state: dict[str, Any], x: Any, *args: Any, **options: Any) -> Any:
     """One of formulaic's stateful transforms. A NaN or an infinity stays in its row, and has no say in the state."""
     if not _is_array(x) or x.ndim != 1 or _kind(x) != "f" or (finite := np.isfinite(np.asarray(x))).all():
         return function(x, *args, _state=state, **options)
@@ -145,7 +145,7 @@ def _transform(function: Function, state: dict[str, Any], x: Any, *args: Any, **
     return result
 
 
-def _is_numerical(function: Function) -> bool:
+def _is_numerical(function: TermFunction) -> bool:
     """Whether it is of a library whose functions take numbers."""
     if isinstance(function, np.ufunc) or any(function is known for known in FUNCTIONS.values()):
         return True
@@ -157,7 +157,7 @@ def _unless_rounded(value: Any) -> Any:
     return as_numbers(value) if is_small else value
 
 
-def _with_suitable_types(function: Function, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
+def _with_suitable_types(function: TermFunction, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
     """Floats are tried first, as they cannot overflow. A function that needs bits, indices or days refuses the rest."""
     first = as_numbers if _is_numerical(function) else _unless_rounded
     errors: dict[tuple[str, ...], Exception] = {}
@@ -171,7 +171,9 @@ def _with_suitable_types(function: Function, args: tuple[Any, ...], options: dic
     raise next(iter(errors.values()))
 
 
-def call(state: dict[int, Any], rows: int, number: int, function: Function, /, *args: Any, **options: Any) -> Any:
+def call_in_term(
+    state: dict[int, Any], rows: int, number: int, function: TermFunction, /, *args: Any, **options: Any
+) -> Any:
     """The call of this `number` in a term. Its entry of `state` holds what it took from the rows that were fitted."""
     if function is categorical:
         return categorical(*args, **options)

@@ -44,7 +44,7 @@ def as_numpy(series: nw.Series) -> Array:
     return np.array(series.to_list(), object) if series.dtype == nw.String else series.to_numpy()
 
 
-def unpack(series: nw.Series) -> tuple[nw.Series, bool, pd.CategoricalDtype | None]:
+def decode_column(series: nw.Series) -> tuple[nw.Series, bool, pd.CategoricalDtype | None]:
     """The values; whether the frame declares them as categories; and those, if it also declares their order.
 
     Polars' Categorical and an unordered Arrow dictionary list theirs as they happened to appear.
@@ -64,7 +64,7 @@ def unpack(series: nw.Series) -> tuple[nw.Series, bool, pd.CategoricalDtype | No
     return nw.from_native(plain, series_only=True), declared, order
 
 
-def rows_of(series: nw.Series, rows: Array) -> Any:
+def take_native(series: nw.Series, rows: Array) -> Any:
     """The native series at these row numbers, in its own dtype if Arrow can pick rows of that."""
     if (chunks := _chunks(series)) is None:
         return series[rows].to_native()

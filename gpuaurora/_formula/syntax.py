@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from formulaic.transforms import TRANSFORMS
 
-from gpuaurora._formula.table import Table
+from gpuaurora._formula.table import FrameReader
 
 ROLE = "the formula"
 _REFUSED = {
@@ -70,7 +70,7 @@ def _of_numpy(node: ast.Attribute) -> Any:
 class Names:
     """What a formula may refer to."""
 
-    def __init__(self, table: Table, context: Mapping[str, Any]) -> None:
+    def __init__(self, table: FrameReader, context: Mapping[str, Any]) -> None:
         self.table, self.context = table, dict(context)
         self.columns: dict[str, str] = {}  # the symbols that stand for names in backticks
         self.strings: dict[str, str] = {}  # and those for strings

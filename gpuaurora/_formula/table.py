@@ -11,7 +11,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
-from gpuaurora._formula.storage import as_numpy, unpack
+from gpuaurora._formula.storage import as_numpy, decode_column
 from gpuaurora._types import Array
 
 _KINDS = {"f": "numbers", "i": "numbers", "u": "numbers", "b": "numbers", "M": "dates", "m": "durations"}
@@ -72,7 +72,7 @@ class Column:
         series = pd.Series(values, name=self.name, copy=True)  # a function may write to it
         return series.dt.tz_localize("UTC").dt.tz_convert(self.zone) if self.zone else series
 
-    def spread(self) -> Array:
+    def as_floats(self) -> Array:
         """A float for each row, which is NaN where there is no value."""
         if not len(self.values):
             return np.full(len(self.present), np.nan)
@@ -104,7 +104,7 @@ class Column:
                 return what
         return None
 
-    def disguise(self) -> str | None:
+    def misread_as_text(self) -> str | None:
         """If this is text that mostly spells numbers or dates, a sentence that says so."""
         if not self.is_text or not (what := self.spelling()):
             return None
@@ -116,7 +116,7 @@ class Column:
             f"in row {np.flatnonzero(self.present)[odd[0]]} (counting from 0)"
         )
 
-    def individuality(self) -> str | None:
+    def unfit_for_levels(self) -> str | None:
         """If this is text that describes single rows, as measurements and names do, a sentence that says so."""
         if not self.is_text:
             return None
@@ -135,7 +135,7 @@ class Column:
 
     def require(self, kind: str, role: str, other_mend: str = "") -> None:
         if self.kind != kind and self.present.any():
-            if cause := self.disguise():
+            if cause := self.misread_as_text():
                 raise TypeError(f"{cause}, but {role} needs {kind}: convert the column")
             held = "text" if self.is_text else self.kind
             raise TypeError(
@@ -172,7 +172,7 @@ def is_frame(data: object) -> bool:
     return isinstance(nw.from_native(data, pass_through=True), nw.DataFrame | nw.LazyFrame)
 
 
-class Table:
+class FrameReader:
     """A caller's frame. Only the columns that are asked for are read."""
 
     def __init__(self, data: Any) -> None:
@@ -235,7 +235,7 @@ def _distinct(series: nw.Series) -> tuple[Array, Array]:
 
 
 def read_column(name: str, series: nw.Series) -> Column:
-    series, declared, order = unpack(series)
+    series, declared, order = decode_column(series)
     dtype = series.dtype
     # Nulls go first: beside one, integers would come out as floats, and large keys would run together.
     has_nulls = not dtype.is_float() and series.null_count()

@@ -26,7 +26,7 @@ class Library:
         """The stream that work on this library's GPU arrays goes on. The GPU must be active."""
         return self.backend.xp.cuda.get_current_stream()
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         """End a call that read this library's GPU arrays, so that the caller may free them."""
 
     def view(self, value: Any, name: str) -> Array:

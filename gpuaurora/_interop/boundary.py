@@ -19,8 +19,8 @@ from gpuaurora._interop.library import NUMPY_LIBRARY, library_of, name_of
 from gpuaurora._interop.streams import on_stream_of
 from gpuaurora._types import Array
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+PublicArguments = ParamSpec("Arguments")
+PublicResult = TypeVar("Result")
 Kind = TypeVar("Kind", bound=type)
 
 _PLAIN = frozenset({np.ndarray, type(None), str, bool, int, float})
@@ -29,7 +29,7 @@ _PLAIN = frozenset({np.ndarray, type(None), str, bool, int, float})
 reads_own_fields = ContextVar("reads_own_fields", default=False)
 
 
-def with_own_fields(function: Callable[..., Result], /, *args: Any, **kwargs: Any) -> Result:
+def with_own_fields(function: Callable[..., PublicResult], /, *args: Any, **kwargs: Any) -> PublicResult:
     token = reads_own_fields.set(True)
     try:
         return function(*args, **kwargs)
@@ -38,7 +38,7 @@ def with_own_fields(function: Callable[..., Result], /, *args: Any, **kwargs: An
 
 
 @dataclass(frozen=True)
-class Tie:
+class Wrapping:
     plain: "Carrier"
     library: Library
     streams: dict[int, Any]  # by address: those that the arrays of `plain` were made or read on
@@ -51,7 +51,7 @@ class Carrier:
     place, so no code behind them meets those libraries.
     """
 
-    _tie: Tie | None = None
+    _tie: Wrapping | None = None
     _has_fields: ClassVar[bool] = False  # whether it is a fit
     _shown: ClassVar[tuple[str, ...]] = ()  # the public attributes that hold arrays
 
@@ -69,11 +69,11 @@ class Carrier:
         return _restore, (self._tie.plain, self._tie.library)
 
 
-class _Crossing:
+class _ForeignCall:
     """One call that has PyTorch's or JAX's arrays among its arguments."""
 
     def __init__(self, values: list[tuple[str, Any]], library: Library | None = None) -> None:
-        self.ties = [value._tie for _, value in values if isinstance(value, Carrier) and value._tie]
+        self.wrappings = [value._tie for _, value in values if isinstance(value, Carrier) and value._tie]
         self.sources = [_source(value, name) for name, value in values]
         self.library = library or max(self.sources, key=lambda source: source.precedence)
         self.streams: dict[int, Any] = {}  # for the ties of the results
@@ -87,7 +87,10 @@ class _Crossing:
             with backend.activate():
                 others = [source.stream() for source in on_gpus if source.backend is backend]
                 stream = library.stream()
-            for known in (self.streams, *(tie.streams for tie in self.ties if tie.library.backend is backend)):
+            for known in (
+                self.streams,
+                *(wrapping.streams for wrapping in self.wrappings if wrapping.library.backend is backend),
+            ):
                 others += list(known.values())
                 known[stream.ptr] = stream
         try:
@@ -95,9 +98,9 @@ class _Crossing:
                 yield
         finally:
             for source in on_gpus:
-                source.settle()
+                source.synchronize()
 
-    def deliver(self, result: Any) -> Any:
+    def convert_result(self, result: Any) -> Any:
         """`result`, with this call's library in place of NumPy and CuPy. Text, frames and numbers stay as they are."""
         library = self.library
         if name_of(result) in ("numpy", "cupy"):
@@ -109,27 +112,29 @@ class _Crossing:
         if isinstance(result, Carrier):
             if not library.is_foreign:
                 return result
-            front = copy.copy(result)
-            shown = {name: self.deliver(getattr(result, name)) for name in result._shown}
-            vars(front).update(shown, _tie=Tie(result, library, self.streams))
-            return front
+            wrapper = copy.copy(result)
+            shown = {name: self.convert_result(getattr(result, name)) for name in result._shown}
+            vars(wrapper).update(shown, _tie=Wrapping(result, library, self.streams))
+            return wrapper
         if is_sparse(result):
             result.sum_duplicates()
-            data, indices, indptr = self.deliver((result.data, result.indices, result.indptr))
+            data, indices, indptr = self.convert_result((result.data, result.indices, result.indptr))
             return library.matrix(data, indices, indptr, result.shape)
         if isinstance(result, tuple):
-            return tuple(map(self.deliver, result))
+            return tuple(map(self.convert_result, result))
         if isinstance(result, dict):
-            return {key: self.deliver(value) for key, value in result.items()}
+            return {key: self.convert_result(value) for key, value in result.items()}
         if is_dataclass(result) and not isinstance(result, type):
-            return replace(result, **{part.name: self.deliver(getattr(result, part.name)) for part in fields(result)})
+            return replace(
+                result, **{part.name: self.convert_result(getattr(result, part.name)) for part in fields(result)}
+            )
         return result
 
 
 def _restore(plain: Carrier, library: Library) -> Carrier:
-    crossing = _Crossing([("the pickle", plain)], library)
-    with crossing.activate():
-        return crossing.deliver(plain)
+    foreign_call = _ForeignCall([("the pickle", plain)], library)
+    with foreign_call.activate():
+        return foreign_call.convert_result(plain)
 
 
 def _is_foreign(value: Any) -> bool:
@@ -146,21 +151,23 @@ def _source(value: Any, name: str) -> Library:
 
 
 def _call(
-    function: Callable[..., Any], args: tuple, kwargs: dict, matrices: Collection[str] = (), stays: bool = False
+    function: Callable[..., Any], args: tuple, kwargs: dict, matrices: Collection[str] = (), in_own: bool = False
 ) -> Any:
     values = [*zip(_positions(function, len(args)), args, strict=True), *kwargs.items()]
-    crossing = _Crossing(values, _source(args[0], "self") if stays else None)
+    foreign_call = _ForeignCall(values, _source(args[0], "self") if in_own else None)
 
-    def inward(name: str, value: Any, source: Library) -> Any:
+    def as_plain(name: str, value: Any, source: Library) -> Any:
         if isinstance(value, Carrier):
             return value._tie.plain if value._tie else value
         return (source.view_matrix if name in matrices else source.view)(value, name)
 
-    with crossing.activate():
-        if stays and args[0]._tie:  # the result may be a view of the same memory
-            crossing.streams = args[0]._tie.streams
-        plain = [inward(*value, source) for value, source in zip(values, crossing.sources, strict=True)]
-        return crossing.deliver(function(*plain[: len(args)], **dict(zip(kwargs, plain[len(args) :], strict=True))))
+    with foreign_call.activate():
+        if in_own and args[0]._tie:  # the result may be a view of the same memory
+            foreign_call.streams = args[0]._tie.streams
+        plain = [as_plain(*value, source) for value, source in zip(values, foreign_call.sources, strict=True)]
+        return foreign_call.convert_result(
+            function(*plain[: len(args)], **dict(zip(kwargs, plain[len(args) :], strict=True)))
+        )
 
 
 def _positions(function: Callable[..., Any], count: int) -> list[str]:
@@ -182,18 +189,20 @@ def _changes_library(values: tuple) -> bool:
     return is_method and any(map(is_cupy, values)) and not any(map(is_cupy, values[0]._held()))
 
 
-def _diverted(
-    function: Callable[Arguments, Result],
-    cross: Callable[[tuple, dict], Any],
-    crosses: Callable[[tuple], bool] = _has_foreign,
-) -> Callable[Arguments, Result]:
+def _dispatching(
+    function: Callable[PublicArguments, PublicResult],
+    convert_and_call: Callable[[tuple, dict], Any],
+    needs_conversion: Callable[[tuple], bool] = _has_foreign,
+) -> Callable[PublicArguments, PublicResult]:
     """`function`, but ``cross(args, kwargs)`` if `crosses` holds for the arguments' values, once aligned."""
 
-    def by_position(*args: Any, **kwargs: Any) -> Result:
-        return cross(args, kwargs) if crosses((*args, *kwargs.values())) else function(*args, **kwargs)
+    def by_position(*args: Any, **kwargs: Any) -> PublicResult:
+        return (
+            convert_and_call(args, kwargs) if needs_conversion((*args, *kwargs.values())) else function(*args, **kwargs)
+        )
 
     @wraps(function)
-    def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+    def call(*args: PublicArguments.args, **kwargs: PublicArguments.kwargs) -> PublicResult:
         compiler: Any = sys.modules.get("torch.compiler")
         if compiler and hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling():
             return compiler.disable(call)(*args, **kwargs)  # or torch.compile would rewrite the NumPy calls inside
@@ -209,19 +218,21 @@ def _diverted(
     return call
 
 
-def any_library(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def any_library(function: Callable[PublicArguments, PublicResult]) -> Callable[PublicArguments, PublicResult]:
     """Makes a public function or method take any library's arrays, and return those of the one with precedence."""
-    return _diverted(function, partial(_call, function), _changes_library)
+    return _dispatching(function, partial(_call, function), _changes_library)
 
 
-def with_matrices(*names: str) -> Callable[[Callable[Arguments, Result]], Callable[Arguments, Result]]:
+def with_matrices(
+    *names: str,
+) -> Callable[[Callable[PublicArguments, PublicResult]], Callable[PublicArguments, PublicResult]]:
     """`any_library`, for a function whose parameters of these names may be sparse."""
-    return lambda function: _diverted(function, partial(_call, function, matrices=names))
+    return lambda function: _dispatching(function, partial(_call, function, matrices=names))
 
 
-def in_own_library(method: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
+def in_own_library(method: Callable[PublicArguments, PublicResult]) -> Callable[PublicArguments, PublicResult]:
     """`any_library`, for a method whose result is in its object's library, whatever the other arguments are in."""
-    return _diverted(method, partial(_call, method, stays=True))
+    return _dispatching(method, partial(_call, method, in_own=True))
 
 
 def built_from_any_library(kind: Kind) -> Kind:
@@ -229,13 +240,13 @@ def built_from_any_library(kind: Kind) -> Kind:
     initialise = remember_labelled(kind.__init__)  # type: ignore[misc]
 
     @wraps(initialise)
-    def twin(kind: type[Carrier], *args: Any, **kwargs: Any) -> Carrier:
+    def construct_plain(kind: type[Carrier], *args: Any, **kwargs: Any) -> Carrier:
         plain = object.__new__(kind)
         initialise(plain, *args, **kwargs)
         return plain
 
-    def become_front(args: tuple, kwargs: dict) -> None:
-        vars(args[0]).update(vars(_call(twin, (type(args[0]), *args[1:]), kwargs)))
+    def become_wrapper(args: tuple, kwargs: dict) -> None:
+        vars(args[0]).update(vars(_call(construct_plain, (type(args[0]), *args[1:]), kwargs)))
 
-    kind.__init__ = _diverted(initialise, become_front)  # type: ignore[misc]
+    kind.__init__ = _dispatching(initialise, become_wrapper)  # type: ignore[misc]
     return kind

@@ -56,7 +56,7 @@ class Jax(Library):
     def context(self) -> AbstractContextManager[Any]:
         return jax.enable_x64(True)
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         dropped = []
         with suppress(queue.Empty):
             while True:

@@ -96,7 +96,7 @@ def _arguments(given: dict[str, Any]) -> list[_Argument]:
     return [_Argument(name, given[name], given[name]) for name in useful]
 
 
-def _as_meant(given: dict[str, Any], fit: Any) -> dict[str, Any]:
+def _normalise_shapes(given: dict[str, Any], fit: Any) -> dict[str, Any]:
     """A series for the design is one column, or one row of a fit's terms. A frame of one column is a vector."""
     design = next((name for name in ("X", "X_new") if name in given), None)
     if design is None:
@@ -151,7 +151,7 @@ def _match_dimensions(named: list[_Argument], known: tuple[Hashable, ...]) -> tu
     return order
 
 
-def _refusal(axis: Hashable, source: str, wanted: Any, each: _Argument, given: Any) -> ValueError:
+def _label_mismatch(axis: Hashable, source: str, wanted: Any, each: _Argument, given: Any) -> ValueError:
     what = f"{axis.value} of {each.name}" if isinstance(axis, Axis) else f"coordinates of {each.name} along {axis!r}"
     lacking = next((f"it lacks {label!r:.60}" for label in wanted if label not in given), None)
     repeats = any(len(set(labels)) < len(labels) for labels in (() if lacking else (wanted, given)))
@@ -164,7 +164,7 @@ def _refusal(axis: Hashable, source: str, wanted: Any, each: _Argument, given: A
     )
 
 
-class _Order:
+class _AxisOrder:
     """The labels that one axis has in a call: the first that were met, and any that pair with those by position."""
 
     def __init__(self, axis: Hashable, of_fit: Any = None) -> None:
@@ -173,15 +173,15 @@ class _Order:
 
     def places(self, each: _Argument, given: Any) -> Array | None:
         """How to reorder an argument with these labels, if at all."""
-        rivals = [(source, labels) for source, labels in self.known if len(labels) == len(given)]
-        for _, labels in rivals:
+        candidates = [(source, labels) for source, labels in self.known if len(labels) == len(given)]
+        for _, labels in candidates:
             if are_equal(labels, given):
                 return None
             if (order := places(labels, given)) is not None:
                 return order
-        for source, labels in () if is_default(given) else rivals:
+        for source, labels in () if is_default(given) else candidates:
             if not is_default(labels):
-                raise _refusal(self.axis, source, labels, each, given)
+                raise _label_mismatch(self.axis, source, labels, each, given)
         self.known.append((each.name, given))  # a length that differs is left to the checks of shapes
         return None
 
@@ -194,7 +194,7 @@ def _has_axes(value: Any) -> bool:
     return bool(getattr(value, "shape", isinstance(value, list | tuple)))
 
 
-def _bare(given: dict[str, Any]) -> list[str]:
+def _unlabelled(given: dict[str, Any]) -> list[str]:
     """The arguments that have a value for each row, and no labels."""
     names = [name for name, value in given.items() if Axis.ROWS in _INNER.get(name, ()) and _has_axes(value)]
     over = given.get("over")
@@ -204,14 +204,14 @@ def _bare(given: dict[str, Any]) -> list[str]:
 
 def _align(arguments: list[_Argument], of_fit: dict[Hashable, Any], given: dict[str, Any]) -> dict[Hashable, Any]:
     """Reorders the arguments, and returns the labels that each axis then has."""
-    orders: dict[Hashable, _Order] = {}
+    orders: dict[Hashable, _AxisOrder] = {}
     for each in arguments:
         for place, (axis, labels) in enumerate(zip(each.axes, labels_of(each.value), strict=True)):
             if axis is None or labels is None:
                 continue
-            order = orders.setdefault(axis, _Order(axis, None if axis is Axis.ROWS else of_fit.get(axis)))
+            order = orders.setdefault(axis, _AxisOrder(axis, None if axis is Axis.ROWS else of_fit.get(axis)))
             if (moved := order.places(each, labels)) is not None:
-                if axis is Axis.ROWS and each.name == "y" and (bare := _bare(given)):
+                if axis is Axis.ROWS and each.name == "y" and (bare := _unlabelled(given)):
                     raise ValueError(
                         f"the rows of {each.name} are in another order than those of {order.known[0][0]}, and "
                         f"{bare[0]} has no labels to say which it follows: give it the index of one of them"
@@ -226,7 +226,7 @@ def _choose_terms(each: _Argument, axes: Axes, with_scanned: bool) -> None:
     if terms is None or given is None or len(given) == len(terms) or is_default(terms) or is_default(given):
         return
     if (order := places(terms, given)) is None:
-        raise _refusal(Axis.TERMS, "the fit", terms, each, given)
+        raise _label_mismatch(Axis.TERMS, "the fit", terms, each, given)
     if axes.scanned and with_scanned and len(given) == len(terms) + 1:
         order = np.append(order, np.setdiff1d(np.arange(len(given)), order))
     each.value = take(each.value, order, len(each.axes) - 1)
@@ -249,7 +249,7 @@ def _label_axes(arguments: list[_Argument], known: tuple[Hashable, ...], ragged:
     return _match_dimensions(list(filter(has_batch, named)), known)
 
 
-def _remade(holder: Any, own: list[_Argument]) -> Any:
+def _rebuilt(holder: Any, own: list[_Argument]) -> Any:
     """A layout or a family in the call's order. It no longer holds what it was made from."""
     if any(each.value is not each.given for each in own):
         holder = type(holder)(**holder._made_from | {each.name: each.value for each in own})
@@ -282,7 +282,7 @@ def _keep_labels(fit: Any, labels: dict[Hashable, Any], dims: tuple[Hashable, ..
 def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple, kwargs: dict, fit: Any) -> Any:
     """What `run` gives for the arguments of `function`, once they agree. A method's must also agree with its `fit`."""
     positions = _parameters(function)[: len(args)]
-    given = _as_meant(dict(zip(positions, args, strict=False)) | kwargs, fit)
+    given = _normalise_shapes(dict(zip(positions, args, strict=False)) | kwargs, fit)
     args, kwargs = (*map(given.get, positions), *args[len(positions) :]), {name: given[name] for name in kwargs}
     direct = _arguments(given)
     held = {name: _arguments(value._made_from) for name, value in given.items() if _is_holder(value)}
@@ -301,13 +301,13 @@ def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple
     if first.name == "X" and hasattr(type(first.value), "columns") and "over" in inspect.signature(function).parameters:
         first.value = as_design(first.value)
     given |= {each.name: each.value for each in direct} | {
-        name: _remade(given[name], own) for name, own in held.items()
+        name: _rebuilt(given[name], own) for name, own in held.items()
     }
 
     # Groups and windows know their rows by place, so a method takes them as they were fitted, and answers as asked.
     order = None
     if Axis.ROWS in of_fit and Axis.ROWS in labels and given.get("groups") is None:
-        order = _Order(Axis.ROWS, of_fit[Axis.ROWS]).places(first, labels[Axis.ROWS])
+        order = _AxisOrder(Axis.ROWS, of_fit[Axis.ROWS]).places(first, labels[Axis.ROWS])
     if order is not None:
         given = {name: _in_order(value, name, order) for name, value in given.items()}
     result = run(*map(given.get, positions), *args[len(positions) :], **{name: given[name] for name in kwargs})

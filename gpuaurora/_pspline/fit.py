@@ -11,7 +11,7 @@ from gpuaurora._device.elementwise import elementwise
 from gpuaurora._pspline.basis import Design, Grid
 from gpuaurora._pspline.kernels import solve_penalised
 from gpuaurora._pspline.records import INVALID, NOBS, PEAK, WEIGHT
-from gpuaurora._pspline.search import choose_lambda, out_of_reach
+from gpuaurora._pspline.search import choose_lambda, search_truncated
 from gpuaurora._pspline.series import Units, read_series
 from gpuaurora._status import Pending, Status
 from gpuaurora._trace.tracer import Value
@@ -31,7 +31,7 @@ class SmoothOptions:
     checks_basis: bool = False  # the caller left both the basis and lambda to be chosen
 
 
-def _admit(
+def _initial_status(
     nobs: Value, invalid: Value, weight: Value, peak: Value, lam: Value, min_rows: Value, scaled: Value
 ) -> Value:
     """The status that stops a series before it is solved, or OK; and if OK, the lambda to solve with."""
@@ -42,17 +42,17 @@ def _admit(
     return status, np.where(status == Status.OK, np.fmin(lam, STIFFEST * weight), np.nan)
 
 
-def _conclude(status: Value, rank: Value, k: Value, lam: Value) -> Value:
+def _final_status(status: Value, rank: Value, k: Value, lam: Value) -> Value:
     solved = status == Status.OK
     return np.where(solved & (rank < k), Status.RANK_DEFICIENT, status), np.where(solved, lam, np.nan)
 
 
-def _doubt(status: Value, lam: Value, weight: Value, typical: Value, k: Value) -> Value:
+def _flag_truncated_search(status: Value, lam: Value, weight: Value, typical: Value, k: Value) -> Value:
     solved = (status == Status.OK) | (status == Status.RANK_DEFICIENT)
-    return np.where(solved & out_of_reach(lam, weight, typical, k), Status.NOT_CONVERGED, status)
+    return np.where(solved & search_truncated(lam, weight, typical, k), Status.NOT_CONVERGED, status)
 
 
-def _unit(size: Value, status: Value) -> Value:
+def _scale_factor(size: Value, status: Value) -> Value:
     return np.where((status == Pending.RESCALE) & (size > 0), np.fmin(size, 1e308), 1)
 
 
@@ -64,28 +64,33 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
 
     def attempt(units: Units) -> dict[str, Array]:
         k = options.grid.n_basis
-        triangles = series.fold(units)
-        nobs, invalid, weight, peak = (triangles.tally[:, column] for column in (NOBS, INVALID, WEIGHT, PEAK))
+        banded_r = series.factorise(units)
+        nobs, invalid, weight, peak = (banded_r.tally[:, column] for column in (NOBS, INVALID, WEIGHT, PEAK))
         wanted = weight / k if isinstance(lam, str) else lam if units is None else lam / units[1]
-        status, inner = elementwise(
-            backend, _admit, nobs, invalid, weight, peak, wanted, options.min_rows, units is not None
+        status, scaled_lam = elementwise(
+            backend, _initial_status, nobs, invalid, weight, peak, wanted, options.min_rows, units is not None
         )
         reported, typical = lam, None
         if isinstance(lam, str):
             if rows.weights is not None or units is not None:  # a few extreme weights hardly move a geometric mean
                 typical = nobs * weight * xp.exp(series.log_shares(units, weight) / nobs)
-            inner = choose_lambda(backend, triangles, inner, typical, options.order, lam)
-            reported = inner if units is None else inner * units[1]
-        swept, coef, _ = solve_penalised(backend, triangles, inner, options.order, rates=None)
-        status, reported = elementwise(backend, _conclude, status, swept.rank, k, reported)
+            scaled_lam = choose_lambda(backend, banded_r, scaled_lam, typical, options.order, lam)
+            reported = scaled_lam if units is None else scaled_lam * units[1]
+        stats, coef, _ = solve_penalised(backend, banded_r, scaled_lam, options.order, derivatives=None)
+        status, reported = elementwise(backend, _final_status, status, stats.rank, k, reported)
         if typical is not None:
-            status = elementwise(backend, _doubt, status, inner, weight, typical, k)
+            status = elementwise(backend, _flag_truncated_search, status, scaled_lam, weight, typical, k)
         own = {"coef": coef if units is None else coef * units[0][:, None], "lam": reported}
-        own |= {"status": status.astype(np.int8), "rows": triangles.rows, "tally": triangles.tally, "inner_lam": inner}
+        own |= {
+            "status": status.astype(np.int8),
+            "rows": banded_r.rows,
+            "tally": banded_r.tally,
+            "scaled_lam": scaled_lam,
+        }
         # The weight under whose rounding an rss is 0. A total may be that of one heavy row, so it serves only for ones.
         own["floor_weight"] = typical if typical is not None else weight * (rows.weights is None)
-        if swept.edf is not None:
-            own |= {"edf": swept.edf, "inner_rss": swept.rss}
+        if stats.edf is not None:
+            own |= {"edf": stats.edf, "scaled_rss": stats.rss}
         if options.fitted:
             own["fitted"] = series.fitted(own["coef"])
         return own
@@ -96,13 +101,13 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
     if worst == Pending.RESCALE:
         # The other series are divided by 1, and so come out as they did.
         y_unit, weight_unit = (
-            elementwise(backend, _unit, own["tally"][:, column], own["status"]) for column in (PEAK, WEIGHT)
+            elementwise(backend, _scale_factor, own["tally"][:, column], own["status"]) for column in (PEAK, WEIGHT)
         )
         own = attempt((y_unit, weight_unit))
         units = xp.stack([y_unit, weight_unit], axis=1)
     own["units"] = units
     if options.checks_basis and count:
-        coarse = series.unresolved(own["coef"], own["tally"][:, PEAK] * units[:, 0]) & (
+        coarse = series.underfitted(own["coef"], own["tally"][:, PEAK] * units[:, 0]) & (
             own["status"] == Status.OK.value
         )
         own["status"][coarse] = Status.NOT_CONVERGED.value

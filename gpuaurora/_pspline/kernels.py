@@ -8,9 +8,9 @@ from gpuaurora._device.backend import primitive
 from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
 from gpuaurora._device.source import c_type
 from gpuaurora._device.structs import describe, integers
-from gpuaurora._pspline import records as _bands
+from gpuaurora._pspline import records as records
 from gpuaurora._pspline import twins
-from gpuaurora._pspline.records import PEAK, RSS, Basis, Solved, Sweep, Triangles
+from gpuaurora._pspline.records import PEAK, RSS, BandedR, Basis, PenalisedSolution, PenalisedStats
 from gpuaurora._types import Array
 
 SEGMENT = 128  # rows
@@ -18,7 +18,7 @@ _LONGEST_WHOLE = 1024  # rows that one thread folds
 _SPAN = 512  # points that a warp evaluates
 _CONSTANTS = "".join(
     f"constexpr {'double' if isinstance(value, float) else 'int'} {name} = {value!r};\n"
-    for name, value in vars(_bands).items()
+    for name, value in vars(records).items()
     if name.isupper()
 )
 
@@ -37,7 +37,7 @@ def _operands(basis: Basis) -> list[tuple[Array | None, int]]:
 @primitive(twins.band_qr)
 def band_qr(
     backend: KernelBackend, basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit: bool
-) -> Triangles:
+) -> BandedR:
     """The triangle of each series' rows, which are in order of `first`. With `omit`, a NaN drops its row."""
     width, _, n = basis.values.shape
     whole = n <= max(_LONGEST_WHOLE, 2 * k)
@@ -63,55 +63,64 @@ def band_qr(
         count * segments, integers(*fields, n, k, count, length, segments, omit), out, first, tallies, size=5 * length
     )
     if first is None:
-        return Triangles(out.transpose(2, 0, 1), tallies[0].T)
+        return BandedR(out.transpose(2, 0, 1), tallies[0].T)
     merged = merge_bands(backend, Basis(first.T, out[:, 1:-1].transpose(1, 2, 0)), out[:, -1].T, out[:, 0].T, k)
     tally = tallies.sum(axis=0)
     tally[PEAK] = tallies[:, PEAK].max(axis=0)
     tally[RSS] += merged.tally[:, RSS]
-    return Triangles(merged.rows, tally.T)
+    return BandedR(merged.rows, tally.T)
 
 
 @primitive(twins.merge_bands)
-def merge_bands(backend: KernelBackend, basis: Basis, y: Array, weights: Array, k: int) -> Triangles:
+def merge_bands(backend: KernelBackend, basis: Basis, y: Array, weights: Array, k: int) -> BandedR:
     """`fold` for each series' own rows of other triangles, which unlike B-splines need not sum to 1."""
     return band_qr(backend, basis, y, weights, len(y), k, False)
 
 
-def _sweep(
+def _launch_add_penalty(
     backend: KernelBackend,
-    triangles: Triangles,
+    banded_r: BandedR,
     lam: Array,
     order: int,
-    rates: bool,
+    derivatives: bool,
     factor: Array | None,
     coef: Array | None,
-) -> Sweep:
-    (count, k, fields_per_row), trials = triangles.rows.shape, 1 if lam.ndim == 1 else len(lam)
-    out = backend.xp.empty((5 if rates else 3, *lam.shape))
+) -> PenalisedStats:
+    (count, k, fields_per_row), trials = banded_r.rows.shape, 1 if lam.ndim == 1 else len(lam)
+    out = backend.xp.empty((5 if derivatives else 3, *lam.shape))
     kernel = _kernel(
-        backend, "add_penalty", 1, True, WIDTH=fields_per_row - 1, ORDER=order, RATES=rates, SOLVE=coef is not None
+        backend,
+        "add_penalty",
+        1,
+        True,
+        WIDTH=fields_per_row - 1,
+        ORDER=order,
+        DERIVATIVES=derivatives,
+        SOLVE=coef is not None,
     )
-    _, fields = describe(backend, (count,), [(triangles.rows, 2), (triangles.tally, 1)])
+    _, fields = describe(backend, (count,), [(banded_r.rows, 2), (banded_r.tally, 1)])
     jobs = (count + -count % backend.teams.WARP) * trials
     kernel(jobs, integers(*fields, k, count, trials), backend.xp.ascontiguousarray(lam), out, factor, coef, size=8 * k)
-    return Sweep(out[0], out[1], out[2], out[3] if rates else None, out[4] if rates else None)
+    return PenalisedStats(out[0], out[1], out[2], out[3] if derivatives else None, out[4] if derivatives else None)
 
 
 @primitive(twins.add_penalty)
-def add_penalty(backend: KernelBackend, triangles: Triangles, lam: Array, order: int, rates: bool) -> Sweep:
+def add_penalty(backend: KernelBackend, banded_r: BandedR, lam: Array, order: int, derivatives: bool) -> PenalisedStats:
     """Rotate in the rows of ``sqrt(lam) D``, for ``lam (trials, count)``. A NaN there costs nothing."""
-    return _sweep(backend, triangles, lam, order, rates, None, None)
+    return _launch_add_penalty(backend, banded_r, lam, order, derivatives, None, None)
 
 
 @primitive(twins.solve_penalised)
-def solve_penalised(backend: KernelBackend, triangles: Triangles, lam: Array, order: int, rates: bool | None) -> Solved:
+def solve_penalised(
+    backend: KernelBackend, banded_r: BandedR, lam: Array, order: int, derivatives: bool | None
+) -> PenalisedSolution:
     """`sweep` for ``lam (count,)``, and then substitute back."""
-    if rates is None:
-        rates = not backend.widest_pack
-    count, k, fields_per_row = triangles.rows.shape
+    if derivatives is None:
+        derivatives = not backend.widest_pack
+    count, k, fields_per_row = banded_r.rows.shape
     factor, coef = backend.xp.empty((k, max(fields_per_row, order + 2), count)), backend.xp.empty((k, count))
-    swept = _sweep(backend, triangles, lam, order, rates, factor, coef)
-    return Solved(swept, backend.xp.ascontiguousarray(coef.T), factor.transpose(2, 0, 1))
+    stats = _launch_add_penalty(backend, banded_r, lam, order, derivatives, factor, coef)
+    return PenalisedSolution(stats, backend.xp.ascontiguousarray(coef.T), factor.transpose(2, 0, 1))
 
 
 @primitive(twins.evaluate_splines)

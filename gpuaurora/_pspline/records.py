@@ -15,7 +15,7 @@ EMPTY = 1e-200
 ALIASED = 1e-24
 # Where derivatives are carried, an empty row has this share of the total weight instead. An entry that has cancelled
 # keeps the rounding of its derivative, which a smaller pivot would magnify until it swamped the rss.
-FAINT = 1e-40
+EMPTY_SHARE = 1e-40
 # The columns of a tally: the sum of squares that no spline explains, the usable rows, whether any is invalid, their
 # total weight, and their largest |y|.
 RSS, NOBS, INVALID, WEIGHT, PEAK = range(5)
@@ -28,27 +28,27 @@ class Basis(NamedTuple):
     values: Array  # (degree + 1, sets, n): NaN where the point is NaN, and infinite where it is infinite
 
 
-class Triangles(NamedTuple):
+class BandedR(NamedTuple):
     """Each series' weighted rows, folded."""
 
     rows: Array  # (count, k, degree + 2): d, u and z
     tally: Array  # (count, 5)
 
 
-class Sweep(NamedTuple):
+class PenalisedStats(NamedTuple):
     """What follows from rotating the penalty into triangles: ``(trials, count)``, and NaN where lambda is."""
 
     log_det: Array  # of B'WB + lambda D'D
-    penalised: Array  # the least rss + lambda |Db|^2
+    penalised_rss: Array  # the least rss + lambda |Db|^2
     rank: Array
     # The rates at which the first two grow with the logarithm of a factor on all the weights. None unless asked for.
     edf: Array
     rss: Array
 
 
-class Solved(NamedTuple):
+class PenalisedSolution(NamedTuple):
     """For one lambda a series."""
 
-    sweep: Sweep
+    stats: PenalisedStats
     coef: Array  # (count, k)
     factor: Array  # (count, k, max(degree, order) + 2): d, u and z, all 0 where a column was dropped

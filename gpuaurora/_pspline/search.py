@@ -13,7 +13,7 @@ from gpuaurora._device.backend import Backend
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._linalg.rules import EPS
 from gpuaurora._pspline.kernels import add_penalty
-from gpuaurora._pspline.records import ALIASED, NOBS, PEAK, WEIGHT, Basis, Sweep, Triangles
+from gpuaurora._pspline.records import ALIASED, NOBS, PEAK, WEIGHT, BandedR, Basis, PenalisedStats
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 
@@ -76,7 +76,7 @@ def _grids(backend: Backend, k: int, order: int, unevenness: Array | None) -> Ar
     return backend.put(table)[:, depth] if deepest else backend.put(table)
 
 
-def out_of_reach(lam: Value, weight: Value, typical: Value, k: Value) -> Value:
+def search_truncated(lam: Value, weight: Value, typical: Value, k: Value) -> Value:
     """Whether heavy rows kept the search from the lambdas that would suit the others."""
     least, unit = LEAST_LAMBDA * weight, typical / k
     return (least > 1e-2 * unit) | ((least > 1e-9 * unit) & (lam < 2 * least))
@@ -95,9 +95,9 @@ def _usable(score: Value, rho: Value, sound: Value) -> Value:
 
 
 def _reml(
-    log_det: Value, penalised: Value, rank: Value, rho: Value, nobs: Value, floor: Value, k: Value, order: Value
+    log_det: Value, penalised_rss: Value, rank: Value, rho: Value, nobs: Value, floor: Value, k: Value, order: Value
 ) -> Value:
-    score = (nobs - order) * np.log(np.fmax(penalised, floor)) + log_det - (k - order) * rho
+    score = (nobs - order) * np.log(np.fmax(penalised_rss, floor)) + log_det - (k - order) * rho
     return _usable(score, rho, rank == k)
 
 
@@ -130,13 +130,15 @@ def _overrule(reml: Value, high: Value, low: Value, best: Value, start: Value, p
     return np.where(late - ABRUPT * early > CLEAR_GAIN + CHANCE_GAIN / nobs, 0.5 * (high + low), reml)
 
 
-def _with_cycles(backend: Backend, reml: Array, rho: Array, swept: Sweep, nobs: Array, floor: Array, k: int) -> Array:
+def _with_cycles(
+    backend: Backend, reml: Array, rho: Array, stats: PenalisedStats, nobs: Array, floor: Array, k: int
+) -> Array:
     """REML's rho, or the step of the grid with the least GCV if that has found a cycle.
 
     REML's prior expects faster waves to be weaker, so it can take a short cycle for noise, however plain to the eye.
     GCV does not, but it follows correlated noise too. That lowers it gradually as the edf grows, and a cycle abruptly.
     """
-    ends = (values[part] for part in (slice(-1), slice(1, None)) for values in (rho, *swept[:3]))
+    ends = (values[part] for part in (slice(-1), slice(1, None)) for values in (rho, *stats[:3]))
     scores, edf = elementwise(backend, _over_step, nobs, floor, k, *ends)
     at, series = scores.argmin(axis=0), backend.xp.arange(len(reml))
     rivals = (each.min(axis=0) for each in elementwise(backend, _rivals, scores, edf, rho[:-1], edf[at, series], reml))
@@ -215,23 +217,23 @@ def _advance(score: Value, cautious: Value, *state: Value) -> _Search:
 
 
 def choose_lambda(
-    backend: Backend, triangles: Triangles, unit: Array, typical: Array | None, order: int, criterion: str
+    backend: Backend, banded_r: BandedR, unit: Array, typical: Array | None, order: int, criterion: str
 ) -> Array:
     """The lambda of each series, or NaN where `unit` is. Where no lambda is better than another, the largest.
 
     `typical` is the total weight if each row had the geometric mean, or None if there are no weights.
     """
-    xp, (count, k, _) = backend.xp, triangles.rows.shape
-    nobs, weight, peak = (triangles.tally[:, column] for column in (NOBS, WEIGHT, PEAK))
+    xp, (count, k, _) = backend.xp, banded_r.rows.shape
+    nobs, weight, peak = (banded_r.tally[:, column] for column in (NOBS, WEIGHT, PEAK))
     floor = elementwise(backend, noise_floor, weight if typical is None else typical, peak)
 
-    def sweep(rho: Array) -> Sweep:
-        return add_penalty(backend, triangles, elementwise(backend, _lambda, rho, unit), order, criterion == "gcv")
+    def sweep(rho: Array) -> PenalisedStats:
+        return add_penalty(backend, banded_r, elementwise(backend, _lambda, rho, unit), order, criterion == "gcv")
 
-    def score(rho: Array, swept: Sweep) -> Array:
+    def score(rho: Array, stats: PenalisedStats) -> Array:
         if criterion == "gcv":
-            return elementwise(backend, _gcv, swept.edf, swept.rss, swept.rank, rho, nobs, floor, k)
-        return elementwise(backend, _reml, swept.log_det, swept.penalised, swept.rank, rho, nobs, floor, k, order)
+            return elementwise(backend, _gcv, stats.edf, stats.rss, stats.rank, rho, nobs, floor, k)
+        return elementwise(backend, _reml, stats.log_det, stats.penalised_rss, stats.rank, rho, nobs, floor, k, order)
 
     rho = _grids(backend, k, order, None if typical is None else weight / typical)
     on_grid = sweep(rho)

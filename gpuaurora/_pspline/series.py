@@ -11,7 +11,7 @@ from gpuaurora._linalg.products import dot
 from gpuaurora._linalg.rules import EPS
 from gpuaurora._pspline.basis import Design, Grid
 from gpuaurora._pspline.kernels import band_qr, evaluate_splines, merge_bands
-from gpuaurora._pspline.records import EMPTY, PEAK, RSS, Basis, Triangles
+from gpuaurora._pspline.records import EMPTY, PEAK, RSS, BandedR, Basis
 from gpuaurora._pspline.search import log_shares
 from gpuaurora._types import Array
 
@@ -37,7 +37,7 @@ class Series:
         weights = 1 if self.weights is None else as_float64(self.weights)
         return as_float64(self.y) / units[0][:, None], weights / weight_unit
 
-    def fold(self, units: Units, first: int = 0, k: int | None = None) -> Triangles:
+    def factorise(self, units: Units, first: int = 0, k: int | None = None) -> BandedR:
         """Of the `k` functions from the `first`, if the points reach no others."""
         basis = self.design.basis
         basis = basis._replace(first=basis.first - first) if first else basis
@@ -49,18 +49,18 @@ class Series:
     def fitted(self, coef: Array) -> Array:
         return self.design.as_given(self.backend, evaluate_splines(self.backend, self.design.basis, coef))
 
-    def unresolved(self, coef: Array, peak: Array) -> Array:
+    def underfitted(self, coef: Array, peak: Array) -> Array:
         """Flags for the series that bend where their points crowd between two knots, as runs of residuals show."""
         xp, x, first = self.backend.xp, self.design.x, self.design.basis.first
-        reach = CROWD * max(-(-self.rows.n // self.k), 2)
-        crowded = (first[:, reach:] == first[:, :-reach]) & (x[:, reach:] > x[:, :-reach])
+        crowd = CROWD * max(-(-self.rows.n // self.k), 2)
+        crowded = (first[:, crowd:] == first[:, :-crowd]) & (x[:, crowd:] > x[:, :-crowd])
         if not crowded.any():
             return xp.zeros(len(coef), bool)
         residual = (self.y - evaluate_splines(self.backend, self.design.basis, coef)) / peak[:, None]
         usable = xp.isfinite(residual) & (True if self.weights is None else self.weights > 0)
         # A row is in a crowd if one begins at it, or within `reach` rows before it.
-        begun = xp.cumsum(xp.pad(crowded, ((0, 0), (reach + 1, reach))), axis=1)
-        usable &= begun[:, reach + 1 :] > begun[:, : -reach - 1]
+        begun = xp.cumsum(xp.pad(crowded, ((0, 0), (crowd + 1, crowd))), axis=1)
+        usable &= begun[:, crowd + 1 :] > begun[:, : -crowd - 1]
         order = xp.argsort(xp.arange(self.rows.n) + self.rows.n * ~usable, axis=1)  # closes the gaps
         residual, usable, x = (
             xp.take_along_axis(xp.broadcast_to(values, order.shape), order, 1) for values in (residual, usable, x)
@@ -73,11 +73,11 @@ class Series:
 
 
 @dataclass(frozen=True)
-class _Part:
+class _RowChunkR:
     """The triangles of a piece, whose points reach only the functions from the `first`."""
 
     first: int
-    triangles: Triangles
+    banded_r: BandedR
 
 
 class TallSeries:
@@ -90,19 +90,19 @@ class TallSeries:
         design = Design.of(self.backend, _shared_x(row_chunk), self.grid, (self.origin, self.span))
         return Series(self.backend, row_chunk, self.grid, design)
 
-    def fold(self, units: Units) -> Triangles:
-        def fold_piece(_: slice, row_chunk: Rows) -> _Part:
+    def factorise(self, units: Units) -> BandedR:
+        def factorise_chunk(_: slice, row_chunk: Rows) -> _RowChunkR:
             series = self._series(row_chunk)
             first, last = int(series.design.basis.first.min()), int(series.design.basis.first.max())
-            return _Part(first, series.fold(units, first, last - first + self.grid.degree + 1))
+            return _RowChunkR(first, series.factorise(units, first, last - first + self.grid.degree + 1))
 
-        return _merge(self.backend, self.rows.reader.each(self.backend, self.rows, fold_piece), self.grid.n_basis)
+        return _merge(self.backend, self.rows.reader.each(self.backend, self.rows, factorise_chunk), self.grid.n_basis)
 
     def log_shares(self, units: Units, total: Array) -> Array:
         each = self.rows.reader.each
         return sum(each(self.backend, self.rows, lambda _, row_chunk: self._series(row_chunk).log_shares(units, total)))
 
-    def unresolved(self, coef: Array, peak: Array) -> Array:
+    def underfitted(self, coef: Array, peak: Array) -> Array:
         """None is flagged: a point's neighbours may be in any piece."""
         return self.backend.xp.zeros(len(coef), bool)
 
@@ -131,7 +131,7 @@ def _without_y(rows: Rows) -> Rows:
 
 
 @dataclass(frozen=True)
-class Trimmed:
+class TrimmedSeries:
     """Series with one x, of which some have a weight of 0 at an end of it, and so knots of their own.
 
     All are read on the knots of `whole`, which costs least, and those few are then read again.
@@ -140,34 +140,34 @@ class Trimmed:
     whole: Series | TallSeries
     origin: Array
     span: Array
-    again: Callable[[], Iterator[tuple[Array | slice, Series | TallSeries]]]  # their numbers, and themselves
+    own_knots: Callable[[], Iterator[tuple[Array | slice, Series | TallSeries]]]  # their numbers, and themselves
 
-    def fold(self, units: Units) -> Triangles:
-        triangles = self.whole.fold(units)
-        for which, series in self.again():
-            triangles.rows[which], triangles.tally[which] = series.fold(units and (units[0][which], units[1][which]))
-        return triangles
+    def factorise(self, units: Units) -> BandedR:
+        banded_r = self.whole.factorise(units)
+        for which, series in self.own_knots():
+            banded_r.rows[which], banded_r.tally[which] = series.factorise(units and (units[0][which], units[1][which]))
+        return banded_r
 
     def log_shares(self, units: Units, total: Array) -> Array:
         sums = self.whole.log_shares(units, total)
-        for which, series in self.again():
+        for which, series in self.own_knots():
             sums[which] = series.log_shares(units and (units[0][which], units[1][which]), total[which])
         return sums
 
     def fitted(self, coef: Array) -> Array:
         values = self.whole.fitted(coef)
-        for which, series in self.again():
+        for which, series in self.own_knots():
             values[which] = series.fitted(coef[which])
         return values
 
-    def unresolved(self, coef: Array, peak: Array) -> Array:
-        flags = self.whole.unresolved(coef, peak)
-        for which, series in self.again():
-            flags[which] = series.unresolved(coef[which], peak[which])
+    def underfitted(self, coef: Array, peak: Array) -> Array:
+        flags = self.whole.underfitted(coef, peak)
+        for which, series in self.own_knots():
+            flags[which] = series.underfitted(coef[which], peak[which])
         return flags
 
 
-def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None) -> Series | TallSeries | Trimmed:
+def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None) -> Series | TallSeries | TrimmedSeries:
     """`shared` is the design of an x that all series of the call have, whatever their weights."""
     if rows.reader is not None:
         return _read_tall(backend, rows, grid)
@@ -179,7 +179,7 @@ def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None)
     return _trimmed(backend, whole, grid) if len(design.x) == 1 and grid.follows_x else whole
 
 
-def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | Trimmed:
+def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | TrimmedSeries:
     xp, rows, weights, (x, _, order, origin, span) = backend.xp, whole.rows, whole.weights, whole.design
     if weights is None or not weights.size:
         return whole
@@ -191,14 +191,14 @@ def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | Trimmed:
     if len(weights) == 1:
         frame = grid.frame(backend, x, weights)
         return Series(backend, rows, grid, Design(x, grid.basis(backend, x, *frame), order, *frame))
-    run = max(backend.scratch_size // (4 * rows.n), 1)
-    runs = [numbers[start : start + run] for start in range(0, len(numbers), run)]
+    chunk_size = max(backend.scratch_size // (4 * rows.n), 1)
+    chunks = [numbers[start : start + chunk_size] for start in range(0, len(numbers), chunk_size)]
     origin, span = xp.repeat(origin, rows.count), xp.repeat(span, rows.count)
-    for which in runs:
+    for which in chunks:
         origin[which], span[which] = grid.frame(backend, x, weights[which])
 
-    def again() -> Iterator[tuple[Array, Series]]:
-        for which in runs:
+    def own_knots() -> Iterator[tuple[Array, Series]]:
+        for which in chunks:
             # Masks of clouds or outages leave few distinct ranges, and each needs its basis once.
             origins, spans = (xp.unique(values[which], return_inverse=True)[1] for values in (origin, span))
             _, firsts, copies = xp.unique(origins * len(which) + spans, return_index=True, return_inverse=True)
@@ -206,10 +206,10 @@ def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | Trimmed:
             design = Design(x, Basis(first[copies], values[:, copies]), order, origin[which], span[which])
             yield which, Series(backend, rows.only(which), grid, design)
 
-    return Trimmed(whole, origin, span, again)
+    return TrimmedSeries(whole, origin, span, own_knots)
 
 
-def _read_tall(backend: Backend, rows: Rows, grid: Grid) -> TallSeries | Trimmed:
+def _read_tall(backend: Backend, rows: Rows, grid: Grid) -> TallSeries | TrimmedSeries:
     xp = backend.xp
 
     def ends(_: slice, row_chunk: Rows) -> Array:
@@ -220,19 +220,19 @@ def _read_tall(backend: Backend, rows: Rows, grid: Grid) -> TallSeries | Trimmed
     whole = TallSeries(backend, rows, grid, (origin[:1], span[:1]))
     others = backend.get(xp.flatnonzero((origin != origin[:1]) | (span != span[:1]))).tolist()
 
-    def again() -> Iterator[tuple[slice, TallSeries]]:
+    def own_knots() -> Iterator[tuple[slice, TallSeries]]:
         for number in others:
             which, chunk = slice(number, number + 1), chunk_at(rows.batch, number, 1)[1]
             yield which, TallSeries(backend, rows.within(chunk), grid, (origin[which], span[which]))
 
-    return Trimmed(whole, origin, span, again) if others else whole
+    return TrimmedSeries(whole, origin, span, own_knots) if others else whole
 
 
-def _merge(backend: Backend, parts: list[_Part], k: int) -> Triangles:
+def _merge(backend: Backend, parts: list[_RowChunkR], k: int) -> BandedR:
     xp = backend.xp
-    columns = np.concatenate([part.first + np.arange(part.triangles.rows.shape[1]) for part in parts])
+    columns = np.concatenate([part.first + np.arange(part.banded_r.rows.shape[1]) for part in parts])
     order = np.argsort(columns, kind="stable")
-    rows = xp.concatenate([part.triangles.rows for part in parts], axis=1)[:, xp.asarray(order)]
+    rows = xp.concatenate([part.banded_r.rows for part in parts], axis=1)[:, xp.asarray(order)]
     (count, n, _), width = rows.shape, rows.shape[2] - 1
     # A row that starts among the last functions is padded with zeros in front, to be as wide as the rest.
     first = np.minimum(columns[order], k - width)
@@ -243,8 +243,8 @@ def _merge(backend: Backend, parts: list[_Part], k: int) -> Triangles:
     basis = Basis(xp.broadcast_to(xp.asarray(first.astype(np.int32)), (count, n)), values)
     merged = merge_bands(backend, basis, rows[..., -1], weights, k)
 
-    tallies = xp.stack([part.triangles.tally for part in parts], axis=2)
+    tallies = xp.stack([part.banded_r.tally for part in parts], axis=2)
     tally = dot(backend, tallies)
     tally[:, PEAK] = tallies[:, PEAK].max(axis=1)
     tally[:, RSS] += merged.tally[:, RSS]
-    return Triangles(merged.rows, tally)
+    return BandedR(merged.rows, tally)

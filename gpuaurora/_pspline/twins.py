@@ -5,12 +5,22 @@ Inside, the last axes of an array are lanes that take the same steps: series, or
 
 import numpy as np
 
-from gpuaurora._pspline.records import ALIASED, EMPTY, FAINT, RSS, WEIGHT, Basis, Solved, Sweep, Triangles
+from gpuaurora._pspline.records import (
+    ALIASED,
+    EMPTY,
+    EMPTY_SHARE,
+    RSS,
+    WEIGHT,
+    BandedR,
+    Basis,
+    PenalisedSolution,
+    PenalisedStats,
+)
 from gpuaurora._types import Array
 
-_RUN = 512  # rows that are rotated in one after another
+_BLOCK_ROWS = 512  # rows that are rotated in one after another
 _LANES = 2**13  # lanes or points at a time, which bounds the memory
-_STEP = 2.0**-150  # a factor of 1 + i _STEP on the weights leaves each result's rate in its imaginary part
+_COMPLEX_STEP = 2.0**-150  # a factor of 1 + i _STEP on the weights leaves each result's rate in its imaginary part
 
 
 def _intervals(x: Array, breaks: Array) -> Array:
@@ -44,13 +54,13 @@ def evaluate_splines(basis: Basis, coef: Array) -> Array:
     return sum(values * coef[series, basis.first + i] for i, values in enumerate(basis.values))
 
 
-def _rotate(window: Array, row: Array) -> Array:
+def _rotate(active: Array, row: Array) -> Array:
     """Gentleman's rotations of ``[weight, entries..., y]`` into a triangle's rows from its first column on, in place.
 
     Returns the square that they leave unexplained. A weight of 0 changes nothing.
     """
     weight, x = row[0], row[1:].copy()
-    for pivot in window:
+    for pivot in active:
         weighted = weight * x[0]
         total = pivot[0] + weighted * x[0]
         kept, taken, left = pivot[0] / total, weighted / total, x[1:] - x[0] * pivot[1:]
@@ -59,36 +69,36 @@ def _rotate(window: Array, row: Array) -> Array:
     return weight * x[-1] * x[-1]
 
 
-def _triangles(first: Array, rows: Array, k: int) -> tuple[Array, Array]:
+def _givens_qr(first: Array, rows: Array, k: int) -> tuple[Array, Array]:
     """``(k, fields, lanes)`` and the unexplained squares, from ``rows (n, fields + 1, lanes)`` in order of `first`."""
     width, lanes = rows.shape[1] - 2, np.arange(rows.shape[2])
     band, squares = np.zeros((k, len(lanes), width + 1)), np.zeros(len(lanes))
     band[..., 0] = EMPTY
     for start, row in zip(first, rows, strict=True):
         reached = start + np.arange(width)[:, None], lanes
-        window = band[reached]
-        squares += _rotate(window.swapaxes(1, 2), row)
-        band[reached] = window
+        active = band[reached]
+        squares += _rotate(active.swapaxes(1, 2), row)
+        band[reached] = active
     return band.swapaxes(1, 2), squares
 
 
 def _condensed(first: Array, rows: Array) -> tuple[Array, Array, Array]:
     """Fewer rows that say the same, and the squares that they leave out: a triangle for each run with one `first`."""
     (_, fields, count), index = rows.shape, np.arange(len(rows))[:, None]
-    starts = (np.diff(first, axis=0, prepend=-1) != 0) | (index % _RUN == 0)
-    run, place = starts.cumsum(axis=0) - 1, index - np.maximum.accumulate(starts * index)
-    runs, width, series = run.max() + 1, fields - 2, np.arange(count)
-    by_run, run_first = np.zeros((place.max() + 1, fields, runs, count)), np.zeros((runs, count), int)
-    by_run[place, :, run, series], run_first[run, series] = rows.swapaxes(1, 2), first
-    band, squares = _triangles(np.zeros((len(by_run), 1), int), by_run.reshape(len(by_run), fields, -1), width)
-    out = np.zeros((width, fields, runs * count))
+    starts = (np.diff(first, axis=0, prepend=-1) != 0) | (index % _BLOCK_ROWS == 0)
+    block, place = starts.cumsum(axis=0) - 1, index - np.maximum.accumulate(starts * index)
+    blocks, width, series = block.max() + 1, fields - 2, np.arange(count)
+    by_block, block_first = np.zeros((place.max() + 1, fields, blocks, count)), np.zeros((blocks, count), int)
+    by_block[place, :, block, series], block_first[block, series] = rows.swapaxes(1, 2), first
+    band, squares = _givens_qr(np.zeros((len(by_block), 1), int), by_block.reshape(len(by_block), fields, -1), width)
+    out = np.zeros((width, fields, blocks * count))
     for i, row in enumerate(band):
         out[i, 0], out[i, 1 + i], out[i, 2 + i : -1], out[i, -1] = row[0] - EMPTY, 1, row[1 : width - i], row[-1]
-    out = out.reshape(width, fields, runs, count).transpose(2, 0, 1, 3).reshape(-1, fields, count)
-    return run_first.repeat(width, axis=0), out, squares.reshape(runs, count).cumsum(axis=0)[-1]
+    out = out.reshape(width, fields, blocks, count).transpose(2, 0, 1, 3).reshape(-1, fields, count)
+    return block_first.repeat(width, axis=0), out, squares.reshape(blocks, count).cumsum(axis=0)[-1]
 
 
-def _fold(first: Array, rows: Array, k: int, omit: bool) -> Triangles:
+def _factorise(first: Array, rows: Array, k: int, omit: bool) -> BandedR:
     """From ``rows (fields, series, n)``, which it overwrites."""
     counted = (rows[0] != 0) & ~(omit & np.isnan(rows).any(axis=0))
     sound = counted & (rows[0] > 0) & np.isfinite(rows).all(axis=0)
@@ -97,74 +107,78 @@ def _fold(first: Array, rows: Array, k: int, omit: bool) -> Triangles:
     first, rows, left_out = first.T, rows.transpose(2, 0, 1), 0.0
     if len(rows) > 4 * (rows.shape[1] - 2) * k:
         first, rows, left_out = _condensed(first, rows)
-    band, squares = _triangles(first, rows, k)
-    return Triangles(band.transpose(2, 0, 1), np.stack([squares + left_out, *tally], axis=1))
+    band, squares = _givens_qr(first, rows, k)
+    return BandedR(band.transpose(2, 0, 1), np.stack([squares + left_out, *tally], axis=1))
 
 
-def band_qr(basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit: bool) -> Triangles:
+def band_qr(basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit: bool) -> BandedR:
     (width, _, n), inputs = basis.values.shape, (basis.first, 1 if weights is None else weights, *basis.values, y)
-    out, run = Triangles(np.empty((count, k, width + 1)), np.empty((count, 5))), _LANES // max(n, 1) + 1
-    for start in range(0, count, run):
-        first, *columns = (np.broadcast_to(array, (count, n))[start : start + run] for array in inputs)
+    out, step = BandedR(np.empty((count, k, width + 1)), np.empty((count, 5))), _LANES // max(n, 1) + 1
+    for start in range(0, count, step):
+        first, *columns = (np.broadcast_to(array, (count, n))[start : start + step] for array in inputs)
         rows = np.array(columns, float, order="C")
-        out.rows[start : start + run], out.tally[start : start + run] = _fold(first, rows, k, omit)
+        out.rows[start : start + step], out.tally[start : start + step] = _factorise(first, rows, k, omit)
     return out
 
 
-def merge_bands(basis: Basis, y: Array, weights: Array, k: int) -> Triangles:
+def merge_bands(basis: Basis, y: Array, weights: Array, k: int) -> BandedR:
     return band_qr(basis, y, weights, len(y), k, False)
 
 
-def _penalise(triangles: Triangles, series: Array, lam: Array, order: int, rates: bool, factor: Array | None) -> Array:
+def _penalise(
+    banded_r: BandedR, series: Array, lam: Array, order: int, derivatives: bool, factor: Array | None
+) -> Array:
     """The fields of a Sweep, for these series with these lambdas. Fills in their `factor`."""
-    (_, k, fields), tally = triangles.rows.shape, triangles.tally[series]
+    (_, k, fields), tally = banded_r.rows.shape, banded_r.tally[series]
     size, least = max(fields - 1, order + 1), ALIASED * tally[:, WEIGHT]
-    number, scaling = (complex, 1 + 1j * _STEP) if rates else (float, 1)
-    window, (data, penalty) = np.zeros((size, size + 1, len(lam)), number), np.zeros((2, size + 2, len(lam)), number)
-    window[:, 0] = empty = EMPTY + FAINT * tally[:, WEIGHT] * rates
+    number, scaling = (complex, 1 + 1j * _COMPLEX_STEP) if derivatives else (float, 1)
+    active, (data, penalty) = np.zeros((size, size + 1, len(lam)), number), np.zeros((2, size + 2, len(lam)), number)
+    active[:, 0] = empty = EMPTY + EMPTY_SHARE * tally[:, WEIGHT] * derivatives
     penalty[0], penalty[1 : order + 2] = lam, np.diff(np.eye(order + 1), order).reshape(-1, 1)
     squares, (log_det, rank, edf) = tally[:, RSS] * scaling, np.zeros((3, len(lam)))
-    unpenalised, (norms, owed) = lam <= least, np.zeros((2, size + 1, len(lam)))
+    unpenalised, (norms, partial_sums) = lam <= least, np.zeros((2, size + 1, len(lam)))
     for j in range(k):
-        d, *u, z = triangles.rows[series, j].T
+        d, *u, z = banded_r.rows[series, j].T
         data[0], data[1:fields], data[-1] = d * scaling, [np.ones(len(d)), *u], z
         for row in [data, penalty][:: 1 if fields - 1 < size else -1]:  # the narrower first
-            squares += _rotate(window, row) if row is data or j + order < k else 0
-        done = window[0].copy()
-        window[:-1], window[-1], window[-1, 0] = window[1:], 0, empty
+            squares += _rotate(active, row) if row is data or j + order < k else 0
+        done = active[0].copy()
+        active[:-1], active[-1], active[-1, 0] = active[1:], 0, empty
         kept = done[0].real > least
         if unpenalised.any():
             # A chain of small pivots can magnify rounding until a dependent column seems to have a pivot. As LINPACK
             # does, estimate that by solving U't = the columns' norms, with the signs that make t largest.
             norms[:-1] = norms[1:] + d * data[1:-1].real ** 2
-            t = -np.copysign(np.sqrt(norms[0]) + abs(owed[0]), owed[0])
+            t = -np.copysign(np.sqrt(norms[0]) + abs(partial_sums[0]), partial_sums[0])
             kept &= ~unpenalised | (done[0].real > ALIASED * t * t)
-            owed[: size - 1] = owed[1:size] + np.where(kept, t * done[1:-1].real, 0)
+            partial_sums[: size - 1] = partial_sums[1:size] + np.where(kept, t * done[1:-1].real, 0)
         if not kept.all():  # the row of a dropped column still bears on the later ones
-            rest = window[..., ~kept]
+            rest = active[..., ~kept]
             squares[~kept] += _rotate(rest, np.insert(done[:, ~kept], size, 0, axis=0))
-            window[..., ~kept], done[:, ~kept] = rest, 0
+            active[..., ~kept], done[:, ~kept] = rest, 0
         pivot = np.where(kept, done[0].real, 1)
         log_det, rank, edf = log_det + np.log(pivot), rank + kept, edf + done[0].imag / pivot
         if factor is not None:
             factor[series, j] = done.real.T
-    return np.array([log_det, squares.real, rank, edf / _STEP, squares.imag / _STEP])
+    return np.array([log_det, squares.real, rank, edf / _COMPLEX_STEP, squares.imag / _COMPLEX_STEP])
 
 
-def add_penalty(triangles: Triangles, lam: Array, order: int, rates: bool, factor: Array | None = None) -> Sweep:
+def add_penalty(
+    banded_r: BandedR, lam: Array, order: int, derivatives: bool, factor: Array | None = None
+) -> PenalisedStats:
     out, wanted = np.full((5, lam.size), np.nan), np.flatnonzero(~np.isnan(lam))
     for start in range(0, len(wanted), _LANES):
         lanes = wanted[start : start + _LANES]
-        out[:, lanes] = _penalise(triangles, lanes % lam.shape[-1], lam.flat[lanes], order, rates, factor)
-    log_det, penalised, rank, edf, rss = out.reshape(5, *lam.shape)
-    return Sweep(log_det, penalised, rank, edf if rates else None, rss if rates else None)
+        out[:, lanes] = _penalise(banded_r, lanes % lam.shape[-1], lam.flat[lanes], order, derivatives, factor)
+    log_det, penalised_rss, rank, edf, rss = out.reshape(5, *lam.shape)
+    return PenalisedStats(log_det, penalised_rss, rank, edf if derivatives else None, rss if derivatives else None)
 
 
-def solve_penalised(triangles: Triangles, lam: Array, order: int, rates: bool | None) -> Solved:
-    count, k, fields = triangles.rows.shape
+def solve_penalised(banded_r: BandedR, lam: Array, order: int, derivatives: bool | None) -> PenalisedSolution:
+    count, k, fields = banded_r.rows.shape
     factor = np.full((count, k, max(fields, order + 2)), np.nan)
-    swept, coef = add_penalty(triangles, lam, order, bool(rates), factor), factor[..., -1].copy()
+    stats, coef = add_penalty(banded_r, lam, order, bool(derivatives), factor), factor[..., -1].copy()
     for j in reversed(range(k if count else 0)):
         for m in range(1, min(factor.shape[2] - 1, k - j)):
             coef[:, j] -= factor[:, j, m] * coef[:, j + m]
-    return Solved(swept, coef, factor)
+    return PenalisedSolution(stats, coef, factor)

@@ -54,8 +54,8 @@ def unscaled_stderr(backend: Backend, factor: Array, basis: Basis) -> Array:
     for j in reversed(range(k)):
         root = elementwise(backend, _step(size), *(factor[:, j, field] for field in range(size)), *root)
         roots[:, j][columns, rows] = xp.stack(root[:used])
-    spread = Basis(basis.first * width, basis.values)
+    strided = Basis(basis.first * width, basis.values)
     squares = xp.zeros((count, basis.first.shape[1]))
     for column in range(size):
-        squares += evaluate_splines(backend, spread, roots[column].reshape(k * width, count).T) ** 2
+        squares += evaluate_splines(backend, strided, roots[column].reshape(k * width, count).T) ** 2
     return xp.sqrt(squares)

@@ -14,7 +14,7 @@ from gpuaurora._device.elementwise import elementwise
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._pspline.basis import Grid
 from gpuaurora._pspline.kernels import add_penalty, evaluate_splines, solve_penalised
-from gpuaurora._pspline.records import NOBS, PEAK, Basis, Triangles
+from gpuaurora._pspline.records import NOBS, PEAK, BandedR, Basis
 from gpuaurora._pspline.search import noise_floor
 from gpuaurora._pspline.variance import unscaled_stderr
 from gpuaurora._results.fields import Batch, field
@@ -24,7 +24,7 @@ from gpuaurora._types import Array, ArrayLike
 _NO_DF = 1e-9  # residual degrees of freedom that are only the rounding of `edf`
 
 
-def _resolved(rss: Value, weight: Value, peak: Value) -> Value:
+def _zero_if_rounding(rss: Value, weight: Value, peak: Value) -> Value:
     return np.where(rss <= noise_floor(weight, peak), 0, rss)
 
 
@@ -32,7 +32,7 @@ def _variance(rss: Value, df: Value) -> Value:
     return np.where(df > _NO_DF, rss / df, np.nan)
 
 
-def _once(values: Array) -> Array:
+def _collapse_if_constant(values: Array) -> Array:
     """One entry if all are the same, so that the series can share a basis."""
     first = values[(*[slice(0, 1)] * values.ndim, ...)]
     return first if values.size > 1 and (values == first).all() else values
@@ -93,17 +93,17 @@ class SmoothFit(Batch):
     @field
     def edf(self) -> Array:
         """The effective degrees of freedom: the trace of the hat matrix."""
-        return self._rate("edf")
+        return self._derivative_stat("edf")
 
     @field
     def rss(self) -> Array:
         """The weighted sum of squared residuals."""
-        return self._in_units(self._inner_rss())
+        return self._in_units(self._scaled_rss())
 
     @field
     def dispersion(self) -> Array:
         """The estimate of the error variance, ``rss / (nobs - edf)``; NaN where the spline interpolates."""
-        return self._in_units(self._inner_variance())
+        return self._in_units(self._scaled_variance())
 
     @any_library
     @accepts_dask
@@ -126,7 +126,7 @@ class SmoothFit(Batch):
             self._need("predict, which reads coef and knots,")
         derivative = whole_number("derivative", derivative, 0)
         coef = self._stored["coef"]
-        return self._at(x_new, derivative, evaluate_splines, (coef, 1))
+        return self._evaluate_in_chunks(x_new, derivative, evaluate_splines, (coef, 1))
 
     @any_library
     @accepts_dask
@@ -137,15 +137,15 @@ class SmoothFit(Batch):
         """
         self._need("stderr")
         with self._backend.activate():
-            sigma = self._xp.sqrt(self._inner_variance()) * self._stored["units"][..., 0]
+            sigma = self._xp.sqrt(self._scaled_variance()) * self._stored["units"][..., 0]
 
         def compute(backend: Backend, basis: Basis, rows: Array, tally: Array, lam: Array, sigma: Array) -> Array:
-            factor = solve_penalised(backend, Triangles(rows, tally), lam, self.order, False).factor
+            factor = solve_penalised(backend, BandedR(rows, tally), lam, self.order, False).factor
             return unscaled_stderr(backend, factor, basis) * sigma[:, None]
 
         stored = self._stored
-        return self._at(
-            x_new, 0, compute, (stored["rows"], 2), (stored["tally"], 1), (stored["inner_lam"], 0), (sigma, 0)
+        return self._evaluate_in_chunks(
+            x_new, 0, compute, (stored["rows"], 2), (stored["tally"], 1), (stored["scaled_lam"], 0), (sigma, 0)
         )
 
     def __repr__(self) -> str:
@@ -158,29 +158,32 @@ class SmoothFit(Batch):
         units = self._stored["units"]
         return squares * units[..., 0] * (units[..., 1] * units[..., 0])
 
-    def _problem(self) -> tuple[Triangles, Array]:
+    def _problem(self) -> tuple[BandedR, Array]:
         count, rows = math.prod(self.shape), self._stored["rows"]
-        triangles = Triangles(rows.reshape(count, *rows.shape[-2:]), self._stored["tally"].reshape(count, 5))
-        return triangles, self._stored["inner_lam"].reshape(count)
+        banded_r = BandedR(rows.reshape(count, *rows.shape[-2:]), self._stored["tally"].reshape(count, 5))
+        return banded_r, self._stored["scaled_lam"].reshape(count)
 
-    def _rate(self, name: str) -> Array:
+    def _derivative_stat(self, name: str) -> Array:
         if name not in self._stored:
-            triangles, lam = self._problem()
-            swept = add_penalty(self._backend, triangles, lam[None], self.order, True)
-            rates = {"edf": swept.edf.reshape(self.shape), "inner_rss": swept.rss.reshape(self.shape)}
-            self._stored = self._stored | rates
+            banded_r, lam = self._problem()
+            stats = add_penalty(self._backend, banded_r, lam[None], self.order, True)
+            derivatives = {"edf": stats.edf.reshape(self.shape), "scaled_rss": stats.rss.reshape(self.shape)}
+            self._stored = self._stored | derivatives
         return self._stored[name]
 
-    def _inner_rss(self) -> Array:
+    def _scaled_rss(self) -> Array:
         weight, peak = self._stored["floor_weight"], self._stored["tally"][..., PEAK]
-        return elementwise(self._backend, _resolved, self._rate("inner_rss"), weight, peak)
+        return elementwise(self._backend, _zero_if_rounding, self._derivative_stat("scaled_rss"), weight, peak)
 
-    def _inner_variance(self) -> Array:
+    def _scaled_variance(self) -> Array:
         return elementwise(
-            self._backend, _variance, self._inner_rss(), self._stored["tally"][..., NOBS] - self._rate("edf")
+            self._backend,
+            _variance,
+            self._scaled_rss(),
+            self._stored["tally"][..., NOBS] - self._derivative_stat("edf"),
         )
 
-    def _frame(self) -> tuple[Array, Array]:
+    def _origin_and_span(self) -> tuple[Array, Array]:
         """The origin and the span of each series. A fit that was made with `keep` has them only in its knots."""
         if self._kept is None:
             return self._stored["origin"], self._stored["span"]
@@ -189,7 +192,7 @@ class SmoothFit(Batch):
             origin, span = self._grid.frame(self._backend, ends.reshape(-1, 2))
             return origin.reshape(ends.shape[:-1]), span.reshape(ends.shape[:-1])
 
-    def _at(
+    def _evaluate_in_chunks(
         self, x_new: ArrayLike, derivative: int, compute: Callable[..., Array], *inputs: tuple[Array, int]
     ) -> Array:
         """``compute(backend, basis, *inputs)`` for runs of series. Each input comes with its axes after the batch."""
@@ -199,7 +202,10 @@ class SmoothFit(Batch):
         backend = home_of([self._stored["status"], x])
         with backend.activate():
             xp = backend.xp
-            points = [(backend.put(x), 1), *((_once(backend.put(part)), 0) for part in self._frame())]
+            points = [
+                (backend.put(x), 1),
+                *((_collapse_if_constant(backend.put(part)), 0) for part in self._origin_and_span()),
+            ]
             own = [(backend.put(array), inner) for array, inner in inputs]
 
             def flat(array: Array, inner: int, chunk: tuple[slice, ...]) -> Array:
@@ -215,6 +221,6 @@ class SmoothFit(Batch):
                 one = tuple(slice(0, 1) for _ in batch)
                 shared = basis_of(one) if all(is_shared(*operand) for operand in points) else None
                 limit = 8 * backend.scratch_size // (m * (2 if shared else 16) + 16 * self._grid.n_basis)
-                for run, chunk in batch_chunks(batch, limit):
-                    out[run] = compute(backend, shared or basis_of(chunk), *(flat(*operand, chunk) for operand in own))
+                for span, chunk in batch_chunks(batch, limit):
+                    out[span] = compute(backend, shared or basis_of(chunk), *(flat(*operand, chunk) for operand in own))
             return out.reshape(batch + given.shape[-1:])[()]

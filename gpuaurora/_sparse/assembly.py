@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._device.backend import Backend
-from gpuaurora._sparse.formats import by_diagonals, from_library, peaks, rows_of, to_library
+from gpuaurora._sparse.formats import by_diagonals, entry_rows, from_library, max_norms, to_library
 from gpuaurora._sparse.primitives import sparse_primitives
 from gpuaurora._sparse.storage import Csr, Diagonals, Symmetric
 from gpuaurora._types import Array
@@ -16,7 +16,7 @@ ASYMMETRY = 1e-12  # of the penalty's largest entry: what rounding may leave
 _PADDING = 4  # storage by diagonals may be this many times the entries
 
 
-class Normal(NamedTuple):
+class SparseNormalEquations(NamedTuple):
     """``matrix = gram + lam penalty`` and ``gram = B'WB``, each rounded."""
 
     matrix: Symmetric
@@ -47,16 +47,16 @@ def drop_unweighted(backend: Backend, B: Csr, weights: Array, z: Array) -> tuple
     if least > 0:
         return B, z
     if not xp.isfinite(B.data).all():
-        B = B._replace(data=xp.where(weights[rows_of(backend, B)] > 0, B.data, 0.0))
+        B = B._replace(data=xp.where(weights[entry_rows(backend, B)] > 0, B.data, 0.0))
     return B, xp.where(weights > 0, z, 0.0)
 
 
-def normal_matrix(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Normal:
+def normal_matrix(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> SparseNormalEquations:
     """By diagonals if it has few, as those of curves and surfaces do."""
     return _from_stencil(backend, B, weights, penalty, lam) or _from_product(backend, B, weights, penalty, lam)
 
 
-def _from_stencil(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Normal | None:
+def _from_stencil(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> SparseNormalEquations | None:
     """In one pass and with no sorting, if every row of B is a shift of the same pattern."""
     (n, k), (width, ragged) = B.shape, divmod(len(B.data), B.shape[0])
     if ragged or not 0 < width <= WIDEST_STENCIL:
@@ -71,26 +71,30 @@ def _from_stencil(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: f
     if halves is None:
         return None
     (upper, offsets), lower = halves
-    _check_penalty(*peaks(backend, upper.ravel(), (upper - lower).ravel()).tolist())
+    _check_penalty(*max_norms(backend, upper.ravel(), (upper - lower).ravel()).tolist())
     gram = sparse_primitives(backend).stencil_gram(
         B, weights, stencil, np.searchsorted(offsets, distances), len(offsets)
     )
     if gram is None:
         return None
-    return Normal(Diagonals(gram + lam * upper, offsets), Diagonals(gram, offsets), lam, penalty, B, weights)
+    return SparseNormalEquations(
+        Diagonals(gram + lam * upper, offsets), Diagonals(gram, offsets), lam, penalty, B, weights
+    )
 
 
-def _from_product(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> Normal:
+def _from_product(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> SparseNormalEquations:
     S = to_library(backend, penalty)
     parts = penalty.data, (S - S.T.tocsr()).data
-    _check_penalty(*(peaks(backend, part).item() if len(part) else 0.0 for part in parts))
+    _check_penalty(*(max_norms(backend, part).item() if len(part) else 0.0 for part in parts))
     rooted = B.apply(lambda array: array.copy())
-    rooted.data[...] *= backend.xp.sqrt(weights)[rows_of(backend, B)]
+    rooted.data[...] *= backend.xp.sqrt(weights)[entry_rows(backend, B)]
     A = to_library(backend, rooted, copy=False)
     gram = A.T.tocsr() @ A
     matrix = from_library(backend, gram + S * lam)
     halves = by_diagonals(backend, matrix, np.zeros(1, int), _PADDING * (len(matrix.data) // 2 + B.shape[1]))
-    return Normal(matrix if halves is None else halves[0], from_library(backend, gram), lam, penalty, B, weights)
+    return SparseNormalEquations(
+        matrix if halves is None else halves[0], from_library(backend, gram), lam, penalty, B, weights
+    )
 
 
 def _check_penalty(largest: float, asymmetry: float) -> None:

@@ -7,10 +7,10 @@ import scipy
 
 from gpuaurora._sparse import twins
 from gpuaurora._sparse.assembly import Responses
-from gpuaurora._sparse.formats import entries_of, peaks, to_scipy
+from gpuaurora._sparse.formats import entries_of, max_norms, to_scipy
 from gpuaurora._sparse.primitives import sparse_primitives
 from gpuaurora._sparse.storage import Diagonals, Operator
-from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError, least_eigenvalue
+from gpuaurora._sparse.system import NOT_DEFINITE, SparseSolution, System, UnsolvableError, least_eigenvalue
 from gpuaurora._types import Array
 
 NARROW = 32  # diagonals above the main one: such a band is always fastest to factor
@@ -23,25 +23,25 @@ NEGLIGIBLE, MOST_ERROR = 1e-10, 1e-6  # of the largest coefficient: not worth a 
 _SPARSE_SLOWNESS = 4  # of sparse elimination, against a band of the same envelope
 
 
-def band_reach(system: System) -> int | None:
+def bandwidth_of(system: System) -> int | None:
     """The farthest diagonal, if the matrix is best factored as a band."""
     matrix = system.matrix
     if not isinstance(matrix, Diagonals):
         return None
-    reach = int(matrix.offsets[-1])
-    return reach if reach <= NARROW or reach * system.k <= MOST_FILL * entries_of(matrix) else None
+    bandwidth = int(matrix.offsets[-1])
+    return bandwidth if bandwidth <= NARROW or bandwidth * system.k <= MOST_FILL * entries_of(matrix) else None
 
 
 def is_narrow(system: System) -> bool:
-    reach = band_reach(system)
-    return reach is not None and reach <= NARROW
+    bandwidth = bandwidth_of(system)
+    return bandwidth is not None and bandwidth <= NARROW
 
 
 def work(system: System, count: int) -> float:
     """About the floating-point operations of a factorisation and `count` solves."""
-    reach = band_reach(system)
-    if reach is not None:
-        return float(system.k) * reach * (reach + 4 * count)
+    bandwidth = bandwidth_of(system)
+    if bandwidth is not None:
+        return float(system.k) * bandwidth * (bandwidth + 4 * count)
     # Elimination stays within the envelope of a good ordering.
     matrix = to_scipy(system.backend, system.matrix)
     place = np.argsort(scipy.sparse.csgraph.reverse_cuthill_mckee(matrix, symmetric_mode=True))
@@ -51,7 +51,7 @@ def work(system: System, count: int) -> float:
 
 def _factor_on_host(system: System) -> Operator | None:
     backend, matrix = system.backend, system.matrix
-    if isinstance(matrix, Diagonals) and band_reach(system) is not None:
+    if isinstance(matrix, Diagonals) and bandwidth_of(system) is not None:
         return twins.band_factor(matrix._replace(data=backend.get(matrix.data)))
     try:
         # With every pivot taken from the diagonal this is Cholesky's method, and the pivots show definiteness.
@@ -65,14 +65,18 @@ def _factor_on_host(system: System) -> Operator | None:
 
 
 def _factor(system: System) -> Operator | None:
-    backend, reach = system.backend, band_reach(system)
-    if isinstance(system.matrix, Diagonals) and reach is not None and reach <= sparse_primitives(backend).WIDEST_BAND:
+    backend, bandwidth = system.backend, bandwidth_of(system)
+    if (
+        isinstance(system.matrix, Diagonals)
+        and bandwidth is not None
+        and bandwidth <= sparse_primitives(backend).WIDEST_BAND
+    ):
         return sparse_primitives(backend).band_factor(system.matrix)
     solver = _factor_on_host(system)
     return None if solver is None else lambda b: backend.put(np.ascontiguousarray(solver(backend.get(b))))
 
 
-def solve(system: System, d: Array) -> tuple[Operator, Array, float]:
+def factor_and_solve(system: System, d: Array) -> tuple[Operator, Array, float]:
     """A solver, its solutions for right-hand sides ``(m, k)``, and about the least eigenvalue at a unit diagonal.
 
     Raises `UnsolvableError` unless the matrix is definite.
@@ -83,7 +87,7 @@ def solve(system: System, d: Array) -> tuple[Operator, Array, float]:
     solved = solver(system.backend.xp.concatenate([d, (probe / system.scale)[None]]))
     # Rounding can leave a singular matrix with positive pivots of any size. One step of inverse iteration shows it.
     least = least_eigenvalue(system.backend, probe, solved[-1] / system.scale)
-    if not least > system.noise:
+    if not least > system.eigenvalue_floor:
         raise UnsolvableError(NOT_DEFINITE)
     return solver, solved[:-1], least
 
@@ -96,13 +100,13 @@ def _refined(system: System, solver: Operator, responses: Responses, beta: Array
     backend, from_rows = system.backend, system.gram_rounding(least) > NEGLIGIBLE
 
     def relative(change: Array) -> Array:
-        moved, size = peaks(backend, change, beta)
+        moved, size = max_norms(backend, change, beta)
         return moved / np.where(size > 0, size, 1.0)
 
     last, going = np.full(len(beta), math.inf), np.ones(len(beta), bool)
     error = np.zeros(len(beta))
     for _ in range(MOST_REFINEMENTS):
-        residual, rounding = system.exact_residual(responses, beta, from_rows)
+        residual, rounding = system.accurate_residual(responses, beta, from_rows)
         change = solver(residual)
         error = np.where(going, relative(change), error)
         going &= error < last
@@ -121,13 +125,13 @@ def refuse_if_large(system: System) -> None:
         )
 
 
-def answer(system: System, responses: Responses) -> Answer:
+def solve_direct(system: System, responses: Responses) -> SparseSolution:
     """Success is a small backward error: at a large lambda even the exact answer, once rounded, leaves a residual.
 
     That says little of an ill-conditioned system, whose refinement must also settle.
     """
     scale, d = system.scale, responses.d
-    (solver, beta, least), error = solve(system, d), np.zeros(len(d))
+    (solver, beta, least), error = factor_and_solve(system, d), np.zeros(len(d))
     if least < ILL_CONDITIONED * system.imbalance and len(d):
         beta, error = _refined(system, solver, responses, beta, least)
     r = d - system.times(beta)
@@ -141,4 +145,4 @@ def answer(system: System, responses: Responses) -> Answer:
             "dwarf the rest, or lambda_ does, or columns of B are nearly dependent"
         )
     success &= error <= MOST_ERROR
-    return Answer("direct", beta, success, np.zeros(len(d), int), residual, message)
+    return SparseSolution("direct", beta, success, np.zeros(len(d), int), residual, message)

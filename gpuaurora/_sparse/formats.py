@@ -38,7 +38,7 @@ def to_library(backend: Backend, matrix: Csr, copy: bool = True) -> Any:
     return backend.scipy("sparse").csr_array(matrix[:3], shape=matrix.shape, copy=copy)
 
 
-def rows_of(backend: Backend, matrix: Csr) -> Array:
+def entry_rows(backend: Backend, matrix: Csr) -> Array:
     return sparse_primitives(backend).row_numbers(matrix.indptr, len(matrix.data))
 
 
@@ -76,7 +76,7 @@ def padded_rows(backend: Backend, matrix: Csr) -> list[tuple[Array, Array, Array
     return groups
 
 
-def peaks(backend: Backend, *arrays: Array) -> Array:
+def max_norms(backend: Backend, *arrays: Array) -> Array:
     """On the host, the largest magnitude along the last axis of each array. They share a shape."""
     return abs(sparse_primitives(backend).extremes(*arrays)).max(axis=0)
 
@@ -90,7 +90,7 @@ def main_diagonal(backend: Backend, matrix: Symmetric) -> Array:
 def scaled(backend: Backend, matrix: Symmetric, scale: Array) -> Symmetric:
     """``diag(scale) A diag(scale)``."""
     if isinstance(matrix, Csr):
-        return matrix._replace(data=matrix.data * scale[rows_of(backend, matrix)] * scale[matrix.indices])
+        return matrix._replace(data=matrix.data * scale[entry_rows(backend, matrix)] * scale[matrix.indices])
     columns = backend.xp.arange(len(scale)) + backend.put(matrix.offsets)[:, None]
     return matrix._replace(data=matrix.data * scale * scale[backend.xp.minimum(columns, len(scale) - 1)])
 

@@ -7,9 +7,9 @@ import numpy as np
 
 from gpuaurora._sparse import direct
 from gpuaurora._sparse.assembly import Responses
-from gpuaurora._sparse.formats import peaks, scaled
+from gpuaurora._sparse.formats import max_norms, scaled
 from gpuaurora._sparse.primitives import sparse_primitives
-from gpuaurora._sparse.system import NOT_DEFINITE, Answer, System, UnsolvableError, least_eigenvalue
+from gpuaurora._sparse.system import NOT_DEFINITE, SparseSolution, System, UnsolvableError, least_eigenvalue
 from gpuaurora._types import Array
 
 _FINEST = 1e-15  # asked of one run of the library's solver
@@ -43,7 +43,7 @@ class Krylov:
         matrix = scaled(self.backend, system.matrix, system.scale)
         self.times = sparse.product(matrix)
         magnitudes = sparse.product(matrix._replace(data=abs(matrix.data)))
-        self.bound = peaks(
+        self.bound = max_norms(
             self.backend, magnitudes(self.backend.xp.ones(system.k))
         ).item()  # Gershgorin's, on eigenvalues
         self.zeros = self.backend.xp.zeros(system.k)
@@ -62,13 +62,13 @@ class Krylov:
         if self.bound < 2 - 1e-6:  # the diagonal dominates
             return 2 - self.bound
         if direct.is_narrow(system):
-            return direct.solve(system, self.zeros[None][:0])[2]
+            return direct.factor_and_solve(system, self.zeros[None][:0])[2]
         count = 0
 
         def checked(p: Array) -> Array:
             image = self.times(p)
             square, curvature = sparse_primitives(self.backend).dots(p, image)
-            if not curvature >= system.noise * square:
+            if not curvature >= system.eigenvalue_floor * square:
                 raise UnsolvableError(NOT_DEFINITE)
             return image
 
@@ -91,33 +91,33 @@ class Krylov:
         system, d = self.system, response.d[0]
         norms, scale = sparse_primitives(self.backend).norms, system.scale
         # The matrix itself may be too coarse a copy of the problem to judge an answer by.
-        from_rows = system.noise * system.imbalance / eigenvalue > _COARSE * _most_error(tol)
+        from_rows = system.eigenvalue_floor * system.imbalance / eigenvalue > _COARSE * _most_error(tol)
         b = d * scale
         size, unit = norms(d, b).tolist()
         if size == 0:
             return _Iterate(self.zeros, 0.0, 0.0), 0
         beta, shortfall = self.zeros, 1 / max(tol, _UNREACHABLE)
         best, least = _Iterate(beta, 1.0, math.inf), math.inf
-        count, idle, caution = 0, 0, 0.5 if method == "cg" else 0.01
+        count, idle, safety = 0, 0, 0.5 if method == "cg" else 0.01
 
         def step(_: Array) -> None:
             nonlocal count
             count += 1
 
         while least > 1 and count < limit and idle < _IDLE_RESTARTS:
-            wanted = max(caution / shortfall, _FINEST)
+            wanted = max(safety / shortfall, _FINEST)
             change = sparse_primitives(self.backend).krylov(
                 method, self.times, b / unit, self.precondition, wanted, limit - count, step
             )
             beta = beta + change * unit * scale
             if from_rows:
-                r, rounding = (each[0] for each in system.exact_residual(response, beta[None], True))
-                b, doubt = r * scale, (abs(r) + rounding) * scale
+                r, rounding = (each[0] for each in system.accurate_residual(response, beta[None], True))
+                b, residual_bound = r * scale, (abs(r) + rounding) * scale
             else:
                 r = d - system.times(beta)
-                b = doubt = r * scale
+                b = residual_bound = r * scale
             length, unit = norms(r, b).tolist()
-            jacobi_step, largest = peaks(self.backend, doubt * scale, beta).tolist()
+            jacobi_step, largest = max_norms(self.backend, residual_bound * scale, beta).tolist()
             relative_step = jacobi_step / largest if largest else math.nan
             found = _Iterate(beta, length / size, relative_step / eigenvalue)
             if not math.isfinite(found.residual + found.error):
@@ -127,7 +127,7 @@ class Krylov:
             if shortfall < least:
                 best, least = found, shortfall
             if shortfall > 1:
-                caution *= max(1 / shortfall, 1e-4)
+                safety *= max(1 / shortfall, 1e-4)
         return best, count
 
 
@@ -150,9 +150,9 @@ def _chebyshev(degree: int, bound: float) -> tuple[float, list[tuple[float, floa
     return 1 / centre, steps
 
 
-def answer(
+def solve_iterative(
     system: System, responses: Responses, method: str, tol: float, maxiter: int | None, give_up: int | None = None
-) -> Answer:
+) -> SparseSolution:
     """With `give_up`, stop at the first run that takes more iterations than that, or that fails."""
     count, limit = len(responses.d), default_limit(system.k) if give_up is None else give_up
     beta = system.backend.xp.zeros(responses.d.shape)
@@ -162,7 +162,7 @@ def answer(
     if (eigenvalue := krylov.least_eigenvalue(limit)) is None:
         if give_up is None:
             raise UnsolvableError(NOT_DEFINITE)
-        return Answer(method, beta, success, iterations, residual, "gave up")
+        return SparseSolution(method, beta, success, iterations, residual, "gave up")
     limit = limit if maxiter is None else maxiter
     for which in range(count):
         found, iterations[which] = krylov.solve(method, responses.only(which), tol, limit, eigenvalue)
@@ -183,4 +183,4 @@ def answer(
                 )
             if give_up is not None:
                 break
-    return Answer(method, beta, success, iterations, residual, message)
+    return SparseSolution(method, beta, success, iterations, residual, message)

@@ -19,7 +19,7 @@ from gpuaurora._types import Array
 # The library's iteration costs as much in launches and waiting as some 30 products do.
 POLYNOMIAL_DEGREE = 24
 WIDEST_BAND = 12  # a thread holds this triangle in registers
-_RUN = 32  # rows that a thread of `stencil_gram` sums before it must write
+_ROWS_PER_THREAD = 32  # rows that a thread of `stencil_gram` sums before it must write
 _SEGMENT, _MOST_ARRAYS = 1024, 5  # of `reductions`: entries to a warp, and arrays to a launch
 _EXTREMES, _NORM, _DOT = range(3)
 _STEP = "6q2d"  # the first argument of `sparse_product`
@@ -101,9 +101,9 @@ def stencil_gram(B: Csr, weights: Array, stencil: Array, slots: Array, diagonals
     (n, k), (a, b) = B.shape, np.nonzero(stencil[:, None] <= stencil)
     pairs = cupy.asarray(np.column_stack([a, b, slots[a, b], stencil[a]]).astype(np.int64))
     sums = cupy.zeros(k * diagonals + 1)  # the last counts the rows that break the pattern
-    kernel = _kernel("stencil_gram", 1, RUN=_RUN, **_index_types(B))
+    kernel = _kernel("stencil_gram", 1, ROWS_PER_THREAD=_ROWS_PER_THREAD, **_index_types(B))
     sizes = integers(len(stencil), len(a), diagonals)
-    kernel(-(-n // _RUN) * len(a), integers(*_fields(B)), sizes, pairs, weights, sums)
+    kernel(-(-n // _ROWS_PER_THREAD) * len(a), integers(*_fields(B)), sizes, pairs, weights, sums)
     data = sums[:-1].reshape(k, diagonals).T.copy()  # queued before the wait for the count
     return None if sums[-1] else data
 
@@ -170,17 +170,17 @@ product = _Product
 
 
 def band_factor(matrix: Diagonals) -> Operator | None:
-    k, reach = matrix.data.shape[1], int(matrix.offsets[-1])
+    k, bandwidth = matrix.data.shape[1], int(matrix.offsets[-1])
     band = matrix.data
-    if len(band) <= reach:
-        band = cupy.zeros((reach + 1, k))
+    if len(band) <= bandwidth:
+        band = cupy.zeros((bandwidth + 1, k))
         band[matrix.offsets] = matrix.data
-    factor = cupy.empty((k, reach + 1))
-    _kernel("band_factor", 32, REACH=reach)(1, band, k, factor)
+    factor = cupy.empty((k, bandwidth + 1))
+    _kernel("band_factor", 32, BANDWIDTH=bandwidth)(1, band, k, factor)
 
     def solve(b: Array) -> Array:
         x = b.T.copy()  # neighbouring threads take neighbouring right-hand sides
-        _kernel("band_substitute", 32, REACH=reach)(-(-len(b) // 32), factor, k, len(b), x)
+        _kernel("band_substitute", 32, BANDWIDTH=bandwidth)(-(-len(b) // 32), factor, k, len(b), x)
         return cupy.ascontiguousarray(x.T)
 
     return solve

@@ -5,10 +5,10 @@ import numpy as np
 from gpuaurora._device.backend import Backend
 from gpuaurora._sparse import direct, iterative
 from gpuaurora._sparse.assembly import Responses, drop_unweighted, normal_matrix
-from gpuaurora._sparse.formats import entries_of, peaks
+from gpuaurora._sparse.formats import entries_of, max_norms
 from gpuaurora._sparse.primitives import sparse_primitives
 from gpuaurora._sparse.storage import Csr
-from gpuaurora._sparse.system import Answer, System, UnsolvableError
+from gpuaurora._sparse.system import SparseSolution, System, UnsolvableError
 from gpuaurora._types import Array
 
 TYPICAL_PRODUCTS = 300  # that an iterative solve takes
@@ -26,7 +26,7 @@ def solve(
     method: str,
     tol: float,
     maxiter: int | None,
-) -> Answer:
+) -> SparseSolution:
     """For responses ``z (m, n)``. One that is not finite fails alone."""
     xp, count, k = backend.xp, len(z), B.shape[1]
     B, z = drop_unweighted(backend, B, weights, z)
@@ -34,49 +34,53 @@ def solve(
     d = sparse_primitives(backend).moments(B, weights, z)
     try:
         system = System(backend, normal, len(B.data) / k)
-        valid = np.isfinite(peaks(backend, d)[0])
+        valid = np.isfinite(max_norms(backend, d)[0])
         if not valid.all():
             finite = backend.put(valid)[:, None]
             z, d = xp.where(finite, z, 0.0), xp.where(finite, d, 0.0)
-        answer = _by_method(system, Responses(z, d), method, tol, maxiter)
+        solution = _by_method(system, Responses(z, d), method, tol, maxiter)
     except UnsolvableError as cause:
         failed = np.zeros(count, bool), np.zeros(count, int), np.full(count, np.nan)
-        return Answer("direct" if method == "auto" else method, xp.full((count, k), np.nan), *failed, str(cause))
+        return SparseSolution(
+            "direct" if method == "auto" else method, xp.full((count, k), np.nan), *failed, str(cause)
+        )
     if valid.all():
-        return answer
-    return answer._replace(
-        beta=xp.where(finite, answer.beta, np.nan),
-        success=answer.success & valid,
-        residual=np.where(valid, answer.residual, np.nan),
+        return solution
+    return solution._replace(
+        beta=xp.where(finite, solution.beta, np.nan),
+        success=solution.success & valid,
+        residual=np.where(valid, solution.residual, np.nan),
         message="z contains NaN or infinity, or B'Wz overflows; a row of weight 0 is left out, whatever it holds",
     )
 
 
-def _by_method(system: System, responses: Responses, method: str, tol: float, maxiter: int | None) -> Answer:
+def _by_method(system: System, responses: Responses, method: str, tol: float, maxiter: int | None) -> SparseSolution:
     if method in ("cg", "minres"):
-        return iterative.answer(system, responses, method, tol, maxiter)
+        return iterative.solve_iterative(system, responses, method, tol, maxiter)
     if method == "direct":
         direct.refuse_if_large(system)
     may_iterate = method == "auto" and system.k > SMALL and not direct.is_narrow(system)
-    return (may_iterate and _iterate_if_cheaper(system, responses, tol, maxiter)) or direct.answer(system, responses)
+    return (may_iterate and _iterate_if_cheaper(system, responses, tol, maxiter)) or direct.solve_direct(
+        system, responses
+    )
 
 
-def _iterate_if_cheaper(system: System, responses: Responses, tol: float, maxiter: int | None) -> Answer | None:
+def _iterate_if_cheaper(system: System, responses: Responses, tol: float, maxiter: int | None) -> SparseSolution | None:
     """CG's answer, or None if the matrix is better factored."""
     sparse, count = sparse_primitives(system.backend), len(responses.d)
 
-    def within(products: float) -> Answer | None:
+    def within(products: float) -> SparseSolution | None:
         give_up = min(int(products / sparse.POLYNOMIAL_DEGREE), iterative.default_limit(system.k))
-        answer = iterative.answer(system, responses, "cg", tol, maxiter, give_up)
-        return answer if answer.success.all() else None
+        solution = iterative.solve_iterative(system, responses, "cg", tol, maxiter, give_up)
+        return solution if solution.success.all() else None
 
     # On a large matrix that is no band, even estimating the factorisation takes longer than CG usually does.
-    irregular = system.k > LARGE and count <= FEW and direct.band_reach(system) is None
-    if irregular and (answer := within(3 * TYPICAL_PRODUCTS)):
-        return answer
+    irregular = system.k > LARGE and count <= FEW and direct.bandwidth_of(system) is None
+    if irregular and (solution := within(3 * TYPICAL_PRODUCTS)):
+        return solution
     work = direct.work(system, count)
     if work > direct.MOST_WORK:
-        return iterative.answer(system, responses, "cg", tol, maxiter)
+        return iterative.solve_iterative(system, responses, "cg", tol, maxiter)
     # CG may run until it has cost what the factorisation would, so a wrong guess costs a small multiple at most.
     products = work / (max(count, 1) * sparse.product_cost(entries_of(system.matrix)))
     return within(products) if products > TYPICAL_PRODUCTS else None

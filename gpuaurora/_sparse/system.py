@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 from gpuaurora._device.backend import Backend
 from gpuaurora._linalg.products import dot
 from gpuaurora._linalg.rules import EPS
-from gpuaurora._sparse.assembly import Normal, Responses
-from gpuaurora._sparse.formats import main_diagonal, padded_rows, peaks, to_library
+from gpuaurora._sparse.assembly import Responses, SparseNormalEquations
+from gpuaurora._sparse.formats import main_diagonal, max_norms, padded_rows, to_library
 from gpuaurora._sparse.primitives import Product, sparse_primitives
 from gpuaurora._types import Array
 
@@ -24,7 +24,7 @@ class UnsolvableError(Exception):
     """The matrix is not positive definite. It becomes the message of a result, and never reaches the caller."""
 
 
-class Answer(NamedTuple):
+class SparseSolution(NamedTuple):
     """For m right-hand sides. All but `beta` is on the host."""
 
     method: str
@@ -44,7 +44,7 @@ def least_eigenvalue(backend: Backend, probe: Array, solution: Array) -> float:
 class System:
     """A symmetric matrix C with a positive diagonal. Definiteness is judged on ``diag(scale) C diag(scale)``."""
 
-    def __init__(self, backend: Backend, normal: Normal, terms: float) -> None:
+    def __init__(self, backend: Backend, normal: SparseNormalEquations, terms: float) -> None:
         """`terms` is the number of products that were summed into a typical entry."""
         self.backend, self.normal, self.matrix = backend, normal, normal.matrix
         diagonal = main_diagonal(backend, self.matrix)
@@ -57,7 +57,7 @@ class System:
             )
             raise UnsolvableError(f"B'WB + lambda_ S is {cause} coefficient {int(diagonal.argmin())}")
         self.k, self.scale = len(diagonal), diagonal**-0.5
-        self.noise = EPS * (16 + math.sqrt(terms))  # an eigenvalue below this cannot be told from 0
+        self.eigenvalue_floor = EPS * (16 + math.sqrt(terms))  # an eigenvalue below this cannot be told from 0
         # Rounding is small beside the scaled coefficients as a whole, which those of heavy rows can dwarf.
         self.imbalance = max(math.sqrt(most) / math.sqrt(least) / _USUAL_IMBALANCE, 1.0)
 
@@ -68,9 +68,9 @@ class System:
     def gram_rounding(self, eigenvalue: float) -> float:
         """About the relative error that the rounding of B'WB leaves in a solution, given the least eigenvalue."""
         share = main_diagonal(self.backend, self.normal.gram) * self.scale**2
-        return self.noise * self.imbalance * peaks(self.backend, share).item() / eigenvalue
+        return self.eigenvalue_floor * self.imbalance * max_norms(self.backend, share).item() / eigenvalue
 
-    def exact_residual(self, responses: Responses, beta: Array, from_rows: bool) -> tuple[Array, Array]:
+    def accurate_residual(self, responses: Responses, beta: Array, from_rows: bool) -> tuple[Array, Array]:
         """``B'W(z - B beta) - lam S beta`` for ``beta (m, k)``, and about the rounding that is left in it.
 
         The matrix has rounded the data against a large penalty, and B'WB the light rows against the heavy ones. This

@@ -59,14 +59,16 @@ def stencil_gram(B: Csr, weights: Array, stencil: Array, slots: Array, diagonals
     values, columns = B.data.reshape(n, width), B.indices.reshape(n, width)
     # blocks[a][f, b] sums w B[i, f + stencil[a]] B[i, f + stencil[b]] over the rows i that start at column f.
     blocks = np.zeros((width, k, width))
-    run = max(2**17 // width, 4 * k)
-    for start in range(0, n, run):
-        part, first = values[start : start + run], columns[start : start + run, 0].copy()
-        if any((columns[start : start + run, a] - first != stencil[a]).any() for a in range(1, width)):
+    chunk_size = max(2**17 // width, 4 * k)
+    for start in range(0, n, chunk_size):
+        part, first = values[start : start + chunk_size], columns[start : start + chunk_size, 0].copy()
+        if any((columns[start : start + chunk_size, a] - first != stencil[a]).any() for a in range(1, width)):
             return None
         starts = np.arange(len(part) + 1, dtype=first.dtype)
         for a in range(width):
-            gather = scipy.sparse.csc_array((part[:, a] * weights[start : start + run], first, starts), (k, len(part)))
+            gather = scipy.sparse.csc_array(
+                (part[:, a] * weights[start : start + chunk_size], first, starts), (k, len(part))
+            )
             blocks[a] += gather @ part
     data = np.zeros((diagonals, k))
     for a in range(width):
@@ -76,10 +78,10 @@ def stencil_gram(B: Csr, weights: Array, stencil: Array, slots: Array, diagonals
 
 def moments(B: Csr, weights: Array, z: Array) -> Array:
     transposed = scipy.sparse.csc_array(B[:3], B.shape[::-1])
-    run = max(2**20 // B.shape[0], 1)
+    chunk_size = max(2**20 // B.shape[0], 1)
     sums = np.empty((len(z), B.shape[1]))
-    for start in range(0, len(z), run):
-        sums[start : start + run] = (transposed @ (z[start : start + run] * weights).T).T
+    for start in range(0, len(z), chunk_size):
+        sums[start : start + chunk_size] = (transposed @ (z[start : start + chunk_size] * weights).T).T
     return sums
 
 

@@ -4,14 +4,14 @@
 // With RATES, the weights of the data carry a derivative, and those of the determinant and the sum of squares
 // are the edf and the rss. With SOLVE, the factor is stored and the coefficients follow.
 #include "common/operand.cuh"
-#include "pspline/band_window.cuh"
+#include "pspline/band_givens.cuh"
 
-template <bool> struct Carrying { using Number = Real; };
-template <> struct Carrying<true> { using Number = Dual; };
-using Number = Carrying<RATES>::Number;
+template <bool> struct NumberType { using Number = Real; };
+template <> struct NumberType<true> { using Number = Dual; };
+using Number = NumberType<DERIVATIVES>::Number;
 constexpr int SIZE = WIDTH > ORDER ? WIDTH : ORDER + 1;
 
-struct Triangles {
+struct BandedR {
     Batch batch;
     Operand rows, tally;
     long long k, count, trials;
@@ -44,20 +44,20 @@ struct LogProduct {
 
 // With no penalty, a chain of small pivots can magnify rounding until a dependent column seems to have a pivot. This
 // estimates that growth as LINPACK does: it solves U't = the columns' norms, with the signs that make t largest.
-struct Growth {
-    Real squares[SIZE + 1] = {}, owed[SIZE + 1] = {}, t = 0;
+struct ConditionEstimate {
+    Real squares[SIZE + 1] = {}, partial_sums[SIZE + 1] = {}, t = 0;
 
     // Takes the data's next row, and gives the least pivot that its column needs.
     __device__ Real needed(Real weight, const Number (&data)[SIZE]) {
 #pragma unroll
         for (int m = 0; m < SIZE; ++m) squares[m] = squares[m + 1] + weight * value_of(data[m]) * value_of(data[m]);
-        t = -copysign(sqrt(squares[0]) + fabs(owed[0]), owed[0]);
+        t = -copysign(sqrt(squares[0]) + fabs(partial_sums[0]), partial_sums[0]);
         return ALIASED * t * t;
     }
 
     __device__ void advance(Flag kept, const Number (&u)[SIZE]) {
 #pragma unroll
-        for (int m = 0; m + 1 < SIZE; ++m) owed[m] = owed[m + 1] + (kept ? t * value_of(u[m]) : 0);
+        for (int m = 0; m + 1 < SIZE; ++m) partial_sums[m] = partial_sums[m + 1] + (kept ? t * value_of(u[m]) : 0);
     }
 };
 
@@ -76,20 +76,20 @@ __device__ inline void substitute(const Doubles& factor, long long k, long long 
 
 // A warp takes one trial of its series, and the next warps their other trials, so that the triangles stay in cache.
 // `lams` is (trials, count), `out` (3 or 5, trials, count) and `coef` (k, count).
-extern "C" __global__ void __launch_bounds__(THREADS, RATES || SOLVE || SIZE > 4 ? 2 : 5)
-    add_penalty(const __grid_constant__ Triangles triangles, const double* lams, double* out, double* factors,
+extern "C" __global__ void __launch_bounds__(THREADS, DERIVATIVES || SOLVE || SIZE > 4 ? 2 : 5)
+    add_penalty(const __grid_constant__ BandedR banded_r, const double* lams, double* out, double* factors,
                double* coefs) {
     using Warp = Team<1, WARP / PACK>;
-    const long long warp = Warp::in_grid(blockIdx.x), count = triangles.count, k = triangles.k;
-    const long long size = triangles.trials * count;
-    Index series = warp / triangles.trials * WARP + Warp::lane() + places();
+    const long long warp = Warp::in_grid(blockIdx.x), count = banded_r.count, k = banded_r.k;
+    const long long size = banded_r.trials * count;
+    Index series = warp / banded_r.trials * WARP + Warp::lane() + places();
     if (all(series >= count)) return;
     set(series >= count, series, count - 1);
-    const Index job = warp % triangles.trials * count + series;
+    const Index job = warp % banded_r.trials * count + series;
     const Doubles results(out, job), factor(factors, series), coef(coefs, series);
     const Real lam = read<double>(address(lams, 8 * job));
     if (all(isnan(lam))) {
-        for (int field = 0; field < (RATES ? 5 : 3); ++field) results.put(field * size, lam);
+        for (int field = 0; field < (DERIVATIVES ? 5 : 3); ++field) results.put(field * size, lam);
         if constexpr (SOLVE) {
             for (long long j = 0; j < k; ++j) coef.put(j * count, lam);
             for (long long j = 0; j < k * (SIZE + 1); ++j) factor.put(j * count, lam);
@@ -97,38 +97,38 @@ extern "C" __global__ void __launch_bounds__(THREADS, RATES || SOLVE || SIZE > 4
         return;
     }
     const auto unless_idle = [&](Real value) { return PACK > 1 && isnan(lam) ? lam : value; };
-    const Address tally = triangles.batch.locate(triangles.tally, series);
-    const Real least_pivot = ALIASED * read<double>(tally + WEIGHT * triangles.tally.row);
-    Address row = triangles.batch.locate(triangles.rows, series);
+    const Address tally = banded_r.batch.locate(banded_r.tally, series);
+    const Real least_pivot = ALIASED * read<double>(tally + WEIGHT * banded_r.tally.row);
+    Address row = banded_r.batch.locate(banded_r.rows, series);
 
-    Window<Number, SIZE> window(RATES ? EMPTY + FAINT / ALIASED * least_pivot : EMPTY);
+    ActiveRows<Number, SIZE> active(DERIVATIVES ? EMPTY + EMPTY_SHARE / ALIASED * least_pivot : EMPTY);
     LogProduct determinant;
-    Growth growth;
+    ConditionEstimate condition;
     // A search for lambda never comes this low, and its kernel saves the registers.
-    const Flag unpenalised = (RATES || SOLVE) && lam <= least_pivot;
+    const Flag unpenalised = (DERIVATIVES || SOLVE) && lam <= least_pivot;
     Real edf = 0;
     Whole rank = 0;
-    for (int j = 0; j < k; ++j, row = row + triangles.rows.row) {
+    for (int j = 0; j < k; ++j, row = row + banded_r.rows.row) {
         Number data[SIZE], penalty[SIZE];
 #pragma unroll
         for (int m = 0; m < SIZE; ++m)
-            data[m] = m == 0 ? 1 : m < WIDTH ? read<double>(row + m * triangles.rows.column) : 0;
+            data[m] = m == 0 ? 1 : m < WIDTH ? read<double>(row + m * banded_r.rows.column) : 0;
         const Number weight = data_weight(read<double>(row), Number());
-        const Number z = read<double>(row + WIDTH * triangles.rows.column);
+        const Number z = read<double>(row + WIDTH * banded_r.rows.column);
         Real needed = least_pivot;
-        if (any(unpenalised)) set(unpenalised, needed, fmax(least_pivot, growth.needed(value_of(weight), data)));
+        if (any(unpenalised)) set(unpenalised, needed, fmax(least_pivot, condition.needed(value_of(weight), data)));
         fill_difference(penalty);
         // The window's last column is still empty, so the narrower row goes first and does not reach it.
         constexpr int SHORT = SIZE > 1 && WIDTH != ORDER + 1 ? SIZE - 1 : SIZE;
-        if constexpr (WIDTH < SIZE) window.insert<SHORT>(weight, data, z);
-        if (j + ORDER < k) window.insert<WIDTH < SIZE ? SIZE : SHORT>(lam, penalty, Real(0));
-        if constexpr (WIDTH == SIZE) window.insert<SIZE>(weight, data, z);
+        if constexpr (WIDTH < SIZE) active.insert<SHORT>(weight, data, z);
+        if (j + ORDER < k) active.insert<WIDTH < SIZE ? SIZE : SHORT>(lam, penalty, Real(0));
+        if constexpr (WIDTH == SIZE) active.insert<SIZE>(weight, data, z);
 
-        const Number pivot = window.d[0], response = window.z[0];
+        const Number pivot = active.d[0], response = active.z[0];
         const Flag kept = value_of(pivot) > needed;
         Number rest[SIZE];
 #pragma unroll
-        for (int m = 1; m < SIZE; ++m) rest[m - 1] = window.u[0][m];
+        for (int m = 1; m < SIZE; ++m) rest[m - 1] = active.u[0][m];
         if constexpr (SOLVE) {
             const auto put = [&](int m, Number value) {
                 factor.put((j * (SIZE + 1ll) + m) * count, unless_idle(kept ? value_of(value) : 0));
@@ -137,17 +137,17 @@ extern "C" __global__ void __launch_bounds__(THREADS, RATES || SOLVE || SIZE > 4
 #pragma unroll
             for (int m = 1; m < SIZE; ++m) put(m, rest[m - 1]);
         }
-        if (any(unpenalised)) growth.advance(kept, rest);
-        window.shift();
+        if (any(unpenalised)) condition.advance(kept, rest);
+        active.shift();
         only_for(kept, determinant, [&] { determinant.times(value_of(pivot)); });
         set(kept, rank, rank + 1);
-        if constexpr (RATES) only_for(kept, edf, [&] { edf += Divisor<Number>(pivot).growth; });
+        if constexpr (DERIVATIVES) only_for(kept, edf, [&] { edf += Divisor<Number>(pivot).log_derivative; });
         // The row still bears on the later columns.
-        only_for(!kept && (PACK == 1 || !isnan(lam)), window, [&] { window.insert<SIZE - 1>(pivot, rest, response); });
+        only_for(!kept && (PACK == 1 || !isnan(lam)), active, [&] { active.insert<SIZE - 1>(pivot, rest, response); });
     }
-    const Real unexplained = read<double>(tally + RSS * triangles.tally.row);
+    const Real unexplained = read<double>(tally + RSS * banded_r.tally.row);
     const auto put = [&](int field, Real value) { results.put(field * size, unless_idle(value)); };
-    put(0, determinant.logarithm()), put(1, unexplained + value_of(window.squares)), put(2, real(rank));
-    if constexpr (RATES) put(3, edf), put(4, unexplained + rate_of(window.squares));
+    put(0, determinant.logarithm()), put(1, unexplained + value_of(active.squares)), put(2, real(rank));
+    if constexpr (DERIVATIVES) put(3, edf), put(4, unexplained + derivative_of(active.squares));
     if constexpr (SOLVE) substitute(factor, k, count, coef);
 }

@@ -4,7 +4,7 @@
 // part as rows that are again in order, to be folded in their turn: the row for column j goes to place
 // j + segment * WIDTH, so the segments' rows neither meet nor leave gaps. Outputs have the series as their last axis.
 #include "common/operand.cuh"
-#include "pspline/band_window.cuh"
+#include "pspline/band_givens.cuh"
 
 struct BandRows {
     Batch batch;
@@ -27,22 +27,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, WIDTH <= 4 ? 4 : 2)
     const auto first_of = [&](long long row) { return __ldg((const int*)nth(firsts + row * rows.first.row, 0)); };
     const Doubles own(out, series);
 
-    Window<Real, WIDTH> window;
+    ActiveRows<Real, WIDTH> active;
     int column = start ? first_of(start) : 0;
     // Writes the window's first row, and moves on. A row that starts `late` columns past a segment's last `column`
     // is padded with zeros in front, since the next segment may start at that same column.
     const auto release = [&](int late) {
         const long long place = column + late + segment * WIDTH, to = place * (WHOLE ? WIDTH + 1 : WIDTH + 2) * count;
-        own.put(to, window.d[0]);
+        own.put(to, active.d[0]);
         if constexpr (!WHOLE) out_first[place * count + nth(series, 0)] = column;
 #pragma unroll
         for (int m = WHOLE; m < WIDTH; ++m) {
-            const Real entry = m ? window.u[0][m] : 1;
+            const Real entry = m ? active.u[0][m] : 1;
             if constexpr (WHOLE) own.put(to + m * count, entry);
             else own.put(to + (1 + (m + late) % WIDTH) * count, m + late < WIDTH ? entry : 0);
         }
-        own.put(to + (WHOLE ? WIDTH : WIDTH + 1) * count, window.z[0]);
-        window.shift();
+        own.put(to + (WHOLE ? WIDTH : WIDTH + 1) * count, active.z[0]);
+        active.shift();
     };
 
     Real nobs = 0, total = 0, peak = 0;
@@ -58,12 +58,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, WIDTH <= 4 ? 4 : 2)
         if (!any(counts)) continue;
         invalid |= counts && !(isfinite(y) && isfinite(x[0]) && isfinite(weight) && weight > 0);
         set(counts, nobs, nobs + 1), set(counts, total, total + weight), set(counts, peak, fmax(peak, fabs(y)));
-        only_for(counts, window, [&] { window.insert<WIDTH>(weight, x, y); });
+        only_for(counts, active, [&] { active.insert<WIDTH>(weight, x, y); });
     }
     for (const int last = end < rows.n ? first_of(end) : rows.k - WIDTH; column < last; ++column) release(0);
     for (int late = 0; late < WIDTH; ++late) release(late);
 
     const Doubles sums(tally, segment * 5 * count + series);
-    sums.put(RSS * count, window.squares), sums.put(NOBS * count, nobs), sums.put(INVALID * count, one_if(invalid));
+    sums.put(RSS * count, active.squares), sums.put(NOBS * count, nobs), sums.put(INVALID * count, one_if(invalid));
     sums.put(WEIGHT * count, total), sums.put(PEAK * count, peak);
 }

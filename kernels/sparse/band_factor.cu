@@ -1,7 +1,7 @@
 // U'DU of a symmetric band matrix with REACH diagonals above the main one, where U has a unit diagonal.
 #include "config.h"
 
-constexpr int WIDTH = REACH + 1, TILE = 128;
+constexpr int WIDTH = BANDWIDTH + 1, TILE = 128;
 
 // Each column waits for the one before it, so one lane does the arithmetic, in registers. The rest of its warp keeps
 // it from waiting for memory too. `band` is (WIDTH, k). Row j of `factor` gets 1 / D[j], or NaN if that is not

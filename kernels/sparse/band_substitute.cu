@@ -1,7 +1,7 @@
 // Solves U'DU x = b in place, with the factor of band_factor.cu, for `count` right-hand sides. x is (k, count).
 #include "config.h"
 
-constexpr int WIDTH = REACH + 1, TILE = 32;
+constexpr int WIDTH = BANDWIDTH + 1, TILE = 32;
 
 // A lane takes one right-hand side. Each step waits for the last, so a tile of rows is fetched at once: the factor's
 // by the whole warp, into shared memory, and the lane's own into registers.
@@ -9,7 +9,7 @@ template <bool FORWARD>
 __device__ void substitute(const double* factor, long long k, long long count, double* x, bool active, double* rows) {
     const int lane = threadIdx.x % 32;
     const long long tiles = (k + TILE - 1) / TILE;
-    double window[WIDTH] = {};  // forward: what is owed by rows j, j + 1, ...; backward: x[j + 1], x[j + 2], ...
+    double recent[WIDTH] = {};  // forward: what is owed by rows j, j + 1, ...; backward: x[j + 1], x[j + 2], ...
     for (long long turn = 0; turn < tiles; ++turn) {
         const long long start = (FORWARD ? turn : tiles - 1 - turn) * TILE;
         const int length = int(min(k - start, (long long)TILE));
@@ -29,14 +29,14 @@ __device__ void substitute(const double* factor, long long k, long long count, d
             const double* row = rows + j * WIDTH;
             double value = mine[j];
             if constexpr (FORWARD) {
-                value -= window[0];
+                value -= recent[0];
 #pragma unroll
-                for (int b = 1; b < WIDTH; ++b) window[b - 1] = fma(row[b], value, window[b]);
+                for (int b = 1; b < WIDTH; ++b) recent[b - 1] = fma(row[b], value, recent[b]);
                 value *= row[0];
             } else {
 #pragma unroll
-                for (int b = REACH; b > 0; --b) value -= row[b] * window[b - 1], window[b] = window[b - 1];
-                window[0] = value;
+                for (int b = BANDWIDTH; b > 0; --b) value -= row[b] * recent[b - 1], recent[b] = recent[b - 1];
+                recent[0] = value;
             }
             if (active && j < length) x[(start + j) * count] = value;
         }

@@ -10,10 +10,10 @@ struct EntryPair { long long a, b, diagonal, distance; };  // `distance` is that
 extern "C" __global__ void __launch_bounds__(THREADS) stencil_gram(const __grid_constant__ Csr<double> B, Sizes sizes,
                                                                    const EntryPair* pairs, const double* weights,
                                                                    double* sums) {
-    const long long job = blockIdx.x * (long long)THREADS + threadIdx.x, start = job / sizes.pairs * RUN;
+    const long long job = blockIdx.x * (long long)THREADS + threadIdx.x, start = job / sizes.pairs * ROWS_PER_THREAD;
     if (start >= B.rows) return;
     const EntryPair pair = pairs[job % sizes.pairs];
-    const long long end = min(start + RUN, B.rows);
+    const long long end = min(start + ROWS_PER_THREAD, B.rows);
     bool broken = false;
     ColumnIndex column = __ldg(B.indices + start * sizes.width + pair.a);
     double sum = 0;

@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._batch import arguments as _arrays
+from gpuaurora._batch import arguments
 from tests.checks import assert_equal
 from tests.formula.tables import in_each_library, to_polars, trial
 
@@ -145,7 +145,7 @@ def test_a_wide_design_is_refused_before_it_is_built(terms):
 @pytest.mark.parametrize("terms", ["arm * site * x", "0 + arm:site", "site + arm:poly(x, 3) + C(dose):bs(w, df=4)"])
 def test_the_width_is_foreseen_exactly(monkeypatch, terms):
     width = len(ga.fit(f"y ~ {terms}", trial(), on_status="ignore").names)
-    monkeypatch.setattr(_arrays, "MOST_COLUMNS", width - 1)
+    monkeypatch.setattr(arguments, "MOST_COLUMNS", width - 1)
     with pytest.raises(ValueError, match=f"the formula has {width} columns"):
         ga.fit(f"y ~ {terms}", trial())
 

@@ -132,14 +132,14 @@ def test_a_scan_takes_its_covariates_from_the_formula(backend):
     assert list(fit.to_frame(wide=True).model) == [0, 1, 2, 3]
 
 
-def test_float32_columns_are_judged_at_their_precision():
+def test_the_rank_of_float32_columns_is_found_at_their_precision():
     data = trial().astype({"x": "float32"}).assign(z=lambda d: d.x * np.float32(3))
     assert_equal(ga.fit("y ~ x + z", data, on_status="ignore").aliased, [0, 0, 1])
 
 
 @pytest.mark.parametrize("family", [None, "poisson"])
 @pytest.mark.parametrize("terms", ["0 + one + a + b + c", "w + a + b + c", "a + center(b) + c"])
-def test_float32_columns_are_judged_so_beside_float64_ones(terms, family):
+def test_float32_columns_keep_their_precision_beside_float64_ones(terms, family):
     data = trial(gaps=False).assign(one=1.0, a=lambda d: d.x.astype("f4"), b=lambda d: d.y.astype("f4"))
     fit = ga.fit(f"count ~ {terms}", data.assign(c=data.a + data.b), family=family, on_status="ignore")
     assert fit.status == ga.Status.RANK_DEFICIENT

@@ -34,10 +34,10 @@ class Order:
             monkeypatch.setattr(owner, name, _followed(getattr(owner, name), after))
 
     def work(self, stream):
-        """Queues a piece of work, and returns it."""
-        piece = Work(stream.ptr, frozenset(self.before[stream.ptr] | self.finished))
-        self.before[stream.ptr].add(piece)
-        return piece
+        """Queues a unit of work, and returns it."""
+        work = Work(stream.ptr, frozenset(self.before[stream.ptr] | self.finished))
+        self.before[stream.ptr].add(work)
+        return work
 
     def _record(self, event, stream, *_):
         self._events[event] = set(self.before[stream.ptr])

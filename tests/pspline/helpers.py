@@ -55,9 +55,9 @@ def exact_fit(x, y, lam, k):
         every, B, D = (mpmath.matrix(array.tolist()) for array in (whole, whole[used], differences(k)))
         z, gram = mpmath.matrix(y[used].tolist()), B.T * B
         inverse = (gram + mpmath.mpf(lam) * (D.T * D)) ** -1
-        coef, hat, spread = inverse * (B.T * z), inverse * gram, every * inverse
+        coef, hat, basis_times_inverse = inverse * (B.T * z), inverse * gram, every * inverse
         edf, rss = sum(hat[i, i] for i in range(k)), mpmath.norm(z - B * coef) ** 2
-        variances = [(spread[i, :] * every[i, :].T)[0] * rss / (len(z) - edf) for i in range(len(x))]
+        variances = [(basis_times_inverse[i, :] * every[i, :].T)[0] * rss / (len(z) - edf) for i in range(len(x))]
         stderr = np.sqrt(np.array(variances, float))
         return SimpleNamespace(
             fitted=np.array(list(every * coef), float), edf=float(edf), rss=float(rss), stderr=stderr

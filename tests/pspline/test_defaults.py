@@ -152,7 +152,7 @@ def test_masked_ends_are_filled_and_each_series_keeps_its_bits(backend, lam, mon
     assert_same_fit(smooth_on(backend, x, y, weights=w, lam=lam), fit, FIELDS)
 
 
-def test_masked_ends_of_series_that_are_read_in_pieces(backend, monkeypatch):
+def test_masked_ends_of_series_that_are_read_in_row_chunks(backend, monkeypatch):
     x, y, w = masked(2100)
     whole = smooth_on(backend, x, y, weights=w, n_basis=8, lam=2.0)
     monkeypatch.setattr(backend.engine, "series_chunk", 1024)

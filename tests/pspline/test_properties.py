@@ -74,7 +74,7 @@ def exact_fit(B, y, weights, lam, order):
         return (inverse @ products[:k, k]).astype(float), float((inverse * products[:k, :k]).sum())
 
 
-def judge(got, x, y, weights, n_basis, degree, order, lam):
+def check_series(got, x, y, weights, n_basis, degree, order, lam):
     used = (weights != 0) & ~np.isnan(y)
     if np.isinf(y[used]).any() or not used.any():
         assert got["status"] == (Status.INVALID_DATA if used.any() else Status.TOO_FEW_ROWS)
@@ -112,7 +112,7 @@ def test_every_status_and_curve_is_right(backend, seed):
     fields = {name: getattr(fit, name) for name in (*FIELDS, "knots")}
     for index, arrays in list(enumerate(series.each()))[:3]:
         with naming(series, "series", index):
-            judge({name: values[index] for name, values in fields.items()}, *arrays, **series.options)
+            check_series({name: values[index] for name, values in fields.items()}, *arrays, **series.options)
 
 
 def assert_same_curves(got, want, series, rows=slice(None), unit=1):

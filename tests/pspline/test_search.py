@@ -35,7 +35,7 @@ def test_lambda_is_the_minimiser(backend, criterion, order):
 
 
 @pytest.mark.parametrize("criterion", CRITERIA)
-def test_the_lower_of_two_valleys_as_they_change_places(backend, criterion):
+def test_the_lower_of_two_local_minima_as_they_change_places(backend, criterion):
     """A slow wave, and a fast one that grows until it is worth fitting."""
     x = np.linspace(0, 1, 120)
     noise = 0.3 * np.random.default_rng(0).normal(size=120)

@@ -41,8 +41,8 @@ def test_degrees_and_orders(backend, degree, order):
     assert (fit.degree, fit.order) == (degree, order)
     if degree in (1, 3):
         want, B = dense_fit(x, y[0], 0.7, w[0], 12, degree, order), dense_basis(x, fit.knots[0], degree)
-        spread = np.linalg.norm(scipy.linalg.solve_triangular(want.R, B.T, trans="T"), axis=0)
-        assert_close(fit.stderr(x)[0], spread * np.sqrt(want.dispersion), 1e-10)
+        unscaled_stderr = np.linalg.norm(scipy.linalg.solve_triangular(want.R, B.T, trans="T"), axis=0)
+        assert_close(fit.stderr(x)[0], unscaled_stderr * np.sqrt(want.dispersion), 1e-10)
 
 
 @pytest.mark.parametrize("lam", [1e-12, 1e-4, 1e6, 1e16])
@@ -240,7 +240,7 @@ def test_a_range_that_overflows_is_invalid(backend):
 
 
 @pytest.mark.parametrize("own_x", [False, True])
-def test_runs_of_series_and_host_arrays_give_the_same(backend, own_x, monkeypatch):
+def test_batch_chunks_and_host_arrays_give_the_same(backend, own_x, monkeypatch):
     x, y, _ = series((2, 5))
     x = x * np.arange(1, 6)[:, None] if own_x else x
     want = smooth_on(backend, x, y, lam=1)

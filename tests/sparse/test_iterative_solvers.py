@@ -108,32 +108,32 @@ def pinned_near_a_knot():
     return basis.basis_matrix(x, sparse=True), np.cos(5 * x), np.ones(60), basis.penalty_matrix(sparse=True)
 
 
-@pytest.mark.parametrize("twin", [None, 0.0, 1.0], ids=["alone", "repeated", "contradicted"])
+@pytest.mark.parametrize("duplicate", [None, 0.0, 1.0], ids=["alone", "repeated", "contradicted"])
 @pytest.mark.parametrize(
     "make",
     [lambda: curve(400, 15), lambda: surface(60, 4, 5), lambda: scattered(80, 20), pinned_near_a_knot],
     ids=["curve", "surface", "scattered", "knot"],
 )
-def test_a_heavy_row_gives_the_answer_or_no_success(backend, make, twin):
+def test_a_heavy_row_gives_the_answer_or_no_success(backend, make, duplicate):
     B, z, w, S = make()
     heavy = [0]
-    if twin is not None:
-        B, z, w, heavy = scipy.sparse.vstack([B, B[[0]]]), np.append(z, z[0] + twin), np.append(w, 1), [0, -1]
+    if duplicate is not None:
+        B, z, w, heavy = scipy.sparse.vstack([B, B[[0]]]), np.append(z, z[0] + duplicate), np.append(w, 1), [0, -1]
     # To give up takes thousands of iterations, which the emulator is slow at.
-    few = backend.name == "emulated" and (make is not pinned_near_a_knot or twin is not None)
+    few = backend.name == "emulated" and (make is not pinned_near_a_knot or duplicate is not None)
     for weight in 1e8, 1e13, 1e15, 1e16, 1e23:
         w[heavy] = weight
         want = exact_solution(B, z, w, S)
         for method in ("auto", *ITERATIVE)[: 1 if few else 3]:
             beta, info = solve_on(backend, B, z, w, S, 1.0, method)
-            assert info.success or weight > (1e13 if method == "auto" and not twin else 1e8), info.message
+            assert info.success or weight > (1e13 if method == "auto" and not duplicate else 1e8), info.message
             if info.success:
                 assert_close(beta, want, 0, (1e-6 if method == "auto" else 2e-4) * abs(want).max())
             else:
                 assert any(cause in info.message for cause in ("weights", "ill conditioned", "rounding"))
 
 
-def test_each_response_is_refined_and_judged_alone(backend):
+def test_each_response_is_refined_and_checked_alone(backend):
     B, z, w, S = curve(400, 15)
     B, w = scipy.sparse.vstack([B, B[[0]]]), np.append(w, 1e15)
     w[0], z = 1e15, np.stack([np.append(z, z[0]), np.append(z, z[0] + 1), np.full(401, np.nan)])

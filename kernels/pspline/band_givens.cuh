@@ -5,35 +5,35 @@
 
 // A number and its derivative.
 struct Dual {
-    Real value, rate;
-    __device__ Dual(Real value = 0, Real rate = 0) : value(value), rate(rate) {}
+    Real value, derivative;
+    __device__ Dual(Real value = 0, Real derivative = 0) : value(value), derivative(derivative) {}
 };
-__device__ inline Dual operator+(Dual a, Dual b) { return {a.value + b.value, a.rate + b.rate}; }
-__device__ inline Dual operator-(Dual a, Dual b) { return {a.value - b.value, a.rate - b.rate}; }
-__device__ inline Dual operator*(Dual a, Dual b) { return {a.value * b.value, a.value * b.rate + a.rate * b.value}; }
+__device__ inline Dual operator+(Dual a, Dual b) { return {a.value + b.value, a.derivative + b.derivative}; }
+__device__ inline Dual operator-(Dual a, Dual b) { return {a.value - b.value, a.derivative - b.derivative}; }
+__device__ inline Dual operator*(Dual a, Dual b) { return {a.value * b.value, a.value * b.derivative + a.derivative * b.value}; }
 
 __device__ inline Real value_of(Real a) { return a; }
 __device__ inline Real value_of(Dual a) { return a.value; }
-__device__ inline Real rate_of(Real) { return 0; }
-__device__ inline Real rate_of(Dual a) { return a.rate; }
+__device__ inline Real derivative_of(Real) { return 0; }
+__device__ inline Real derivative_of(Dual a) { return a.derivative; }
 
 // Divides by one number several times. The derivative is formed from quotients, since 1 / EMPTY cannot be squared.
 template <class Number>
 struct Divisor {
-    Real inverse, growth;
-    __device__ explicit Divisor(Number by) : inverse(__drcp_rn(value_of(by))), growth(rate_of(by) * inverse) {}
+    Real inverse, log_derivative;
+    __device__ explicit Divisor(Number by) : inverse(__drcp_rn(value_of(by))), log_derivative(derivative_of(by) * inverse) {}
     __device__ Real operator()(Real a) const { return a * inverse; }
-    __device__ Dual operator()(Dual a) const { return {a.value * inverse, (a.rate - a.value * growth) * inverse}; }
+    __device__ Dual operator()(Dual a) const { return {a.value * inverse, (a.derivative - a.value * log_derivative) * inverse}; }
 };
 
 // Row i starts at the window's column i, and u[i][m] is its entry in column m > i.
 template <class Number, int SIZE>
-struct Window {
+struct ActiveRows {
     Number d[SIZE], u[SIZE][SIZE], z[SIZE];
     Number squares = 0;  // of what is left of the responses
     Real empty;
 
-    __device__ explicit Window(Real empty = EMPTY) : empty(empty) {
+    __device__ explicit ActiveRows(Real empty = EMPTY) : empty(empty) {
 #pragma unroll
         for (int i = 0; i < SIZE; ++i) {
             d[i] = empty, z[i] = 0;
@@ -43,10 +43,10 @@ struct Window {
     }
 
     // Rotates in a row. It and the window must be zero from column REACH on. `x` is used up.
-    template <int REACH>
+    template <int COLUMNS>
     __device__ void insert(Number weight, Number (&x)[SIZE], Number y) {
 #pragma unroll
-        for (int i = 0; i < REACH; ++i) {
+        for (int i = 0; i < COLUMNS; ++i) {
             const Number weighted = weight * x[i], sum = d[i] + weighted * x[i];
             const Divisor<Number> over_sum(sum);
             const Number kept = over_sum(d[i]), taken = over_sum(weighted);
@@ -57,7 +57,7 @@ struct Window {
                 ours = kept * ours + taken * theirs, theirs = left;
             };
 #pragma unroll
-            for (int m = 0; m < REACH; ++m)
+            for (int m = 0; m < COLUMNS; ++m)
                 if (m > i) rotate(u[i][m], x[m]);
             rotate(z[i], y);
         }
