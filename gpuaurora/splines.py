@@ -25,7 +25,7 @@ __all__ = ["BSplineBasis", "tensor_basis", "tensor_penalty"]
 
 MOST_DENSE, MOST_SPARSE = 2**30, 2**32  # entries
 MOST_BASIS_FUNCTIONS = 10**7
-HIGHEST_BASIS_DEGREE = 25  # and order, up to which the entries of D'D are whole numbers that a double holds
+HIGHEST_BASIS_DEGREE = 25  # also the highest order: D'D has entries up to C(50, 25) < 2^53, so they are exact
 
 
 @built_from_any_library
@@ -202,6 +202,7 @@ def tensor_penalty(S1: ArrayLike, S2: ArrayLike) -> Any:
 
 
 def _points(x: ArrayLike, beside: Array | None = None) -> tuple[Backend, Array]:
+    """The backend of `x` and the array `beside`, and `x` on it as a float64 vector."""
     points = as_array(x, "x")
     if points.ndim > 1:
         raise ValueError(f"x must be a vector, but has shape {points.shape}: pass x.ravel()")
@@ -221,7 +222,7 @@ def _index_type(largest: int) -> type:
 
 
 def _quantiles(backend: Backend, rising: Array, count: int) -> Array:
-    """At equal steps, on the host. NumPy's `quantile` takes quadratic time when it is asked for many."""
+    """`count` equally spaced quantiles of sorted values, on the host. NumPy's take quadratic time for many."""
     places = np.linspace(0, len(rising) - 1, count)
     below = places.astype(np.int64)
     low, high = backend.get(rising[backend.put(np.stack([below, np.minimum(below + 1, len(rising) - 1)]))])
@@ -235,7 +236,7 @@ def _at_most(name: str, value: int, least: int, most: int) -> int:
 
 
 def _refuse_large(rows: int, columns: int, entries: int | None) -> None:
-    """`entries` is None for a dense matrix."""
+    """Raise if a matrix would be too large. `entries` counts those of a sparse one, and is None for a dense one."""
     if entries is not None and entries > MOST_SPARSE:
         raise ValueError(
             f"a sparse {rows:,} × {columns:,} matrix with {entries:,} entries takes {entries / 2**26:,.0f} GiB, and "

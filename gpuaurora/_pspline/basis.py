@@ -1,4 +1,4 @@
-"""Knots, and B-splines at points: their values and derivatives, continued as straight lines beyond the ends."""
+"""Knots, and the values and derivatives of B-splines at points. Beyond the end knots they continue linearly."""
 
 import math
 from typing import NamedTuple
@@ -13,11 +13,11 @@ from gpuaurora._pspline.kernels import nonzero_splines
 from gpuaurora._pspline.records import Basis
 from gpuaurora._types import Array, ArrayLike
 
-FEW_POINTS = 4096  # the host sets up this many sooner than the GPU's launches would
+FEW_POINTS = 4096  # an empirical limit: up to here, the host's basis is ready before a GPU's launches would end
 
 
 def checked_knots(knots: ArrayLike, degree: int) -> Array:
-    """A copy on the host."""
+    """A validated float64 copy of the knots, on the host."""
     t = np.array(to_host(as_array(knots, "knots")), float)
     if t.ndim != 1 or len(t) < 2 * degree + 2:
         raise ValueError(
@@ -49,10 +49,10 @@ class Grid(NamedTuple):
 
     @staticmethod
     def ends(backend: Backend, x: Array, weights: Array | None = None) -> Array:
-        """``(sets, 2)``: the least and the greatest finite point whose weight is not 0, or infinities."""
+        """``(sets, 2)``: the least and the greatest finite x with a nonzero weight, or ``(inf, -inf)`` if none."""
         xp = backend.xp
         counted = xp.isfinite(x) if weights is None else xp.isfinite(x) & (weights != 0)
-        axis = 1 if len(counted) > 1 else None  # along an axis, CuPy gives each row one block
+        axis = 1 if len(counted) > 1 else None  # CuPy reduces along an axis with one thread block for each row
         low = xp.where(counted, x, math.inf).min(axis=axis).reshape(-1)
         return xp.stack([low, xp.where(counted, x, -math.inf).max(axis=axis).reshape(-1)], axis=1)
 
@@ -63,11 +63,12 @@ class Grid(NamedTuple):
             return xp.zeros(len(x)), xp.ones(len(x))
         low, high = self.ends(backend, x, weights).T
         span = xp.where(high > low, high - low, 1.0)
-        # A span that overflows would turn the far points into gaps. With 0 they are infinite, and so invalid.
+        # Dividing by an infinite span would make the far points NaN, which counts as missing. Dividing by 0 makes
+        # points infinite, so that the series is reported as invalid.
         return xp.where(high >= low, low, 0.0), xp.where(span < math.inf, span, 0.0)
 
     def basis(self, backend: Backend, x: Array, origin: Array, span: Array, derivative: int = 0) -> Basis:
-        """At ``x (sets, n)``. Derivatives are with respect to x."""
+        """The B-splines at ``x (sets, n)``, or their derivative with respect to x."""
         u = (x - origin[:, None]) / span[:, None] * self.stretch
         basis = basis_at(backend, u, self.knots, self.degree, derivative)
         if derivative:
@@ -76,7 +77,7 @@ class Grid(NamedTuple):
 
 
 def basis_at(backend: Backend, x: Array, knots: Array, degree: int, derivative: int = 0) -> Basis:
-    """At float64 ``x (sets, n)``. A point that is not finite takes the interval where it would be sorted."""
+    """The B-splines, or a derivative, at float64 ``x (sets, n)``. A point that is not finite gets an end interval."""
     xp, shape = backend.xp, x.shape
     x = x.ravel()
     low, high = float(knots[degree]), float(knots[-degree - 1])
@@ -94,6 +95,7 @@ def basis_at(backend: Backend, x: Array, knots: Array, degree: int, derivative: 
 
 
 def _within(backend: Backend, x: Array, knots: Array, degree: int, derivative: int) -> tuple[Array, Array]:
+    """`first` and `values` of a `Basis`, for a vector `x` between the end knots."""
     xp, n = backend.xp, len(x)
     if not n:
         return xp.zeros(0, np.int32), xp.zeros((degree + 1, 0))
@@ -101,7 +103,7 @@ def _within(backend: Backend, x: Array, knots: Array, degree: int, derivative: i
     lower = degree - steps
     first, values = nonzero_splines(backend, x, knots[steps : len(knots) - steps], lower)
     for p in range(lower + 1, degree + 1):
-        # The slope of a B-spline of degree p is the difference of two of degree p - 1, each over its own support.
+        # De Boor: B'[j, p] = p B[j, p-1] / (t[j+p] - t[j]) - p B[j+1, p-1] / (t[j+p+1] - t[j+1]).
         starts = first + (degree - p + 1 + xp.arange(p))[:, None]
         shares = p * values / (knots[starts + p] - knots[starts])
         values = xp.zeros((p + 1, n))
@@ -111,17 +113,20 @@ def _within(backend: Backend, x: Array, knots: Array, degree: int, derivative: i
 
 
 class Design(NamedTuple):
-    """Points ``(sets, n)``, put in rising order."""
+    """Points ``(sets, n)`` sorted along each row, with their B-splines and the permutation that sorted them."""
 
     x: Array
     basis: Basis
-    order: Array | None  # None if they were in order
+    order: Array | None  # None if they were sorted already
     origin: Array
     span: Array
 
     @classmethod
     def of(cls, backend: Backend, x: Array, grid: Grid, frame: tuple[Array, Array] | None = None) -> "Design":
-        """`frame` is the origin and the span. Without it, these are all the points, and every series has them."""
+        """Sort `x` and evaluate the basis. `frame` is the origin and the span, by default those of `x` itself.
+
+        Without `frame`, a few points are set up in the host's memory and then uploaded.
+        """
         if not backend.on_host and x.size <= FEW_POINTS and frame is None:
             with NUMPY.activate():
                 x, basis, order, origin, span = cls.of(NUMPY, to_host(x), grid)
@@ -135,6 +140,7 @@ class Design(NamedTuple):
         return cls(x, grid.basis(backend, x, origin, span), order, origin, span)
 
     def in_order(self, backend: Backend, values: Array) -> Array:
+        """Permute the values of each series as its points were."""
         return values if self.order is None else backend.xp.take_along_axis(values, self.order, 1)
 
     def as_given(self, backend: Backend, values: Array) -> Array:

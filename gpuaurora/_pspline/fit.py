@@ -1,4 +1,4 @@
-"""A whole P-spline fit of series that are on the device."""
+"""Fits P-splines to a batch chunk of series: banded QR, the choice of lambda, the penalised solve, and statuses."""
 
 from dataclasses import dataclass
 
@@ -17,8 +17,10 @@ from gpuaurora._status import Pending, Status
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 
-LOWEST, HIGHEST = 1e-40, 1e40  # of the weights and of y: within these, no product in a rotation leaves the range
-STIFFEST = 1e80  # a lambda of this many times the total weight is infinite, to rounding, for any number of functions
+# A total weight or a largest |y| outside this range is rescaled, so that no product in a rotation overflows or
+# underflows.
+LOWEST, HIGHEST = 1e-40, 1e40
+STIFFEST = 1e80  # lambda is capped at this many times the total weight, where it is infinite to working precision
 
 
 @dataclass(slots=True)
@@ -27,14 +29,14 @@ class SmoothOptions:
     order: int
     lam: str | float | None  # None: the rows carry one for each series
     min_rows: int
-    fitted: bool
-    checks_basis: bool = False  # the caller left both the basis and lambda to be chosen
+    fitted: bool  # whether to compute the fitted values
+    checks_basis: bool = False  # whether to flag series that the default basis underfits; only if lambda is chosen too
 
 
 def _initial_status(
     nobs: Value, invalid: Value, weight: Value, peak: Value, lam: Value, min_rows: Value, scaled: Value
 ) -> Value:
-    """The status that stops a series before it is solved, or OK; and if OK, the lambda to solve with."""
+    """The status of a series after its QR, and the lambda to solve with, which is NaN unless the status is OK."""
     in_range = (weight >= LOWEST) & (weight <= HIGHEST) & (peak <= HIGHEST) & ((peak >= LOWEST) | (peak == 0))
     status = np.where(in_range | (scaled > 0), Status.OK, Pending.RESCALE)
     status = np.where(nobs < min_rows, Status.TOO_FEW_ROWS, status)
@@ -43,6 +45,7 @@ def _initial_status(
 
 
 def _final_status(status: Value, rank: Value, k: Value, lam: Value) -> Value:
+    """The status after the penalised solve, and the lambda to report."""
     solved = status == Status.OK
     return np.where(solved & (rank < k), Status.RANK_DEFICIENT, status), np.where(solved, lam, np.nan)
 
@@ -53,16 +56,18 @@ def _flag_truncated_search(status: Value, lam: Value, weight: Value, typical: Va
 
 
 def _scale_factor(size: Value, status: Value) -> Value:
+    """What to divide y or the weights by: their `size` in a series that needs rescaling, and otherwise 1."""
     return np.where((status == Pending.RESCALE) & (size > 0), np.fmin(size, 1e308), 1)
 
 
 def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Design | None) -> Outcome:
-    """`shared` is the design of an x that all series of the call have."""
+    """Fit each series of `rows`. `shared` holds the sorted points and the basis, if all series have the same x."""
     xp, count, grid = backend.xp, rows.count, options.grid
     series = read_series(backend, rows, grid, shared)
     lam = as_float64(rows.per_model(xp, rows.lam)[:, 0]) if options.lam is None else options.lam
 
     def attempt(units: Units) -> dict[str, Array]:
+        """Fit every series, with its y and its weights divided by `units`."""
         k = options.grid.n_basis
         banded_r = series.factorise(units)
         nobs, invalid, weight, peak = (banded_r.tally[:, column] for column in (NOBS, INVALID, WEIGHT, PEAK))
@@ -87,7 +92,8 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
             "tally": banded_r.tally,
             "scaled_lam": scaled_lam,
         }
-        # The weight under whose rounding an rss is 0. A total may be that of one heavy row, so it serves only for ones.
+        # The weight from which `noise_floor` finds the rss that counts as 0. The total could be that of one heavy row,
+        # so it is used only without weights.
         own["floor_weight"] = typical if typical is not None else weight * (rows.weights is None)
         if stats.edf is not None:
             own |= {"edf": stats.edf, "scaled_rss": stats.rss}
@@ -99,7 +105,7 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Des
     units = xp.ones((count, 2))
     worst = int(own["status"].max()) if count else Status.OK
     if worst == Pending.RESCALE:
-        # The other series are divided by 1, and so come out as they did.
+        # The other series are divided by 1, so their results do not change.
         y_unit, weight_unit = (
             elementwise(backend, _scale_factor, own["tally"][:, column], own["status"]) for column in (PEAK, WEIGHT)
         )

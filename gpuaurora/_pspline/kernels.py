@@ -1,4 +1,4 @@
-"""Launches the kernels of splines. What they write has the series as its last axis in memory, one to a lane."""
+"""Launches the P-spline kernels. Their R factors have the series as the last axis in memory, for coalesced access."""
 
 from functools import cache
 
@@ -13,9 +13,9 @@ from gpuaurora._pspline import twins
 from gpuaurora._pspline.records import PEAK, RSS, BandedR, Basis, PenalisedSolution, PenalisedStats
 from gpuaurora._types import Array
 
-SEGMENT = 128  # rows
-_LONGEST_WHOLE = 1024  # rows that one thread folds
-_SPAN = 512  # points that a warp evaluates
+SEGMENT = 128  # the rows that one thread factorises, of a series that is split
+_LONGEST_WHOLE = 1024  # a series is not split if it has at most this many rows, or twice its number of B-splines
+_SPAN = 512  # the points that one warp evaluates
 _CONSTANTS = "".join(
     f"constexpr {'double' if isinstance(value, float) else 'int'} {name} = {value!r};\n"
     for name, value in vars(records).items()
@@ -38,7 +38,10 @@ def _operands(basis: Basis) -> list[tuple[Array | None, int]]:
 def band_qr(
     backend: KernelBackend, basis: Basis, y: Array, weights: Array | None, count: int, k: int, omit: bool
 ) -> BandedR:
-    """The triangle of each series' rows, which are in order of `first`. With `omit`, a NaN drops its row."""
+    """The banded R factor of each of `count` series with `k` B-splines. The rows must be sorted by `basis.first`.
+
+    With `omit`, a NaN drops its row. A long series is split into segments, whose R factors are merged, as in TSQR.
+    """
     width, _, n = basis.values.shape
     whole = n <= max(_LONGEST_WHOLE, 2 * k)
     length, segments = (n, 1) if whole else (SEGMENT, -(-n // SEGMENT))
@@ -47,7 +50,7 @@ def band_qr(
     first = None if whole else backend.xp.empty((places, count), np.int32)
     tallies = backend.xp.empty((segments, 5, count))
     types = {"YType": c_type(y.dtype), "WeightType": "double" if weights is None else c_type(weights.dtype)}
-    alike = whole and (len(basis.first) == 1 or not basis.first.strides[0])  # so the series can move in step
+    alike = whole and (len(basis.first) == 1 or not basis.first.strides[0])  # series that share a basis fit a pack
     kernel = _kernel(
         backend,
         "band_qr",
@@ -73,7 +76,7 @@ def band_qr(
 
 @primitive(twins.merge_bands)
 def merge_bands(backend: KernelBackend, basis: Basis, y: Array, weights: Array, k: int) -> BandedR:
-    """`fold` for each series' own rows of other triangles, which unlike B-splines need not sum to 1."""
+    """`band_qr` of stacked rows of R factors. Each series has its own, and they need not sum to 1 as B-splines do."""
     return band_qr(backend, basis, y, weights, len(y), k, False)
 
 
@@ -106,7 +109,10 @@ def _launch_add_penalty(
 
 @primitive(twins.add_penalty)
 def add_penalty(backend: KernelBackend, banded_r: BandedR, lam: Array, order: int, derivatives: bool) -> PenalisedStats:
-    """Rotate in the rows of ``sqrt(lam) D``, for ``lam (trials, count)``. A NaN there costs nothing."""
+    """Rotate the rows of ``sqrt(lam) D`` into the R factors, for ``lam (trials, count)``. A NaN there is skipped.
+
+    D takes differences of this `order`. With `derivatives`, the edf and the rss are computed too.
+    """
     return _launch_add_penalty(backend, banded_r, lam, order, derivatives, None, None)
 
 
@@ -114,7 +120,8 @@ def add_penalty(backend: KernelBackend, banded_r: BandedR, lam: Array, order: in
 def solve_penalised(
     backend: KernelBackend, banded_r: BandedR, lam: Array, order: int, derivatives: bool | None
 ) -> PenalisedSolution:
-    """`sweep` for ``lam (count,)``, and then substitute back."""
+    """`add_penalty` for ``lam (count,)``, then back substitution. With ``derivatives=None``, only if they are cheap."""
+    # A thread with one series gets them almost free. In packs of series, they would double the time.
     if derivatives is None:
         derivatives = not backend.widest_pack
     count, k, fields_per_row = banded_r.rows.shape
@@ -125,7 +132,7 @@ def solve_penalised(
 
 @primitive(twins.evaluate_splines)
 def evaluate_splines(backend: KernelBackend, basis: Basis, coef: Array) -> Array:
-    """``(count, n)``: the sum over i of ``values[i] coef[first + i]``."""
+    """``(count, n)``: the splines at the points of `basis`, as the sum over i of ``values[i] coef[first + i]``."""
     (width, _, n), count = basis.values.shape, len(coef)
     out, spans = backend.xp.empty((count, n)), -(-n // _SPAN)
     _, fields = describe(backend, (count,), [*_operands(basis), (coef, 1)])
@@ -136,7 +143,10 @@ def evaluate_splines(backend: KernelBackend, basis: Basis, coef: Array) -> Array
 
 @primitive(twins.nonzero_splines)
 def nonzero_splines(backend: KernelBackend, x: Array, knots: Array, degree: int) -> tuple[Array, Array]:
-    """The `first` and the `values` of a Basis, for a vector `x` that is in range, and not empty."""
+    """`first` and `values` of a `Basis`, for a vector `x` that is not empty and lies between the end knots.
+
+    There is no kernel of ours: arrays on the host go to the twin, and those on a GPU to cupyx.
+    """
     if backend.on_host:
         return twins.nonzero_splines(x, knots, degree)
     matrix = backend.scipy("interpolate").BSpline.design_matrix(x, knots, degree, extrapolate=True)

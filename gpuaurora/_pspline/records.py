@@ -1,53 +1,56 @@
-"""The records of batched smoothing, which both devices fill.
+"""The records of batched P-spline fits, which the kernels and their NumPy twins both fill.
 
-Triangles are kept without square roots: a row is a weight d, the entries u that follow a leading 1, and a response z,
-and stands for ``sqrt(d) [1, u | z]``.
+A series has the B-spline basis B with k columns, weights W, and the penalty ``lambda |D b|^2``. Its banded R factor is
+stored free of square roots, as in Gentleman's form of Givens QR: a row is a pivot d, the entries u that follow a unit
+diagonal, and a response z, and stands for ``sqrt(d) [1, u | z]``.
 """
 
 from typing import NamedTuple
 
 from gpuaurora._types import Array
 
-# The weight of a row that nothing has been rotated into. It spares each rotation a test for 0 / 0, and lies more than
-# 100 orders of magnitude below any pivot that is kept.
+# The pivot d of a row of R before anything is rotated into it. It spares each rotation a test for 0 / 0, and lies more
+# than 100 orders of magnitude below any pivot that is kept.
 EMPTY = 1e-200
-# A pivot under this share of the total weight is rounding, and its column is dropped: `lstsq`'s tol, squared.
+# A column is aliased if its pivot d is under this share of the total weight. As d is the square of R's diagonal, this
+# is the square of `lstsq`'s default tol.
 ALIASED = 1e-24
-# Where derivatives are carried, an empty row has this share of the total weight instead. An entry that has cancelled
-# keeps the rounding of its derivative, which a smaller pivot would magnify until it swamped the rss.
+# With derivatives, the initial pivot is this share of the total weight instead (an empirical margin). An entry that
+# cancels to 0 keeps a rounding error in its derivative, which a smaller pivot would magnify beyond the rss.
 EMPTY_SHARE = 1e-40
-# The columns of a tally: the sum of squares that no spline explains, the usable rows, whether any is invalid, their
-# total weight, and their largest |y|.
+# The columns of `BandedR.tally`: the residual sum of squares of the QR, the number of rows used, whether any of them is
+# invalid, their total weight, and their largest |y|.
 RSS, NOBS, INVALID, WEIGHT, PEAK = range(5)
 
 
 class Basis(NamedTuple):
-    """The B-splines that are not zero at each of n points, for one set of points or for one a series."""
+    """The B-splines that are nonzero at each of n points, for one shared set of points or for a set per series."""
 
-    first: Array  # (sets, n) int32: the number of the first such function
+    first: Array  # (sets, n) int32: the index of the first of them
     values: Array  # (degree + 1, sets, n): NaN where the point is NaN, and infinite where it is infinite
 
 
 class BandedR(NamedTuple):
-    """Each series' weighted rows, folded."""
+    """The R factor of ``sqrt(W) [B | y]`` for each series, before any penalty, and totals over its rows."""
 
     rows: Array  # (count, k, degree + 2): d, u and z
     tally: Array  # (count, 5)
 
 
 class PenalisedStats(NamedTuple):
-    """What follows from rotating the penalty into triangles: ``(trials, count)``, and NaN where lambda is."""
+    """Statistics of the fit at each trial lambda: ``(trials, count)``, and NaN where lambda is NaN."""
 
     log_det: Array  # of B'WB + lambda D'D
-    penalised_rss: Array  # the least rss + lambda |Db|^2
+    penalised_rss: Array  # the minimum over b of rss + lambda |Db|^2
     rank: Array
-    # The rates at which the first two grow with the logarithm of a factor on all the weights. None unless asked for.
+    # With W scaled by t, the derivatives of `log_det` and `penalised_rss` with respect to log t, at t = 1, are the
+    # trace of the hat matrix and the rss. Both are None unless derivatives were computed.
     edf: Array
     rss: Array
 
 
 class PenalisedSolution(NamedTuple):
-    """For one lambda a series."""
+    """The coefficients and the R factor of the penalised problem, at one lambda for each series."""
 
     stats: PenalisedStats
     coef: Array  # (count, k)

@@ -1,4 +1,4 @@
-"""What a smoother reads from its points, whether they are at hand or come a piece at a time."""
+"""The passes over the data of a P-spline fit, for series that are on the device whole or are read in row chunks."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -15,10 +15,12 @@ from gpuaurora._pspline.records import EMPTY, PEAK, RSS, BandedR, Basis
 from gpuaurora._pspline.search import log_shares
 from gpuaurora._types import Array
 
-Units = tuple[Array, Array] | None  # of each series' y and of its weights
+Units = tuple[Array, Array] | None  # what each series' y and its weights are divided by; None for no rescaling
 
-CROWD = 10  # times the points for each function: so many between two knots may hide bends from the basis
-CORRELATED, BEYOND_CHANCE = 0.5, 4  # a correlation of neighbouring residuals, and the same in standard errors
+CROWD = 10  # a knot interval is crowded if it holds over this many times ``n / k`` points (an empirical margin)
+# The lag-1 autocorrelation of residuals that shows underfitting must exceed the first, and the second times its
+# standard error under white noise (empirical margins).
+CORRELATED, BEYOND_CHANCE = 0.5, 4
 
 
 class Series:
@@ -38,7 +40,7 @@ class Series:
         return as_float64(self.y) / units[0][:, None], weights / weight_unit
 
     def factorise(self, units: Units, first: int = 0, k: int | None = None) -> BandedR:
-        """Of the `k` functions from the `first`, if the points reach no others."""
+        """The banded R factors. Given `first` and `k`, of those columns alone, which must hold all nonzeros."""
         basis = self.design.basis
         basis = basis._replace(first=basis.first - first) if first else basis
         return band_qr(self.backend, basis, *self._values(units), self.rows.count, k or self.k, self.rows.omit)
@@ -50,7 +52,7 @@ class Series:
         return self.design.as_given(self.backend, evaluate_splines(self.backend, self.design.basis, coef))
 
     def underfitted(self, coef: Array, peak: Array) -> Array:
-        """Flags for the series that bend where their points crowd between two knots, as runs of residuals show."""
+        """Which series have autocorrelated residuals within crowded knot intervals, so that the basis is too coarse."""
         xp, x, first = self.backend.xp, self.design.x, self.design.basis.first
         crowd = CROWD * max(-(-self.rows.n // self.k), 2)
         crowded = (first[:, crowd:] == first[:, :-crowd]) & (x[:, crowd:] > x[:, :-crowd])
@@ -58,10 +60,10 @@ class Series:
             return xp.zeros(len(coef), bool)
         residual = (self.y - evaluate_splines(self.backend, self.design.basis, coef)) / peak[:, None]
         usable = xp.isfinite(residual) & (True if self.weights is None else self.weights > 0)
-        # A row is in a crowd if one begins at it, or within `reach` rows before it.
+        # Keep row i if one of rows i - crowd, ..., i starts a crowded stretch.
         begun = xp.cumsum(xp.pad(crowded, ((0, 0), (crowd + 1, crowd))), axis=1)
         usable &= begun[:, crowd + 1 :] > begun[:, : -crowd - 1]
-        order = xp.argsort(xp.arange(self.rows.n) + self.rows.n * ~usable, axis=1)  # closes the gaps
+        order = xp.argsort(xp.arange(self.rows.n) + self.rows.n * ~usable, axis=1)  # the usable rows come first
         residual, usable, x = (
             xp.take_along_axis(xp.broadcast_to(values, order.shape), order, 1) for values in (residual, usable, x)
         )
@@ -74,14 +76,14 @@ class Series:
 
 @dataclass(frozen=True)
 class _RowChunkR:
-    """The triangles of a piece, whose points reach only the functions from the `first`."""
+    """The R factors of a row chunk, whose columns are the B-splines from `first` on."""
 
     first: int
     banded_r: BandedR
 
 
 class TallSeries:
-    """Series with one x, whose `reader` are each sorted and folded alone. Their triangles are then folded as rows."""
+    """Series with one x that are read in row chunks. Each chunk is sorted and factorised, and TSQR merges them."""
 
     def __init__(self, backend: Backend, rows: Rows, grid: Grid, frame: tuple[Array, Array]) -> None:
         self.backend, self.rows, self.grid, (self.origin, self.span) = backend, rows, grid, frame
@@ -103,11 +105,11 @@ class TallSeries:
         return sum(each(self.backend, self.rows, lambda _, row_chunk: self._series(row_chunk).log_shares(units, total)))
 
     def underfitted(self, coef: Array, peak: Array) -> Array:
-        """None is flagged: a point's neighbours may be in any piece."""
+        """Flags no series: the test needs each point's neighbours in x, which may be in any row chunk."""
         return self.backend.xp.zeros(len(coef), bool)
 
     def fitted(self, coef: Array) -> Array:
-        """On the host if y is, since it is as large."""
+        """The fitted values, on the host if y is, since they take as much memory."""
         backend = self.backend
         on_device = backend.holds(self.rows.y)
         out = (backend.xp if on_device else np).empty((len(coef), self.rows.n))
@@ -132,15 +134,16 @@ def _without_y(rows: Rows) -> Rows:
 
 @dataclass(frozen=True)
 class TrimmedSeries:
-    """Series with one x, of which some have a weight of 0 at an end of it, and so knots of their own.
+    """Series with one x, of which some have zero weights at an end of it, and so knots over a range of their own.
 
-    All are read on the knots of `whole`, which costs least, and those few are then read again.
+    All series are first computed with the shared knots of `whole`. The results of those few are then overwritten.
     """
 
     whole: Series | TallSeries
     origin: Array
     span: Array
-    own_knots: Callable[[], Iterator[tuple[Array | slice, Series | TallSeries]]]  # their numbers, and themselves
+    # Yields the indices of such series, and the series with their own knots.
+    own_knots: Callable[[], Iterator[tuple[Array | slice, Series | TallSeries]]]
 
     def factorise(self, units: Units) -> BandedR:
         banded_r = self.whole.factorise(units)
@@ -168,7 +171,7 @@ class TrimmedSeries:
 
 
 def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None) -> Series | TallSeries | TrimmedSeries:
-    """`shared` is the design of an x that all series of the call have, whatever their weights."""
+    """Prepare `rows` for the passes. `shared` holds the sorted points and the basis, if all series have the same x."""
     if rows.reader is not None:
         return _read_tall(backend, rows, grid)
     rows, design = rows.flat(backend.xp), shared
@@ -180,6 +183,7 @@ def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None)
 
 
 def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | TrimmedSeries:
+    """Give knots of their own to the series whose first or last finite point has weight 0."""
     xp, rows, weights, (x, _, order, origin, span) = backend.xp, whole.rows, whole.weights, whole.design
     if weights is None or not weights.size:
         return whole
@@ -199,7 +203,7 @@ def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | TrimmedSer
 
     def own_knots() -> Iterator[tuple[Array, Series]]:
         for which in chunks:
-            # Masks of clouds or outages leave few distinct ranges, and each needs its basis once.
+            # Many series tend to have the same range, so the basis is evaluated once for each distinct one.
             origins, spans = (xp.unique(values[which], return_inverse=True)[1] for values in (origin, span))
             _, firsts, copies = xp.unique(origins * len(which) + spans, return_index=True, return_inverse=True)
             first, values = grid.basis(backend, x, origin[which[firsts]], span[which[firsts]])
@@ -210,12 +214,13 @@ def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | TrimmedSer
 
 
 def _read_tall(backend: Backend, rows: Rows, grid: Grid) -> TallSeries | TrimmedSeries:
+    """Find each series' range of x in one pass over the row chunks."""
     xp = backend.xp
 
     def ends(_: slice, row_chunk: Rows) -> Array:
         return grid.ends(backend, _shared_x(row_chunk), row_chunk.flat(xp).weights)
 
-    # A piece with no point that counts has infinite ends, which are passed over in their turn.
+    # A row chunk with no usable point has infinite ends, which `frame` ignores.
     origin, span = grid.frame(backend, xp.concatenate(rows.reader.each(backend, _without_y(rows), ends), axis=1))
     whole = TallSeries(backend, rows, grid, (origin[:1], span[:1]))
     others = backend.get(xp.flatnonzero((origin != origin[:1]) | (span != span[:1]))).tolist()
@@ -229,12 +234,13 @@ def _read_tall(backend: Backend, rows: Rows, grid: Grid) -> TallSeries | Trimmed
 
 
 def _merge(backend: Backend, parts: list[_RowChunkR], k: int) -> BandedR:
+    """The R factors of whole series: `merge_bands` of the rows of the chunks' R factors, sorted by first column."""
     xp = backend.xp
     columns = np.concatenate([part.first + np.arange(part.banded_r.rows.shape[1]) for part in parts])
     order = np.argsort(columns, kind="stable")
     rows = xp.concatenate([part.banded_r.rows for part in parts], axis=1)[:, xp.asarray(order)]
     (count, n, _), width = rows.shape, rows.shape[2] - 1
-    # A row that starts among the last functions is padded with zeros in front, to be as wide as the rest.
+    # A row that starts within `width` of the last column starts earlier, with leading zeros, to stay within k columns.
     first = np.minimum(columns[order], k - width)
     padded = xp.concatenate([xp.zeros((count, n, width - 1)), xp.ones((count, n, 1)), rows[..., 1:-1]], axis=2)
     places = np.arange(width) + (width - 1 - (columns[order] - first))[:, None]

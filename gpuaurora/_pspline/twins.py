@@ -1,6 +1,7 @@
-"""The primitives of splines in plain NumPy. `_bands` describes the form of a row.
+"""The NumPy twins of the P-spline kernels.
 
-Inside, the last axes of an array are lanes that take the same steps: series, or trials of lambda.
+A row of an R factor is ``[d, u..., z]``, and stands for ``sqrt(d) [1, u | z]``. The last axes of the working arrays are
+lanes that take the same steps: series, or trials of lambda.
 """
 
 import numpy as np
@@ -18,13 +19,15 @@ from gpuaurora._pspline.records import (
 )
 from gpuaurora._types import Array
 
-_BLOCK_ROWS = 512  # rows that are rotated in one after another
+_BLOCK_ROWS = 512  # the most rows in a block of `_condensed`, which is the length of its Python loop
 _LANES = 2**13  # lanes or points at a time, which bounds the memory
-_COMPLEX_STEP = 2.0**-150  # a factor of 1 + i _STEP on the weights leaves each result's rate in its imaginary part
+# Complex-step differentiation: the weights are multiplied by ``1 + i _COMPLEX_STEP``, and each result's imaginary part
+# over the step is its derivative.
+_COMPLEX_STEP = 2.0**-150
 
 
 def _intervals(x: Array, breaks: Array) -> Array:
-    """How many of the inner `breaks` are at or below each point. Where they are evenly spaced, a guess is right."""
+    """The index of each point's interval among `breaks`: guessed as if they were evenly spaced, else searched for."""
     last = len(breaks) - 2
     found = ((x - breaks[0]) * ((last + 1) / (breaks[-1] - breaks[0]))).astype(np.intp).clip(0, last)
     wrong = np.flatnonzero((x < breaks.take(found)) | (x >= breaks[1:].take(found)))
@@ -33,7 +36,7 @@ def _intervals(x: Array, breaks: Array) -> Array:
 
 
 def nonzero_splines(x: Array, knots: Array, degree: int) -> tuple[Array, Array]:
-    """De Boor's recurrence. SciPy's walks from each point's interval to the next one's, however far that is."""
+    """De Boor's recurrence. SciPy's finds each interval by a linear search from the last, which is slow if unsorted."""
     first, values = np.empty(len(x), np.int32), np.ones((degree + 1, len(x)))
     for start in range(0, len(x), _LANES):
         part = slice(start, start + _LANES)
@@ -55,9 +58,9 @@ def evaluate_splines(basis: Basis, coef: Array) -> Array:
 
 
 def _rotate(active: Array, row: Array) -> Array:
-    """Gentleman's rotations of ``[weight, entries..., y]`` into a triangle's rows from its first column on, in place.
+    """Rotate ``row = [weight, entries..., y]`` into the `active` rows of R, in place, by square-root-free Givens.
 
-    Returns the square that they leave unexplained. A weight of 0 changes nothing.
+    Returns what the row adds to the residual sum of squares. A weight of 0 changes nothing.
     """
     weight, x = row[0], row[1:].copy()
     for pivot in active:
@@ -70,7 +73,7 @@ def _rotate(active: Array, row: Array) -> Array:
 
 
 def _givens_qr(first: Array, rows: Array, k: int) -> tuple[Array, Array]:
-    """``(k, fields, lanes)`` and the unexplained squares, from ``rows (n, fields + 1, lanes)`` in order of `first`."""
+    """R as ``(k, fields, lanes)``, and the rss, from ``rows (n, fields + 1, lanes)`` sorted by first column."""
     width, lanes = rows.shape[1] - 2, np.arange(rows.shape[2])
     band, squares = np.zeros((k, len(lanes), width + 1)), np.zeros(len(lanes))
     band[..., 0] = EMPTY
@@ -83,7 +86,10 @@ def _givens_qr(first: Array, rows: Array, k: int) -> tuple[Array, Array]:
 
 
 def _condensed(first: Array, rows: Array) -> tuple[Array, Array, Array]:
-    """Fewer rows that say the same, and the squares that they leave out: a triangle for each run with one `first`."""
+    """The first level of TSQR: replace each block of rows that share a first column by the rows of its R factor.
+
+    Returns their first columns, the rows, and the sum of the blocks' residual sums of squares.
+    """
     (_, fields, count), index = rows.shape, np.arange(len(rows))[:, None]
     starts = (np.diff(first, axis=0, prepend=-1) != 0) | (index % _BLOCK_ROWS == 0)
     block, place = starts.cumsum(axis=0) - 1, index - np.maximum.accumulate(starts * index)
@@ -99,7 +105,7 @@ def _condensed(first: Array, rows: Array) -> tuple[Array, Array, Array]:
 
 
 def _factorise(first: Array, rows: Array, k: int, omit: bool) -> BandedR:
-    """From ``rows (fields, series, n)``, which it overwrites."""
+    """`band_qr` of ``rows (fields, series, n)``, whose fields are the weight, the B-splines and y. Overwrites them."""
     counted = (rows[0] != 0) & ~(omit & np.isnan(rows).any(axis=0))
     sound = counted & (rows[0] > 0) & np.isfinite(rows).all(axis=0)
     rows[:, ~sound] = 0
@@ -128,7 +134,7 @@ def merge_bands(basis: Basis, y: Array, weights: Array, k: int) -> BandedR:
 def _penalise(
     banded_r: BandedR, series: Array, lam: Array, order: int, derivatives: bool, factor: Array | None
 ) -> Array:
-    """The fields of a Sweep, for these series with these lambdas. Fills in their `factor`."""
+    """The fields of `PenalisedStats` for each pair of `series` and `lam`. Also fills in `factor`, if there is one."""
     (_, k, fields), tally = banded_r.rows.shape, banded_r.tally[series]
     size, least = max(fields - 1, order + 1), ALIASED * tally[:, WEIGHT]
     number, scaling = (complex, 1 + 1j * _COMPLEX_STEP) if derivatives else (float, 1)
@@ -146,13 +152,13 @@ def _penalise(
         active[:-1], active[-1], active[-1, 0] = active[1:], 0, empty
         kept = done[0].real > least
         if unpenalised.any():
-            # A chain of small pivots can magnify rounding until a dependent column seems to have a pivot. As LINPACK
-            # does, estimate that by solving U't = the columns' norms, with the signs that make t largest.
+            # Without a penalty, small pivots can magnify rounding until a dependent column seems independent. As
+            # LINPACK's condition estimator does, solve U't = ±(column norms), with the signs that maximise |t|.
             norms[:-1] = norms[1:] + d * data[1:-1].real ** 2
             t = -np.copysign(np.sqrt(norms[0]) + abs(partial_sums[0]), partial_sums[0])
             kept &= ~unpenalised | (done[0].real > ALIASED * t * t)
             partial_sums[: size - 1] = partial_sums[1:size] + np.where(kept, t * done[1:-1].real, 0)
-        if not kept.all():  # the row of a dropped column still bears on the later ones
+        if not kept.all():  # rotate the rest of an aliased column's row into the later rows
             rest = active[..., ~kept]
             squares[~kept] += _rotate(rest, np.insert(done[:, ~kept], size, 0, axis=0))
             active[..., ~kept], done[:, ~kept] = rest, 0

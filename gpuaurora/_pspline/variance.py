@@ -1,6 +1,7 @@
-"""The variance of splines at points, from a root of the covariance of each run of adjacent coefficients.
+"""Pointwise standard errors of P-splines, from square roots of the diagonal blocks of the coefficients' covariance.
 
-The covariance itself would not do: across a gap its entries are of order 1 / lambda, and cancel at the data.
+The covariance itself would lose accuracy: over a gap in the data its entries are of order 1 / lambda, and they cancel
+in the variance at the data.
 """
 
 from collections.abc import Callable
@@ -23,10 +24,13 @@ def _upper(size: int) -> list[tuple[int, int]]:
 @cache
 def _step(size: int) -> Callable[..., tuple[Value, ...]]:
     def step(d: Value, *inputs: Value) -> tuple[Value, ...]:
-        """From the upper triangular root for coefficients j + 1, ..., and row j of the factor, to that for j, ..."""
+        """One step of the backward recurrence on upper triangular L, where L L' is the covariance of a block.
+
+        From row j of the R factor, ``d, u``, and L for `size` coefficients from j + 1, it gives L for those from j.
+        """
         u, last = inputs[: size - 1], size - 1
         root = dict(zip(_upper(size), inputs[size - 1 :], strict=True))
-        # The last coefficient leaves. Rotations move its column into the others.
+        # Drop the last coefficient: Givens rotations move its column of L into the others.
         for i in reversed(range(last)):
             a, b = root[i, i], root[i, last]
             length = np.sqrt(a * a + b * b)
@@ -34,7 +38,7 @@ def _step(size: int) -> Callable[..., tuple[Value, ...]]:
             for row in range(i + 1):
                 a, b = root[row, i], root[row, last]
                 root[row, i], root[row, last] = cos * a + sin * b, cos * b - sin * a
-        # Coefficient j is its own noise, less u times those after it.
+        # b[j] = e / sqrt(d) - u'b[j + 1:], where e has variance 1 and is independent of the later b.
         new: list[Value] = [np.where(d == 0, 0, 1 / np.sqrt(d))]
         new += [-sum(u[i] * root[i, m] for i in range(m + 1)) for m in range(last)]
         return (*new, *(root[place] for place in _upper(last)))
@@ -43,7 +47,7 @@ def _step(size: int) -> Callable[..., tuple[Value, ...]]:
 
 
 def unscaled_stderr(backend: Backend, factor: Array, basis: Basis) -> Array:
-    """``(count, n)``: the root of ``b'(B'WB + lambda D'D)^-1 b`` for each row b of `basis`."""
+    """``(count, n)``: ``sqrt(b'(B'WB + lambda D'D)^-1 b)`` for each row b of `basis`, from the penalised R factor."""
     xp, (count, k, fields), width = backend.xp, factor.shape, len(basis.values)
     size = fields - 1
     roots = xp.zeros((size, k, width, count))  # by column, first coefficient, and row

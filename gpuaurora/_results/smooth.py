@@ -13,15 +13,15 @@ from gpuaurora._device.choice import home_of
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._pspline.basis import Grid
+from gpuaurora._pspline.criteria import noise_floor
 from gpuaurora._pspline.kernels import add_penalty, evaluate_splines, solve_penalised
 from gpuaurora._pspline.records import NOBS, PEAK, BandedR, Basis
-from gpuaurora._pspline.search import noise_floor
 from gpuaurora._pspline.variance import unscaled_stderr
 from gpuaurora._results.fields import Batch, field
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array, ArrayLike
 
-_NO_DF = 1e-9  # residual degrees of freedom that are only the rounding of `edf`
+_NO_DF = 1e-9  # an empirical margin: fewer residual degrees of freedom than this are rounding error in `edf`
 
 
 def _zero_if_rounding(rss: Value, weight: Value, peak: Value) -> Value:
@@ -33,7 +33,7 @@ def _variance(rss: Value, df: Value) -> Value:
 
 
 def _collapse_if_constant(values: Array) -> Array:
-    """One entry if all are the same, so that the series can share a basis."""
+    """`values` cut to one entry if all are equal, so that the series can share one basis."""
     first = values[(*[slice(0, 1)] * values.ndim, ...)]
     return first if values.size > 1 and (values == first).all() else values
 
@@ -152,9 +152,11 @@ class SmoothFit(Batch):
         basis = f"{self._grid.n_basis} B-splines of degree {self.degree}"
         return f"<SmoothFit of shape {self.shape}: {basis}, on {self.device}>"
 
-    # A series whose y or weights are near the ends of the floating-point range was fitted in units of its own.
+    # A series whose y or weights could overflow or underflow was fitted after dividing them by its "units". The stored
+    # R factor, and all that is named "scaled", are in those units.
 
     def _in_units(self, squares: Array) -> Array:
+        """Convert a weighted sum of squares back to the caller's units."""
         units = self._stored["units"]
         return squares * units[..., 0] * (units[..., 1] * units[..., 0])
 
@@ -164,6 +166,7 @@ class SmoothFit(Batch):
         return banded_r, self._stored["scaled_lam"].reshape(count)
 
     def _derivative_stat(self, name: str) -> Array:
+        """The stored "edf" or "scaled_rss". If the fit did not compute them, both are computed and stored now."""
         if name not in self._stored:
             banded_r, lam = self._problem()
             stats = add_penalty(self._backend, banded_r, lam[None], self.order, True)
@@ -195,7 +198,10 @@ class SmoothFit(Batch):
     def _evaluate_in_chunks(
         self, x_new: ArrayLike, derivative: int, compute: Callable[..., Array], *inputs: tuple[Array, int]
     ) -> Array:
-        """``compute(backend, basis, *inputs)`` for runs of series. Each input comes with its axes after the batch."""
+        """``compute(backend, basis, *inputs)`` with the basis at `x_new`, for one batch chunk at a time.
+
+        Each input is an array and its number of axes after the batch.
+        """
         given = as_array(x_new, "x_new")
         x = given.reshape(1) if given.ndim == 0 else given
         batch, m = broadcast_batch(x_new=(x, 1), fit=(self._stored["status"], 0)), x.shape[-1]

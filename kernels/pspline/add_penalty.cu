@@ -1,8 +1,9 @@
-// Rotates the rows of sqrt(lambda) D into a series' triangle, column by column. Adding lambda D'D to B'WB instead
-// would round the data away when lambda is large.
+// Rotates the rows of sqrt(lambda) D, where D takes differences of order ORDER, into a series' banded R factor, column
+// by column. Adding lambda D'D to B'WB instead would round the data away when lambda is large.
 //
-// With RATES, the weights of the data carry a derivative, and those of the determinant and the sum of squares
-// are the edf and the rss. With SOLVE, the factor is stored and the coefficients follow.
+// With DERIVATIVES, the data's weights are dual numbers, scaled by t. The derivatives with respect to log t of the log
+// determinant and of the penalised rss are the edf and the rss. With SOLVE, the penalised R factor is stored, and back
+// substitution gives the coefficients.
 #include "common/operand.cuh"
 #include "pspline/band_givens.cuh"
 
@@ -17,6 +18,7 @@ struct BandedR {
     long long k, count, trials;
 };
 
+// Entry m of a row of D: (-1)^m times the binomial coefficient.
 __device__ constexpr double difference(int order, int m) {
     return m < 0 || m > order ? 0 : order ? difference(order - 1, m) - difference(order - 1, m - 1) : 1;
 }
@@ -42,12 +44,12 @@ struct LogProduct {
     __device__ Real logarithm() const { return log(fraction) + real(exponent) * 0.6931471805599453; }
 };
 
-// With no penalty, a chain of small pivots can magnify rounding until a dependent column seems to have a pivot. This
-// estimates that growth as LINPACK does: it solves U't = the columns' norms, with the signs that make t largest.
+// Without a penalty, small pivots can magnify rounding until a dependent column seems independent. As LINPACK's
+// condition estimator does, this solves U't = +-(column norms), with the signs that maximise |t|.
 struct ConditionEstimate {
     Real squares[SIZE + 1] = {}, partial_sums[SIZE + 1] = {}, t = 0;
 
-    // Takes the data's next row, and gives the least pivot that its column needs.
+    // Takes the next row of the data's R factor, and returns the pivot below which its column is aliased.
     __device__ Real needed(Real weight, const Number (&data)[SIZE]) {
 #pragma unroll
         for (int m = 0; m < SIZE; ++m) squares[m] = squares[m + 1] + weight * value_of(data[m]) * value_of(data[m]);
@@ -61,7 +63,7 @@ struct ConditionEstimate {
     }
 };
 
-// `factor` is (k, SIZE + 1, count).
+// Back substitution, U coef = z. `factor` is (k, SIZE + 1, count).
 __device__ inline void substitute(const Doubles& factor, long long k, long long count, const Doubles& coef) {
     Real later[SIZE] = {};
 #pragma unroll 4
@@ -74,8 +76,8 @@ __device__ inline void substitute(const Doubles& factor, long long k, long long 
     }
 }
 
-// A warp takes one trial of its series, and the next warps their other trials, so that the triangles stay in cache.
-// `lams` is (trials, count), `out` (3 or 5, trials, count) and `coef` (k, count).
+// A thread takes one lambda of one series. Consecutive warps take the trials of the same series, whose R factors so
+// stay in cache. `lams` is (trials, count), `out` (3 or 5, trials, count) and `coef` (k, count).
 extern "C" __global__ void __launch_bounds__(THREADS, DERIVATIVES || SOLVE || SIZE > 4 ? 2 : 5)
     add_penalty(const __grid_constant__ BandedR banded_r, const double* lams, double* out, double* factors,
                double* coefs) {
@@ -104,7 +106,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, DERIVATIVES || SOLVE || SI
     ActiveRows<Number, SIZE> active(DERIVATIVES ? EMPTY + EMPTY_SHARE / ALIASED * least_pivot : EMPTY);
     LogProduct determinant;
     ConditionEstimate condition;
-    // A search for lambda never comes this low, and its kernel saves the registers.
+    // The search never tries so small a lambda, so REML's kernel saves the estimate's registers.
     const Flag unpenalised = (DERIVATIVES || SOLVE) && lam <= least_pivot;
     Real edf = 0;
     Whole rank = 0;
@@ -118,7 +120,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, DERIVATIVES || SOLVE || SI
         Real needed = least_pivot;
         if (any(unpenalised)) set(unpenalised, needed, fmax(least_pivot, condition.needed(value_of(weight), data)));
         fill_difference(penalty);
-        // The window's last column is still empty, so the narrower row goes first and does not reach it.
+        // The last active column is still zero, so the narrower row goes first and skips it.
         constexpr int SHORT = SIZE > 1 && WIDTH != ORDER + 1 ? SIZE - 1 : SIZE;
         if constexpr (WIDTH < SIZE) active.insert<SHORT>(weight, data, z);
         if (j + ORDER < k) active.insert<WIDTH < SIZE ? SIZE : SHORT>(lam, penalty, Real(0));
@@ -142,7 +144,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, DERIVATIVES || SOLVE || SI
         only_for(kept, determinant, [&] { determinant.times(value_of(pivot)); });
         set(kept, rank, rank + 1);
         if constexpr (DERIVATIVES) only_for(kept, edf, [&] { edf += Divisor<Number>(pivot).log_derivative; });
-        // The row still bears on the later columns.
+        // If the column is aliased, rotate the rest of its row into the later rows.
         only_for(!kept && (PACK == 1 || !isnan(lam)), active, [&] { active.insert<SIZE - 1>(pivot, rest, response); });
     }
     const Real unexplained = read<double>(tally + RSS * banded_r.tally.row);

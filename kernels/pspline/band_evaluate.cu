@@ -1,4 +1,5 @@
-// Splines at their points. A warp takes up to SPAN points of one series.
+// Evaluates splines: out[i] = sum over m of values[i, m] coef[first[i] + m]. A warp takes up to SPAN points of a
+// series.
 #include "common/operand.cuh"
 
 struct Splines {

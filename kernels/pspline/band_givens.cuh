@@ -1,9 +1,10 @@
-// The rows of a banded triangle that can still change, held by one thread, and Gentleman's rotations without square
-// roots. `_bands.py` describes the form of a row.
+// Gentleman's square-root-free Givens rotations on a banded R factor, by one thread. A row of R is a pivot d, the
+// entries u after a unit diagonal, and a response z, and stands for sqrt(d) [1, u | z]. EMPTY is the tiny initial pivot
+// that avoids 0 / 0; it comes from gpuaurora/_pspline/records.py.
 #include "config.h"
 #include "traced.h"
 
-// A number and its derivative.
+// A dual number, for forward-mode differentiation.
 struct Dual {
     Real value, derivative;
     __device__ Dual(Real value = 0, Real derivative = 0) : value(value), derivative(derivative) {}
@@ -17,7 +18,7 @@ __device__ inline Real value_of(Dual a) { return a.value; }
 __device__ inline Real derivative_of(Real) { return 0; }
 __device__ inline Real derivative_of(Dual a) { return a.derivative; }
 
-// Divides by one number several times. The derivative is formed from quotients, since 1 / EMPTY cannot be squared.
+// Divides by one number several times. The quotient rule uses the logarithmic derivative, since 1 / EMPTY^2 overflows.
 template <class Number>
 struct Divisor {
     Real inverse, log_derivative;
@@ -26,11 +27,12 @@ struct Divisor {
     __device__ Dual operator()(Dual a) const { return {a.value * inverse, (a.derivative - a.value * log_derivative) * inverse}; }
 };
 
-// Row i starts at the window's column i, and u[i][m] is its entry in column m > i.
+// The SIZE rows of R that later rotations can still change. Row i starts at active column i, and u[i][m] is its entry
+// in active column m > i.
 template <class Number, int SIZE>
 struct ActiveRows {
     Number d[SIZE], u[SIZE][SIZE], z[SIZE];
-    Number squares = 0;  // of what is left of the responses
+    Number squares = 0;  // the residual sum of squares so far
     Real empty;
 
     __device__ explicit ActiveRows(Real empty = EMPTY) : empty(empty) {
@@ -42,7 +44,7 @@ struct ActiveRows {
         }
     }
 
-    // Rotates in a row. It and the window must be zero from column REACH on. `x` is used up.
+    // Rotates in the row sqrt(weight) [x | y], and overwrites `x`. It and the active rows must be zero from COLUMNS on.
     template <int COLUMNS>
     __device__ void insert(Number weight, Number (&x)[SIZE], Number y) {
 #pragma unroll
@@ -51,7 +53,7 @@ struct ActiveRows {
             const Divisor<Number> over_sum(sum);
             const Number kept = over_sum(d[i]), taken = over_sum(weighted);
             d[i] = sum, weight = weight * kept;
-            // Updating from the new entry would save a product, but fails where the row outweighs the pivot.
+            // Updating R from the rotated x would save a product, but is unstable where the row outweighs the pivot.
             const auto rotate = [&](Number& ours, Number& theirs) {
                 const Number left = theirs - x[i] * ours;
                 ours = kept * ours + taken * theirs, theirs = left;
@@ -64,7 +66,7 @@ struct ActiveRows {
         squares = squares + weight * y * y;
     }
 
-    // Lets go of the first row, and moves on by one column.
+    // Drops the first row, which is final, and advances by one column.
     __device__ void shift() {
 #pragma unroll
         for (int i = 0; i + 1 < SIZE; ++i) {

@@ -1,8 +1,8 @@
-// Folds rows of WIDTH adjacent entries, in order of their first column, into banded triangles.
+// Givens QR of banded matrices whose rows have WIDTH adjacent entries, and are sorted by their first column.
 //
-// A thread takes one segment of one series. If that is the WHOLE series, it writes the triangle. If not, it writes its
-// part as rows that are again in order, to be folded in their turn: the row for column j goes to place
-// j + segment * WIDTH, so the segments' rows neither meet nor leave gaps. Outputs have the series as their last axis.
+// A thread takes one segment of one series. If that is the WHOLE series, it writes the R factor. If not, it writes the
+// segment's R as sorted rows for the next level of TSQR: the row for column j goes to place j + segment * WIDTH, so the
+// segments' rows neither overlap nor leave gaps. Outputs have the series as their last axis.
 #include "common/operand.cuh"
 #include "pspline/band_givens.cuh"
 
@@ -12,7 +12,7 @@ struct BandRows {
     long long n, k, count, segment_length, segments, omit;
 };
 
-// Without a number of blocks, the assembler spills a register to reach an occupancy of its own choosing.
+// Without a minimum number of blocks, ptxas spills a register to reach an occupancy of its own choosing.
 extern "C" __global__ void __launch_bounds__(THREADS, WIDTH <= 4 ? 4 : 2)
     band_qr(const __grid_constant__ BandRows rows, double* out, int* out_first, double* tally) {
     const long long count = rows.count;
@@ -29,8 +29,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, WIDTH <= 4 ? 4 : 2)
 
     ActiveRows<Real, WIDTH> active;
     int column = start ? first_of(start) : 0;
-    // Writes the window's first row, and moves on. A row that starts `late` columns past a segment's last `column`
-    // is padded with zeros in front, since the next segment may start at that same column.
+    // Writes the first active row, which is now final. A row that starts `late` columns past a segment's last `column`
+    // is padded with leading zeros, since the next segment may start at that same column.
     const auto release = [&](int late) {
         const long long place = column + late + segment * WIDTH, to = place * (WHOLE ? WIDTH + 1 : WIDTH + 2) * count;
         own.put(to, active.d[0]);
