@@ -1,4 +1,4 @@
-"""One side of a formula: turns a table into a matrix, and later tables into matrices of the same columns."""
+"""Builds the design matrix of one side of a formula from a frame, and the same columns from later frames."""
 
 import itertools
 import math
@@ -24,7 +24,10 @@ _SYMBOL = re.compile(r"_factor_\d+_")
 
 
 def _check_levels(name: Any, found: pd.Index, known: list[Any]) -> None:
-    """formulaic would code an unknown level as the baseline, and leave out one that begins with two underscores."""
+    """Refuse too many levels, and those that formulaic would mishandle.
+
+    It would code an unknown level as the baseline, and leave out one that begins with two underscores.
+    """
     if len(found) > MOST_COLUMNS:
         raise ValueError(
             f"{name!r} has {len(found):,} levels, and a term takes at most {MOST_COLUMNS:,}; "
@@ -37,7 +40,7 @@ def _check_levels(name: Any, found: pd.Index, known: list[Any]) -> None:
 
 
 def _column_stack(columns: list[Column | None], rows: Array) -> Array:
-    """Columns of numbers, or ones for None, with NaN outside the mask `rows`."""
+    """A matrix of numeric columns, with ones for None, and NaN outside the mask `rows`."""
     values = np.empty((len(rows), len(columns)))
     filled = [None if column is None else column.as_floats() for column in columns]
     step = 2**16 // max(len(columns), 1) + 1  # rows that stay in cache until all their columns are written
@@ -49,10 +52,10 @@ def _column_stack(columns: list[Column | None], rows: Array) -> Array:
 
 
 class DesignBuilder:
-    """The first table that it sees fixes its columns: their levels, centres and knots. It keeps none of the rows."""
+    """One side of a formula. The first frame fixes its columns' levels, centres and knots; no row is kept."""
 
     def __init__(self, terms: SimpleFormula, factors: Mapping[str, Factor]) -> None:
-        """The `terms` are of symbols, each of which stands for one of the `factors`."""
+        """The `terms` are written in placeholder symbols, which are the keys of `factors`."""
         self._spec = ModelSpec(formula=terms, output="numpy", na_action="ignore")
         self._terms = [[part.expr for part in term.factors] for term in terms]
         check_width(len(self._terms), ROLE)
@@ -64,7 +67,7 @@ class DesignBuilder:
         self._is_plain = False  # whether each term is the intercept or a column of numbers
 
     def _name(self, coded: Iterable[str]) -> None:
-        """A column that is named as another term is, such as ``Intercept`` or ``a:b``, is shown in backticks."""
+        """Set the columns' names. One that clashes with a term's, such as ``Intercept`` or ``a:b``, gets backticks."""
         names = {name: _SYMBOL.sub(lambda match: self.factors[match[0]].label, name) for name in coded}
         counts = Counter(names.values())
         self.names = tuple(
@@ -73,7 +76,7 @@ class DesignBuilder:
         )
 
     def columns(self, table: FrameReader) -> list[Column]:
-        """Those that the formula reads, checked."""
+        """The frame's columns that this side reads, with their types checked."""
         columns = {}
         for factor in self.factors.values():
             for name in factor.columns:
@@ -106,7 +109,10 @@ class DesignBuilder:
         return C(pd.Series(used), values.contrasts, levels=known, spans_intercept=values.spans_intercept)
 
     def _width(self, coded: Mapping[str, Any]) -> int:
-        """A term spans each product that leaves out some of its factors that hold a constant; those count once."""
+        """The number of columns of the matrix, found before it is built.
+
+        A term spans every product that omits some of its factors that span the intercept. Each product counts once.
+        """
         spans = {
             k: getattr(getattr(v, "__formulaic_metadata__", None), "spans_intercept", False) for k, v in coded.items()
         }
@@ -145,7 +151,10 @@ class DesignBuilder:
 def matrices(
     designs: Sequence[DesignBuilder], table: FrameReader, rows: Array, refuse_gaps: bool = False
 ) -> list[Array]:
-    """Each has a row for each of the table's: NaN outside the mask `rows`, and where any factor comes out as NaN."""
+    """The matrix of each design, with a row for each of the frame's.
+
+    A row is NaN outside the mask `rows`, and where any factor is NaN, which with `refuse_gaps` raises instead.
+    """
     is_first = not designs[0].is_fixed
     for design in designs if is_first else ():
         design._fix(table)

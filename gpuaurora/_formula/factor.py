@@ -15,12 +15,12 @@ from gpuaurora._formula.syntax import ROLE, Expression, quoted, routed
 from gpuaurora._formula.table import FrameReader
 from gpuaurora._types import Array
 
-_SAMPLED = 20_000  # of the rows, to see whether an expression reads others
+_SAMPLED = 20_000  # the most rows that are sampled to test whether an expression is row-wise
 _NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal", "empty")
 
 
 def columns_of(values: Any) -> list[Any]:
-    """Those of a factor's values, before levels are coded."""
+    """A factor's values as a list of columns, before any levels are coded by contrasts."""
     if isinstance(values, Levels):
         return [values.values]
     columns = as_columns(values)
@@ -28,11 +28,12 @@ def columns_of(values: Any) -> list[Any]:
 
 
 def missing_in(values: Any) -> Array:
+    """The mask of the rows where any column of a factor's values is missing."""
     return np.logical_or.reduce([pd.isna(column) for column in columns_of(values)])
 
 
 def _as_factor_values(values: Any, rows: int) -> Any:
-    """What an expression gave, as floats, as levels, or as several columns."""
+    """Validate an expression's result, and return it as floats, as `Levels`, or as several columns."""
     if not isinstance(values, Levels | FactorValues | dict) and np.ndim(values) == 1:
         series = operations.as_numbers(pd.Series(values, copy=False))
         is_number = pd.api.types.infer_dtype(series) in _NUMBERS
@@ -53,10 +54,10 @@ def _agree(one: Any, other: Any) -> bool:
 
 
 class Factor:
-    """It remembers what it took from the first rows that it saw: their centres, knots and the like."""
+    """A factor with the state of its transforms, such as centres and knots, which the first evaluation sets."""
 
     def __init__(self, label: str, written: str, expression: Expression, context: Mapping[str, Any]) -> None:
-        """A fit shows it by its `label`, or as it is `written` where that would be taken for another."""
+        """`label` is its name in a fit, and `written` the unambiguous spelling that is used if names clash."""
         self.label, self.written, self.expression = label, written, expression
         self._context = context
         self._state: dict[int, Any] = {}
@@ -70,7 +71,7 @@ class Factor:
         return self.label if self.label == self.written else quoted(self.label)
 
     def _inputs(self, table: FrameReader, rows: Array) -> dict[str, pd.Series]:
-        """Text that is only made into levels need not be spelled out for each row."""
+        """The expression's columns as series. Text that only goes into ``C()`` stays categorical, to save time."""
         is_levels = self.expression.is_levels and "C" not in self._context
         columns = {variable: table.column(name, ROLE) for variable, name in self.expression.columns.items()}
         return {
@@ -84,12 +85,12 @@ class Factor:
             "<unary>": operations.unary,
             "<call>": partial(operations.call_in_term, self._state, rows),
         }
-        with np.errstate(all="ignore"):  # a row that comes out as NaN is a gap
+        with np.errstate(all="ignore"):  # a row that comes out as NaN counts as missing
             scope = {**operations.FUNCTIONS, **self._context, **hooks, **inputs}
             return _as_factor_values(eval(routed(self.expression), scope), rows)
 
     def evaluate(self, table: FrameReader, rows: Array) -> Any:
-        """At the mask `rows`, within which no column has a gap."""
+        """The values at the mask `rows`, within which no column that it reads has a missing value."""
         if (name := self.expression.column) is not None:
             column = table.column(name, ROLE)
             return Levels(column.at(rows), name) if column.kind == "labels" else column.numbers(rows)
@@ -101,7 +102,7 @@ class Factor:
             raise ValueError(f"the term {self.label} cannot be evaluated: {error}{note}") from error
 
     def evaluate_afresh(self, table: FrameReader, rows: Array) -> Any:
-        """With the centres and knots of these rows, unless they would lose more rows, as in ``log(center(x))``."""
+        """`evaluate` with the state learnt anew from `rows`, unless that gives NaN, as ``log(center(x))`` can."""
         before, self._state = self._state, {}
         if not missing_in(values := self.evaluate(table, rows)).any():
             return values
@@ -109,7 +110,7 @@ class Factor:
         return self.evaluate(table, rows)
 
     def require_rowwise(self, table: FrameReader, rows: Array, values: Any) -> None:
-        """Refuse it unless rows get these `values` in other company too. Shifts, ranks and running sums do not."""
+        """Raise unless subsets of the rows reproduce their `values`. Shifts, ranks and cumulative sums do not."""
         if self.expression.is_elementwise:
             return
         inputs, whole = self._inputs(table, rows), columns_of(values)
@@ -127,7 +128,7 @@ class Factor:
 
 
 def _test_subsets(values: Any, inputs: Mapping[str, pd.Series]) -> Iterator[Array]:
-    """Sets of rows: those of the lower and of the higher `values`, shuffled, and single ones, the extremes included."""
+    """Subsets of rows: the lower and the upper half of `values`, shuffled, then single quantiles and extremes."""
     rng = np.random.default_rng(0)
     sample = rng.choice(len(values), min(len(values), _SAMPLED), replace=False)
     rising = sample[np.argsort(pd.factorize(values[sample], sort=True)[0], kind="stable")]

@@ -26,10 +26,10 @@ class Origin:
 
     model: Any
     groups: GroupKeys | None
-    keys: dict[str, Any]  # the caller's own series, with an entry for each model
+    keys: dict[str, Any]  # the `by` and `order_by` columns as native series, with an entry for each model
     library: nw.Implementation
     per_row: bool  # whether there is a model for each row
-    index: Any  # of those rows, in pandas
+    index: Any  # the pandas index of those rows, or None
     by: tuple[str, ...]  # those of the `keys` that name a group, and not a time
 
 
@@ -45,7 +45,7 @@ class FormulaFit(Fit):
 
     @property
     def _response(self) -> str:
-        """What the fit explains, as text that is equal for equal expressions. An offset is part of the model."""
+        """The response as text that is equal for equal expressions. It does not include an offset."""
         return self._origin.model.canonical_response()
 
     def _in_own_order(self, mask: Any) -> Any:
@@ -59,9 +59,13 @@ class FormulaFit(Fit):
         return mask_along(mask, labels[self._stored["number"]]) if len(self.shape) == 1 else mask
 
     def _mismatched_rows(self, table: FrameReader) -> Array:
-        """The rows that meet a window of another group. Some of the windows may take later rows, as forecasts do."""
+        """The mask of the rows whose window belongs to another group, or whose `order_by` is missing on one side.
+
+        A row may come after its window, as in a forecast. It raises if a window ends after its row.
+        """
         numbers, origin = self._stored["number"], self._origin
-        mismatched, lead = np.zeros(table.length, bool), np.zeros(table.length)  # of a window's end over its row's time
+        # Lead: the sign of (the window's end - the row's time).
+        mismatched, lead = np.zeros(table.length, bool), np.zeros(table.length)
         for name, key in origin.keys.items() if numbers.shape == mismatched.shape else ():
             fitted = nw.from_native(key, series_only=True)
             is_whole = len(fitted) == table.length
@@ -85,7 +89,7 @@ class FormulaFit(Fit):
         return mismatched | np.isnan(lead)
 
     def _on_rows(self, method: str, data: Any, wanted: tuple[str, ...], *args: Any, **options: Any) -> Array:
-        """Call the method for arrays, on those that a frame gives."""
+        """Call the base class's `method` on the arrays that the formula reads from the frame `data`."""
         on_arrays = getattr(super(), method)
         if not is_frame(data):
             if isinstance(data, dict) or "groups" in options:
@@ -109,7 +113,7 @@ class FormulaFit(Fit):
 
     @any_library
     def predict(self, X_new: Any, *args: Any, **options: Any) -> Array:
-        """For each row of a frame, by its own model. NaN where it has a gap, or a key that was not fitted."""
+        """For each row of a frame, by its own model. NaN where it has a missing value, or a key that was not fitted."""
         return self._on_rows("predict", X_new, ("offset",), *args, **options)
 
     @any_library

@@ -1,7 +1,7 @@
-"""Reads a formula with formulaic's parser, which is shown symbols in place of names, strings and expressions.
+"""Parses a formula with formulaic, after replacing its names, strings and expressions by placeholder symbols.
 
-It would take a column named ``1`` for the intercept, give ``CD4+`` and ``CD4-`` one Python name, and lose its place at
-a bracket inside a string.
+On the raw text, formulaic would take a column named ``1`` for the intercept, give ``CD4+`` and ``CD4-`` one Python
+name, and misparse a bracket inside a string.
 """
 
 import ast
@@ -25,7 +25,7 @@ from gpuaurora._status import callers_level
 
 _QUOTED = re.compile(r"""`([^`]*)`|(?:\b[rR])?(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")""")
 _SYMBOL = re.compile(r"_quoted_\d+_")
-_NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")  # as readers name an index that was saved
+_NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")  # the names that file readers give a saved index
 
 
 class _Reader:
@@ -78,11 +78,11 @@ class _Reader:
         return f" {symbol} ".join(parts) if len(parts) == 2 else symbol + "".join(parts)
 
     def _terms(self, node: Any) -> set[Any]:
-        """Without the intercept."""
+        """The terms that `node` expands to, without the intercept."""
         return {term for term in node.to_terms(context=self._scope) if str(term) != "1"}
 
     def _check(self, node: ASTNode) -> None:
-        """Refuse arithmetic that the grammar would drop without a word."""
+        """Refuse an operator that looks like arithmetic but would silently change no term, as in ``x**2``."""
         symbol, args = node.operator.symbol, list(node.args)
         shown: Any = node
         if symbol in ("**", "^"):
@@ -109,7 +109,7 @@ class _Reader:
             )
 
     def _check_columns(self, response: str, terms: Any) -> None:
-        """Of two slips that give a fit which looks sound."""
+        """Refuse a response that is also a term, and warn if ``.`` takes in what looks like a saved index."""
         symbols = [[part.expr for part in term.factors] for term in terms]
         if [response] in symbols:
             raise ValueError(f"the response {self.factors[response].label} is also a term, and would explain itself")
@@ -149,7 +149,7 @@ class _Reader:
 
 
 def _operations(tree: Any) -> Iterator[ASTNode]:
-    """Without recursion, since a long sum is a deep tree."""
+    """The operator nodes of a tree. It does not recurse, since a long sum is a deep tree."""
     waiting = [tree]
     while waiting:
         if isinstance(node := waiting.pop(), ASTNode):

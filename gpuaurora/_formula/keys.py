@@ -16,7 +16,7 @@ from gpuaurora._types import Array
 
 
 def _numbered(values: Any) -> tuple[Array, int]:
-    """Each value's place among the distinct ones in sorted order, and their number."""
+    """Each value's rank among the distinct values, and the number of those."""
     values = values.codes if isinstance(values, pd.Categorical) else values
     if values.dtype.kind == "i" and len(values) and int(values.max()) - int(least := values.min()) < len(values):
         steps = np.subtract(values, least, dtype=np.int64)  # in so short a range, counting beats hashing
@@ -27,7 +27,7 @@ def _numbered(values: Any) -> tuple[Array, int]:
 
 
 def number_rows(table: FrameReader, columns: list[Column]) -> tuple[Array, Array]:
-    """Each row's place among the distinct keys in sorted order, or -1 if it lacks one; and a row that has each key."""
+    """Each row's rank among the distinct keys, or -1 if its key is missing; and the index of a row for each key."""
     rows = table.complete(columns)
     codes, count = np.zeros(np.count_nonzero(rows), np.int64), int(rows.any())
     for position, column in enumerate(columns):
@@ -45,7 +45,7 @@ def number_rows(table: FrameReader, columns: list[Column]) -> tuple[Array, Array
 
 
 def as_group_labels(numbers: Array) -> Array:
-    """In the narrowest type, which sorts fastest."""
+    """Group numbers as labels for `Groups`: NaN for -1, or else the narrowest integer type, which sorts fastest."""
     if numbers.min(initial=0) < 0:
         return np.where(numbers < 0, np.nan, numbers)
     return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
@@ -79,7 +79,11 @@ class GroupKeys:
 
 
 def _require_order(column: Column) -> None:
-    """Text sorts by its letters. So do the categories that pandas makes of text, which is no declaration."""
+    """Refuse text as `order_by`, unless it is ISO dates or has a declared order.
+
+    Text sorts alphabetically. So do the categories that pandas infers from text, so that order is not taken as declared
+    if they spell numbers or dates.
+    """
     levels = column.values.categories if column.kind == "labels" else pd.Index([])
     if levels.inferred_type != "string" or column.values.ordered or levels.str.fullmatch(ISO_DATE).all():
         return
@@ -89,7 +93,7 @@ def _require_order(column: Column) -> None:
 
 
 def key_series(table: FrameReader, column: Column, rows: Array) -> Any:
-    """The caller's own series at these row numbers; or, for text with stray spaces, that text without them."""
+    """A key column at these row numbers, as a native series. Text that was trimmed is returned trimmed."""
     native = take_native(table.frame.get_column(column.name), rows)
     if not column.is_trimmed:
         return native

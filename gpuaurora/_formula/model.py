@@ -1,4 +1,4 @@
-"""A formula with the columns that go beside it: reads frames into arrays, and fits them."""
+"""Reads a frame into arrays by a formula, with its weights and offset, and passes them to `lstsq` or `glm`."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -31,7 +31,7 @@ class FormulaModel:
     beside: dict[str, str]  # the columns of "weights" and "offset", where there are any
 
     def canonical_response(self) -> str:
-        """The response's expression, in one spelling."""
+        """The response's expression, as text that is equal for equal expressions."""
         (factor,) = self.response.factors.values()
         return factor.expression.canonical()
 
@@ -75,7 +75,7 @@ class FormulaModel:
         return arrays | {role: column.as_floats() for role, column in beside.items()}
 
     def at_input_precision(self, table: FrameReader, X: Array) -> Array:
-        """So that rank is judged at the precision of the data, if some of them are float32."""
+        """`X` in a form whose rank is found at float32 precision, where the frame's columns are float32."""
         if not any(column.values.dtype == "float32" for column in self.terms.columns(table)):
             return X
         with np.errstate(all="ignore"):

@@ -43,7 +43,7 @@ _BASES = ("bs", "cc", "cr", "cs", "poly", "hashed")  # whose arguments say how m
 
 @dataclass
 class Levels:
-    """What ``C()`` gives. The design codes it, once it is known which rows are left."""
+    """The result of ``C()``. It is coded by contrasts later, once the rows with missing values are dropped."""
 
     values: pd.Categorical
     name: Any
@@ -66,14 +66,14 @@ def _is_array(value: Any) -> bool:
 
 
 def _kind(value: Any) -> str:
-    """As NumPy's letters, with "O" for all that is neither a number nor a time."""
+    """The NumPy dtype kind of an array or a scalar, with "O" for all that is neither a number nor a time."""
     if _is_array(value) or isinstance(value, np.generic):
         return value.dtype.kind if value.dtype.kind in "biufMm" else "O"
     return next((letter for kind, letter in _SCALARS if isinstance(value, kind)), "O")
 
 
 def as_numbers(value: Any) -> Any:
-    """Anything that is no array of integers or booleans, and no time, stays as it is."""
+    """Arrays of integers or booleans as floats, and times as days. Anything else is returned unchanged."""
     kind = _kind(value)
     if kind not in "Mm":
         return value.astype(float) if kind in "biu" and _is_array(value) else value
@@ -84,7 +84,7 @@ def as_numbers(value: Any) -> Any:
 
 
 def _as_integers(value: Any) -> Any:
-    """A gap is enough to make pandas hold integers as floats."""
+    """An array of whole numbers as int64. pandas holds an integer column as floats if a value is missing."""
     if _is_array(value) and _kind(value) in "iuf" and (value % 1 == 0).all() and (abs(value) < 2**63).all():
         return value.astype(np.int64)
     return value
@@ -102,7 +102,7 @@ def binary(name: str, left: Any, right: Any) -> Any:
         return _BITWISE[name](_as_integers(left), _as_integers(right))
     function: TermFunction = _COMPARISONS.get(name) or _ARITHMETIC[name]
     if name in _COMPARISONS and (kinds.isdisjoint("Mm") or "O" in kinds):
-        # The column's text has lost the spaces at its ends.
+        # Text columns were trimmed as they were read, so trim the constant too.
         return function(*(side.strip() if isinstance(side, str) else side for side in (left, right)))
     if kinds <= set("Mm"):
         with suppress(TypeError):  # two dates have no sum, but their days do
@@ -131,7 +131,7 @@ def _check_basis(function: TermFunction, args: tuple[Any, ...], options: dict[st
 
 
 def _transform(function: TermFunction, state: dict[str, Any], x: Any, *args: Any, **options: Any) -> Any:
-    """One of formulaic's stateful transforms. A NaN or an infinity stays in its row, and has no say in the state."""
+    """Apply one of formulaic's stateful transforms. NaN and infinity pass through, and do not affect the state."""
     if not _is_array(x) or x.ndim != 1 or _kind(x) != "f" or (finite := np.isfinite(np.asarray(x))).all():
         return function(x, *args, _state=state, **options)
     x = np.asarray(x)
@@ -146,7 +146,7 @@ def _transform(function: TermFunction, state: dict[str, Any], x: Any, *args: Any
 
 
 def _is_numerical(function: TermFunction) -> bool:
-    """Whether it is of a library whose functions take numbers."""
+    """Whether `function` is one of NumPy, SciPy or formulaic that takes numbers."""
     if isinstance(function, np.ufunc) or any(function is known for known in FUNCTIONS.values()):
         return True
     return function is not np.isin and str(getattr(function, "__module__", "")).startswith(("numpy", "scipy"))
@@ -158,7 +158,7 @@ def _unless_rounded(value: Any) -> Any:
 
 
 def _with_suitable_types(function: TermFunction, args: tuple[Any, ...], options: dict[str, Any]) -> Any:
-    """Floats are tried first, as they cannot overflow. A function that needs bits, indices or days refuses the rest."""
+    """Call `function` on floats, which cannot wrap around. If it raises, retry with the original types, then days."""
     first = as_numbers if _is_numerical(function) else _unless_rounded
     errors: dict[tuple[str, ...], Exception] = {}
     for convert in (first, lambda value: value, as_numbers):
@@ -174,7 +174,7 @@ def _with_suitable_types(function: TermFunction, args: tuple[Any, ...], options:
 def call_in_term(
     state: dict[int, Any], rows: int, number: int, function: TermFunction, /, *args: Any, **options: Any
 ) -> Any:
-    """The call of this `number` in a term. Its entry of `state` holds what it took from the rows that were fitted."""
+    """Run call `number` of a term. ``state[number]`` keeps what it learnt from the fitted rows, such as a mean."""
     if function is categorical:
         return categorical(*args, **options)
     _check_basis(function, args, options)

@@ -1,4 +1,4 @@
-"""Unpacks Arrow's encodings: its kernels lack most of them, and count no null that lies inside one.
+"""Decodes Arrow's dictionary, run-end and view encodings, which most of its kernels and its null count ignore.
 
 Arrow is optional, and is imported only for a column that it holds.
 """
@@ -27,7 +27,7 @@ def _is_dictionary(values: Any) -> bool:
 
 
 def _plain(values: Any) -> Any:
-    """A chunked array without dictionaries, runs or views; the same object if it has none."""
+    """A chunked array without dictionary, run-end or view encoding; the same object if it has none."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -45,9 +45,9 @@ def as_numpy(series: nw.Series) -> Array:
 
 
 def decode_column(series: nw.Series) -> tuple[nw.Series, bool, pd.CategoricalDtype | None]:
-    """The values; whether the frame declares them as categories; and those, if it also declares their order.
+    """The decoded series; whether it is declared categorical; and its categories, if their order is declared.
 
-    Polars' Categorical and an unordered Arrow dictionary list theirs as they happened to appear.
+    Polars' Categorical and an unordered Arrow dictionary list categories by first appearance, which declares no order.
     """
     if (chunks := _chunks(series)) is None:
         order = series.to_native().dtype

@@ -32,7 +32,7 @@ def quoted(name: str) -> str:
 
 @dataclass
 class Expression:
-    """In its `tree` a column is a variable whose name is in backticks, so it can hide no function."""
+    """A term's Python, as a syntax tree. A column is a variable named in backticks, so it shadows no function."""
 
     tree: ast.expr
     columns: dict[str, Any] = field(default_factory=dict)  # by variable
@@ -41,7 +41,7 @@ class Expression:
 
     @property
     def column(self) -> Any:
-        """The one that it consists of, or None."""
+        """The name of the column, if the expression is just one column. Else None."""
         return self.columns.get(self.tree.id) if isinstance(self.tree, ast.Name) else None
 
     @property
@@ -53,7 +53,7 @@ class Expression:
         return False
 
     def canonical(self) -> str:
-        """The same for all spellings of it."""
+        """Text that is the same for equivalent spellings, such as ``np.log(x)`` and ``log(x)``."""
         tree = copy.deepcopy(self.tree)
         for node in ast.walk(tree):
             if isinstance(node, ast.Name) and node.id.startswith("`"):

@@ -18,7 +18,7 @@ _KINDS = {"f": "numbers", "i": "numbers", "u": "numbers", "b": "numbers", "M": "
 _DATE = re.compile(r"\s*(\d{1,4}[-/. ](\d\d?|[A-Za-z]{3,9})[-/. ]|[A-Za-z]{3,9}\.? \d\d?, )\d{1,4}([ T]\d.*)?\s*")
 _NUMBER = re.compile(r"[\s'(<>+\-−$€£¥]*[.,]?\d[\d\s.,'’_]*([eE][-+]?\d+)?[\s)%$€£¥-]*")
 _MEASUREMENT = re.compile(r"[<>~+\-−]?\s*[.,]?\d[\d\s.,]*([^\d\s.,][^\d]{0,12}[23]?)|([A-Z]{3}) ?-?[\d,]+[.,]\d\d")
-_SAMPLED = 1000  # of a column's distinct texts, to judge what they stand for
+_SAMPLED = 1000  # the most distinct strings of a column that are examined to guess what they spell
 _MOST_DOSES = 12  # with more levels than this, text such as "5 mg" is taken for measurements
 
 
@@ -59,7 +59,7 @@ class Column:
         return in_days(values) if values.dtype.kind in "Mm" else values.astype(float, copy=False)
 
     def typed(self, rows: Array) -> pd.Series:
-        """As an expression sees them: in their own type, but with numbers at full width."""
+        """The values as an expression sees them: in their own type, but with numbers widened to 64 bits."""
         values = self.at(rows)
         if self.is_text:
             values = values.categories.take(values.codes)
@@ -96,7 +96,7 @@ class Column:
         return signs
 
     def spelling(self) -> str | None:
-        """The word "dates" or "numbers", if these are labels that mostly spell such."""
+        """The word "dates" or "numbers", if at least half of the sampled levels spell such. Else None."""
         levels = self.values.categories if self.kind == "labels" else pd.Index([])
         sample = levels[:: len(levels) // _SAMPLED + 1] if levels.inferred_type == "string" else ()
         for what, pattern in (("dates", _DATE), ("numbers", _NUMBER)):
@@ -105,7 +105,7 @@ class Column:
         return None
 
     def misread_as_text(self) -> str | None:
-        """If this is text that mostly spells numbers or dates, a sentence that says so."""
+        """If this is text that mostly spells numbers or dates, a message that says so. Else None."""
         if not self.is_text or not (what := self.spelling()):
             return None
         odd = np.flatnonzero(pd.isna(pd.to_numeric(self.values.categories, errors="coerce"))[self.values.codes])
@@ -117,7 +117,7 @@ class Column:
         )
 
     def unfit_for_levels(self) -> str | None:
-        """If this is text that describes single rows, as measurements and names do, a sentence that says so."""
+        """If this is text with units, or nearly unique to each row, a message that says so. Else None."""
         if not self.is_text:
             return None
         levels, rows = self.values.categories, len(self.values)
@@ -184,7 +184,7 @@ class FrameReader:
         self._names, self._read = set(self.names), dict[str, Column]()
 
     def absent(self, name: str, role: str) -> str:
-        """What to say of a name that is no column."""
+        """The error message for a name that is not a column."""
         message = f"{role} names {name!r}, but the frame has no such column"
         if name in getattr(nw.maybe_get_index(self.frame), "names", ()):
             return f"{message}: it is in the index, so pass data.reset_index()"
@@ -213,7 +213,7 @@ class FrameReader:
 
 
 def _labels(name: str, values: pd.Categorical, present: Array, declared: bool, has_order: bool = False) -> Column:
-    """Text loses the spaces at its ends. If blank it is missing: some readers make that of an empty cell."""
+    """A categorical `Column`. Text is trimmed, and counts as missing if empty, as some readers give for empty cells."""
     if values.categories.inferred_type != "string":
         return Column(name, values, present, has_order=has_order)
     trimmed = values.categories.str.strip()
@@ -225,7 +225,7 @@ def _labels(name: str, values: pd.Categorical, present: Array, declared: bool, h
 
 
 def _distinct(series: nw.Series) -> tuple[Array, Array]:
-    """The distinct labels, and each row's place among them. The frame's own library needs no Python object a row."""
+    """The distinct labels, and each row's index among them, found without a Python object for each row."""
     if series.implementation.is_pandas():
         places, labels = pd.factorize(series.to_native())
         return np.asarray(labels), places
@@ -237,7 +237,7 @@ def _distinct(series: nw.Series) -> tuple[Array, Array]:
 def read_column(name: str, series: nw.Series) -> Column:
     series, declared, order = decode_column(series)
     dtype = series.dtype
-    # Nulls go first: beside one, integers would come out as floats, and large keys would run together.
+    # Drop nulls before converting, or integers would become floats, and large keys would collide.
     has_nulls = not dtype.is_float() and series.null_count()
     present = ~series.is_null().to_numpy().astype(bool) if has_nulls else np.ones(len(series), bool)
     series = series if present.all() else series.drop_nulls()

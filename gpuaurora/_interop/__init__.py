@@ -1,1 +1,1 @@
-"""PyTorch's and JAX's arrays, which the rest of the package sees as NumPy's and CuPy's on the same memory."""
+"""Other libraries' arrays: PyTorch's and JAX's, viewed as NumPy's or CuPy's, and pandas' and xarray's labels."""

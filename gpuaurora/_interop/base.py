@@ -11,7 +11,7 @@ _PRECEDENCE = ("numpy", "cupy", *FOREIGN)
 
 
 class Library:
-    """NumPy or CuPy, on one device. Subclasses are libraries whose arrays share memory with these."""
+    """NumPy or CuPy on one device. The subclasses for PyTorch and JAX share memory with these."""
 
     def __init__(self, name: str, backend: Backend) -> None:
         self.name, self.backend = name, backend
@@ -19,15 +19,15 @@ class Library:
         self.precedence = (not backend.on_host, _PRECEDENCE.index(name))  # the greatest in a call gets the results
 
     def context(self) -> AbstractContextManager[Any]:
-        """What makes the library compute in float64, for as long as it lasts."""
+        """A context in which the library computes in float64, and makes ordinary arrays."""
         return nullcontext()
 
     def stream(self) -> Any:
-        """The stream that work on this library's GPU arrays goes on. The GPU must be active."""
+        """The CuPy stream on which to use this library's GPU arrays. The GPU must be active."""
         return self.backend.xp.cuda.get_current_stream()
 
     def synchronize(self) -> None:
-        """End a call that read this library's GPU arrays, so that the caller may free them."""
+        """Called after a call has read this library's GPU arrays: waits, if needed, until they may be freed."""
 
     def view(self, value: Any, name: str) -> Array:
         """A dense array of this library as one of `backend`, on the same memory unless its dtype must be widened."""
@@ -38,7 +38,7 @@ class Library:
         return value
 
     def give(self, array: Array) -> Any:
-        """A writable, C-contiguous array of `backend`, or an empty one of NumPy's, as one of this library."""
+        """This library's array from a writable, C-contiguous one of `backend`, or from an empty one of NumPy's."""
         return array
 
     def export(self, array: Array) -> Any:

@@ -19,13 +19,13 @@ from gpuaurora._interop.library import NUMPY_LIBRARY, library_of, name_of
 from gpuaurora._interop.streams import on_stream_of
 from gpuaurora._types import Array
 
-PublicArguments = ParamSpec("Arguments")
-PublicResult = TypeVar("Result")
+PublicArguments = ParamSpec("PublicArguments")
+PublicResult = TypeVar("PublicResult")
 Kind = TypeVar("Kind", bound=type)
 
 _PLAIN = frozenset({np.ndarray, type(None), str, bool, int, float})
 
-# Set while a fit's fields are read by its own code, which must not see what a caller has done to them.
+# True while the package reads a fit's fields, and so must not see a caller's changes to the arrays that it was given.
 reads_own_fields = ContextVar("reads_own_fields", default=False)
 
 
@@ -39,16 +39,18 @@ def with_own_fields(function: Callable[..., PublicResult], /, *args: Any, **kwar
 
 @dataclass(frozen=True)
 class Wrapping:
+    """What a wrapper holds: the plain object on NumPy's or CuPy's arrays, and the library that callers see."""
+
     plain: "Carrier"
     library: Library
-    streams: dict[int, Any]  # by address: those that the arrays of `plain` were made or read on
+    streams: dict[int, Any]  # by address: the CUDA streams on which the arrays of `plain` were made or read
 
 
 class Carrier:
     """An object that holds arrays, such as a fit or a layout.
 
-    One that was made from PyTorch's or JAX's arrays is a front for a plain twin. Public calls put the twin in its
-    place, so no code behind them meets those libraries.
+    One that was made from PyTorch's or JAX's arrays is a wrapper around a plain object, which holds NumPy's or CuPy's.
+    Public calls unwrap their arguments, so no other code meets those libraries.
     """
 
     _tie: Wrapping | None = None
@@ -60,7 +62,7 @@ class Carrier:
         return [getattr(self, name) for name in self._shown]
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """The twin is what gets pickled: JAX would round its own arrays to float32 as it loads them."""
+        """A wrapper pickles its plain object, since JAX would round its own arrays to float32 on loading."""
         if self._tie is None:
             return super().__reduce_ex__(protocol)
         with self._tie.library.backend.activate():
@@ -70,16 +72,17 @@ class Carrier:
 
 
 class _ForeignCall:
-    """One call that has PyTorch's or JAX's arrays among its arguments."""
+    """One call whose arguments or results need converting: the library of its results, and its CUDA streams."""
 
     def __init__(self, values: list[tuple[str, Any]], library: Library | None = None) -> None:
         self.wrappings = [value._tie for _, value in values if isinstance(value, Carrier) and value._tie]
         self.sources = [_source(value, name) for name, value in values]
         self.library = library or max(self.sources, key=lambda source: source.precedence)
-        self.streams: dict[int, Any] = {}  # for the ties of the results
+        self.streams: dict[int, Any] = {}  # for the wrappers among the results
 
     @contextmanager
     def activate(self) -> Iterator[None]:
+        """Run on the result library's stream, ordered against the streams of all arguments."""
         library, backend = self.library, self.library.backend
         on_gpus = {source for source in (library, *self.sources) if not source.backend.on_host}
         others = []
@@ -142,7 +145,7 @@ def _is_foreign(value: Any) -> bool:
 
 
 def _source(value: Any, name: str) -> Library:
-    """The library and the device that an argument speaks for."""
+    """The array library and the device of an argument."""
     if isinstance(value, Carrier):
         return (
             value._tie.library if value._tie else next(map(library_of, filter(is_cupy, value._held())), NUMPY_LIBRARY)
@@ -153,6 +156,10 @@ def _source(value: Any, name: str) -> Library:
 def _call(
     function: Callable[..., Any], args: tuple, kwargs: dict, matrices: Collection[str] = (), in_own: bool = False
 ) -> Any:
+    """Call `function` on plain views of its arguments, and convert its result.
+
+    The parameters named in `matrices` may be sparse. With `in_own`, the result is in the first argument's library.
+    """
     values = [*zip(_positions(function, len(args)), args, strict=True), *kwargs.items()]
     foreign_call = _ForeignCall(values, _source(args[0], "self") if in_own else None)
 
@@ -182,7 +189,10 @@ def _has_foreign(values: tuple) -> bool:
 
 
 def _changes_library(values: tuple) -> bool:
-    """A method of an object on the host computes there, so CuPy arguments too need their results brought to them."""
+    """Whether a call needs converting: it has foreign arguments, or is a host object's method with CuPy's.
+
+    Such a method computes on the host, so its result must be moved to the GPU.
+    """
     if _has_foreign(values):
         return True
     is_method = bool(values) and isinstance(values[0], Carrier)
@@ -194,7 +204,7 @@ def _dispatching(
     convert_and_call: Callable[[tuple, dict], Any],
     needs_conversion: Callable[[tuple], bool] = _has_foreign,
 ) -> Callable[PublicArguments, PublicResult]:
-    """`function`, but ``cross(args, kwargs)`` if `crosses` holds for the arguments' values, once aligned."""
+    """Wrap `function` to align labelled arguments, and then to use `convert_and_call` if `needs_conversion`."""
 
     def by_position(*args: Any, **kwargs: Any) -> PublicResult:
         return (

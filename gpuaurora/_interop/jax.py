@@ -1,4 +1,4 @@
-"""JAX's arrays."""
+"""The adapter for JAX's arrays."""
 
 import importlib
 import queue
@@ -25,7 +25,7 @@ def _sparse() -> Any:
 
 
 def _readable(array: Any, name: str) -> Any:
-    """The same numbers, in a dtype that NumPy has."""
+    """`array`, widened if necessary to a dtype that NumPy has."""
     dtype = array.dtype
     if jnp.issubdtype(dtype, jnp.floating):
         wider: Any = np.float32 if dtype.itemsize < 4 else None
@@ -41,12 +41,13 @@ def _readable(array: Any, name: str) -> Any:
 
 
 class Jax(Library):
-    """JAX has streams of its own, and offers none. DLPack orders each exchange, but not the freeing of memory."""
+    """JAX on one device. It does not expose its streams. DLPack orders each exchange, but not the freeing of memory."""
 
     def __init__(self, device: Any) -> None:
         super().__init__("jax", gpu(device.local_hardware_id) if device.platform == "gpu" else CPU)
         self.device = device
-        # JAX lets go of an array once its last kernel is queued. CuPy's pool must not reuse it until that has run.
+        # JAX releases an array once its last kernel is queued, but CuPy's pool must not reuse the memory until that has
+        # run. Released arrays wait here until `synchronize`.
         self._dropped: queue.SimpleQueue[Array] = queue.SimpleQueue()
 
     def __reduce__(self) -> tuple[Any, ...]:

@@ -1,4 +1,4 @@
-"""Brings a call's labelled arguments into one order, so that the code behind it can pair them by position."""
+"""Aligns a call's pandas and xarray arguments by their labels, so that the rest of the call can work by position."""
 
 import inspect
 import itertools
@@ -27,16 +27,16 @@ _RANK = {name: rank for rank, name in enumerate(_INNER)}
 class Axes:
     """The labels that a fit keeps of its inputs, to match the arguments of its methods."""
 
-    labels: dict[Hashable, Any]  # by `Axis` or by name. The rows are there only if each belongs to certain models.
+    labels: dict[Hashable, Any]  # by `Axis` or dimension name. Rows have labels only under groups and rolling windows
     dims: tuple[Hashable, ...] = ()  # the names of the last batch axes
     scanned: bool = False  # whether a scanned term follows those that have labels
 
     def of_part(self) -> "Axes":
-        """For some of the models, which may be in any order."""
+        """The labels for a selection of the models, in any order: those of the terms alone."""
         return Axes({axis: labels for axis, labels in self.labels.items() if axis is Axis.TERMS}, (), self.scanned)
 
     def names(self, p: int) -> list[str]:
-        """A different one for each term, or none."""
+        """A unique name for each of the `p` terms, or an empty list if the terms have no labels."""
         terms = self.labels.get(Axis.TERMS)
         if terms is None or is_default(terms):
             return []
@@ -53,8 +53,8 @@ class Axes:
 class _Argument:
     name: str
     given: Any
-    value: Any  # as it is reordered
-    axes: list[Hashable] = field(default_factory=list)  # what each runs over; None for one that goes by position
+    value: Any  # `given`, after the reordering so far
+    axes: list[Hashable] = field(default_factory=list)  # what each axis indexes; None if it is matched by position
 
     @property
     def inner(self) -> tuple[Axis, ...]:
@@ -76,7 +76,7 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
 
 
 def remember_labelled(initialise: Callable[..., None]) -> Callable[..., None]:
-    """Lets a call make the object anew, from its labelled arguments in that call's order."""
+    """Wrap a constructor to keep its labelled arguments, so that a call can rebuild the object in its own order."""
 
     @wraps(initialise)
     def remembering(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -90,14 +90,14 @@ def remember_labelled(initialise: Callable[..., None]) -> Callable[..., None]:
 
 
 def _arguments(given: dict[str, Any]) -> list[_Argument]:
-    """Those that have labels of some use."""
+    """The arguments whose labels can be aligned."""
     kinds = {name: kind_of(value) for name, value in given.items() if name in _INNER}
     useful = [name for name, kind in kinds.items() if kind and (kind != "table" or Axis.TERMS in _INNER[name])]
     return [_Argument(name, given[name], given[name]) for name in useful]
 
 
 def _normalise_shapes(given: dict[str, Any], fit: Any) -> dict[str, Any]:
-    """A series for the design is one column, or one row of a fit's terms. A frame of one column is a vector."""
+    """Make a series given as X one column, or one row of a fit's terms, and one-column y or weights a vector."""
     design = next((name for name in ("X", "X_new") if name in given), None)
     if design is None:
         return given
@@ -165,14 +165,14 @@ def _label_mismatch(axis: Hashable, source: str, wanted: Any, each: _Argument, g
 
 
 class _AxisOrder:
-    """The labels that one axis has in a call: the first that were met, and any that pair with those by position."""
+    """The labels of one axis in a call: the first that were seen, and any others that match those by position."""
 
     def __init__(self, axis: Hashable, of_fit: Any = None) -> None:
         self.axis = axis
         self.known: list[tuple[str, Any]] = [] if of_fit is None else [("the fit", of_fit)]
 
     def places(self, each: _Argument, given: Any) -> Array | None:
-        """How to reorder an argument with these labels, if at all."""
+        """The permutation that aligns an argument with the `given` labels, or None if it needs none."""
         candidates = [(source, labels) for source, labels in self.known if len(labels) == len(given)]
         for _, labels in candidates:
             if are_equal(labels, given):
@@ -195,7 +195,7 @@ def _has_axes(value: Any) -> bool:
 
 
 def _unlabelled(given: dict[str, Any]) -> list[str]:
-    """The arguments that have a value for each row, and no labels."""
+    """The names of the arguments that have a value for each row, and no row labels."""
     names = [name for name, value in given.items() if Axis.ROWS in _INNER.get(name, ()) and _has_axes(value)]
     over = given.get("over")
     names += ["over"] * (over is not None and (not over.overlapping or over._labels is not None))
@@ -221,7 +221,7 @@ def _align(arguments: list[_Argument], of_fit: dict[Hashable, Any], given: dict[
 
 
 def _choose_terms(each: _Argument, axes: Axes, with_scanned: bool) -> None:
-    """Rows for a fit may have more columns than it read."""
+    """Select a fit's terms, by label, from a new design that has more columns."""
     terms, given = axes.labels.get(Axis.TERMS), labels_of(each.value)[-1]
     if terms is None or given is None or len(given) == len(terms) or is_default(terms) or is_default(given):
         return
@@ -233,10 +233,10 @@ def _choose_terms(each: _Argument, axes: Axes, with_scanned: bool) -> None:
 
 
 def _label_axes(arguments: list[_Argument], known: tuple[Hashable, ...], ragged: bool) -> tuple[Hashable, ...]:
-    """Says what each argument's axes run over, and returns the names of the batch's dimensions."""
+    """Set what each axis of each argument indexes, and return the names of the batch's dimensions."""
 
     def has_batch(each: _Argument) -> bool:
-        """Under groups and windows, an input for each model runs over other things than the batch of the rows does."""
+        """Whether its leading axes are the rows' batch axes. Under groups and windows, per-model inputs' are not."""
         return each.name not in ("L", "data") and (Axis.ROWS in each.inner or not ragged)
 
     for each in arguments:
@@ -250,7 +250,7 @@ def _label_axes(arguments: list[_Argument], known: tuple[Hashable, ...], ragged:
 
 
 def _rebuilt(holder: Any, own: list[_Argument]) -> Any:
-    """A layout or a family in the call's order. It no longer holds what it was made from."""
+    """A copy of a layout or a family, rebuilt if its arguments were reordered, and without `_made_from`."""
     if any(each.value is not each.given for each in own):
         holder = type(holder)(**holder._made_from | {each.name: each.value for each in own})
     plain = object.__new__(type(holder))
@@ -280,7 +280,7 @@ def _keep_labels(fit: Any, labels: dict[Hashable, Any], dims: tuple[Hashable, ..
 
 
 def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple, kwargs: dict, fit: Any) -> Any:
-    """What `run` gives for the arguments of `function`, once they agree. A method's must also agree with its `fit`."""
+    """Align the arguments of `function`, with each other and with `fit` for a method, and call `run` on them."""
     positions = _parameters(function)[: len(args)]
     given = _normalise_shapes(dict(zip(positions, args, strict=False)) | kwargs, fit)
     args, kwargs = (*map(given.get, positions), *args[len(positions) :]), {name: given[name] for name in kwargs}
@@ -304,7 +304,8 @@ def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple
         name: _rebuilt(given[name], own) for name, own in held.items()
     }
 
-    # Groups and windows know their rows by place, so a method takes them as they were fitted, and answers as asked.
+    # Groups and windows identify rows by position. So put the rows in the fit's order, and the result back in the
+    # caller's.
     order = None
     if Axis.ROWS in of_fit and Axis.ROWS in labels and given.get("groups") is None:
         order = _AxisOrder(Axis.ROWS, of_fit[Axis.ROWS]).places(first, labels[Axis.ROWS])

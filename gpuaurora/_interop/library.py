@@ -1,4 +1,4 @@
-"""The array libraries that callers use, and which one a value belongs to."""
+"""Detects which array library a value belongs to, and opens that library's adapter."""
 
 import sys
 from functools import cache
@@ -35,12 +35,12 @@ def _name_of_kind(kind: type) -> str | None:
 
 
 def name_of(value: object) -> str | None:
-    """The library that `value` is an array of. None is imported to find out."""
+    """The name of the library that `value` is an array of, or None. No library is imported to find out."""
     return _name_of_kind(type(value))  # type: ignore[arg-type]
 
 
 def open_library(library: str, example: Any = None, name: str = "an array") -> Library:
-    """A library, on the device of its array `example`, or else on its default one."""
+    """The adapter of a library, on the device of its array `example`, or else on its default device."""
     if library == "jax":
         from gpuaurora._interop.jax import jax_library  # on use, since JAX is optional
 

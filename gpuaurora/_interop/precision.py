@@ -1,4 +1,7 @@
-"""A frame with some float32 columns becomes one float64 matrix, in which their rounding would pass for information."""
+"""Finds the columns of a float64 design that are collinear up to the rounding of their float32 sources.
+
+A frame with some float32 columns becomes one float64 matrix, where that rounding would pass for full rank.
+"""
 
 from typing import Any
 
@@ -13,7 +16,11 @@ _SINGLE = ("float32", "float16", "float", "halffloat")  # the last two are Arrow
 
 
 def _explained_to_rounding(X: Array, is_single: Array) -> dict[int, Array]:
-    """The columns that those before them explain but for the rounding of float32 terms, each with its coefficients."""
+    """By index, the coefficients of each column that is a combination of earlier ones up to float32 rounding.
+
+    With unit columns, the residual must be within ``1e-7``, about float32's epsilon, of the sum of the float32 terms'
+    magnitudes. Only columns with a diagonal of R under ``1e-3``, an empirical margin, are tested.
+    """
     R = np.linalg.qr(X[np.isfinite(X).all(axis=1)], mode="r")
     if len(R) < X.shape[1]:
         return {}
@@ -30,7 +37,7 @@ def _explained_to_rounding(X: Array, is_single: Array) -> dict[int, Array]:
 
 
 def as_design(frame: Any) -> Any:
-    """A design whose rank is judged at the precision of its columns. No digit of a column that is kept changes."""
+    """A frame as it is, or as the matrix of `at_own_precision` if it mixes float32 columns with wider ones."""
     dtypes = frame.dtypes if hasattr(frame, "dtypes") else frame.schema.types
     is_single = np.array([str(dtype).lower().removesuffix("[pyarrow]") in _SINGLE for dtype in dtypes])
     if not is_single.any() or (X := as_matrix(frame)).dtype != float:
@@ -39,11 +46,14 @@ def as_design(frame: Any) -> Any:
 
 
 def at_own_precision(X: Array, is_single: Array) -> Array:
-    """The same for a float64 matrix, of which these columns were float32."""
+    """A float64 `X`, in a form whose rank allows for the float32 origin of the columns flagged in `is_single`.
+
+    That is float32 if no digit is lost. Otherwise only the columns that are collinear to that precision change.
+    """
     with np.errstate(all="ignore"):
         if np.array_equal(single := X.astype(np.float32), X, equal_nan=True):
             return single
-        # Each such column gives way to what explains it, so that every fit finds it aliased.
+        # Replace each such column by its exact combination, so that every fit finds it aliased.
         complete, X = np.isfinite(X).all(axis=1), X.copy()
         for j, coef in _explained_to_rounding(X, is_single).items():
             X[complete, j] = X[complete] @ coef

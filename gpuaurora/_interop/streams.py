@@ -12,7 +12,7 @@ from gpuaurora._interop.base import Library
 
 @dataclass(frozen=True)
 class _Handle:
-    """A stream in the protocol that CuPy reads, which older PyTorch streams do not speak."""
+    """A stream's address in the ``__cuda_stream__`` protocol, which CuPy needs and older PyTorch streams lack."""
 
     address: int
 

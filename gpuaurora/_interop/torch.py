@@ -1,4 +1,4 @@
-"""PyTorch's tensors."""
+"""The adapter for PyTorch's tensors."""
 
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache
@@ -23,7 +23,7 @@ def _lacks_memory(tensor: Any) -> bool:
 
 
 def _readable(tensor: Any, name: str) -> Any:
-    """The same numbers, in a tensor whose memory holds them as they are, in a dtype that NumPy has."""
+    """`tensor` as a plain one that DLPack can export, widened if necessary to a dtype that NumPy has."""
     if tensor.is_complex():
         raise TypeError(f"{name} must hold real numbers, but is complex ({tensor.dtype})")
     if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:  # DLPack would give stray bytes
@@ -33,7 +33,8 @@ def _readable(tensor: Any, name: str) -> Any:
         return tensor.dequantize()
     if tensor.is_floating_point() and tensor.element_size() < 4:
         tensor = tensor.float()
-    if _lacks_memory(tensor) and _lacks_memory(tensor := tensor.clone()):  # autograd's zeros get some by a copy
+    # Autograd's zero tensors get storage when cloned.
+    if _lacks_memory(tensor) and _lacks_memory(tensor := tensor.clone()):
         raise TypeError(
             f"{name} has no memory of its own to read, as under torch.vmap and torch.func: call gpuaurora outside "
             "them, with the batch on the leading axes"
@@ -42,9 +43,10 @@ def _readable(tensor: Any, name: str) -> Any:
 
 
 def _is_shareable(array: Array) -> bool:
-    """Whether a tensor can stand on this memory: PyTorch has no negative strides, and no read-only tensors.
+    """Whether a tensor may share this array's memory. PyTorch has no negative strides or read-only tensors.
 
-    A view with gaps is part of a fit's records, which a tensor would keep alive and carry into `torch.save`.
+    A view with gaps is refused too: it is part of a fit's records, which the tensor would keep alive and `torch.save`
+    would write whole.
     """
     longest_first = sorted(range(array.ndim), key=lambda axis: -array.strides[axis])
     is_dense = array.transpose(longest_first).flags.c_contiguous and min(array.strides, default=0) >= 0
@@ -94,7 +96,7 @@ class Torch(Library):
         return torch.from_dlpack(array).to(self.device)
 
     def export(self, array: Array) -> Any:
-        stored = collapse(array) if array.size else array  # what all models share stays one array
+        stored = collapse(array) if array.size else array  # broadcast axes are not materialised
         with self.context():
             tensor = self.give(stored if _is_shareable(stored) else stored.copy())
             return tensor if stored.shape == array.shape else tensor.expand(array.shape)

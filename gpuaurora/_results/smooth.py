@@ -227,6 +227,8 @@ class SmoothFit(Batch):
                 one = tuple(slice(0, 1) for _ in batch)
                 shared = basis_of(one) if all(is_shared(*operand) for operand in points) else None
                 limit = 8 * backend.scratch_size // (m * (2 if shared else 16) + 16 * self._grid.n_basis)
-                for span, chunk in batch_chunks(batch, limit):
-                    out[span] = compute(backend, shared or basis_of(chunk), *(flat(*operand, chunk) for operand in own))
+                for places, chunk in batch_chunks(batch, limit):
+                    out[places] = compute(
+                        backend, shared or basis_of(chunk), *(flat(*operand, chunk) for operand in own)
+                    )
             return out.reshape(batch + given.shape[-1:])[()]

@@ -1,1 +1,1 @@
-"""One large penalised system: its assembly, and its direct and iterative solution."""
+"""One large sparse penalised least-squares problem: its normal equations, and their direct and iterative solution."""

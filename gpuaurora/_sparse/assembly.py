@@ -11,13 +11,13 @@ from gpuaurora._sparse.primitives import sparse_primitives
 from gpuaurora._sparse.storage import Csr, Diagonals, Symmetric
 from gpuaurora._types import Array
 
-WIDEST_STENCIL = 64  # a cubic spline in three variables
-ASYMMETRY = 1e-12  # of the penalty's largest entry: what rounding may leave
-_PADDING = 4  # storage by diagonals may be this many times the entries
+WIDEST_STENCIL = 64  # nonzeros in a row of B: 4^3, those of a cubic tensor-product spline in three variables
+ASYMMETRY = 1e-12  # an empirical margin for rounding: the largest |S - S'| allowed, relative to the largest |S|
+_PADDING = 4  # storage by diagonals may take this many times the numbers of the nonzeros
 
 
 class SparseNormalEquations(NamedTuple):
-    """``matrix = gram + lam penalty`` and ``gram = B'WB``, each rounded."""
+    """``gram = B'WB`` and ``matrix = gram + lam penalty`` as rounded, with the inputs that they were formed from."""
 
     matrix: Symmetric
     gram: Symmetric
@@ -28,6 +28,8 @@ class SparseNormalEquations(NamedTuple):
 
 
 class Responses(NamedTuple):
+    """The m responses, and their right-hand sides."""
+
     z: Array  # (m, n)
     d: Array  # (m, k): B'Wz
 
@@ -36,7 +38,7 @@ class Responses(NamedTuple):
 
 
 def drop_unweighted(backend: Backend, B: Csr, weights: Array, z: Array) -> tuple[Csr, Array]:
-    """Check the weights, and clear the rows of weight 0, so that what they hold counts nowhere."""
+    """Validate the weights, and return B and z without any NaN or infinity in the rows of weight 0."""
     xp = backend.xp
     least, most = sparse_primitives(backend).extremes(weights)[:, 0] if len(weights) else (0, 0)
     if not (least >= 0 and most < math.inf):
@@ -52,12 +54,12 @@ def drop_unweighted(backend: Backend, B: Csr, weights: Array, z: Array) -> tuple
 
 
 def normal_matrix(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> SparseNormalEquations:
-    """By diagonals if it has few, as those of curves and surfaces do."""
+    """Form ``B'WB + lam S``. It is stored by diagonals if it has few, as for spline curves and surfaces."""
     return _from_stencil(backend, B, weights, penalty, lam) or _from_product(backend, B, weights, penalty, lam)
 
 
 def _from_stencil(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> SparseNormalEquations | None:
-    """In one pass and with no sorting, if every row of B is a shift of the same pattern."""
+    """Assemble in one pass without sorting, if every row of B is a shift of one pattern of columns. Else None."""
     (n, k), (width, ragged) = B.shape, divmod(len(B.data), B.shape[0])
     if ragged or not 0 < width <= WIDEST_STENCIL:
         return None
@@ -83,6 +85,7 @@ def _from_stencil(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: f
 
 
 def _from_product(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: float) -> SparseNormalEquations:
+    """Assemble any pattern, by the sparse library's product ``A'A`` with ``A = sqrt(W) B``."""
     S = to_library(backend, penalty)
     parts = penalty.data, (S - S.T.tocsr()).data
     _check_penalty(*(max_norms(backend, part).item() if len(part) else 0.0 for part in parts))
@@ -98,7 +101,7 @@ def _from_product(backend: Backend, B: Csr, weights: Array, penalty: Csr, lam: f
 
 
 def _check_penalty(largest: float, asymmetry: float) -> None:
-    """From the largest magnitudes in S and in ``S - S'``."""
+    """Raise unless S is finite and symmetric, given the largest magnitudes in S and in ``S - S'``."""
     if not math.isfinite(largest + asymmetry):
         raise ValueError("penalty contains NaN or infinity")
     if asymmetry > ASYMMETRY * largest:

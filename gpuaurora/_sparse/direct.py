@@ -1,4 +1,8 @@
-"""Solves by factorisation: a band on its device if that takes it, and anything else on the host."""
+"""Solves sparse normal equations by Cholesky factorisation, with iterative refinement if they are ill conditioned.
+
+A band that the backend's `band_factor` takes is factored where it is. Any other matrix is copied to the host, for
+LAPACK or SuperLU. The limits below are empirical.
+"""
 
 import math
 
@@ -13,18 +17,20 @@ from gpuaurora._sparse.storage import Diagonals, Operator
 from gpuaurora._sparse.system import NOT_DEFINITE, SparseSolution, System, UnsolvableError, least_eigenvalue
 from gpuaurora._types import Array
 
-NARROW = 32  # diagonals above the main one: such a band is always fastest to factor
-MOST_WORK = 2e12  # floating-point operations
-MOST_FILL = 16  # a band may hold this many times the entries; past that, sparse elimination needs less
-BACKWARD_ERROR = 1e-12
-ILL_CONDITIONED = 1e-5  # a least eigenvalue, at a unit diagonal, that costs five digits
+NARROW = 32  # up to this bandwidth (diagonals above the main one), factoring is taken to be faster than iterating
+MOST_WORK = 2e12  # the floating-point operations above which a factorisation is refused
+MOST_FILL = 16  # band storage may take this many times the matrix's entries; past that, sparse elimination is used
+BACKWARD_ERROR = 1e-12  # the largest normwise backward error of a success, at a unit diagonal
+ILL_CONDITIONED = 1e-5  # refine if the least eigenvalue at a unit diagonal is below this, which costs five digits
 MOST_REFINEMENTS = 40
-NEGLIGIBLE, MOST_ERROR = 1e-10, 1e-6  # of the largest coefficient: not worth a pass over the rows, and no success
-_SPARSE_SLOWNESS = 4  # of sparse elimination, against a band of the same envelope
+# Errors relative to the largest coefficient: below the first, refinement does not read the rows of B again; above the
+# second, a solution is no success.
+NEGLIGIBLE, MOST_ERROR = 1e-10, 1e-6
+_SPARSE_SLOWNESS = 4  # the time of sparse elimination over that of a band with the same envelope
 
 
 def bandwidth_of(system: System) -> int | None:
-    """The farthest diagonal, if the matrix is best factored as a band."""
+    """The number of diagonals above the main one, if the matrix is best factored as a band. Else None."""
     matrix = system.matrix
     if not isinstance(matrix, Diagonals):
         return None
@@ -38,11 +44,11 @@ def is_narrow(system: System) -> bool:
 
 
 def work(system: System, count: int) -> float:
-    """About the floating-point operations of a factorisation and `count` solves."""
+    """An estimate of the floating-point operations of a factorisation and `count` solves."""
     bandwidth = bandwidth_of(system)
     if bandwidth is not None:
         return float(system.k) * bandwidth * (bandwidth + 4 * count)
-    # Elimination stays within the envelope of a good ordering.
+    # Fill-in stays within the envelope, here that of the reverse Cuthill-McKee ordering.
     matrix = to_scipy(system.backend, system.matrix)
     place = np.argsort(scipy.sparse.csgraph.reverse_cuthill_mckee(matrix, symmetric_mode=True))
     heights = (place - np.minimum.reduceat(place[matrix.indices], matrix.indptr[:-1])).astype(float)
@@ -54,7 +60,7 @@ def _factor_on_host(system: System) -> Operator | None:
     if isinstance(matrix, Diagonals) and bandwidth_of(system) is not None:
         return twins.band_factor(matrix._replace(data=backend.get(matrix.data)))
     try:
-        # With every pivot taken from the diagonal this is Cholesky's method, and the pivots show definiteness.
+        # With diagonal pivots, LU of a symmetric matrix is LDL', and D > 0 shows that it is positive definite.
         factor = scipy.sparse.linalg.splu(
             to_scipy(backend, matrix), "MMD_AT_PLUS_A", diag_pivot_thresh=0, options={"SymmetricMode": True}
         )
@@ -77,9 +83,9 @@ def _factor(system: System) -> Operator | None:
 
 
 def factor_and_solve(system: System, d: Array) -> tuple[Operator, Array, float]:
-    """A solver, its solutions for right-hand sides ``(m, k)``, and about the least eigenvalue at a unit diagonal.
+    """A solver, its solutions for right-hand sides ``(m, k)``, and an estimate of the least scaled eigenvalue.
 
-    Raises `UnsolvableError` unless the matrix is definite.
+    Raises `UnsolvableError` unless the matrix is positive definite.
     """
     solver, probe = _factor(system), system.probe()
     if solver is None:
@@ -93,9 +99,9 @@ def factor_and_solve(system: System, d: Array) -> tuple[Operator, Array, float]:
 
 
 def _refined(system: System, solver: Operator, responses: Responses, beta: Array, least: float) -> tuple[Array, Array]:
-    """Win back the digits that were rounded away as the matrix was formed.
+    """Iterative refinement of `beta`, until each correction is negligible or stops shrinking.
 
-    Also returns, on the host, about the error of each solution, relative to its largest entry.
+    Also returns, on the host, an estimate of each solution's error relative to its largest entry.
     """
     backend, from_rows = system.backend, system.gram_rounding(least) > NEGLIGIBLE
 
@@ -126,9 +132,9 @@ def refuse_if_large(system: System) -> None:
 
 
 def solve_direct(system: System, responses: Responses) -> SparseSolution:
-    """Success is a small backward error: at a large lambda even the exact answer, once rounded, leaves a residual.
+    """Solve by factorisation. Success needs a small backward error, and after refinement a small forward error.
 
-    That says little of an ill-conditioned system, whose refinement must also settle.
+    The relative residual is no test: at a large lambda it is large even for the correctly rounded solution.
     """
     scale, d = system.scale, responses.d
     (solver, beta, least), error = factor_and_solve(system, d), np.zeros(len(d))

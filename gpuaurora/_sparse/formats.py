@@ -1,4 +1,4 @@
-"""Converts between the callers' matrices, the libraries' and ours."""
+"""Conversions between callers' matrices, the sparse arrays of SciPy and cupyx, and `Csr` and `Diagonals`."""
 
 from typing import Any
 
@@ -39,6 +39,7 @@ def to_library(backend: Backend, matrix: Csr, copy: bool = True) -> Any:
 
 
 def entry_rows(backend: Backend, matrix: Csr) -> Array:
+    """The row index of each stored entry."""
     return sparse_primitives(backend).row_numbers(matrix.indptr, len(matrix.data))
 
 
@@ -51,9 +52,9 @@ def entries_of(matrix: Symmetric) -> int:
 
 
 def by_diagonals(backend: Backend, matrix: Csr, also: Array, room: int) -> tuple[Diagonals, Array] | None:
-    """The upper triangle of a square matrix, and the data of its lower one, or None if they need over `room` numbers.
+    """A square matrix's upper triangle as `Diagonals`, and the data of its lower triangle at the same offsets.
 
-    The offsets include those in `also`.
+    The offsets include those in `also`. Returns None if a triangle would take over `room` numbers.
     """
     offsets = np.union1d(sparse_primitives(backend).distances(matrix), also)
     if len(offsets) * matrix.shape[0] > room:
@@ -63,7 +64,10 @@ def by_diagonals(backend: Backend, matrix: Csr, also: Array, room: int) -> tuple
 
 
 def padded_rows(backend: Backend, matrix: Csr) -> list[tuple[Array, Array, Array]]:
-    """Groups of rows of like length, as their numbers and rectangles of columns and entries, at most half padding."""
+    """The rows in groups of similar length, each as (row indices, columns, entries) in padded ELLPACK form.
+
+    At most half of a group is padding.
+    """
     xp, lengths, groups = backend.xp, backend.xp.diff(matrix.indptr), []
     width = int(lengths.max())
     while width:
@@ -84,7 +88,7 @@ def max_norms(backend: Backend, *arrays: Array) -> Array:
 def main_diagonal(backend: Backend, matrix: Symmetric) -> Array:
     if isinstance(matrix, Diagonals):
         return matrix.data[0]
-    return to_library(backend, matrix, copy=False).diagonal()  # assembled matrices are canonical, and ours
+    return to_library(backend, matrix, copy=False).diagonal()  # it is canonical, so nothing is sorted in place
 
 
 def scaled(backend: Backend, matrix: Symmetric, scale: Array) -> Symmetric:
@@ -96,8 +100,8 @@ def scaled(backend: Backend, matrix: Symmetric, scale: Array) -> Symmetric:
 
 
 def to_scipy(backend: Backend, matrix: Symmetric) -> Any:
-    """The whole matrix, as SciPy's compressed columns."""
+    """The whole symmetric matrix on the host, as SciPy's ``csc_array``."""
     if isinstance(matrix, Csr):
-        return scipy.sparse.csc_array(matrix.apply(backend.get)[:3], matrix.shape)  # its own transpose
+        return scipy.sparse.csc_array(matrix.apply(backend.get)[:3], matrix.shape)  # by symmetry, CSR is CSC
     lower = scipy.sparse.dia_array((backend.get(matrix.data), -matrix.offsets), (size_of(matrix),) * 2)
     return (lower + scipy.sparse.tril(lower, -1).T).tocsc()

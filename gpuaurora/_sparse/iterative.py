@@ -1,4 +1,7 @@
-"""Solves by the device library's CG or MINRES, and believes only the residual that it recomputes."""
+"""Solves sparse normal equations by SciPy's or CuPy's CG or MINRES, with a Chebyshev polynomial preconditioner.
+
+Success is decided by a recomputed residual and an error estimate, not by the solver. The margins below are empirical.
+"""
 
 import math
 from typing import NamedTuple
@@ -12,21 +15,22 @@ from gpuaurora._sparse.primitives import sparse_primitives
 from gpuaurora._sparse.system import NOT_DEFINITE, SparseSolution, System, UnsolvableError, least_eigenvalue
 from gpuaurora._types import Array
 
-_FINEST = 1e-15  # asked of one run of the library's solver
-_UNREACHABLE = 1e-100  # stands for a tol of 0, as a divisor
-_IDLE_RESTARTS = 4  # in a row, without halving the residual, before it is taken to be at its floor
-# A null vector escapes the probe if it holds under this share of an average direction's part: about as rarely.
+_FINEST = 1e-15  # the smallest tolerance that is passed to the library's solver
+_UNREACHABLE = 1e-100  # replaces a tol of 0 in a divisor
+_IDLE_RESTARTS = 4  # this many restarts in a row that do not halve the residual or the error mean stagnation
+# The test of definiteness misses a null vector if the probe's component along it is under this share of an average
+# component. For a random direction, that has about this probability.
 _PROBE_SHARE = 1e-3
-# A few heavy rows can fill |d|, so that the residual meets tol while the other rows are not fitted at all. The bound on
-# the error, which is seldom nearly reached, must therefore be within this many times tol, or times the default tol.
+# A few heavy rows can dominate |B'Wz|, so that the residual meets tol while the other rows are not fitted at all. So
+# the estimated error of beta, which is pessimistic, must also be within _SLACK times max(tol, _DEFAULT_TOL).
 _SLACK, _DEFAULT_TOL = 1e4, 1e-8
-_COARSE = 0.1  # of that error: what the rounding of the matrix may add unseen
+_COARSE = 0.1  # if rounding the matrix could cause this share of that error, residuals come from the rows of B
 
 
 class _Iterate(NamedTuple):
     beta: Array
     residual: float
-    error: float  # about the most that a coefficient can be off, relative to the largest
+    error: float  # an estimate of the largest error in a coefficient, relative to the largest coefficient
 
 
 def default_limit(k: int) -> int:
@@ -35,7 +39,7 @@ def default_limit(k: int) -> int:
 
 
 class Krylov:
-    """Iterations on A, the matrix scaled to a unit diagonal."""
+    """Krylov iterations on ``A = diag(scale) C diag(scale)``, the system's matrix C scaled to a unit diagonal."""
 
     def __init__(self, system: System) -> None:
         self.system, self.backend = system, system.backend
@@ -43,23 +47,23 @@ class Krylov:
         matrix = scaled(self.backend, system.matrix, system.scale)
         self.times = sparse.product(matrix)
         magnitudes = sparse.product(matrix._replace(data=abs(matrix.data)))
-        self.bound = max_norms(
-            self.backend, magnitudes(self.backend.xp.ones(system.k))
-        ).item()  # Gershgorin's, on eigenvalues
+        # Gershgorin's bound on the eigenvalues: the largest absolute row sum.
+        self.bound = max_norms(self.backend, magnitudes(self.backend.xp.ones(system.k))).item()
         self.zeros = self.backend.xp.zeros(system.k)
-        # A nearly diagonal matrix needs no help.
+        # A strongly diagonally dominant matrix needs no preconditioner beyond its scaling.
         degree = 1 if self.bound < 1.5 else sparse.POLYNOMIAL_DEGREE
-        # The polynomial is positive up to `bound`, so it is definite whether or not A is.
+        # The polynomial is positive up to `bound`, so the preconditioner is positive definite even if A is not.
         self.precondition = self.times.polynomial(*_chebyshev(degree, self.bound))
 
     def least_eigenvalue(self, limit: int) -> float | None:
-        """An estimate, if A was shown definite within `limit` iterations. Raises `UnsolvableError` if the opposite was.
+        """An estimate of A's least eigenvalue, or None if `limit` iterations do not show that A is definite.
 
-        While CG meets only positive curvature, it cannot shrink the residual along an eigenvector whose eigenvalue is
-        not positive. So convergence from a vector that has a part along every eigenvector is the proof.
+        Raises `UnsolvableError` if A is shown not to be. While CG meets only positive curvature, it cannot shrink the
+        residual along an eigenvector whose eigenvalue is not positive. So A is definite if CG converges for a
+        right-hand side with a component along every eigenvector.
         """
         system = self.system
-        if self.bound < 2 - 1e-6:  # the diagonal dominates
+        if self.bound < 2 - 1e-6:  # Gershgorin: every eigenvalue is at least 2 - bound
             return 2 - self.bound
         if direct.is_narrow(system):
             return direct.factor_and_solve(system, self.zeros[None][:0])[2]
@@ -83,14 +87,14 @@ class Krylov:
     def solve(
         self, method: str, response: Responses, tol: float, limit: int, eigenvalue: float
     ) -> tuple[_Iterate, int]:
-        """The best solution found, and the iterations taken.
+        """The best solution found for one response, and the iterations taken. `eigenvalue` is A's least.
 
-        Each run solves for a correction. The libraries stop on a running estimate of the residual, which drifts, and
-        MINRES on a looser test altogether, so a run that falls short makes the next one stricter.
+        Each restart solves for a correction from the true residual. The libraries stop on an updated residual, which
+        drifts, and MINRES on a looser test still, so a restart that falls short tightens the next tolerance.
         """
         system, d = self.system, response.d[0]
         norms, scale = sparse_primitives(self.backend).norms, system.scale
-        # The matrix itself may be too coarse a copy of the problem to judge an answer by.
+        # The rounded matrix may be too inaccurate for the residual, which then comes from the rows of B.
         from_rows = system.eigenvalue_floor * system.imbalance / eigenvalue > _COARSE * _most_error(tol)
         b = d * scale
         size, unit = norms(d, b).tolist()
@@ -136,9 +140,10 @@ def _most_error(tol: float) -> float:
 
 
 def _chebyshev(degree: int, bound: float) -> tuple[float, list[tuple[float, float]]]:
-    """The first gain, and each later momentum and gain, of Chebyshev's iteration on ``[low, bound]``.
+    """The coefficients of Chebyshev iteration on ``[bound / degree^2, bound]``, for `Product.polynomial`.
 
-    A polynomial of this degree can flatten the spectrum down to about ``bound / degree^2``. CG deals with the rest.
+    They are the first gain, then a momentum and a gain for each step. A polynomial of this degree can cluster the
+    eigenvalues down to about that lower end, and the Krylov method deals with the rest.
     """
     high = 1.001 * bound  # room for the rounding of A to float32
     low = high / degree**2
@@ -153,7 +158,10 @@ def _chebyshev(degree: int, bound: float) -> tuple[float, list[tuple[float, floa
 def solve_iterative(
     system: System, responses: Responses, method: str, tol: float, maxiter: int | None, give_up: int | None = None
 ) -> SparseSolution:
-    """With `give_up`, stop at the first run that takes more iterations than that, or that fails."""
+    """Solve for each response by "cg" or "minres".
+
+    `give_up` replaces the default limit on iterations, and makes the first failure end the call.
+    """
     count, limit = len(responses.d), default_limit(system.k) if give_up is None else give_up
     beta = system.backend.xp.zeros(responses.d.shape)
     success, iterations, residual = np.zeros(count, bool), np.zeros(count, int), np.ones(count)

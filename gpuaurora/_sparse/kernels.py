@@ -1,6 +1,6 @@
-"""The primitives of sparse systems, by our kernels and ``cupyx.scipy.sparse``.
+"""The `SparsePrimitives` for CuPy's arrays, by CUDA kernels and ``cupyx.scipy.sparse``.
 
-cupyx is imported on use, since it loads cuBLAS, cuSPARSE and cuSOLVER, which dense fits do without.
+cupyx is imported on use, since it loads cuBLAS, cuSPARSE and cuSOLVER, which dense fits do not need.
 """
 
 from collections.abc import Callable
@@ -16,10 +16,10 @@ from gpuaurora._device.structs import by_value, integers
 from gpuaurora._sparse.storage import Csr, Diagonals, Operator, Symmetric
 from gpuaurora._types import Array
 
-# The library's iteration costs as much in launches and waiting as some 30 products do.
+# The launches and waits of one iteration of cupyx take about as long as 30 products with the matrix.
 POLYNOMIAL_DEGREE = 24
-WIDEST_BAND = 12  # a thread holds this triangle in registers
-_ROWS_PER_THREAD = 32  # rows that a thread of `stencil_gram` sums before it must write
+WIDEST_BAND = 12  # a thread of `band_factor` holds a triangle of this size in registers
+_ROWS_PER_THREAD = 32  # of `stencil_gram`
 _SEGMENT, _MOST_ARRAYS = 1024, 5  # of `reductions`: entries to a warp, and arrays to a launch
 _EXTREMES, _NORM, _DOT = range(3)
 _STEP = "6q2d"  # the first argument of `sparse_product`
@@ -51,7 +51,7 @@ def row_numbers(indptr: Array, entries: int) -> Array:
 
 
 def _reduce(kind: int, arrays: tuple[Array, ...]) -> Array:
-    """The result for each segment, on the host. CuPy's own reductions would take a dozen calls for this one."""
+    """The reduction of each segment of the last axis, on the host. One launch replaces about a dozen of CuPy's."""
     held = [cupy.ascontiguousarray(array) for array in arrays]
     *batch, length = held[0].shape
     rows, segments = held[0].size // length, -(-length // _SEGMENT)
@@ -128,7 +128,7 @@ class _Product:
         self.kernel, self.fields = self._bind(matrix.data, False)
 
     def _bind(self, data: Array, relax: bool) -> tuple[Kernel, tuple[int, ...]]:
-        """The kernel, and the fields of its matrix, which `data` must outlive."""
+        """The kernel for the matrix with these `data`, and the matrix's pointers and sizes. Keep `data` alive."""
         matrix = self.matrix._replace(data=data)
         compressed = isinstance(matrix, Csr)
         config = {"COMPRESSED": compressed, "RELAX": relax, "LANES": self.lanes, "Value": c_type(data.dtype)}
@@ -148,11 +148,11 @@ class _Product:
 
 
 class _Polynomial:
-    """Its steps are most of a solve's launches, so they allocate nothing and their arguments are packed once."""
+    """The polynomial preconditioner. Its steps are most of a solve's launches, so their arguments are packed once."""
 
     def __init__(self, product: _Product, first_gain: float, steps: list[tuple[float, float]]) -> None:
         self.product, self.first_gain = product, first_gain  # the steps point into the product's arrays
-        # Half the bytes stay in the L2 cache, and a preconditioner need only be the same each time.
+        # In float32, twice as much of the matrix fits in the L2 cache. A preconditioner need not be exact.
         self.rounded = product.matrix.data.astype(np.float32)
         self.kernel, fields = product._bind(self.rounded, True)
         self.steps = [by_value(_STEP, *fields, product.k, *step) for step in steps]

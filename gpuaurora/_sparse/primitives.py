@@ -1,4 +1,4 @@
-"""The primitives of sparse systems. SciPy provides them for its own matrices, and our kernels for those of CuPy."""
+"""The operations on sparse matrices that depend on where the arrays live: SciPy's on the host, kernels on a GPU."""
 
 from collections.abc import Callable
 from typing import Protocol
@@ -23,11 +23,11 @@ class Product(Protocol):
 
 
 class SparsePrimitives(Protocol):
-    POLYNOMIAL_DEGREE: int  # of the preconditioner that serves this device best
+    POLYNOMIAL_DEGREE: int  # of the Chebyshev preconditioner
     WIDEST_BAND: int  # the most diagonals above the main one that `band_factor` takes
 
     def product_cost(self, entries: int) -> float:
-        """The floating-point operations that LAPACK does on the host in the time of one product within a solve."""
+        """The time of one product with the matrix in CG, in floating-point operations of LAPACK on the host."""
 
     def row_numbers(self, indptr: Array, entries: int) -> Array:
         """The row of each entry of a compressed matrix."""
@@ -43,10 +43,10 @@ class SparsePrimitives(Protocol):
         """On the host, the Euclidean norms along the last axis, with no overflow or underflow on the way."""
 
     def dots(self, *vectors: Array) -> Array:
-        """On the host, the product of the first vector with each one, itself included."""
+        """On the host, the inner product of the first vector with each vector, itself included."""
 
     def distances(self, matrix: Csr) -> Array:
-        """On the host, the distances from the main diagonal at which a square matrix has entries, rising."""
+        """On the host, the sorted distinct values of ``|i - j|`` over the entries of a square matrix."""
 
     def triangles(self, matrix: Csr, offsets: Array) -> Array:
         """The data, as `Diagonals`, of the upper triangle and of the lower one. `offsets` includes all `distances`."""
@@ -63,7 +63,10 @@ class SparsePrimitives(Protocol):
     def product(self, matrix: Symmetric) -> Product: ...
 
     def band_factor(self, matrix: Diagonals) -> Operator | None:
-        """A solver for right-hand sides ``(m, k)``. If a pivot is not positive: None, or a solver that gives NaN."""
+        """Cholesky factorisation of a band, as a solver for right-hand sides ``(m, k)``.
+
+        If a pivot is not positive, it is None or a solver that gives NaN.
+        """
 
     def krylov(
         self, method: str, A: Operator, b: Array, M: Operator, tol: float, limit: int, callback: Callable[[Array], None]

@@ -1,4 +1,4 @@
-"""A whole solve of arrays that are on the device: assembly, the choice of method, and the verdict."""
+"""Solves ``(B'WB + lambda S) beta = B'Wz`` for arrays on one device: assembly, then the choice of a method."""
 
 import numpy as np
 
@@ -11,9 +11,9 @@ from gpuaurora._sparse.storage import Csr
 from gpuaurora._sparse.system import SparseSolution, System, UnsolvableError
 from gpuaurora._types import Array
 
-TYPICAL_PRODUCTS = 300  # that an iterative solve takes
-SMALL = 200  # coefficients: any such matrix is factored in no time
-LARGE, FEW = 5000, 4  # coefficients, and responses
+TYPICAL_PRODUCTS = 300  # an empirical count of the products with the matrix in one iterative solve
+SMALL = 200  # with at most this many coefficients, "auto" always factors
+LARGE, FEW = 5000, 4  # with more coefficients, at most this many responses and no band, "auto" tries CG first
 
 
 def solve(
@@ -27,7 +27,7 @@ def solve(
     tol: float,
     maxiter: int | None,
 ) -> SparseSolution:
-    """For responses ``z (m, n)``. One that is not finite fails alone."""
+    """Solve for responses ``z (m, n)``. A response that is not finite fails without affecting the others."""
     xp, count, k = backend.xp, len(z), B.shape[1]
     B, z = drop_unweighted(backend, B, weights, z)
     normal = normal_matrix(backend, B, weights, penalty, lam)
@@ -66,7 +66,7 @@ def _by_method(system: System, responses: Responses, method: str, tol: float, ma
 
 
 def _iterate_if_cheaper(system: System, responses: Responses, tol: float, maxiter: int | None) -> SparseSolution | None:
-    """CG's answer, or None if the matrix is better factored."""
+    """CG's solution, or None if factoring is estimated to be cheaper or CG fell short."""
     sparse, count = sparse_primitives(system.backend), len(responses.d)
 
     def within(products: float) -> SparseSolution | None:
@@ -74,7 +74,7 @@ def _iterate_if_cheaper(system: System, responses: Responses, tol: float, maxite
         solution = iterative.solve_iterative(system, responses, "cg", tol, maxiter, give_up)
         return solution if solution.success.all() else None
 
-    # On a large matrix that is no band, even estimating the factorisation takes longer than CG usually does.
+    # For a large matrix that is not a band, even estimating the factorisation's cost usually takes longer than CG.
     irregular = system.k > LARGE and count <= FEW and direct.bandwidth_of(system) is None
     if irregular and (solution := within(3 * TYPICAL_PRODUCTS)):
         return solution

@@ -7,9 +7,9 @@ from gpuaurora._types import Array
 
 
 class Csr(NamedTuple):
-    """Compressed rows of float64. A row's entries may be in any order, and may repeat.
+    """A float64 matrix in compressed sparse rows. A row's entries may be in any order, and may repeat.
 
-    The arrays may be the caller's. The libraries' own classes sort and merge theirs in place, so they get copies.
+    The arrays may be the caller's. SciPy and cupyx sort and merge entries in place, so they must be given copies.
     """
 
     data: Array

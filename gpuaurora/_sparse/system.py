@@ -1,4 +1,4 @@
-"""An assembled system, and the tests that every method's answer must pass."""
+"""Assembled normal equations, with the scaling, residuals and test of definiteness that all solvers share."""
 
 import math
 from functools import cached_property
@@ -17,7 +17,9 @@ NOT_DEFINITE = (
     "of coefficients undetermined, or the penalty is not positive semidefinite, or lambda_ or a few weights are so "
     "large that the other data are lost in their rounding"
 )
-_USUAL_IMBALANCE = 1e3  # the largest scale over the least, which the ends of a basis alone can reach
+# An empirical ratio of the largest `scale` to the least, which the ends of a spline basis can cause without any heavy
+# row.
+_USUAL_IMBALANCE = 1e3
 
 
 class UnsolvableError(Exception):
@@ -25,24 +27,27 @@ class UnsolvableError(Exception):
 
 
 class SparseSolution(NamedTuple):
-    """For m right-hand sides. All but `beta` is on the host."""
+    """The solutions for m right-hand sides, and how each solve ended. All but `beta` is on the host."""
 
     method: str
     beta: Array
     success: Array
     iterations: Array
     residual: Array
-    message: str  # why the first of those that failed did
+    message: str  # the cause of the first failure
 
 
 def least_eigenvalue(backend: Backend, probe: Array, solution: Array) -> float:
-    """Rayleigh's quotient after one step of inverse iteration: an estimate from above."""
+    """An upper estimate of A's least eigenvalue: the Rayleigh quotient of ``solution = A^-1 probe``."""
     square, product = sparse_primitives(backend).dots(solution, probe).tolist()
     return product / square if square else math.nan
 
 
 class System:
-    """A symmetric matrix C with a positive diagonal. Definiteness is judged on ``diag(scale) C diag(scale)``."""
+    """A symmetric matrix C with a positive diagonal, and the `scale` that gives it a unit diagonal.
+
+    Eigenvalues and definiteness refer to ``diag(scale) C diag(scale)``.
+    """
 
     def __init__(self, backend: Backend, normal: SparseNormalEquations, terms: float) -> None:
         """`terms` is the number of products that were summed into a typical entry."""
@@ -57,8 +62,11 @@ class System:
             )
             raise UnsolvableError(f"B'WB + lambda_ S is {cause} coefficient {int(diagonal.argmin())}")
         self.k, self.scale = len(diagonal), diagonal**-0.5
-        self.eigenvalue_floor = EPS * (16 + math.sqrt(terms))  # an eigenvalue below this cannot be told from 0
-        # Rounding is small beside the scaled coefficients as a whole, which those of heavy rows can dwarf.
+        # An eigenvalue below this cannot be told from 0. A sum's rounding error typically grows as the square root of
+        # its terms; 16 is an empirical margin.
+        self.eigenvalue_floor = EPS * (16 + math.sqrt(terms))
+        # Error bounds are normwise in the scaled coefficients, which those of heavy rows can dominate. This factor
+        # allows for the larger relative error of the others.
         self.imbalance = max(math.sqrt(most) / math.sqrt(least) / _USUAL_IMBALANCE, 1.0)
 
     @cached_property
@@ -66,15 +74,16 @@ class System:
         return sparse_primitives(self.backend).product(self.matrix)
 
     def gram_rounding(self, eigenvalue: float) -> float:
-        """About the relative error that the rounding of B'WB leaves in a solution, given the least eigenvalue."""
+        """An estimate of the relative error in a solution from rounding B'WB, given the least eigenvalue."""
         share = main_diagonal(self.backend, self.normal.gram) * self.scale**2
         return self.eigenvalue_floor * self.imbalance * max_norms(self.backend, share).item() / eigenvalue
 
     def accurate_residual(self, responses: Responses, beta: Array, from_rows: bool) -> tuple[Array, Array]:
-        """``B'W(z - B beta) - lam S beta`` for ``beta (m, k)``, and about the rounding that is left in it.
+        """``B'W(z - B beta) - lam S beta`` for ``beta (m, k)``, and an estimate of its rounding error.
 
-        The matrix has rounded the data against a large penalty, and B'WB the light rows against the heavy ones. This
-        keeps the terms apart, and with `from_rows` the rows too. The penalty's sums cancel, so they are exact.
+        Forming the matrix loses digits of the data to a large penalty, and of light rows to heavy ones. So this applies
+        B'WB and S separately, and with `from_rows` uses B itself. ``S beta`` cancels, so it is summed in extra
+        precision.
         """
         backend, xp, (_, _, lam, _, B, weights) = self.backend, self.backend.xp, self.normal
         penalised = xp.zeros(beta.shape)
@@ -83,7 +92,7 @@ class System:
         if not from_rows:
             return responses.d - self._gram_times(beta) - lam * penalised, xp.zeros(beta.shape)
         misfit = xp.ascontiguousarray(xp.where(weights > 0, responses.z - (self._design @ beta.T).T, 0.0))
-        # Heavy rows that contradict each other keep large terms, which cancel and take the light rows with them.
+        # Heavy rows that contradict each other leave large terms that cancel, with an error of eps |B|'W|z - B beta|.
         terms = sparse_primitives(backend).moments(B._replace(data=abs(B.data)), weights, abs(misfit))
         return sparse_primitives(backend).moments(B, weights, misfit) - lam * penalised, EPS * terms
 
@@ -100,9 +109,9 @@ class System:
         return to_library(self.backend, self.normal.B)  # a copy, since CuPy sorts the entries in place
 
     def probe(self) -> Array:
-        """A fixed vector that favours no direction, so that it has a part in any null space.
+        """A fixed pseudo-random vector, which almost surely has a component along any null vector of the matrix.
 
-        ``B'Wz`` has none: the normal equations of a singular system have solutions, and a small residual is no proof.
+        ``B'Wz`` has none: singular normal equations are consistent, so a small residual does not show definiteness.
         """
         index = self.backend.xp.arange(1.0, self.k + 1)
         return self.backend.xp.sin(index * index * 0.7548776662466927)

@@ -1,4 +1,4 @@
-"""The primitives of sparse systems, by SciPy."""
+"""The `SparsePrimitives` for arrays on the host, by NumPy and SciPy."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -11,7 +11,7 @@ from gpuaurora._linalg.stacks import norm
 from gpuaurora._sparse.storage import Csr, Diagonals, Operator, Symmetric
 from gpuaurora._types import Array
 
-# A polynomial saves iterations but not products, and here the products are all of the cost. Degree 1 is Jacobi's.
+# A polynomial saves iterations but not products, which are the whole cost on the host. Degree 1 is Jacobi's method.
 POLYNOMIAL_DEGREE = 1
 WIDEST_BAND = 2**31
 
@@ -93,7 +93,7 @@ class _Product:
     def A(self) -> Any:
         if isinstance(self.matrix, Csr):
             return scipy.sparse.csr_array(self.matrix[:3], self.matrix.shape)
-        # SciPy indexes a diagonal by its column, so ours are its lower ones as they stand.
+        # SciPy indexes a diagonal by column, so by symmetry our upper diagonals are its lower ones, unshifted.
         lower, offsets = self.matrix
         upper = [np.roll(row, offset) for row, offset in zip(lower[1:], offsets[1:], strict=True)]
         return scipy.sparse.dia_array((np.vstack([lower, *upper]), [*-offsets, *offsets[1:]]), (lower.shape[1],) * 2)

@@ -10,7 +10,8 @@ struct Splines {
 
 extern "C" __global__ void __launch_bounds__(THREADS) band_evaluate(const __grid_constant__ Splines splines,
                                                                     double* out) {
-    const long long job = Team<1, WARP>::in_grid(blockIdx.x), series = job / splines.spans, start = job % splines.spans * SPAN;
+    const long long job = Team<1, WARP>::in_grid(blockIdx.x), series = job / splines.spans;
+    const long long start = job % splines.spans * SPAN;
     if (series >= splines.count) return;
     const char *firsts = splines.batch.locate(splines.first, series),
                *coef = splines.batch.locate(splines.coef, series);

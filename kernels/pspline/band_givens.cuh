@@ -11,7 +11,9 @@ struct Dual {
 };
 __device__ inline Dual operator+(Dual a, Dual b) { return {a.value + b.value, a.derivative + b.derivative}; }
 __device__ inline Dual operator-(Dual a, Dual b) { return {a.value - b.value, a.derivative - b.derivative}; }
-__device__ inline Dual operator*(Dual a, Dual b) { return {a.value * b.value, a.value * b.derivative + a.derivative * b.value}; }
+__device__ inline Dual operator*(Dual a, Dual b) {
+    return {a.value * b.value, a.value * b.derivative + a.derivative * b.value};
+}
 
 __device__ inline Real value_of(Real a) { return a; }
 __device__ inline Real value_of(Dual a) { return a.value; }
@@ -22,9 +24,12 @@ __device__ inline Real derivative_of(Dual a) { return a.derivative; }
 template <class Number>
 struct Divisor {
     Real inverse, log_derivative;
-    __device__ explicit Divisor(Number by) : inverse(__drcp_rn(value_of(by))), log_derivative(derivative_of(by) * inverse) {}
+    __device__ explicit Divisor(Number by)
+        : inverse(__drcp_rn(value_of(by))), log_derivative(derivative_of(by) * inverse) {}
     __device__ Real operator()(Real a) const { return a * inverse; }
-    __device__ Dual operator()(Dual a) const { return {a.value * inverse, (a.derivative - a.value * log_derivative) * inverse}; }
+    __device__ Dual operator()(Dual a) const {
+        return {a.value * inverse, (a.derivative - a.value * log_derivative) * inverse};
+    }
 };
 
 // The SIZE rows of R that later rotations can still change. Row i starts at active column i, and u[i][m] is its entry

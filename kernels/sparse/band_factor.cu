@@ -1,15 +1,16 @@
-// U'DU of a symmetric band matrix with REACH diagonals above the main one, where U has a unit diagonal.
+// Square-root-free Cholesky factorisation U'DU of a symmetric matrix with BANDWIDTH diagonals above the main one. U has
+// a unit diagonal.
 #include "config.h"
 
 constexpr int WIDTH = BANDWIDTH + 1, TILE = 128;
 
-// Each column waits for the one before it, so one lane does the arithmetic, in registers. The rest of its warp keeps
-// it from waiting for memory too. `band` is (WIDTH, k). Row j of `factor` gets 1 / D[j], or NaN if that is not
-// positive, and then U[j, j + 1 ...].
+// Each column depends on the one before it, so one lane does the arithmetic, in registers, on tiles that its whole warp
+// loads into shared memory. `band` is (WIDTH, k). Row j of `factor` gets 1 / D[j], or NaN if D[j] is not positive, and
+// then U[j, j + 1 ...].
 extern "C" __global__ void __launch_bounds__(THREADS) band_factor(const double* band, long long k, double* factor) {
     __shared__ double tile[TILE][WIDTH];
     if (threadIdx.x >= 32) return;
-    double pending[WIDTH][WIDTH] = {};  // what earlier columns take from entry (j + a, j + b)
+    double pending[WIDTH][WIDTH] = {};  // what earlier columns subtract from entry (j + a, j + b)
     for (long long start = 0; start < k; start += TILE) {
         const int length = int(min(k - start, (long long)TILE));
 #pragma unroll

@@ -3,13 +3,14 @@
 
 constexpr int WIDTH = BANDWIDTH + 1, TILE = 32;
 
-// A lane takes one right-hand side. Each step waits for the last, so a tile of rows is fetched at once: the factor's
-// by the whole warp, into shared memory, and the lane's own into registers.
+// Forward or back substitution, with one right-hand side for each lane. Each step depends on the last, so a tile of
+// rows is loaded at once: the factor's by the whole warp, into shared memory, and x's by each lane, into registers.
 template <bool FORWARD>
 __device__ void substitute(const double* factor, long long k, long long count, double* x, bool active, double* rows) {
     const int lane = threadIdx.x % 32;
     const long long tiles = (k + TILE - 1) / TILE;
-    double recent[WIDTH] = {};  // forward: what is owed by rows j, j + 1, ...; backward: x[j + 1], x[j + 2], ...
+    // Forward: the sums to subtract from rows j, j + 1, ...; backward: x[j + 1], x[j + 2], ...
+    double recent[WIDTH] = {};
     for (long long turn = 0; turn < tiles; ++turn) {
         const long long start = (FORWARD ? turn : tiles - 1 - turn) * TILE;
         const int length = int(min(k - start, (long long)TILE));

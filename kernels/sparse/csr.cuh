@@ -1,4 +1,4 @@
-// A matrix in compressed rows.
+// A matrix in compressed sparse rows. The launcher defines the index types ColumnIndex and Start.
 #include "config.h"
 
 template <class Stored>

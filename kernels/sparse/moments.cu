@@ -1,4 +1,4 @@
-// B'Wz for `count` responses. LANES threads share a row. The order of the additions varies.
+// B'Wz for `count` responses. LANES threads share a row. The additions are atomic, so results repeat only to rounding.
 #include "sparse/csr.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS) moments(const __grid_constant__ Csr<double> B,

@@ -9,14 +9,15 @@ struct Arrays {
     const double* data[MOST_ARRAYS];
 };
 
-// Unlike fmax, it keeps NaN.
+// The maximum. Unlike fmax, it propagates NaN.
 struct Highest {
     __device__ double operator()(double a, double b) const { return b > a || b != b ? b : a; }
 };
 
-// `out` is (arrays, rows, segments). For EXTREMES it is two such: the least entries, then the greatest.
-// Without a number of blocks, the assembler spills a register to reach an occupancy of its own choosing.
-extern "C" __global__ void __launch_bounds__(THREADS, 4) reductions(const __grid_constant__ Arrays arrays, double* out) {
+// `out` is (arrays, rows, segments), and for EXTREMES two of those: the minima, then the maxima. Without a minimum
+// number of blocks, ptxas spills a register to reach an occupancy of its own choosing.
+extern "C" __global__ void __launch_bounds__(THREADS, 4)
+    reductions(const __grid_constant__ Arrays arrays, double* out) {
     const Job<Warp> job(blockIdx.x, arrays.jobs);
     const long long row = job.index / arrays.segments, start = job.index % arrays.segments * SEGMENT;
     const long long offset = row % arrays.rows * arrays.length + start;

@@ -17,7 +17,8 @@ extern "C" __global__ void __launch_bounds__(THREADS) sparse_diagonals(const __g
     for (long long at = A.indptr[row] + RowTeam::lane(); at < end; at += LANES) {
         const long long column = A.indices[at], first = min(row, column), distance = row + column - 2 * first;
         if constexpr (MARK) {
-            if (!out[distance]) out[distance] = 1;  // every row has much the same few, and writes to one place queue
+            // Most rows have the same distances, and writes to one address serialise.
+            if (!out[distance]) out[distance] = 1;
         } else {
             long long slot = 0;
             for (long long last = offsets.count - 1; slot < last;) {

@@ -4,7 +4,7 @@
 
 using RowTeam = Team<1, LANES>;
 
-// The main diagonal and those above it.
+// A symmetric matrix by its upper diagonals: data[d * rows + i] is entry (i, i + offsets[d]).
 struct Diagonals {
     const Value* data;
     const long long* offsets;
@@ -34,7 +34,7 @@ __device__ inline double row_times(const Csr<Value>& A, long long row, const dou
 template <bool> struct Storage { using Matrix = Diagonals; };
 template <> struct Storage<true> { using Matrix = Csr<Value>; };
 
-// One argument, packed once, since the host takes about as long over a launch as the GPU does.
+// One struct, which the launcher packs once, since a launch costs the host about as much time as the GPU.
 struct Step {
     Storage<COMPRESSED>::Matrix A;
     long long size;

@@ -4,9 +4,9 @@
 struct Sizes { long long width, pairs, diagonals; };
 struct EntryPair { long long a, b, diagonal, distance; };  // `distance` is that of entry a from the row's first
 
-// A thread sums one pair of entries over RUN rows, and writes only when the column changes, so sorted rows hardly
-// contend. `sums` is (columns, diagonals), then a count of the rows that break the pattern. Such rows stay within
-// bounds. The order of the additions varies, so results agree only to rounding.
+// A thread sums the products of one pair of entries over ROWS_PER_THREAD rows, and adds atomically only when the column
+// changes, so sorted rows hardly contend. `sums` is (columns, diagonals), then one number that is nonzero if any row
+// breaks the pattern; such rows cause no access out of bounds. Results repeat only to rounding.
 extern "C" __global__ void __launch_bounds__(THREADS) stencil_gram(const __grid_constant__ Csr<double> B, Sizes sizes,
                                                                    const EntryPair* pairs, const double* weights,
                                                                    double* sums) {
