@@ -1,4 +1,4 @@
-"""One side of a formula: turns a table into a matrix, and later tables into matrices of the same columns."""
+"""Builds the design matrix of one side of a formula from a frame, and the same columns from later frames."""
 
 import itertools
 import math
@@ -14,17 +14,20 @@ from formulaic.errors import FormulaicError
 from formulaic.transforms import C
 
 from gpuaurora._batch.arguments import MOST_COLUMNS, check_width
-from gpuaurora._formula.factor import Factor, columns_of, gaps_of
+from gpuaurora._formula.factor import Factor, columns_of, missing_in
 from gpuaurora._formula.operations import Levels
 from gpuaurora._formula.syntax import ROLE
-from gpuaurora._formula.table import Column, Table
+from gpuaurora._formula.table import Column, FrameReader
 from gpuaurora._types import Array
 
 _SYMBOL = re.compile(r"_factor_\d+_")
 
 
 def _check_levels(name: Any, found: pd.Index, known: list[Any]) -> None:
-    """formulaic would code an unknown level as the baseline, and leave out one that begins with two underscores."""
+    """Refuse too many levels, and those that formulaic would mishandle.
+
+    It would code an unknown level as the baseline, and leave out one that begins with two underscores.
+    """
     if len(found) > MOST_COLUMNS:
         raise ValueError(
             f"{name!r} has {len(found):,} levels, and a term takes at most {MOST_COLUMNS:,}; "
@@ -36,10 +39,10 @@ def _check_levels(name: Any, found: pd.Index, known: list[Any]) -> None:
         raise ValueError(f"{name!r} has the level {hidden[0]!r}, but no level may begin with __: rename it")
 
 
-def _side_by_side(columns: list[Column | None], rows: Array) -> Array:
-    """Columns of numbers, or ones for None, with NaN outside the mask `rows`."""
+def _column_stack(columns: list[Column | None], rows: Array) -> Array:
+    """A matrix of numeric columns, with ones for None, and NaN outside the mask `rows`."""
     values = np.empty((len(rows), len(columns)))
-    filled = [None if column is None else column.spread() for column in columns]
+    filled = [None if column is None else column.as_floats() for column in columns]
     step = 2**16 // max(len(columns), 1) + 1  # rows that stay in cache until all their columns are written
     for first in range(0, len(rows), step):
         for j, column in enumerate(filled):
@@ -48,11 +51,11 @@ def _side_by_side(columns: list[Column | None], rows: Array) -> Array:
     return values
 
 
-class Design:
-    """The first table that it sees fixes its columns: their levels, centres and knots. It keeps none of the rows."""
+class DesignBuilder:
+    """One side of a formula. The first frame fixes its columns' levels, centres and knots; no row is kept."""
 
     def __init__(self, terms: SimpleFormula, factors: Mapping[str, Factor]) -> None:
-        """The `terms` are of symbols, each of which stands for one of the `factors`."""
+        """The `terms` are written in placeholder symbols, which are the keys of `factors`."""
         self._spec = ModelSpec(formula=terms, output="numpy", na_action="ignore")
         self._terms = [[part.expr for part in term.factors] for term in terms]
         check_width(len(self._terms), ROLE)
@@ -64,7 +67,7 @@ class Design:
         self._is_plain = False  # whether each term is the intercept or a column of numbers
 
     def _name(self, coded: Iterable[str]) -> None:
-        """A column that is named as another term is, such as ``Intercept`` or ``a:b``, is shown in backticks."""
+        """Set the columns' names. One that clashes with a term's, such as ``Intercept`` or ``a:b``, gets backticks."""
         names = {name: _SYMBOL.sub(lambda match: self.factors[match[0]].label, name) for name in coded}
         counts = Counter(names.values())
         self.names = tuple(
@@ -72,8 +75,8 @@ class Design:
             for code, name in names.items()
         )
 
-    def columns(self, table: Table) -> list[Column]:
-        """Those that the formula reads, checked."""
+    def columns(self, table: FrameReader) -> list[Column]:
+        """The frame's columns that this side reads, with their types checked."""
         columns = {}
         for factor in self.factors.values():
             for name in factor.columns:
@@ -82,11 +85,11 @@ class Design:
                     column.require(self._kinds[name], "the fit")
                 elif name in factor.expression.as_values:
                     is_bare = factor.expression.column is not None
-                    if cause := column.disguise() or (is_bare and column.individuality()):
+                    if cause := column.misread_as_text() or (is_bare and column.unfit_for_levels()):
                         raise TypeError(f"{cause}: convert the column, or write C({name}) if its values are categories")
         return list(columns.values())
 
-    def _fix(self, table: Table) -> None:
+    def _fix(self, table: FrameReader) -> None:
         self._kinds = {name: table.column(name, ROLE).kind for each in self.factors.values() for name in each.columns}
         bare = {
             symbol
@@ -106,7 +109,10 @@ class Design:
         return C(pd.Series(used), values.contrasts, levels=known, spans_intercept=values.spans_intercept)
 
     def _width(self, coded: Mapping[str, Any]) -> int:
-        """A term spans each product that leaves out some of its factors that hold a constant; those count once."""
+        """The number of columns of the matrix, found before it is built.
+
+        A term spans every product that omits some of its factors that span the intercept. Each product counts once.
+        """
         spans = {
             k: getattr(getattr(v, "__formulaic_metadata__", None), "spans_intercept", False) for k, v in coded.items()
         }
@@ -118,10 +124,10 @@ class Design:
         }
         return sum(math.prod(sizes[k] for k in product) for product in products)
 
-    def _matrix(self, table: Table, rows: Array, values: Mapping[Factor, Any]) -> Array:
+    def _matrix(self, table: FrameReader, rows: Array, values: Mapping[Factor, Any]) -> Array:
         if self._is_plain:  # formulaic would take longer than the fit
             columns = [self.factors[k].expression.column if k in self.factors else None for (k,) in self._terms]
-            return _side_by_side([None if name is None else table.column(name, ROLE) for name in columns], rows)
+            return _column_stack([None if name is None else table.column(name, ROLE) for name in columns], rows)
         if not rows.any() or (self.is_fixed and self._spec.structure is None):
             return np.full((table.length, len(self.names)), np.nan)
         coded = {symbol: self._coded(symbol, values[factor]) for symbol, factor in self.factors.items()}
@@ -142,8 +148,13 @@ class Design:
         return matrix
 
 
-def matrices(designs: Sequence[Design], table: Table, rows: Array, refuse_gaps: bool = False) -> list[Array]:
-    """Each has a row for each of the table's: NaN outside the mask `rows`, and where any factor comes out as NaN."""
+def matrices(
+    designs: Sequence[DesignBuilder], table: FrameReader, rows: Array, refuse_gaps: bool = False
+) -> list[Array]:
+    """The matrix of each design, with a row for each of the frame's.
+
+    A row is NaN outside the mask `rows`, and where any factor is NaN, which with `refuse_gaps` raises instead.
+    """
     is_first = not designs[0].is_fixed
     for design in designs if is_first else ():
         design._fix(table)
@@ -152,8 +163,8 @@ def matrices(designs: Sequence[Design], table: Table, rows: Array, refuse_gaps: 
     lost = np.zeros(np.count_nonzero(rows) if values else 0, bool)
     for factor in (factor for factor in values if factor.expression.column is None):
         if is_first:
-            factor.require_own_row(table, rows, values[factor])
-        lost |= (gaps := gaps_of(values[factor]))
+            factor.require_rowwise(table, rows, values[factor])
+        lost |= (gaps := missing_in(values[factor]))
         if is_first and gaps.all():
             raise ValueError(f"the term {factor.label} comes out as NaN in every row")
         if refuse_gaps and gaps.any():

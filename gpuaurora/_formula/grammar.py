@@ -1,7 +1,7 @@
-"""Reads a formula with formulaic's parser, which is shown symbols in place of names, strings and expressions.
+"""Parses a formula with formulaic, after replacing its names, strings and expressions by placeholder symbols.
 
-It would take a column named ``1`` for the intercept, give ``CD4+`` and ``CD4-`` one Python name, and lose its place at
-a bracket inside a string.
+On the raw text, formulaic would take a column named ``1`` for the intercept, give ``CD4+`` and ``CD4-`` one Python
+name, and misparse a bracket inside a string.
 """
 
 import ast
@@ -17,19 +17,19 @@ from formulaic.parser import DefaultFormulaParser
 from formulaic.parser.types import ASTNode, Token
 
 from gpuaurora._batch.arguments import check_width
-from gpuaurora._formula.design import Design
+from gpuaurora._formula.design import DesignBuilder
 from gpuaurora._formula.factor import Factor
 from gpuaurora._formula.syntax import Names, quoted
-from gpuaurora._formula.table import Table
+from gpuaurora._formula.table import FrameReader
 from gpuaurora._status import callers_level
 
 _QUOTED = re.compile(r"""`([^`]*)`|(?:\b[rR])?(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")""")
 _SYMBOL = re.compile(r"_quoted_\d+_")
-_NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")  # as readers name an index that was saved
+_NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")  # the names that file readers give a saved index
 
 
 class _Reader:
-    def __init__(self, formula: str, table: Table, context: Mapping[str, Any]) -> None:
+    def __init__(self, formula: str, table: FrameReader, context: Mapping[str, Any]) -> None:
         self.formula, self.names = formula, Names(table, context)
         self.factors: dict[str, Factor] = {}  # by symbol
         self._symbols: dict[str, str] = {}  # by canonical text
@@ -78,11 +78,11 @@ class _Reader:
         return f" {symbol} ".join(parts) if len(parts) == 2 else symbol + "".join(parts)
 
     def _terms(self, node: Any) -> set[Any]:
-        """Without the intercept."""
+        """The terms that `node` expands to, without the intercept."""
         return {term for term in node.to_terms(context=self._scope) if str(term) != "1"}
 
     def _check(self, node: ASTNode) -> None:
-        """Refuse arithmetic that the grammar would drop without a word."""
+        """Refuse an operator that looks like arithmetic but would silently change no term, as in ``x**2``."""
         symbol, args = node.operator.symbol, list(node.args)
         shown: Any = node
         if symbol in ("**", "^"):
@@ -109,7 +109,7 @@ class _Reader:
             )
 
     def _check_columns(self, response: str, terms: Any) -> None:
-        """Of two slips that give a fit which looks sound."""
+        """Refuse a response that is also a term, and warn if ``.`` takes in what looks like a saved index."""
         symbols = [[part.expr for part in term.factors] for term in terms]
         if [response] in symbols:
             raise ValueError(f"the response {self.factors[response].label} is also a term, and would explain itself")
@@ -149,7 +149,7 @@ class _Reader:
 
 
 def _operations(tree: Any) -> Iterator[ASTNode]:
-    """Without recursion, since a long sum is a deep tree."""
+    """The operator nodes of a tree. It does not recurse, since a long sum is a deep tree."""
     waiting = [tree]
     while waiting:
         if isinstance(node := waiting.pop(), ASTNode):
@@ -157,7 +157,9 @@ def _operations(tree: Any) -> Iterator[ASTNode]:
             waiting += node.args
 
 
-def parse(formula: str, table: Table, taken: Collection[Any], context: Mapping[str, Any]) -> tuple[Design, Design]:
+def parse(
+    formula: str, table: FrameReader, taken: Collection[Any], context: Mapping[str, Any]
+) -> tuple[DesignBuilder, DesignBuilder]:
     """The response and the terms. A ``.`` stands for the columns that are neither in the response nor `taken`."""
     if not isinstance(formula, str):
         raise TypeError(f'formula must be text such as "y ~ x", not {type(formula).__name__}')
@@ -176,6 +178,6 @@ def parse(formula: str, table: Table, taken: Collection[Any], context: Mapping[s
             f"the formula {formula!r} cannot be read: {cause.splitlines()[0].rstrip('.')}. {mend}"
         ) from None
     return (
-        Design(SimpleFormula(list(response), _ordering="none"), reader.factors),
-        Design(SimpleFormula(terms, _ordering="none"), reader.factors),
+        DesignBuilder(SimpleFormula(list(response), _ordering="none"), reader.factors),
+        DesignBuilder(SimpleFormula(terms, _ordering="none"), reader.factors),
     )

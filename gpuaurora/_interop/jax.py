@@ -1,4 +1,4 @@
-"""JAX's arrays."""
+"""The adapter for JAX's arrays."""
 
 import importlib
 import queue
@@ -14,7 +14,7 @@ import numpy as np
 from gpuaurora._batch.rows import as_float64
 from gpuaurora._device.choice import gpu
 from gpuaurora._device.cpu.backend import CPU
-from gpuaurora._interop.library import Library
+from gpuaurora._interop.base import Library
 from gpuaurora._types import Array, Shape
 
 _GPU_ALIGNMENT = 256  # bytes, as of a new allocation: XLA's kernels refuse a slice that starts anywhere
@@ -25,7 +25,7 @@ def _sparse() -> Any:
 
 
 def _readable(array: Any, name: str) -> Any:
-    """The same numbers, in a dtype that NumPy has."""
+    """`array`, widened if necessary to a dtype that NumPy has."""
     dtype = array.dtype
     if jnp.issubdtype(dtype, jnp.floating):
         wider: Any = np.float32 if dtype.itemsize < 4 else None
@@ -41,12 +41,13 @@ def _readable(array: Any, name: str) -> Any:
 
 
 class Jax(Library):
-    """JAX has streams of its own, and offers none. DLPack orders each exchange, but not the freeing of memory."""
+    """JAX on one device. It does not expose its streams. DLPack orders each exchange, but not the freeing of memory."""
 
     def __init__(self, device: Any) -> None:
         super().__init__("jax", gpu(device.local_hardware_id) if device.platform == "gpu" else CPU)
         self.device = device
-        # JAX lets go of an array once its last kernel is queued. CuPy's pool must not reuse it until that has run.
+        # JAX releases an array once its last kernel is queued, but CuPy's pool must not reuse the memory until that has
+        # run. Released arrays wait here until `synchronize`.
         self._dropped: queue.SimpleQueue[Array] = queue.SimpleQueue()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -56,7 +57,7 @@ class Jax(Library):
     def context(self) -> AbstractContextManager[Any]:
         return jax.enable_x64(True)
 
-    def settle(self) -> None:
+    def synchronize(self) -> None:
         dropped = []
         with suppress(queue.Empty):
             while True:
@@ -112,7 +113,7 @@ def _numbered(platform: str, number: int) -> Jax:
     return _on(jax.local_devices(backend=platform)[number])
 
 
-def on_device_of(example: Any, name: str) -> Library:
+def jax_library(example: Any, name: str) -> Library:
     array = jnp.zeros(()) if example is None else jax.tree.leaves(example)[0]  # a sparse matrix has several
     if isinstance(array, jax.core.Tracer):
         raise TypeError(

@@ -1,4 +1,4 @@
-"""What a smoother reads from its points, whether they are at hand or come a piece at a time."""
+"""The passes over the data of a P-spline fit, for series that are on the device whole or are read in row chunks."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -11,14 +11,16 @@ from gpuaurora._linalg.products import dot
 from gpuaurora._linalg.rules import EPS
 from gpuaurora._pspline.basis import Design, Grid
 from gpuaurora._pspline.kernels import band_qr, evaluate_splines, merge_bands
-from gpuaurora._pspline.records import EMPTY, PEAK, RSS, Basis, Triangles
+from gpuaurora._pspline.records import EMPTY, PEAK, RSS, BandedR, Basis
 from gpuaurora._pspline.search import log_shares
 from gpuaurora._types import Array
 
-Units = tuple[Array, Array] | None  # of each series' y and of its weights
+Units = tuple[Array, Array] | None  # what each series' y and its weights are divided by; None for no rescaling
 
-CROWD = 10  # times the points for each function: so many between two knots may hide bends from the basis
-CORRELATED, BEYOND_CHANCE = 0.5, 4  # a correlation of neighbouring residuals, and the same in standard errors
+CROWD = 10  # a knot interval is crowded if it holds over this many times ``n / k`` points (an empirical margin)
+# The lag-1 autocorrelation of residuals that shows underfitting must exceed the first, and the second times its
+# standard error under white noise (empirical margins).
+CORRELATED, BEYOND_CHANCE = 0.5, 4
 
 
 class Series:
@@ -37,8 +39,8 @@ class Series:
         weights = 1 if self.weights is None else as_float64(self.weights)
         return as_float64(self.y) / units[0][:, None], weights / weight_unit
 
-    def fold(self, units: Units, first: int = 0, k: int | None = None) -> Triangles:
-        """Of the `k` functions from the `first`, if the points reach no others."""
+    def factorise(self, units: Units, first: int = 0, k: int | None = None) -> BandedR:
+        """The banded R factors. Given `first` and `k`, of those columns alone, which must hold all nonzeros."""
         basis = self.design.basis
         basis = basis._replace(first=basis.first - first) if first else basis
         return band_qr(self.backend, basis, *self._values(units), self.rows.count, k or self.k, self.rows.omit)
@@ -49,19 +51,19 @@ class Series:
     def fitted(self, coef: Array) -> Array:
         return self.design.as_given(self.backend, evaluate_splines(self.backend, self.design.basis, coef))
 
-    def unresolved(self, coef: Array, peak: Array) -> Array:
-        """Flags for the series that bend where their points crowd between two knots, as runs of residuals show."""
+    def underfitted(self, coef: Array, peak: Array) -> Array:
+        """Which series have autocorrelated residuals within crowded knot intervals, so that the basis is too coarse."""
         xp, x, first = self.backend.xp, self.design.x, self.design.basis.first
-        reach = CROWD * max(-(-self.rows.n // self.k), 2)
-        crowded = (first[:, reach:] == first[:, :-reach]) & (x[:, reach:] > x[:, :-reach])
+        crowd = CROWD * max(-(-self.rows.n // self.k), 2)
+        crowded = (first[:, crowd:] == first[:, :-crowd]) & (x[:, crowd:] > x[:, :-crowd])
         if not crowded.any():
             return xp.zeros(len(coef), bool)
         residual = (self.y - evaluate_splines(self.backend, self.design.basis, coef)) / peak[:, None]
         usable = xp.isfinite(residual) & (True if self.weights is None else self.weights > 0)
-        # A row is in a crowd if one begins at it, or within `reach` rows before it.
-        begun = xp.cumsum(xp.pad(crowded, ((0, 0), (reach + 1, reach))), axis=1)
-        usable &= begun[:, reach + 1 :] > begun[:, : -reach - 1]
-        order = xp.argsort(xp.arange(self.rows.n) + self.rows.n * ~usable, axis=1)  # closes the gaps
+        # Keep row i if one of rows i - crowd, ..., i starts a crowded stretch.
+        begun = xp.cumsum(xp.pad(crowded, ((0, 0), (crowd + 1, crowd))), axis=1)
+        usable &= begun[:, crowd + 1 :] > begun[:, : -crowd - 1]
+        order = xp.argsort(xp.arange(self.rows.n) + self.rows.n * ~usable, axis=1)  # the usable rows come first
         residual, usable, x = (
             xp.take_along_axis(xp.broadcast_to(values, order.shape), order, 1) for values in (residual, usable, x)
         )
@@ -73,15 +75,15 @@ class Series:
 
 
 @dataclass(frozen=True)
-class _Part:
-    """The triangles of a piece, whose points reach only the functions from the `first`."""
+class _RowChunkR:
+    """The R factors of a row chunk, whose columns are the B-splines from `first` on."""
 
     first: int
-    triangles: Triangles
+    banded_r: BandedR
 
 
 class TallSeries:
-    """Series with one x, whose `reader` are each sorted and folded alone. Their triangles are then folded as rows."""
+    """Series with one x that are read in row chunks. Each chunk is sorted and factorised, and TSQR merges them."""
 
     def __init__(self, backend: Backend, rows: Rows, grid: Grid, frame: tuple[Array, Array]) -> None:
         self.backend, self.rows, self.grid, (self.origin, self.span) = backend, rows, grid, frame
@@ -90,24 +92,24 @@ class TallSeries:
         design = Design.of(self.backend, _shared_x(row_chunk), self.grid, (self.origin, self.span))
         return Series(self.backend, row_chunk, self.grid, design)
 
-    def fold(self, units: Units) -> Triangles:
-        def fold_piece(_: slice, row_chunk: Rows) -> _Part:
+    def factorise(self, units: Units) -> BandedR:
+        def factorise_chunk(_: slice, row_chunk: Rows) -> _RowChunkR:
             series = self._series(row_chunk)
             first, last = int(series.design.basis.first.min()), int(series.design.basis.first.max())
-            return _Part(first, series.fold(units, first, last - first + self.grid.degree + 1))
+            return _RowChunkR(first, series.factorise(units, first, last - first + self.grid.degree + 1))
 
-        return _merge(self.backend, self.rows.reader.each(self.backend, self.rows, fold_piece), self.grid.n_basis)
+        return _merge(self.backend, self.rows.reader.each(self.backend, self.rows, factorise_chunk), self.grid.n_basis)
 
     def log_shares(self, units: Units, total: Array) -> Array:
         each = self.rows.reader.each
         return sum(each(self.backend, self.rows, lambda _, row_chunk: self._series(row_chunk).log_shares(units, total)))
 
-    def unresolved(self, coef: Array, peak: Array) -> Array:
-        """None is flagged: a point's neighbours may be in any piece."""
+    def underfitted(self, coef: Array, peak: Array) -> Array:
+        """Flags no series: the test needs each point's neighbours in x, which may be in any row chunk."""
         return self.backend.xp.zeros(len(coef), bool)
 
     def fitted(self, coef: Array) -> Array:
-        """On the host if y is, since it is as large."""
+        """The fitted values, on the host if y is, since they take as much memory."""
         backend = self.backend
         on_device = backend.holds(self.rows.y)
         out = (backend.xp if on_device else np).empty((len(coef), self.rows.n))
@@ -131,44 +133,45 @@ def _without_y(rows: Rows) -> Rows:
 
 
 @dataclass(frozen=True)
-class Trimmed:
-    """Series with one x, of which some have a weight of 0 at an end of it, and so knots of their own.
+class TrimmedSeries:
+    """Series with one x, of which some have zero weights at an end of it, and so knots over a range of their own.
 
-    All are read on the knots of `whole`, which costs least, and those few are then read again.
+    All series are first computed with the shared knots of `whole`. The results of those few are then overwritten.
     """
 
     whole: Series | TallSeries
     origin: Array
     span: Array
-    again: Callable[[], Iterator[tuple[Array | slice, Series | TallSeries]]]  # their numbers, and themselves
+    # Yields the indices of such series, and the series with their own knots.
+    own_knots: Callable[[], Iterator[tuple[Array | slice, Series | TallSeries]]]
 
-    def fold(self, units: Units) -> Triangles:
-        triangles = self.whole.fold(units)
-        for which, series in self.again():
-            triangles.rows[which], triangles.tally[which] = series.fold(units and (units[0][which], units[1][which]))
-        return triangles
+    def factorise(self, units: Units) -> BandedR:
+        banded_r = self.whole.factorise(units)
+        for which, series in self.own_knots():
+            banded_r.rows[which], banded_r.tally[which] = series.factorise(units and (units[0][which], units[1][which]))
+        return banded_r
 
     def log_shares(self, units: Units, total: Array) -> Array:
         sums = self.whole.log_shares(units, total)
-        for which, series in self.again():
+        for which, series in self.own_knots():
             sums[which] = series.log_shares(units and (units[0][which], units[1][which]), total[which])
         return sums
 
     def fitted(self, coef: Array) -> Array:
         values = self.whole.fitted(coef)
-        for which, series in self.again():
+        for which, series in self.own_knots():
             values[which] = series.fitted(coef[which])
         return values
 
-    def unresolved(self, coef: Array, peak: Array) -> Array:
-        flags = self.whole.unresolved(coef, peak)
-        for which, series in self.again():
-            flags[which] = series.unresolved(coef[which], peak[which])
+    def underfitted(self, coef: Array, peak: Array) -> Array:
+        flags = self.whole.underfitted(coef, peak)
+        for which, series in self.own_knots():
+            flags[which] = series.underfitted(coef[which], peak[which])
         return flags
 
 
-def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None) -> Series | TallSeries | Trimmed:
-    """`shared` is the design of an x that all series of the call have, whatever their weights."""
+def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None) -> Series | TallSeries | TrimmedSeries:
+    """Prepare `rows` for the passes. `shared` holds the sorted points and the basis, if all series have the same x."""
     if rows.reader is not None:
         return _read_tall(backend, rows, grid)
     rows, design = rows.flat(backend.xp), shared
@@ -179,7 +182,8 @@ def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None)
     return _trimmed(backend, whole, grid) if len(design.x) == 1 and grid.follows_x else whole
 
 
-def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | Trimmed:
+def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | TrimmedSeries:
+    """Give knots of their own to the series whose first or last finite point has weight 0."""
     xp, rows, weights, (x, _, order, origin, span) = backend.xp, whole.rows, whole.weights, whole.design
     if weights is None or not weights.size:
         return whole
@@ -191,50 +195,52 @@ def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | Trimmed:
     if len(weights) == 1:
         frame = grid.frame(backend, x, weights)
         return Series(backend, rows, grid, Design(x, grid.basis(backend, x, *frame), order, *frame))
-    run = max(backend.scratch_size // (4 * rows.n), 1)
-    runs = [numbers[start : start + run] for start in range(0, len(numbers), run)]
+    chunk_size = max(backend.scratch_size // (4 * rows.n), 1)
+    chunks = [numbers[start : start + chunk_size] for start in range(0, len(numbers), chunk_size)]
     origin, span = xp.repeat(origin, rows.count), xp.repeat(span, rows.count)
-    for which in runs:
+    for which in chunks:
         origin[which], span[which] = grid.frame(backend, x, weights[which])
 
-    def again() -> Iterator[tuple[Array, Series]]:
-        for which in runs:
-            # Masks of clouds or outages leave few distinct ranges, and each needs its basis once.
+    def own_knots() -> Iterator[tuple[Array, Series]]:
+        for which in chunks:
+            # Many series tend to have the same range, so the basis is evaluated once for each distinct one.
             origins, spans = (xp.unique(values[which], return_inverse=True)[1] for values in (origin, span))
             _, firsts, copies = xp.unique(origins * len(which) + spans, return_index=True, return_inverse=True)
             first, values = grid.basis(backend, x, origin[which[firsts]], span[which[firsts]])
             design = Design(x, Basis(first[copies], values[:, copies]), order, origin[which], span[which])
             yield which, Series(backend, rows.only(which), grid, design)
 
-    return Trimmed(whole, origin, span, again)
+    return TrimmedSeries(whole, origin, span, own_knots)
 
 
-def _read_tall(backend: Backend, rows: Rows, grid: Grid) -> TallSeries | Trimmed:
+def _read_tall(backend: Backend, rows: Rows, grid: Grid) -> TallSeries | TrimmedSeries:
+    """Find each series' range of x in one pass over the row chunks."""
     xp = backend.xp
 
     def ends(_: slice, row_chunk: Rows) -> Array:
         return grid.ends(backend, _shared_x(row_chunk), row_chunk.flat(xp).weights)
 
-    # A piece with no point that counts has infinite ends, which are passed over in their turn.
+    # A row chunk with no usable point has infinite ends, which `frame` ignores.
     origin, span = grid.frame(backend, xp.concatenate(rows.reader.each(backend, _without_y(rows), ends), axis=1))
     whole = TallSeries(backend, rows, grid, (origin[:1], span[:1]))
     others = backend.get(xp.flatnonzero((origin != origin[:1]) | (span != span[:1]))).tolist()
 
-    def again() -> Iterator[tuple[slice, TallSeries]]:
+    def own_knots() -> Iterator[tuple[slice, TallSeries]]:
         for number in others:
             which, chunk = slice(number, number + 1), chunk_at(rows.batch, number, 1)[1]
             yield which, TallSeries(backend, rows.within(chunk), grid, (origin[which], span[which]))
 
-    return Trimmed(whole, origin, span, again) if others else whole
+    return TrimmedSeries(whole, origin, span, own_knots) if others else whole
 
 
-def _merge(backend: Backend, parts: list[_Part], k: int) -> Triangles:
+def _merge(backend: Backend, parts: list[_RowChunkR], k: int) -> BandedR:
+    """The R factors of whole series: `merge_bands` of the rows of the chunks' R factors, sorted by first column."""
     xp = backend.xp
-    columns = np.concatenate([part.first + np.arange(part.triangles.rows.shape[1]) for part in parts])
+    columns = np.concatenate([part.first + np.arange(part.banded_r.rows.shape[1]) for part in parts])
     order = np.argsort(columns, kind="stable")
-    rows = xp.concatenate([part.triangles.rows for part in parts], axis=1)[:, xp.asarray(order)]
+    rows = xp.concatenate([part.banded_r.rows for part in parts], axis=1)[:, xp.asarray(order)]
     (count, n, _), width = rows.shape, rows.shape[2] - 1
-    # A row that starts among the last functions is padded with zeros in front, to be as wide as the rest.
+    # A row that starts within `width` of the last column starts earlier, with leading zeros, to stay within k columns.
     first = np.minimum(columns[order], k - width)
     padded = xp.concatenate([xp.zeros((count, n, width - 1)), xp.ones((count, n, 1)), rows[..., 1:-1]], axis=2)
     places = np.arange(width) + (width - 1 - (columns[order] - first))[:, None]
@@ -243,8 +249,8 @@ def _merge(backend: Backend, parts: list[_Part], k: int) -> Triangles:
     basis = Basis(xp.broadcast_to(xp.asarray(first.astype(np.int32)), (count, n)), values)
     merged = merge_bands(backend, basis, rows[..., -1], weights, k)
 
-    tallies = xp.stack([part.triangles.tally for part in parts], axis=2)
+    tallies = xp.stack([part.banded_r.tally for part in parts], axis=2)
     tally = dot(backend, tallies)
     tally[:, PEAK] = tallies[:, PEAK].max(axis=1)
     tally[:, RSS] += merged.tally[:, RSS]
-    return Triangles(merged.rows, tally)
+    return BandedR(merged.rows, tally)
