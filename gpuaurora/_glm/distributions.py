@@ -1,6 +1,9 @@
-"""The distribution of a row in each family, at weight 1. All of this is traced.
+"""Each family's formulas for one observation of prior weight 1: deviance, score, information, log-likelihood.
 
-`alpha` is the negative binomial's ``1 / theta``; the others ignore it.
+All are traced, so they run on arrays and are printed for the kernels. V(mu) is the variance function, and `mean` gives
+mu and its derivatives under the link. `alpha` is the negative binomial's ``1 / theta``; the other families ignore it.
+
+A new family defines `signal_to_noise`, `variance_terms` and `deviance`, and for a likelihood `constant` and `loglik`.
 """
 
 import math
@@ -15,55 +18,57 @@ from gpuaurora._trace.tracer import Value, branch
 
 
 class Slopes(NamedTuple):
-    """Of the log-likelihood, in eta."""
+    """Derivatives of one observation's log-likelihood in eta, at dispersion 1."""
 
-    score: Value
-    expected: Value  # information
-    observed: Value
+    score: Value  # the first derivative
+    expected: Value  # Fisher's information, which is the working weight of IRLS
+    observed: Value  # minus the second derivative
 
 
 @dataclass(frozen=True)
 class Distribution:
-    """The defaults suit a positive mean whose variance is ``mu^2 / signal``."""
+    """An exponential dispersion family. The defaults suit one whose mean is positive."""
 
     known_dispersion: bool = False
     canonical: ClassVar[str | None] = None  # the link for which observed and expected information agree
     allows_zero: ClassVar[bool] = True
 
     def supports(self, y: Value) -> Value:
+        """Whether y is in the support."""
         return (y >= 0 if self.allows_zero else y > 0) & (y < np.inf)
 
     def admits(self, mean: Mean) -> Value:
+        """Whether mu is in the family's range of means."""
         return mean.positive
 
-    def inward(self, link: type[Mean]) -> int:
-        """The direction in which eta makes an invalid mean valid, or 0."""
+    def valid_direction(self, link: type[Mean]) -> int:
+        """The sign of a change in eta that makes an invalid mean valid, or 0 if there is no such sign."""
         return int(link.bounded_below)
 
-    def side(self, y: Value, link: type[Mean]) -> Value:
-        """The sign of the infinite eta at which this row would be fitted perfectly, or 0."""
-        return np.where(y == 0, link.ends[0], 0.0)
+    def separating_sign(self, y: Value, link: type[Mean]) -> Value:
+        """The sign of the infinite eta at which mu tends to y, or 0. Only such rows can be separated."""
+        return np.where(y == 0, link.asymptotes[0], 0.0)
 
-    def guess(self, y: Value, weight: Value) -> Value:
-        """A valid mean near y."""
+    def initial_mean(self, y: Value, weight: Value) -> Value:
+        """A valid mean near y, to start from."""
         return y
 
-    def signal(self, mean: Mean, alpha: Value) -> Value:
-        """``mu^2 / variance``."""
+    def signal_to_noise(self, mean: Mean, alpha: Value) -> Value:
+        """``mu^2 / V(mu)``, the squared signal-to-noise ratio."""
         raise NotImplementedError
 
-    def tilt(self, mean: Mean, alpha: Value) -> tuple[Value, Value]:
-        """``mu / variance``, and ``d log(variance) / d log(mu)``."""
+    def variance_terms(self, mean: Mean, alpha: Value) -> tuple[Value, Value]:
+        """``mu / V(mu)``, and ``d log V / d log mu``."""
         raise NotImplementedError
 
     def slopes(self, y: Value, mean: Mean, alpha: Value) -> Slopes:
-        precision, power = self.tilt(mean, alpha)
+        precision, power = self.variance_terms(mean, alpha)
         gain = mean.rate * precision
         score, expected = (y - mean.mu) * gain, mean.slope * gain
-        return Slopes(score, expected, expected - score * (mean.bend - power * mean.rate))
+        return Slopes(score, expected, expected - score * (mean.relative_curvature - power * mean.rate))
 
-    def pull(self, mean: Mean) -> Value:
-        """How fast the mean moves with eta, relative to its distance from the edge of its range."""
+    def sensitivity(self, mean: Mean) -> Value:
+        """``|d mu / d eta|``, relative to the distance of mu from the boundary of its range."""
         return abs(mean.rate)
 
     def residual(self, y: Value, mean: Mean) -> Value:
@@ -72,30 +77,32 @@ class Distribution:
     def pearson(self, y: Value, mean: Mean, alpha: Value) -> Value:
         """The squared Pearson residual."""
         relative = np.where(y == 0, 1.0, (y - mean.mu) / mean.mu)
-        return relative * relative * self.signal(mean, alpha)
+        return relative * relative * self.signal_to_noise(mean, alpha)
 
     def deviance(self, y: Value, mean: Mean, alpha: Value) -> Value:
         raise NotImplementedError
 
     def loss(self, y: Value, mean: Mean, alpha: Value) -> Value:
-        """Half the deviance, up to a term without the mean. A family may have a cheaper form."""
+        """The objective of IRLS: half the deviance, up to a term that is free of the mean."""
         return self.deviance(y, mean, alpha) / 2
 
     def loss_size(self, y: Value, mean: Mean, loss: Value) -> Value:
-        """The size of the terms of `loss`, which sets its rounding."""
+        """The magnitude of the terms of `loss`, to which its rounding error is proportional."""
         return abs(loss)
 
     def constant(self, y: Value, weight: Value, alpha: Value) -> Value:
-        """This weighted row's part in the `total` that `loglik` takes."""
+        """The row's term, with its prior weight, in the `total` that `loglik` takes. It is free of the mean."""
         return 0.0
 
     def loglik(self, deviance: Value, total: Value, nobs: Value, weight: Value) -> Value:
-        """As R defines it; NaN where there is no likelihood."""
+        """The model's log-likelihood as R defines it, or NaN if it has none. `weight` sums the prior weights."""
         return total - deviance / 2 if self.known_dispersion else np.nan
 
 
 @dataclass(frozen=True)
 class Normal(Distribution):
+    """``V(mu) = 1``."""
+
     canonical = "identity"
 
     def supports(self, y: Value) -> Value:
@@ -104,15 +111,15 @@ class Normal(Distribution):
     def admits(self, mean: Mean) -> Value:
         return mean.defined
 
-    def side(self, y: Value, link: type[Mean]) -> Value:
-        return np.where(y <= 0 if link.ends[0] < 0 else y == 0, link.ends[0], 0.0)
+    def separating_sign(self, y: Value, link: type[Mean]) -> Value:
+        return np.where(y <= 0 if link.asymptotes[0] < 0 else y == 0, link.asymptotes[0], 0.0)
 
-    def signal(self, mean: Mean, alpha: Value) -> Value:
+    def signal_to_noise(self, mean: Mean, alpha: Value) -> Value:
         return mean.mu * mean.mu
 
     def slopes(self, y: Value, mean: Mean, alpha: Value) -> Slopes:
         score, expected = (y - mean.mu) * mean.slope, mean.slope * mean.slope
-        return Slopes(score, expected, expected - score * mean.bend)
+        return Slopes(score, expected, expected - score * mean.relative_curvature)
 
     def pearson(self, y: Value, mean: Mean, alpha: Value) -> Value:
         return (y - mean.mu) * (y - mean.mu)
@@ -128,7 +135,7 @@ class Normal(Distribution):
 
 @dataclass(frozen=True)
 class Proportion(Distribution):
-    """The binomial's: y is a proportion, and its weight the trials."""
+    """``V(mu) = mu (1 - mu)``. y is a proportion, and its prior weight the number of trials."""
 
     canonical = "logit"
 
@@ -138,37 +145,37 @@ class Proportion(Distribution):
     def admits(self, mean: Mean) -> Value:
         return mean.proportion
 
-    def inward(self, link: type[Mean]) -> int:
-        return -1 if link.ends == (-1, 0) else link.ends[0] > 0
+    def valid_direction(self, link: type[Mean]) -> int:
+        return -1 if link.asymptotes == (-1, 0) else link.asymptotes[0] > 0
 
-    def side(self, y: Value, link: type[Mean]) -> Value:
-        return np.where(y == 0, link.ends[0], np.where(y == 1, link.ends[1], 0.0))
+    def separating_sign(self, y: Value, link: type[Mean]) -> Value:
+        return np.where(y == 0, link.asymptotes[0], np.where(y == 1, link.asymptotes[1], 0.0))
 
-    def guess(self, y: Value, weight: Value) -> Value:
-        # A single trial gets a logit of 2, which makes the start Newton's first step from zero.
+    def initial_mean(self, y: Value, weight: Value) -> Value:
+        # A single trial gets a logit of +-2, which makes the start equal Newton's first step from eta = 0.
         trials = np.fmin(np.fmax(weight, 1), 1e12)
         return (trials * y + 0.157) / (trials + 0.314)
 
-    def signal(self, mean: Mean, alpha: Value) -> Value:
-        """About the smaller of ``mu^2 / variance`` and the same for ``1 - mu``."""
+    def signal_to_noise(self, mean: Mean, alpha: Value) -> Value:
+        """V(mu), which is within a factor of 4 of the lesser of ``mu^2 / V`` and ``(1 - mu)^2 / V``."""
         return mean.mu * mean.complement
 
     def slopes(self, y: Value, mean: Mean, alpha: Value) -> Slopes:
         up, down = y * mean.rate, (1 - y) * mean.hazard
-        observed = up * (mean.rate - mean.bend) + down * (mean.hazard + mean.bend)
+        observed = up * (mean.rate - mean.relative_curvature) + down * (mean.hazard + mean.relative_curvature)
         return Slopes(up - down, mean.rate * mean.hazard, observed)
 
-    def pull(self, mean: Mean) -> Value:
-        pull = abs(mean.rate) + abs(mean.hazard)
-        # A row beyond this is fitted to the last bit, and a step that moves it further changes nothing.
-        return np.fmin(pull, 100) if mean.ends[1] else pull
+    def sensitivity(self, mean: Mean) -> Value:
+        sensitivity = abs(mean.rate) + abs(mean.hazard)
+        # Capped, since a row this far into a tail is fitted to the last bit, and moving it further changes nothing.
+        return np.fmin(sensitivity, 100) if mean.asymptotes[1] else sensitivity
 
     def residual(self, y: Value, mean: Mean) -> Value:
         return y * mean.complement - (1 - y) * mean.mu
 
     def pearson(self, y: Value, mean: Mean, alpha: Value) -> Value:
         residual = self.residual(y, mean)
-        return times(residual, residual / self.signal(mean, alpha))
+        return times(residual, residual / self.signal_to_noise(mean, alpha))
 
     def loss(self, y: Value, mean: Mean, alpha: Value) -> Value:
         return -(y * mean.log_mu + (1 - y) * mean.log_complement)
@@ -191,17 +198,17 @@ class Proportion(Distribution):
 
 @dataclass(frozen=True)
 class Count(Distribution):
-    """Poisson's."""
+    """``V(mu) = mu``."""
 
     canonical: ClassVar[str | None] = "log"
 
-    def guess(self, y: Value, weight: Value) -> Value:
+    def initial_mean(self, y: Value, weight: Value) -> Value:
         return y + 0.5
 
-    def signal(self, mean: Mean, alpha: Value) -> Value:
+    def signal_to_noise(self, mean: Mean, alpha: Value) -> Value:
         return mean.mu
 
-    def tilt(self, mean: Mean, alpha: Value) -> tuple[Value, Value]:
+    def variance_terms(self, mean: Mean, alpha: Value) -> tuple[Value, Value]:
         return 1.0, 1.0
 
     def loss(self, y: Value, mean: Mean, alpha: Value) -> Value:
@@ -215,24 +222,24 @@ class Count(Distribution):
 
 
 def _theta(alpha: Value) -> Value:
-    """Finite even for Poisson data, so that one set of formulas serves; they do not cancel."""
+    """``1 / alpha``, kept finite so that the same formulas serve at alpha = 0, which is the Poisson family."""
     return 1 / np.fmax(alpha, 1e-100)
 
 
 @dataclass(frozen=True)
 class OverdispersedCount(Count):
-    """The negative binomial's, of variance ``mu + alpha mu^2``."""
+    """``V(mu) = mu + alpha mu^2``."""
 
     canonical = None
 
     def _share(self, mean: Mean, alpha: Value) -> Value:
-        """The part of the variance that is Poisson's."""
+        """``mu / V(mu)``, the Poisson share of the variance."""
         return 1 / (1 + alpha * mean.mu)
 
-    def signal(self, mean: Mean, alpha: Value) -> Value:
+    def signal_to_noise(self, mean: Mean, alpha: Value) -> Value:
         return mean.mu * self._share(mean, alpha)
 
-    def tilt(self, mean: Mean, alpha: Value) -> tuple[Value, Value]:
+    def variance_terms(self, mean: Mean, alpha: Value) -> tuple[Value, Value]:
         share = self._share(mean, alpha)
         return share, 2 - share
 
@@ -258,27 +265,23 @@ class OverdispersedCount(Count):
         return branch(y > 0, saturated, lambda: 0.0)
 
     def alpha_score(self, y: Value, mean: Mean, alpha: Value) -> Value:
-        """d loglik / d alpha, which tends to ``((y - mu)^2 - y) / 2``."""
+        """d loglik / d alpha, which tends to ``((y - mu)^2 - y) / 2`` as alpha tends to 0."""
         theta, share = _theta(alpha), self._share(mean, alpha)
         residual = (y - mean.mu) * share
-        unscaled_stderr = residual * residual * log1p_remainder(residual * alpha, (1 + alpha * y) * share)
-        return (
-            -unscaled_stderr
-            - y / (2 + 2 * alpha * y)
-            - theta * theta * (digamma_error(y + theta) - digamma_error(theta))
-        )
+        quadratic = residual * residual * log1p_remainder(residual * alpha, (1 + alpha * y) * share)
+        return -quadratic - y / (2 + 2 * alpha * y) - theta * theta * (digamma_error(y + theta) - digamma_error(theta))
 
 
 @dataclass(frozen=True)
 class Waiting(Distribution):
-    """The gamma's."""
+    """``V(mu) = mu^2``."""
 
     canonical, allows_zero = "inverse", False
 
-    def signal(self, mean: Mean, alpha: Value) -> Value:
+    def signal_to_noise(self, mean: Mean, alpha: Value) -> Value:
         return 1.0
 
-    def tilt(self, mean: Mean, alpha: Value) -> tuple[Value, Value]:
+    def variance_terms(self, mean: Mean, alpha: Value) -> tuple[Value, Value]:
         return 1 / mean.mu, 2.0
 
     def loss(self, y: Value, mean: Mean, alpha: Value) -> Value:
@@ -298,14 +301,14 @@ class Waiting(Distribution):
 
 @dataclass(frozen=True)
 class Passage(Distribution):
-    """The inverse Gaussian's."""
+    """``V(mu) = mu^3``."""
 
     canonical, allows_zero = "inverse_squared", False
 
-    def signal(self, mean: Mean, alpha: Value) -> Value:
+    def signal_to_noise(self, mean: Mean, alpha: Value) -> Value:
         return 1 / mean.mu
 
-    def tilt(self, mean: Mean, alpha: Value) -> tuple[Value, Value]:
+    def variance_terms(self, mean: Mean, alpha: Value) -> tuple[Value, Value]:
         return (1 / mean.mu) * (1 / mean.mu), 3.0
 
     def deviance(self, y: Value, mean: Mean, alpha: Value) -> Value:
@@ -321,33 +324,34 @@ class Passage(Distribution):
 
 @dataclass(frozen=True)
 class PowerVariance(Distribution):
-    """Tweedie's, of variance ``mu^power``."""
+    """``V(mu) = mu^power``."""
 
     power: float = 1.5
 
     def supports(self, y: Value) -> Value:
         return (y >= 0 if self.power < 2 else y > 0) & (y < np.inf)
 
-    def guess(self, y: Value, weight: Value) -> Value:
+    def initial_mean(self, y: Value, weight: Value) -> Value:
         return np.where(y == 0, 0.1, y)
 
-    def signal(self, mean: Mean, alpha: Value) -> Value:
+    def signal_to_noise(self, mean: Mean, alpha: Value) -> Value:
         return np.exp((2 - self.power) * mean.log_mu)
 
     def _relative(self, y: Value, mean: Mean) -> Value:
         return np.where(y == 0, -1.0, (y - mean.mu) / mean.mu)
 
     def loss(self, y: Value, mean: Mean, alpha: Value) -> Value:
-        if not 1.05 <= self.power <= 1.95:  # where the terms that the deviance leaves out would hide its changes
+        # Near powers 1 and 2 the short form below has large terms, whose rounding would hide the changes in the loss.
+        if not 1.05 <= self.power <= 1.95:
             return super().loss(y, mean, alpha)
-        return self.signal(mean, alpha) * (
+        return self.signal_to_noise(mean, alpha) * (
             1 / (2 - self.power) + (self._relative(y, mean) + 1) * (1 / (self.power - 1))
         )
 
     def slopes(self, y: Value, mean: Mean, alpha: Value) -> Slopes:
-        gain = mean.rate * self.signal(mean, alpha)
+        gain = mean.rate * self.signal_to_noise(mean, alpha)
         score, expected = gain * self._relative(y, mean), gain * mean.rate
-        return Slopes(score, expected, expected - score * (mean.bend - self.power * mean.rate))
+        return Slopes(score, expected, expected - score * (mean.relative_curvature - self.power * mean.rate))
 
     def deviance(self, y: Value, mean: Mean, alpha: Value) -> Value:
         def positive() -> Value:
@@ -357,4 +361,4 @@ class PowerVariance(Distribution):
 
         if self.power >= 2:
             return 2 * positive()
-        return 2 * branch(y > 0, positive, lambda: self.signal(mean, alpha) / (2 - self.power))
+        return 2 * branch(y > 0, positive, lambda: self.signal_to_noise(mean, alpha) / (2 - self.power))

@@ -1,4 +1,4 @@
-"""A whole generalised linear fit of rows that are on the device."""
+"""Fits a batch of generalised linear models whose rows are on the device."""
 
 from dataclasses import dataclass, replace
 
@@ -8,7 +8,7 @@ from gpuaurora._covariance.sandwich import robust_fields
 from gpuaurora._device.backend import Backend
 from gpuaurora._glm.iteration import run_irls
 from gpuaurora._glm.robust import sandwich_of
-from gpuaurora._glm.separation import settle_suspects
+from gpuaurora._glm.separation import check_separation
 from gpuaurora._glm.state import Limits, Phase, Scheme, irls_schemas
 from gpuaurora._least_squares.exact import solve_exactly
 from gpuaurora._least_squares.kernels.qr import solve
@@ -29,7 +29,7 @@ class GeneralisedOptions:
 
 
 def _decide_aliasing(backend: Backend, rows: Rows, models: Array, solution: Solution) -> None:
-    """Give these models the factor of their columns by QR, with the prior weights, as the basis to start from."""
+    """Find these models' aliased columns and first preconditioner R, by Householder QR with the prior weights."""
     xp, rows, settings = backend.xp, rows.only(models), Settings(default_tol(rows.X, rows.column), refine=False)
     solved = Solution.allocate(xp, rows.count, rows.p)
     solve(backend, collect(backend, rows, schemas(rows.p).triangle.size, tsqr), solved, None, settings)
@@ -42,7 +42,10 @@ def _decide_aliasing(backend: Backend, rows: Rows, models: Array, solution: Solu
 def _iterate(
     backend: Backend, rows: Rows, scheme: Scheme, limits: Limits, alpha: Array | None
 ) -> tuple[Solution, bool]:
-    """Every model by the fast route, then those that left it by the careful one."""
+    """Run IRLS by the normal equations, and then preconditioned by R for the models that need it.
+
+    Also returns whether any model ended with a fault.
+    """
     xp, p = backend.xp, 1 if scheme.intercept_only else rows.p
     schema = irls_schemas(p).iterate
     iterate = xp.zeros((rows.count, schema.size))
@@ -63,13 +66,13 @@ def _iterate(
         while len(left):
             for part in by_size(backend, rows.only(left)):
                 run_irls(backend, part, solution, replace(scheme, preconditioned=True), limits)
-            left = settle_suspects(backend, rows, solution, scheme, limits)
+            left = check_separation(backend, rows, solution, scheme, limits)
         seen = backend.get(solution.seen).tobytes()
     return solution, any(seen[FINAL_FAULTS])
 
 
 def _null_deviance(backend: Backend, rows: Rows, scheme: Scheme, solution: Solution) -> None:
-    """With an offset, the null model of columns that span a constant is a fit of its own, at the same theta."""
+    """Fit the intercept-only model with the offset, at the same theta, for models whose columns span a constant."""
     xp, schema, null_schema = backend.xp, irls_schemas(rows.p).iterate, irls_schemas(1).iterate
     iterate = solution.estimate
     null_scheme = replace(scheme, estimates_theta=False, intercept_only=True, chosen_dispersion=None)

@@ -1,8 +1,8 @@
-"""The loop of IRLS: sum the working rows, solve, and decide."""
+"""The loop of IRLS: accumulate X'WX and the score, solve for the step, and decide what comes next."""
 
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
-from gpuaurora._glm.kernels import advance, iterate_at_once, sweep_parts
+from gpuaurora._glm.kernels import accumulate_segments, advance, iterate_at_once
 from gpuaurora._glm.state import Limits, Phase, Scheme, irls_schemas
 from gpuaurora._least_squares.passes import at_solution
 from gpuaurora._least_squares.records import Solution
@@ -11,11 +11,12 @@ from gpuaurora._types import Array
 
 
 def sweep(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
-    return add_up(backend, at_solution(backend, rows, sweep_parts, solution, scheme, limits, phase))
+    """One pass over the rows at the trial point. Returns each model's `accumulator` record of `IrlsSchemas`."""
+    return add_up(backend, at_solution(backend, rows, accumulate_segments, solution, scheme, limits, phase))
 
 
 def run_irls(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> None:
-    """Run IRLS on the models that are on the scheme's route, until each is done or leaves that route."""
+    """Iterate the models whose `preconditioned` flag is the scheme's, until each is done or changes that flag."""
     if iterate_at_once(backend, rows, solution, scheme, limits):
         return
     xp, schema = backend.xp, irls_schemas(solution.coef.shape[1]).iterate

@@ -10,7 +10,7 @@ from gpuaurora._device.kernel import Kernel, KernelBackend
 from gpuaurora._device.structs import by_value
 from gpuaurora._device.teams import Team
 from gpuaurora._glm import steps
-from gpuaurora._glm.state import MOST_TOTALS, Limits, Observation, Phase, Progress, Scheme, irls_schemas
+from gpuaurora._glm.state import MOST_TOTALS, IrlsState, Limits, Observation, Phase, Scheme, irls_schemas
 from gpuaurora._glm.twins import accumulate as twin_accumulate
 from gpuaurora._glm.twins import advance as twin_advance
 from gpuaurora._glm.working_rows import ROWS
@@ -29,22 +29,23 @@ from gpuaurora._least_squares.twins import solver as twin_solver
 from gpuaurora._trace.tracer import Symbol, device_function, spell, trace
 from gpuaurora._types import Array
 
-_SWEEP_COST = 4  # of a row, relative to reading it
-_USUAL_SWEEPS = 6
+_ROW_COST = 4  # of accumulating a row, relative to reading it. This and the next only estimate a launch's work
+_USUAL_PASSES = 6
 _SMALL_RULES: tuple[Callable[..., Any], ...] = (steps.is_pivot, steps.is_growing, spans_constant)
 
 
 def _sums_used(scheme: Scheme, phase: Phase) -> int:
-    """A bit for each of a row's sums that is not the constant 0."""
+    """A mask with a bit for each of the phase's sums that is not the constant 0. The kernels skip the others."""
 
     def row(x: Symbol) -> tuple:
-        return ROWS[phase](scheme, *(kind(*[x] * len(kind._fields)) for kind in (Observation, Progress, Limits)))
+        return ROWS[phase](scheme, *(kind(*[x] * len(kind._fields)) for kind in (Observation, IrlsState, Limits)))
 
     return sum((isinstance(value, Symbol) or value != 0) << k for k, value in enumerate(trace(row, ["x"])[1]))
 
 
 @cache
 def _traced(scheme: Scheme) -> str:
+    """The header "traced.h": the constants, the row formulas and the decisions of this scheme, as C++."""
     constants = {phase.name: phase.value for phase in Phase} | {
         "MOST_TOTALS": MOST_TOTALS,
         "PRECONDITIONED": scheme.preconditioned,
@@ -65,8 +66,8 @@ def _limits(limits: Limits) -> Array:
     return by_value(f"{len(limits)}d", *limits)
 
 
-def _sweep_config(form: Form, team: Team, scheme: Scheme) -> tuple[dict[str, object], int, int]:
-    """The configuration of a kernel that sweeps, the columns that it fits, and the size of its RowTile."""
+def _accumulate_config(form: Form, team: Team, scheme: Scheme) -> tuple[dict[str, object], int, int]:
+    """The configuration of a kernel that accumulates, the columns that it fits, and the size of its RowTile."""
     teams = form.backend.teams
     config = form.config | {"IrlsTeam": team.spelled, "IRLS_ROWS": team.depth, "HELD_COLUMNS": teams.HELD_COLUMNS}
     config |= {"INTERCEPT_ONLY": scheme.intercept_only, "MASK_COLUMNS": 0}
@@ -83,36 +84,39 @@ def _bind(backend: KernelBackend, rows: Rows, scheme: Scheme) -> tuple[Form, Tea
 
 
 def _state_doubles(p: int) -> tuple[int, int]:
-    """The size of a Sweep, an Iterate and a Factor together, and that of an Advancer."""
+    """The size in doubles of an Accumulator, an Iterate and a Factor together, and that of an Advancer."""
     factor = schemas(p).factor.size
     return irls_schemas(p).sweep.size + irls_schemas(p).iterate.size + factor, factor + model_doubles(p)
 
 
 @cache
-def _sweep_kernel(form: Form, team: Team, scheme: Scheme, phase: Phase) -> Kernel:
-    config, _, tile = _sweep_config(form, team, scheme)
+def _accumulate_kernel(form: Form, team: Team, scheme: Scheme, phase: Phase) -> Kernel:
+    config, _, tile = _accumulate_config(form, team, scheme)
     return team_kernel("glm/accumulate", config | {"PHASE": phase}, form.backend, team, tile, _traced(scheme))
 
 
 @primitive(twin_accumulate.sweep)
-def sweep_parts(
+def accumulate_segments(
     backend: KernelBackend, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase
 ) -> Array:
-    """Sums over the working rows. `solution.estimate` holds the records of `state`."""
+    """X'WX, the score and the phase's totals over each segment of rows, as ``(models, segments)`` records.
+
+    `solution.estimate` holds the `iterate` records of `IrlsSchemas`.
+    """
     form, team, argument, segments = _bind(backend, rows, scheme)
-    kernel = _sweep_kernel(form, team, scheme, phase)
+    kernel = _accumulate_kernel(form, team, scheme, phase)
     schema, jobs = irls_schemas(solution.coef.shape[1]).sweep, rows.count * segments
-    sweeps = backend.xp.empty((rows.count, segments, schema.size))
+    accumulators = backend.xp.empty((rows.count, segments, schema.size))
     kernel(
         jobs,
         argument,
         solution_struct(backend, solution),
         _limits(limits),
-        sweeps,
+        accumulators,
         kernel.overflow(jobs),
-        size=_SWEEP_COST * rows.n / segments,
+        size=_ROW_COST * rows.n / segments,
     )
-    return sweeps
+    return accumulators
 
 
 @cache
@@ -125,19 +129,19 @@ def _advance_kernel(backend: KernelBackend, p: int, scheme: Scheme, phase: Phase
 @primitive(twin_advance.advance)
 def advance(
     backend: KernelBackend,
-    sweeps: Array,
+    accumulators: Array,
     solution: Solution,
     models: Array | None,
     scheme: Scheme,
     limits: Limits,
     phase: Phase,
 ) -> None:
-    """Solve, decide and update each model. One that is not done gets the status RETRY."""
-    count, p = len(sweeps), solution.coef.shape[1]
+    """Solve for each model's step, decide, and update its state. A model that is not done gets the status RETRY."""
+    count, p = len(accumulators), solution.coef.shape[1]
     kernel = _advance_kernel(backend, p, scheme, phase)
     kernel(
         count,
-        sweeps,
+        accumulators,
         models,
         count,
         solution_struct(backend, solution),
@@ -149,7 +153,7 @@ def advance(
 
 @cache
 def _irls_kernel(form: Form, team: Team, scheme: Scheme) -> Kernel | None:
-    config, p, tile = _sweep_config(form, team, scheme)
+    config, p, tile = _accumulate_config(form, team, scheme)
     state, advancer = _state_doubles(p)
     backend, doubles = form.backend, state + max(advancer, tile)
     if p > backend.teams.FUSED or lanes_with_room(form.backend, team, doubles) < 32:
@@ -160,7 +164,7 @@ def _irls_kernel(form: Form, team: Team, scheme: Scheme) -> Kernel | None:
 
 @primitive(unfused)
 def iterate_at_once(backend: KernelBackend, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> bool:
-    """Iterate in one launch if the models are small enough. Returns whether they were."""
+    """Run all of IRLS in one launch, if the models are small enough. Returns whether they were."""
     if rows.reader is not None:
         return False
     rows = backend.in_launch_order(rows)
@@ -172,7 +176,7 @@ def iterate_at_once(backend: KernelBackend, rows: Rows, solution: Solution, sche
             argument,
             solution_struct(backend, solution),
             _limits(limits),
-            size=_USUAL_SWEEPS * _SWEEP_COST * (rows.mean_rows + rows.p),
+            size=_USUAL_PASSES * _ROW_COST * (rows.mean_rows + rows.p),
         )
     return kernel is not None
 

@@ -1,6 +1,9 @@
-"""The mean of a row under each link, with what the families need of it. All of this is traced.
+"""The links: the mean mu at a linear predictor eta, with the derivatives and logarithms that the families need.
 
-Each quantity has its own formula where forming it from the others would lose the tails.
+All are traced, so they run on arrays and are printed for the kernels. A quantity has its own formula wherever forming
+it from the others would lose accuracy in the tails.
+
+A new link defines `name`, `asymptotes`, `mu`, `slope`, `relative_curvature`, `link` and `derivative`.
 """
 
 import math
@@ -12,22 +15,22 @@ from gpuaurora._trace.tracer import Value, branch, lazy
 
 
 class Mean:
-    """mu as a function of the linear predictor eta."""
+    """The inverse link, evaluated at `eta`."""
 
     name: str
-    ends = (0, 0)  # the signs of the infinite eta at which mu reaches 0 and 1; 0 where there is none
+    asymptotes = (0, 0)  # the signs of the infinite eta at which mu tends to 0 and to 1; 0 where it never does
     bounded_below = False  # whether a positive mean needs a positive eta
 
     mu: Value
     slope: Value  # d mu / d eta
-    bend: Value  # d log(slope) / d eta
+    relative_curvature: Value  # mu'' / mu', with derivatives in eta
 
     def __init__(self, eta: Value) -> None:
         self.eta = eta
 
     @staticmethod
     def link(mu: Value) -> Value:
-        """eta."""
+        """``eta = g(mu)``."""
         raise NotImplementedError
 
     @classmethod
@@ -41,17 +44,18 @@ class Mean:
 
     @lazy
     def defined(self) -> Value:
+        """Whether eta is in the domain of the inverse link."""
         return np.isfinite(self.eta)
 
     @lazy
     def positive(self) -> Value:
         """Whether mu is above 0, even if it underflows."""
-        return self.defined if self.ends[0] < 0 else self.defined & (self.mu > 0)
+        return self.defined if self.asymptotes[0] < 0 else self.defined & (self.mu > 0)
 
     @lazy
     def proportion(self) -> Value:
         """Whether mu is between 0 and 1."""
-        return self.positive if self.ends[1] else self.positive & (self.complement > 0)
+        return self.positive if self.asymptotes[1] else self.positive & (self.complement > 0)
 
     @lazy
     def complement(self) -> Value:
@@ -78,7 +82,7 @@ class Mean:
 
 class IdentityMean(Mean):
     name, bounded_below = "identity", True
-    slope, bend = 1.0, 0.0
+    slope, relative_curvature = 1.0, 0.0
 
     @lazy
     def mu(self) -> Value:
@@ -94,8 +98,8 @@ class IdentityMean(Mean):
 
 
 class LogMean(Mean):
-    name, ends = "log", (-1, 0)
-    bend, rate = 1.0, 1.0  # type: ignore[assignment]
+    name, asymptotes = "log", (-1, 0)
+    relative_curvature, rate = 1.0, 1.0  # type: ignore[assignment]
 
     @lazy
     def mu(self) -> Value:
@@ -127,7 +131,7 @@ class LogMean(Mean):
 
 
 class InverseMean(Mean):
-    name, ends, bounded_below = "inverse", (1, 0), True
+    name, asymptotes, bounded_below = "inverse", (1, 0), True
 
     @lazy
     def mu(self) -> Value:
@@ -142,7 +146,7 @@ class InverseMean(Mean):
         return -self.mu
 
     @lazy
-    def bend(self) -> Value:
+    def relative_curvature(self) -> Value:
         return -2 * self.mu
 
     @staticmethod
@@ -155,7 +159,7 @@ class InverseMean(Mean):
 
 
 class InverseSquaredMean(Mean):
-    name, ends, bounded_below = "inverse_squared", (1, 0), True
+    name, asymptotes, bounded_below = "inverse_squared", (1, 0), True
 
     @lazy
     def mu(self) -> Value:
@@ -170,7 +174,7 @@ class InverseSquaredMean(Mean):
         return self.rate * self.mu
 
     @lazy
-    def bend(self) -> Value:
+    def relative_curvature(self) -> Value:
         return 3 * self.rate
 
     @staticmethod
@@ -198,12 +202,12 @@ class SqrtMean(Mean):
         return 2 * self.eta
 
     @lazy
-    def bend(self) -> Value:
+    def relative_curvature(self) -> Value:
         return 1 / self.eta
 
     @lazy
     def rate(self) -> Value:
-        return 2 * self.bend
+        return 2 * self.relative_curvature
 
     @staticmethod
     def link(mu: Value) -> Value:
@@ -215,10 +219,10 @@ class SqrtMean(Mean):
 
 
 class SymmetricMean(Mean):
-    """The distribution function of a symmetric density, worked out from its smaller tail."""
+    """mu is the distribution function of a symmetric density. It is computed from the smaller tail, for accuracy."""
 
-    ends = (-1, 1)
-    tail: Value
+    asymptotes = (-1, 1)
+    tail: Value  # min(mu, 1 - mu)
 
     @lazy
     def bulk(self) -> Value:
@@ -289,7 +293,7 @@ class LogitMean(SymmetricMean):
         return self.mu
 
     @lazy
-    def bend(self) -> Value:
+    def relative_curvature(self) -> Value:
         return self.complement - self.mu
 
     @staticmethod
@@ -306,7 +310,7 @@ class ProbitMean(SymmetricMean):
 
     @lazy
     def mills(self) -> Value:
-        """The tail over the density."""
+        """Mills's ratio: the tail probability over the density."""
         return erfcx(abs(self.eta) * math.sqrt(0.5)) * math.sqrt(math.pi / 2)
 
     @lazy
@@ -330,7 +334,7 @@ class ProbitMean(SymmetricMean):
         return np.where(self.upper, 1 / self.mills, self.slope / self.bulk)
 
     @lazy
-    def bend(self) -> Value:
+    def relative_curvature(self) -> Value:
         return -self.eta
 
     @staticmethod
@@ -354,7 +358,7 @@ class CauchitMean(SymmetricMean):
         return (1 / math.pi) / (1 + self.eta * self.eta)
 
     @lazy
-    def bend(self) -> Value:
+    def relative_curvature(self) -> Value:
         return -2 * math.pi * self.eta * self.slope
 
     @staticmethod
@@ -369,11 +373,11 @@ class CauchitMean(SymmetricMean):
 
 
 class CLogLogMean(Mean):
-    name, ends = "cloglog", (-1, 1)
+    name, asymptotes = "cloglog", (-1, 1)
 
     @lazy
     def hazard(self) -> Value:
-        # Long before 600 the mean is 1 and its complement 0. Stopping there keeps their products with this finite.
+        # mu rounds to 1 and its complement to 0 long before eta = 600. The cap keeps `slope` from being inf * 0.
         return np.exp(np.where(self.eta > 600, 600.0, self.eta))
 
     @lazy
@@ -405,7 +409,7 @@ class CLogLogMean(Mean):
         return np.where(self.eta < -40, 1.0, self.slope / self.mu)
 
     @lazy
-    def bend(self) -> Value:
+    def relative_curvature(self) -> Value:
         return 1 - self.hazard
 
     @staticmethod

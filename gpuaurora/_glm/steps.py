@@ -1,4 +1,8 @@
-"""The decision that follows each kind of sweep: step, halve, stop, or change route."""
+"""The decision after each pass of IRLS: take a step, cut it, stop, or change to preconditioning by R.
+
+These are traced functions of one model's scalars, whose records are described in state.py. A threshold that is given no
+derivation is an empirical margin.
+"""
 
 from collections.abc import Callable
 
@@ -7,17 +11,17 @@ import numpy as np
 from gpuaurora._glm.distributions import Normal, Proportion
 from gpuaurora._glm.means import IdentityMean
 from gpuaurora._glm.state import (
-    SUSPECTED,
+    MAYBE_SEPARATED,
     Action,
-    CloseSums,
+    CholeskySummary,
+    Decision,
     Dispersion,
+    FinalSums,
     Information,
+    IrlsState,
     Limits,
-    Move,
     Phase,
-    Progress,
     Scheme,
-    Solved,
     StartSums,
     StepSums,
 )
@@ -27,19 +31,23 @@ from gpuaurora._linalg.rules import EPS
 from gpuaurora._status import Status
 from gpuaurora._trace.tracer import Value
 
-FAST_LIMIT = 1e3  # of the inverse factor's norm; the Gram matrix then leaves the standard errors 9 digits
-CAREFUL_LIMIT = 1e6
-MOST_HALVINGS = 40
+# Limits on `CholeskySummary.frobenius`. X'WX squares the condition number, so 1e3 leaves the standard errors a relative
+# error of about 1e6 eps, or 9 digits, and 1e6 leaves a step about 3.
+NORMAL_EQUATIONS_LIMIT = 1e3
+PRECONDITIONED_LIMIT = 1e6
+MOST_STEP_CUTS = 40
 LONGEST_STEP = 4.0  # in the logarithms of the means, as a weighted root mean square
-PATIENCE = 4.0  # steps before closing again, after a close at which some mean was still on the move
-REPRIEVE = PATIENCE + 8  # the same after separation was not proven; the steps beyond `PATIENCE` may be strides
-STRIDE = 16.0  # Newton's steps in one. More, and the weights would fall too far for the basis to follow.
-LONGEST_STRETCH = 1e26  # the basis has three digits left
-CHOLESKY_SHIFT = 2e-14  # on the careful route, so that a factor exists however far the weights have moved
+RECHECK_STEPS = 4.0  # steps to take after a final pass that found some mean still moving
+UNPROVEN_STEPS = RECHECK_STEPS + 8  # the same after a failed proof of separation; the extra steps may be extrapolated
+# The multiple of Newton's step to extrapolate by. With more, the weights would fall too far for the last R to serve.
+EXTRAPOLATION = 16.0
+MOST_CANCELLATION = 1e26  # EPS sqrt(1e26) = 1e-3, so X R^-1 has about three digits left
+# Raises the preconditioned diagonal by this share, so that it factors however far the weights have moved.
+CHOLESKY_SHIFT = 2e-14
 
 
 def is_pivot(diagonal: Value, norm: Value) -> Value:
-    """Whether a column of the information has a place in its Cholesky factor."""
+    """Whether a column is kept in the Cholesky factor: its pivot is positive, and its norm safe to square."""
     return (diagonal > 0) & (norm >= LOWEST_NORM) & (norm <= HIGHEST_NORM)
 
 
@@ -48,21 +56,22 @@ def is_growing(ratio: Value) -> Value:
     return ratio > 1.01
 
 
-def _floors(sums: StepSums | CloseSums, solved: Solved) -> tuple[Value, Value]:
-    """What rounding alone would give as the norm of the Pearson residuals, and as the decrement."""
+def _floors(sums: StepSums | FinalSums, solved: CholeskySummary) -> tuple[Value, Value]:
+    """The norm of the Pearson residuals, and the decrement, that rounding errors alone would give."""
     of_means = 8 * EPS * (np.sqrt(sums.rounding) + solved.size)
     return of_means, of_means + 8 * EPS * np.sqrt(sums.score_rounding)
 
 
-def _scale(scheme: Scheme, model: Progress, pearson: Value, limits: Limits) -> Value:
-    """The decrement of a step of one standard error, or less where that would move the means beyond recognition."""
+def _scale(scheme: Scheme, model: IrlsState, pearson: Value, limits: Limits) -> Value:
+    """The decrement of a step of one standard error, capped at `model.unit` so that it is a small step in the means."""
     scale = np.fmin(np.sqrt(limits.dispersion), model.unit) if scheme.dispersion == Dispersion.GIVEN else model.unit
     if not scheme.scales_by_pearson:
         return scale
     return np.fmin(np.sqrt(pearson / np.fmax(model.nobs - model.rank, 1)), scale)
 
 
-def _dispersion(scheme: Scheme, model: Progress, pearson: Value, limits: Limits) -> Value:
+def _dispersion(scheme: Scheme, model: IrlsState, pearson: Value, limits: Limits) -> Value:
+    """The dispersion that scales the standard errors."""
     if scheme.dispersion in (Dispersion.ONE, Dispersion.GIVEN):
         return 1.0 if scheme.dispersion == Dispersion.ONE else limits.dispersion
     df = model.nobs - model.rank
@@ -70,32 +79,34 @@ def _dispersion(scheme: Scheme, model: Progress, pearson: Value, limits: Limits)
     return estimate if scheme.dispersion == Dispersion.PEARSON else np.where(estimate < 1, 1.0, estimate)
 
 
-def after_start(scheme: Scheme, sums: StartSums, solved: Solved, model: Progress, limits: Limits) -> Move:
-    """The null model becomes `level` times the coefficients of the constant."""
+def after_start(scheme: Scheme, sums: StartSums, solved: CholeskySummary, model: IrlsState, limits: Limits) -> Decision:
+    """Check the data, and take the starting values. The null model is `null_eta` times the constant's coefficients."""
     invalid = (sums.invalid > 0) | ~(model.alpha < np.inf) | (np.copysign(1.0, model.alpha) < 0)
     failed = invalid | (sums.nobs < limits.min_rows)
-    sound = (solved.rank == solved.full_rank) & (solved.frobenius <= FAST_LIMIT)
-    retries = ~failed & ~sound & (not scheme.preconditioned)
+    well_conditioned = (solved.rank == solved.full_rank) & (solved.frobenius <= NORMAL_EQUATIONS_LIMIT)
+    retries = ~failed & ~well_conditioned & (not scheme.preconditioned)
 
     mean = sums.response / sums.prior
-    # A response that is all on the edge of its range has no finite null model; start a little way in.
-    level = scheme.link.link(mean)
-    level = np.where(np.isfinite(level), level, scheme.link.link(scheme.distribution.guess(mean, sums.prior)))
+    # If every y is on the boundary of the range of means, the null model is infinite; start a little way inside.
+    null_eta = scheme.link.link(mean)
+    null_eta = np.where(
+        np.isfinite(null_eta), null_eta, scheme.link.link(scheme.distribution.initial_mean(mean, sums.prior))
+    )
     if scheme.has_offset:
-        inward = scheme.distribution.inward(scheme.link)
-        level = level + (inward * np.exp(np.log(sums.offset_power) / 8) if inward else -sums.offset / sums.prior)
-    # A guess is kept off zero by a fixed amount, which must not set the unit of a response that is far smaller.
-    at_mean = sums.prior * scheme.distribution.signal(IdentityMean(mean), model.alpha)
+        sign = scheme.distribution.valid_direction(scheme.link)
+        null_eta = null_eta + (sign * np.exp(np.log(sums.offset_power) / 8) if sign else -sums.offset / sums.prior)
+    # Initial means are kept off zero by a fixed amount, which must not set the unit of a far smaller response.
+    at_mean = sums.prior * scheme.distribution.signal_to_noise(IdentityMean(mean), model.alpha)
     positive = (at_mean > 0) & (not isinstance(scheme.distribution, Normal))
-    unit = np.sqrt(np.where(positive, np.fmin(at_mean, sums.signal), sums.signal) / sums.nobs)
+    unit = np.sqrt(np.where(positive, np.fmin(at_mean, sums.signal_to_noise), sums.signal_to_noise) / sums.nobs)
     outcome = np.where(solved.rank < solved.columns, Status.RANK_DEFICIENT, Status.OK)
-    underflows = (sums.signal < LOWEST_NORM**2) & (sums.response != 0)
+    underflows = (sums.signal_to_noise < LOWEST_NORM**2) & (sums.response != 0)
     outcome = np.where(underflows, Status.NOT_CONVERGED, outcome)
-    progress = model._replace(
+    state = model._replace(
         phase=np.where(failed, Phase.DONE, np.where(retries, Phase.START, Phase.STEP)),
         preconditioned=np.where(retries, 1.0, model.preconditioned),
         outcome=np.where(invalid, Status.INVALID_DATA, np.where(failed, Status.TOO_FEW_ROWS, outcome)),
-        first=1.0,
+        is_start=1.0,
         loss=np.inf,
         decrement=np.nan,
         nobs=sums.nobs,
@@ -103,145 +114,161 @@ def after_start(scheme: Scheme, sums: StartSums, solved: Solved, model: Progress
         rank=solved.rank,
         constant=solved.constant,
         mean=mean,
-        level=np.where(np.isfinite(level), level, 0.0),
+        null_eta=np.where(np.isfinite(null_eta), null_eta, 0.0),
         unit=np.fmin(unit, 1) if scheme.distribution.known_dispersion else unit,
         dispersion=np.nan,
     )
-    return Move(progress, Action(0.0, 0.0, 0.0, ~retries, ~retries, 0.0, 0.0))
+    return Decision(state, Action(0.0, 0.0, 0.0, ~retries, ~retries, 0.0, 0.0))
 
 
-def after_step(scheme: Scheme, sums: StepSums, solved: Solved, model: Progress, limits: Limits) -> Move:
+def after_step(scheme: Scheme, sums: StepSums, solved: CholeskySummary, model: IrlsState, limits: Limits) -> Decision:
+    """Accept the trial point or cut the step; then test for convergence and for signs of separation."""
     decrement = solved.decrement
-    blur, floor = _floors(sums, solved)
+    residual_floor, floor = _floors(sums, solved)
 
-    # Is the trial point better? Where rounding hides the change in the loss, the slopes at the two ends tell.
-    noise = 16 * EPS * sums.loss_size + np.where(np.isfinite(blur), blur * np.sqrt(sums.loss_size), 0.0)
-    level_off = (solved.slope >= -0.9 * model.slope) | (decrement <= floor)
-    better = (sums.loss < model.loss - noise) | ((sums.loss <= model.loss + noise) & level_off)
-    poor_start = (model.first > 0) & (model.constant > 0) & (sums.loss > sums.null_loss + noise)
+    # Is the trial point better? Where rounding hides the change in the loss, the slopes at both ends of the step tell.
+    from_means = np.where(np.isfinite(residual_floor), residual_floor * np.sqrt(sums.loss_size), 0.0)
+    noise = 16 * EPS * sums.loss_size + from_means
+    not_overshot = (solved.slope >= -0.9 * model.slope) | (decrement <= floor)
+    better = (sums.loss < model.loss - noise) | ((sums.loss <= model.loss + noise) & not_overshot)
+    poor_start = (model.is_start > 0) & (model.constant > 0) & (sums.loss > sums.null_loss + noise)
     better = better & np.isfinite(sums.loss) & ~poor_start
 
-    # Did its information give a step? The observed may be indefinite, and then the expected is summed instead. If that
-    # has collapsed, the step threw rows so far that nothing holds them, and a shorter one is better.
+    # Did X'WX give a step? If the observed information is indefinite, repeat the pass with the expected; if the normal
+    # equations are ill-conditioned, repeat it preconditioned. If the factorisation fails even then, the step has made
+    # too many weights vanish, and it is cut.
     factored = (solved.rank == model.rank) & np.isfinite(decrement)
-    intact = factored & (solved.frobenius <= CAREFUL_LIMIT)
-    sound = intact if scheme.preconditioned else factored & (solved.frobenius <= FAST_LIMIT)
+    usable = factored & (solved.frobenius <= PRECONDITIONED_LIMIT)
+    well_conditioned = usable if scheme.preconditioned else factored & (solved.frobenius <= NORMAL_EQUATIONS_LIMIT)
     observed = (model.information != Information.EXPECTED) & (not scheme.canonical)
     tested = model.loss < np.inf
-    again = better & ~sound & (observed | (not scheme.preconditioned))
-    moves = better & ~again & (intact | (factored & ~tested))
-    retreats = ~moves & ~again
-    stuck = retreats & (model.first == 0) & (~tested | (model.halvings >= MOST_HALVINGS))
+    repeats = better & ~well_conditioned & (observed | (not scheme.preconditioned))
+    accepts = better & ~repeats & (usable | (factored & ~tested))
+    cuts = ~accepts & ~repeats
+    stuck = cuts & (model.is_start == 0) & (~tested | (model.halvings >= MOST_STEP_CUTS))
 
-    # Newton's method squares the error, so the point after this step may already be the answer.
+    # Convergence. Newton's method is quadratic, so the next decrement is predicted as decrement * ratio^2.
     scale = _scale(scheme, model, sums.pearson, limits)
-    wanted, ratio = limits.tol * scale, decrement / model.decrement
-    alike = (model.alike > 0) | scheme.canonical
-    newton = (alike & (model.information == Information.OBSERVED)) | scheme.canonical
+    tolerance, ratio = limits.tol * scale, decrement / model.decrement
+    same_information = (model.same_information > 0) | scheme.canonical
+    newton = (same_information & (model.information == Information.OBSERVED)) | scheme.canonical
     far = (decrement > scale) & (model.steps < 8)
     information = np.where(far, Information.FLOORED, Information.OBSERVED)
-    foreseen = newton & (decrement <= 1e-3 * scale) & (decrement * ratio * ratio <= 0.25 * wanted)
-    near = sound & ((decrement <= np.fmax(wanted, floor)) | foreseen) & (model.wait <= 0)
+    predicted = newton & (decrement <= 1e-3 * scale) & (decrement * ratio * ratio <= 0.25 * tolerance)
+    near = well_conditioned & ((decrement <= np.fmax(tolerance, floor)) | predicted) & (model.wait <= 0)
 
-    # A step that takes rows towards a perfect fit at infinity, and hardly moves another, is a sign of separation.
+    # Separation. Its sign is a step that moves some rows towards a perfect fit at infinite eta, and hardly moves the
+    # others.
     exhausted = model.steps >= limits.max_iter
-    # Their weights are left to fade, so that the deviance is the limit's, but not so far that the basis loses its
-    # digits. Near a finite estimate, however large, the decrement does not creep: its ratio tends to 0.
-    creeping = (decrement <= 1e-2 * model.unit) & (ratio > 0.3)
-    stretched = creeping & (sums.stretch > LONGEST_STRETCH)
-    faded = decrement <= np.fmax(1e-6 * model.unit, floor)
+    # The weights of those rows are left to decay, so that the deviance is its limit, but not so far that X R^-1 loses
+    # its digits. The decrement then falls linearly, whereas near a finite estimate its ratio tends to 0.
+    linear_rate = (decrement <= 1e-2 * model.unit) & (ratio > 0.3)
+    losing_digits = linear_rate & (sums.cancellation > MOST_CANCELLATION)
+    decayed = decrement <= np.fmax(1e-6 * model.unit, floor)
     was_separated = model.outcome == Status.SEPARATED
-    leeway = np.where(stretched, 1e-3, np.where(faded & creeping, 1e-6, np.where(exhausted | faded, 1e-12, -1.0)))
-    sign = (sums.forward > 0.01) & (sums.astray <= leeway * sums.forward)
-    if isinstance(scheme.distribution, Proportion) and not scheme.has_offset:
-        # So is a point that fits every row, though the steps may draw a far one back for ever.
-        sign = sign | (sums.loss <= 1e-30 * model.unit * model.unit)
-    reprieved = (model.wait > PATIENCE) & ~exhausted & ~stretched
-    suspected = moves & sign & tested & alike & ~was_separated & ~reprieved & scheme.preconditioned
-    # Any further, and rounding in the score could pass for a maximum.
-    blind = (
-        faded & (sums.stretch > 10 * LONGEST_STRETCH) & (sums.stretch < np.inf) & ~was_separated & scheme.preconditioned
+    tolerated = np.where(
+        losing_digits, 1e-3, np.where(decayed & linear_rate, 1e-6, np.where(exhausted | decayed, 1e-12, -1.0))
     )
-    finishes = moves & ((near & ~blind) | suspected | (was_separated & faded))
-    gives_up = stuck | (moves & (exhausted | blind) & ~finishes)
-    takes = moves & ~exhausted
+    separates = (sums.separating > 0.01) & (sums.opposing <= tolerated * sums.separating)
+    if isinstance(scheme.distribution, Proportion) and not scheme.has_offset:
+        # A point that fits every row is a sign too, even if the steps keep drawing a far row back.
+        separates = separates | (sums.loss <= 1e-30 * model.unit * model.unit)
+    extrapolating = (model.wait > RECHECK_STEPS) & ~exhausted & ~losing_digits
+    maybe_separated = (
+        accepts & separates & tested & same_information & ~was_separated & ~extrapolating & scheme.preconditioned
+    )
+    # With any more cancellation, rounding error in the score could pass for a maximum.
+    out_of_digits = (sums.cancellation > 10 * MOST_CANCELLATION) & (sums.cancellation < np.inf)
+    unresolved = decayed & out_of_digits & ~was_separated & scheme.preconditioned
+    finishes = accepts & ((near & ~unresolved) | maybe_separated | (was_separated & decayed))
+    gives_up = stuck | (accepts & (exhausted | unresolved) & ~finishes)
+    takes = accepts & ~exhausted
     # Where the mean is exponential in eta, a long step can lower the loss and yet land where the way back is slow.
-    share = np.fmin(LONGEST_STEP * np.sqrt(sums.signal) / decrement, 1) if scheme.link.ends[0] < 0 else 1.0
+    share = (
+        np.fmin(LONGEST_STEP * np.sqrt(sums.signal_to_noise) / decrement, 1) if scheme.link.asymptotes[0] < 0 else 1.0
+    )
     if scheme.preconditioned:
-        # Each of Newton's steps divides the weight of a far outlier by e, and it holds them until that is tiny.
-        # A stride unsettles the other coefficients, so a plain step follows it.
+        # A Newton step divides the weight of a far outlier by only e, and the outlier limits the steps until its weight
+        # is tiny. So extrapolate. That disturbs the other coefficients, so a plain step comes between.
         after_plain = model.slope < 2 * model.decrement * model.decrement
-        share = np.where(reprieved & sign & after_plain & (sums.stretch < 1e-7 * LONGEST_STRETCH), STRIDE, share)
+        has_digits = sums.cancellation < 1e-7 * MOST_CANCELLATION
+        share = np.where(extrapolating & separates & after_plain & has_digits, EXTRAPOLATION, share)
 
     # Halve a few times, then cut faster: a step from where the weights have vanished can be 1e50 too long.
-    keep = np.where(again, 1.0, np.where(stuck, 0.0, np.where(model.halvings < 10, 0.5, 1 / 64)))
+    keep = np.where(repeats, 1.0, np.where(stuck, 0.0, np.where(model.halvings < 10, 0.5, 1 / 64)))
 
     outcome = np.where(gives_up, Status.NOT_CONVERGED, model.outcome)
-    leaves = ((again & (intact | ~observed)) | (moves & ~near & creeping)) & (not scheme.preconditioned)
-    progress = model._replace(
-        phase=np.where(suspected, Phase.DONE, np.where(finishes | gives_up, Phase.CLOSE, Phase.STEP)),
-        preconditioned=np.where(leaves, 1.0, model.preconditioned),
-        outcome=np.where(suspected, SUSPECTED, outcome),
+    switches = ((repeats & (usable | ~observed)) | (accepts & ~near & linear_rate)) & (not scheme.preconditioned)
+    state = model._replace(
+        phase=np.where(maybe_separated, Phase.DONE, np.where(finishes | gives_up, Phase.FINAL, Phase.STEP)),
+        preconditioned=np.where(switches, 1.0, model.preconditioned),
+        outcome=np.where(maybe_separated, MAYBE_SEPARATED, outcome),
         n_iter=model.n_iter + np.where(takes, 1.0, 0.0),
         steps=model.steps + np.where(takes, 1.0, 0.0),
-        halvings=np.where(moves | stuck, 0.0, model.halvings + 1),
-        first=np.where(again, model.first, 0.0),
-        faded=np.where(suspected, 100 * decrement * decrement, model.faded),
-        loss=np.where(moves, sums.loss, model.loss) + np.where(leaves, noise, 0.0),  # the other route rounds otherwise
-        slope=np.where(moves, share * decrement * decrement, model.slope * keep),
-        decrement=np.where(moves, decrement, np.where(again, model.decrement, np.nan)),
-        information=np.where(again & ~intact, Information.EXPECTED, np.where(moves, information, model.information)),
-        alike=np.where(moves, information == model.information, np.where(again, 0.0, model.alike)),
-        wait=np.where(moves, model.wait - 1, model.wait),
+        halvings=np.where(accepts | stuck, 0.0, model.halvings + 1),
+        is_start=np.where(repeats, model.is_start, 0.0),
+        negligible_signal=np.where(maybe_separated, 100 * decrement * decrement, model.negligible_signal),
+        # Preconditioned sums round differently.
+        loss=np.where(accepts, sums.loss, model.loss) + np.where(switches, noise, 0.0),
+        slope=np.where(accepts, share * decrement * decrement, model.slope * keep),
+        decrement=np.where(accepts, decrement, np.where(repeats, model.decrement, np.nan)),
+        information=np.where(
+            repeats & ~usable, Information.EXPECTED, np.where(accepts, information, model.information)
+        ),
+        same_information=np.where(
+            accepts, information == model.information, np.where(repeats, 0.0, model.same_information)
+        ),
+        wait=np.where(accepts, model.wait - 1, model.wait),
     )
-    restart, take = retreats & (model.first > 0), np.where(takes | suspected, share, 0.0)
-    return Move(progress, Action(moves, restart, keep, take, moves, suspected, 0.0))
+    restart, take = cuts & (model.is_start > 0), np.where(takes | maybe_separated, share, 0.0)
+    return Decision(state, Action(accepts, restart, keep, take, accepts, maybe_separated, 0.0))
 
 
-def after_close(scheme: Scheme, sums: CloseSums, solved: Solved, model: Progress, limits: Limits) -> Move:
+def after_final(scheme: Scheme, sums: FinalSums, solved: CholeskySummary, model: IrlsState, limits: Limits) -> Decision:
+    """Verify that the score equations hold at an interior point, and record the statistics; or resume stepping."""
     family, decrement = scheme.distribution, solved.decrement
-    blur, floor = _floors(sums, solved)
-    wanted = limits.tol * _scale(scheme, model, sums.pearson, limits)
+    residual_floor, floor = _floors(sums, solved)
+    tolerance = limits.tol * _scale(scheme, model, sums.pearson, limits)
     valid = np.isfinite(sums.deviance)
     factored = valid & (solved.rank == model.rank) & np.isfinite(decrement)
-    sound = factored & (solved.frobenius <= FAST_LIMIT)
-    # At a finite estimate the next step would hardly move any mean. Near an edge it moves some by a fixed share.
-    interior = (decrement * decrement * sums.edge <= 1e-4) | (decrement == 0)
-    settled = decrement <= np.fmax(wanted, floor) if scheme.preconditioned else decrement + floor <= wanted
-    verified = sound & settled & interior
+    well_conditioned = factored & (solved.frobenius <= NORMAL_EQUATIONS_LIMIT)
+    # At a finite estimate the next step would hardly move any mean. Near the boundary it moves some by a fixed share.
+    interior = (decrement * decrement * sums.relative_variance <= 1e-4) | (decrement == 0)
+    converged = decrement <= np.fmax(tolerance, floor) if scheme.preconditioned else decrement + floor <= tolerance
+    verified = well_conditioned & converged & interior
     decided = model.outcome >= Status.NOT_CONVERGED
     preconditioned = np.where(verified, model.preconditioned, 1.0)
 
-    # The last step was never tried. If it left the valid means, go back and close there.
+    # The last step was taken untested. If it gave invalid means, undo it and repeat the final pass.
     steps_back = ~valid & (model.halvings == 0)
     last_chance = (model.steps >= limits.max_iter) & (preconditioned == model.preconditioned)
     fails = ~verified & ~decided & ~steps_back & (last_chance | ~valid)
-    ends = ~steps_back & (verified | decided | fails)
+    is_done = ~steps_back & (verified | decided | fails)
 
-    exact = (sums.pearson <= blur * blur) & (model.outcome != Status.NOT_CONVERGED)
+    exact = (sums.pearson <= residual_floor * residual_floor) & (model.outcome != Status.NOT_CONVERGED)
     deviance = np.where(exact, 0.0, np.fmax(sums.deviance, 0) + 0 * sums.deviance)
-    progress = model._replace(
-        phase=np.where(ends, Phase.DONE, np.where(steps_back, Phase.CLOSE, Phase.STEP)),
-        preconditioned=np.where(ends, model.preconditioned, preconditioned),
+    state = model._replace(
+        phase=np.where(is_done, Phase.DONE, np.where(steps_back, Phase.FINAL, Phase.STEP)),
+        preconditioned=np.where(is_done, model.preconditioned, preconditioned),
         outcome=np.where(fails, Status.NOT_CONVERGED, model.outcome),
         halvings=np.where(steps_back, 1.0, 0.0),
         loss=np.inf,
         decrement=np.nan,
-        alike=0.0,
-        wait=np.where(interior | (not scheme.preconditioned), 0.0, PATIENCE),
+        same_information=0.0,
+        wait=np.where(interior | (not scheme.preconditioned), 0.0, RECHECK_STEPS),
         deviance=deviance,
         null_deviance=sums.null_deviance,
         loglik=family.loglik(deviance, sums.constant, model.nobs, model.weight),
         dispersion=_dispersion(scheme, model, np.where(exact, 0.0, sums.pearson), limits),
     )
     if scheme.estimates_theta:
-        progress = next_alpha(progress, sums, limits)
-    noise = np.where(ends & exact & (model.outcome <= Status.RANK_DEFICIENT), blur, 0.0)
-    return Move(progress, Action(~steps_back, 0.0, 0.0, 0.0, factored, 0.0, noise))
+        state = next_alpha(state, sums, limits)
+    noise = np.where(is_done & exact & (model.outcome <= Status.RANK_DEFICIENT), residual_floor, 0.0)
+    return Decision(state, Action(~steps_back, 0.0, 0.0, 0.0, factored, 0.0, noise))
 
 
-DECISIONS: dict[Phase, Callable[..., Move]] = {
+DECISIONS: dict[Phase, Callable[..., Decision]] = {
     Phase.START: after_start,
     Phase.STEP: after_step,
-    Phase.CLOSE: after_close,
+    Phase.FINAL: after_final,
 }

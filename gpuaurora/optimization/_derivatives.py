@@ -7,11 +7,11 @@ from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 from gpuaurora.optimization._differences import Differences, Measurement, hessian_from_gradients
 from gpuaurora.optimization._library import autodiff_of
-from gpuaurora.optimization._objective import Function, Objective
+from gpuaurora.optimization._objective import Objective, UserFunction
 
 
 class Derivatives:
-    def __init__(self, objective: Objective, grad_fn: Function | None, hess_fn: Function | None) -> None:
+    def __init__(self, objective: Objective, grad_fn: UserFunction | None, hess_fn: UserFunction | None) -> None:
         self.objective, self.grad_fn, self.hess_fn = objective, grad_fn, hess_fn
         self.njev = self.nhev = 0
         bound = (objective.loss_fn, objective.args, objective.kwargs)
@@ -62,15 +62,15 @@ class Derivatives:
         return objective.xp.ascontiguousarray(elementwise(objective.backend, _mean, hessian, hessian.swapaxes(-1, -2)))
 
     def measure(self, x: Array, sizes: Array, gradient: Array) -> Measurement:
-        """The rounding error of each entry of an exact gradient, measured at points very near x.
+        """Estimate the rounding error of each entry of an exact gradient, from its values at points very near x.
 
-        So near, a smooth gradient is linear, and whatever bends it is rounding. At a kink it bends as much as it
-        changes, which counts for nothing here.
+        At a relative distance of 1e-10 a smooth gradient is linear, so its second difference is rounding error. At a
+        kink the second difference is as large as the first, and is ignored.
         """
         xp = self.objective.xp
         patterns = np.random.default_rng(0).uniform(0.5, 1, (4, x.shape[-1]))
         patterns[1:] *= np.random.default_rng(1).choice([-1, 1], patterns[1:].shape)
-        error, response = xp.zeros(x.shape), xp.zeros(x.shape)
+        error, sensitivity = xp.zeros(x.shape), xp.zeros(x.shape)
         # The second size is for a parameter near 0 that is added to larger numbers.
         for size, ulps in ((sizes, 2.0**-52 / 1e-10), (xp.maximum(abs(x), 1), 0.0)):
             change, bend = xp.zeros(x.shape), xp.zeros(x.shape)
@@ -81,8 +81,8 @@ class Derivatives:
             is_smooth = (bend <= 1e-3 * change) & xp.isfinite(change)
             error = xp.maximum(error, xp.where(is_smooth, bend + ulps * change, 0))
             if ulps:
-                response = xp.where(is_smooth, change / 1e-10, 0)
-        return Measurement(gradient, error, response, xp.ones(x.shape[:-1], bool))
+                sensitivity = xp.where(is_smooth, change / 1e-10, 0)
+        return Measurement(gradient, error, sensitivity, xp.ones(x.shape[:-1], bool))
 
 
 def _mean(a: Value, b: Value) -> Value:

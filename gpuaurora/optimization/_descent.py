@@ -1,4 +1,8 @@
-"""The loop that L-BFGS and Newton's methods share: evaluate, judge, turn; and audit the problems that stop."""
+"""The loop that L-BFGS and Newton's methods share: evaluate, test the trial point, choose a direction.
+
+A problem that stops is then checked: for error in its gradient, for a saddle point or a plateau, and for a small
+minimum that was taken for one at 0. The thresholds are empirical margins.
+"""
 
 import math
 from abc import ABC, abstractmethod
@@ -9,17 +13,18 @@ from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._derivatives import Derivatives
-from gpuaurora.optimization._escape import way_down
+from gpuaurora.optimization._escape import find_lower_point
 from gpuaurora.optimization._kernels import line_search
-from gpuaurora.optimization._objective import Function, Objective
-from gpuaurora.optimization._rules import Limits, Problems, Search, TrialRule
+from gpuaurora.optimization._objective import Objective, UserFunction
+from gpuaurora.optimization._rules import Problems, Search, SearchOptions, TrialRule
 from gpuaurora.optimization.result import OptimizationResult
 
-ROUNDS_AHEAD = 6  # that the host queues on a GPU before it looks whether any problem is left
+ROUNDS_AHEAD = 6  # rounds that the host queues on a GPU before it checks whether any problem is still running
 LONG_SEARCH = 5 * ROUNDS_AHEAD
-MOST_AUDITS, MOST_RESTARTS = 12, 8
-VANISHED = 1e-3  # of the largest size that a parameter has had, or of the fall in the loss
-NOTHING = 1e-30  # of that fall: a sum of squares that is no more than the rounding of its first residuals
+MOST_GRADIENT_CHECKS, MOST_RESTARTS = 12, 8
+# A parameter under this share of its largest magnitude, or a loss under this share of its decrease, is near 0.
+VANISHED = 1e-3
+NOTHING = 1e-30  # of that decrease: about (4 eps)^2, where a sum of squares is only the rounding of its first residuals
 
 MESSAGES = {
     rules.CONVERGED: "Converged: the gradient norm is below tol, and the minimum is near",
@@ -37,21 +42,21 @@ _MESSAGES = np.array([MESSAGES.get(stage) for stage in range(int(max(MESSAGES)) 
 
 
 class Descent(ABC):
-    """One call of a minimiser, made and run within its objective's context. A subclass says where to search."""
+    """One call of a minimiser, made and run within its objective's context. A subclass gives the search direction."""
 
     def __init__(
         self,
         objective: Objective,
         derivatives: Derivatives,
         rule: TrialRule,
-        limits: Limits,
-        callback: Function | None,
+        options: SearchOptions,
+        callback: UserFunction | None,
         memory: int = 0,
     ) -> None:
-        self.objective, self.derivatives, self.rule, self.limits = objective, derivatives, rule, limits
+        self.objective, self.derivatives, self.rule, self.options = objective, derivatives, rule, options
         self.backend, self.xp, self.callback = objective.backend, objective.xp, callback
-        self.reported, self.max_iter = 0, limits.max_iter
-        self.checkpoint = math.inf  # the updates after which a problem is audited even though it has not stopped
+        self.reported, self.max_iter = 0, options.max_iter
+        self.checkpoint = math.inf  # the updates after which a running problem's gradient is checked
         # Waiting for the device costs nothing beside a round of differences, and a callback must wait anyway.
         self.ahead = 1 if self.backend.on_host or callback or derivatives.differences else ROUNDS_AHEAD
 
@@ -65,13 +70,13 @@ class Descent(ABC):
         self.scalars.stage[...] = xp.where(xp.isfinite(x).all(-1), rules.STARTING, rules.BAD_START)
 
     @abstractmethod
-    def turn(self) -> Array:
+    def choose_direction(self) -> Array:
         """Give a direction to the problems that need one, and return every problem's next trial point."""
 
     def adapt(self, trials: Array) -> Array:
         """Called now and then in a long search. Returns the trial points, which it may change."""
         if differences := self.derivatives.differences:
-            # A search with tiny steps may be creeping along the error in its gradient. A pause has that audited.
+            # Tiny steps may only be following the error of the differences. Stopping at LIMIT has the gradient checked.
             s, problems = self.scalars, self.problems
             is_tiny = (abs(problems.direction) <= 1e-8 * problems.extent).all(-1)
             creeping = is_tiny & (s.stage == rules.SEARCHING) & ~differences.calibrated
@@ -79,7 +84,7 @@ class Descent(ABC):
         return trials
 
     def _restart(self, wanted: Array) -> None:
-        """Have the `wanted` problems forget their history, and evaluate x next."""
+        """Clear the history of the `wanted` problems, and make x their next trial point."""
         xp, s, problems = self.xp, self.scalars, self.problems
         problems.direction[...] = xp.where(wanted[..., None], 0, problems.direction)
         for field, new in ((s.stage, rules.STARTING), (s.pairs, 0), (s.step, 0)):
@@ -87,9 +92,9 @@ class Descent(ABC):
 
     def _is_running(self) -> bool:
         stage = self.scalars.stage
-        return bool((stage <= rules.TURNING).any()) if stage.ndim else float(stage) <= rules.TURNING
+        return bool((stage <= rules.NEEDS_DIRECTION).any()) if stage.ndim else float(stage) <= rules.NEEDS_DIRECTION
 
-    def _report(self, callback: Function, nit: Array) -> None:
+    def _report(self, callback: UserFunction, nit: Array) -> None:
         if (self.scalars.nit > nit).any():
             deliver = self.objective.deliver
             callback(self.reported, deliver(self.problems.x), deliver(self.scalars.value))
@@ -106,73 +111,81 @@ class Descent(ABC):
                 nit = self.scalars.nit.copy() if self.callback else None
                 # The last round's arrays live until this round's exist, since its kernels may still be reading them.
                 found = self.derivatives.evaluate(trials, value)
-                line_search(self.backend, self.problems, self.rule, self.limits, *found)
+                line_search(self.backend, self.problems, self.rule, self.options, *found)
                 if self.callback:
                     self._report(self.callback, nit)
-                trials, value = self.turn(), None
+                trials, value = self.choose_direction(), None
 
-    def _audit(self, audited_at: Array) -> bool:
-        """Measure the gradient's error where a verdict depends on it, and send those problems on. Whether any were.
+    def _check_gradient(self, checked_at: Array) -> bool:
+        """Resume the stopped problems that need an estimate of their gradient's error. Returns whether any did.
 
-        A search stalls either at rounding, which is a success, or short of it. Differences can also be wrong, in
-        either direction. A problem is audited once at a point: `audited_at` holds its `nit` at the last time.
+        A search stalls either because its gradient is rounding error, which is a success, or short of that. Finite
+        differences can also give a false stop of either kind. A problem is checked once at a point: `checked_at` holds
+        its `nit` at the last check.
         """
-        xp, s, problems, tol = self.xp, self.scalars, self.problems, self.limits.tol
+        xp, s, problems, tol = self.xp, self.scalars, self.problems, self.options.tol
         differences = self.derivatives.differences
         due = (s.stage == rules.STALLED) | ((s.stage == rules.LIMIT) & ((s.idle > 2) | (s.nit < self.max_iter)))
         if differences:
             due |= (s.stage == rules.CONVERGED) | (s.stage >= rules.SINGULAR) | (s.stage == rules.BAD_DERIVATIVE)
-        due &= s.nit > audited_at
-        audited_at[...] = xp.where(due, s.nit, audited_at)
+        due &= s.nit > checked_at
+        checked_at[...] = xp.where(due, s.nit, checked_at)
         if differences and (converged := due & (s.stage == rules.CONVERGED) & ~differences.calibrated).any():
-            due &= ~(converged & differences.confirms(problems, self.limits))
+            due &= ~(converged & differences.confirms(problems, self.options))
         if not due.any():
             return False
 
-        # A parameter that has all but vanished is measured by the size that it once had.
+        # A parameter that is now almost 0 takes its scale from its largest magnitude so far.
         size = xp.where(abs(problems.x) < 1e-10 * problems.extent, 0.01 * problems.extent, abs(problems.x))
         if differences:
             harmless = xp.minimum(tol, 1e-6 * s.steepest)
-            gradient, error, response, is_known = differences.calibrate(problems.x, size, s.value, due, harmless)
+            gradient, error, sensitivity, is_known = differences.calibrate(problems.x, size, s.value, due, harmless)
         else:
-            gradient, error, response, is_known = self.derivatives.measure(problems.x, size, problems.gradient)
+            gradient, error, sensitivity, is_known = self.derivatives.measure(problems.x, size, problems.gradient)
         norm = xp.linalg.norm(gradient, axis=-1)
         unexplained = xp.where(abs(gradient) <= 4 * error, 0, abs(gradient))
-        # A search that is stuck may keep a gradient under tol, if a slight change of the parameters would cause it.
-        slight = (unexplained <= response * rules.accuracy(self.limits)).all(-1)
+        # A stalled search passes if its gradient is under tol, and no more than a change of the parameters within their
+        # tolerance would cause.
+        slight = (unexplained <= sensitivity * rules.accuracy(self.options)).all(-1)
         stuck = (s.stage == rules.STALLED) | (s.idle > 2)
-        settled = (unexplained == 0).all(-1) | (stuck & slight & (xp.linalg.norm(unexplained, axis=-1) < tol))
-        stage = xp.where(settled & ~is_known, rules.STALLED, rules.TURNING)
+        at_rounding = (unexplained == 0).all(-1) | (stuck & slight & (xp.linalg.norm(unexplained, axis=-1) < tol))
+        stage = xp.where(at_rounding & ~is_known, rules.STALLED, rules.NEEDS_DIRECTION)
 
         problems.gradient[...] = xp.where(due[..., None], gradient, problems.gradient)
-        for field, new in ((s.stage, stage), (s.norm, norm), (s.best_norm, norm), (s.settled, settled), (s.idle, 0)):
+        for field, new in (
+            (s.stage, stage),
+            (s.norm, norm),
+            (s.best_norm, norm),
+            (s.at_rounding, at_rounding),
+            (s.idle, 0),
+        ):
             field[...] = xp.where(due, new, field)
         return True
 
     def _descend(self, wanted: Array, value: Value = None) -> None:
-        """Take the `wanted` problems from their start to an audited stop."""
+        """Run the `wanted` problems from their start to a stop whose gradient has been checked."""
         xp, s = self.xp, self.scalars
-        self.limits = self.limits._replace(pause=self.checkpoint)
+        self.options = self.options._replace(pause=self.checkpoint)
         self._search(self.problems.x.copy(), value)
-        audited_at = xp.where(wanted, -1.0, np.inf)
-        for audits in range(1, MOST_AUDITS + 1):
-            if not self._audit(audited_at):
+        checked_at = xp.where(wanted, -1.0, np.inf)
+        for checks in range(1, MOST_GRADIENT_CHECKS + 1):
+            if not self._check_gradient(checked_at):
                 break
-            checkpoint = self.checkpoint * 3**audits if audits < MOST_AUDITS else math.inf
-            self.limits = self.limits._replace(pause=checkpoint)
-            self._search(self.turn())
+            checkpoint = self.checkpoint * 3**checks if checks < MOST_GRADIENT_CHECKS else math.inf
+            self.options = self.options._replace(pause=checkpoint)
+            self._search(self.choose_direction())
 
-        if self.derivatives.differences:  # which count for nothing until they are audited
-            s.stage[...] = xp.where((s.stage == rules.CONVERGED) & (s.nit > audited_at), rules.STALLED, s.stage)
+        if self.derivatives.differences:  # convergence on unchecked differences is no success
+            s.stage[...] = xp.where((s.stage == rules.CONVERGED) & (s.nit > checked_at), rules.STALLED, s.stage)
 
     def _escape(self, wanted: Array, may_restart: bool) -> Array:
-        """Start again lower down, where one of the `wanted` problems has stopped at no minimum. Which did."""
+        """Restart from a lower point the `wanted` problems that have stopped at no minimum. Returns which restarted."""
         xp, s, problems = self.xp, self.scalars, self.problems
         unproven = (s.stage == rules.CONVERGED) & (s.certain == 0)
-        suspects = wanted & (unproven | (s.stage == rules.SADDLE) | (s.stage == rules.STALLED))
-        if not suspects.any():
-            return suspects
-        found, x, value, metric = way_down(self.derivatives, problems, self.limits, suspects)
+        doubtful = wanted & (unproven | (s.stage == rules.SADDLE) | (s.stage == rules.STALLED))
+        if not doubtful.any():
+            return doubtful
+        found, x, value, metric = find_lower_point(self.derivatives, problems, self.options, doubtful)
         if not found.any():
             return found
         nit = s.nit.copy()
@@ -187,17 +200,17 @@ class Descent(ABC):
         return moves
 
     def _solve(self, wanted: Array, value: Value = None) -> None:
-        """Take the `wanted` problems to a stop that has no way down."""
+        """Run the `wanted` problems to a stop near which no lower point is found."""
         self._descend(wanted, value)
         for restarts in range(MOST_RESTARTS + 1):
             if not (wanted := self._escape(wanted, restarts < MOST_RESTARTS)).any():
                 break
             self._descend(wanted)
 
-    def _review(self) -> Array:
-        """Go on from the stops that took a parameter and the loss for 0, measuring both by their present sizes.
+    def _recheck_near_zero(self) -> Array:
+        """Resume, at their present scale, the problems that converged with a parameter and the loss near 0.
 
-        Beside a distant start, a small minimum looks like one at 0. Returns which problems went back to their stop.
+        From a distant start, a small minimum looks like one at 0. Returns which problems went back to their first stop.
         """
         xp, s, problems = self.xp, self.scalars, self.problems
         vanished = abs(problems.x) < VANISHED * problems.extent
@@ -224,7 +237,7 @@ class Descent(ABC):
         shrinks = abs(s.value) <= size * xp.maximum(VANISHED, 0.7 ** (s.nit - before.nit))
         stays = (vanished | (abs(problems.x - x) <= VANISHED * abs(x))).all(-1)
         # That rounding can also spoil the differences, and then the first stop is the better one.
-        spoilt = ~(s.norm < self.limits.tol)
+        spoilt = ~(s.norm < self.options.tol)
         is_futile = is_zero | shrinks | (s.stage == rules.STALLED) | (spoilt & (s.value > before.value - size / 2))
         upheld = due & (s.stage != rules.CONVERGED) & ((stays & is_futile) | (abs(s.value) <= NOTHING * fall))
         back = upheld & spoilt
@@ -238,10 +251,10 @@ class Descent(ABC):
     def run(self) -> OptimizationResult:
         xp, s, objective = self.xp, self.scalars, self.objective
         self._solve(xp.ones(objective.batch, bool), objective.first_value)
-        self._review()
+        self._recheck_near_zero()
 
         success = s.stage == rules.CONVERGED
-        stage = xp.where(success & (s.norm >= self.limits.tol), rules.AT_ROUNDING, s.stage)
+        stage = xp.where(success & (s.norm >= self.options.tol), rules.AT_ROUNDING, s.stage)
         return OptimizationResult(
             x=objective.deliver(self.problems.x),
             fun=objective.deliver(s.value),

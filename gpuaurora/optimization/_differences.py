@@ -1,7 +1,8 @@
-"""Derivatives by central differences, for libraries that have none of their own.
+"""Derivatives by central differences, for libraries that have no automatic differentiation.
 
-The usual steps suit parameters of size 1. A search that has stopped on them is checked, and where that fails the
-steps are chosen anew for each parameter from how the loss behaves, and the search goes on.
+The default steps, eps^(1/3) for the gradient and eps^(1/4) for the Hessian, balance truncation against rounding for
+parameters of size 1. A search that stops on them is checked. If the check fails, each parameter's step is calibrated on
+the loss itself, and the search resumes. The other thresholds are empirical margins.
 """
 
 from collections.abc import Callable
@@ -13,20 +14,22 @@ from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._objective import Objective
-from gpuaurora.optimization._rules import Limits, Problems
+from gpuaurora.optimization._rules import Problems, SearchOptions
 
-EPS = 2.0**-52
-RATIO = 3.7  # between steps; with a power of two, their rounding errors would often agree
+MACHINE_EPS = 2.0**-52
+RATIO = 3.7  # of successive steps; with a power of two, their rounding errors would often agree
 RESOLVED = 1e-3  # of a step: an error that moves the minimum by less than this is rounding, not noise
 COUPLING = 100.0  # how much further an error may move the minimum along a valley than along one parameter
-MOST_CUTS = 4
-RUNGS = 31  # steps from RATIO^-RUNGS, which is 2e-18, to RATIO^RUNGS, times the size of the parameter
+MOST_STEP_CHANGES = 4
+MOST_POWER = 31  # the steps tried run from RATIO^-31, which is 2e-18, to RATIO^31, times the size of the parameter
 
 
 class Measurement(NamedTuple):
+    """A gradient, with an estimate of the error of each entry."""
+
     gradient: Array
     error: Array
-    response: Array  # the change of the gradient, for a change of the parameters by their own size
+    sensitivity: Array  # the change of the gradient, for a change of the parameters by their own size
     is_known: Array  # for each problem, whether the errors are those of rounding, and not of noise or a kink
 
 
@@ -36,7 +39,9 @@ class _Estimate(NamedTuple):
     bend: Array  # the second derivative times the step: what the error must be small against
 
 
-class _Rung(NamedTuple):
+class _Difference(NamedTuple):
+    """The first and second central differences at one step, for each parameter."""
+
     step: Array
     slope: Array
     bend: Array
@@ -61,98 +66,101 @@ def _sides(function: Callable[[Array], Value], x: Array, step: Array, out: Array
 
 
 def _extrapolate(near: Array, far: Array) -> Array:
-    """Richardson's rule, which removes the error in the square of the step."""
+    """Richardson extrapolation from the steps h and RATIO h, which removes the error term in h^2."""
     return near + (near - far) / (RATIO**2 - 1)
 
 
 def hessian_from_gradients(xp: Any, function: Callable[[Array], Array], x: Array, gradient: Array) -> Array:
-    """`gradient` is `function` at x.
+    """The Hessian by central differences of `function`, whose value at x is `gradient`.
 
-    A step over which that is far from linear is too long, and one whose effect is lost in its rounding is too short.
+    A step is shortened if the gradient is far from linear over it, and lengthened if its effect is lost in rounding.
     """
-    step = xp.maximum(EPS ** (1 / 3) * abs(x), EPS**0.5)
-    for cuts in range(MOST_CUTS + 1):
+    step = xp.maximum(MACHINE_EPS ** (1 / 3) * abs(x), MACHINE_EPS**0.5)
+    for cuts in range(MOST_STEP_CHANGES + 1):
         exact = _exact(x, step)
         sides = xp.moveaxis(_sides(function, x, exact, xp.empty((2, x.shape[-1], *x.shape))), 1, -2)
         above, below = xp.diagonal(sides, axis1=-2, axis2=-1) - gradient
         is_linear = abs(above + below) <= 1e-3 * abs(above - below) + 1e-6 * abs(gradient)
         is_long = ~(is_linear & xp.isfinite(above - below)) & xp.isfinite(gradient) & (step > 1e-9 * abs(x))
         is_short = abs(above - below) < 1e-11 * abs(gradient)
-        if cuts == MOST_CUTS or not (is_long | is_short).any():
+        if cuts == MOST_STEP_CHANGES or not (is_long | is_short).any():
             break
         step = xp.where(is_long, 1e-3 * step, xp.where(is_short, 1e4 * step, step))
     return (sides[0] - sides[1]) / (2 * exact[..., None])
 
 
-class _Ladder:
-    """The best step for each parameter among those tried so far, in rising order.
+class _StepChooser:
+    """Chooses each parameter's steps for the gradient and the Hessian, from differences at increasing steps.
 
-    Going up, rounding shrinks and truncation grows. An estimate's error is its distance from its neighbours.
+    As the step grows, rounding error falls and truncation error rises. An estimate's error is taken to be its distance
+    from those at the neighbouring steps.
     """
 
     def __init__(self, xp: Any, size: Array, wanted: Array) -> None:
         self.xp, self.size = xp, size
-        self.rungs = [_Rung._make([xp.full(size.shape, np.nan)] * len(_Rung._fields))] * 3
-        self.climbing, self.level = xp.broadcast_to(wanted[..., None], size.shape), xp.ones(size.shape, bool)
+        self.recent = [_Difference._make([xp.full(size.shape, np.nan)] * len(_Difference._fields))] * 3
+        self.searching, self.level = xp.broadcast_to(wanted[..., None], size.shape), xp.ones(size.shape, bool)
         self.flat, self.falls = xp.zeros(size.shape, bool), xp.zeros(size.shape, bool)
         self.best = _Estimate(xp.full(size.shape, np.nan), xp.full(size.shape, np.inf), xp.zeros(size.shape))
-        self.steps, self.least = EPS ** (1 / 3) * size, self.best.error
+        self.steps, self.least = MACHINE_EPS ** (1 / 3) * size, self.best.error
         self.bend_steps, self.bend_error = size, xp.full(size.shape, np.inf)
 
-    def add(self, rung: _Rung, usable: Array) -> None:
-        self.level &= rung.level | ~usable
-        self.flat |= self.level & (rung.step > EPS**0.5 * self.size)
-        self.falls |= rung.falls & usable
-        slope, bend = (self.xp.where(usable & ~self.level, part, np.nan) for part in (rung.slope, rung.bend))
-        self.rungs = [*self.rungs[-3:], rung._replace(slope=slope, bend=bend)]
-        self._judge_bend()
-        self._judge_slope()
+    def add(self, difference: _Difference, usable: Array) -> None:
+        self.level &= difference.level | ~usable
+        self.flat |= self.level & (difference.step > MACHINE_EPS**0.5 * self.size)
+        self.falls |= difference.falls & usable
+        slope, bend = (
+            self.xp.where(usable & ~self.level, part, np.nan) for part in (difference.slope, difference.bend)
+        )
+        self.recent = [*self.recent[-3:], difference._replace(slope=slope, bend=bend)]
+        self._update_hessian_step()
+        self._update_gradient_step()
 
     def _error(self, shorter: Array, middle: Array, longer: Array) -> Array:
         # Most of the distance to the longer estimate is that one's own truncation.
         return self.xp.maximum(abs(middle - shorter), abs(middle - longer) / RATIO**2)
 
-    def _judge_slope(self) -> None:
-        xp, rungs, best = self.xp, self.rungs, self.best
-        slopes = [_extrapolate(rungs[k].slope, rungs[k + 1].slope) for k in range(3)]
-        found = _Estimate(slopes[1], self._error(*slopes) + rungs[1].rounding, abs(rungs[1].bend))
+    def _update_gradient_step(self) -> None:
+        xp, recent, best = self.xp, self.recent, self.best
+        slopes = [_extrapolate(recent[k].slope, recent[k + 1].slope) for k in range(3)]
+        found = _Estimate(slopes[1], self._error(*slopes) + recent[1].rounding, abs(recent[1].bend))
         # Far steps can agree with one another, on a plateau say, and yet not with the near ones.
         consistent = ~(abs(found.gradient - best.gradient) > 30 * (best.error + found.error))
-        better = self.climbing & consistent & (found.error <= 3 * self.least) & xp.isfinite(found.error)
+        better = self.searching & consistent & (found.error <= 3 * self.least) & xp.isfinite(found.error)
         self.best = _Estimate._make(xp.where(better, *both) for both in zip(found, best, strict=True))
-        self.steps = xp.where(better, rungs[1].step, self.steps)
+        self.steps = xp.where(better, recent[1].step, self.steps)
         self.least = xp.where(better, xp.minimum(found.error, self.least), self.least)
-        # The Hessian's best step is the longer one, so the climb goes on until both are past theirs.
+        # The Hessian's best step is the longer one, so go on until both errors are past their minima.
         passed = ~(found.error <= 1e4 * self.least) & ~self.bend_improved
         # Only a parameter whose curvature has not shown yet can have a scale far above its size.
         topped = (
-            (rungs[3].step > RATIO**1.5 * self.size) & ~(abs(rungs[3].bend) <= 1e6 * rungs[3].rounding) & ~self.level
+            (recent[3].step > RATIO**1.5 * self.size) & ~(abs(recent[3].bend) <= 1e6 * recent[3].rounding) & ~self.level
         )
-        self.climbing = self.climbing & ~(xp.isfinite(self.least) & passed) & ~topped
+        self.searching = self.searching & ~(xp.isfinite(self.least) & passed) & ~topped
 
-    def _judge_bend(self) -> None:
-        xp, middle = self.xp, self.rungs[2]
-        curvatures = [rung.bend / rung.step for rung in self.rungs[1:]]
+    def _update_hessian_step(self) -> None:
+        xp, middle = self.xp, self.recent[2]
+        curvatures = [difference.bend / difference.step for difference in self.recent[1:]]
         error = xp.maximum((self._error(*curvatures) + middle.rounding / middle.step) / abs(curvatures[1]), 1e-9)
         # Of equally good steps, a longer one also serves where the loss is larger, and so is rounded more coarsely.
-        as_good = (error == 1e-9) & (middle.step < EPS**0.25 * self.size)
-        self.bend_improved = self.climbing & ((error < self.bend_error) | as_good)
+        as_good = (error == 1e-9) & (middle.step < MACHINE_EPS**0.25 * self.size)
+        self.bend_improved = self.searching & ((error < self.bend_error) | as_good)
         self.bend_steps = xp.where(self.bend_improved, middle.step, self.bend_steps)
         self.bend_error = xp.where(self.bend_improved, error, self.bend_error)
 
     def hessian_steps(self) -> Array:
-        otherwise = self.xp.minimum(self.steps, EPS**0.25 * self.size)
+        otherwise = self.xp.minimum(self.steps, MACHINE_EPS**0.25 * self.size)
         return self.xp.where(self.bend_error < 0.01, self.bend_steps, otherwise)
 
     def measurement(self, sizes: Array, value: Array, harmless: Array) -> Measurement:
-        """An error under `harmless` need not be explained."""
+        """The best gradient and its error. An error under `harmless` counts as rounding, whatever its cause."""
         xp, (gradient, error, bend) = self.xp, self.best
         resolved = error <= RESOLVED * bend
         # The search cannot place one parameter better than the errors in the others allow. That excuses a slope only
         # while the loss could not show the gain from following it.
         stiffness = xp.where(resolved, xp.sqrt(bend / self.steps), 0)
         worst = xp.where(stiffness > 0, error / stiffness, 0).max(-1)
-        shared = stiffness * xp.minimum(worst, xp.sqrt(EPS * abs(value)) / 4)[..., None]
+        shared = stiffness * xp.minimum(worst, xp.sqrt(MACHINE_EPS * abs(value)) / 4)[..., None]
         # A loss that is flat near x and nowhere lower, as a hinge is, has no slope, whatever far steps make of it.
         is_flat = self.flat & ~self.falls & ~resolved
         is_known = (resolved | is_flat | (error < harmless[..., None] / 4)).all(-1)
@@ -182,28 +190,28 @@ class Differences:
         above, below = self._values(x, step)
         return (above - below) / (2 * step)
 
-    def _rung(self, x: Array, value: Array, step: Array) -> _Rung:
+    def _difference(self, x: Array, value: Array, step: Array) -> _Difference:
         step, centre = _exact(x, step), value[..., None]
         above, below = self._values(x, step)
         bend = ((above - centre) + (below - centre)) / step
         # The loss is rounded, and so is x: the gradient can come no nearer 0 than one ulp of x takes it.
-        rounding = EPS * (self.xp.maximum(abs(above), abs(below)) + abs(bend * x)) / step
+        rounding = MACHINE_EPS * (self.xp.maximum(abs(above), abs(below)) + abs(bend * x)) / step
         level, falls = (above == centre) & (below == centre), (above < centre) | (below < centre)
-        return _Rung(step, (above - below) / (2 * step), bend, rounding, level, falls)
+        return _Difference(step, (above - below) / (2 * step), bend, rounding, level, falls)
 
     def gradient(self, x: Array) -> Array:
-        xp, step = self.xp, EPS ** (1 / 3) * self._size(x)
+        xp, step = self.xp, MACHINE_EPS ** (1 / 3) * self._size(x)
         if self.steps is None:
             return xp.ascontiguousarray(self._slope(x, step))
         calibrated = self.calibrated[..., None]
-        step = xp.where(calibrated, xp.maximum(self.steps, 64 * EPS * abs(x)), step)
+        step = xp.where(calibrated, xp.maximum(self.steps, 64 * MACHINE_EPS * abs(x)), step)
         near = self._slope(x, step)
         return xp.ascontiguousarray(xp.where(calibrated, _extrapolate(near, self._slope(x, RATIO * step)), near))
 
     def hessian(self, x: Array, value: Array) -> Array:
         if self.hessian_steps is None:
-            return self._second_differences(x, value, EPS**0.25 * self._size(x))
-        step = self.xp.maximum(self.hessian_steps, 64 * EPS * abs(x))
+            return self._second_differences(x, value, MACHINE_EPS**0.25 * self._size(x))
+        step = self.xp.maximum(self.hessian_steps, 64 * MACHINE_EPS * abs(x))
         return _extrapolate(*(self._second_differences(x, value, length) for length in (step, RATIO * step)))
 
     def _second_differences(self, x: Array, value: Array, step: Array) -> Array:
@@ -221,34 +229,34 @@ class Differences:
         bends = mixed + xp.swapaxes(mixed, -1, -2) + xp.where(xp.eye(p, dtype=bool), bends, 0)
         return bends / (step[..., :, None] * step[..., None, :])
 
-    def confirms(self, problems: Problems, limits: Limits) -> Array:
-        """Whether longer steps agree that the gradient is under `tol`, and its error could not move the minimum far."""
-        s, x, gradient, tol = problems.scalars, problems.x, problems.gradient, limits.tol
-        far = self._rung(x, s.value, RATIO * EPS ** (1 / 3) * self._size(x))
+    def confirms(self, problems: Problems, options: SearchOptions) -> Array:
+        """Whether longer steps agree that the gradient is under `tol`, with too small an error to move the minimum."""
+        s, x, gradient, tol = problems.scalars, problems.x, problems.gradient, options.tol
+        far = self._difference(x, s.value, RATIO * MACHINE_EPS ** (1 / 3) * self._size(x))
         better, norm = _extrapolate(gradient, far.slope), self.xp.linalg.norm
         is_small = norm(abs(better) + RATIO * far.rounding, axis=-1) < tol
         error = COUPLING * abs(better - gradient) + RATIO * far.rounding
         shift = error * far.step / far.bend
-        is_far = rules.is_far(s, limits, (error * shift).sum(-1), x.T, shift.T, problems.extent.T).any(0)
+        is_far = rules.is_far(s, options, (error * shift).sum(-1), x.T, shift.T, problems.extent.T).any(0)
         # A step suits a parameter if it shows the curvature, and yet changes the loss little.
         is_gentle = far.bend * far.step < 1e-3 * (abs(s.value) + s.highest - s.value)[..., None]
         suits = (far.bend > 10 * far.rounding) & is_gentle
         return is_small & (norm(better - gradient, axis=-1) < tol) & suits.all(-1) & ~is_far
 
     def calibrate(self, x: Array, sizes: Array, value: Array, wanted: Array, harmless: Array) -> Measurement:
-        """Give the `wanted` problems the longest steps that lose nothing, by climbing from far too short a step."""
+        """Choose the `wanted` problems' steps, by trying ever longer ones from far too short a step."""
         xp, size = self.xp, self._size(x)
-        ladder = _Ladder(xp, size, wanted)
-        for power in range(-RUNGS, RUNGS + 1):
-            step = xp.where(ladder.climbing, size * RATIO**power, 0)
-            usable = step > 8 * EPS * abs(x)
+        chooser = _StepChooser(xp, size, wanted)
+        for power in range(-MOST_POWER, MOST_POWER + 1):
+            step = xp.where(chooser.searching, size * RATIO**power, 0)
+            usable = step > 8 * MACHINE_EPS * abs(x)
             if usable.any():
-                ladder.add(self._rung(x, value, step), usable)
-            if not ladder.climbing.any():
+                chooser.add(self._difference(x, value, step), usable)
+            if not chooser.searching.any():
                 break
-        steps, hessian_steps = ladder.steps, ladder.hessian_steps()
+        steps, hessian_steps = chooser.steps, chooser.hessian_steps()
         if self.steps is not None:
             steps = xp.where(wanted[..., None], steps, self.steps)
             hessian_steps = xp.where(wanted[..., None], hessian_steps, self.hessian_steps)
         self.steps, self.hessian_steps, self.calibrated = steps, hessian_steps, self.calibrated | wanted
-        return ladder.measurement(sizes, value, harmless)
+        return chooser.measurement(sizes, value, harmless)

@@ -7,7 +7,7 @@ from typing import Any
 
 from gpuaurora._batch.arguments import one_of
 from gpuaurora._types import ArrayLike
-from gpuaurora.optimization._objective import Function
+from gpuaurora.optimization._objective import UserFunction
 from gpuaurora.optimization.irls import irls
 from gpuaurora.optimization.lbfgs import lbfgs
 from gpuaurora.optimization.newton import modified_newton, newton_raphson
@@ -25,7 +25,7 @@ _METHODS: dict[str, Callable[..., OptimizationResult]] = {
 
 
 def optimize(
-    loss_fn: Function, init_params: ArrayLike, method: str = "lbfgs", backend: Any = None, **kwargs: Any
+    loss_fn: UserFunction, init_params: ArrayLike, method: str = "lbfgs", backend: Any = None, **kwargs: Any
 ) -> OptimizationResult:
     """Minimise by the method with this name.
 
@@ -60,10 +60,10 @@ class Optimizer(ABC):
     @abstractmethod
     def minimize(
         self,
-        loss_fn: Function,
+        loss_fn: UserFunction,
         init_params: ArrayLike,
         *,
-        callback: Function | None = None,
+        callback: UserFunction | None = None,
         max_iter: int = 100,
         tol: float = 1e-6,
         **kwargs: Any,
@@ -92,10 +92,10 @@ class _Method(Optimizer):
 
     def minimize(
         self,
-        loss_fn: Function,
+        loss_fn: UserFunction,
         init_params: ArrayLike,
         *,
-        callback: Function | None = None,
+        callback: UserFunction | None = None,
         max_iter: int = 100,
         tol: float = 1e-6,
         **kwargs: Any,

@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-WORTH_COMPILING = 1000  # problems
+WORTH_COMPILING = 1000  # the batch size from which a plain function is compiled: an empirical threshold
 
 _compiled: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
 
@@ -38,7 +38,7 @@ def _compile(loss: Callable[..., Any]) -> Callable[..., Any]:
 
 @dataclass(frozen=True)
 class _Program:
-    """Equal programs do the same to the same arguments."""
+    """A lowered JAX program as a cache key. Programs of the same text and device share an executable."""
 
     text: str
     device: Any
@@ -51,7 +51,7 @@ def _executable(program: _Program) -> Callable[..., Any]:
 
 
 def _compile_afresh(function: Callable[[Any], Any], x: Any) -> Callable[[Any], Any]:
-    """`function` as it is now. `jax.jit` would keep the first values of the variables that it reads."""
+    """Compile `function` with the present values of the variables that it reads. `jax.jit` would keep the first."""
     traced, shapes = jax.make_jaxpr(function, return_shape=True)(x)
     data, tree = jax.device_put(traced.consts, x.device), jax.tree.structure(shapes)
     lowered = jax.jit(partial(jax.core.eval_jaxpr, traced.jaxpr)).lower(data, x)

@@ -16,7 +16,7 @@ from gpuaurora._interop.streams import on_stream_of
 from gpuaurora._types import Array, ArrayLike, Shape
 from gpuaurora.optimization._library import as_argument, open_for_loss, requested
 
-Function = Callable[..., Any]
+UserFunction = Callable[..., Any]
 
 
 def number(name: str, value: Any, least: float, strict: bool = False) -> float:
@@ -44,13 +44,13 @@ def _start(init_params: ArrayLike) -> Array:
 class Objective:
     """A loss with its extra arguments. Its methods must be called within `activate`."""
 
-    def __init__(self, loss_fn: Function, init_params: ArrayLike, backend: object, args: Any, kwargs: Any) -> None:
+    def __init__(self, loss_fn: UserFunction, init_params: ArrayLike, backend: object, args: Any, kwargs: Any) -> None:
         if not isinstance(args, tuple | list):
             raise TypeError(f"args must be a tuple, not {type(args).__name__}: for one argument, pass args=(value,)")
         if not isinstance(kwargs, Mapping | None):
             raise TypeError(f"kwargs must be a dict, not {type(kwargs).__name__}")
         self.loss_fn, self._given = loss_fn, (tuple(args), dict(kwargs or {}))
-        self.home, self._start = library_of(init_params, "init_params"), _start(init_params)
+        self.start_library, self._start = library_of(init_params, "init_params"), _start(init_params)
         self.batch: Shape = self._start.shape[:-1]
         self.nfev = 0
         self.first_value: Array | None = None  # the loss at the start, if finding its library took a call
@@ -92,7 +92,7 @@ class Objective:
         """A new copy of the starting point."""
         return self.xp.array(as_float64(self.backend.put(self._start)), order="C")
 
-    def call(self, function: Function, x: Array) -> Any:
+    def call(self, function: UserFunction, x: Array) -> Any:
         """Call one of the caller's functions, which may keep `x` or write to it."""
         return function(self.library.give(x), *self.args, **self.kwargs)
 
@@ -124,4 +124,4 @@ class Objective:
 
     def deliver(self, array: Array) -> Any:
         """An array for the caller, in the library of the start; or a Python number, if it is a single problem's."""
-        return self.home.adopt(array) if array.ndim else array.item()
+        return self.start_library.adopt(array) if array.ndim else array.item()

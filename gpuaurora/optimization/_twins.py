@@ -1,4 +1,4 @@
-"""The minimisers' primitives, plainly. Each works on a copy of the problems that concern it, and writes that back."""
+"""The minimisers' primitives in NumPy. Each works on a copy of the problems that concern it, and writes that back."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -7,12 +7,12 @@ import numpy as np
 
 from gpuaurora._types import Array
 from gpuaurora.optimization import _rules as rules
-from gpuaurora.optimization._rules import Limits, Problems, Search, Shift, Trial, TrialRule
+from gpuaurora.optimization._rules import Problems, Search, SearchOptions, Shift, Trial, TrialRule
 
 
 @contextmanager
 def _only(problems: Problems, chosen: Array) -> Iterator[Problems]:
-    """The problems of a mask, with one batch axis even if they had none. The history stays whole, for its size."""
+    """A copy of the `chosen` problems, with one batch axis, written back on exit. The history stays whole."""
     vectors = problems.x, problems.gradient, problems.direction, problems.extent, problems.metric
     copies = [vector[chosen] for vector in vectors]
     history = problems.history.reshape(chosen.size, *problems.history.shape[-3:])
@@ -30,41 +30,40 @@ def _store(part: Problems, s: Search) -> None:
 
 def _trial_points(problems: Problems) -> Array:
     s, x = problems.scalars, problems.x
-    return np.where(s.stage[..., None] < rules.TURNING, x + s.step[..., None] * problems.direction, x)
+    return np.where(s.stage[..., None] < rules.NEEDS_DIRECTION, x + s.step[..., None] * problems.direction, x)
 
 
-def _is_close(part: Problems, limits: Limits, step: Array) -> Array:
+def _is_close(part: Problems, options: SearchOptions, step: Array) -> Array:
     gain = abs(np.vecdot(part.gradient, step))
-    return ~rules.is_far(part.scalars, limits, gain, part.x.T, step.T, part.extent.T).any(0)
+    return ~rules.is_far(part.scalars, options, gain, part.x.T, step.T, part.extent.T).any(0)
 
 
-def line_search(problems: Problems, rule: TrialRule, limits: Limits, value: Array, gradient: Array) -> None:
-    waiting = problems.scalars.stage < rules.TURNING
+def line_search(problems: Problems, rule: TrialRule, options: SearchOptions, value: Array, gradient: Array) -> None:
+    waiting = problems.scalars.stage < rules.NEEDS_DIRECTION
     with _only(problems, waiting) as part:
         before, gradient = part.scalars, gradient[waiting]
         move, change = before.step[:, None] * part.direction, gradient - part.gradient
         sums = np.vecdot(gradient, part.direction), np.vecdot(gradient, gradient)
-        after = rule(before, limits, Trial(value[waiting], *sums, np.vecdot(part.metric * change, change)))
-        moved, matches_rows = after.moved > 0, after.pair_scale > 0
+        after = rule(before, options, Trial(value[waiting], *sums, np.vecdot(part.metric * change, change)))
+        moved, stores_pair = after.moved > 0, after.pair_scale > 0
         part.x[moved] += move[moved]
         part.gradient[moved] = gradient[moved]
         part.extent[...] = np.maximum(part.extent, abs(part.x))
         if memory := part.history.shape[1]:
             pair = after.pair_scale[:, None, None] * np.stack([move, change], 1)
-            part.history[np.flatnonzero(waiting)[matches_rows], before.pairs[matches_rows].astype(int) % memory] = pair[
-                matches_rows
-            ]
+            slots = before.pairs[stores_pair].astype(int) % memory
+            part.history[np.flatnonzero(waiting)[stores_pair], slots] = pair[stores_pair]
         _store(part, after)
 
 
-def two_loop(problems: Problems, limits: Limits) -> Array:
-    turning = problems.scalars.stage == rules.TURNING
-    with _only(problems, turning) as part:
+def two_loop(problems: Problems, options: SearchOptions) -> Array:
+    needs_direction = problems.scalars.stage == rules.NEEDS_DIRECTION
+    with _only(problems, needs_direction) as part:
         s, memory, direction = part.scalars, part.history.shape[1], -part.gradient
 
         def pair(age: int) -> Array:
             """A problem with fewer pairs gets zeros, which change nothing."""
-            found = part.history[np.flatnonzero(turning), (s.pairs - age).astype(int) % memory]
+            found = part.history[np.flatnonzero(needs_direction), (s.pairs - age).astype(int) % memory]
             found[s.pairs < age] = 0
             return found.swapaxes(0, 1)
 
@@ -78,13 +77,13 @@ def two_loop(problems: Problems, limits: Limits) -> Array:
             move, change = pair(age)
             direction += (share - np.vecdot(change, direction))[:, None] * move
         part.direction[...] = direction
-        s.close[...] = (s.pairs > 0) & _is_close(part, limits, direction)
-        _store(part, rules.lbfgs_turn(s, limits, np.vecdot(part.gradient, direction)))
+        s.close[...] = (s.pairs > 0) & _is_close(part, options, direction)
+        _store(part, rules.lbfgs_next_search(s, options, np.vecdot(part.gradient, direction)))
     return _trial_points(problems)
 
 
 def _diagonal(hessian: Array) -> Array:
-    """Its sizes. A zero gives way to the least that its row could bear, or else to the largest of the others."""
+    """``|diag H|``, for scaling. A zero becomes ``max_k H_jk^2 / |H_kk|``, or else the largest entry, or else 1."""
     diagonal = abs(np.diagonal(hessian, axis1=1, axis2=2))
     others = diagonal[:, None, :]
     borne = np.where(others > 0, hessian * hessian / others, abs(hessian)).max(2)
@@ -113,7 +112,7 @@ def _solve(matrix: Array, gradient: Array) -> tuple[Array, Array]:
     return direction, good == p
 
 
-def _newton_turn(part: Problems, limits: Limits, hessian: Array) -> None:
+def _newton_direction(part: Problems, options: SearchOptions, hessian: Array) -> None:
     s, gradient, diagonal = part.scalars, part.gradient, _diagonal(hessian)
     finite, least = np.isfinite(hessian).all((1, 2)), diagonal.min(1)
 
@@ -121,35 +120,39 @@ def _newton_turn(part: Problems, limits: Limits, hessian: Array) -> None:
         added = (shift.relative * diagonal.T + shift.damping).T
         return _solve(hessian + added[:, None] * np.eye(gradient.shape[1]), gradient)
 
-    step, definite = solve(rules.least_shift(limits))
-    s.close[...] = definite & _is_close(part, limits, step)
-    flattest, firm = solve(Shift(-rules.margin(s, limits), 0.0))
-    bent, convex = solve(Shift(rules.margin(s, limits), 0.0))
-    probes = ~firm & rules.is_stationary(s, limits)
+    step, definite = solve(rules.least_shift(options))
+    s.close[...] = definite & _is_close(part, options, step)
+    flattest, strictly_convex = solve(Shift(-rules.margin(s, options), 0.0))
+    curved, convex = solve(Shift(rules.margin(s, options), 0.0))
+    probes = ~strictly_convex & rules.is_stationary(s, options)
 
-    shift = rules.first_shift(s, limits, least)
+    shift = rules.first_shift(s, options, least)
     direction, definite = solve(shift)
     raised = failing = ~definite & finite & ~probes
     for _ in range(rules.MOST_SHIFTS):
         if not failing.any():
             break
-        larger = rules.next_shift(shift, limits, least)
+        larger = rules.next_shift(shift, options, least)
         shift = Shift._make(np.where(failing, *both) for both in zip(larger, shift, strict=True))
         failing = failing & ~solve(shift)[1]
     if raised.any():
         direction[raised], definite[raised] = (found[raised] for found in solve(rules.safe_shift(shift)))
 
-    measures = np.vecdot(diagonal * direction, direction), np.vecdot(gradient, bent), np.vecdot(diagonal * bent, bent)
-    direction[~convex] += (rules.detour(*measures)[:, None] * bent)[~convex]
+    measures = (
+        np.vecdot(diagonal * direction, direction),
+        np.vecdot(gradient, curved),
+        np.vecdot(diagonal * curved, curved),
+    )
+    direction[~convex] += (rules.negative_curvature_share(*measures)[:, None] * curved)[~convex]
     direction[probes] = flattest[probes]
     direction[~(finite & (probes | definite))] = np.nan
     part.direction[...] = direction
     sums = np.vecdot(gradient, direction), np.vecdot(direction, direction), np.vecdot(part.x, part.x)
-    _store(part, rules.newton_turn(s, limits, shift, firm, convex, *sums))
+    _store(part, rules.newton_next_search(s, options, shift, strictly_convex, convex, *sums))
 
 
-def newton_step(problems: Problems, limits: Limits, hessian: Array) -> Array:
-    turning = problems.scalars.stage == rules.TURNING
-    with _only(problems, turning) as part:
-        _newton_turn(part, limits, hessian[turning])
+def newton_step(problems: Problems, options: SearchOptions, hessian: Array) -> Array:
+    needs_direction = problems.scalars.stage == rules.NEEDS_DIRECTION
+    with _only(problems, needs_direction) as part:
+        _newton_direction(part, options, hessian[needs_direction])
     return _trial_points(problems)

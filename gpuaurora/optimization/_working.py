@@ -1,4 +1,4 @@
-"""The model behind `irls`: its working rows at given coefficients, and the weighted least-squares step from them."""
+"""The model behind `irls`: its working weights and residuals, and the weighted least-squares step from them."""
 
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -16,22 +16,23 @@ from gpuaurora._sparse.storage import Csr
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array, ArrayLike
 from gpuaurora.links import Link
-from gpuaurora.optimization._objective import Function, Objective
+from gpuaurora.optimization._objective import Objective, UserFunction
 from gpuaurora.optimization.result import worst_condition
 from gpuaurora.optimization.sparse_solvers import solve_sparse_penalized_ls
 
-MOST_RETREATS = 16
+MOST_ETA_HALVINGS = 16  # of eta, in search of a mean that has not rounded to the boundary
 _COPIED_ENTRIES = 2**18  # of the designs, at a time, where they are strided or not float64
-ROUGH_LIMIT = 1e4  # of the inverse factor's norm, up to which the normal equations give a step to 8 digits
+# On the Frobenius norm of R^-1 for unit-norm columns: 1e4^2 eps leaves the normal equations 8 digits.
+CHOLESKY_LIMIT = 1e4
 
 
-class Working(NamedTuple):
-    """Each is ``(*batch, n)``."""
+class WorkingValues(NamedTuple):
+    """The rows' values at given coefficients. Each is ``(*batch, n)``."""
 
     eta: Array
     weights: Array  # NaN where the mean is outside the model's range
-    residuals: Array
-    borrowed: Array  # whether the last two come from a smaller eta
+    residuals: Array  # the working residuals, (y - mu) g'(mu)
+    borrowed: Array  # whether the weight and the residual were evaluated at a smaller |eta|
 
 
 class DenseDesign:
@@ -69,9 +70,9 @@ class DenseDesign:
         # The next step corrects this one's rounding, so only an ill-conditioned problem needs an exact one.
         fit = self._fit(z, weights, method="cholesky", refine=False)
         coef, rank = fit.coef, fit.rank
-        if (delicate := wanted & (fit._of_factor("frobenius") > ROUGH_LIMIT)).any():
+        if (ill_conditioned := wanted & (fit._of_factor("frobenius") > CHOLESKY_LIMIT)).any():
             fit = self._fit(z, weights)
-            coef, rank = xp.where(delicate[..., None], fit.coef, coef), xp.where(delicate, fit.rank, rank)
+            coef, rank = xp.where(ill_conditioned[..., None], fit.coef, coef), xp.where(ill_conditioned, fit.rank, rank)
         if self.single:
             self.condition = worst_condition(self.condition, self.backend.get(fit.cov_unscaled))
         if not (rank < self.X.shape[-1]).any():
@@ -79,7 +80,7 @@ class DenseDesign:
         return xp.where((rank < self._full_rank)[..., None], np.nan, coef)
 
     def is_spanned(self, rows: Array, wanted: Array) -> Array:
-        """Whether the marked rows alone determine all that the design does."""
+        """Whether the marked rows alone have the rank of the whole design."""
         return self._rank(rows) == self._full_rank
 
 
@@ -113,9 +114,10 @@ class SparseDesign:
 
 
 def _working_row(y: Value, mu: Value, slope: Value, variance: Value) -> tuple[Value, Value]:
-    """The weight and the working residual. A mean that has rounded to the edge of its range has neither.
+    """The working weight and residual, given ``derivative = g'(mu)``.
 
-    If y is on that same edge the row is fitted, and counts for nothing. Otherwise its weight is NaN.
+    A mean that has rounded to the boundary of its range has neither. If y is on that same boundary the row is fitted,
+    and gets weight 0. Otherwise its weight is NaN.
     """
     weight, residual = 1 / (variance * slope * slope), (y - mu) * slope
     usable = (weight > 0) & np.isfinite(weight) & np.isfinite(residual)
@@ -123,9 +125,9 @@ def _working_row(y: Value, mu: Value, slope: Value, variance: Value) -> tuple[Va
     return np.where(usable, weight, np.where(fitted, 0, np.nan)), np.where(usable, residual, 0)
 
 
-class Model:
+class WorkingModel:
     def __init__(
-        self, objective: Objective, X: ArrayLike, y: ArrayLike, link: Any, variance_fn: Function, offset: ArrayLike
+        self, objective: Objective, X: ArrayLike, y: ArrayLike, link: Any, variance_fn: UserFunction, offset: ArrayLike
     ) -> None:
         self.objective, self.xp, self.link, self.variance_fn = objective, objective.xp, link, variance_fn
         name = "design_matrix"
@@ -147,7 +149,7 @@ class Model:
         self.y = self.xp.ascontiguousarray(objective.backend.put(y))
         self.offset = 0.0 if offset is None else self.xp.ascontiguousarray(as_float64(objective.backend.put(offset)))
 
-    def _apply(self, function: Function, name: str, values: Array) -> Array:
+    def _apply(self, function: UserFunction, name: str, values: Array) -> Array:
         """One of the caller's functions of each row, on the arrays of the loss's library. A number serves every row."""
         objective = self.objective
         if isinstance(getattr(function, "__self__", None), Link):  # ours need no conversion
@@ -161,14 +163,18 @@ class Model:
         variance = self._apply(self.variance_fn, "variance_fn", mu)
         return elementwise(self.objective.backend, _working_row, self.y, mu, slope, variance)
 
-    def working(self, coef: Array) -> Working:
-        """A row that is far out on the wrong side must still pull the fit back, so it borrows from a smaller eta."""
+    def working(self, coef: Array) -> WorkingValues:
+        """The working values at `coef`.
+
+        A row whose mean has rounded to the wrong boundary must still pull the fit back, so its eta is halved until it
+        has a weight.
+        """
         xp, eta = self.xp, self.design.times(coef) + self.offset
         weights, residuals = self._rows(eta)
         borrowed = xp.isnan(weights) & xp.isfinite(eta) & xp.isfinite(self.y)
-        for retreats in range(1, MOST_RETREATS + 1):
+        for halvings in range(1, MOST_ETA_HALVINGS + 1):
             if not (lost := borrowed & xp.isnan(weights)).any():
                 break
-            nearer = self._rows(eta * 0.5**retreats)
+            nearer = self._rows(eta * 0.5**halvings)
             weights, residuals = xp.where(lost, nearer[0], weights), xp.where(lost, nearer[1], residuals)
-        return Working(eta, weights, residuals, borrowed)
+        return WorkingValues(eta, weights, residuals, borrowed)

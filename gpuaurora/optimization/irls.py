@@ -1,4 +1,8 @@
-"""Iteratively reweighted least squares, for any link and variance function."""
+"""Iteratively reweighted least squares, for any link and variance function.
+
+The loop is on the host, since the caller's functions cannot be traced into the kernels of `gpuaurora.glm`. The
+thresholds are empirical margins.
+"""
 
 from typing import Any
 
@@ -6,8 +10,8 @@ import numpy as np
 
 from gpuaurora._batch.arguments import whole_number
 from gpuaurora._types import Array, ArrayLike
-from gpuaurora.optimization._objective import Function, Objective, check_functions, number
-from gpuaurora.optimization._working import Model, Working
+from gpuaurora.optimization._objective import Objective, UserFunction, check_functions, number
+from gpuaurora.optimization._working import WorkingModel, WorkingValues
 from gpuaurora.optimization.result import OptimizationResult
 
 MOST_HALVINGS = 100
@@ -29,7 +33,7 @@ _MESSAGES = np.array(
 class _Scoring:
     """Fisher scoring of a batch, made and run within its objective's context."""
 
-    def __init__(self, objective: Objective, model: Model, tol: float) -> None:
+    def __init__(self, objective: Objective, model: WorkingModel, tol: float) -> None:
         self.objective, self.model, self.tol, self.xp = objective, model, tol, objective.xp
         xp, batch = self.xp, objective.batch
         self.x = objective.start()
@@ -40,11 +44,11 @@ class _Scoring:
         self.nit, self.halvings = xp.zeros(batch, np.int32), 0
         self.least, self.idle = xp.full(batch, np.inf), xp.zeros(batch, int)
 
-    def _is_valid(self, value: Array, rows: Working) -> Array:
+    def _is_valid(self, value: Array, rows: WorkingValues) -> Array:
         return self.xp.isfinite(value) & self.xp.isfinite(rows.weights).all(-1)
 
     def _share(self, shift: Array) -> Array:
-        """The size of a `shift` of eta, beside that of eta."""
+        """The norm of a `shift` of eta relative to that of eta: weighted, unless the largest shift is over 1e-3."""
         xp, rows = self.xp, self.rows
         size = abs(rows.eta) + abs(rows.residuals)
         moved = (rows.weights * shift * shift).sum(-1)
@@ -54,9 +58,9 @@ class _Scoring:
         return xp.where(moved > 0, xp.where(furthest > 1e-3, furthest, weighted), 0)
 
     def _is_last(self, change: Array, share: Array) -> Array:
-        """Whether a whole step is under `tol` or has stopped shrinking at rounding.
+        """Whether the whole step is under `tol`, or has stopped shrinking because of rounding.
 
-        Its `share` of eta must be small too, or parameters in small units would pass from the start.
+        Its relative change to eta, `share`, must be small too, or parameters in small units would pass from the start.
         """
         xp = self.xp
         self.idle = xp.where(share < self.least, 0, self.idle + 1)
@@ -65,7 +69,7 @@ class _Scoring:
         return is_small | ((share < 1e-8) & (self.idle >= 2))
 
     def _halve(self, change: Array, shift: Array, share: Array, wanted: Array, last: Array) -> Array:
-        """Move the `wanted` problems by the first of `change`, its half, and so on, that is better. Which moved."""
+        """Halve `change` until it improves each `wanted` problem, and take it. Returns which problems moved."""
         xp, waiting = self.xp, wanted
         gain = (self.rows.weights * self.rows.residuals * shift).sum(-1)
         for halvings in range(MOST_HALVINGS + 1):
@@ -81,12 +85,14 @@ class _Scoring:
             helps = ~(left < -0.5) & ~((left > 0.99) & (halvings > 10))
             taken = waiting & self._is_valid(value, rows) & (last | xp.where(blurred, helps, value < self.value))
             self.x, self.value = xp.where(taken[..., None], x, self.x), xp.where(taken, value, self.value)
-            self.rows = Working._make(xp.where(taken[..., None], *both) for both in zip(rows, self.rows, strict=True))
+            self.rows = WorkingValues._make(
+                xp.where(taken[..., None], *both) for both in zip(rows, self.rows, strict=True)
+            )
             waiting = waiting & ~taken
         return wanted & ~waiting
 
     def iterate(self) -> bool:
-        """One step of every running problem. Whether any moved."""
+        """Take one step in every running problem. Returns whether any moved."""
         xp, running = self.xp, self.stage == RUNNING
         change = self.model.design.solve(self.rows.residuals, self.rows.weights, running)
         solved = xp.isfinite(change).all(-1)
@@ -108,7 +114,7 @@ class _Scoring:
             doubtful &= ~self.model.design.is_spanned(counts, doubtful)
         return doubtful | (converged & self.rows.borrowed.any(-1))
 
-    def run(self, max_iter: int, callback: Function | None) -> OptimizationResult:
+    def run(self, max_iter: int, callback: UserFunction | None) -> OptimizationResult:
         deliver = self.objective.deliver
         for iteration in range(max_iter):
             if not (self.stage == RUNNING).any():
@@ -129,7 +135,7 @@ class _Scoring:
 
 
 def irls(
-    loss_fn: Function,
+    loss_fn: UserFunction,
     init_params: ArrayLike,
     *,
     backend: Any = None,
@@ -137,11 +143,11 @@ def irls(
     kwargs: dict | None = None,
     max_iter: int = 100,
     tol: float = 1e-6,
-    callback: Function | None = None,
+    callback: UserFunction | None = None,
     design_matrix: ArrayLike | None = None,
     response: ArrayLike | None = None,
     link: Any = None,
-    variance_fn: Function | None = None,
+    variance_fn: UserFunction | None = None,
     offset: ArrayLike | None = None,
 ) -> OptimizationResult:
     """Fit a generalised linear model, or a batch of them, with any link and variance function.
@@ -196,5 +202,5 @@ def irls(
     tol, max_iter = number("tol", tol, 0), whole_number("max_iter", max_iter, 0)
     objective = Objective(loss_fn, init_params, backend, args, kwargs)
     with objective.activate():
-        model = Model(objective, design_matrix, response, link, variance_fn, offset)  # type: ignore[arg-type]
+        model = WorkingModel(objective, design_matrix, response, link, variance_fn, offset)  # type: ignore[arg-type]
         return _Scoring(objective, model, tol).run(max_iter, callback)

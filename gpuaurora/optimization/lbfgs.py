@@ -8,18 +8,18 @@ from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._derivatives import Derivatives
 from gpuaurora.optimization._descent import Descent
 from gpuaurora.optimization._kernels import two_loop
-from gpuaurora.optimization._objective import Function, Objective, check_functions, number
+from gpuaurora.optimization._objective import Objective, UserFunction, check_functions, number
 from gpuaurora.optimization._units import balanced_units
 from gpuaurora.optimization.result import OptimizationResult
 
 LONGEST_HISTORY = 1000
-ILL_SUITED = 1e4  # the spread of a balanced metric over the present one, beyond which it is worth losing the history
+ILL_SUITED = 1e4  # restart if equilibration changes the metric's entries by factors this far apart; an empirical margin
 _LINE_SEARCHES = {"strong-wolfe": rules.wolfe_trial, "backtracking": rules.halving_trial}
 
 
 class _LimitedMemory(Descent):
-    def turn(self) -> Array:
-        return two_loop(self.backend, self.problems, self.limits)
+    def choose_direction(self) -> Array:
+        return two_loop(self.backend, self.problems, self.options)
 
     def adapt(self, trials: Array) -> Array:
         """A search may be long because the parameters differ in scale. If so, start again in better units."""
@@ -34,7 +34,7 @@ class _LimitedMemory(Descent):
 
 
 def lbfgs(
-    loss_fn: Function,
+    loss_fn: UserFunction,
     init_params: ArrayLike,
     *,
     backend: Any = None,
@@ -44,8 +44,8 @@ def lbfgs(
     tol: float = 1e-6,
     m: int = 10,
     line_search: str = "strong-wolfe",
-    callback: Function | None = None,
-    grad_fn: Function | None = None,
+    callback: UserFunction | None = None,
+    grad_fn: UserFunction | None = None,
 ) -> OptimizationResult:
     """Minimise a smooth loss, or a batch of them, by L-BFGS.
 
@@ -89,11 +89,11 @@ def lbfgs(
     """
     check_functions(loss_fn=loss_fn, grad_fn=grad_fn, callback=callback)
     one_of("line_search", line_search, _LINE_SEARCHES)
-    limits = rules.Limits(number("tol", tol, 0), float(whole_number("max_iter", max_iter, 0)))
+    options = rules.SearchOptions(number("tol", tol, 0), float(whole_number("max_iter", max_iter, 0)))
     memory = min(whole_number("m", m, 1), max(max_iter, 1))
     if memory > LONGEST_HISTORY:
         raise ValueError(f"m must be at most {LONGEST_HISTORY}, not {m}")
     objective = Objective(loss_fn, init_params, backend, args, kwargs)
     with objective.activate():
         derivatives = Derivatives(objective, grad_fn, None)
-        return _LimitedMemory(objective, derivatives, _LINE_SEARCHES[line_search], limits, callback, memory).run()
+        return _LimitedMemory(objective, derivatives, _LINE_SEARCHES[line_search], options, callback, memory).run()

@@ -10,7 +10,7 @@ from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._derivatives import Derivatives
 from gpuaurora.optimization._descent import Descent
 from gpuaurora.optimization._kernels import newton_step
-from gpuaurora.optimization._objective import Function, Objective, check_functions, number
+from gpuaurora.optimization._objective import Objective, UserFunction, check_functions, number
 from gpuaurora.optimization.result import OptimizationResult, worst_condition
 
 MOST_PARAMETERS = 2048
@@ -18,35 +18,40 @@ MOST_PARAMETERS = 2048
 
 class _Newton(Descent):
     def __init__(
-        self, objective: Objective, derivatives: Derivatives, limits: rules.Limits, callback: Any, damping: float
+        self,
+        objective: Objective,
+        derivatives: Derivatives,
+        options: rules.SearchOptions,
+        callback: Any,
+        damping: float,
     ) -> None:
-        limits = limits._replace(hessian_error=derivatives.hessian_error)
-        super().__init__(objective, derivatives, rules.halving_trial, limits, callback)
+        options = options._replace(hessian_error=derivatives.hessian_error)
+        super().__init__(objective, derivatives, rules.halving_trial, options, callback)
         shape = self.problems.x.shape
         if shape[-1] > MOST_PARAMETERS:
             raise ValueError(f"Newton's methods take at most {MOST_PARAMETERS} parameters, not {shape[-1]}: use lbfgs")
         if not derivatives.exact_hessian:
             self.ahead = 1
         if derivatives.differences:
-            self.checkpoint = 25.0  # on a Hessian from steps of the wrong size, a search creeps but never stalls
+            self.checkpoint = 25.0  # with badly scaled differences in the Hessian, a search is slow but never stalls
         self.scalars.damping[...] = damping
         self.hessian = self.xp.full((*shape, shape[-1]), np.nan)
         self.condition: float | None = None
 
-    def turn(self) -> Array:
-        # To skip the Hessian of a round in which no problem moved, the host has to look.
-        if self.ahead > 1 or (turning := self.scalars.stage == rules.TURNING).any():
+    def choose_direction(self) -> Array:
+        # Skipping the Hessian when no problem needs a direction means waiting for the device, so queued rounds do not.
+        if self.ahead > 1 or (needs_direction := self.scalars.stage == rules.NEEDS_DIRECTION).any():
             hessian = self.derivatives.hessian(self.problems.x, self.scalars.value, self.problems.gradient)
             # Differences are recalibrated for some problems only, so the others keep the Hessian that they stopped on.
             keeps = self.derivatives.differences and self.objective.batch
-            self.hessian = self.xp.where(turning[:, None, None], hessian, self.hessian) if keeps else hessian
+            self.hessian = self.xp.where(needs_direction[:, None, None], hessian, self.hessian) if keeps else hessian
             if not self.objective.batch:
                 self.condition = worst_condition(self.condition, self.backend.get(hessian))
-        return newton_step(self.backend, self.problems, self.limits, self.hessian)
+        return newton_step(self.backend, self.problems, self.options, self.hessian)
 
-    def _review(self) -> Array:
+    def _recheck_near_zero(self) -> Array:
         hessian = self.hessian.copy()
-        if (back := super()._review()).any():
+        if (back := super()._recheck_near_zero()).any():
             self.hessian = self.xp.where(back[..., None, None], hessian, self.hessian)
         return back
 
@@ -57,7 +62,7 @@ class _Newton(Descent):
 
 
 def newton_raphson(
-    loss_fn: Function,
+    loss_fn: UserFunction,
     init_params: ArrayLike,
     *,
     backend: Any = None,
@@ -65,9 +70,9 @@ def newton_raphson(
     kwargs: dict | None = None,
     max_iter: int = 100,
     tol: float = 1e-6,
-    callback: Function | None = None,
-    grad_fn: Function | None = None,
-    hess_fn: Function | None = None,
+    callback: UserFunction | None = None,
+    grad_fn: UserFunction | None = None,
+    hess_fn: UserFunction | None = None,
 ) -> OptimizationResult:
     """Minimise a smooth loss, or a batch of them, by Newton's method.
 
@@ -93,14 +98,14 @@ def newton_raphson(
     array([ 1., -1.])
     """
     check_functions(loss_fn=loss_fn, grad_fn=grad_fn, hess_fn=hess_fn, callback=callback)
-    limits = rules.Limits(number("tol", tol, 0), float(whole_number("max_iter", max_iter, 0)))
+    options = rules.SearchOptions(number("tol", tol, 0), float(whole_number("max_iter", max_iter, 0)))
     objective = Objective(loss_fn, init_params, backend, args, kwargs)
     with objective.activate():
-        return _Newton(objective, Derivatives(objective, grad_fn, hess_fn), limits, callback, 0.0).run()
+        return _Newton(objective, Derivatives(objective, grad_fn, hess_fn), options, callback, 0.0).run()
 
 
 def modified_newton(
-    loss_fn: Function,
+    loss_fn: UserFunction,
     init_params: ArrayLike,
     *,
     backend: Any = None,
@@ -111,9 +116,9 @@ def modified_newton(
     lambda_init: float = 1e-3,
     lambda_factor: float = 10.0,
     lambda_max: float = 1e8,
-    callback: Function | None = None,
-    grad_fn: Function | None = None,
-    hess_fn: Function | None = None,
+    callback: UserFunction | None = None,
+    grad_fn: UserFunction | None = None,
+    hess_fn: UserFunction | None = None,
 ) -> OptimizationResult:
     """Minimise a smooth loss, or a batch of them, by steps that solve ``(H + lambda I) step = -gradient``.
 
@@ -142,7 +147,7 @@ def modified_newton(
     array([1., 1.])
     """
     check_functions(loss_fn=loss_fn, grad_fn=grad_fn, hess_fn=hess_fn, callback=callback)
-    limits = rules.Limits(
+    options = rules.SearchOptions(
         number("tol", tol, 0),
         float(whole_number("max_iter", max_iter, 0)),
         lambda_factor=number("lambda_factor", lambda_factor, 1, strict=True),
@@ -151,4 +156,4 @@ def modified_newton(
     damping = number("lambda_init", lambda_init, 0)
     objective = Objective(loss_fn, init_params, backend, args, kwargs)
     with objective.activate():
-        return _Newton(objective, Derivatives(objective, grad_fn, hess_fn), limits, callback, damping).run()
+        return _Newton(objective, Derivatives(objective, grad_fn, hess_fn), options, callback, damping).run()

@@ -103,8 +103,8 @@ def solve_sparse_penalized_ls(
         )
 
     batch = z.shape[:-1]
-    home = home_of([B.data, S.data, z, weights])
-    backend = choose(device, home, Workload(len(B.data) + z.size, effort=50.0))
+    source = home_of([B.data, S.data, z, weights])
+    backend = choose(device, source, Workload(len(B.data) + z.size, effort=50.0))
     with backend.activate():
         xp = backend.xp
         z = xp.ascontiguousarray(as_float64(backend.put(z))).reshape(math.prod(batch), n)
@@ -115,9 +115,9 @@ def solve_sparse_penalized_ls(
         beta = xp.ascontiguousarray(answer.beta).reshape(*batch, k)
 
     def per_response(values: np.ndarray) -> Any:
-        return move(values.reshape(batch), CPU, home) if batch else values.item()
+        return move(values.reshape(batch), CPU, source) if batch else values.item()
 
-    return move(beta, backend, home), {
+    return move(beta, backend, source), {
         "method": answer.method,
         "success": per_response(answer.success),
         "iterations": per_response(answer.iterations),

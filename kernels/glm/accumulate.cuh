@@ -1,7 +1,7 @@
-// One pass of IRLS over a segment: working rows are made as they are loaded, and summed into a Sweep.
+// One pass of IRLS over a segment: each row's working values are computed as it is loaded, and accumulated.
 //
 // A lane takes a whole row, so that its link and family are evaluated once. Up to HELD_COLUMNS columns, the lane sums
-// that row's products in its own registers. Beyond, a warp's rows meet in a tile and go through the tensor cores.
+// that row's products in its own registers. Beyond, a warp's rows are gathered in a tile for the tensor cores.
 #include "common/tensor.cuh"
 #include "glm/working_row.cuh"
 
@@ -10,18 +10,19 @@ constexpr bool TILED = P > HELD_COLUMNS;
 // Rows are an odd number of doubles apart, so that lanes which each walk their own use different banks.
 struct RowTile {
     static constexpr int WIDTH = TILED ? (ceil_div(P, 8) * 8) | 1 : 1, HEIGHT = TILED ? 32 : 1;
-    Real x[HEIGHT][WIDTH], in_basis[PRECONDITIONED ? HEIGHT : 1][PRECONDITIONED ? WIDTH : 1], weight[HEIGHT], score[HEIGHT];
+    Real x[HEIGHT][WIDTH], in_basis[PRECONDITIONED ? HEIGHT : 1][PRECONDITIONED ? WIDTH : 1];  // X, and X R^-1
+    Real weight[HEIGHT], score[HEIGHT];
 };
 
 template <int PHASE>
-struct Sweeper : WorkingRows<PHASE> {
+struct RowPass : WorkingRows<PHASE> {
     using Sums = typename PhaseOf<PHASE>::Sums;
     using WorkingRows<PHASE>::iterate;
     using WorkingRows<PHASE>::work;
     using WorkingRows<PHASE>::add_score;
 
     template <class Team>
-    __device__ void sum_in_registers(const Segment& segment, Sweep& sweep, bool stores) {
+    __device__ void sum_in_registers(const Segment& segment, Accumulator& accumulator, bool stores) {
         constexpr int RUN = P % 2 ? 1 : 2;
         Real information[P][P] = {}, with_one[P] = {}, next_x[P];
         TwoDoubleSum score[P] = {};
@@ -35,29 +36,29 @@ struct Sweeper : WorkingRows<PHASE> {
             }
             next.load(segment, i);
         };
-        const Progress model = iterate.progress;
+        const IrlsState model = iterate.state;
         fetch(Team::lane());
         for (int i = Team::lane(); i < segment.length; i += Team::SIZE) {
             Real x[P], in_basis[P];
 #pragma unroll
             for (int j = 0; j < P; ++j) x[j] = next_x[j];
             const Response response = next;
-            fetch(i + Team::SIZE);  // travels while this row is worked on
+            fetch(i + Team::SIZE);  // prefetches the next row
             if ((WEIGHTED || OMIT) && !response.counts(x)) continue;
             const Sums row = work(x, in_basis, response, model);
             const Real* q = PRECONDITIONED ? in_basis : x;
 #pragma unroll
             for (int j = 0; j < P; ++j) {
                 add_score(score[j], x[j], row.score);
-                const Real weighed = row.weight * q[j];
-                if constexpr (PHASE == START) with_one[j] += weighed;
+                const Real weighted = row.weight * q[j];
+                if constexpr (PHASE == START) with_one[j] += weighted;
 #pragma unroll
                 for (int k = 0; k < P; ++k)
-                    if (k >= j) information[j][k] += weighed * q[k];
+                    if (k >= j) information[j][k] += weighted * q[k];
             }
         }
         const bool writes = stores && Team::lane() == 0;
-        Real* G = sweep.triangle.entries;
+        Real* G = accumulator.triangle.entries;
 #pragma unroll
         for (int j = 0; j < P; ++j) {
 #pragma unroll
@@ -66,19 +67,22 @@ struct Sweeper : WorkingRows<PHASE> {
                 const Real total = Team::sum(information[j][k]);
                 if (writes) G[row_start(Q, j) + k] = total;
             }
-            const Pair total = PRECONDITIONED ? score[j].template total<1, Team::SIZE>(0) : Pair{Team::sum(score[j].hi), 0};
+            const Pair total =
+                PRECONDITIONED ? score[j].template total<1, Team::SIZE>(0) : Pair{Team::sum(score[j].hi), 0};
             const Real ones = PHASE == START ? Team::sum(with_one[j]) : 0;
-            if (writes) G[row_start(Q, j) + P] = total.hi, sweep.low[j] = total.lo, G[row_start(Q, j) + P + 1] = ones;
+            if (writes) G[row_start(Q, j) + P] = total.hi, accumulator.low[j] = total.lo;
+            if (writes) G[row_start(Q, j) + P + 1] = ones;
         }
     }
 
-    // Sums stay in registers to the end for a narrow model. For a wide one they are added to `sweep` after each tile.
-    __device__ void sum_through_tile(const Segment& segment, Sweep& sweep, RowTile& tile, bool stores) {
+    // For a narrow model the sums stay in registers to the end. For a wide one they are added to `accumulator` after
+    // each tile.
+    __device__ void sum_through_tile(const Segment& segment, Accumulator& accumulator, RowTile& tile, bool stores) {
         constexpr int SLOTS = ceil_div(P, 8), HELD = NARROW ? SLOTS : 1;
         const int lane = BlockTeam::lane(), r = BlockTeam::row(), c = BlockTeam::column();
         Real information[HELD][HELD][2] = {}, with_one[HELD] = {};
         TwoDoubleSum score[HELD] = {};
-        Real* G = sweep.triangle.entries;
+        Real* G = accumulator.triangle.entries;
         const auto flush_block = [&](int m, int k, Real (&sum)[2]) {
 #pragma unroll
             for (int half = 0; half < 2; ++half) {
@@ -90,14 +94,15 @@ struct Sweeper : WorkingRows<PHASE> {
         const auto flush_columns = [&](int m, TwoDoubleSum& sum, Real& ones) {
             const int j = 8 * m + c;
             const bool writes = stores && r == 0 && j < P;
-            if (writes) sum.add(G[row_start(Q, j) + P]), sum.lo += sweep.low[j];
+            if (writes) sum.add(G[row_start(Q, j) + P]), sum.lo += accumulator.low[j];
             const Pair total = sum.template total<1, 4>(0);
             ones = PHASE == START ? BlockTeam::sum_rows(ones) : 0;
-            if (writes) G[row_start(Q, j) + P] = total.hi, sweep.low[j] = total.lo, G[row_start(Q, j) + P + 1] += ones;
+            if (writes) G[row_start(Q, j) + P] = total.hi, accumulator.low[j] = total.lo;
+            if (writes) G[row_start(Q, j) + P + 1] += ones;
             sum.start(0), ones = 0;
         };
         BlockTeam::clear(tile);
-        const Progress model = iterate.progress;
+        const IrlsState model = iterate.state;
         for (int first = 0; first < segment.length; first += 32) {
             __syncwarp();
             Response response;
@@ -127,19 +132,19 @@ struct Sweeper : WorkingRows<PHASE> {
 #pragma unroll UNROLL
             for (int m = 0; m < SLOTS; ++m) {
                 const int held_m = NARROW ? m : 0;
-                Real weighed[8];
+                Real weighted[8];
 #pragma unroll
                 for (int t = 0; t < 8; ++t) {
-                    weighed[t] = tile.weight[row_of(t)] * basis(t, m);
+                    weighted[t] = tile.weight[row_of(t)] * basis(t, m);
                     add_score(score[held_m], tile.x[row_of(t)][8 * m + c], tile.score[row_of(t)]);
-                    if constexpr (PHASE == START) with_one[held_m] += weighed[t];
+                    if constexpr (PHASE == START) with_one[held_m] += weighted[t];
                 }
 #pragma unroll UNROLL
                 for (int k = NARROW ? 0 : m; k < SLOTS; ++k) {
                     if (k < m) continue;
 #pragma unroll
                     for (int t = 0; t < 8; ++t)
-                        add_block_product(information[held_m][NARROW ? k : 0], weighed[t], basis(t, k));
+                        add_block_product(information[held_m][NARROW ? k : 0], weighted[t], basis(t, k));
                     if constexpr (!NARROW) flush_block(m, k, information[0][0]);
                 }
                 if constexpr (!NARROW) flush_columns(m, score[0], with_one[0]);
@@ -154,13 +159,13 @@ struct Sweeper : WorkingRows<PHASE> {
         }
     }
 
-    // The team is at most a warp, and a whole one if TILED. All of it calls, and may read `sweep` on return.
+    // The team is at most a warp, and a whole one if TILED. All of it calls, and may read `accumulator` on return.
     template <class Team>
-    __device__ void sum(const Segment& segment, Sweep& sweep, RowTile& tile, bool stores) {
-        if (stores) Team::clear(sweep);
+    __device__ void sum(const Segment& segment, Accumulator& accumulator, RowTile& tile, bool stores) {
+        if (stores) Team::clear(accumulator);
         Team::sync();
-        if constexpr (TILED) sum_through_tile(segment, sweep, tile, stores);
-        else sum_in_registers<Team>(segment, sweep, stores);
-        this->template store_totals<Team>(sweep, stores);
+        if constexpr (TILED) sum_through_tile(segment, accumulator, tile, stores);
+        else sum_in_registers<Team>(segment, accumulator, stores);
+        this->template store_totals<Team>(accumulator, stores);
     }
 };

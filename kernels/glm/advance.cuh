@@ -1,24 +1,25 @@
-// From a Sweep to a model's next state: the Cholesky factor and substitution of least squares, then a traced decision.
+// From X'WX and the score to a model's next state: Cholesky factorisation, back substitution, a traced decision.
 #include "common/compensated.cuh"
 #include "least_squares/solve.cuh"
 #include "glm/irls.cuh"
 
 struct Advancer {
-    Factor local;  // of the sweep's own information: in the caller's columns, or if CAREFUL in the last factor's basis
-    Model model;   // `coef` solves for the score, and `spare` for the column of ones
+    Factor local;  // of this pass's X'WX; if PRECONDITIONED, for the columns X R^-1 of the last factor
+    Model model;  // `coef` is the step, and `spare` the coefficients of the constant
 
-    // The whole team calls. Only an `active` model changes. Destroys the sweep.
+    // The whole team calls. Only an `active` model changes. Overwrites the accumulator.
     template <class Team, int PHASE>
-    __device__ void advance(Sweep& sweep, Iterate& iterate, Factor& factor, const Limits& limits, Flag active) {
+    __device__ void advance(Accumulator& accumulator, Iterate& iterate, Factor& factor, const Limits& limits,
+                            Flag active) {
         const int lane = Team::lane();
-        const Solver<Team> solver{sweep.triangle, local, model};
+        const Solver<Team> solver{accumulator.triangle, local, model};
         const auto basis = [&](int i, int j) -> Real& { return factor.inverse[row_start(P, i) + j]; };
         using Sums = typename PhaseOf<PHASE>::Sums;
         Fields<Sums> totals;
 #pragma unroll
-        for (int k = 0; k < totals.COUNT; ++k) totals.at[k] = sweep.totals[k];
+        for (int k = 0; k < totals.COUNT; ++k) totals.at[k] = accumulator.totals[k];
 
-        Solved solved = {};
+        CholeskySummary solved = {};
         solved.columns = P;
         for (int j = lane; j < P; j += Team::SIZE) {
             local.scale[j] = sqrt(solver.R(j, j));
@@ -26,7 +27,7 @@ struct Advancer {
             if constexpr (PRECONDITIONED) {
                 solver.R(j, j) *= 1 + CHOLESKY_SHIFT;
                 model.spare[j] = 0;
-                for (int i = 0; i <= j; ++i) model.spare[j] += basis(i, j) * (solver.R(i, P) + sweep.low[i]);
+                for (int i = 0; i <= j; ++i) model.spare[j] += basis(i, j) * (solver.R(i, P) + accumulator.low[i]);
             } else {
                 solved.size += fabs(iterate.point[j]) * local.scale[j];
             }
@@ -36,7 +37,7 @@ struct Advancer {
         if constexpr (PHASE == START)
             if (lane == 0) solver.R(P + 1, P + 1) = totals.whole().prior;
         Team::sync();
-        cholesky<Team, PHASE == START>(sweep.triangle.entries);
+        cholesky<Team, PHASE == START>(accumulator.triangle.entries);
         for (int j = lane; j < P; j += Team::SIZE) {
             const Flag kept = is_pivot(solver.R(j, j), local.scale[j]);
             local.unscaled_stderr[j] = kept ? 1 / solver.R(j, j) : 0;
@@ -58,8 +59,8 @@ struct Advancer {
             solved.constant = one_if(spans_constant(sqrt(totals.whole().prior), solver.R(P + 1, P + 1),
                                                     size_of_terms<Team>(local, model.spare, 0), GRAM_NOISE));
 
-        const Move move = PhaseOf<PHASE>::decide(totals.whole(), solved, iterate.progress, limits);
-        const Action& action = move.action;
+        const Decision decision = PhaseOf<PHASE>::decide(totals.whole(), solved, iterate.state, limits);
+        const Action& action = decision.action;
         Team::sync();
         for (int i = lane; any(active) && i < P; i += Team::SIZE) {
             const auto in_columns = [&](const Real* solution) {
@@ -71,7 +72,7 @@ struct Advancer {
             Pair base = {iterate.base[i], iterate.base_low[i]};
             Real step = 0;
             if constexpr (PHASE == START) {
-                set(active, iterate.null[i], move.progress.level * in_columns(model.spare));
+                set(active, iterate.null[i], decision.state.null_eta * in_columns(model.spare));
                 set(action.take != 0 && !(limits.has_start != 0 && local.scale[i] > 0), base.hi, change);
             } else {
                 const Flag accepts = action.accept != 0, restarts = !accepts && action.restart != 0;
@@ -91,15 +92,15 @@ struct Advancer {
             set(active, iterate.step[i], step);
             set(active, iterate.point[i], point.hi), set(active, iterate.point_low[i], point.lo);
         }
-        only_for(active && lane == 0, iterate.progress, [&] { iterate.progress = move.progress; });
+        only_for(active && lane == 0, iterate.state, [&] { iterate.state = decision.state; });
         if (PHASE == START && lane == 0) {
-            set(active, factor.rank, solved.rank), set(active, factor.nobs, move.progress.nobs);
-            set(active, factor.status, move.progress.outcome);
+            set(active, factor.rank, solved.rank), set(active, factor.nobs, decision.state.nobs);
+            set(active, factor.status, decision.state.outcome);
         }
         Team::sync();
     }
 
-    // Row i of the new factor.
+    // Stores row i of the new R^-1, and its norm, the unscaled standard error.
     __device__ void commit(int i, Iterate& iterate, Factor& factor, Flag when, Flag mark) const {
         Real* row = factor.inverse + row_start(P, i);
         Real square = 0, peak = PRECONDITIONED ? factor.unscaled_stderr[i] : 1;
@@ -118,10 +119,10 @@ struct Advancer {
 
 // Writes a model's public results. A model that is not done is marked for another launch.
 template <class Team>
-__device__ void publish(const Solution& solution, Index index, const Iterate& iterate, const Factor& factor) {
-    const Whole code = iterate.progress.phase == DONE ? truncated(iterate.progress.outcome) : RETRY;
+__device__ void store_results(const Solution& solution, Index index, const Iterate& iterate, const Factor& factor) {
+    const Whole code = iterate.state.phase == DONE ? truncated(iterate.state.outcome) : RETRY;
     const Flag failed = code == TOO_FEW_ROWS || code == INVALID_DATA;
-    const Real sigma = sqrt(iterate.progress.dispersion);
+    const Real sigma = sqrt(iterate.state.dispersion);
     auto &&coef = output(solution.coef[index]), &&errors = output(solution.standard_error[index]);
     for (int j = Team::lane(); j < P; j += Team::SIZE) {
         const Flag defined = !failed && factor.scale[j] > 0 && iterate.diverges[j] == 0;

@@ -1,5 +1,5 @@
 // The whole iteration in one launch, for models of one segment. A warp leaves as soon as its own models are done, and
-// their rows stay in cache from one sweep to the next. The steps are those of the separate kernels.
+// their rows stay in cache from one pass to the next. The steps are those of the separate kernels.
 #include "glm/accumulate.cuh"
 #include "glm/advance.cuh"
 #include "common/scratch.cuh"
@@ -7,7 +7,7 @@
 static_assert(IN_SHARED, "where shared memory is short, the separate kernels serve");
 
 struct Workspace {
-    Sweep sweep;
+    Accumulator accumulator;
     Iterate iterate;
     Factor factor;
     union {
@@ -15,13 +15,13 @@ struct Workspace {
         RowTile tile;
     };
 
-    // Returns whether any model of the warp was due.
+    // Runs one pass for the warp's models that are in this phase. Returns whether there were any.
     template <int PHASE>
-    __device__ __forceinline__ bool take_turn(const Segment& segment, const Limits& limits, bool stores) {
-        const Flag due = stores && is_due(iterate.progress, PHASE);
+    __device__ __forceinline__ bool run_phase(const Segment& segment, const Limits& limits, bool stores) {
+        const Flag due = stores && is_due(iterate.state, PHASE);
         if (!IrlsTeam::anyone(due)) return false;
-        Sweeper<PHASE>{{iterate, factor, limits}}.template sum<IrlsTeam>(segment.if_any(due), sweep, tile, true);
-        advancer.advance<IrlsTeam, PHASE>(sweep, iterate, factor, limits, due);
+        RowPass<PHASE>{{iterate, factor, limits}}.template sum<IrlsTeam>(segment.if_any(due), accumulator, tile, true);
+        advancer.advance<IrlsTeam, PHASE>(accumulator, iterate, factor, limits, due);
         return true;
     }
 };
@@ -36,11 +36,12 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     if constexpr (PRECONDITIONED) IrlsTeam::copy(work.factor, solution.factor(segment.model));
     else IrlsTeam::clear(work.factor);
     IrlsTeam::sync();
-    work.take_turn<START>(segment, limits, job.stores);
-    // Models that share a warp wait for one another to close, which costs less than closing twice.
-    while (work.take_turn<STEP>(segment, limits, job.stores) || work.take_turn<CLOSE>(segment, limits, job.stores)) {}
+    work.run_phase<START>(segment, limits, job.stores);
+    // Models that share a warp wait to make their final pass together, which costs less than the warp making it twice.
+    while (work.run_phase<STEP>(segment, limits, job.stores) ||
+           work.run_phase<FINAL>(segment, limits, job.stores)) {}
     if (!job.stores) return;
     IrlsTeam::copy(iterate_of(solution, segment.model), work.iterate);
     IrlsTeam::copy(solution.factor(segment.model), work.factor);
-    publish<IrlsTeam>(solution, segment.model, work.iterate, work.factor);
+    store_results<IrlsTeam>(solution, segment.model, work.iterate, work.factor);
 }

@@ -2,37 +2,39 @@
 #include "least_squares/solution.cuh"
 #include "traced.h"
 
+// The `iterate` record of IrlsSchemas, in gpuaurora/_glm/state.py.
 struct Iterate {
     Real point[P], point_low[P], base[P], base_low[P], step[P], null[P], diverges[P];  // point = base + step
-    Progress progress;
+    IrlsState state;
 };
 
-// What a sweep sums. The triangle holds the information, with the score and X'W1 as its last columns.
-struct Sweep {
+// The sums of one pass over the rows. The packed triangle holds X'WX, with the score and X'W1 as its last columns;
+// `low` has the low parts of the compensated score.
+struct Accumulator {
     Triangle triangle;
     Real low[P], totals[MOST_TOTALS];
 };
 
 // The sums that each phase takes from a row, and the decision that follows. USED has a bit for each sum that
-// this family and route do not leave at zero.
+// this family and method do not leave at zero.
 template <int PHASE> struct PhaseOf;
 template <> struct PhaseOf<START> {
     using Sums = StartSums;
     static constexpr unsigned USED = START_USED;
     template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return start_row(a...); }
-    template <class... A> __device__ static Move decide(const A&... a) { return after_start(a...); }
+    template <class... A> __device__ static Decision decide(const A&... a) { return after_start(a...); }
 };
 template <> struct PhaseOf<STEP> {
     using Sums = StepSums;
     static constexpr unsigned USED = STEP_USED;
     template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return step_row(a...); }
-    template <class... A> __device__ static Move decide(const A&... a) { return after_step(a...); }
+    template <class... A> __device__ static Decision decide(const A&... a) { return after_step(a...); }
 };
-template <> struct PhaseOf<CLOSE> {
-    using Sums = CloseSums;
-    static constexpr unsigned USED = CLOSE_USED;
-    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return close_row(a...); }
-    template <class... A> __device__ static Move decide(const A&... a) { return after_close(a...); }
+template <> struct PhaseOf<FINAL> {
+    using Sums = FinalSums;
+    static constexpr unsigned USED = FINAL_USED;
+    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return final_row(a...); }
+    template <class... A> __device__ static Decision decide(const A&... a) { return after_final(a...); }
 };
 template <> struct PhaseOf<SANDWICH> {
     using Sums = SandwichSums;
@@ -61,7 +63,7 @@ __device__ inline decltype(auto) iterate_of(const Solution& solution, Index inde
     return Records<Iterate>(solution.estimates)[index];
 }
 
-// Whether a model's next sweep is of this phase, on the route that this kernel takes.
-__device__ inline Flag is_due(const Progress& progress, int phase) {
-    return progress.phase == phase && progress.preconditioned == PRECONDITIONED;
+// Whether a model's next pass is of this phase, and is preconditioned just if this kernel is.
+__device__ inline Flag is_due(const IrlsState& state, int phase) {
+    return state.phase == phase && state.preconditioned == PRECONDITIONED;
 }

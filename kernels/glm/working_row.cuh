@@ -1,4 +1,4 @@
-// The working values of a row in IRLS, and the totals that a sweep keeps of them.
+// The working values of a row in IRLS, and their totals over a pass.
 #include "least_squares/rows.cuh"
 #include "common/compensated.cuh"
 #include "glm/irls.cuh"
@@ -13,6 +13,7 @@ struct Response {
         for (int j = 0; j < MASK_COLUMNS; ++j) omitted |= isnan(segment.entry(i, j));
     }
 
+    // Whether the row is in the fit: not omitted, and of nonzero weight.
     __device__ Flag counts(const Real* x) const {
         Flag missing = omitted;
 #pragma unroll UNROLL
@@ -29,9 +30,9 @@ struct WorkingRows {
     const Limits& limits;
     Real totals[Fields<Sums>::COUNT] = {};
 
-    // Adds row x to the totals, if it `counts`, and returns its working values. The careful route also writes it, in
-    // the basis of the factor, to `q`.
-    __device__ __forceinline__ Sums work(const Real* x, Real* q, const Response& response, const Progress& model,
+    // Adds row x to the totals, if it `counts`, and returns its working values. If PRECONDITIONED, also sets q = x
+    // R^-1.
+    __device__ __forceinline__ Sums work(const Real* x, Real* q, const Response& response, const IrlsState& model,
                                          Flag counts = true) {
         Observation row = {response.y, response.prior, response.offset};
         if constexpr (PHASE == START || !PRECONDITIONED) {
@@ -43,7 +44,7 @@ struct WorkingRows {
             for (int j = 0; j < P; ++j) {
                 linear.add_product(x[j], iterate.point[j]);
                 linear.add_small_product(x[j], iterate.point_low[j]);
-                row.change += x[j] * iterate.step[j], row.extent += fabs(x[j]) * factor.unscaled_stderr[j];
+                row.change += x[j] * iterate.step[j], row.eta_bound += fabs(x[j]) * factor.unscaled_stderr[j];
             }
             row.linear = linear.hi + linear.lo;
         }
@@ -53,7 +54,7 @@ struct WorkingRows {
                 Real entry = 0;
 #pragma unroll (P > HELD_COLUMNS ? 4 : P)
                 for (int i = 0; i <= j; ++i) entry += x[i] * factor.inverse[row_start(P, i) + j];
-                q[j] = entry, row.reach += entry * entry;
+                q[j] = entry, row.eta_variance += entry * entry;
             }
         }
         const Sums sums = PhaseOf<PHASE>::row(row, model, limits);
@@ -70,12 +71,12 @@ struct WorkingRows {
     }
 
     template <class Team>
-    __device__ void store_totals(Sweep& sweep, bool stores) const {
+    __device__ void store_totals(Accumulator& accumulator, bool stores) const {
 #pragma unroll
         for (int k = 2; k < Fields<Sums>::COUNT; ++k) {
             if (!(PhaseOf<PHASE>::USED >> k & 1)) continue;
             const Real total = Team::sum(totals[k]);
-            if (stores && Team::lane() == 0) sweep.totals[k] = total;
+            if (stores && Team::lane() == 0) accumulator.totals[k] = total;
         }
         Team::sync();
     }

@@ -1,10 +1,10 @@
-// What the minimisers' kernels share. "traced.h" has the structs and the decisions of _descent_rules.py.
+// What the minimisers' kernels share. "traced.h" has the structs and the decisions of optimization/_rules.py.
 #include "common/team.cuh"
 #include "traced.h"
 
 constexpr int FIELDS = sizeof(Search) / 8;
 
-// As _descent_rules.Problems, with `count` problems of WIDTH parameters and MEMORY pairs.
+// As _rules.Problems, with `count` problems of WIDTH parameters and MEMORY pairs.
 struct Problems {
     double *table, *x, *gradient, *direction, *extent, *metric, *history;
     long long count;
@@ -35,5 +35,5 @@ __device__ inline double along(double x, double step, double direction) { return
 
 // An entry of the point to evaluate next. A problem that is not searching stays where it is.
 __device__ inline double trial_entry(const Search& s, double x, double direction) {
-    return s.stage < TURNING ? along(x, s.step, direction) : x;
+    return s.stage < NEEDS_DIRECTION ? along(x, s.step, direction) : x;
 }

@@ -1,11 +1,11 @@
-// Judges each problem's trial point, and moves to it if it is taken: one team a problem.
+// Tests each problem's trial point, and moves to it if it is accepted: one team a problem.
 #include "optimization/descent.cuh"
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    line_search(const __grid_constant__ Problems problems, const __grid_constant__ Limits limits, const double* values,
-                const double* gradients) {
+    line_search(const __grid_constant__ Problems problems, const __grid_constant__ SearchOptions options,
+                const double* values, const double* gradients) {
     const Job<VectorTeam> job(blockIdx.x, problems.count);
-    const bool waiting = job.stores && problems.stage(job.index) < TURNING;
+    const bool waiting = job.stores && problems.stage(job.index) < NEEDS_DIRECTION;
     if (!VectorTeam::anyone(waiting)) return;
 
     const long long first = job.index * WIDTH;
@@ -25,7 +25,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     VectorTeam::sync();
     if (!waiting) return;
 
-    const Search after = judge_trial(before, limits, trial);
+    const Search after = trial_rule(before, options, trial);
     if (VectorTeam::lane() == 0) problems.store(job.index, after);
     if (after.moved == 0) return;
     for (int i = VectorTeam::lane(); i < WIDTH; i += VectorTeam::SIZE) {

@@ -1,4 +1,4 @@
-// Newton's direction for each problem that is TURNING, and every problem's next trial point: one team a problem.
+// Newton's direction for each problem that needs one, and every problem's next trial point: one team a problem.
 // Problems need different numbers of factorisations, so a team is one thread or whole warps, and branches freely.
 #include "optimization/descent.cuh"
 #include "common/scratch.cuh"
@@ -6,7 +6,7 @@
 constexpr int SIZE = VectorTeam::SIZE;
 static_assert(SIZE == 1 || SIZE >= 32);
 
-__device__ inline void meet() {
+__device__ inline void sync_team() {
     if constexpr (SIZE > 1) VectorTeam::sync();
 }
 
@@ -16,14 +16,14 @@ struct Factor {
 };
 
 struct Measures {
-    double slope, weight;
+    double slope, weight;  // of a direction d: g'd, and its squared length d' |diag H| d
 };
 
 struct System {
     const double *hessian, *gradient;
     Factor& L;
 
-    // A zero gives way to the least that its row could bear, or else to the largest of the others.
+    // |H_jj|, for scaling. A zero becomes max_k H_jk^2 / |H_kk|, or else the largest diagonal entry, or else 1.
     __device__ double diagonal(int j) const {
         double entry = fabs(hessian[j * (WIDTH + 1)]);
         if (entry > 0) return entry;
@@ -36,24 +36,24 @@ struct System {
         return entry > 0 ? entry : largest > 0 ? largest : 1;
     }
 
-    // Returns the number of good pivots. Only the columns before the first bad one mean anything.
+    // Factors the shifted Hessian. Returns the number of leading positive pivots; later columns are undefined.
     __device__ int factor(Shift shift) const {
         for (int j = 0; j < WIDTH; ++j) {
-            meet();
+            sync_team();
             for (int i = j + VectorTeam::lane(); i <= WIDTH; i += SIZE) {
                 double entry = i < WIDTH ? hessian[j * WIDTH + i] : -gradient[j];
                 if (i == j) entry += shift.relative * diagonal(j) + shift.damping;
                 for (int k = 0; k < j; ++k) entry -= L.column[k][i] * L.column[k][j];
                 L.column[j][i] = entry;
             }
-            meet();
+            sync_team();
             const double pivot = L.column[j][j];
-            meet();
+            sync_team();
             if (!(pivot > 0 && pivot < infinity())) return j;
             const double scale = 1 / sqrt(pivot);
             for (int i = j + VectorTeam::lane(); i <= WIDTH; i += SIZE) L.column[j][i] *= scale;
         }
-        meet();
+        sync_team();
         return WIDTH;
     }
 
@@ -64,7 +64,7 @@ struct System {
             L.solution[i] = i < good ? L.column[i][good] : i == good ? -1 : 0;
         for (int j = good - 1; j >= 0; --j) {
             if (j % SIZE == VectorTeam::lane()) L.solution[j] /= L.column[j][j];
-            meet();
+            sync_team();
             for (int i = VectorTeam::lane(); i < j; i += SIZE) L.solution[i] -= L.column[i][j] * L.solution[j];
         }
     }
@@ -80,18 +80,18 @@ struct System {
 };
 
 // Whether the undamped step is short in every parameter.
-__device__ bool is_close(const Search& s, const Limits& limits, const System& system, const double* x,
+__device__ bool is_close(const Search& s, const SearchOptions& options, const System& system, const double* x,
                          const double* extent) {
-    if (system.factor(least_shift(limits)) < WIDTH) return false;
+    if (system.factor(least_shift(options)) < WIDTH) return false;
     system.substitute(WIDTH);
     const double gain = fabs(system.measure().slope);
     double far = 0;
     for (int i = VectorTeam::lane(); i < WIDTH; i += SIZE)
-        far += is_far(s, limits, gain, x[i], system.L.solution[i], extent[i]);
+        far += is_far(s, options, gain, x[i], system.L.solution[i], extent[i]);
     return VectorTeam::sum(far) == 0;
 }
 
-__device__ Search turn(const Search& s, const Limits& limits, const System& system, const double* x,
+__device__ Search choose_direction(const Search& s, const SearchOptions& options, const System& system, const double* x,
                        double* direction) {
     double bad = 0, least = infinity();
     for (int i = VectorTeam::lane(); i < WIDTH * WIDTH; i += SIZE) bad += !isfinite(system.hessian[i]);
@@ -99,27 +99,27 @@ __device__ Search turn(const Search& s, const Limits& limits, const System& syst
     const bool finite = VectorTeam::sum(bad) == 0;
     least = VectorTeam::least(least);
 
-    const Shift weakened = {-margin(s, limits), 0}, strengthened = {margin(s, limits), 0};
-    const bool firm = system.factor(weakened) == WIDTH;
-    const bool probes = !firm && is_stationary(s, limits);
-    int good = firm ? WIDTH : system.factor(strengthened);
+    const Shift weakened = {-margin(s, options), 0}, strengthened = {margin(s, options), 0};
+    const bool strictly_convex = system.factor(weakened) == WIDTH;
+    const bool probes = !strictly_convex && is_stationary(s, options);
+    int good = strictly_convex ? WIDTH : system.factor(strengthened);
     const bool convex = good == WIDTH, bends = !convex && !probes;
-    Measures bent = {};
+    Measures curved = {};
     if (bends) {  // `direction` holds one of negative curvature for now
         system.substitute(good);
-        bent = system.measure();
+        curved = system.measure();
         for (int i = VectorTeam::lane(); i < WIDTH; i += SIZE) direction[i] = system.L.solution[i];
     }
 
-    Shift shift = first_shift(s, limits, least);
+    Shift shift = first_shift(s, options, least);
     good = system.factor(probes ? weakened : shift);
     if (good < WIDTH && finite && !probes) {
         for (int tries = 0; tries < MOST_SHIFTS && good < WIDTH; ++tries)
-            good = system.factor(shift = next_shift(shift, limits, least));
+            good = system.factor(shift = next_shift(shift, options, least));
         good = system.factor(safe_shift(shift));
     }
     system.substitute(good);
-    const double share = detour(system.measure().weight, bent.slope, bent.weight);
+    const double share = negative_curvature_share(system.measure().weight, curved.slope, curved.weight);
 
     const bool solved = finite && (probes || good == WIDTH);
     double slope = 0, square = 0, x_square = 0;
@@ -132,11 +132,11 @@ __device__ Search turn(const Search& s, const Limits& limits, const System& syst
         x_square += x[i] * x[i];
     }
     slope = VectorTeam::sum(slope), square = VectorTeam::sum(square), x_square = VectorTeam::sum(x_square);
-    return newton_turn(s, limits, shift, firm, convex, slope, square, x_square);
+    return newton_next_search(s, options, shift, strictly_convex, convex, slope, square, x_square);
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    newton_step(const __grid_constant__ Problems problems, const __grid_constant__ Limits limits,
+    newton_step(const __grid_constant__ Problems problems, const __grid_constant__ SearchOptions options,
                 const double* hessians, double* trials, double* overflow) {
     const Job<VectorTeam> job(blockIdx.x, problems.count);
     if (!job.stores) return;
@@ -144,11 +144,11 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     const double* x = problems.x + first;
     double* direction = problems.direction + first;
     Search s = problems.load(job.index);
-    if (s.stage == TURNING) {
+    if (s.stage == NEEDS_DIRECTION) {
         Factor& L = scratch<VectorTeam, Factor>(shared, overflow, blockIdx.x);
         const System system = {hessians + first * WIDTH, problems.gradient + first, L};
-        s.close = is_level(s, limits) && is_close(s, limits, system, x, problems.extent + first);
-        s = turn(s, limits, system, x, direction);
+        s.close = has_small_gradient(s, options) && is_close(s, options, system, x, problems.extent + first);
+        s = choose_direction(s, options, system, x, direction);
         if (VectorTeam::lane() == 0) problems.store(job.index, s);
     }
     for (int i = VectorTeam::lane(); i < WIDTH; i += SIZE) trials[first + i] = trial_entry(s, x[i], direction[i]);

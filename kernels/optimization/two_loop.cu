@@ -1,4 +1,4 @@
-// L-BFGS's direction for each problem that is TURNING, and every problem's next trial point: one team a problem.
+// L-BFGS's direction for each problem that needs one, and every problem's next trial point: one team a problem.
 #include "optimization/descent.cuh"
 
 constexpr int PER_LANE = ceil_div(WIDTH, VectorTeam::SIZE);
@@ -17,16 +17,16 @@ __device__ void each_entry(bool wanted, Visit visit) {
 }
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    two_loop(const __grid_constant__ Problems problems, const __grid_constant__ Limits limits, double* trials) {
+    two_loop(const __grid_constant__ Problems problems, const __grid_constant__ SearchOptions options, double* trials) {
     const Job<VectorTeam> job(blockIdx.x, problems.count);
     const long long first = job.index * WIDTH;
     const double *x = problems.x + first, *gradient = problems.gradient + first;
     const double *extent = problems.extent + first, *metric = problems.metric + first;
     double* direction = problems.direction + first;
     Search s = problems.load(job.index);
-    const bool turning = job.stores && s.stage == TURNING;
+    const bool needs_direction = job.stores && s.stage == NEEDS_DIRECTION;
 
-    if (VectorTeam::anyone(turning)) {
+    if (VectorTeam::anyone(needs_direction)) {
         // A lane keeps to its own entries, so only the sums are collective.
         double held[IN_REGISTERS ? PER_LANE : 1], shares[MEMORY];
         const auto q = [&](int k, int i) -> double& { return IN_REGISTERS ? held[k] : direction[i]; };
@@ -35,9 +35,9 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             each_entry(wanted, [&](int k, int i) { ANY_ORDER sum += vector[i] * q(k, i); });
             return VectorTeam::sum(sum);
         };
-        const int pairs = turning ? int(s.pairs) : 0;
+        const int pairs = needs_direction ? int(s.pairs) : 0;
 
-        each_entry(turning, [&](int k, int i) { q(k, i) = -gradient[i]; });
+        each_entry(needs_direction, [&](int k, int i) { q(k, i) = -gradient[i]; });
 #pragma unroll UNROLLED_PAIRS
         for (int age = 0; age < MEMORY; ++age) {
             const double* pair = problems.pair(job.index, max(pairs - 1 - age, 0));
@@ -45,28 +45,28 @@ extern "C" __global__ void __launch_bounds__(THREADS)
             each_entry(age < pairs, [&](int k, int i) { q(k, i) -= share * pair[WIDTH + i]; });
         }
         double square = 0;
-        each_entry(turning && pairs == 0, [&](int k, int i) { square += metric[i] * q(k, i) * q(k, i); });
+        each_entry(needs_direction && pairs == 0, [&](int k, int i) { square += metric[i] * q(k, i) * q(k, i); });
         const double scale = first_scale(s, VectorTeam::sum(square));
-        each_entry(turning, [&](int k, int i) { q(k, i) *= scale * metric[i]; });
+        each_entry(needs_direction, [&](int k, int i) { q(k, i) *= scale * metric[i]; });
 #pragma unroll UNROLLED_PAIRS
         for (int age = MEMORY - 1; age >= 0; --age) {
             const double* pair = problems.pair(job.index, max(pairs - 1 - age, 0));
             const double share = shares[age] - dot(age < pairs, pair + WIDTH);
             each_entry(age < pairs, [&](int k, int i) { q(k, i) += share * pair[i]; });
         }
-        const double slope = dot(turning, gradient);
-        each_entry(turning && IN_REGISTERS, [&](int k, int i) { direction[i] = q(k, i); });
+        const double slope = dot(needs_direction, gradient);
+        each_entry(needs_direction && IN_REGISTERS, [&](int k, int i) { direction[i] = q(k, i); });
         s = problems.load(job.index);  // again, so that its fields hold no registers during the recursion
         double far = 0;
-        const int checked = turning && is_level(s, limits) ? WIDTH : 0;
+        const int checked = needs_direction && has_small_gradient(s, options) ? WIDTH : 0;
 #pragma unroll 1  // it seldom runs, and must not take registers from the recursion
         for (int i = VectorTeam::lane(); i < checked; i += VectorTeam::SIZE)
-            far += is_far(s, limits, fabs(slope), x[i], direction[i], extent[i]);
+            far += is_far(s, options, fabs(slope), x[i], direction[i], extent[i]);
         far = VectorTeam::sum(far);
         s.close = far == 0 && pairs > 0;
-        if (turning) s = lbfgs_turn(s, limits, slope);
+        if (needs_direction) s = lbfgs_next_search(s, options, slope);
         VectorTeam::sync();
-        if (turning && VectorTeam::lane() == 0) problems.store(job.index, s);
+        if (needs_direction && VectorTeam::lane() == 0) problems.store(job.index, s);
     }
     each_entry(job.stores, [&](int, int i) { trials[first + i] = trial_entry(s, x[i], direction[i]); });
 }

@@ -20,7 +20,7 @@ def test_polynomials_in_the_calendar_year(backend, family, degree):
 
 
 @pytest.mark.parametrize("gap", [1e-2, 1e-3, 1e-4, 1e-7])
-def test_nearly_dependent_columns_on_both_sides_of_the_change_of_route(backend, gap):
+def test_nearly_dependent_columns_on_both_sides_of_the_limit_of_the_normal_equations(backend, gap):
     X, y, _ = problem(batch=())
     X[:, 2] = X[:, 1] + gap * X[:, 2]
     assert_is_maximum(glm_on(backend, X, y, "poisson"), X, y, "poisson")
@@ -57,7 +57,7 @@ def test_one_outlying_count_that_drives_other_means_towards_zero(backend, count)
 @pytest.mark.parametrize(
     ("family", "power"), [("poisson", 1), ("quasipoisson", 1), ("gamma", 2), ("inverse_gaussian", 3)]
 )
-def test_ok_is_a_maximum_in_a_sweep_of_outliers(backend, family, power):
+def test_ok_is_a_maximum_with_outliers_of_many_sizes(backend, family, power):
     X, y, _ = problem(family, "log", batch=(60,))
     y[:, 0] = np.round(np.geomspace(1e2, 1e9, 60))
     fit = glm_on(backend, X, y, family, "log")

@@ -15,8 +15,8 @@ from tests.work import watch_passes
 
 
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
-@pytest.mark.parametrize("route", ["plain", "robust", "estimated theta", "given theta and start"])
-def test_chunked_host_inputs_give_the_same_bits(backend, monkeypatch, route, shared):
+@pytest.mark.parametrize("case", ["plain", "robust", "estimated theta", "given theta and start"])
+def test_chunked_host_inputs_give_the_same_bits(backend, monkeypatch, case, shared):
     X, y, _ = problem("negative_binomial", batch=(3, 5))
     X[1, 1, :, 2], y[1, 3, 0], y[2, 4] = 1, np.nan, 0
     X[2, 0, :, 1] += 1e5
@@ -25,7 +25,7 @@ def test_chunked_host_inputs_give_the_same_bits(backend, monkeypatch, route, sha
         "robust": {"family": "poisson", "cov_type": "HC3"},
         "estimated theta": {"family": "negative_binomial", "offset": np.linspace(0, 1, 200).reshape(5, 40)},
         "given theta and start": {"family": ga.families.NegativeBinomial([[1], [2], [3]]), "start": 2 * np.eye(5, 3)},
-    }[route]
+    }[case]
     X = X[0, 0] if shared else X
     whole = ga.glm(X, y, on_status="ignore", **options)
     limit_scratch(monkeypatch, backend, 700)
@@ -43,13 +43,13 @@ def test_calls_from_several_threads(backend):
             assert_same_fit(result, fit(seed), FIELDS)
 
 
-@pytest.mark.parametrize("route", ["own", "shared", "offset", "robust", "careful"])
-def test_nothing_of_size_models_by_rows_is_allocated(gpu, route):
+@pytest.mark.parametrize("case", ["own", "shared", "offset", "robust", "ill-conditioned"])
+def test_nothing_of_size_models_by_rows_is_allocated(gpu, case):
     models, n = 20, 1000
     X, y, _ = problem(batch=(models,), n=n)
-    X[..., 1] += 1e5 * (route == "careful")
-    X, y = gpu.put(X[0] if route == "shared" else X), gpu.put(y)
-    options = {"offset": {"offset": gpu.xp.ones(n)}, "robust": {"cov_type": "HC3"}}.get(route, {})
+    X[..., 1] += 1e5 * (case == "ill-conditioned")
+    X, y = gpu.put(X[0] if case == "shared" else X), gpu.put(y)
+    options = {"offset": {"offset": gpu.xp.ones(n)}, "robust": {"cov_type": "HC3"}}.get(case, {})
     assert 0 < peak_device_bytes(gpu, lambda: ga.glm(X, y, "poisson", **options)) < models * n * 8 / 3
 
 
@@ -83,4 +83,4 @@ if not REAL_GPU:
         launches(1, False)  # the first call also probes the device
         assert launches(4, False) == launches(400, False) == ["irls"]
         assert launches(4, True) == launches(400, True)
-        assert launches(4, True).count("irls") == 3  # fast, careful, and the close after the proof of separation
+        assert launches(4, True).count("irls") == 3  # normal equations, preconditioned, and the final pass

@@ -14,7 +14,7 @@ REPEATED = ("coef", "stderr", "deviance", "null_deviance", "n_iter", "status")
 SHIFT = 2.0**17
 
 
-def assert_both_routes_hold(gpu, n, p, extras=False, cov_type="nonrobust"):
+def assert_fits_hold(gpu, n, p, extras=False, cov_type="nonrobust"):
     """A plain model beside ill-conditioned, aliased, separated and invalid versions of it."""
     X, y, weights = problem(batch=(), n=n, p=p)
     X, cell = np.round(X * 1024) / 1024, np.arange(n) % 5 == 4
@@ -27,7 +27,7 @@ def assert_both_routes_hold(gpu, n, p, extras=False, cov_type="nonrobust"):
     if extras:
         designs[:, 3, 1], used[3] = np.nan, False
         options |= {"weights": weights, "offset": offset, "nan_policy": "omit"}
-    # One step runs every phase of both routes.
+    # One step runs every phase by the normal equations, and preconditioned by R.
     in_every_lane_order(lambda: glm_on(gpu, designs[:2], responses[:2], "poisson", max_iter=1, **options), REPEATED)
     fit = glm_on(gpu, designs, responses, "poisson", **options)
     assert_equal(fit.status, [Status.OK, Status.OK, Status.RANK_DEFICIENT, Status.SEPARATED, Status.INVALID_DATA])
@@ -52,22 +52,22 @@ def assert_both_routes_hold(gpu, n, p, extras=False, cov_type="nonrobust"):
 
 @pytest.mark.parametrize("p", [3, 10, 11, 17, 33, 40, 70])
 def test_each_width(gpu, p):
-    assert_both_routes_hold(gpu, p + 37, p)
+    assert_fits_hold(gpu, p + 37, p)
 
 
 @pytest.mark.parametrize("n", [15, 64, 65, 256, 257, 1024, 1025, 2049])
 def test_lengths_around_teams_and_segments(gpu, n):
-    assert_both_routes_hold(gpu, n, 3)
+    assert_fits_hold(gpu, n, 3)
 
 
 @pytest.mark.parametrize(("n", "p"), [(59, 11), (1100, 3), (1025, 11)])
 def test_weights_offsets_and_missing_values(gpu, n, p):
-    assert_both_routes_hold(gpu, n, p, extras=True)
+    assert_fits_hold(gpu, n, p, extras=True)
 
 
 @pytest.mark.parametrize(("n", "p"), [(59, 11), (77, 40), (1100, 3)])
 def test_the_sandwich(gpu, n, p):
-    assert_both_routes_hold(gpu, n, p, cov_type="HC0")
+    assert_fits_hold(gpu, n, p, cov_type="HC0")
 
 
 @pytest.mark.parametrize("models", [1, 7, 8, 9, 67])

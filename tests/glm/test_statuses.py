@@ -116,7 +116,7 @@ def test_one_warning_names_separation_and_its_mend(backend):
         glm_on(backend, X[:2], y[:2], "poisson", on_status="raise")
 
 
-def test_a_good_model_on_the_careful_route_does_not_warn(backend):
+def test_a_good_but_ill_conditioned_model_does_not_warn(backend):
     X, y, _ = problem()
     X[1, :, 1] += 1e6
     assert_equal(glm_on(backend, X, y, "poisson", on_status="raise").status, Status.OK)

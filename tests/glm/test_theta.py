@@ -100,7 +100,7 @@ def test_one_huge_count_does_not_hide_the_overdispersion_of_the_rest(backend, co
     assert fit.loglik >= best_on_a_grid(backend, X, y) - 1e-9
 
 
-def test_no_given_theta_beats_the_estimate_in_a_sweep(backend):
+def test_no_given_theta_beats_the_estimate_on_many_problems(backend):
     rng, X = np.random.default_rng(3), problem(batch=(), n=12)[0]
     mean, theta = 10 ** rng.uniform(0.5, 4, (60, 1)), 10 ** rng.uniform(-0.3, 3, (60, 1))
     y = rng.poisson(rng.gamma(theta, mean * np.exp(2 * X[:, 1]) / theta)).astype(float)

@@ -75,7 +75,7 @@ def kernels_for(p, heights=(64,), weights=(None,)):
         kernels += [least_squares._gram_kernel(form)] if p <= teams.NARROW else []
         kernels += [cross._scan_kernel(form._replace(column=FLOAT64))] if 1 < p <= WIDEST_SCAN else []
         team = teams.irls_team(16 * height, p)
-        kernels += [irls._sweep_kernel(form, team, scheme, Phase.STEP) for scheme in schemes]
+        kernels += [irls._accumulate_kernel(form, team, scheme, Phase.STEP) for scheme in schemes]
         kernels += [irls._irls_kernel(form, team, scheme) for scheme in schemes]
         kernels += [householder._qr_kernel(device, teams.qr_team(height**2 // 8, p), 1, FLOAT64, True)]
     return [kernel for kernel in kernels if kernel is not None]

@@ -1,9 +1,9 @@
-"""One pass of IRLS over the rows: their working values, summed."""
+"""One pass of IRLS over the rows, which accumulates X'WX, the score and the phase's totals."""
 
 import numpy as np
 
 from gpuaurora._batch.rows import Rows
-from gpuaurora._glm.state import Limits, Observation, Phase, Progress, Scheme, irls_schemas
+from gpuaurora._glm.state import IrlsState, Limits, Observation, Phase, Scheme, irls_schemas
 from gpuaurora._glm.working_rows import ROWS
 from gpuaurora._least_squares.records import Solution, inverse_factor, packed_places, schemas
 from gpuaurora._least_squares.twins.refine import linear_predictor
@@ -19,9 +19,9 @@ def _combined(X: Array, coef: Array) -> Array:
 def sweep(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
     p, numbers, limits = solution.coef.shape[1], rows.numbers(np), Limits._make(np.array(limits, float))
     V, schema, places, upper = irls_schemas(p).iterate, irls_schemas(p).sweep, packed_places(p + 2), np.triu_indices(p)
-    sweeps, scores = np.zeros((rows.count, schema.size)), places[p, :p]
+    accumulators, scores = np.zeros((rows.count, schema.size)), places[p, :p]
     for at, tile in tiles(rows):
-        iterate, factor, sums = solution.estimate[numbers[at]], solution.factor[numbers[at]], sweeps[at]
+        iterate, factor, sums = solution.estimate[numbers[at]], solution.factor[numbers[at]], accumulators[at]
         X = in_basis = tile.columns[:, -1:] if scheme.intercept_only else tile.columns[:, :p]
         row = Observation(tile.y, tile.weights, tile.offset, *np.zeros(4))
         if scheme.preconditioned:
@@ -34,10 +34,10 @@ def sweep(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase:
             row = row._replace(
                 linear=linear_predictor(X, (iterate[:, V.point], iterate[:, V.point_low]))[0],
                 change=_combined(X, iterate[:, V.step]),
-                reach=(in_basis * in_basis).sum(axis=1),
-                extent=_combined(abs(X), factor[:, schemas(p).factor.unscaled_stderr]),
+                eta_variance=(in_basis * in_basis).sum(axis=1),
+                eta_bound=_combined(abs(X), factor[:, schemas(p).factor.unscaled_stderr]),
             )
-        model, live = Progress._make(iterate[:, irls_schemas(p).progress].T[..., None]), tile.weights != 0
+        model, live = IrlsState._make(iterate[:, irls_schemas(p).state].T[..., None]), tile.weights != 0
         weight, score, *shares = (np.where(live, value, 0.0) for value in ROWS[phase](scheme, row, model, limits))
 
         sums[:, places[upper]] += ((in_basis * weight[:, None]) @ in_basis.mT)[:, *upper]
@@ -47,4 +47,4 @@ def sweep(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase:
         sums[:, scores], sums[:, schema.low] = add((sums[:, scores], sums[:, schema.low]), summed)
         for k, share in enumerate(shares, schema.totals.start + 2):
             sums[:, k] += share.sum(axis=1)
-    return sweeps[:, None]
+    return accumulators[:, None]

@@ -1,4 +1,4 @@
-"""From a sweep to a model's next state: a Cholesky factor and substitution, then a traced decision."""
+"""From X'WX and the score to a model's next state: Cholesky factorisation, back substitution, a traced decision."""
 
 from typing import Any
 
@@ -7,12 +7,12 @@ import numpy as np
 from gpuaurora._glm import steps
 from gpuaurora._glm.state import (
     Action,
-    CloseSums,
+    CholeskySummary,
+    FinalSums,
+    IrlsState,
     Limits,
     Phase,
-    Progress,
     Scheme,
-    Solved,
     StartSums,
     StepSums,
     irls_schemas,
@@ -25,28 +25,32 @@ from gpuaurora._linalg.twins.compensated import add, two_sum
 from gpuaurora._status import Pending, Status
 from gpuaurora._types import Array
 
-_SUMS: dict[Phase, Any] = {Phase.START: StartSums, Phase.STEP: StepSums, Phase.CLOSE: CloseSums}
+_SUMS: dict[Phase, Any] = {Phase.START: StartSums, Phase.STEP: StepSums, Phase.FINAL: FinalSums}
 
 
 def _solve(
-    sweeps: Array, sums: Any, iterate: Array, factor: Array, p: int, preconditioned: bool
-) -> tuple[Array, Array, Solved]:
-    """What `substitute` gives, in the caller's columns; the norms of the columns with a pivot; and the summary."""
+    accumulators: Array, sums: Any, iterate: Array, factor: Array, p: int, preconditioned: bool
+) -> tuple[Array, Array, CholeskySummary]:
+    """Factor X'WX and solve.
+
+    Returns ``[R^-1 | step | coefficients of the constant]`` in the caller's columns; the weighted norms of the columns,
+    with 0 for an aliased one; and the summary.
+    """
     F, V, j = schemas(p).factor, irls_schemas(p).iterate, np.arange(p)
-    R = unpack(np, sweeps[:, schemas(p).triangle.entries], p + 2)
+    R = unpack(np, accumulators[:, schemas(p).triangle.entries], p + 2)
     scale, slope = np.sqrt(R.diagonal(0, 1, 2)[:, :p], order="C"), np.vecdot(R[:, :p, p], iterate[:, V.step])
     size = np.vecdot(abs(iterate[:, V.point]), scale)
     if preconditioned:
         basis, size = inverse_factor(np, factor, p), np.zeros(len(R))
         R[:, j, j] *= 1 + steps.CHOLESKY_SHIFT
-        R[:, :p, p] = ((R[:, :p, p] + sweeps[:, irls_schemas(p).sweep.low])[:, None] @ basis)[:, 0]
+        R[:, :p, p] = ((R[:, :p, p] + accumulators[:, irls_schemas(p).sweep.low])[:, None] @ basis)[:, 0]
     R[:, -1, -1] = ones = sums.prior if isinstance(sums, StartSums) else 0.0
     cholesky(R)
     kept = steps.is_pivot(R.diagonal(0, 1, 2)[:, :p], scale)
     scale, solved = np.where(kept, scale, 0), substitute(R, kept)
     on_unit_columns = scale[..., None] * solved
     constant = spans_constant(np.sqrt(ones), R[:, -1, -1], abs(on_unit_columns[..., -1]).sum(axis=1), GRAM_NOISE)
-    summary = Solved(
+    summary = CholeskySummary(
         columns=np.float64(p),
         rank=kept.sum(axis=1, dtype=float),
         full_rank=factor[:, F.rank] if preconditioned else np.float64(p),
@@ -60,11 +64,10 @@ def _solve(
 
 
 def _commit(inverse: Array, scale: Array, action: Action, iterate: Array, factor: Array, preconditioned: bool) -> None:
-    """Adopt the new factor in the models that are to."""
+    """Store the new R^-1 and its row norms, the unscaled standard errors, in the models whose action says so."""
     F, V = schemas(scale.shape[1]).factor, irls_schemas(scale.shape[1]).iterate
-    peak = np.where(
-        preconditioned & (factor[:, F.unscaled_stderr] > 0), factor[:, F.unscaled_stderr], 1
-    )  # keeps the squares in range
+    # Dividing by the last standard errors keeps the squares in range.
+    peak = np.where(preconditioned & (factor[:, F.unscaled_stderr] > 0), factor[:, F.unscaled_stderr], 1)
     ratio = np.sqrt(((inverse / peak[..., None]) ** 2).sum(axis=2))
     np.copyto(iterate[:, V.diverges], steps.is_growing(ratio), where=(action.commit > 0) & (action.mark > 0))
     np.copyto(factor[:, F.inverse], pack(inverse), where=action.commit > 0)
@@ -72,7 +75,8 @@ def _commit(inverse: Array, scale: Array, action: Action, iterate: Array, factor
     np.copyto(factor[:, F.scale], scale, where=(action.commit > 0) & (not preconditioned))
 
 
-def _publish(iterate: Array, factor: Array, solution: Solution, at: Array) -> None:
+def _store_results(iterate: Array, factor: Array, solution: Solution, at: Array) -> None:
+    """Store the models' results and state. A model that is not done gets the status RETRY."""
     F, V = schemas(solution.coef.shape[1]).factor, irls_schemas(solution.coef.shape[1]).iterate
     status = np.where(iterate[:, V.phase] == Phase.DONE, iterate[:, V.outcome], Pending.RETRY).astype(np.int8)
     failed = ((status == Status.TOO_FEW_ROWS) | (status == Status.INVALID_DATA))[:, None]
@@ -85,26 +89,26 @@ def _publish(iterate: Array, factor: Array, solution: Solution, at: Array) -> No
 
 
 def advance(
-    sweeps: Array, solution: Solution, models: Array | None, scheme: Scheme, limits: Limits, phase: Phase
+    accumulators: Array, solution: Solution, models: Array | None, scheme: Scheme, limits: Limits, phase: Phase
 ) -> None:
     p, at = solution.coef.shape[1], slice(None) if models is None else models
     F, V, iterate, factor = schemas(p).factor, irls_schemas(p).iterate, solution.estimate[at], solution.factor[at]
-    sums = _SUMS[phase]._make(sweeps[:, irls_schemas(p).sweep.totals].T[: len(_SUMS[phase]._fields)].copy())
-    solved, scale, summary = _solve(sweeps, sums, iterate, factor, p, scheme.preconditioned)
+    sums = _SUMS[phase]._make(accumulators[:, irls_schemas(p).sweep.totals].T[: len(_SUMS[phase]._fields)].copy())
+    solved, scale, summary = _solve(accumulators, sums, iterate, factor, p, scheme.preconditioned)
     before, limits = (
-        Progress._make(iterate[:, irls_schemas(p).progress].T.copy()),
+        IrlsState._make(iterate[:, irls_schemas(p).state].T.copy()),
         Limits._make(np.array(limits, float)),
     )
-    progress, action = steps.DECISIONS[phase](scheme, sums, summary, before, limits)
-    for field, values in progress._asdict().items():
+    state, action = steps.DECISIONS[phase](scheme, sums, summary, before, limits)
+    for field, values in state._asdict().items():
         iterate[:, getattr(V, field)] = values
     action = Action._make(np.asarray(values, float)[..., None] for values in action)
     _commit(solved[..., :p], scale, action, iterate, factor, scheme.preconditioned)
 
     change, base, low, step = solved[..., p], iterate[:, V.base], iterate[:, V.base_low], np.zeros(scale.shape)
     if phase == Phase.START:
-        factor[:, F.rank], factor[:, F.nobs], factor[:, F.status] = summary.rank, progress.nobs, progress.outcome
-        iterate[:, V.null] = iterate[:, V.level, None] * solved[..., p + 1]
+        factor[:, F.rank], factor[:, F.nobs], factor[:, F.status] = summary.rank, state.nobs, state.outcome
+        iterate[:, V.null] = iterate[:, V.null_eta, None] * solved[..., p + 1]
         base = np.where((action.take > 0) & ~((limits.has_start > 0) & (scale > 0)), change, base)
     else:
         accepts, restarts = action.accept > 0, action.restart > 0
@@ -116,4 +120,4 @@ def advance(
     base, low = np.where(noise, 0, base), np.where(noise, 0, low)
     iterate[:, V.base], iterate[:, V.base_low], iterate[:, V.step] = base, low, step
     iterate[:, V.point], iterate[:, V.point_low] = two_sum(*add((base, low), (step, 0.0)))
-    _publish(iterate, factor, solution, at)
+    _store_results(iterate, factor, solution, at)

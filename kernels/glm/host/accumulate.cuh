@@ -1,20 +1,20 @@
-// One pass of IRLS over a segment, by one lane: it makes SWEEP_ROWS working rows, and then sums their products.
+// One pass of IRLS over a segment, on the CPU: computes the working values of IRLS_ROWS rows, then sums their products.
 #include "glm/working_row.cuh"
 
-// Adds X'WX to the leading columns of the packed triangle G, while the next rows of `segment` are sent for.
+// Adds X'WX to the leading columns of the packed triangle G, while prefetching the next rows of `segment`.
 template <int T, int COLUMNS>
 __forceinline__ void add_products(Real* __restrict__ G, const Real (&x)[T][COLUMNS], const Real (&weights)[T],
                                   const Segment& segment) {
     for (int j = 0; j < COLUMNS; ++j) {
         segment.prefetch(T / 8);
-        Real weighed[T];
+        Real weighted[T];
 #pragma unroll
-        for (int t = 0; t < T; ++t) weighed[t] = weights[t] * x[t][j];
+        for (int t = 0; t < T; ++t) weighted[t] = weights[t] * x[t][j];
         IN_VECTORS
         for (int k = j; k < COLUMNS; ++k) {
-            Real parts[2] = {};  // which need not wait for one another
+            Real parts[2] = {};  // two independent chains of additions
 #pragma unroll
-            for (int t = 0; t < T; ++t) parts[t % 2] += weighed[t] * x[t][k];
+            for (int t = 0; t < T; ++t) parts[t % 2] += weighted[t] * x[t][k];
             G[row_start(Q, j) + k] += parts[0] + parts[1];
         }
     }
@@ -25,14 +25,14 @@ struct RowTile {
 };
 
 template <int PHASE>
-struct Sweeper : WorkingRows<PHASE> {
+struct RowPass : WorkingRows<PHASE> {
     template <class Team>
-    void sum(const Segment& segment, Sweep& sweep, RowTile& __restrict__ tile, bool) {
+    void sum(const Segment& segment, Accumulator& accumulator, RowTile& __restrict__ tile, bool) {
         constexpr int T = IRLS_ROWS;
-        Team::clear(sweep);
-        Real* G = sweep.triangle.entries;
+        Team::clear(accumulator);
+        Real* G = accumulator.triangle.entries;
         const auto& basis = *(Real(*)[T][P])(PRECONDITIONED ? tile.in_basis : tile.x);
-        const Progress model = this->iterate.progress;
+        const IrlsState model = this->iterate.state;
         for (int first = 0; first < greatest_of(segment.length); first += T) {
             segment.stage(first);
             Real weight[T], score[T];
@@ -49,13 +49,13 @@ struct Sweeper : WorkingRows<PHASE> {
             }
             add_products(G, basis, weight, segment);
             for (int j = 0; j < P; ++j) {
-                TwoDoubleSum sum = {G[row_start(Q, j) + P], sweep.low[j]};
+                TwoDoubleSum sum = {G[row_start(Q, j) + P], accumulator.low[j]};
 #pragma unroll
                 for (int t = 0; t < T; ++t) this->add_score(sum, tile.x[t][j], score[t]);
-                G[row_start(Q, j) + P] = sum.hi, sweep.low[j] = sum.lo;
+                G[row_start(Q, j) + P] = sum.hi, accumulator.low[j] = sum.lo;
                 for (int t = 0; PHASE == START && t < T; ++t) G[row_start(Q, j) + P + 1] += weight[t] * basis[t][j];
             }
         }
-        this->template store_totals<Team>(sweep, true);
+        this->template store_totals<Team>(accumulator, true);
     }
 };
