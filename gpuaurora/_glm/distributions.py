@@ -13,6 +13,7 @@ from typing import ClassVar, NamedTuple
 import numpy as np
 
 from gpuaurora._glm.means import Mean
+from gpuaurora._glm.scoring import score_and_weight
 from gpuaurora._trace.special import LOG_ROOT_TWO_PI, digamma_error, divergence, log1p_remainder, stirling_error, times
 from gpuaurora._trace.tracer import Value, branch
 
@@ -63,8 +64,7 @@ class Distribution:
 
     def slopes(self, y: Value, mean: Mean, alpha: Value) -> Slopes:
         precision, power = self.variance_terms(mean, alpha)
-        gain = mean.rate * precision
-        score, expected = (y - mean.mu) * gain, mean.slope * gain
+        score, expected = score_and_weight(y - mean.mu, mean.slope, mean.rate * precision)
         return Slopes(score, expected, expected - score * (mean.relative_curvature - power * mean.rate))
 
     def sensitivity(self, mean: Mean) -> Value:
@@ -118,7 +118,7 @@ class Normal(Distribution):
         return mean.mu * mean.mu
 
     def slopes(self, y: Value, mean: Mean, alpha: Value) -> Slopes:
-        score, expected = (y - mean.mu) * mean.slope, mean.slope * mean.slope
+        score, expected = score_and_weight(y - mean.mu, mean.slope, mean.slope)
         return Slopes(score, expected, expected - score * mean.relative_curvature)
 
     def pearson(self, y: Value, mean: Mean, alpha: Value) -> Value:
@@ -350,7 +350,7 @@ class PowerVariance(Distribution):
 
     def slopes(self, y: Value, mean: Mean, alpha: Value) -> Slopes:
         gain = mean.rate * self.signal_to_noise(mean, alpha)
-        score, expected = gain * self._relative(y, mean), gain * mean.rate
+        score, expected = score_and_weight(self._relative(y, mean), mean.rate, gain)
         return Slopes(score, expected, expected - score * (mean.relative_curvature - self.power * mean.rate))
 
     def deviance(self, y: Value, mean: Mean, alpha: Value) -> Value:

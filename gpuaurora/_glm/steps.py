@@ -10,6 +10,7 @@ import numpy as np
 
 from gpuaurora._glm.distributions import Normal, Proportion
 from gpuaurora._glm.means import IdentityMean
+from gpuaurora._glm.scoring import is_improvement
 from gpuaurora._glm.state import (
     MAYBE_SEPARATED,
     Action,
@@ -130,7 +131,7 @@ def after_step(scheme: Scheme, sums: StepSums, solved: CholeskySummary, model: I
     from_means = np.where(np.isfinite(residual_floor), residual_floor * np.sqrt(sums.loss_size), 0.0)
     noise = 16 * EPS * sums.loss_size + from_means
     not_overshot = (solved.slope >= -0.9 * model.slope) | (decrement <= floor)
-    better = (sums.loss < model.loss - noise) | ((sums.loss <= model.loss + noise) & not_overshot)
+    better = is_improvement(sums.loss, model.loss, noise, not_overshot)
     poor_start = (model.is_start > 0) & (model.constant > 0) & (sums.loss > sums.null_loss + noise)
     better = better & np.isfinite(sums.loss) & ~poor_start
 

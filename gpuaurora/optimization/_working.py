@@ -9,6 +9,7 @@ from gpuaurora._api.lstsq import lstsq
 from gpuaurora._batch.arguments import as_matrix, as_vector, broadcast_batch, is_sparse
 from gpuaurora._batch.rows import as_float64, batch_chunks, cut
 from gpuaurora._device.elementwise import elementwise
+from gpuaurora._glm.scoring import score_and_weight
 from gpuaurora._interop.library import library_of, plain
 from gpuaurora._linalg.products import dot
 from gpuaurora._sparse.formats import as_csr, to_library
@@ -113,13 +114,14 @@ class SparseDesign:
         return self.xp.isfinite(self.solve(self.xp.ones(rows.shape), rows, wanted)).all(-1)
 
 
-def _working_row(y: Value, mu: Value, slope: Value, variance: Value) -> tuple[Value, Value]:
+def _working_row(y: Value, mu: Value, derivative: Value, variance: Value) -> tuple[Value, Value]:
     """The working weight and residual, given ``derivative = g'(mu)``.
 
     A mean that has rounded to the boundary of its range has neither. If y is on that same boundary the row is fitted,
     and gets weight 0. Otherwise its weight is NaN.
     """
-    weight, residual = 1 / (variance * slope * slope), (y - mu) * slope
+    score, weight = score_and_weight(y - mu, 1 / derivative, 1 / (variance * derivative))
+    residual = score / weight
     usable = (weight > 0) & np.isfinite(weight) & np.isfinite(residual)
     fitted = abs(y - mu) < 1e-300
     return np.where(usable, weight, np.where(fitted, 0, np.nan)), np.where(usable, residual, 0)
@@ -159,9 +161,9 @@ class WorkingModel:
 
     def _rows(self, eta: Array) -> tuple[Array, Array]:
         mu = self._apply(self.link.inverse, "link.inverse", eta)
-        slope = self._apply(self.link.derivative, "link.derivative", mu)
+        derivative = self._apply(self.link.derivative, "link.derivative", mu)
         variance = self._apply(self.variance_fn, "variance_fn", mu)
-        return elementwise(self.objective.backend, _working_row, self.y, mu, slope, variance)
+        return elementwise(self.objective.backend, _working_row, self.y, mu, derivative, variance)
 
     def working(self, coef: Array) -> WorkingValues:
         """The working values at `coef`.

@@ -9,12 +9,13 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.arguments import whole_number
+from gpuaurora._glm.scoring import is_improvement
 from gpuaurora._types import Array, ArrayLike
 from gpuaurora.optimization._objective import Objective, UserFunction, check_functions, number
+from gpuaurora.optimization._rules import MOST_HALVINGS
 from gpuaurora.optimization._working import WorkingModel, WorkingValues
 from gpuaurora.optimization.result import OptimizationResult
 
-MOST_HALVINGS = 100
 RUNNING, CONVERGED, LIMIT, BAD_START, STALLED, SINGULAR, SATURATED = range(7)
 _MESSAGES = np.array(
     [
@@ -71,19 +72,20 @@ class _Scoring:
     def _halve(self, change: Array, shift: Array, share: Array, wanted: Array, last: Array) -> Array:
         """Halve `change` until it improves each `wanted` problem, and take it. Returns which problems moved."""
         xp, waiting = self.xp, wanted
-        gain = (self.rows.weights * self.rows.residuals * shift).sum(-1)
-        for halvings in range(MOST_HALVINGS + 1):
+        slope = (self.rows.weights * self.rows.residuals * shift).sum(-1)
+        for halvings in range(int(MOST_HALVINGS) + 1):
             if not (count := int(waiting.sum())):
                 break
             self.halvings += count if halvings else 0
             x = xp.where(waiting[..., None], self.x + 0.5**halvings * change, self.x)
             value, rows = xp.array(self.objective.value(x.copy())), self.model.working(x)
-            # Near the optimum the loss changes by less than its rounding, but the score still shows an overshoot.
-            blurred = (abs(value - self.value) <= 1e-10 * abs(self.value)) | (share < 1e-5)
-            left = (rows.weights * rows.residuals * shift).sum(-1) / gain
-            # A step that was halved until it is lost in the loss, and barely changes the score, goes against the loss.
-            helps = ~(left < -0.5) & ~((left > 0.99) & (halvings > 10))
-            taken = waiting & self._is_valid(value, rows) & (last | xp.where(blurred, helps, value < self.value))
+            # The rounding of the caller's loss is unknown, so for a very small step only the slopes are trusted.
+            noise = xp.where(share < 1e-5, np.inf, 1e-10 * abs(self.value))
+            slope_ratio = (rows.weights * rows.residuals * shift).sum(-1) / slope
+            # Reject an overshoot; and a step that the loss has refused until it barely changes the slope, since then
+            # the loss and the score disagree.
+            helps = ~(slope_ratio < -0.5) & ~((slope_ratio > 0.99) & (halvings > 10))
+            taken = waiting & self._is_valid(value, rows) & (last | is_improvement(value, self.value, noise, helps))
             self.x, self.value = xp.where(taken[..., None], x, self.x), xp.where(taken, value, self.value)
             self.rows = WorkingValues._make(
                 xp.where(taken[..., None], *both) for both in zip(rows, self.rows, strict=True)
