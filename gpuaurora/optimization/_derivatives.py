@@ -19,7 +19,7 @@ class Derivatives:
         autodiff = autodiff_of(objective.library) if grad_fn is None else None
         self.automatic = autodiff is not None
         if autodiff:
-            self._gradient, self._hessian = autodiff.gradient_of(*bound), autodiff.hessian_of(*bound)
+            self._gradient, self._hessian = autodiff.gradient(*bound), autodiff.hessian(*bound)
         self.differences = None if self.automatic or grad_fn is not None else Differences(objective)
         self.exact_hessian = self.automatic or hess_fn is not None
         self.hessian_error = 1e-14 if self.exact_hessian else 1e-7 if self.differences else 1e-9

@@ -89,9 +89,9 @@ def _derive(derivative: Callable[..., Any], loss: Callable[..., Any], args: tupl
     return lambda x: compiled(derivative, tree, constants, x, arrays)
 
 
-def gradient_of(loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable[[Any], tuple[Any, Any]]:
+def jax_gradient(loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable[[Any], tuple[Any, Any]]:
     return _derive(_gradient, loss, args, kwargs)
 
 
-def hessian_of(loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable[[Any], Any]:
+def jax_hessian(loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable[[Any], Any]:
     return _derive(_hessian, loss, args, kwargs)

@@ -1,8 +1,9 @@
 """What the minimisers need of the library that a loss is written in, beyond the exchange of its arrays."""
 
 import importlib
+from collections.abc import Callable
 from types import ModuleType
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -10,6 +11,13 @@ from gpuaurora._batch.arguments import as_array
 from gpuaurora._interop.library import FOREIGN, Library, name_of, open_library
 
 _NAMES = {"numpy": "numpy", "cupy": "cupy", "jax": "jax", "jax.numpy": "jax", "pytorch": "torch", "torch": "torch"}
+
+
+class Autodiff(NamedTuple):
+    """Each takes a loss, its `args` and its `kwargs`, and gives a function of the parameters."""
+
+    gradient: Callable[..., Callable[[Any], tuple[Any, Any]]]  # which returns the loss and its gradient
+    hessian: Callable[..., Callable[[Any], Any]]  # which returns each problem's Hessian
 
 
 def requested(backend: object) -> str | None:
@@ -32,13 +40,17 @@ def open_for_loss(name: str, *values: Any) -> Library:
     return open_library(name, next((value for value in values if name_of(value) == name), None))
 
 
-def autodiff_of(library: Library) -> ModuleType | None:
-    """The module whose ``gradient_of`` and ``hessian_of`` differentiate a loss in `library`, if that can be done.
+def autodiff_of(library: Library) -> Autodiff | None:
+    """The automatic differentiation of `library`, if any. It is imported on use, as the library is optional."""
+    if library.name == "jax":
+        from gpuaurora.optimization._jax import jax_gradient, jax_hessian
 
-    Each takes the loss, its `args` and its `kwargs`. The first gives a function of the parameters that returns the loss
-    and its gradient, and the second one that returns each problem's Hessian.
-    """
-    return importlib.import_module(f"gpuaurora.optimization._{library.name}") if library.is_foreign else None
+        return Autodiff(jax_gradient, jax_hessian)
+    if library.name == "torch":
+        from gpuaurora.optimization._torch import torch_gradient, torch_hessian
+
+        return Autodiff(torch_gradient, torch_hessian)
+    return None
 
 
 def as_argument(library: Library, value: Any) -> Any:

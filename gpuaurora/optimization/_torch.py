@@ -18,7 +18,7 @@ def _gradient(value: Any, x: Any, again: bool = False) -> Any:
     return gradient
 
 
-def gradient_of(loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable[[Any], tuple[Any, Any]]:
+def torch_gradient(loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable[[Any], tuple[Any, Any]]:
     @torch.enable_grad()
     def gradient(x: Any) -> tuple[Any, Any]:
         value = loss(x.requires_grad_(), *args, **kwargs)
@@ -27,7 +27,7 @@ def gradient_of(loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable
     return gradient
 
 
-def hessian_of(loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable[[Any], Any]:
+def torch_hessian(loss: Callable[..., Any], args: tuple, kwargs: dict) -> Callable[[Any], Any]:
     @torch.enable_grad()
     def hessian(x: Any) -> Any:
         gradient = _gradient(loss(x.requires_grad_(), *args, **kwargs), x, again=True)
