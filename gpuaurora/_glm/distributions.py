@@ -33,6 +33,7 @@ class Distribution:
     known_dispersion: bool = False
     canonical: ClassVar[str | None] = None  # the link for which observed and expected information agree
     allows_zero: ClassVar[bool] = True
+    loglik_fits_dispersion: ClassVar[bool] = False  # whether `loglik` estimates it, so that AIC counts it
 
     def supports(self, y: Value) -> Value:
         """Whether y is in the support."""
@@ -103,7 +104,7 @@ class Distribution:
 class Normal(Distribution):
     """``V(mu) = 1``."""
 
-    canonical = "identity"
+    canonical, loglik_fits_dispersion = "identity", True
 
     def supports(self, y: Value) -> Value:
         return np.isfinite(y)
@@ -276,7 +277,7 @@ class OverdispersedCount(Count):
 class Waiting(Distribution):
     """``V(mu) = mu^2``."""
 
-    canonical, allows_zero = "inverse", False
+    canonical, allows_zero, loglik_fits_dispersion = "inverse", False, True
 
     def signal_to_noise(self, mean: Mean, alpha: Value) -> Value:
         return 1.0
@@ -303,7 +304,7 @@ class Waiting(Distribution):
 class Passage(Distribution):
     """``V(mu) = mu^3``."""
 
-    canonical, allows_zero = "inverse_squared", False
+    canonical, allows_zero, loglik_fits_dispersion = "inverse_squared", False, True
 
     def signal_to_noise(self, mean: Mean, alpha: Value) -> Value:
         return 1 / mean.mu
