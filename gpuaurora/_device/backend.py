@@ -58,6 +58,15 @@ class Backend(ABC):
         """The rows to read at a time of a model that is too tall to be copied whole, if that is fixed beforehand."""
         return None
 
+    def least_jobs(self, p: int) -> int:
+        """The fewest models, or row segments, of `p` columns that a launch needs to occupy the host's cores."""
+        return 1
+
+    @property
+    def device_kind(self) -> str:
+        """`name` without a GPU's number. As a `device` option, it lets another process use its own current GPU."""
+        return self.name.partition(":")[0]
+
     def in_launch_order(self, rows: Rows, are_windows: bool = False) -> Rows:
         """The same models, in the best order for a kernel that stores its results by their numbers."""
         return rows
