@@ -1,19 +1,18 @@
 """The public call for generalised linear models."""
 
 import numbers
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
 
 from gpuaurora import families, links
+from gpuaurora._api.fitting_call import fitting_call
 from gpuaurora._batch.arguments import as_array, as_rows, broadcast_batch, one_of, tolerance, whole_number
-from gpuaurora._batch.lazy import accepts_dask
-from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows
 from gpuaurora._covariance.sandwich import COV_TYPES
 from gpuaurora._device.backend import Backend
-from gpuaurora._execution.call import Call
+from gpuaurora._execution.plan import FitChunk, Plan, check_common_options, check_layout, check_min_rows
 from gpuaurora._glm.distributions import Proportion
 from gpuaurora._glm.fit import GeneralisedOptions, fit_generalised
 from gpuaurora._glm.state import Dispersion, Limits, Scheme
@@ -50,19 +49,19 @@ def _dispersion(value: Any) -> tuple[Dispersion | None, float]:
     return Dispersion.ONE if number == 1 else Dispersion.GIVEN, float(number)
 
 
-def _batch_with_inputs(rows: Rows) -> Shape:
-    """A start or a theta for each model counts in the batch shape."""
+def _batch_with_inputs(rows: Rows, batch: Shape, p: int) -> Shape:
+    """`batch`, broadcast with the batch axes of the start and the theta in `rows`, for models of `p` columns."""
     start, theta = rows.start, rows.theta
-    if start is not None and start.shape[-1:] != (rows.p,):
-        raise ValueError(f"start has shape {start.shape}, but its last axis must be the {rows.p} columns of the design")
-    models = np.broadcast_to(0, rows.batch)
+    if start is not None and start.shape[-1:] != (p,):
+        raise ValueError(f"start has shape {start.shape}, but its last axis must be the {p} columns of the design")
+    models = np.broadcast_to(0, batch)
     return broadcast_batch(
         **{"the models": (models, 0)}, start=(start, 1), theta=(theta if theta is None else theta[..., 0], 0)
     )
 
 
 @any_library
-@accepts_dask
+@fitting_call
 def glm(
     X: ArrayLike,
     y: ArrayLike,
@@ -83,7 +82,7 @@ def glm(
     on_status: str = "warn",
     device: str | None = None,
     progress: bool | None = None,
-) -> GLMFit:
+) -> Plan[GLMFit]:
     """Fit a batch of generalised linear models by maximum likelihood.
 
     Parameters
@@ -131,29 +130,33 @@ def glm(
     chosen = _resolve("family", family, families.Family, _FAMILIES)
     mean = _resolve("link", chosen.default_link if link is None else link, links.Link, _LINKS)._mean
     one_of("cov_type", cov_type, COV_TYPES)
-    call = Call(GLMFit, nan_policy, keep, on_status, device, progress, over)
+    common = check_common_options(GLMFit, nan_policy, keep, on_status, device, progress)
+    check_layout(over)
     if isinstance(chosen._distribution, Proportion) and np.shape(y)[-1:] == (2,) != np.shape(X)[-2:-1]:
         raise ValueError("y has two columns: pass the proportion of successes as y, and the trials as weights")
     rows = as_rows(X, y, weights, nan_policy == "omit", offset)
     most_steps = whole_number("max_iter", max_iter, 1)
     rule, given = _dispersion(dispersion)
-    limits = Limits(most_steps, tolerance(tol), call.least_rows(min_rows, rows.p), start is not None, 0, given)
+    tol, min_rows = tolerance(tol), check_min_rows(min_rows, over, rows.p)
+    limits = Limits(most_steps, tol, min_rows, start is not None, 0, given)
     if start is not None:
         rows.start = as_array(start, "start")
     if getattr(chosen, "theta", None) is not None:
         rows.theta = as_array(chosen.theta, "theta")[..., None]
     if over is None and rows.inputs():
-        rows.batch = _batch_with_inputs(rows)
+        rows.batch = _batch_with_inputs(rows, rows.batch, rows.p)
 
-    def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
-        if over is not None and _batch_with_inputs(rows) != rows.batch:
-            raise ValueError(f"start and theta must be the same for all models, or have the batch shape {rows.batch}")
-        return lambda part: fit_generalised(backend, part, options)
+    def check_models(batch: Shape, p: int) -> None:
+        if _batch_with_inputs(rows, batch, p) != batch:
+            raise ValueError(f"start and theta must be the same for all models, or have the batch shape {batch}")
+
+    def prepare(backend: Backend, rows: Rows, shares_design: bool) -> FitChunk:
+        return lambda chunk: fit_generalised(backend, chunk, options)
 
     estimates_theta = isinstance(chosen, families.NegativeBinomial) and chosen.theta is None
     scheme = Scheme(chosen._distribution, mean, offset is not None, estimates_theta, chosen_dispersion=rule)
-    options = GeneralisedOptions(scheme, limits, cov_type, call.keep is None or "null_deviance" in call.keep)
-    call.effort = 40.0 if estimates_theta else 6.0
+    options = GeneralisedOptions(scheme, limits, cov_type, common.keep is None or "null_deviance" in common.keep)
+    effort = 40.0 if estimates_theta else 6.0  # roughly the passes over the rows
     facts = {"cov_type": cov_type, "family": chosen.name, "_scheme": scheme, "_weighted": weights is not None}
     facts["_given_dispersion"] = given
-    return call.run(rows, prepare, **facts)
+    return Plan(GLMFit, rows, common, prepare, facts, effort, over, min_rows, check_models=check_models)

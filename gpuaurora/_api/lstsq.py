@@ -1,17 +1,16 @@
 """The public least-squares call."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from functools import partial
 
 import numpy as np
 
+from gpuaurora._api.fitting_call import fitting_call
 from gpuaurora._batch.arguments import as_rows, one_of, tolerance
-from gpuaurora._batch.lazy import accepts_dask
-from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows
 from gpuaurora._covariance.sandwich import COV_TYPES, linear_covariance
 from gpuaurora._device.backend import Backend
-from gpuaurora._execution.call import Call
+from gpuaurora._execution.plan import FitChunk, Plan, check_common_options, check_layout, check_min_rows
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.base import Layout
 from gpuaurora._least_squares.fit import LinearOptions
@@ -21,7 +20,7 @@ from gpuaurora._types import ArrayLike
 
 
 @any_library
-@accepts_dask
+@fitting_call
 def lstsq(
     X: ArrayLike,
     y: ArrayLike,
@@ -39,7 +38,7 @@ def lstsq(
     on_status: str = "warn",
     device: str | None = None,
     progress: bool | None = None,
-) -> LinearFit:
+) -> Plan[LinearFit]:
     """Fit a batch of linear models by weighted least squares.
 
     Parameters
@@ -99,15 +98,19 @@ def lstsq(
     one_of("cov_type", cov_type, COV_TYPES)
     if not isinstance(refine, bool | np.bool_):
         raise ValueError(f"refine must be True or False, not {refine!r}")
-    call = Call(LinearFit, nan_policy, keep, on_status, device, progress, over)
+    common = check_common_options(LinearFit, nan_policy, keep, on_status, device, progress)
+    check_layout(over)
     tol = None if tol is None else tolerance(tol)
     rows = as_rows(X, y, weights, nan_policy == "omit")
     covariance = None if cov_type == "nonrobust" else partial(linear_covariance, cov_type=cov_type)
-    options = LinearOptions(method, pivoting, tol, bool(refine), covariance, call.least_rows(min_rows, rows.p))
-    own = over.unshared(rows) if over else 0.2 if rows.shares_design else 1.0
-    call.effort, call.rank_tol = own + 3 * (cov_type != "nonrobust"), tol
+    min_rows = check_min_rows(min_rows, over, rows.p)
+    options = LinearOptions(method, pivoting, tol, bool(refine), covariance, min_rows)
+    shares_design = over is None and rows.shares_design
+    # Rough costs, for choosing a device: a shared design is factored once, and a sandwich reads the rows again.
+    effort = (over.unshared(rows) if over else 0.2 if shares_design else 1.0) + 3 * (cov_type != "nonrobust")
 
-    def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
-        return prepare_linear(backend, rows, options, rows.shares_design, over is not None and over.overlapping)
+    def prepare(backend: Backend, rows: Rows, shares_design: bool) -> FitChunk:
+        return prepare_linear(backend, rows, options, shares_design, over is not None and over.overlapping)
 
-    return call.run(rows, prepare, cov_type=cov_type, _weighted=weights is not None)
+    facts = {"cov_type": cov_type, "_weighted": weights is not None}
+    return Plan(LinearFit, rows, common, prepare, facts, effort, over, min_rows, shares_design, rank_tol=tol)

@@ -1,14 +1,13 @@
 """The public smoothing call."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
+from gpuaurora._api.fitting_call import fitting_call
 from gpuaurora._batch.arguments import as_array, broadcast_batch, one_of, whole_number
-from gpuaurora._batch.lazy import accepts_dask
-from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows, is_shared
 from gpuaurora._device.backend import Backend
-from gpuaurora._execution.call import Call
 from gpuaurora._execution.chunk_size import ChunkSize
+from gpuaurora._execution.plan import FitChunk, Plan, check_common_options
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._pspline.basis import Design, Grid, checked_knots
 from gpuaurora._pspline.fit import SmoothOptions, fit_smooth
@@ -23,7 +22,7 @@ WORST_PENALTY = 1e12  # n_basis^order, the condition number of D: a very stiff f
 
 
 @any_library
-@accepts_dask
+@fitting_call
 def smooth(
     x: ArrayLike,
     y: ArrayLike,
@@ -40,7 +39,7 @@ def smooth(
     on_status: str = "warn",
     device: str | None = None,
     progress: bool | None = None,
-) -> SmoothFit:
+) -> Plan[SmoothFit]:
     """Fit a P-spline to each series: minimise ``sum(w (y - B b)^2) + lam |D b|^2``.
 
     Parameters
@@ -86,7 +85,7 @@ def smooth(
     array([[3., 5.],
            [3., 2.]])
     """
-    call = Call(SmoothFit, nan_policy, keep, on_status, device, progress)
+    common = check_common_options(SmoothFit, nan_policy, keep, on_status, device, progress)
     if isinstance(lam, str):
         one_of("lam, if it is not a number,", lam := lam.lower(), ("auto", "reml", "gcv"))
     else:
@@ -95,18 +94,18 @@ def smooth(
     rows = _as_rows(x, y, weights, each, nan_policy == "omit")
     order = _small("order", order)
     grid = _grid(n_basis, _small("degree", degree), order, knots, rows.n)
-    fitted = call.keep is None or "fitted" in call.keep
+    fitted = common.keep is None or "fitted" in common.keep
     options = SmoothOptions(grid, order, lam if each is None else None, whole_number("min_rows", min_rows, 1), fitted)
     options.checks_basis = n_basis is None and knots is None and isinstance(lam, str)
     shares_x = is_shared(rows.X, 2)
-    call.effort = (1 if shares_x else 14) + grid.n_basis * (80 if isinstance(lam, str) else 4) / max(rows.n, 1)
+    effort = (1 if shares_x else 14) + grid.n_basis * (80 if isinstance(lam, str) else 4) / max(rows.n, 1)
 
-    def prepare(backend: Backend, rows: Rows) -> Callable[[Rows], Outcome]:
+    def prepare(backend: Backend, rows: Rows, shares_design: bool) -> FitChunk:
         shared = None
         if shares_x and rows.reader is None:
             with backend.activate():
                 shared = Design.of(backend, rows.X[(0,) * (rows.X.ndim - 2)].T, grid)
-        return lambda part: fit_smooth(backend, part, options, shared)
+        return lambda chunk: fit_smooth(backend, chunk, options, shared)
 
     def chunk_size(backend: Backend, rows: Rows) -> ChunkSize:
         row_chunk = max(backend.series_chunk, min(128 * grid.n_basis, LONGEST_PIECE))
@@ -117,7 +116,7 @@ def smooth(
         at_once = max(8 * backend.scratch_size // doubles, 1)
         return ChunkSize(doubles, 1 if tall and not shares_x else at_once, row_chunk if tall else None)
 
-    return call.run(rows, prepare, chunk_size, order=order, _grid=grid)
+    return Plan(SmoothFit, rows, common, prepare, {"order": order, "_grid": grid}, effort, chunk_size=chunk_size)
 
 
 def _small(name: str, value: int) -> int:

@@ -1,13 +1,23 @@
-"""Notices Dask arrays among a call's arguments, without importing Dask."""
+"""Detects Dask arrays among a call's arguments, without importing Dask, and diverts such calls."""
 
-import importlib
 import sys
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+MethodArguments = ParamSpec("MethodArguments")
+Returned = TypeVar("Returned")
+
+# The code that builds Dask graphs imports the fits, whose methods import this module. So the package's `__init__`
+# supplies it, through `set_lazy_handlers`.
+_method_handler: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
+_fit_handler: Callable[[Callable[..., Any], dict[str, Any], bool], Any]
+
+
+def set_lazy_handlers(*, method: Callable[..., Any], fit: Callable[..., Any]) -> None:
+    """`accepts_dask` will call ``method(function, args, kwargs)``, and `at_once` ``fit(function, arguments, True)``."""
+    global _method_handler, _fit_handler
+    _method_handler, _fit_handler = method, fit
 
 
 def dask_array(value: Any) -> Any:
@@ -21,7 +31,7 @@ def dask_array(value: Any) -> Any:
 
 
 def computed(value: Any) -> Any:
-    """`value`, or its contents if it is lazy."""
+    """`value`, computed if it is a Dask array."""
     return value if (array := dask_array(value)) is None else array.compute()
 
 
@@ -31,26 +41,26 @@ def held_name(value: Any) -> str | None:
 
 
 def is_lazy(value: Any) -> bool:
-    """Whether `value` is or holds a Dask array, or is a fit that waits on some."""
+    """Whether `value` is or holds a Dask array, or is a lazy fit."""
     if name := held_name(value):
         value = getattr(value, name)
     return hasattr(type(value), "_lazy_fit") or dask_array(value) is not None
 
 
-def accepts_dask(function: Callable[Arguments, Result]) -> Callable[Arguments, Result]:
-    """Hands a call with any lazy argument to `gpuaurora._dask`."""
+def any_lazy(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    return "dask.array" in sys.modules and any(map(is_lazy, (*args, *kwargs.values())))
+
+
+def accepts_dask(function: Callable[MethodArguments, Returned]) -> Callable[MethodArguments, Returned]:
+    """For a fit's method, or a function of fits: a call with any lazy argument gives a lazy result."""
 
     @wraps(function)
-    def dispatch(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
-        if "dask.array" in sys.modules and any(map(is_lazy, (*args, *kwargs.values()))):
-            return importlib.import_module("gpuaurora._dask").call(function, args, kwargs)
-        return function(*args, **kwargs)
+    def dispatch(*args: MethodArguments.args, **kwargs: MethodArguments.kwargs) -> Returned:
+        return _method_handler(function, args, kwargs) if any_lazy(args, kwargs) else function(*args, **kwargs)
 
     return dispatch
 
 
-def at_once(function: Callable[..., Result], **arguments: Any) -> Result:
-    """A fitting call that gives an ordinary fit, however its arguments are chunked."""
-    if any(map(is_lazy, arguments.values())):
-        return importlib.import_module("gpuaurora._dask").call(function, (), arguments, now=True)
-    return function(**arguments)
+def at_once(function: Callable[..., Returned], **arguments: Any) -> Returned:
+    """Call `lstsq` or `glm`, and get an ordinary fit, however the arguments are chunked."""
+    return _fit_handler(function, arguments, True) if any_lazy((), arguments) else function(**arguments)

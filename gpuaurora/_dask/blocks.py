@@ -42,7 +42,7 @@ class Unfused(Task):
 
 
 @dataclass(frozen=True)
-class Blocks:
+class BlockGrid:
     """A task for each block of a grid. Its key ends in `padding` zeros, for axes that every block has whole."""
 
     graph: HighLevelGraph
@@ -51,7 +51,9 @@ class Blocks:
     padding: int = 0
 
     @classmethod
-    def of(cls, name: str, tasks: Sequence[Any], chunks: Chunks, sources: Sequence[Any], padding: int = 0) -> "Blocks":
+    def of(
+        cls, name: str, tasks: Sequence[Any], chunks: Chunks, sources: Sequence[Any], padding: int = 0
+    ) -> "BlockGrid":
         layer = {task.key: task for task in tasks}
         return cls(HighLevelGraph.from_collections(name, layer, dependencies=sources), name, chunks, padding)
 
@@ -83,7 +85,7 @@ def from_arrays(
     leading: Sequence[Any],
     arrays: Sequence[tuple[da.Array, int]],
     grid: Chunks,
-) -> Blocks:
+) -> BlockGrid:
     """``function(*leading, *blocks)`` for ``(array, inner)`` pairs on the grid, in the task that reads the blocks."""
     axes, arguments = list(range(len(grid))), [part for value in leading for part in (value, None)]
     for array, inner in arrays:
@@ -96,7 +98,7 @@ def from_arrays(
     result = da.blockwise(
         function, tuple(axes), *arguments, token=label, meta=meta, new_axes=unused, align_arrays=False
     )
-    return Blocks(result.dask, result.name, grid, len(axes) - len(grid))
+    return BlockGrid(result.dask, result.name, grid, len(axes) - len(grid))
 
 
 def _sources(chunks: Chunks, grid: Chunks) -> list[list[tuple[int, slice]]]:
@@ -133,11 +135,11 @@ def _apply(
 def map_blocks(
     label: str,
     function: Callable[..., Any],
-    fits: Sequence[Blocks],
+    fits: Sequence[BlockGrid],
     operands: Mapping[str, Operand] | None = None,
     along_rows: bool = False,
     padding: int = 0,
-) -> Blocks:
+) -> BlockGrid:
     """``function(*fits, **operands)`` for each block of the grid that they all broadcast to.
 
     With `along_rows`, the operands have one more leading axis than the fits, after the batch.
@@ -165,7 +167,7 @@ def map_blocks(
             (name, *index, *(0,) * padding), _apply, function, own, batch_chunks, list(operands), List(*inputs)
         )
 
-    return Blocks.of(name, [task(index) for index, _ in blocks_of(grid)], grid, [*fits, *arrays], padding)
+    return BlockGrid.of(name, [task(index) for index, _ in blocks_of(grid)], grid, [*fits, *arrays], padding)
 
 
 def _with_one_table(fits: Sequence[Batch]) -> Sequence[Batch]:

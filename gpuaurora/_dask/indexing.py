@@ -12,7 +12,7 @@ from dask.task_spec import List, TaskRef
 from gpuaurora._batch.arguments import is_cupy
 from gpuaurora._batch.lazy import computed
 from gpuaurora._dask.arrays import Chunks, blocks_of, edges
-from gpuaurora._dask.blocks import Blocks, Unfused, join
+from gpuaurora._dask.blocks import BlockGrid, Unfused, join
 from gpuaurora._results.fields import Batch
 from gpuaurora._types import Array, Shape
 
@@ -64,7 +64,7 @@ def _along(sizes: tuple[int, ...], part: Any) -> list[tuple[int, Any, int]]:
     return (found if chosen.step > 0 else found[::-1]) or [(0, slice(0, 0), 0)]
 
 
-def _sliced(fits: Blocks, parts: list[Any]) -> Blocks:
+def _sliced(fits: BlockGrid, parts: list[Any]) -> BlockGrid:
     sizes = iter(fits.chunks)
     choices: list[Any] = [[(None, None, 1)] if part is None else _along(next(sizes), part) for part in parts]
     stays = [part is None or isinstance(part, slice) for part in parts]
@@ -74,14 +74,14 @@ def _sliced(fits: Blocks, parts: list[Any]) -> Blocks:
     for (index, _), picks in zip(blocks_of(chunks), itertools.product(*choices), strict=True):
         source = fits.key([number for number, _, _ in picks if number is not None])
         tasks.append(Unfused((name, *index), operator.getitem, TaskRef(source), tuple(at for _, at, _ in picks)))
-    return Blocks.of(name, tasks, chunks, [fits])
+    return BlockGrid.of(name, tasks, chunks, [fits])
 
 
 def _in_order(fits: list[Batch], chunks: Chunks, axis: int, order: Array) -> Batch:
     return join(fits, chunks)[(*[_ALL] * axis, order)]
 
 
-def _picked(fits: Blocks, points: dict[int, Array]) -> Blocks:
+def _picked(fits: BlockGrid, points: dict[int, Array]) -> BlockGrid:
     """The models at arrays of places on some axes. Each block gives its own, and runs of them are put in order."""
     axes, shape = list(points), np.broadcast_shapes(*(places.shape for places in points.values()))
     position = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0  # NumPy's rule
@@ -114,10 +114,10 @@ def _picked(fits: Blocks, points: dict[int, Array]) -> Blocks:
             own = (name, *index[:position], number, *(0,) * (len(shape) - 1), *index[position:])
             parts = List(*(share.ref() for share in shares))
             tasks += [*shares, Unfused(own, _in_order, parts, tuple(sizes), position, order)]
-    return Blocks.of(name, tasks, chunks, [fits])
+    return BlockGrid.of(name, tasks, chunks, [fits])
 
 
-def select(fits: Blocks, key: tuple[Any, ...]) -> Blocks:
+def select(fits: BlockGrid, key: tuple[Any, ...]) -> BlockGrid:
     """The models that `key`, from `as_key`, would choose from an array of the batch shape."""
     parts = _spelt_out(key, len(fits.chunks))
     if not any(isinstance(part, np.ndarray) and part.ndim for part in parts):

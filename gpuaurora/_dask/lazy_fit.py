@@ -15,9 +15,9 @@ from dask.task_spec import DataNode
 
 from gpuaurora._dask import methods
 from gpuaurora._dask.arrays import Chunks
-from gpuaurora._dask.blocks import Blocks, join, map_blocks
+from gpuaurora._dask.blocks import BlockGrid, join, map_blocks
+from gpuaurora._dask.call import DaskCall
 from gpuaurora._dask.indexing import as_key, select
-from gpuaurora._dask.job import Job
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._interop.labelled import Axes, by_labels
 from gpuaurora._layouts.row_matching import RowMatching
@@ -53,9 +53,9 @@ class LazyFit(DaskMethodsMixin):
     _lazy_fit = True
     device = "dask"
 
-    def __init__(self, blocks: Blocks, blank: Any, matching: RowMatching, sample: Array) -> None:
-        """`blank` is an ordinary fit of no models with the same facts, and `sample` an array of the blocks' library."""
-        self._blocks, self._blank, self._matching, self._sample = blocks, blank, matching, sample
+    def __init__(self, blocks: BlockGrid, prototype: Any, matching: RowMatching, sample: Array) -> None:
+        """`prototype` is an ordinary fit of no models with the same options. `sample` is of the blocks' library."""
+        self._blocks, self._prototype, self._matching, self._sample = blocks, prototype, matching, sample
 
     @property
     def shape(self) -> Shape:
@@ -68,17 +68,17 @@ class LazyFit(DaskMethodsMixin):
 
     @property
     def _axes(self) -> Axes | None:
-        return self._blank._axes
+        return self._prototype._axes
 
     @_axes.setter
     def _axes(self, axes: Axes | None) -> None:
-        self._blank = copy.copy(self._blank)
-        self._blank._axes = axes
+        self._prototype = copy.copy(self._prototype)
+        self._prototype._axes = axes
 
     def _offered(self) -> list[str]:
-        kind = type(self._blank)
+        kind = type(self._prototype)
         shared = [name for name in (*methods.METHODS, "summary", "to_frame") if callable(getattr(kind, name, None))]
-        return [*kind.field_names(), *shared, *(name for name in _FACTS if hasattr(self._blank, name))]
+        return [*kind.field_names(), *shared, *(name for name in _FACTS if hasattr(self._prototype, name))]
 
     def __dir__(self) -> list[str]:
         return [*super().__dir__(), *self._offered()]
@@ -86,9 +86,9 @@ class LazyFit(DaskMethodsMixin):
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        sample = getattr(self._blank, name)  # or the error that names `keep`
-        if name in self._blank.field_names():
-            tail = sample.shape[len(self._blank.shape) :]
+        sample = getattr(self._prototype, name)  # or the error that names `keep`
+        if name in self._prototype.field_names():
+            tail = sample.shape[len(self._prototype.shape) :]
             blocks = map_blocks(name, attrgetter(name), [self._blocks], padding=len(tail))
             return self.__dict__.setdefault(name, blocks.as_array(tail, sample.dtype, [self._sample]))
         if name in methods.METHODS:
@@ -109,7 +109,7 @@ class LazyFit(DaskMethodsMixin):
     def _select(self, *index: Any) -> "LazyFit":
         key = as_key(index, self.shape)
         blocks = select(self._blocks, key)
-        part = LazyFit(blocks, self._blank, self._matching.select(self, key, blocks.shape), self._sample)
+        part = LazyFit(blocks, self._prototype, self._matching.select(self, key, blocks.shape), self._sample)
         part._axes = self._axes and self._axes.of_part()
         return part
 
@@ -125,7 +125,7 @@ class LazyFit(DaskMethodsMixin):
     def __repr__(self) -> str:
         models = count_models(self.shape)
         blocks = math.prod(map(len, self.chunks))
-        return f"<lazy {type(self._blank).__name__}: {models} in {blocks:,} block{'s' * (blocks != 1)}>"
+        return f"<lazy {type(self._prototype).__name__}: {models} in {blocks:,} block{'s' * (blocks != 1)}>"
 
     def __dask_graph__(self) -> HighLevelGraph:
         return self._blocks.graph
@@ -152,11 +152,11 @@ class LazyFit(DaskMethodsMixin):
     def _rebuild(self, graph: Any, *, rename: Mapping[str, str] | None = None) -> "LazyFit":
         name = (rename or {}).get(self._blocks.name, self._blocks.name)
         graph = graph if isinstance(graph, HighLevelGraph) else HighLevelGraph.from_collections(name, graph)
-        return LazyFit(replace(self._blocks, graph=graph, name=name), self._blank, self._matching, self._sample)
+        return LazyFit(replace(self._blocks, graph=graph, name=name), self._prototype, self._matching, self._sample)
 
 
-def fit_in_blocks(job: Job) -> LazyFit:
-    return LazyFit(job.blocks(), job.blank(), job.matching, job.home.xp.empty(0))
+def fit_in_blocks(call: DaskCall) -> LazyFit:
+    return LazyFit(call.blocks(), call.prototype(), call.matching, call.home.xp.empty(0))
 
 
 def as_lazy(fit: Any) -> Any:
@@ -170,5 +170,5 @@ def as_lazy(fit: Any) -> Any:
     models._matching = RowMatching()  # a table's order of rows need not travel
     models._axes = None  # the arguments of a method have been matched to them by now
     name, chunks = f"fit-{tokenize(models)}", tuple((size,) for size in fit.shape)
-    blocks = Blocks.of(name, [DataNode((name, *(0,) * len(chunks)), models)], chunks, [])
+    blocks = BlockGrid.of(name, [DataNode((name, *(0,) * len(chunks)), models)], chunks, [])
     return LazyFit(blocks, models[None][([],) * (len(chunks) + 1)], fit._matching, fit._xp.empty(0))

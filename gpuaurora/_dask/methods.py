@@ -15,7 +15,7 @@ import numpy as np
 from gpuaurora._batch.arguments import as_matrix, as_vector, broadcast_batch
 from gpuaurora._batch.lazy import computed
 from gpuaurora._dask.arrays import Operand, home_like
-from gpuaurora._dask.blocks import Blocks, map_blocks
+from gpuaurora._dask.blocks import BlockGrid, map_blocks
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.row_matching import ByColumn, ByGroup, ByWindow, RowMatching, own_argument
 from gpuaurora._results.fit import Fit
@@ -32,7 +32,7 @@ def _call(name: str, options: dict[str, Any], matching: RowMatching, fit: Any, *
 
 def _map(
     fit: Any, name: str, options: dict[str, Any], operands: dict[str, Operand], matching: RowMatching, **grid: Any
-) -> Blocks:
+) -> BlockGrid:
     return map_blocks(name, partial(_call, name, options, matching), [fit._blocks], operands, **grid)
 
 
@@ -54,7 +54,7 @@ def _with_whole_rows(operand: Operand) -> Operand:
 
 def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
     """`predict`, `residuals` or `leverage` of a regression."""
-    design, matching, p = next(iter(given)), fit._matching, fit._blank._p
+    design, matching, p = next(iter(given)), fit._matching, fit._prototype._p
     X = Operand.of(given.pop(design), design, 1)
     shown = as_matrix(X.stand_in(design), design)
     own = own_argument(matching, given)
@@ -62,7 +62,7 @@ def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
     vectors = {role: Operand.of(given.pop(role), role) for role in along}
     for role, vector in vectors.items():
         as_vector(vector.stand_in(role), role, shown)
-    getattr(fit._blank, name)(np.ones((1, p)), **{role: np.ones(1) for role in vectors}, **given)
+    getattr(fit._prototype, name)(np.ones((1, p)), **{role: np.ones(1) for role in vectors}, **given)
 
     def as_stack(_: Any, X: Array, vectors: dict[str, Array]) -> da.Array:
         if X.shape[-1] != p:
@@ -107,7 +107,7 @@ def _by_group(fit: Any, name: str, options: dict[str, Any], operands: dict[str, 
 def _at_points(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
     """`predict` or `stderr` of a spline."""
     x = Operand.of(given.pop("x_new"), "x_new")
-    getattr(fit._blank, name)(0.0, **given)
+    getattr(fit._prototype, name)(0.0, **given)
     points = x.array if x.stand_in("x_new").ndim else x.array[None]
     broadcast_batch(x_new=(points, 1), fit=_models(fit))
     values = _along_rows(fit, name, given, {"x_new": Operand(points)}, RowMatching())
@@ -115,11 +115,11 @@ def _at_points(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
 
 
 def _conf_int(fit: Any, given: dict[str, Any]) -> da.Array:
-    tail = fit._blank.conf_int(**given).shape[-2:]
+    tail = fit._prototype.conf_int(**given).shape[-2:]
     return _map(fit, "conf_int", given, {}, RowMatching(), padding=2).as_array(tail, float, [fit._sample])
 
 
-def _spread_out(tests: Blocks, sample: Any, axes: int, samples: list[Array]) -> Any:
+def _spread_out(tests: BlockGrid, sample: Any, axes: int, samples: list[Array]) -> Any:
     """A test whose fields are lazy, from the blocks' tests and a sample whose batch has this many axes."""
     fields = {}
     for field in dataclasses.fields(sample):
@@ -133,7 +133,7 @@ def _wald_test(fit: Any, given: dict[str, Any]) -> Any:
     L, value = Operand.of(given["L"], "L"), Operand.of(given.get("value", 0.0), "value")
     shown = L.stand_in("L")
     one = shown[(0,) * (shown.ndim - 2)] if shown.size else np.ones(shown.shape[-2:])
-    sample = fit._blank.wald_test(one)
+    sample = fit._prototype.wald_test(one)
     joint = shown.ndim > 1
     shape = broadcast_batch(L=(shown, 1 + joint), coef=_models(fit)) + shown.shape[-2:-1]
     if broadcast_batch(value=(value.stand_in("value"), 0), estimate=(np.broadcast_to(0, shape), 0)) != shape:
@@ -142,13 +142,13 @@ def _wald_test(fit: Any, given: dict[str, Any]) -> Any:
         )
     operands = {"L": Operand(L.array, 1 + joint), "value": Operand(value.array, int(joint))}
     return _spread_out(
-        _map(fit, "wald_test", {}, operands, RowMatching()), sample, len(fit._blank.shape), [fit._sample]
+        _map(fit, "wald_test", {}, operands, RowMatching()), sample, len(fit._prototype.shape), [fit._sample]
     )
 
 
 def bound(fit: Any, name: str) -> Callable[..., Any]:
-    """The lazy twin of a method of `fit._blank`."""
-    ordinary = getattr(fit._blank, name)
+    """The lazy twin of a method of `fit._prototype`."""
+    ordinary = getattr(fit._prototype, name)
 
     @wraps(ordinary)
     @any_library
@@ -158,13 +158,13 @@ def bound(fit: Any, name: str) -> Callable[..., Any]:
             return _conf_int(fit, {option: computed(value) for option, value in given.items()})
         if name == "wald_test":
             return _wald_test(fit, given)
-        return (_on_rows if isinstance(fit._blank, Fit) else _at_points)(fit, name, given)
+        return (_on_rows if isinstance(fit._prototype, Fit) else _at_points)(fit, name, given)
 
     return method
 
 
-def lr_test(ordinary: Callable[..., Any], full: Any, reduced: Any) -> Any:
-    sample = inspect.unwrap(ordinary)(*(getattr(fit, "_blank", fit) for fit in (full, reduced)))
+def lazy_lr_test(ordinary: Callable[..., Any], full: Any, reduced: Any) -> Any:
+    sample = inspect.unwrap(ordinary)(*(getattr(fit, "_prototype", fit) for fit in (full, reduced)))
     broadcast_batch(full=_models(full), reduced=_models(reduced))
     tests = map_blocks("lr_test", ordinary, [full._blocks, reduced._blocks])
     return _spread_out(tests, sample, sample.df.ndim, [full._sample, reduced._sample])

@@ -123,7 +123,7 @@ class Estimability:
         xp, own = backend.xp, outcome.own
         numbers = xp.zeros(rows.count, np.int32)
         if (found := self._find(backend, rows, outcome)) is None:
-            outcome = finish(backend, rows, outcome)
+            outcome = finish(rows, outcome)
         else:
             models, records = found
             numbers[models if "factor" in own else slice(None)] = xp.arange(1, len(records) + 1, dtype=np.int32)
@@ -134,7 +134,7 @@ class Estimability:
             for name in ("coef", "stderr") if self.ragged else ("stderr",):
                 own[name] = xp.where(blind, np.nan, own[name])
             own[RECORD] = numbers
-            outcome = finish(backend, rows, outcome, _records=table)
+            outcome = finish(rows, outcome, _records=table)
             if "coef" in outcome.own:
                 numbers = xp.where(numbers > 0, numbers + self._file(move(records, backend, self.home)), 0)
         if "coef" in outcome.own:  # without it, no method reads a record

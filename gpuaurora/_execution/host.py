@@ -34,12 +34,12 @@ def _arranged(job: Job) -> Arrangement:
     return job.arrange(backend, rows)
 
 
-def run_on_cores(job: Job) -> tuple[Outcome, Arrangement]:
+def run_on_host(job: Job) -> tuple[Outcome, Arrangement]:
     backend = job.backend
     with backend.activate():
         arranged = _arranged(job)
         rows = arranged.rows
-        chunk_size, progress = job.chunk_size(backend, rows), Progress(job.progress, rows.count)
+        chunk_size, progress = job.chunk_size(rows), Progress(job.progress, rows.count)
         at_once = rows.count if rows.reader is not None else chunk_size.at_once
         if chunk_size.row_chunk is not None and rows.reader is None:
             rows = rows.apply(lambda array, _: to_host(array), rows.batch)
@@ -48,7 +48,7 @@ def run_on_cores(job: Job) -> tuple[Outcome, Arrangement]:
         if rows.height is None and not placed:
             rows = rows.apply(lambda array, inner: backend.put(array) if is_shared(array, inner) else array, rows.batch)
         with progress:
-            fit_run = job.prepare(backend, rows)
+            fit_run = job.prepare(rows)
             if rows.count <= at_once and job.home.on_host:
                 outcome = fit_run(rows if placed else _placed(backend, rows))
                 progress.advance(rows.count)

@@ -1,33 +1,67 @@
-"""What a fitting call asks of the code that runs it."""
+"""A plan whose device has been chosen: what the loops over batch chunks, on the host or a GPU, work from."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
-from gpuaurora._execution.chunk_size import ChunkSize
+from gpuaurora._execution.chunk_size import ChunkSize, regression_chunk_size
+from gpuaurora._execution.estimability import Estimability
+from gpuaurora._execution.plan import FitChunk, Plan
+from gpuaurora._execution.report import raise_on_nan
 from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._results.fields import Batch
-
-FitRun = Callable[[Rows], Outcome]
 
 
 @dataclass(slots=True)
 class Job:
-    rows: Rows  # as given, before a layout makes models of them
-    over: Layout | None
-    min_rows: int
-    backend: Backend
-    home: Backend  # where the results go
-    # Does the work that all these rows share, and returns the function that fits a run of them.
-    prepare: Callable[[Backend, Rows], FitRun]
-    chunk_size: Callable[[Backend, Rows], ChunkSize]
+    plan: Plan
+    backend: Backend  # which computes
+    home: Backend  # which holds the results
+    estimability: Estimability | None
     progress: bool | None
 
+    @property
+    def rows(self) -> Rows:
+        """The plan's rows, with any input that the check of estimability adds."""
+        return self.plan.rows if self.estimability is None else self.estimability.rows
+
+    @property
+    def over(self) -> Layout | None:
+        return self.plan.over
+
     def arrange(self, backend: Backend, rows: Rows) -> Arrangement:
-        """The models, with a layout's sorting and spans done on `backend`."""
-        if self.over is None:
+        """The models that the layout makes of `rows`. Its sorting and its row ranges are computed on `backend`."""
+        plan = self.plan
+        if plan.over is None:
             return Arrangement(rows, Batch._matching)
         with backend.activate():
-            return self.over.arrange(backend, self.home, rows, self.min_rows)
+            arranged = plan.over.arrange(backend, self.home, rows, plan.min_rows)
+        if plan.check_models is not None:
+            plan.check_models(arranged.rows.batch, arranged.rows.p)
+        return arranged
+
+    def chunk_size(self, rows: Rows) -> ChunkSize:
+        plan = self.plan
+        if plan.chunk_size is not None:
+            return plan.chunk_size(self.backend, rows)
+        return regression_chunk_size(self.backend, rows, plan.over, plan.options.keep is None)
+
+    def prepare(self, rows: Rows) -> FitChunk:
+        """Do the work that these models share. Returns a function that gives the final results of a batch chunk."""
+        backend, estimability = self.backend, self.estimability
+        fit = self.plan.prepare(backend, rows, self.plan.shares_design)
+        if estimability is None:
+            return lambda chunk: self._apply_options(chunk, fit(chunk))
+        return lambda chunk: estimability.mask(backend, chunk, fit(chunk), self._apply_options)
+
+    def _apply_options(self, rows: Rows, outcome: Outcome, **facts: Any) -> Outcome:
+        """Apply ``nan_policy="raise"`` and `keep` to a batch chunk, so that only the kept fields outlive it."""
+        plan, keep = self.plan, self.plan.options.keep
+        if plan.options.nan_policy == "raise" and outcome.flagged:
+            raise_on_nan(self.backend, rows, outcome)
+        if keep is None:
+            return outcome
+        fit = plan.fit_type.assemble(outcome, (rows.count,), rows.p, self.backend.name, None, **plan.facts, **facts)
+        return Outcome(fit._kept_arrays(keep), {}, outcome.flagged)

@@ -1,50 +1,97 @@
-"""A fitting call that has checked its arguments and not yet run, for an engine that supplies the rows itself."""
+"""The plan of a fitting call: its checked arguments, and how to fit its models. Making one uses no device."""
 
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from functools import partial, wraps
-from typing import Any, TypeVar, cast
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from gpuaurora._batch.rows import Rows
+import numpy as np
 
-Run = TypeVar("Run", bound=Callable[..., Any])
+from gpuaurora._batch.arguments import one_of, whole_number
+from gpuaurora._batch.outcome import Outcome
+from gpuaurora._batch.rows import Rows, collapse
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.crossover import Workload
+from gpuaurora._execution.chunk_size import ChunkSize
+from gpuaurora._layouts.base import Layout
+from gpuaurora._results.fields import Batch
+from gpuaurora._types import Array, Shape
 
-_planning = ContextVar("planning", default=False)
+FitType = TypeVar("FitType", bound=Batch)
+FitChunk = Callable[[Rows], Outcome]  # fits one batch chunk
 
-
-@dataclass(frozen=True)
-class Plan:
-    """What `Call.run` was given."""
-
-    call: Any
-    rows: Rows
-    prepare: Callable[..., Any]
-    rest: Callable[..., Any]
-
-    def run(self) -> Any:
-        return self.rest(self.call, self.rows, self.prepare)
+_FEW_ENTRIES = 10_000  # of X. So small a call never repays starting a GPU, so its bytes need not be counted
 
 
-def plannable(run: Run) -> Run:
-    """Marks the point at which `plan_of` stops a call."""
+class CommonOptions(NamedTuple):
+    """The options that every fitting call takes, as `lstsq` documents them."""
 
-    def finish(args: tuple[Any, ...], facts: dict[str, Any], *leading: Any) -> Any:
-        return run(*leading, *args, **facts)
-
-    @wraps(run)
-    def run_or_plan(call: Any, rows: Rows, prepare: Callable[..., Any], *args: Any, **facts: Any) -> Any:
-        if _planning.get():
-            return Plan(call, rows, prepare, partial(finish, args, facts))
-        return run(call, rows, prepare, *args, **facts)
-
-    return cast(Run, run_or_plan)
+    nan_policy: str
+    keep: tuple[str, ...] | None
+    on_status: str
+    device: str | None
+    progress: bool | None
 
 
-def plan_of(function: Callable[..., Any], arguments: dict[str, Any]) -> Plan:
-    """Take `lstsq`, `glm` or `smooth` as far as the first use of a device."""
-    token = _planning.set(True)
-    try:
-        return function(**arguments)
-    finally:
-        _planning.reset(token)
+def check_common_options(
+    fit_type: type[Batch],
+    nan_policy: str,
+    keep: Iterable[str] | None,
+    on_status: str,
+    device: str | None,
+    progress: bool | None,
+) -> CommonOptions:
+    """`keep` must name fields of `fit_type`. `device` is checked later, when it is chosen."""
+    one_of("nan_policy", nan_policy, ("propagate", "omit", "raise"))
+    one_of("on_status", on_status, ("warn", "ignore", "raise"))
+    if not (progress is None or isinstance(progress, bool | np.bool_)):
+        raise ValueError(f"progress must be None, True or False, not {progress!r}")
+    if keep is not None:
+        keep = tuple(dict.fromkeys([*([keep] if isinstance(keep, str) else keep), "status"]))
+        for name in keep:
+            one_of("each name in keep", name, fit_type.field_names())
+    return CommonOptions(nan_policy, keep, on_status, device, None if progress is None else bool(progress))
+
+
+def check_layout(over: Layout | None) -> None:
+    if over is not None and not isinstance(over, Layout):
+        raise TypeError(f"over must be ga.Groups(...), ga.Rolling(...) or ga.Scan(...), not {over!r:.60}")
+
+
+def check_min_rows(min_rows: int | None, over: Layout | None, p: int) -> int:
+    """The usable rows that a model of `p` columns needs: `min_rows`, or else the layout's default."""
+    given = None if min_rows is None else whole_number("min_rows", min_rows, 1)
+    return (given or 1) if over is None else over.least_rows(given, p)
+
+
+@dataclass(slots=True)
+class Plan(Generic[FitType]):
+    """What `run` needs to make a fit. Dask makes one plan to check a call, and one for each block."""
+
+    fit_type: type[FitType]
+    rows: Rows  # as given, before a layout makes models of them
+    options: CommonOptions
+    # ``prepare(backend, rows, shares_design)`` does the work that the models share, such as factoring a common design.
+    prepare: Callable[[Backend, Rows, bool], FitChunk]
+    facts: dict[str, Any]  # the fit's attributes that are the same for all models
+    effort: float  # the CPU's time for an entry of X, relative to least squares
+    over: Layout | None = None
+    min_rows: int = 1  # for the layout
+    shares_design: bool = False  # whether all models have the same X and weights. For a Dask block, in the whole batch
+    rank_tol: float | None = None  # if it is not the default
+    chunk_size: Callable[[Backend, Rows], ChunkSize] | None = None  # if it is not that of a regression
+    # ``check_models(batch, p)`` raises if the inputs given for each model do not suit the models that the layout makes.
+    check_models: Callable[[Shape, int], None] | None = None
+
+    def arrays(self) -> list[Array]:
+        """All input arrays, the layout's included."""
+        return [array for array, _ in self.rows.arrays()] + (self.over.arrays() if self.over else [])
+
+    def entries(self) -> int:
+        """About how many entries of X the models have in all."""
+        rows = self.rows
+        return self.over.work(rows) if self.over else rows.count * rows.n * rows.p
+
+    def workload(self) -> Workload:
+        entries = self.entries()
+        stored = sum(collapse(array).nbytes for array in self.arrays()) if entries > _FEW_ENTRIES else None
+        return Workload(entries, self.rows.p, self.rows.count, self.effort, stored)

@@ -8,13 +8,14 @@ from typing import cast
 from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows, chunk_at, collapse, is_shared
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._device.choice import home_of
 from gpuaurora._device.gpu import Gpu
 from gpuaurora._device.host import is_on_host
 from gpuaurora._device.teams import segments
 from gpuaurora._device.threads import pool_of, threads
 from gpuaurora._execution.gather import Gatherer
-from gpuaurora._execution.job import FitRun, Job
+from gpuaurora._execution.job import Job
+from gpuaurora._execution.plan import FitChunk
 from gpuaurora._execution.progress import Progress
 from gpuaurora._execution.row_range import stored_bytes, to_row_range
 from gpuaurora._execution.uploads import Load, UploadPipeline, UploadReader, finish
@@ -48,13 +49,13 @@ def _place(job: Job, room: int) -> Arrangement:
     # Sorting labels and spanning windows take some eight integers a row.
     fits = size + 64 * rows.n * whole_table <= room or not size
     if not (fits or whole_table):
-        chunk_size = job.chunk_size(backend, rows)
+        chunk_size = job.chunk_size(rows)
         fits = not (chunk_size.divisible or chunk_size.row_chunk)
     if fits and not _is_resident(backend, rows):
         rows = rows.apply(lambda array, inner: backend.put(array) if is_due(array, inner) else array, rows.batch)
     if arranged is not None:
         return arranged._replace(rows=rows)
-    arranged = job.arrange(backend if fits else CPU, rows)
+    arranged = job.arrange(backend if fits else home_of((), backend.name), rows)
     if job.over and arranged.rows.height is not None and not job.over.overlapping:
         # Groups take the GPU's size classes, wherever they were sorted
         arranged.rows.height = max(arranged.rows.n, backend.size_classes[0])
@@ -67,7 +68,7 @@ class _Loads:
     def __init__(self, job: Job, rows: Rows, pipeline: UploadPipeline, progress: Progress, cramped: bool) -> None:
         """It is `cramped` if the work that the models share has already failed for lack of memory."""
         backend = pipeline.backend
-        self.pipeline, self.chunk_size = pipeline, job.chunk_size(backend, rows)
+        self.pipeline, self.chunk_size = pipeline, job.chunk_size(rows)
         self.by_rows = UploadReader(pipeline, progress, self.chunk_size.row_chunk)
         self.resident = _is_resident(backend, rows)
         self.crops = rows.height is not None and is_on_host(rows.begin)
@@ -118,7 +119,7 @@ def _stream(job: Job, pipeline: UploadPipeline, shared_room: int) -> tuple[Outco
         arranged = _place(job, shared_room)
         loads = _Loads(job, arranged.rows, pipeline, progress, not shared_room)
         # Cropped windows get a tree of their own rows.
-        prepared: FitRun | None = None if loads.crops and loads.overlapping else job.prepare(backend, loads.rows)
+        prepared: FitChunk | None = None if loads.crops and loads.overlapping else job.prepare(loads.rows)
     except MemoryError:
         if shared_room:
             return None
@@ -129,7 +130,7 @@ def _stream(job: Job, pipeline: UploadPipeline, shared_room: int) -> tuple[Outco
     downloads: list[Future] = []
 
     def fit(_: slice, rows: Rows) -> Outcome:
-        return (prepared or job.prepare(backend, rows))(rows)
+        return (prepared or job.prepare(rows))(rows)
 
     with progress:
         for flat, outcome in pipeline.carry(progress.total, loads.cut, fit):
@@ -146,12 +147,12 @@ def _at_once(job: Job) -> tuple[Outcome, Arrangement] | None:
     rows, backend = job.rows, cast(Gpu, job.backend)
     if job.over is not None or backend is not job.home or not _is_resident(backend, rows):
         return None
-    chunk_size = job.chunk_size(backend, rows)
+    chunk_size = job.chunk_size(rows)
     if chunk_size.row_chunk or rows.count > chunk_size.at_once:
         return None
     try:
         with Progress(job.progress, rows.count) as progress:
-            outcome = job.prepare(backend, rows)(rows)
+            outcome = job.prepare(rows)(rows)
             progress.advance(rows.count)
     except MemoryError:
         return None

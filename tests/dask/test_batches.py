@@ -16,7 +16,7 @@ import pytest
 import xarray as xr
 
 import gpuaurora as ga
-from gpuaurora._dask import job
+from gpuaurora._dask import partial_call
 from tests.checks import assert_equal
 from tests.dask.helpers import NothingRuns, assert_lazy, assert_same, cut, troubled, uneven
 from tests.fitting import problem
@@ -27,8 +27,8 @@ QUIET = {"on_status": "ignore"}
 @pytest.fixture
 def fitted(monkeypatch):
     """The batch shape of each block that has been fitted."""
-    shapes, run = [], job.Recipe.run
-    monkeypatch.setattr(job.Recipe, "run", lambda self, plan: shapes.append(plan.rows.batch) or run(self, plan))
+    shapes, run = [], partial_call.run
+    monkeypatch.setattr(partial_call, "run", lambda plan: shapes.append(plan.rows.batch) or run(plan))
     return shapes
 
 

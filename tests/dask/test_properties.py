@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._dask import rows
+from gpuaurora._dask import eager
 from tests.conftest import CPU
 from tests.dask.helpers import assert_same, cut, uneven
 from tests.drawing import draw_glm, draw_lstsq, seeds
@@ -35,7 +35,7 @@ def test_chunks_of_a_batch_change_no_bit(draw, seed):
 @pytest.mark.parametrize("draw", [draw_lstsq, draw_glm, draw_groups], ids=["lstsq", "glm", "groups"])
 @pytest.mark.parametrize("seed", seeds(2))
 def test_chunks_of_rows_give_the_right_answers(draw, seed, monkeypatch):
-    monkeypatch.setattr(rows, "_rows_are_lighter", lambda job: False)
+    monkeypatch.setattr(eager, "_rows_are_lighter", lambda call: False)
     stack = draw(seed)
     got, want = fit_both_ways(stack, seed, along_rows=True)
     got = OnHost(CPU, got.compute() if hasattr(got, "compute") else got)  # the cuts may all have missed

@@ -7,7 +7,7 @@ from dask.callbacks import Callback
 from dask.sizeof import sizeof
 
 import gpuaurora as ga
-from gpuaurora._dask import row_chunks as pieces
+from gpuaurora._dask import block_reader
 from tests.checks import assert_close, assert_digits, assert_equal
 from tests.conftest import CPU, GPU
 from tests.dask.helpers import assert_same, cut, on_host, troubled, uneven
@@ -31,8 +31,8 @@ OPTIONS = [
 @pytest.fixture
 def passes(monkeypatch):
     """The number of models that each pass over the blocks was for."""
-    counts, gather = [], pieces._gather
-    monkeypatch.setattr(pieces, "_gather", lambda count, results: counts.append(count) or gather(count, results))
+    counts, gather = [], block_reader._gather
+    monkeypatch.setattr(block_reader, "_gather", lambda count, results: counts.append(count) or gather(count, results))
     return counts
 
 
@@ -185,7 +185,7 @@ def test_only_records_leave_a_block_and_one_pass_is_enough(passes):
     sent, inputs = [], []
 
     def note(key, result, graph, state, worker):
-        if isinstance(result, pieces.Records):
+        if isinstance(result, block_reader.Records):
             sent.append(sizeof(result))
             inputs.append(len(state["dependencies"][key]))
 
@@ -194,7 +194,7 @@ def test_only_records_leave_a_block_and_one_pass_is_enough(passes):
     assert passes == [1]
     assert len(sent) > 20
     assert max(sent) < 1000
-    assert max(inputs) <= pieces.FAN + 1
+    assert max(inputs) <= block_reader.FAN + 1
     assert_close(fit.coef, np.linalg.lstsq(X.compute(), y.compute())[0], 1e-10)
 
 

@@ -1,5 +1,6 @@
 """Where a call runs, what it says when the GPU cannot be used, and ``python -m gpuaurora``."""
 
+import inspect
 import runpy
 
 import numpy as np
@@ -7,7 +8,6 @@ import pytest
 
 import gpuaurora as ga
 from gpuaurora._device import choice, crossover
-from gpuaurora._execution.plan import plan_of
 from tests.fitting import assert_matches_lapack, fit_on, problem
 
 X, Y, _ = problem()
@@ -53,8 +53,8 @@ def test_the_environment_sets_the_default(backend, monkeypatch):
 def chosen(models, call=ga.lstsq, p=8, **options):
     """The device for a batch of 64 rows a model, which is not run."""
     X, y = np.broadcast_to(np.empty((models, 1, 1)), (models, 64, p)), np.broadcast_to(1.0, (models, 64))
-    plan = plan_of(call, {"X": X, "y": y, **options})
-    return choice.choose(plan.call.device, choice.CPU, plan.call.workload(plan.rows)).name
+    plan = inspect.unwrap(call)(X, y, **options)
+    return choice.choose(plan.options.device, choice.CPU, plan.workload()).name
 
 
 @pytest.fixture

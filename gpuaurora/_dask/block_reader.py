@@ -18,10 +18,9 @@ from gpuaurora._batch.row_chunks import ChunkReader, Condense, State, Work, shar
 from gpuaurora._batch.rows import Rows, batch_chunks, collapse
 from gpuaurora._dask.arrays import Operand, blocks_of, common_grid, edges
 from gpuaurora._dask.blocks import from_arrays
-from gpuaurora._dask.job import Job
+from gpuaurora._dask.call import DaskCall
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.choice import choose, home_of
-from gpuaurora._device.cpu.backend import CPU
 from gpuaurora._device.host import to_host
 from gpuaurora._device.threads import inside_worker
 from gpuaurora._layouts.labels import Labels, sort_rows
@@ -39,7 +38,7 @@ class Records(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pass:
+class RowPass:
     """One reading of the rows."""
 
     work: Work
@@ -69,10 +68,12 @@ def _bundle(names: str, *blocks: Array) -> dict[str, Array]:
     return {name: as_array(block, name) for name, block in zip(names.split(), blocks, strict=True)}
 
 
-def _read_stack(job: Pass, block: dict[str, Array], share: tuple[Array, State], batch: Shape, models: Array) -> Records:
+def _read_stack(
+    row_pass: RowPass, block: dict[str, Array], share: tuple[Array, State], batch: Shape, models: Array
+) -> Records:
     """`models` are the flat numbers, within the block, of those meant."""
-    home, rows = home_of(block.values()), job.rows(block, batch)
-    backend = choose(job.device, home)
+    home, rows = home_of(block.values()), row_pass.rows(block, batch)
+    backend = choose(row_pass.device, home)
     limit = max(backend.scratch_size // (rows.n * (rows.p + 2) + 2 * (rows.p + 2) ** 2), 1)
 
     def runs() -> Iterator[tuple[Array, Rows]]:
@@ -86,17 +87,17 @@ def _read_stack(job: Pass, block: dict[str, Array], share: tuple[Array, State], 
             yield at, copy
 
     with inside_worker(), backend.activate():
-        return job.read(backend, share[0], runs(), share[1])
+        return row_pass.read(backend, share[0], runs(), share[1])
 
 
 def _read_groups(
-    job: Pass, block: dict[str, Array], share: tuple[Array, State], sorting: Any, groups: Array
+    row_pass: RowPass, block: dict[str, Array], share: tuple[Array, State], sorting: Any, groups: Array
 ) -> Records:
     """`groups` are the places, among those that the block holds, of the ones meant."""
-    backend = choose(job.device, home_of(block.values()))
+    backend = choose(row_pass.device, home_of(block.values()))
     begin, end = sorting.bounds[groups, None], sorting.bounds[groups + 1, None]
     height = int((end - begin).max())
-    rows = replace(job.rows(block, (len(groups),)), begin=begin, end=end, height=height)
+    rows = replace(row_pass.rows(block, (len(groups),)), begin=begin, end=end, height=height)
 
     def runs() -> Iterator[tuple[Array, Rows]]:
         table = replace(rows, order=sorting.order).apply(lambda array, _: backend.put(array), rows.batch)
@@ -105,26 +106,26 @@ def _read_groups(
             yield backend.get(part.models), replace(part, batch=(part.count,), models=None, **spans)
 
     with inside_worker(), backend.activate():
-        return job.read(backend, share[0], runs(), share[1])
+        return row_pass.read(backend, share[0], runs(), share[1])
 
 
-def _combine(job: Pass, results: list[Records]) -> Records:
+def _combine(row_pass: RowPass, results: list[Records]) -> Records:
     """Only the models that are in several of the results need any arithmetic."""
     every, values = (np.concatenate(parts) for parts in zip(*results, strict=True))
     order = np.argsort(every, kind="stable")
     places, first, counts = np.unique(every[order], return_index=True, return_counts=True)
-    combined, backend = values[order[first]], choose(job.device, CPU)
+    combined, backend = values[order[first]], choose(row_pass.device, home_of(()))
     with inside_worker(), backend.activate():
         for count in np.unique(counts[counts > 1]).tolist():
             alike, run = np.flatnonzero(counts == count), backend.scratch_size // (2 * count * values[0].size) + 1
             for at in np.split(alike, range(run, len(alike), run)):
                 parts = values[order[first[at, None] + np.arange(count)]].reshape(len(at), -1, values.shape[-1])
-                combined[at] = backend.get(job.condense(backend, backend.put(parts)))
+                combined[at] = backend.get(row_pass.condense(backend, backend.put(parts)))
     return Records(places, combined)
 
 
 class Leaves(NamedTuple):
-    """Blocks that hold rows of the same models."""
+    """BlockGrid that hold rows of the same models."""
 
     places: Array  # of those models, among the ones meant
     blocks: Sequence[tuple[Any, ...]]  # for each, its key and the last arguments of `read`
@@ -143,9 +144,9 @@ class _Blocks(ChunkReader):
         numbers = np.broadcast_to(to_host(rows.number)[..., 0], rows.batch).ravel()
         numbers = numbers if rows.models is None else numbers[to_host(rows.models)]
         # The stand-in for y holds ones. `Rows.design` puts zeros in its place.
-        job = Pass(work, condense, self.device, rows.omit, bool(rows.y[(0,) * rows.y.ndim]))
+        row_pass = RowPass(work, condense, self.device, rows.omit, bool(rows.y[(0,) * rows.y.ndim]))
         state, token = tuple(map(to_host, state)), uuid.uuid4().hex
-        tasks: list[Any] = [DataNode(f"pass-{token}", job)]
+        tasks: list[Any] = [DataNode(f"pass-{token}", row_pass)]
 
         def add(label: str, kind: Any, *arguments: Any) -> TaskRef:
             tasks.append(kind((f"{label}-{token}", len(tasks)), *arguments))
@@ -183,10 +184,10 @@ def _gather(count: int, results: list[Records]) -> Array:
 class BlocksOfStack(_Blocks):
     read = staticmethod(_read_stack)
 
-    def __init__(self, job: Job, device: str) -> None:
-        batch = common_grid(job.series, [each.chunks for each in job.along_rows.values()])
-        self.device, self.grid, arrays = device, (*batch, job.row_chunks), {}
-        for name, each in job.along_rows.items():
+    def __init__(self, call: DaskCall, device: str) -> None:
+        batch = common_grid(call.series, [each.chunks for each in call.along_rows.values()])
+        self.device, self.grid, arrays = device, (*batch, call.row_blocks), {}
+        for name, each in call.along_rows.items():
             # The rows are now one more axis of the grid. What all models share must stay one array.
             array = each.array if each.lazy else collapse(each.array, each.inner)
             placed = Operand(array, each.inner - 1).on_grid(self.grid, for_later=False)
@@ -217,7 +218,8 @@ class BlocksOfGroups(_Blocks):
 
     def __init__(self, table: BlocksOfStack, group_of_row: Array) -> None:
         self.device, self.blocks = table.device, table.blocks
-        sortings = [sort_rows(CPU, Labels(group_of_row[chunk], None)) for _, chunk in blocks_of(table.grid)]
+        host = home_of((), table.device)
+        sortings = [sort_rows(host, Labels(group_of_row[chunk], None)) for _, chunk in blocks_of(table.grid)]
         self.held = [sorting.distinct for sorting in sortings]
         self.sortings = dask.persist(*(dask.delayed(sorting, traverse=False) for sorting in sortings))
         self.sources = [*table.sources, *self.sortings]
