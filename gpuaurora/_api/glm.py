@@ -26,6 +26,7 @@ _LINKS = {kind._mean.name: kind for kind in links.Link.__subclasses__()}
 
 
 def _resolve(name: str, value: Any, base: type, by_name: dict[str, Any]) -> Any:
+    """The family or link object that `value` is or names."""
     if isinstance(value, base) and type(value) is not base:
         return value
     if isinstance(value, str) and value.lower() in by_name:
@@ -38,7 +39,7 @@ def _resolve(name: str, value: Any, base: type, by_name: dict[str, Any]) -> Any:
 
 
 def _dispersion(value: Any) -> tuple[Dispersion | None, float]:
-    """The rule that replaces the family's own, and the number if one is given."""
+    """The rule for the dispersion, or None for the family's default; and its value if it is fixed, or else 1."""
     if value is None:
         return None, 1.0
     if isinstance(value, str) and value.lower() == "estimate":
@@ -156,7 +157,7 @@ def glm(
     estimates_theta = isinstance(chosen, families.NegativeBinomial) and chosen.theta is None
     scheme = Scheme(chosen._distribution, mean, offset is not None, estimates_theta, chosen_dispersion=rule)
     options = GeneralisedOptions(scheme, limits, cov_type, common.keep is None or "null_deviance" in common.keep)
-    effort = 40.0 if estimates_theta else 6.0  # roughly the passes over the rows
+    effort = 40.0 if estimates_theta else 6.0  # rough costs, for choosing a device
     facts = {"cov_type": cov_type, "family": chosen.name, "_scheme": scheme, "_weighted": weights is not None}
     facts["_given_dispersion"] = given
     return Plan(GLMFit, rows, common, prepare, facts, effort, over, min_rows, check_models=check_models)

@@ -14,11 +14,12 @@ from gpuaurora._pspline.fit import SmoothOptions, fit_smooth
 from gpuaurora._results.smooth import SmoothFit
 from gpuaurora._types import Array, ArrayLike
 
-HIGHEST_DEGREE = 5  # and order: a thread holds the triangle of that many coefficients in registers
-LONGEST_PIECE = 2**21  # rows of a tall series, for any number of functions
-MOST_FUNCTIONS = 100_000  # a series' columns are taken one after another
-SHORT = 240  # points, up to which a series has a function for each
-WORST_PENALTY = 1e12  # n_basis^order, the condition number of D: a very stiff fit then keeps five or six digits
+_HIGHEST_DEGREE_AND_ORDER = 5  # a thread holds an R factor of about that many columns in registers
+_LONGEST_ROW_CHUNK = 2**21  # the most rows that a large basis can raise a long series' row chunk to
+_MOST_BASIS_FUNCTIONS = 100_000  # the banded factorisation of a series is sequential in its columns
+_SHORT_SERIES = 240  # points. Up to here the default basis has at least one function for each
+# A bound on n_basis^order, the order of the condition number of D. A very stiff fit then keeps five or six digits.
+_WORST_PENALTY_CONDITION = 1e12
 
 
 @any_library
@@ -92,12 +93,13 @@ def smooth(
         lam = _lambdas(lam)
     each = None if isinstance(lam, str | float) else lam
     rows = _as_rows(x, y, weights, each, nan_policy == "omit")
-    order = _small("order", order)
-    grid = _grid(n_basis, _small("degree", degree), order, knots, rows.n)
+    order = _degree_or_order("order", order)
+    grid = _grid(n_basis, _degree_or_order("degree", degree), order, knots, rows.n)
     fitted = common.keep is None or "fitted" in common.keep
     options = SmoothOptions(grid, order, lam if each is None else None, whole_number("min_rows", min_rows, 1), fitted)
     options.checks_basis = n_basis is None and knots is None and isinstance(lam, str)
     shares_x = is_shared(rows.X, 2)
+    # Rough costs, for choosing a device: evaluating each series' own basis, and searching for lambda.
     effort = (1 if shares_x else 14) + grid.n_basis * (80 if isinstance(lam, str) else 4) / max(rows.n, 1)
 
     def prepare(backend: Backend, rows: Rows, shares_design: bool) -> FitChunk:
@@ -108,29 +110,31 @@ def smooth(
         return lambda chunk: fit_smooth(backend, chunk, options, shared)
 
     def chunk_size(backend: Backend, rows: Rows) -> ChunkSize:
-        row_chunk = max(backend.series_chunk, min(128 * grid.n_basis, LONGEST_PIECE))
+        """Scratch is estimated from the points, the basis and the search for lambda. Long series go in row chunks."""
+        row_chunk = max(backend.series_chunk, min(128 * grid.n_basis, _LONGEST_ROW_CHUNK))
         tall = rows.n > 2 * row_chunk and rows.count > 0
         n = row_chunk if tall else rows.n
         search = ((500 if lam == "auto" else 300) + (weights is not None) * (300 + n)) if isinstance(lam, str) else 0
         doubles = n * (1 if shares_x else 16) + grid.n_basis * 16 + search
-        at_once = max(8 * backend.scratch_size // doubles, 1)
-        return ChunkSize(doubles, 1 if tall and not shares_x else at_once, row_chunk if tall else None)
+        most_models = max(8 * backend.scratch_size // doubles, 1)
+        return ChunkSize(doubles, 1 if tall and not shares_x else most_models, row_chunk if tall else None)
 
     return Plan(SmoothFit, rows, common, prepare, {"order": order, "_grid": grid}, effort, chunk_size=chunk_size)
 
 
-def _small(name: str, value: int) -> int:
-    if whole_number(name, value, 0) > HIGHEST_DEGREE:
-        raise ValueError(f"{name} must be at most {HIGHEST_DEGREE}, not {value}")
+def _degree_or_order(name: str, value: int) -> int:
+    if whole_number(name, value, 0) > _HIGHEST_DEGREE_AND_ORDER:
+        raise ValueError(f"{name} must be at most {_HIGHEST_DEGREE_AND_ORDER}, not {value}")
     return int(value)
 
 
-def _enough_functions(n: int) -> int:
-    """Enough for a cycle of four points, which needs over ``n / 2``, so that lambda and not the basis limits the curve.
+def _default_n_basis(n: int) -> int:
+    """The first of 20, 30, 40, 60, 80, 120, ... that is at least ``0.6 n`` and ``min(n, 240)``.
 
-    It rises in steps, so that series of like lengths have one basis, on which a lambda means the same.
+    A cycle of four points needs over ``n / 2`` functions, and lambda, not the basis, should limit the curve. The steps
+    give series of similar lengths the same basis, so that their lambdas are comparable.
     """
-    count, least = 20, max(min(n, SHORT), 3 * n / 5)
+    count, least = 20, max(min(n, _SHORT_SERIES), 3 * n / 5)
     while count * 3 // 2 < least:
         count *= 2
     return count if count >= least else count * 3 // 2
@@ -138,16 +142,16 @@ def _enough_functions(n: int) -> int:
 
 def _grid(n_basis: int | None, degree: int, order: int, knots: ArrayLike | None, n: int) -> Grid:
     given = None if knots is None else Grid(checked_knots(knots, degree), degree, 1, False)
-    stable = int(WORST_PENALTY ** (1 / max(order, 1)) + 1e-6)
+    stable = int(_WORST_PENALTY_CONDITION ** (1 / max(order, 1)) + 1e-6)
     if given is not None:
         count = given.n_basis
     elif n_basis is None:
-        count = min(_enough_functions(n), MOST_FUNCTIONS, stable)
+        count = min(_default_n_basis(n), _MOST_BASIS_FUNCTIONS, stable)
     else:
         count = whole_number("n_basis", n_basis, degree + 1)
-    if count > MOST_FUNCTIONS:
+    if count > _MOST_BASIS_FUNCTIONS:
         raise ValueError(
-            f"smooth takes at most {MOST_FUNCTIONS:,} functions, not {count:,}; "
+            f"smooth takes at most {_MOST_BASIS_FUNCTIONS:,} functions, not {count:,}; "
             "gpuaurora.optimization.solve_sparse_penalized_ls takes any number"
         )
     if count <= order:
@@ -161,7 +165,7 @@ def _grid(n_basis: int | None, degree: int, order: int, knots: ArrayLike | None,
 
 
 def _lambdas(value: ArrayLike) -> Array | float:
-    """A NaN among many marks only its own series, so that another fit's `lam` can be passed on."""
+    """Check `lam`. A NaN in an array invalidates only its own series, so another fit's `lam` can be passed on."""
     lam = as_array(value, "lam")
     if (lam < 0).any() if lam.ndim else not float(lam) >= 0:
         found = "has a negative entry" if lam.ndim else f"is {value!r}"

@@ -1,7 +1,7 @@
-"""Rows that are not at hand: a model taller than memory, or one spread over workers, is read a piece at a time.
+"""Reads a model's rows in row chunks, when it is taller than memory or its rows are spread over Dask workers.
 
-All that a fit takes from its rows are records that combine: triangles merge, and sums add. So the same solvers serve,
-and only the primitives that read rows go through `across`.
+A fit takes from its rows only small records that can be combined across chunks: R factors merge by TSQR, and sums
+such as X'WX add. So the solvers are the same for any rows, and only the primitives that read rows go through `across`.
 """
 
 from abc import ABC, abstractmethod
@@ -14,31 +14,31 @@ import numpy as np
 from gpuaurora._batch.rows import Rows
 from gpuaurora._types import Array
 
-# ``work(backend, piece, *state)`` gives ``(models, parts, size)`` records.
+# ``work(backend, row_chunk, *state)`` gives ``(models, parts, size)`` records: a part for each segment of the rows.
 Work = Callable[..., Array]
-# ``condense(backend, records)`` gives the same in a few parts. A part of zeros changes nothing.
+# ``condense(backend, records)`` combines the parts into a few equivalent ones. A part of zeros must change nothing.
 Condense = Callable[[Any, Array], Array]
-# Arrays with an entry for each model meant along their first axis, or one for all.
+# Arrays, such as the current coefficients, whose first axis has an entry for each selected model, or one for all.
 State = tuple[Array, ...]
 
 
 class ChunkReader(ABC):
-    """The `reader` of a Rows, whose own arrays then tell the core only their shapes and dtypes."""
+    """Supplies the rows of a `Rows` whose `reader` it is. Solvers then take only shapes and dtypes from the arrays."""
 
     @abstractmethod
     def map(self, backend: Any, rows: Rows, work: Work, condense: Condense, state: State) -> Array:
-        """The records of the models meant, on `backend`, with every piece's parts side by side or condensed.
+        """The records of the selected models, on `backend`: the parts of every row chunk, concatenated or condensed.
 
-        `work` gets a piece on the device that it is given, with `models` None, and the state of the piece's models.
+        `work` gets a backend, a row chunk on that backend with `models` None, and the state of that chunk's models.
         """
 
 
 class ViewReader(ChunkReader):
-    """Pieces that are views of the rows' own arrays. Every part is kept, so the bits are those of the whole."""
+    """Row chunks that are views of the rows' own arrays. Parts are not condensed here, so their order is fixed."""
 
     @abstractmethod
     def each(self, backend: Any, rows: Rows, work: Callable[[slice, Rows], Any]) -> list[Any]:
-        """``work(span, piece)`` for each span of rows, in order, with the piece on `backend`."""
+        """``work(span, row_chunk)`` for each span of rows, in order, with the row chunk on `backend`."""
 
     @staticmethod
     def row_chunk(rows: Rows, start: int, stop: int) -> Rows:
@@ -53,7 +53,7 @@ class ViewReader(ChunkReader):
 
 @dataclass(frozen=True)
 class HostReader(ViewReader):
-    """The pieces of rows that are on the host, which are read in turn."""
+    """Reads arrays on the host, `length` rows at a time, and calls `report` with the number of rows read."""
 
     length: int
     report: Callable[[int], None] = lambda rows: None
@@ -69,29 +69,26 @@ class HostReader(ViewReader):
 
 
 def across(backend: Any, rows: Rows, work: Work, condense: Condense, *state: Array) -> Array:
-    """The records that `work` gives for these rows, wherever they are."""
+    """``work(backend, rows, *state)``, applied to each row chunk if the rows have a reader."""
     if rows.reader is None:
         return work(backend, rows, *state)
     return rows.reader.map(backend, rows, work, condense, state)
 
 
 def share_of(state: State, models: Array | None) -> State:
-    """The state of the models at these places."""
+    """The entries of `state` for these models, or for all if None. An array that they share stays as it is."""
     return state if models is None else tuple(values if len(values) == 1 else values[models] for values in state)
 
 
 def greatest(backend: Any, sizes: Array) -> Array:
-    """Condenses magnitudes."""
+    """A `Condense` that takes the maximum over the parts, for records of magnitudes."""
     return sizes.max(axis=1, keepdims=True)
-
-
-def stand_in(reader: ChunkReader, batch: tuple[int, ...], n: int, p: int, dtype: Any = float) -> Rows:
-    """Rows with no data of their own."""
-    return Rows(np.broadcast_to(np.zeros((), dtype), (n, p)), np.broadcast_to(0.0, n), None, batch, reader=reader)
 
 
 @dataclass(frozen=True)
 class _Derived(ChunkReader):
+    """Reads the row chunks of `source`, and transforms each by `change`."""
+
     source: Rows
     change: Callable[..., Rows]
     state: State
@@ -108,7 +105,8 @@ class _Derived(ChunkReader):
 
 
 def derive(backend: Any, rows: Rows, change: Callable[..., Rows], *state: Array) -> Rows:
-    """The plain rows ``change(backend, rows, *state)`` of the models meant. Pieces are changed as they are read."""
+    """``change(backend, rows, *state)``, which must give plain rows. With a reader, it is applied to each row chunk."""
     if rows.reader is None:
         return change(backend, rows, *state)
-    return stand_in(_Derived(rows, change, state), (rows.count,), rows.n, rows.p)
+    X, y = np.broadcast_to(0.0, (rows.n, rows.p)), np.broadcast_to(0.0, rows.n)  # only their shapes are read
+    return Rows(X, y, None, (rows.count,), reader=_Derived(rows, change, state))

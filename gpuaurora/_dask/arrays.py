@@ -25,7 +25,7 @@ Index = tuple[int, ...]  # of a block
 
 
 class Operand(NamedTuple):
-    """An input. Its leading axes lie along the last axes of the grid, and each task has its `inner` ones whole."""
+    """An input array. Its leading axes lie along the grid's last axes, and its last `inner` axes are never cut."""
 
     array: Array
     inner: int = 0
@@ -52,7 +52,7 @@ class Operand(NamedTuple):
 
     @property
     def chunks(self) -> Chunks:
-        """Of the leading axes."""
+        """The sizes of its blocks along the leading axes."""
         return self.array.chunks[: len(self.leading)] if self.lazy else tuple((size,) for size in self.leading)
 
     @property
@@ -66,28 +66,28 @@ class Operand(NamedTuple):
         return self.array._meta if self.lazy else self.array
 
     def ones(self, name: str) -> Array:
-        """Of its shape, and of the dtype that a call reads it in. They need no memory."""
+        """A broadcast array of ones, with its shape and the dtype that a call would read it in."""
         dtype = as_array(np.empty(0, self.array.dtype), name).dtype
         return np.broadcast_to(np.ones((), dtype), self.array.shape)
 
     def stand_in(self, name: str) -> Array:
-        """What the checks of a call can look at in its place."""
+        """An array in memory that a call's checks of shapes and dtypes can take in its place."""
         return self.ones(name) if self.lazy else self.array
 
     def on_grid(self, grid: Chunks, for_later: bool = True) -> da.Array:
-        """With the grid's blocks along each leading axis that does not broadcast."""
+        """As a Dask array with the grid's blocks along each leading axis that does not broadcast."""
         along = grid[len(grid) - len(self.leading) :]
         chunks = [sizes if sum(sizes) == size else (size,) for size, sizes in zip(self.leading, along, strict=True)]
         whole = (*chunks, *((size,) for size in self.array.shape[len(chunks) :]))
         if not self.lazy:
             return from_memory(self.array, whole, for_later)
         if not self.array.size:
-            return from_memory(home_like([self.sample]).xp.empty(self.array.shape, self.array.dtype), whole)
+            return from_memory(backend_like([self.sample]).xp.empty(self.array.shape, self.array.dtype), whole)
         # The other method sends blocks as plain NumPy buffers.
         return self.array.rechunk(whole, method=None if type(self.sample) is np.ndarray else "tasks")
 
 
-def home_like(samples: Iterable[Array]) -> Backend:
+def backend_like(samples: Iterable[Array]) -> Backend:
     """This process's backend for arrays like these. An empty sample says nothing of which GPU its blocks are on."""
     on_gpu = [sample for sample in samples if is_cupy(sample)]
     held = [sample for sample in on_gpu if sample.size]
@@ -133,15 +133,16 @@ def _is_mapped(array: Any) -> bool:
 def from_memory(array: Array, chunks: Chunks, for_later: bool = True) -> da.Array:
     """Like `da.from_array`, but each value is hashed once, and neither a broadcast axis nor a memory map is copied.
 
-    Other arrays are copied if they are `for_later`, as they may change first. If not, nothing is copied or hashed.
+    Other arrays are copied if the graph is `for_later`, as they may change before it runs. Otherwise nothing is copied
+    or hashed.
     """
-    home, stored, keeps = home_of([array]), collapse(array), _is_mapped(array) or not for_later
+    backend, stored, keeps = home_of([array]), collapse(array), _is_mapped(array) or not for_later
     own = tuple(sizes if sum(sizes) == size else (size,) for size, sizes in zip(stored.shape, chunks, strict=True))
-    with home.activate():
+    with backend.activate():
         parts = {index: stored[(*chunk, ...)] for index, chunk in blocks_of(own)}
         parts = parts if keeps else {index: part.copy(order="C") for index, part in parts.items()}
         digests = [tokenize(np.ascontiguousarray(to_host(part))) for part in parts.values() if for_later]
-        meta = home.xp.empty((0,) * array.ndim, array.dtype)
-    name = f"array-{tokenize(digests, own, home.name) if for_later else uuid.uuid4().hex}"
+        meta = backend.xp.empty((0,) * array.ndim, array.dtype)
+    name = f"array-{tokenize(digests, own, backend.name) if for_later else uuid.uuid4().hex}"
     whole = da.Array({(name, *at): DataNode((name, *at), part) for at, part in parts.items()}, name, own, meta=meta)
     return whole if stored.shape == array.shape else da.broadcast_to(whole, array.shape, chunks, meta)

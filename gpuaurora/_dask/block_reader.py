@@ -1,4 +1,7 @@
-"""Reads rows that lie in Dask blocks: a task for each block gives records, and a tree of tasks combines them."""
+"""Reads rows that lie in Dask blocks: a task for each block gives records, and a tree of tasks combines them.
+
+For R factors this is TSQR; for sums such as X'WX it is a tree reduction. Only the records leave a worker.
+"""
 
 import uuid
 from abc import abstractmethod
@@ -27,19 +30,19 @@ from gpuaurora._layouts.labels import Labels, sort_rows
 from gpuaurora._least_squares.size_classes import in_copies
 from gpuaurora._types import Array, Shape
 
-FAN = 8  # the results that one task combines
+FAN_IN = 8  # the results that one task of the tree combines
 
 
 class Records(NamedTuple):
-    """What some blocks give. It travels as NumPy's, since a worker's GPU is its own."""
+    """The records from some blocks. They travel as NumPy arrays, since workers may have different GPUs."""
 
-    places: Array  # among the models meant, rising
+    places: Array  # among the selected models, in increasing order
     values: Array  # (places, parts, size)
 
 
 @dataclass(frozen=True)
 class RowPass:
-    """One reading of the rows."""
+    """One pass over the rows: what to compute from each block, and how to combine the results."""
 
     work: Work
     condense: Condense
@@ -51,11 +54,11 @@ class RowPass:
         y = block["y"] if self.has_response else np.broadcast_to(0.0, block["y"].shape[-1:])
         return Rows(block["X"], y, block.get("weights"), batch, self.omit, offset=block.get("offset"))
 
-    def read(self, backend: Backend, places: Array, runs: Iterator[tuple[Array, Rows]], state: State) -> Records:
-        """`runs` are bounded pieces, with their models' places in `places`."""
+    def read(self, backend: Backend, places: Array, chunks: Iterator[tuple[Array, Rows]], state: State) -> Records:
+        """The records of one block. `chunks` gives its batch chunks, each with its models' positions in `places`."""
         values = None
-        for at, run in runs:
-            row_chunk = run.apply(lambda array, _: backend.put(array), run.batch)
+        for at, chunk in chunks:
+            row_chunk = chunk.apply(lambda array, _: backend.put(array), chunk.batch)
             shares = (backend.put(np.array(share, order="C")) for share in share_of(state, at))
             part = self.work(backend, row_chunk, *shares)
             if values is None:
@@ -71,54 +74,56 @@ def _bundle(names: str, *blocks: Array) -> dict[str, Array]:
 def _read_stack(
     row_pass: RowPass, block: dict[str, Array], share: tuple[Array, State], batch: Shape, models: Array
 ) -> Records:
-    """`models` are the flat numbers, within the block, of those meant."""
-    home, rows = home_of(block.values()), row_pass.rows(block, batch)
-    backend = choose(row_pass.device, home)
+    """The task for a block of a stack. `models` are the flat numbers of the selected models within the block."""
+    source, rows = home_of(block.values()), row_pass.rows(block, batch)
+    backend = choose(row_pass.device, source)
     limit = max(backend.scratch_size // (rows.n * (rows.p + 2) + 2 * (rows.p + 2) ** 2), 1)
 
-    def runs() -> Iterator[tuple[Array, Rows]]:
+    def chunks() -> Iterator[tuple[Array, Rows]]:
         if len(models) == rows.count:
             yield from ((flat, rows.within(chunk)) for flat, chunk in batch_chunks(batch, limit))
             return
         for first in range(0, len(models), limit):
             at = slice(first, first + limit)
-            with home.activate():
-                copy = rows.apply(lambda array, _: home.put(array), batch).only(home.put(models[at])).chosen(home.xp)
+            with source.activate():
+                copy = (
+                    rows.apply(lambda array, _: source.put(array), batch).only(source.put(models[at])).chosen(source.xp)
+                )
             yield at, copy
 
     with inside_worker(), backend.activate():
-        return row_pass.read(backend, share[0], runs(), share[1])
+        return row_pass.read(backend, share[0], chunks(), share[1])
 
 
 def _read_groups(
     row_pass: RowPass, block: dict[str, Array], share: tuple[Array, State], sorting: Any, groups: Array
 ) -> Records:
-    """`groups` are the places, among those that the block holds, of the ones meant."""
+    """The task for a block of a table. `groups` are the positions of the selected ones among those that it holds."""
     backend = choose(row_pass.device, home_of(block.values()))
     begin, end = sorting.bounds[groups, None], sorting.bounds[groups + 1, None]
     height = int((end - begin).max())
     rows = replace(row_pass.rows(block, (len(groups),)), begin=begin, end=end, height=height)
 
-    def runs() -> Iterator[tuple[Array, Rows]]:
+    def chunks() -> Iterator[tuple[Array, Rows]]:
         table = replace(rows, order=sorting.order).apply(lambda array, _: backend.put(array), rows.batch)
         for part in in_copies(backend, table):
             spans = {name: values[part.models] for name, values in table.inputs().items()}
             yield backend.get(part.models), replace(part, batch=(part.count,), models=None, **spans)
 
     with inside_worker(), backend.activate():
-        return row_pass.read(backend, share[0], runs(), share[1])
+        return row_pass.read(backend, share[0], chunks(), share[1])
 
 
 def _combine(row_pass: RowPass, results: list[Records]) -> Records:
-    """Only the models that are in several of the results need any arithmetic."""
+    """One node of the tree. Only the models that are in several of the results need any arithmetic."""
     every, values = (np.concatenate(parts) for parts in zip(*results, strict=True))
     order = np.argsort(every, kind="stable")
     places, first, counts = np.unique(every[order], return_index=True, return_counts=True)
     combined, backend = values[order[first]], choose(row_pass.device, home_of(()))
     with inside_worker(), backend.activate():
         for count in np.unique(counts[counts > 1]).tolist():
-            alike, run = np.flatnonzero(counts == count), backend.scratch_size // (2 * count * values[0].size) + 1
-            for at in np.split(alike, range(run, len(alike), run)):
+            alike, step = np.flatnonzero(counts == count), backend.scratch_size // (2 * count * values[0].size) + 1
+            for at in np.split(alike, range(step, len(alike), step)):
                 parts = values[order[first[at, None] + np.arange(count)]].reshape(len(at), -1, values.shape[-1])
                 combined[at] = backend.get(row_pass.condense(backend, backend.put(parts)))
     return Records(places, combined)
@@ -127,23 +132,25 @@ def _combine(row_pass: RowPass, results: list[Records]) -> Records:
 class Leaves(NamedTuple):
     """BlockGrid that hold rows of the same models."""
 
-    places: Array  # of those models, among the ones meant
+    places: Array  # of those models, among the selected ones
     blocks: Sequence[tuple[Any, ...]]  # for each, its key and the last arguments of `read`
 
 
-class _Blocks(ChunkReader):
-    read: Any
+class _BlockReader(ChunkReader):
+    """Builds and computes one graph for each pass."""
+
+    read: Any  # the function that each block's task chunks
     device: str
     sources: list[Any]  # the collections that its tasks read
 
     @abstractmethod
     def trees(self, numbers: Array) -> Iterator[list[Leaves]]:
-        """The blocks that hold rows of the models with these rising numbers. No model is in two trees."""
+        """The blocks that hold rows of the models with these increasing numbers. No model is in two trees."""
 
     def map(self, backend: Backend, rows: Rows, work: Work, condense: Condense, state: State) -> Array:
         numbers = np.broadcast_to(to_host(rows.number)[..., 0], rows.batch).ravel()
         numbers = numbers if rows.models is None else numbers[to_host(rows.models)]
-        # The stand-in for y holds ones. `Rows.design` puts zeros in its place.
+        # The stand-in for y holds ones, unless `Rows.design` has put zeros there to factor the design alone.
         row_pass = RowPass(work, condense, self.device, rows.omit, bool(rows.y[(0,) * rows.y.ndim]))
         state, token = tuple(map(to_host, state)), uuid.uuid4().hex
         tasks: list[Any] = [DataNode(f"pass-{token}", row_pass)]
@@ -159,8 +166,8 @@ class _Blocks(ChunkReader):
                 share = add("state", DataNode, (places, share_of(state, places)))
                 level += [add("read", Task, self.read, own, TaskRef(key), share, *rest) for key, *rest in blocks]
             while len(level) > 1:
-                runs = [level[first : first + FAN] for first in range(0, len(level), FAN)]
-                level = [add("combine", Task, _combine, own, List(*run)) for run in runs]
+                children = [level[first : first + FAN_IN] for first in range(0, len(level), FAN_IN)]
+                level = [add("combine", Task, _combine, own, List(*nodes)) for nodes in children]
             roots += level
         last = add("gather", Task, _gather, len(numbers), List(*roots))
         graph = HighLevelGraph.from_collections(token, {task.key: task for task in tasks}, dependencies=self.sources)
@@ -168,7 +175,7 @@ class _Blocks(ChunkReader):
 
 
 class _Result(Delayed):
-    """Optimised as an array is, which merges the steps that make a block into one task."""
+    """Optimised as an array is, so that the steps which make a block are fused into one task."""
 
     __slots__ = ()
     __dask_optimize__ = property(lambda self: da.Array.__dask_optimize__)
@@ -181,7 +188,9 @@ def _gather(count: int, results: list[Records]) -> Array:
     return values
 
 
-class BlocksOfStack(_Blocks):
+class BlocksOfStack(_BlockReader):
+    """Reads a stack of models, which may be cut along the batch as well as along the rows."""
+
     read = staticmethod(_read_stack)
 
     def __init__(self, call: DaskCall, device: str) -> None:
@@ -200,20 +209,22 @@ class BlocksOfStack(_Blocks):
         # With a first axis of length 1, a single model needs no case of its own.
         cuts = [np.array(edges(sizes)) for sizes in ((1,), *batch)]
         at: Any = np.unravel_index(numbers, [along[-1] for along in cuts])
-        homes: list[Array] = [
+        blocks: list[Array] = [
             np.searchsorted(along, places, "right") - 1 for along, places in zip(cuts, at, strict=True)
         ]
-        flat: Array = np.ravel_multi_index(homes, [len(along) - 1 for along in cuts])
+        flat: Array = np.ravel_multi_index(blocks, [len(along) - 1 for along in cuts])
         order: Array = np.argsort(flat, kind="stable")
         for places in np.split(order, np.flatnonzero(np.diff(flat[order])) + 1):
-            index = [int(home[places[0]]) for home in homes]
+            index = [int(along[places[0]]) for along in blocks]
             shape = [int(along[block + 1] - along[block]) for along, block in zip(cuts, index, strict=True)]
             within = [values[places] - along[block] for values, along, block in zip(at, cuts, index, strict=True)]
             rest = tuple(shape[1:]), np.ravel_multi_index(within, shape)
             yield [Leaves(places, [(self.blocks.key([*index[1:], row]), *rest) for row in range(len(along_rows))])]
 
 
-class BlocksOfGroups(_Blocks):
+class BlocksOfGroups(_BlockReader):
+    """Reads the groups of one table. Each block's rows are sorted by group once, and the order is persisted."""
+
     read = staticmethod(_read_groups)
 
     def __init__(self, table: BlocksOfStack, group_of_row: Array) -> None:

@@ -1,4 +1,4 @@
-"""Grids of tasks whose results are ordinary fits, and the tasks that are built on them."""
+"""Grids of tasks, usually with an ordinary fit as each result: building them, mapping over them and joining them."""
 
 import bisect
 import copy
@@ -16,7 +16,7 @@ from dask.sizeof import sizeof
 from dask.task_spec import List, Task, TaskRef
 
 from gpuaurora._batch.rows import BatchChunk, collapse
-from gpuaurora._dask.arrays import Chunks, Index, Operand, blocks_of, common_grid, edges, home_like
+from gpuaurora._dask.arrays import Chunks, Index, Operand, backend_like, blocks_of, common_grid, edges
 from gpuaurora._device.threads import inside_worker
 from gpuaurora._results.fields import RECORD, Batch
 from gpuaurora._types import Array, Shape
@@ -29,9 +29,9 @@ def _size_of_fit(fit: Batch) -> int:
 
 
 class Unfused(Task):
-    """A task that Dask does not merge with the fit that it reads.
+    """A task that Dask does not fuse with the fit that it reads.
 
-    Collections of different kinds are optimised apart, so each would get a merged copy of that fit.
+    Collections of different kinds are optimised apart, so each would compute its own fused copy of that fit.
     """
 
     __slots__ = ()
@@ -76,7 +76,7 @@ class BlockGrid:
     def as_array(self, tail: Shape, dtype: Any, samples: Iterable[Array]) -> da.Array:
         """For tasks that give arrays with these axes after the grid's, from inputs like `samples`."""
         chunks = (*self.chunks, *((size,) for size in tail))
-        return da.Array(self.graph, self.name, chunks, meta=home_like(samples).xp.empty((0,) * len(chunks), dtype))
+        return da.Array(self.graph, self.name, chunks, meta=backend_like(samples).xp.empty((0,) * len(chunks), dtype))
 
 
 def from_arrays(
@@ -89,7 +89,7 @@ def from_arrays(
     """``function(*leading, *blocks)`` for ``(array, inner)`` pairs on the grid, in the task that reads the blocks."""
     axes, arguments = list(range(len(grid))), [part for value in leading for part in (value, None)]
     for array, inner in arrays:
-        # Dask merges such tasks only if no axis is summed away, so the result keeps them all.
+        # Dask fuses blockwise tasks only if no axis is contracted, so the result keeps them all.
         whole = range(len(axes), len(axes) + inner)
         arguments += [array, (*range(len(grid) - array.ndim + inner, len(grid)), *whole)]
         axes += whole
@@ -116,6 +116,7 @@ def _sources(chunks: Chunks, grid: Chunks) -> list[list[tuple[int, slice]]]:
 
 
 def _locate(sources: list[list[tuple[int, slice]]], index: Index) -> tuple[Index, BatchChunk]:
+    """The source block that the grid's block `index` lies in, and its slices within that."""
     pairs = [along[at] for along, at in zip(sources, index[len(index) - len(sources) :], strict=True)]
     return tuple(number for number, _ in pairs), tuple(part for _, part in pairs)
 
@@ -123,7 +124,7 @@ def _locate(sources: list[list[tuple[int, slice]]], index: Index) -> tuple[Index
 def _apply(
     function: Callable[..., Any], fits: list[Any], batch_chunks: list[BatchChunk], names: list[str], arrays: list[Array]
 ) -> Any:
-    # Fits remember the fields that they work out, and what a task is given must not change.
+    # A fit caches the fields that it computes, and a task must not change its inputs.
     own = [
         fit[chunk] if any(part != slice(None) for part in chunk) else copy.copy(fit)
         for fit, chunk in zip(fits, batch_chunks, strict=True)
@@ -171,7 +172,7 @@ def map_blocks(
 
 
 def _with_one_table(fits: Sequence[Batch]) -> Sequence[Batch]:
-    """The same fits, whose models' records are places in one table."""
+    """Copies of the fits that share one table of null-vector records, with their models' numbers shifted to match."""
     tables = [fit._records for fit in fits if fit._records is not None]
     if not tables:
         return fits

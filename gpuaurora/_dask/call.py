@@ -1,4 +1,4 @@
-"""A fitting call, taken apart into the arrays that are cut into blocks and the options that go to every task."""
+"""A fitting call with Dask arguments: its checks, its grid of blocks, and the graph that fits each block."""
 
 import copy
 import math
@@ -15,7 +15,7 @@ from dask.base import tokenize
 from dask.utils import parse_bytes
 
 from gpuaurora._batch.lazy import computed, held_name
-from gpuaurora._dask.arrays import Chunks, Operand, at_most, common_grid, home_like
+from gpuaurora._dask.arrays import Chunks, Operand, at_most, backend_like, common_grid
 from gpuaurora._dask.blocks import BlockGrid, from_arrays
 from gpuaurora._dask.partial_call import (
     DESIGN_ARGUMENTS,
@@ -37,18 +37,18 @@ from gpuaurora._layouts.scan import Scan
 from gpuaurora._status import DeviceError
 from gpuaurora._types import Shape
 
-_SHOWN_AS = {"over": "columns", "family": "theta"}
+_SHOWN_AS = {"over": "columns", "family": "theta"}  # the names of held arrays, for error messages
 
 
 @dataclass(frozen=True)
 class DaskCall:
-    partial: PartialCall
+    partial_call: PartialCall
     operands: dict[str, Operand]
-    plan: Plan  # of stand-ins for the lazy arrays
+    plan: Plan  # made from stand-ins for the lazy arrays, so it is never run
 
     @classmethod
     def of(cls, function: Callable[..., Any], arguments: dict[str, Any]) -> "DaskCall":
-        """Raises what the same call in memory would raise before it read any data."""
+        """Split the arguments into arrays and options. Raises what the call in memory would, before it read data."""
         options, operands = {}, {}
         for name, value in arguments.items():
             holder = held_name(value)
@@ -59,7 +59,7 @@ class DaskCall:
             operands[name] = Operand.of(array, _SHOWN_AS.get(name, name), INNER_AXES[name])
             if holder:
                 options[name] = with_held_array(value, None)
-        if options.get("device") is None:  # or the workers' own, if this process has none
+        if options.get("device") is None:  # this process's default, or else each worker's own
             options["device"] = os.environ.get("GPUAURORA_DEVICE") or None
         with suppress(DeviceError):  # the workers may have a GPU that this process lacks
             choose(options["device"], home_of(()))
@@ -94,7 +94,7 @@ class DaskCall:
 
     @property
     def series(self) -> Shape:
-        """The batch axes that can be cut."""
+        """The shape of the batch axes that can be cut into blocks: all but that of rolling windows."""
         return self.operands["over"].leading if isinstance(self.over, Scan) else self.plan.rows.batch
 
     @property
@@ -108,18 +108,20 @@ class DaskCall:
         return self.over.matching(*self.windows) if self.windows else RowMatching()
 
     @property
-    def home(self) -> Backend:
-        """Where results go."""
-        return home_like(
+    def destination(self) -> Backend:
+        """The backend that holds the results."""
+        return backend_like(
             [*(each.sample for each in self.operands.values()), *(self.over.arrays() if self.over else ())]
         )
 
     @property
     def along_rows(self) -> dict[str, Operand]:
+        """The operands that have an axis of rows."""
         return {name: each for name, each in self.operands.items() if name not in PER_MODEL}
 
     @property
     def row_blocks(self) -> tuple[int, ...]:
+        """The sizes of the blocks along the rows."""
         lazy = [each for each in self.along_rows.values() if each.lazy]
         return common_grid((self.plan.rows.n,), [(each.array.chunks[-each.inner],) for each in lazy])[0]
 
@@ -129,7 +131,7 @@ class DaskCall:
         return common_grid(self.series, [each.chunks for each in self.operands.values()])
 
     def _grid_of_whole_series(self) -> Chunks:
-        """Where rows have to be brought together, the batch is cut finer, so that blocks do not outgrow Dask's."""
+        """The grid for blocks with all their rows. It is cut finer if joining rows would exceed Dask's chunk size."""
         if len(self.row_blocks) == 1:
             return self.grid
         own = [each for each in self.operands.values() if not each.shared]
@@ -139,7 +141,7 @@ class DaskCall:
         return at_most(self.grid, limit // (inputs + results))
 
     def workload(self, grid: Chunks, row_blocks: tuple[int, ...] = (1,)) -> Workload | None:
-        """Of the largest block; or None if all the blocks together would not repay a worker's start on a GPU."""
+        """The largest block's workload; or None if all blocks together would not repay a worker's start on a GPU."""
         rows, share = self.plan.rows, math.prod(map(max, grid)) / max(math.prod(self.series), 1)
         entries = self.plan.entries()
         part = share * max(row_blocks) / max(sum(row_blocks), 1)
@@ -151,21 +153,23 @@ class DaskCall:
         return block if saving > STARTING else None
 
     def prototype(self) -> Any:
-        """A fit of no models, which knows the fields and the facts of the real one."""
+        """An ordinary fit of no models, which has the fields, dtypes and attributes of the real one."""
         rows = self.plan.rows
         n, p = (rows.n, 1) if "x" in self.operands else (1, rows.p + isinstance(self.over, Scan))
         tails = {"X": (n, p), "start": (p,), "family": (), "lam": ()}
         arrays = {name: np.ones((0, *tails.get(name, (n,)))) for name in self.operands if name != "over"}
         with inside_worker():
-            return run(self.partial.plan(arrays, device="cpu", **({"over": None} if self.over else {})))
+            return run(self.partial_call.plan(arrays, device="cpu", **({"over": None} if self.over else {})))
 
     def blocks(self) -> BlockGrid:
         """A fit of each block of the batch, with all of its rows."""
         grid = self._grid_of_whole_series()
-        partial = replace(self.partial, options=copy.deepcopy(self.partial.options), workload=self.workload(grid))
-        # The partial is a task of its own, since a layout's labels may be long.
-        held = dask.delayed(partial, f"call-{tokenize(partial)}", traverse=False)
+        partial_call = replace(
+            self.partial_call, options=copy.deepcopy(self.partial_call.options), workload=self.workload(grid)
+        )
+        # The options are a task of their own, since a layout's labels may be long.
+        held = dask.delayed(partial_call, f"call-{tokenize(partial_call)}", traverse=False)
         arrays = [(each.on_grid(grid), each.inner) for each in self.operands.values()]
-        fits = from_arrays(partial.function.__name__, fit_block, (held, " ".join(self.operands)), arrays, grid)
+        fits = from_arrays(partial_call.function.__name__, fit_block, (held, " ".join(self.operands)), arrays, grid)
         windows = tuple((size,) for size in self.windows)
         return replace(fits, chunks=grid + windows, padding=fits.padding - len(windows))

@@ -1,4 +1,7 @@
-"""Calls that compute: those whose models have their rows in several blocks."""
+"""Calls on Dask arrays that compute at once and give an ordinary fit, as when a model's rows lie in several blocks.
+
+The solver then runs in this process, and each of its passes over the rows is one Dask graph.
+"""
 
 from dataclasses import replace
 from typing import Any
@@ -27,17 +30,20 @@ from gpuaurora._least_squares.records import schemas
 
 
 def stays_lazy(call: DaskCall) -> bool:
-    """Splines, windows and scans take whole series, however those were cut."""
+    """Whether each block can be fitted alone, so that the result is a lazy fit.
+
+    Splines, windows and scans are rechunked to whole series. A stack must have a batch, and its rows in one block.
+    """
     if call.over is not None:
         return not isinstance(call.over, Groups)
     return "x" in call.operands or (bool(call.shape) and len(call.row_blocks) == 1)
 
 
-def _rows_are_lighter(call: DaskCall) -> bool:
-    """Whether a pass would send more in triangles than the rows that they stand for, as for short series."""
+def _rows_are_smaller_than_factors(call: DaskCall) -> bool:
+    """Whether the rows are smaller than the R factors that their blocks would send, as for short series."""
     rows = call.plan.rows
-    triangles = rows.count * len(call.row_blocks) * schemas(rows.p).triangle.size
-    return rows.count > 1 and triangles > sum(each.array.size for each in call.along_rows.values())
+    factors = rows.count * len(call.row_blocks) * schemas(rows.p).triangle.size
+    return rows.count > 1 and factors > sum(each.array.size for each in call.along_rows.values())
 
 
 def _worker_chooses_host(workload: Workload | None) -> bool:
@@ -46,64 +52,67 @@ def _worker_chooses_host(workload: Workload | None) -> bool:
 
 
 def _backend(call: DaskCall) -> Backend:
-    """The solves here and the passes on the workers must be on one kind of device, as each kind rounds its own way."""
-    device, home = call.plan.options.device, call.home
+    """The backend for the solves here. The workers' passes must use the same kind, as each kind rounds differently."""
+    device, destination = call.plan.options.device, call.destination
     workload = call.workload(() if call.over else call.grid, call.row_blocks)
-    backend = choose(device, home, workload)
-    if device is None and backend is not home and dask.delayed(_worker_chooses_host)(workload).compute():
-        return home
+    backend = choose(device, destination, workload)
+    if device is None and backend is not destination and dask.delayed(_worker_chooses_host)(workload).compute():
+        return destination
     return backend
 
 
-def _numbered(rows: Rows, reader: ChunkReader) -> Rows:
+def _with_reader(rows: Rows, reader: ChunkReader) -> Rows:
     numbers = np.arange(rows.count).reshape(*rows.batch, 1)
     return replace(rows, reader=reader, number=numbers)
 
 
 class _GroupsInBlocks(Groups):
-    """The same models, as a stack whose rows are not at hand."""
+    """Groups of a table in Dask blocks. They are arranged as a stack of models, whose rows a reader supplies."""
 
     def __init__(self, call: DaskCall, table: BlocksOfStack) -> None:
         self._labels, self._table = call.over._labels, table
 
-    def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
-        grouped, matching, *_ = super().arrange(backend, home, rows, min_rows)
+    def arrange(self, backend: Backend, destination: Backend, rows: Rows, min_rows: int) -> Arrangement:
+        grouped, matching, *_ = super().arrange(backend, destination, rows, min_rows)
         if not grouped.count:
             return Arrangement(replace(grouped, reader=None), matching)
         order = None if grouped.order is None else to_host(grouped.order)
         bounds = np.append(to_host(grouped.begin[0]), to_host(grouped.end))
         reader = BlocksOfGroups(self._table, group_of_rows(np, rows.n, order, bounds))
-        return Arrangement(_numbered(replace(rows, batch=grouped.batch), reader), matching)
+        return Arrangement(_with_reader(replace(rows, batch=grouped.batch), reader), matching)
 
 
 def _in_whole_series(call: DaskCall) -> Any:
+    """Fit each block of the batch with all of its rows, and join the fits."""
     fit = fit_in_blocks(call).compute()
     if call.plan.options.on_status != "ignore":
-        home = call.home
-        with home.activate():
-            status = home.put(fit._stored["status"])
-        report_statuses(call.plan, home, status, fit.shape)
+        destination = call.destination
+        with destination.activate():
+            status = destination.put(fit._stored["status"])
+        report_statuses(call.plan, destination, status, fit.shape)
     return fit
 
 
 def fit_eagerly(call: DaskCall) -> Any:
-    """An ordinary fit, with its warning."""
+    """An ordinary fit, whose statuses are reported as for a call in memory."""
     if stays_lazy(call):
         return _in_whole_series(call)
     if call.over and not any(each.lazy for each in call.along_rows.values()):
-        return run(call.partial.plan({name: computed(each.array) for name, each in call.operands.items()}))
-    if call.over is None and (len(call.row_blocks) == 1 or not call.plan.rows.count or _rows_are_lighter(call)):
+        return run(call.partial_call.plan({name: computed(each.array) for name, each in call.operands.items()}))
+    if call.over is None and (
+        len(call.row_blocks) == 1 or not call.plan.rows.count or _rows_are_smaller_than_factors(call)
+    ):
         return _in_whole_series(call)
-    backend, home = _backend(call), call.home
-    # A worker's GPU is its own, unless the caller numbered one.
+    backend, destination = _backend(call), call.destination
+    # Each worker uses its own GPU, unless the caller gave a number.
     device = call.plan.options.device or backend.device_kind
-    with home.activate():
+    with destination.activate():
         arrays = {
-            name: computed(each.array) if name in PER_MODEL else home.put(each.ones(name))
+            name: computed(each.array) if name in PER_MODEL else destination.put(each.ones(name))
             for name, each in call.operands.items()
         }
     stack = BlocksOfStack(call, device)
     layout = {"over": _GroupsInBlocks(call, stack)} if call.over else {}
-    plan = call.partial.plan(arrays, device=backend.name, **layout)
-    # Under groups, these are the rows of the whole table, whose rank those of the groups are held against.
-    return run(replace(plan, rows=_numbered(plan.rows, stack)))
+    plan = call.partial_call.plan(arrays, device=backend.name, **layout)
+    # With groups, this reader serves the whole table, whose rank each group's is compared with.
+    return run(replace(plan, rows=_with_reader(plan.rows, stack)))

@@ -20,7 +20,7 @@ _ALL = slice(None)
 
 
 def as_key(index: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:
-    """An index whose arrays are NumPy's, once NumPy has found it right for this shape."""
+    """`index` with its arrays as NumPy's. Raises as NumPy would for an array of this shape."""
 
     def on_host(part: Any) -> Any:
         part = computed(part)
@@ -37,8 +37,8 @@ def as_key(index: tuple[Any, ...], shape: Shape) -> tuple[Any, ...]:
     return key
 
 
-def _spelt_out(key: tuple[Any, ...], axes: int) -> list[Any]:
-    """With a slice, a number or an array of numbers for every axis, and None for a new one."""
+def _expanded(key: tuple[Any, ...], axes: int) -> list[Any]:
+    """`key` without ellipsis or masks: a slice, a number or an integer array for each axis, and None for a new one."""
     parts: list[Any] = []
     for part in key:
         parts += np.nonzero(part) if getattr(part, "dtype", None) == np.dtype(bool) else [part]
@@ -65,6 +65,7 @@ def _along(sizes: tuple[int, ...], part: Any) -> list[tuple[int, Any, int]]:
 
 
 def _sliced(fits: BlockGrid, parts: list[Any]) -> BlockGrid:
+    """Basic indexing, by numbers, slices and None."""
     sizes = iter(fits.chunks)
     choices: list[Any] = [[(None, None, 1)] if part is None else _along(next(sizes), part) for part in parts]
     stays = [part is None or isinstance(part, slice) for part in parts]
@@ -82,34 +83,37 @@ def _in_order(fits: list[Batch], chunks: Chunks, axis: int, order: Array) -> Bat
 
 
 def _picked(fits: BlockGrid, points: dict[int, Array]) -> BlockGrid:
-    """The models at arrays of places on some axes. Each block gives its own, and runs of them are put in order."""
+    """Advanced indexing: the models at the integer arrays `points`, by axis.
+
+    For each block of the result, a task takes the chosen models from each source block, and another puts them in order.
+    """
     axes, shape = list(points), np.broadcast_shapes(*(places.shape for places in points.values()))
     position = axes[0] if axes[-1] - axes[0] == len(axes) - 1 else 0  # NumPy's rule
     others = tuple(sizes for axis, sizes in enumerate(fits.chunks) if axis not in points)
-    run = max(math.prod(max(fits.chunks[axis]) for axis in axes) // max(math.prod(shape[1:]), 1), 1)
-    runs = tuple(min(run, shape[0] - start) for start in range(0, shape[0], run)) or (0,)
-    chunks = (*others[:position], runs, *((size,) for size in shape[1:]), *others[position:])
+    longest = max(math.prod(max(fits.chunks[axis]) for axis in axes) // max(math.prod(shape[1:]), 1), 1)
+    lengths = tuple(min(longest, shape[0] - start) for start in range(0, shape[0], longest)) or (0,)
+    chunks = (*others[:position], lengths, *((size,) for size in shape[1:]), *others[position:])
     name = f"take-{tokenize(fits.name, {axis: np.ascontiguousarray(places) for axis, places in points.items()})}"
     starts, counts = [np.array(edges(fits.chunks[axis])) for axis in axes], [len(fits.chunks[axis]) for axis in axes]
     whole = [np.broadcast_to(points[axis] % max(fits.shape[axis], 1), shape) for axis in axes]
     tasks = []
-    for number, (start, stop) in enumerate(itertools.pairwise(edges(runs))):
+    for number, (start, stop) in enumerate(itertools.pairwise(edges(lengths))):
         places = [along[start:stop].ravel() for along in whole]
-        homes = [np.searchsorted(cuts, at, "right") - 1 for cuts, at in zip(starts, places, strict=True)]
-        flat = np.ravel_multi_index(homes, counts)
+        block_numbers = [np.searchsorted(cuts, at, "right") - 1 for cuts, at in zip(starts, places, strict=True)]
+        flat = np.ravel_multi_index(block_numbers, counts)
         by_block = np.argsort(flat, kind="stable")
         groups = np.split(by_block, np.flatnonzero(np.diff(flat[by_block])) + 1)
         order = np.argsort(by_block).reshape(stop - start, *shape[1:])
-        for index, window in blocks_of(others):
+        for index, spans in blocks_of(others):
             shares: list[Unfused] = []
             for group in groups:
                 source, key = list(index), [_ALL] * len(fits.chunks)
-                for axis, cuts, home, at in zip(axes, starts, homes, places, strict=True):
-                    source.insert(axis, int(home[group[0]]) if len(group) else 0)
+                for axis, cuts, numbers, at in zip(axes, starts, block_numbers, places, strict=True):
+                    source.insert(axis, int(numbers[group[0]]) if len(group) else 0)
                     key[axis] = at[group] - cuts[source[axis]]
                 share = (f"share-{name}", number, len(shares), *index)
                 shares.append(Unfused(share, operator.getitem, TaskRef(fits.key(source)), tuple(key)))
-            sizes: list[tuple[int, ...]] = [(part.stop - part.start,) for part in window]
+            sizes: list[tuple[int, ...]] = [(part.stop - part.start,) for part in spans]
             sizes.insert(position, tuple(map(len, groups)))
             own = (name, *index[:position], number, *(0,) * (len(shape) - 1), *index[position:])
             parts = List(*(share.ref() for share in shares))
@@ -119,7 +123,7 @@ def _picked(fits: BlockGrid, points: dict[int, Array]) -> BlockGrid:
 
 def select(fits: BlockGrid, key: tuple[Any, ...]) -> BlockGrid:
     """The models that `key`, from `as_key`, would choose from an array of the batch shape."""
-    parts = _spelt_out(key, len(fits.chunks))
+    parts = _expanded(key, len(fits.chunks))
     if not any(isinstance(part, np.ndarray) and part.ndim for part in parts):
         return _sliced(fits, parts)
     points = {at: np.asarray(part, int) for at, part in enumerate(parts) if not isinstance(part, slice | None)}

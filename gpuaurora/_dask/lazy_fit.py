@@ -139,7 +139,7 @@ class LazyFit(DaskMethodsMixin):
     def __dask_tokenize__(self) -> str:
         return self._blocks.name
 
-    # An array's own, so that a fit and arrays that are computed together are optimised as one graph.
+    # The same as a Dask array's, so that a fit and arrays that are computed together are optimised as one graph.
     __dask_optimize__ = property(lambda self: da.Array.__dask_optimize__)
     __dask_scheduler__ = staticmethod(da.Array.__dask_scheduler__)
 
@@ -156,18 +156,18 @@ class LazyFit(DaskMethodsMixin):
 
 
 def fit_in_blocks(call: DaskCall) -> LazyFit:
-    return LazyFit(call.blocks(), call.prototype(), call.matching, call.home.xp.empty(0))
+    return LazyFit(call.blocks(), call.prototype(), call.matching, call.destination.xp.empty(0))
 
 
 def as_lazy(fit: Any) -> Any:
-    """An ordinary fit as a single block. Anything else is left for the caller to refuse."""
+    """An ordinary fit as a lazy one of a single block. Anything else is returned as it is, for the caller to check."""
     if not isinstance(fit, Batch):
         return fit
     models = copy.copy(fit)
-    if hasattr(fit, "_origin"):  # a formula's methods take frames, and have passed on these arrays
+    if hasattr(fit, "_origin"):  # a formula's fit has already turned its method's frame into arrays
         models.__class__ = type(fit).__bases__[-1]
         del models._origin  # type: ignore[attr-defined]
-    models._matching = RowMatching()  # a table's order of rows need not travel
+    models._matching = RowMatching()  # so that a table's order of rows is not sent to workers
     models._axes = None  # the arguments of a method have been matched to them by now
     name, chunks = f"fit-{tokenize(models)}", tuple((size,) for size in fit.shape)
     blocks = BlockGrid.of(name, [DataNode((name, *(0,) * len(chunks)), models)], chunks, [])

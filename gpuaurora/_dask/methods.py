@@ -1,4 +1,4 @@
-"""The methods of a lazy fit. Each tries its options on a fit of no models, then runs on the blocks."""
+"""The methods of a lazy fit. Each checks its options on a fit of no models, and then maps over the blocks."""
 
 import copy
 import dataclasses
@@ -14,7 +14,7 @@ import numpy as np
 
 from gpuaurora._batch.arguments import as_matrix, as_vector, broadcast_batch
 from gpuaurora._batch.lazy import computed
-from gpuaurora._dask.arrays import Operand, home_like
+from gpuaurora._dask.arrays import Operand, backend_like
 from gpuaurora._dask.blocks import BlockGrid, map_blocks
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.row_matching import ByColumn, ByGroup, ByWindow, RowMatching, own_argument
@@ -25,7 +25,7 @@ METHODS = ("predict", "residuals", "leverage", "stderr", "conf_int", "wald_test"
 
 
 def _call(name: str, options: dict[str, Any], matching: RowMatching, fit: Any, **arrays: Array) -> Any:
-    fit = copy.copy(fit)  # other tasks may be pairing the same block otherwise
+    fit = copy.copy(fit)  # other tasks may use the same block with another row matching
     fit._matching = matching
     return getattr(fit, name)(**arrays, **options)
 
@@ -37,7 +37,7 @@ def _map(
 
 
 def _models(fit: Any) -> tuple[Array, int]:
-    """The fit, as `broadcast_batch` takes an array."""
+    """The fit's batch shape, as an operand of `broadcast_batch`."""
     return np.broadcast_to(0, fit.shape), 0
 
 
@@ -84,9 +84,9 @@ def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
         return _along_rows(fit, name, given, {design: X} | vectors, matching)
     if isinstance(matching, ByGroup) and (fit.shape or own is not None):
         matching.check(shown, arrays)
-        home = home_like([fit._sample])
-        with home.activate():
-            numbers = matching._models(SimpleNamespace(_backend=home, _xp=home.xp), len(shown), own)
+        backend = backend_like([fit._sample])
+        with backend.activate():
+            numbers = matching._models(SimpleNamespace(_backend=backend, _xp=backend.xp), len(shown), own)
         return _by_group(fit, name, given, {design: X, "groups": Operand(numbers)} | vectors)
     if isinstance(matching, ByGroup):
         return as_stack(fit, X.array, arrays)
@@ -98,7 +98,7 @@ def _of_groups(name: str, options: dict[str, Any], fit: Any, **arrays: Array) ->
 
 
 def _by_group(fit: Any, name: str, options: dict[str, Any], operands: dict[str, Operand]) -> da.Array:
-    """Any block of rows may meet any group, and such a fit is always one block."""
+    """Each block of rows gets the whole fit, since it may hold any group. A fit by groups is always one block."""
     whole = dataclasses.replace(fit._blocks, chunks=(), padding=len(fit.shape))
     blocks = map_blocks(name, partial(_of_groups, name, options), [whole], operands, along_rows=True)
     return blocks.as_array((), float, [fit._sample, *(operand.sample for operand in operands.values())])
@@ -119,8 +119,8 @@ def _conf_int(fit: Any, given: dict[str, Any]) -> da.Array:
     return _map(fit, "conf_int", given, {}, RowMatching(), padding=2).as_array(tail, float, [fit._sample])
 
 
-def _spread_out(tests: BlockGrid, sample: Any, axes: int, samples: list[Array]) -> Any:
-    """A test whose fields are lazy, from the blocks' tests and a sample whose batch has this many axes."""
+def _with_lazy_fields(tests: BlockGrid, sample: Any, axes: int, samples: list[Array]) -> Any:
+    """A test's result with lazy fields. `sample` is an ordinary result, whose batch has `axes` axes."""
     fields = {}
     for field in dataclasses.fields(sample):
         values = getattr(sample, field.name)
@@ -141,13 +141,13 @@ def _wald_test(fit: Any, given: dict[str, Any]) -> Any:
             f"value must be a number, or have an entry for each contrast; it has shape {value.array.shape}"
         )
     operands = {"L": Operand(L.array, 1 + joint), "value": Operand(value.array, int(joint))}
-    return _spread_out(
+    return _with_lazy_fields(
         _map(fit, "wald_test", {}, operands, RowMatching()), sample, len(fit._prototype.shape), [fit._sample]
     )
 
 
 def bound(fit: Any, name: str) -> Callable[..., Any]:
-    """The lazy twin of a method of `fit._prototype`."""
+    """The lazy version of the method `name` of `fit._prototype`."""
     ordinary = getattr(fit._prototype, name)
 
     @wraps(ordinary)
@@ -167,4 +167,4 @@ def lazy_lr_test(ordinary: Callable[..., Any], full: Any, reduced: Any) -> Any:
     sample = inspect.unwrap(ordinary)(*(getattr(fit, "_prototype", fit) for fit in (full, reduced)))
     broadcast_batch(full=_models(full), reduced=_models(reduced))
     tests = map_blocks("lr_test", ordinary, [full._blocks, reduced._blocks])
-    return _spread_out(tests, sample, sample.df.ndim, [full._sample, reduced._sample])
+    return _with_lazy_fields(tests, sample, sample.df.ndim, [full._sample, reduced._sample])

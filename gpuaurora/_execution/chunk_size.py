@@ -1,4 +1,4 @@
-"""How many models, and how many of their rows, a device takes at a time."""
+"""The size of a batch chunk and of a row chunk: how many models, and how many of their rows, are fitted at a time."""
 
 from typing import NamedTuple
 
@@ -8,32 +8,37 @@ from gpuaurora._device.teams import SEGMENT_ROWS, segments
 from gpuaurora._device.threads import threads
 from gpuaurora._layouts.base import Layout
 
-BETWEEN_REPORTS = 2**27  # entries of X for each core, which take it about a fifth of a second
+# Entries of X for each core between two updates of the progress bar, or checks for Ctrl-C: about a fifth of a second.
+BETWEEN_REPORTS = 2**27
 
 
 class ChunkSize(NamedTuple):
-    """How a kind of fit uses a device's memory."""
+    """The memory that one model needs on a backend, and the chunk sizes that follow from it."""
 
     doubles: int  # of scratch and results, for each model
-    at_once: int  # the most models to fit at a time
-    row_chunk: int | None = None  # the rows that a model is always read by, if it is too tall to be read whole
-    divisible: bool = False  # whether a model can be read by segments instead, when memory is short
+    models: int  # the most in a batch chunk
+    row_chunk: int | None = None  # the rows of a row chunk, if a model is so tall that it is never read whole
+    divisible: bool = False  # whether a model can be read in row chunks of whole segments when memory is short
 
 
 def _for_copied_rows(backend: Backend, rows: Rows, over: Layout | None, doubles: int) -> ChunkSize:
+    """For a backend whose primitives copy the rows that they read, so that the copies count as scratch."""
     width = rows.p + 2
     if rows.height is not None:
-        # Primitives take ragged rows in bounded pieces of their own, and in classes, which longer runs fill better.
+        # Primitives bound their own copies of ragged rows, by size class, and larger chunks fill the classes better.
         mean = 0 if over is not None and over.overlapping else rows.X.shape[-2] // max(rows.count, 1)
         return ChunkSize(doubles, backend.scratch_size // (doubles + mean * width // 4))
     row_chunk = backend.chunk_rows(rows.n, rows.p)
     read = 1 if rows.column is not None else 4 if rows.shares_design and not rows.omit else width
-    at_once = backend.scratch_size // ((row_chunk or rows.n) * read + doubles)
-    return ChunkSize(doubles, max(at_once, 1), row_chunk)
+    most_models = backend.scratch_size // ((row_chunk or rows.n) * read + doubles)
+    return ChunkSize(doubles, max(most_models, 1), row_chunk)
 
 
 def _for_host_kernels(backend: Backend, rows: Rows, over: Layout | None, doubles: int, only_results: bool) -> ChunkSize:
-    """The kernels read rows in place, so a chunk is bounded by its scratch, its copies, and the wait for progress."""
+    """The kernels read rows in place, so a chunk is bounded only by scratch, casts and the time between reports.
+
+    It is never so small that cores stand idle.
+    """
     if rows.count <= 1 and rows.n <= SEGMENT_ROWS:
         return ChunkSize(doubles, 1)
     cores, parts, row_chunk = threads(), 1, None
@@ -46,18 +51,21 @@ def _for_host_kernels(backend: Backend, rows: Rows, over: Layout | None, doubles
         read = int(rows.mean_rows) * (rows.p + 2)
     scratch = 0 if only_results and parts == 1 and not from_products else parts * doubles
     copies = 0 if all(backend.holds(array) for array, _ in rows.arrays()) else read
-    at_once = cores * BETWEEN_REPORTS // (read + doubles)
+    most_models = cores * BETWEEN_REPORTS // (read + doubles)
     if scratch + copies:
-        at_once = min(at_once, cores * backend.scratch_size // (scratch + copies))
-    return ChunkSize(doubles, max(at_once, -(-backend.least_jobs(rows.p) // parts)), row_chunk)
+        most_models = min(most_models, cores * backend.scratch_size // (scratch + copies))
+    return ChunkSize(doubles, max(most_models, -(-backend.least_jobs(rows.p) // parts)), row_chunk)
 
 
 def regression_chunk_size(backend: Backend, rows: Rows, over: Layout | None, keeps_all: bool) -> ChunkSize:
-    """A plain fit's scratch is its result, so if it `keeps_all` there is no memory to gain from chunks."""
+    """For `lstsq` and `glm`, whose scratch is about two matrices of order ``p + 2`` a model.
+
+    That scratch is mostly the result itself, so smaller chunks save no memory if the call `keeps_all` its fields.
+    """
     doubles = 2 * (rows.p + 2) ** 2
     if backend.copies_rows:
         return _for_copied_rows(backend, rows, over, doubles)
     if backend.on_host:
         return _for_host_kernels(backend, rows, over, doubles, keeps_all)
-    at_once = rows.count if keeps_all and over is None else 4 * backend.scratch_size // doubles
-    return ChunkSize(doubles + 64, at_once, None, segments(rows.n)[1] > 1)
+    most_models = rows.count if keeps_all and over is None else 4 * backend.scratch_size // doubles
+    return ChunkSize(doubles + 64, most_models, None, segments(rows.n)[1] > 1)

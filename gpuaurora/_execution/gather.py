@@ -1,4 +1,4 @@
-"""Collects the results of runs of models where they belong."""
+"""Collects the results of batch chunks into arrays for the whole batch, on the device that is to hold them."""
 
 import threading
 from collections.abc import Callable
@@ -12,6 +12,7 @@ from gpuaurora._types import Array
 
 
 def move(array: Array, source: Backend, target: Backend) -> Array:
+    """`array` on `target`, by way of the host. It is not copied if it is there already."""
     if target.holds(array):
         return array
     with source.activate():
@@ -21,48 +22,49 @@ def move(array: Array, source: Backend, target: Backend) -> Array:
 
 
 class Gatherer:
-    """The results of a whole batch, on the `home` device."""
+    """The results of `count` models, computed on `backend` and held on `destination`."""
 
-    def __init__(self, backend: Backend, home: Backend, count: int) -> None:
-        self.backend, self.home, self.count = backend, home, count
+    def __init__(self, backend: Backend, destination: Backend, count: int) -> None:
+        self.backend, self.destination, self.count = backend, destination, count
         self.own: dict[str, Array] = {}
         self.common: dict[str, Array] = {}
         self.using_common: list[slice] = []
         self.flagged = False
         self.lock = threading.Lock()
 
-    def _room_for(self, name: str, like: Array) -> Array:
-        with self.lock, self.home.activate():
+    def _array_for(self, name: str, like: Array) -> Array:
+        with self.lock, self.destination.activate():
             if name not in self.own:
                 try:
-                    self.own[name] = self.home.xp.empty((self.count, *like.shape[1:]), like.dtype)
+                    self.own[name] = self.destination.xp.empty((self.count, *like.shape[1:]), like.dtype)
                 except MemoryError as error:
                     error.add_note('The results do not fit in memory: keep=("coef", "stderr"), say, holds far less.')
                     raise
             return self.own[name]
 
     def add(self, flat: slice, outcome: Outcome) -> list[Callable[[], None]]:
-        """Take the results of these models. Returns the downloads that are still to be run."""
-        backend, home, copies = self.backend, self.home, []
+        """Store the results of the models in `flat`. Returns the downloads from a GPU, which the caller must run."""
+        backend, destination, copies = self.backend, self.destination, []
         with self.lock:
             self.flagged |= outcome.flagged
             if outcome.common:
                 self.using_common.append(flat)
-                self.common = self.common or {name: move(a, backend, home) for name, a in outcome.common.items()}
+                self.common = self.common or {name: move(a, backend, destination) for name, a in outcome.common.items()}
         for name, values in outcome.own.items():
-            if home.on_host and not is_on_host(values):
-                copies += cast(Gpu, backend).download(values, self._room_for(name, values)[flat])
+            if destination.on_host and not is_on_host(values):
+                copies += cast(Gpu, backend).download(values, self._array_for(name, values)[flat])
             elif flat.stop - flat.start == self.count:
-                self.own[name] = move(values, backend, home)
+                self.own[name] = move(values, backend, destination)
             else:
-                with home.activate():
-                    self._room_for(name, values)[flat] = move(values, backend, home)
+                with destination.activate():
+                    self._array_for(name, values)[flat] = move(values, backend, destination)
         return copies
 
     def finish(self) -> Outcome:
+        """An array stays common to all models only if it was common in every chunk."""
         for name in self.common.keys() & self.own.keys():
             values = self.common.pop(name)
             for flat in self.using_common:
-                with self.home.activate():
+                with self.destination.activate():
                     self.own[name][flat] = values
         return Outcome(self.own, self.common, self.flagged)

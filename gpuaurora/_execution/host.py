@@ -1,4 +1,4 @@
-"""Runs a job on the host, a chunk of models or of rows at a time. The kernels spread each chunk over the cores."""
+"""Runs a job on the host, one batch chunk at a time. The kernels share each chunk among the cores."""
 
 from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.row_chunks import HostReader
@@ -7,17 +7,18 @@ from gpuaurora._device.backend import Backend
 from gpuaurora._device.host import is_on_host, to_host
 from gpuaurora._execution.gather import Gatherer
 from gpuaurora._execution.job import Job
-from gpuaurora._execution.progress import Progress
+from gpuaurora._execution.progress import ProgressBar
 from gpuaurora._execution.row_range import gathered, to_row_range
 from gpuaurora._layouts.base import Arrangement
 
 
 def _is_placed(backend: Backend, rows: Rows) -> bool:
-    """Whether the backend can read every array as it is. Pieces are placed as they are read."""
+    """Whether the backend can read every array as it is. A reader converts each row chunk as it reads it."""
     return rows.reader is not None or all(backend.holds(array) for array, _ in rows.arrays())
 
 
 def _placed(backend: Backend, rows: Rows) -> Rows:
+    """`rows` in arrays that the backend can read. Of a long table, only these models' rows are converted."""
     if _is_placed(backend, rows):
         return rows
     own = rows if rows.height is None else gathered(to_row_range(rows))
@@ -25,7 +26,7 @@ def _placed(backend: Backend, rows: Rows) -> Rows:
 
 
 def _arranged(job: Job) -> Arrangement:
-    """The models, with whatever must be at hand for all of them."""
+    """The models that the layout makes. A table that they all read is converted once, beforehand."""
     backend, rows = job.backend, job.rows
     if job.over is not None and not all(is_on_host(array) for array, _ in rows.arrays()):
         rows = rows.apply(lambda array, _: to_host(array), rows.batch)
@@ -39,8 +40,8 @@ def run_on_host(job: Job) -> tuple[Outcome, Arrangement]:
     with backend.activate():
         arranged = _arranged(job)
         rows = arranged.rows
-        chunk_size, progress = job.chunk_size(rows), Progress(job.progress, rows.count)
-        at_once = rows.count if rows.reader is not None else chunk_size.at_once
+        chunk_size, progress = job.chunk_size(rows), ProgressBar(job.progress, rows.count)
+        most_models = rows.count if rows.reader is not None else chunk_size.models
         if chunk_size.row_chunk is not None and rows.reader is None:
             rows = rows.apply(lambda array, _: to_host(array), rows.batch)
             rows.reader = HostReader(chunk_size.row_chunk, lambda read: progress.advance(rows=read))
@@ -49,12 +50,12 @@ def run_on_host(job: Job) -> tuple[Outcome, Arrangement]:
             rows = rows.apply(lambda array, inner: backend.put(array) if is_shared(array, inner) else array, rows.batch)
         with progress:
             fit_run = job.prepare(rows)
-            if rows.count <= at_once and job.home.on_host:
+            if rows.count <= most_models and job.destination.on_host:
                 outcome = fit_run(rows if placed else _placed(backend, rows))
                 progress.advance(rows.count)
                 return outcome, arranged
-            gatherer = Gatherer(backend, job.home, rows.count)
-            for flat, chunk in batch_chunks(rows.batch, at_once):
+            gatherer = Gatherer(backend, job.destination, rows.count)
+            for flat, chunk in batch_chunks(rows.batch, most_models):
                 gatherer.add(flat, fit_run(_placed(backend, rows.within(chunk))))
                 progress.advance(flat.stop - flat.start)
     return gatherer.finish(), arranged

@@ -18,7 +18,7 @@ from gpuaurora._results.fields import Batch
 class Job:
     plan: Plan
     backend: Backend  # which computes
-    home: Backend  # which holds the results
+    destination: Backend  # which holds the results
     estimability: Estimability | None
     progress: bool | None
 
@@ -37,7 +37,7 @@ class Job:
         if plan.over is None:
             return Arrangement(rows, Batch._matching)
         with backend.activate():
-            arranged = plan.over.arrange(backend, self.home, rows, plan.min_rows)
+            arranged = plan.over.arrange(backend, self.destination, rows, plan.min_rows)
         if plan.check_models is not None:
             plan.check_models(arranged.rows.batch, arranged.rows.p)
         return arranged

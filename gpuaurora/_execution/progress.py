@@ -12,10 +12,10 @@ def _is_watched() -> bool:
     return "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
 
 
-class Progress:
-    """Counts the models that are done, and the rows that have been read of one that takes several passes.
+class ProgressBar:
+    """Counts the models that are done, and the rows read of models that are read in row chunks.
 
-    The bar is made only when it is due, which spares a short call the import.
+    If `wanted` is None, the bar appears after `DELAY`, on a terminal or in a notebook. Only then is tqdm imported.
     """
 
     def __init__(self, wanted: bool | None, models: int) -> None:
@@ -37,7 +37,7 @@ class Progress:
                     self.bar.set_postfix_str(f"{self.rows:,} rows read", refresh=False)
                 self.bar.update(self.models - self.bar.n)
 
-    def __enter__(self) -> "Progress":
+    def __enter__(self) -> "ProgressBar":
         if self.wanted:
             self.advance()
         return self

@@ -1,4 +1,4 @@
-"""Cuts a long table on the host down to the rows that some of its ragged models read."""
+"""Restricts a long table on the host to the row ranges that some groups or windows read."""
 
 from dataclasses import replace
 
@@ -9,19 +9,21 @@ from gpuaurora._types import Array
 
 
 def _along_rows(rows: Rows, index: Array | slice) -> Rows:
+    """`rows` with `index` applied to every array's axis of rows."""
     table = replace(rows.without_inputs(), order=None)
     table = table.apply(lambda array, inner: array[(..., index, slice(None))[: inner + 1]], rows.batch)
     return replace(table, models=rows.models, **rows.inputs())
 
 
 def to_row_range(rows: Rows, grain: int = 1) -> Rows:
-    """The same models, over only the places that they span. Those come in whole blocks of `grain`.
+    """The same models, over only the union of their row ranges, each widened to multiples of `grain`.
 
-    No row is copied: where the places are not one run of the table's rows, `order` lists them for `gathered`.
+    No row is copied. If that union is not one slice of the table, `order` lists its rows, for `gathered` to copy.
     """
     begin = rows.begin
     end = np.clip(rows.end, begin, begin + rows.n)
     live, places = end > begin, rows.X.shape[-2] if rows.order is None else len(rows.order)
+    # Merge the ranges that overlap, and shift each merged range down to close the gaps before it.
     rising = np.argsort(begin[live], kind="stable")
     starts = begin[live][rising] // grain * grain
     stops = np.maximum.accumulate(np.minimum(-(-end[live][rising] // grain) * grain, places))
@@ -40,12 +42,12 @@ def to_row_range(rows: Rows, grain: int = 1) -> Rows:
 
 
 def gathered(rows: Rows) -> Rows:
-    """Cropped rows, copied into their order."""
+    """The result of `to_row_range`, with the rows that its `order` lists copied into arrays of their own."""
     return rows if rows.order is None else _along_rows(rows, rows.order)
 
 
 def stored_bytes(rows: Rows) -> int:
-    """Of the host arrays, once they are `gathered`."""
+    """The bytes of the arrays that are on the host, once they are `gathered`: what an upload would send."""
 
     def size(*arrays: Array | None) -> int:
         return sum(collapse(array).nbytes for array in arrays if isinstance(array, np.ndarray))

@@ -13,22 +13,22 @@ from gpuaurora._results.fit import Fit
 
 def run(plan: Plan[FitType]) -> FitType:
     rows, over, options, facts = plan.rows, plan.over, plan.options, plan.facts
-    home = home_of(plan.arrays())
+    destination = home_of(plan.arrays())
     if over is not None:
         over.check(rows)
-    backend = choose(options.device, home, plan.workload())
+    backend = choose(options.device, destination, plan.workload())
     estimability = None
     if Estimability.is_needed(rows, over) and issubclass(plan.fit_type, Fit):
-        estimability = Estimability(rows, over, home, plan.rank_tol)
-    job = Job(plan, backend, home, estimability, False if is_inside_worker() else options.progress)
+        estimability = Estimability(rows, over, destination, plan.rank_tol)
+    job = Job(plan, backend, destination, estimability, False if is_inside_worker() else options.progress)
     try:
         outcome, (rows, matching, quiet) = run_on_host(job) if backend.on_host else run_on_gpu(job)
     except KeyboardInterrupt as interrupt:
         # A notebook keeps the last traceback, whose frames would keep every buffer.
         raise interrupt.with_traceback(None) from None
     if estimability is not None:
-        facts = facts | estimability.conclude(outcome)
+        facts = facts | estimability.fit_attributes(outcome)
     fit = plan.fit_type.assemble(outcome, rows.batch, rows.p, backend.name, options.keep, _matching=matching, **facts)
     if outcome.flagged and options.on_status != "ignore":
-        report_statuses(plan, home, outcome.own["status"], rows.batch, quiet)
+        report_statuses(plan, destination, outcome.own["status"], rows.batch, quiet)
     return fit

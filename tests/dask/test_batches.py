@@ -1,11 +1,13 @@
 """Chunks along the batch give lazy fields, which equal those of one call in memory to the last bit."""
 
+import inspect
 import os
 import pickle
 import subprocess
 import sys
 import threading
 import tracemalloc
+import typing
 from pathlib import Path
 
 import cloudpickle
@@ -336,6 +338,12 @@ def test_blocks_go_to_the_gpu_together_and_only_if_the_whole_job_repays_it(gpu, 
     many = da.broadcast_to(responses, (50_000_001, 40), chunks=(1_000_000, 40))
     last_block = ga.lstsq(designs, many, cov_type="HC0")[-1]
     assert last_block.compute().device == "cuda:0"
+
+
+def test_a_public_call_shows_its_fit_and_pickles_by_name():
+    for call, fit_type in ((ga.lstsq, ga.LinearFit), (ga.glm, ga.GLMFit), (ga.smooth, ga.SmoothFit)):
+        assert inspect.signature(call).return_annotation is typing.get_type_hints(call)["return"] is fit_type
+        assert pickle.loads(pickle.dumps(call)) is call
 
 
 def test_dask_is_not_imported_unless_it_is_used():

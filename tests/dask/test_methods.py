@@ -68,7 +68,7 @@ def test_the_methods_of_a_spline():
     assert_lazy(ga.smooth(x, cut(y, 3), n_basis=8, keep=("coef", "knots")).predict(x), want.predict(x))
 
 
-def test_windows_and_scans_pair_rows_as_in_memory():
+def test_windows_and_scans_match_rows_as_in_memory():
     X, y, _ = problem((3,))
     fit, want = (ga.lstsq(design, y, over=ga.Rolling(8)) for design in (cut(X, 2), X))
     assert_lazy(fit.residuals(cut(X, 1, 11), y), want.residuals(X, y))
@@ -89,7 +89,7 @@ def test_windows_and_scans_pair_rows_as_in_memory():
 
 
 @pytest.mark.parametrize("groups", [None, np.arange(40) % 2])
-def test_a_lag_pairs_rows_as_in_memory(backend, groups):
+def test_a_lag_matches_rows_as_in_memory(backend, groups):
     X, y, _ = problem((3,))
     lazy, over = cut(X, 2, 11, backend=backend), ga.Rolling(8, groups=groups)
     fit, want = ga.lstsq(lazy, y, over=over), ga.lstsq(backend.put(X), y, over=over)

@@ -82,7 +82,7 @@ def test_columns_whose_squares_leave_the_range(unit):
     assert_same(fit, ga.lstsq(X, y, cov_type="HC1"), 1e-9, but=("cov", "cov_unscaled"))
 
 
-def test_rank_is_judged_over_all_the_rows():
+def test_rank_is_found_over_all_the_rows():
     first_half = np.arange(100) < 50
     X = with_ones(first_half, ~first_half, np.arange(100.0)).astype(np.float32)
     with pytest.warns(ga.FitWarning, match="1 RANK_DEFICIENT") as caught:
@@ -194,11 +194,11 @@ def test_only_records_leave_a_block_and_one_pass_is_enough(passes):
     assert passes == [1]
     assert len(sent) > 20
     assert max(sent) < 1000
-    assert max(inputs) <= block_reader.FAN + 1
+    assert max(inputs) <= block_reader.FAN_IN + 1
     assert_close(fit.coef, np.linalg.lstsq(X.compute(), y.compute())[0], 1e-10)
 
 
-def test_short_series_are_brought_together_since_their_triangles_would_be_larger(passes):
+def test_short_series_are_brought_together_since_their_r_factors_would_be_larger(passes):
     X, y, _ = problem((50,))
     fit = ga.lstsq(X[0], cut(y, -1, 10))
     assert (type(fit), passes) == (ga.LinearFit, [])

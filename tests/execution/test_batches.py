@@ -78,7 +78,7 @@ def test_host_and_device_inputs_together(gpu):
 
 
 @pytest.mark.parametrize("layout", ["stack", "groups", "windows"])
-def test_running_out_of_memory_halves_the_load(gpu, monkeypatch, layout):
+def test_running_out_of_memory_halves_the_chunk(gpu, monkeypatch, layout):
     """Memory that was free when the call began is gone, as if another program had taken it."""
     X, y, _ = awkward((600,), 40)
     over = {"stack": None, "groups": ga.Groups(np.arange(24_000) % 500), "windows": ga.Rolling(8)}[layout]
@@ -134,7 +134,7 @@ if not REAL_GPU:
             assert_same_bits(ga.lstsq(X[0], y, on_status="ignore"), resident(gpu, ga.lstsq, X[0], y))
         assert meter.peak_pinned_bytes == 0
 
-    def test_memory_is_bounded_and_the_next_loads_are_sent_before_a_fit(gpu, monkeypatch):
+    def test_memory_is_bounded_and_the_next_chunks_are_sent_before_a_fit(gpu, monkeypatch):
         X, y, _ = problem((1000,))
         X, y, device, sent = X.astype(np.float32), y.astype(np.float32), choice.gpu(), []
         monkeypatch.setattr(device, "free_bytes", lambda: 200_000)

@@ -1,4 +1,4 @@
-"""Tables that do not fit on the GPU are cropped to the rows that each load of models reads."""
+"""Tables that do not fit on the GPU are cut to the row ranges that each batch chunk reads."""
 
 from dataclasses import replace
 
@@ -75,28 +75,28 @@ def test_scans(gpu, call, count, n, cap):
 
 
 @pytest.mark.parametrize("seed", range(40))
-def test_a_crop_leaves_every_model_its_rows_in_their_places(seed):
+def test_a_row_range_leaves_every_model_its_rows_in_their_places(seed):
     rng = np.random.default_rng(seed)
     n, count, grain = rng.integers(1, 200), rng.integers(1, 12), rng.choice([1, 8, 24])
     begin = rng.integers(0, n + 1, (count, 1))
     spans = {"begin": begin, "end": np.minimum(begin + rng.integers(0, 30, begin.shape), n)}
     rows = Rows(rng.random((n, 2)), rng.random(n), None, (count,), **spans, height=30)
     rows = replace(rows, order=rng.permutation(n) if seed % 2 else None)
-    cropped = gathered(to_row_range(rows, grain))
-    before, after = rows.flat(np), cropped.flat(np)
+    restricted = gathered(to_row_range(rows, grain))
+    before, after = rows.flat(np), restricted.flat(np)
     live = before.weights > 0
     assert (after.weights == live).all()
     assert (after.X[live] == before.X[live]).all()
-    assert not ((cropped.begin - begin) % grain)[live[:, :1]].any()
-    assert len(cropped.y) <= live.sum() + 2 * (grain - 1) * count
+    assert not ((restricted.begin - begin) % grain)[live[:, :1]].any()
+    assert len(restricted.y) <= live.sum() + 2 * (grain - 1) * count
 
 
 @pytest.mark.parametrize("batch", [(), (0,), (7,), (3, 0), (4, 5), (2, 1, 3, 4)])
 @pytest.mark.parametrize("limit", [0, 1, 3, 5, 13, 100])
-def test_runs_cover_a_batch_once_and_in_order(batch, limit):
+def test_chunks_cover_a_batch_once_and_in_order(batch, limit):
     numbers, seen = np.arange(np.prod(batch, dtype=int)).reshape(batch), []
-    for flat, window in batch_chunks(batch, limit):
-        assert np.ravel(numbers[window]).tolist() == list(range(flat.start, flat.stop))
+    for flat, chunk in batch_chunks(batch, limit):
+        assert np.ravel(numbers[chunk]).tolist() == list(range(flat.start, flat.stop))
         assert flat.stop - flat.start <= max(limit, 1)
         seen += range(flat.start, flat.stop)
     assert seen == numbers.ravel().tolist()

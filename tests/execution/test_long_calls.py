@@ -18,7 +18,7 @@ from tests.execution.test_memory_and_chunks import limit_scratch
 from tests.fitting import problem
 
 
-def before_each_run(monkeypatch, action):
+def before_each_chunk(monkeypatch, action):
     fit_linear = routes.fit_linear
 
     def watched(*arguments):
@@ -32,7 +32,7 @@ def before_each_run(monkeypatch, action):
     "case", ["stack", "one model", "other byte order", "glm", "groups", "byte-swapped groups", "one group", "smooth"]
 )
 def test_a_memory_map_is_never_read_whole(host, monkeypatch, tmp_path, case):
-    """In miniature: runs and pieces are a thirty-second of their usual size."""
+    """In miniature: batch chunks and row chunks are a thirty-second of their usual size."""
     monkeypatch.setattr("gpuaurora._device.threads.ALLOWED", 2)
     limit_scratch(monkeypatch, host, 2**14)
     shape = (300_000, 9) if case in ("one model", "groups", "byte-swapped groups", "one group") else (1500, 200, 9)
@@ -63,20 +63,20 @@ def test_ctrl_c_stops_the_call_and_frees_its_buffers(backend, monkeypatch):
     monkeypatch.setattr("gpuaurora._execution.chunk_size.BETWEEN_REPORTS", 2000)
     limit_scratch(monkeypatch, backend, 2000)
     X, y, _ = problem((3000,))
-    used, runs = (lambda: 0) if backend.xp is np else backend.xp.get_default_memory_pool().used_bytes, []
+    used, chunks = (lambda: 0) if backend.xp is np else backend.xp.get_default_memory_pool().used_bytes, []
 
     def interrupt():
-        runs.append(used())
-        if len(runs) == 3:
+        chunks.append(used())
+        if len(chunks) == 3:
             raise KeyboardInterrupt
 
-    before_each_run(monkeypatch, interrupt)
+    before_each_chunk(monkeypatch, interrupt)
     start = used()
     with pytest.raises(KeyboardInterrupt) as caught:
         ga.lstsq(X[0], y)
     assert caught.tb is not None  # which a notebook would keep
-    assert (backend.xp is np or max(runs) > start) and used() <= start
-    assert len(runs) < 50
+    assert (backend.xp is np or max(chunks) > start) and used() <= start
+    assert len(chunks) < 50
     assert not [thread for thread in threading.enumerate() if thread.name.startswith("gpuaurora_")]
 
 

@@ -11,14 +11,14 @@ from tests import emulator
 from tests.checks import FIELDS, assert_same_fit
 from tests.fitting import REAL_GPU, fit_on, problem
 
-ROUTES = [{}, {"method": "cholesky"}, {"method": "svd"}, {"pivoting": "norm"}, {"cov_type": "HC3"}]
+OPTIONS = [{}, {"method": "cholesky"}, {"method": "svd"}, {"pivoting": "norm"}, {"cov_type": "HC3"}]
 
 
 def limit_scratch(monkeypatch, backend, doubles):
     monkeypatch.setattr(backend.engine, "scratch_size", doubles)
 
 
-@pytest.mark.parametrize("options", [*ROUTES, {"nan_policy": "omit"}, {"method": "svd", "tol": 1e-9}], ids=str)
+@pytest.mark.parametrize("options", [*OPTIONS, {"nan_policy": "omit"}, {"method": "svd", "tol": 1e-9}], ids=str)
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
 def test_chunked_host_inputs_give_the_same_bits(backend, monkeypatch, options, shared):
     X, y, _ = problem((3, 5))
@@ -44,7 +44,7 @@ def test_calls_from_several_threads(backend):
     def fit(seed):
         X, y, _ = problem((20,), seed=seed)
         y[seed, 0] = np.nan
-        return fit_on(backend, X, y, **ROUTES[seed % len(ROUTES)])
+        return fit_on(backend, X, y, **OPTIONS[seed % len(OPTIONS)])
 
     with ThreadPoolExecutor(4) as pool:
         for seed, result in enumerate(pool.map(fit, range(12))):
@@ -81,7 +81,7 @@ def peak_device_bytes(gpu, work):
 @pytest.mark.parametrize("layout", ["contiguous", "float32", "strided", "broadcast", "bootstrap"])
 def test_device_inputs_are_not_copied(gpu, layout):
     """One copy of even y would be 8,000 bytes a model."""
-    models, triangle = 100, 5 * 5 * 8
+    models, factor = 100, 5 * 5 * 8
     X, y, weights = map(gpu.put, problem((models,), n=1000))
     X, y, weights = {
         "contiguous": (X, y, None),
@@ -90,7 +90,7 @@ def test_device_inputs_are_not_copied(gpu, layout):
         "broadcast": (gpu.xp.broadcast_to(X[0], X.shape), y, None),
         "bootstrap": (X[0], y[0], weights),
     }[layout]
-    assert 0 < peak_device_bytes(gpu, lambda: ga.lstsq(X, y, weights=weights)) < 4 * triangle * models
+    assert 0 < peak_device_bytes(gpu, lambda: ga.lstsq(X, y, weights=weights)) < 4 * factor * models
 
 
 def test_host_inputs_stream_through_bounded_device_memory(gpu, monkeypatch):

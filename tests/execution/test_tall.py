@@ -1,4 +1,4 @@
-"""One model that is taller than memory, read a piece at a time."""
+"""One model that is taller than memory, read in row chunks."""
 
 import numpy as np
 import pytest
@@ -40,7 +40,7 @@ def test_a_generalised_model_keeps_every_bit(gpu, aliased):
         assert_same_bits(poisson(X, y, on_status="ignore", **options), want)
 
 
-def test_a_nan_in_the_last_piece_is_found(gpu):
+def test_a_nan_in_the_last_row_chunk_is_found(gpu):
     X, y, _ = problem((), N)
     y[-1] = np.nan
     with capped(gpu, CAP), pytest.raises(ValueError, match="contain NaN"):
@@ -48,12 +48,12 @@ def test_a_nan_in_the_last_piece_is_found(gpu):
 
 
 @pytest.fixture
-def short_pieces(host, monkeypatch):
+def short_row_chunks(host, monkeypatch):
     monkeypatch.setattr(host.engine, "scratch_size", 2000)
     monkeypatch.setattr(choice.CPU, "least_jobs", lambda p: 1)
 
 
-@pytest.mark.usefixtures("short_pieces")
+@pytest.mark.usefixtures("short_row_chunks")
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_the_cpu_gives_the_same_bits_on_any_number_of_threads(host, monkeypatch, options):
     X, y, weights = awkward((3,), 3001)
@@ -69,17 +69,17 @@ def test_the_cpu_gives_the_same_bits_on_any_number_of_threads(host, monkeypatch,
     assert_close(fit.stderr, whole.stderr, 1e-12)
 
 
-@pytest.mark.usefixtures("short_pieces")
-def test_pieces_of_an_ill_conditioned_model_give_its_exact_coefficients():
-    """Each row comes in two pieces, with opposite errors, whose gradients must cancel to the last bit."""
+@pytest.mark.usefixtures("short_row_chunks")
+def test_row_chunks_of_an_ill_conditioned_model_give_its_exact_coefficients():
+    """Each row comes in two row chunks, with opposite errors, whose gradients must cancel to the last bit."""
     t = np.arange(1900.0, 3400.0)
     X, errors = np.tile(np.stack([t**0, t, t**2, t**3], axis=1), (2, 1)), 1e6 * np.cos(t).round(3) // 1
     fit = ga.lstsq(X, X @ [7, -3, 5, 2] + np.concatenate([errors, -errors]))
     assert_equal(fit.coef, [7, -3, 5, 2])
 
 
-@pytest.mark.usefixtures("short_pieces")
-def test_a_generalised_model_in_pieces_matches_statsmodels():
+@pytest.mark.usefixtures("short_row_chunks")
+def test_a_generalised_model_in_row_chunks_matches_statsmodels():
     X, y, weights = problem((), 3001)
     y = np.round(abs(y))
     want = sm.GLM(y, X, sm.families.Poisson(), offset=weights).fit(tol=1e-13)
@@ -106,7 +106,7 @@ def long_series(case):
 
 
 @pytest.mark.parametrize("case", ["sorted", "shuffled", "own x", "weights", "huge", "invalid"])
-def test_a_spline_in_pieces_is_that_of_the_whole(backend, monkeypatch, case):
+def test_a_spline_in_row_chunks_is_that_of_the_whole(backend, monkeypatch, case):
     x, y, weights = long_series(case)
     options = {"weights": weights, "n_basis": 8, "on_status": "ignore", "lam": "reml" if case == "weights" else 0.3}
     whole = ga.smooth(x, y, **options)
@@ -128,7 +128,7 @@ def test_a_spline_that_is_taller_than_memory(gpu, monkeypatch):
 
 
 @pytest.mark.parametrize("case", ["one model", "shared design", "groups"])
-def test_rows_that_fit_on_the_gpu_are_read_in_pieces_if_their_copies_do_not(gpu, case):
+def test_rows_that_fit_on_the_gpu_are_read_in_row_chunks_if_their_copies_do_not(gpu, case):
     X, y, _ = problem((), N)
     X, y = gpu.put(X * 1e-200), gpu.put(np.stack([y, y * y]) if case == "shared design" else y)
     over = ga.Groups(gpu.put(np.maximum(np.arange(N) - (N - 400), 0) // 10)) if case == "groups" else None
@@ -139,7 +139,7 @@ def test_rows_that_fit_on_the_gpu_are_read_in_pieces_if_their_copies_do_not(gpu,
         assert_equal(on_host(getattr(got, name)), on_host(getattr(want, name)))
 
 
-@pytest.mark.usefixtures("short_pieces")
+@pytest.mark.usefixtures("short_row_chunks")
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("call", [ga.lstsq, poisson], ids=["lstsq", "glm"])
 def test_tall_groups_among_short_ones(monkeypatch, call, shuffled):
