@@ -239,6 +239,6 @@ class BlocksOfGroups(_BlockReader):
         tree = []
         for row, (held, sorting) in enumerate(zip(self.held, self.sortings, strict=True)):
             places = np.minimum(np.searchsorted(numbers, held), len(numbers) - 1)
-            if len(meant := np.flatnonzero(numbers[places] == held)):
-                tree.append(Leaves(places[meant], [(self.blocks.key([row]), TaskRef(sorting.key), meant)]))
+            if len(found := np.flatnonzero(numbers[places] == held)):
+                tree.append(Leaves(places[found], [(self.blocks.key([row]), TaskRef(sorting.key), found)]))
         yield tree

@@ -91,7 +91,7 @@ def test_rank_is_found_over_all_the_rows():
     assert_equal(fit.coef, [3, 2, 0, 1])
 
 
-@pytest.mark.parametrize("chunks", [(-1, 60), (-1, 4), (1, 60)], ids=["triangles", "rows", "both"])
+@pytest.mark.parametrize("chunks", [(-1, 60), (-1, 4), (1, 60)], ids=["R factors", "rows", "both"])
 def test_statuses_are_reported_as_in_memory(chunks):
     X, y, _ = troubled(n=120)
     with pytest.raises(ga.FitError) as wanted:
