@@ -60,6 +60,15 @@ class Backend(ABC):
         """The rows per row chunk of an ``(n, p)`` model, or None if the backend does not split it by shape alone."""
         return None
 
+    def least_jobs(self, p: int) -> int:
+        """The fewest models, or row segments, of `p` columns that a launch needs to occupy the host's cores."""
+        return 1
+
+    @property
+    def device_kind(self) -> str:
+        """`name` without a GPU's number. As a `device` option, it lets another process use its own current GPU."""
+        return self.name.partition(":")[0]
+
     def in_launch_order(self, rows: Rows, are_windows: bool = False) -> Rows:
         """The same models, reordered to run fastest. Only for kernels that store results by model index."""
         return rows

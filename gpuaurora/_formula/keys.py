@@ -9,14 +9,14 @@ import pandas as pd
 
 from gpuaurora._batch.axes import ISO_DATE
 from gpuaurora._device.backend import Backend
-from gpuaurora._formula.storage import rows_of
-from gpuaurora._formula.table import Column, Table
+from gpuaurora._formula.storage import take_native
+from gpuaurora._formula.table import Column, FrameReader
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._types import Array
 
 
 def _numbered(values: Any) -> tuple[Array, int]:
-    """Each value's place among the distinct ones in sorted order, and their number."""
+    """Each value's rank among the distinct values, and the number of those."""
     values = values.codes if isinstance(values, pd.Categorical) else values
     if values.dtype.kind == "i" and len(values) and int(values.max()) - int(least := values.min()) < len(values):
         steps = np.subtract(values, least, dtype=np.int64)  # in so short a range, counting beats hashing
@@ -26,8 +26,8 @@ def _numbered(values: Any) -> tuple[Array, int]:
     return places, len(distinct)
 
 
-def number_rows(table: Table, columns: list[Column]) -> tuple[Array, Array]:
-    """Each row's place among the distinct keys in sorted order, or -1 if it lacks one; and a row that has each key."""
+def number_rows(table: FrameReader, columns: list[Column]) -> tuple[Array, Array]:
+    """Each row's rank among the distinct keys, or -1 if its key is missing; and the index of a row for each key."""
     rows = table.complete(columns)
     codes, count = np.zeros(np.count_nonzero(rows), np.int64), int(rows.any())
     for position, column in enumerate(columns):
@@ -45,7 +45,7 @@ def number_rows(table: Table, columns: list[Column]) -> tuple[Array, Array]:
 
 
 def as_group_labels(numbers: Array) -> Array:
-    """In the narrowest type, which sorts fastest."""
+    """Group numbers as labels for `Groups`: NaN for -1, or else the narrowest integer type, which sorts fastest."""
     if numbers.min(initial=0) < 0:
         return np.where(numbers < 0, np.nan, numbers)
     return numbers.astype(np.min_scalar_type(numbers.max(initial=0)))
@@ -69,7 +69,7 @@ class GroupKeys:
     def at(cls, columns: list[Column], rows: Array) -> "GroupKeys":
         return cls({column.name: column.kind for column in columns}, _index(columns, rows))
 
-    def find(self, table: Table) -> Array:
+    def find(self, table: FrameReader) -> Array:
         """The group of each row of another table, or -1."""
         columns = [table.column(name, "by") for name in self.kinds]
         for column in columns if len(self.index) else ():
@@ -79,18 +79,22 @@ class GroupKeys:
 
 
 def _require_order(column: Column) -> None:
-    """Text sorts by its letters. So do the categories that pandas makes of text, which is no declaration."""
+    """Refuse text as `order_by`, unless it is ISO dates or has a declared order.
+
+    Text sorts alphabetically. So do the categories that pandas infers from text, so that order is not taken as declared
+    if they spell numbers or dates.
+    """
     levels = column.values.categories if column.kind == "labels" else pd.Index([])
     if levels.inferred_type != "string" or column.values.ordered or levels.str.fullmatch(ISO_DATE).all():
         return
     if not column.has_order or (levels.is_monotonic_increasing and column.spelling()):
-        cause = column.disguise() or f"column {column.name!r} holds text"
+        cause = column.misread_as_text() or f"column {column.name!r} holds text"
         raise TypeError(f"{cause}, but order_by needs numbers, dates or ordered categories: convert the column")
 
 
-def key_series(table: Table, column: Column, rows: Array) -> Any:
-    """The caller's own series at these row numbers; or, for text with stray spaces, that text without them."""
-    native = rows_of(table.frame.get_column(column.name), rows)
+def key_series(table: FrameReader, column: Column, rows: Array) -> Any:
+    """A key column at these row numbers, as a native series. Text that was trimmed is returned trimmed."""
+    native = take_native(table.frame.get_column(column.name), rows)
     if not column.is_trimmed:
         return native
     codes = np.full(table.length, -1)
@@ -104,7 +108,7 @@ def key_series(table: Table, column: Column, rows: Array) -> Any:
 class OrderedRolling(Rolling):
     """Windows that follow `order_by` within each `by`. The rows stay where they are, and so do their models."""
 
-    def __init__(self, rolling: Rolling, table: Table, by: list[Column], order_by: list[Column]) -> None:
+    def __init__(self, rolling: Rolling, table: FrameReader, by: list[Column], order_by: list[Column]) -> None:
         if rolling.arrays():
             raise ValueError("with a frame, name the groups' column in by=, and give Rolling no groups")
         for column in order_by:

@@ -1,4 +1,4 @@
-"""Brings a call's labelled arguments into one order, so that the code behind it can pair them by position."""
+"""Aligns a call's pandas and xarray arguments by their labels, so that the rest of the call can work by position."""
 
 import inspect
 import itertools
@@ -27,16 +27,16 @@ _RANK = {name: rank for rank, name in enumerate(_INNER)}
 class Axes:
     """The labels that a fit keeps of its inputs, to match the arguments of its methods."""
 
-    labels: dict[Hashable, Any]  # by `Axis` or by name. The rows are there only if each belongs to certain models.
+    labels: dict[Hashable, Any]  # by `Axis` or dimension name. Rows have labels only under groups and rolling windows
     dims: tuple[Hashable, ...] = ()  # the names of the last batch axes
     scanned: bool = False  # whether a scanned term follows those that have labels
 
     def of_part(self) -> "Axes":
-        """For some of the models, which may be in any order."""
+        """The labels for a selection of the models, in any order: those of the terms alone."""
         return Axes({axis: labels for axis, labels in self.labels.items() if axis is Axis.TERMS}, (), self.scanned)
 
     def names(self, p: int) -> list[str]:
-        """A different one for each term, or none."""
+        """A unique name for each of the `p` terms, or an empty list if the terms have no labels."""
         terms = self.labels.get(Axis.TERMS)
         if terms is None or is_default(terms):
             return []
@@ -53,8 +53,8 @@ class Axes:
 class _Argument:
     name: str
     given: Any
-    value: Any  # as it is reordered
-    axes: list[Hashable] = field(default_factory=list)  # what each runs over; None for one that goes by position
+    value: Any  # `given`, after the reordering so far
+    axes: list[Hashable] = field(default_factory=list)  # what each axis indexes; None if it is matched by position
 
     @property
     def inner(self) -> tuple[Axis, ...]:
@@ -76,7 +76,7 @@ def _parameters(function: Callable[..., Any]) -> list[str]:
 
 
 def remember_labelled(initialise: Callable[..., None]) -> Callable[..., None]:
-    """Lets a call make the object anew, from its labelled arguments in that call's order."""
+    """Wrap a constructor to keep its labelled arguments, so that a call can rebuild the object in its own order."""
 
     @wraps(initialise)
     def remembering(self: Any, *args: Any, **kwargs: Any) -> None:
@@ -90,14 +90,14 @@ def remember_labelled(initialise: Callable[..., None]) -> Callable[..., None]:
 
 
 def _arguments(given: dict[str, Any]) -> list[_Argument]:
-    """Those that have labels of some use."""
+    """The arguments whose labels can be aligned."""
     kinds = {name: kind_of(value) for name, value in given.items() if name in _INNER}
     useful = [name for name, kind in kinds.items() if kind and (kind != "table" or Axis.TERMS in _INNER[name])]
     return [_Argument(name, given[name], given[name]) for name in useful]
 
 
-def _as_meant(given: dict[str, Any], fit: Any) -> dict[str, Any]:
-    """A series for the design is one column, or one row of a fit's terms. A frame of one column is a vector."""
+def _normalise_shapes(given: dict[str, Any], fit: Any) -> dict[str, Any]:
+    """Make a series given as X one column, or one row of a fit's terms, and one-column y or weights a vector."""
     design = next((name for name in ("X", "X_new") if name in given), None)
     if design is None:
         return given
@@ -151,7 +151,7 @@ def _match_dimensions(named: list[_Argument], known: tuple[Hashable, ...]) -> tu
     return order
 
 
-def _refusal(axis: Hashable, source: str, wanted: Any, each: _Argument, given: Any) -> ValueError:
+def _label_mismatch(axis: Hashable, source: str, wanted: Any, each: _Argument, given: Any) -> ValueError:
     what = f"{axis.value} of {each.name}" if isinstance(axis, Axis) else f"coordinates of {each.name} along {axis!r}"
     lacking = next((f"it lacks {label!r:.60}" for label in wanted if label not in given), None)
     repeats = any(len(set(labels)) < len(labels) for labels in (() if lacking else (wanted, given)))
@@ -164,24 +164,24 @@ def _refusal(axis: Hashable, source: str, wanted: Any, each: _Argument, given: A
     )
 
 
-class _Order:
-    """The labels that one axis has in a call: the first that were met, and any that pair with those by position."""
+class _AxisOrder:
+    """The labels of one axis in a call: the first that were seen, and any others that match those by position."""
 
     def __init__(self, axis: Hashable, of_fit: Any = None) -> None:
         self.axis = axis
         self.known: list[tuple[str, Any]] = [] if of_fit is None else [("the fit", of_fit)]
 
     def places(self, each: _Argument, given: Any) -> Array | None:
-        """How to reorder an argument with these labels, if at all."""
-        rivals = [(source, labels) for source, labels in self.known if len(labels) == len(given)]
-        for _, labels in rivals:
+        """The permutation that aligns an argument with the `given` labels, or None if it needs none."""
+        candidates = [(source, labels) for source, labels in self.known if len(labels) == len(given)]
+        for _, labels in candidates:
             if are_equal(labels, given):
                 return None
             if (order := places(labels, given)) is not None:
                 return order
-        for source, labels in () if is_default(given) else rivals:
+        for source, labels in () if is_default(given) else candidates:
             if not is_default(labels):
-                raise _refusal(self.axis, source, labels, each, given)
+                raise _label_mismatch(self.axis, source, labels, each, given)
         self.known.append((each.name, given))  # a length that differs is left to the checks of shapes
         return None
 
@@ -194,8 +194,8 @@ def _has_axes(value: Any) -> bool:
     return bool(getattr(value, "shape", isinstance(value, list | tuple)))
 
 
-def _bare(given: dict[str, Any]) -> list[str]:
-    """The arguments that have a value for each row, and no labels."""
+def _unlabelled(given: dict[str, Any]) -> list[str]:
+    """The names of the arguments that have a value for each row, and no row labels."""
     names = [name for name, value in given.items() if Axis.ROWS in _INNER.get(name, ()) and _has_axes(value)]
     over = given.get("over")
     names += ["over"] * (over is not None and (not over.overlapping or over._labels is not None))
@@ -204,14 +204,14 @@ def _bare(given: dict[str, Any]) -> list[str]:
 
 def _align(arguments: list[_Argument], of_fit: dict[Hashable, Any], given: dict[str, Any]) -> dict[Hashable, Any]:
     """Reorders the arguments, and returns the labels that each axis then has."""
-    orders: dict[Hashable, _Order] = {}
+    orders: dict[Hashable, _AxisOrder] = {}
     for each in arguments:
         for place, (axis, labels) in enumerate(zip(each.axes, labels_of(each.value), strict=True)):
             if axis is None or labels is None:
                 continue
-            order = orders.setdefault(axis, _Order(axis, None if axis is Axis.ROWS else of_fit.get(axis)))
+            order = orders.setdefault(axis, _AxisOrder(axis, None if axis is Axis.ROWS else of_fit.get(axis)))
             if (moved := order.places(each, labels)) is not None:
-                if axis is Axis.ROWS and each.name == "y" and (bare := _bare(given)):
+                if axis is Axis.ROWS and each.name == "y" and (bare := _unlabelled(given)):
                     raise ValueError(
                         f"the rows of {each.name} are in another order than those of {order.known[0][0]}, and "
                         f"{bare[0]} has no labels to say which it follows: give it the index of one of them"
@@ -221,22 +221,22 @@ def _align(arguments: list[_Argument], of_fit: dict[Hashable, Any], given: dict[
 
 
 def _choose_terms(each: _Argument, axes: Axes, with_scanned: bool) -> None:
-    """Rows for a fit may have more columns than it read."""
+    """Select a fit's terms, by label, from a new design that has more columns."""
     terms, given = axes.labels.get(Axis.TERMS), labels_of(each.value)[-1]
     if terms is None or given is None or len(given) == len(terms) or is_default(terms) or is_default(given):
         return
     if (order := places(terms, given)) is None:
-        raise _refusal(Axis.TERMS, "the fit", terms, each, given)
+        raise _label_mismatch(Axis.TERMS, "the fit", terms, each, given)
     if axes.scanned and with_scanned and len(given) == len(terms) + 1:
         order = np.append(order, np.setdiff1d(np.arange(len(given)), order))
     each.value = take(each.value, order, len(each.axes) - 1)
 
 
 def _label_axes(arguments: list[_Argument], known: tuple[Hashable, ...], ragged: bool) -> tuple[Hashable, ...]:
-    """Says what each argument's axes run over, and returns the names of the batch's dimensions."""
+    """Set what each axis of each argument indexes, and return the names of the batch's dimensions."""
 
     def has_batch(each: _Argument) -> bool:
-        """Under groups and windows, an input for each model runs over other things than the batch of the rows does."""
+        """Whether its leading axes are the rows' batch axes. Under groups and windows, per-model inputs' are not."""
         return each.name not in ("L", "data") and (Axis.ROWS in each.inner or not ragged)
 
     for each in arguments:
@@ -249,8 +249,8 @@ def _label_axes(arguments: list[_Argument], known: tuple[Hashable, ...], ragged:
     return _match_dimensions(list(filter(has_batch, named)), known)
 
 
-def _remade(holder: Any, own: list[_Argument]) -> Any:
-    """A layout or a family in the call's order. It no longer holds what it was made from."""
+def _rebuilt(holder: Any, own: list[_Argument]) -> Any:
+    """A copy of a layout or a family, rebuilt if its arguments were reordered, and without `_made_from`."""
     if any(each.value is not each.given for each in own):
         holder = type(holder)(**holder._made_from | {each.name: each.value for each in own})
     plain = object.__new__(type(holder))
@@ -280,9 +280,9 @@ def _keep_labels(fit: Any, labels: dict[Hashable, Any], dims: tuple[Hashable, ..
 
 
 def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple, kwargs: dict, fit: Any) -> Any:
-    """What `run` gives for the arguments of `function`, once they agree. A method's must also agree with its `fit`."""
+    """Align the arguments of `function`, with each other and with `fit` for a method, and call `run` on them."""
     positions = _parameters(function)[: len(args)]
-    given = _as_meant(dict(zip(positions, args, strict=False)) | kwargs, fit)
+    given = _normalise_shapes(dict(zip(positions, args, strict=False)) | kwargs, fit)
     args, kwargs = (*map(given.get, positions), *args[len(positions) :]), {name: given[name] for name in kwargs}
     direct = _arguments(given)
     held = {name: _arguments(value._made_from) for name, value in given.items() if _is_holder(value)}
@@ -301,13 +301,14 @@ def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple
     if first.name == "X" and hasattr(type(first.value), "columns") and "over" in inspect.signature(function).parameters:
         first.value = as_design(first.value)
     given |= {each.name: each.value for each in direct} | {
-        name: _remade(given[name], own) for name, own in held.items()
+        name: _rebuilt(given[name], own) for name, own in held.items()
     }
 
-    # Groups and windows know their rows by place, so a method takes them as they were fitted, and answers as asked.
+    # Groups and windows identify rows by position. So put the rows in the fit's order, and the result back in the
+    # caller's.
     order = None
     if Axis.ROWS in of_fit and Axis.ROWS in labels and given.get("groups") is None:
-        order = _Order(Axis.ROWS, of_fit[Axis.ROWS]).places(first, labels[Axis.ROWS])
+        order = _AxisOrder(Axis.ROWS, of_fit[Axis.ROWS]).places(first, labels[Axis.ROWS])
     if order is not None:
         given = {name: _in_order(value, name, order) for name, value in given.items()}
     result = run(*map(given.get, positions), *args[len(positions) :], **{name: given[name] for name in kwargs})

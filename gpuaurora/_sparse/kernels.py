@@ -1,6 +1,6 @@
-"""The primitives of sparse systems, by our kernels and ``cupyx.scipy.sparse``.
+"""The `SparsePrimitives` for CuPy's arrays, by CUDA kernels and ``cupyx.scipy.sparse``.
 
-cupyx is imported on use, since it loads cuBLAS, cuSPARSE and cuSOLVER, which dense fits do without.
+cupyx is imported on use, since it loads cuBLAS, cuSPARSE and cuSOLVER, which dense fits do not need.
 """
 
 from collections.abc import Callable
@@ -16,10 +16,10 @@ from gpuaurora._device.structs import by_value, integers
 from gpuaurora._sparse.storage import Csr, Diagonals, Operator, Symmetric
 from gpuaurora._types import Array
 
-# The library's iteration costs as much in launches and waiting as some 30 products do.
+# The launches and waits of one iteration of cupyx take about as long as 30 products with the matrix.
 POLYNOMIAL_DEGREE = 24
-WIDEST_BAND = 12  # a thread holds this triangle in registers
-_RUN = 32  # rows that a thread of `stencil_gram` sums before it must write
+WIDEST_BAND = 12  # a thread of `band_factor` holds a triangle of this size in registers
+_ROWS_PER_THREAD = 32  # of `stencil_gram`
 _SEGMENT, _MOST_ARRAYS = 1024, 5  # of `reductions`: entries to a warp, and arrays to a launch
 _EXTREMES, _NORM, _DOT = range(3)
 _STEP = "6q2d"  # the first argument of `sparse_product`
@@ -51,7 +51,7 @@ def row_numbers(indptr: Array, entries: int) -> Array:
 
 
 def _reduce(kind: int, arrays: tuple[Array, ...]) -> Array:
-    """The result for each segment, on the host. CuPy's own reductions would take a dozen calls for this one."""
+    """The reduction of each segment of the last axis, on the host. One launch replaces about a dozen of CuPy's."""
     held = [cupy.ascontiguousarray(array) for array in arrays]
     *batch, length = held[0].shape
     rows, segments = held[0].size // length, -(-length // _SEGMENT)
@@ -101,9 +101,9 @@ def stencil_gram(B: Csr, weights: Array, stencil: Array, slots: Array, diagonals
     (n, k), (a, b) = B.shape, np.nonzero(stencil[:, None] <= stencil)
     pairs = cupy.asarray(np.column_stack([a, b, slots[a, b], stencil[a]]).astype(np.int64))
     sums = cupy.zeros(k * diagonals + 1)  # the last counts the rows that break the pattern
-    kernel = _kernel("stencil_gram", 1, RUN=_RUN, **_index_types(B))
+    kernel = _kernel("stencil_gram", 1, ROWS_PER_THREAD=_ROWS_PER_THREAD, **_index_types(B))
     sizes = integers(len(stencil), len(a), diagonals)
-    kernel(-(-n // _RUN) * len(a), integers(*_fields(B)), sizes, pairs, weights, sums)
+    kernel(-(-n // _ROWS_PER_THREAD) * len(a), integers(*_fields(B)), sizes, pairs, weights, sums)
     data = sums[:-1].reshape(k, diagonals).T.copy()  # queued before the wait for the count
     return None if sums[-1] else data
 
@@ -128,7 +128,7 @@ class _Product:
         self.kernel, self.fields = self._bind(matrix.data, False)
 
     def _bind(self, data: Array, relax: bool) -> tuple[Kernel, tuple[int, ...]]:
-        """The kernel, and the fields of its matrix, which `data` must outlive."""
+        """The kernel for the matrix with these `data`, and the matrix's pointers and sizes. Keep `data` alive."""
         matrix = self.matrix._replace(data=data)
         compressed = isinstance(matrix, Csr)
         config = {"COMPRESSED": compressed, "RELAX": relax, "LANES": self.lanes, "Value": c_type(data.dtype)}
@@ -148,11 +148,11 @@ class _Product:
 
 
 class _Polynomial:
-    """Its steps are most of a solve's launches, so they allocate nothing and their arguments are packed once."""
+    """The polynomial preconditioner. Its steps are most of a solve's launches, so their arguments are packed once."""
 
     def __init__(self, product: _Product, first_gain: float, steps: list[tuple[float, float]]) -> None:
         self.product, self.first_gain = product, first_gain  # the steps point into the product's arrays
-        # Half the bytes stay in the L2 cache, and a preconditioner need only be the same each time.
+        # In float32, twice as much of the matrix fits in the L2 cache. A preconditioner need not be exact.
         self.rounded = product.matrix.data.astype(np.float32)
         self.kernel, fields = product._bind(self.rounded, True)
         self.steps = [by_value(_STEP, *fields, product.k, *step) for step in steps]
@@ -170,17 +170,17 @@ product = _Product
 
 
 def band_factor(matrix: Diagonals) -> Operator | None:
-    k, reach = matrix.data.shape[1], int(matrix.offsets[-1])
+    k, bandwidth = matrix.data.shape[1], int(matrix.offsets[-1])
     band = matrix.data
-    if len(band) <= reach:
-        band = cupy.zeros((reach + 1, k))
+    if len(band) <= bandwidth:
+        band = cupy.zeros((bandwidth + 1, k))
         band[matrix.offsets] = matrix.data
-    factor = cupy.empty((k, reach + 1))
-    _kernel("band_factor", 32, REACH=reach)(1, band, k, factor)
+    factor = cupy.empty((k, bandwidth + 1))
+    _kernel("band_factor", 32, BANDWIDTH=bandwidth)(1, band, k, factor)
 
     def solve(b: Array) -> Array:
         x = b.T.copy()  # neighbouring threads take neighbouring right-hand sides
-        _kernel("band_substitute", 32, REACH=reach)(-(-len(b) // 32), factor, k, len(b), x)
+        _kernel("band_substitute", 32, BANDWIDTH=bandwidth)(-(-len(b) // 32), factor, k, len(b), x)
         return cupy.ascontiguousarray(x.T)
 
     return solve

@@ -1,4 +1,4 @@
-"""The primitives of sparse systems, by SciPy."""
+"""The `SparsePrimitives` for arrays on the host, by NumPy and SciPy."""
 
 from collections.abc import Callable
 from functools import cached_property
@@ -11,7 +11,7 @@ from gpuaurora._linalg.stacks import norm
 from gpuaurora._sparse.storage import Csr, Diagonals, Operator, Symmetric
 from gpuaurora._types import Array
 
-# A polynomial saves iterations but not products, and here the products are all of the cost. Degree 1 is Jacobi's.
+# A polynomial saves iterations but not products, which are the whole cost on the host. Degree 1 is Jacobi's method.
 POLYNOMIAL_DEGREE = 1
 WIDEST_BAND = 2**31
 
@@ -59,14 +59,16 @@ def stencil_gram(B: Csr, weights: Array, stencil: Array, slots: Array, diagonals
     values, columns = B.data.reshape(n, width), B.indices.reshape(n, width)
     # blocks[a][f, b] sums w B[i, f + stencil[a]] B[i, f + stencil[b]] over the rows i that start at column f.
     blocks = np.zeros((width, k, width))
-    run = max(2**17 // width, 4 * k)
-    for start in range(0, n, run):
-        part, first = values[start : start + run], columns[start : start + run, 0].copy()
-        if any((columns[start : start + run, a] - first != stencil[a]).any() for a in range(1, width)):
+    chunk_size = max(2**17 // width, 4 * k)
+    for start in range(0, n, chunk_size):
+        part, first = values[start : start + chunk_size], columns[start : start + chunk_size, 0].copy()
+        if any((columns[start : start + chunk_size, a] - first != stencil[a]).any() for a in range(1, width)):
             return None
         starts = np.arange(len(part) + 1, dtype=first.dtype)
         for a in range(width):
-            gather = scipy.sparse.csc_array((part[:, a] * weights[start : start + run], first, starts), (k, len(part)))
+            gather = scipy.sparse.csc_array(
+                (part[:, a] * weights[start : start + chunk_size], first, starts), (k, len(part))
+            )
             blocks[a] += gather @ part
     data = np.zeros((diagonals, k))
     for a in range(width):
@@ -76,10 +78,10 @@ def stencil_gram(B: Csr, weights: Array, stencil: Array, slots: Array, diagonals
 
 def moments(B: Csr, weights: Array, z: Array) -> Array:
     transposed = scipy.sparse.csc_array(B[:3], B.shape[::-1])
-    run = max(2**20 // B.shape[0], 1)
+    chunk_size = max(2**20 // B.shape[0], 1)
     sums = np.empty((len(z), B.shape[1]))
-    for start in range(0, len(z), run):
-        sums[start : start + run] = (transposed @ (z[start : start + run] * weights).T).T
+    for start in range(0, len(z), chunk_size):
+        sums[start : start + chunk_size] = (transposed @ (z[start : start + chunk_size] * weights).T).T
     return sums
 
 
@@ -91,7 +93,7 @@ class _Product:
     def A(self) -> Any:
         if isinstance(self.matrix, Csr):
             return scipy.sparse.csr_array(self.matrix[:3], self.matrix.shape)
-        # SciPy indexes a diagonal by its column, so ours are its lower ones as they stand.
+        # SciPy indexes a diagonal by column, so by symmetry our upper diagonals are its lower ones, unshifted.
         lower, offsets = self.matrix
         upper = [np.roll(row, offset) for row, offset in zip(lower[1:], offsets[1:], strict=True)]
         return scipy.sparse.dia_array((np.vstack([lower, *upper]), [*-offsets, *offsets[1:]]), (lower.shape[1],) * 2)

@@ -1,4 +1,5 @@
-// Splines at their points. A warp takes up to SPAN points of one series.
+// Evaluates splines: out[i] = sum over m of values[i, m] coef[first[i] + m]. A warp takes up to SPAN points of a
+// series.
 #include "common/operand.cuh"
 
 struct Splines {
@@ -9,7 +10,8 @@ struct Splines {
 
 extern "C" __global__ void __launch_bounds__(THREADS) band_evaluate(const __grid_constant__ Splines splines,
                                                                     double* out) {
-    const long long job = Team<1, WARP>::in_grid(blockIdx.x), series = job / splines.spans, start = job % splines.spans * SPAN;
+    const long long job = Team<1, WARP>::in_grid(blockIdx.x), series = job / splines.spans;
+    const long long start = job % splines.spans * SPAN;
     if (series >= splines.count) return;
     const char *firsts = splines.batch.locate(splines.first, series),
                *coef = splines.batch.locate(splines.coef, series);

@@ -1,11 +1,13 @@
 """Chunks along the batch give lazy fields, which equal those of one call in memory to the last bit."""
 
+import inspect
 import os
 import pickle
 import subprocess
 import sys
 import threading
 import tracemalloc
+import typing
 from pathlib import Path
 
 import cloudpickle
@@ -16,7 +18,7 @@ import pytest
 import xarray as xr
 
 import gpuaurora as ga
-from gpuaurora._dask import job
+from gpuaurora._dask import partial_call
 from tests.checks import assert_equal
 from tests.dask.helpers import NothingRuns, assert_lazy, assert_same, cut, troubled, uneven
 from tests.fitting import problem
@@ -27,8 +29,8 @@ QUIET = {"on_status": "ignore"}
 @pytest.fixture
 def fitted(monkeypatch):
     """The batch shape of each block that has been fitted."""
-    shapes, run = [], job.Recipe.run
-    monkeypatch.setattr(job.Recipe, "run", lambda self, plan: shapes.append(plan.rows.batch) or run(self, plan))
+    shapes, run = [], partial_call.run
+    monkeypatch.setattr(partial_call, "run", lambda plan: shapes.append(plan.rows.batch) or run(plan))
     return shapes
 
 
@@ -336,6 +338,12 @@ def test_blocks_go_to_the_gpu_together_and_only_if_the_whole_job_repays_it(gpu, 
     many = da.broadcast_to(responses, (50_000_001, 40), chunks=(1_000_000, 40))
     last_block = ga.lstsq(designs, many, cov_type="HC0")[-1]
     assert last_block.compute().device == "cuda:0"
+
+
+def test_a_public_call_shows_its_fit_and_pickles_by_name():
+    for call, fit_type in ((ga.lstsq, ga.LinearFit), (ga.glm, ga.GLMFit), (ga.smooth, ga.SmoothFit)):
+        assert inspect.signature(call).return_annotation is typing.get_type_hints(call)["return"] is fit_type
+        assert pickle.loads(pickle.dumps(call)) is call
 
 
 def test_dask_is_not_imported_unless_it_is_used():

@@ -7,7 +7,7 @@ from dask.callbacks import Callback
 from dask.sizeof import sizeof
 
 import gpuaurora as ga
-from gpuaurora._dask import row_chunks as pieces
+from gpuaurora._dask import block_reader
 from tests.checks import assert_close, assert_digits, assert_equal
 from tests.conftest import CPU, GPU
 from tests.dask.helpers import assert_same, cut, on_host, troubled, uneven
@@ -31,8 +31,8 @@ OPTIONS = [
 @pytest.fixture
 def passes(monkeypatch):
     """The number of models that each pass over the blocks was for."""
-    counts, gather = [], pieces._gather
-    monkeypatch.setattr(pieces, "_gather", lambda count, results: counts.append(count) or gather(count, results))
+    counts, gather = [], block_reader._gather
+    monkeypatch.setattr(block_reader, "_gather", lambda count, results: counts.append(count) or gather(count, results))
     return counts
 
 
@@ -82,7 +82,7 @@ def test_columns_whose_squares_leave_the_range(unit):
     assert_same(fit, ga.lstsq(X, y, cov_type="HC1"), 1e-9, but=("cov", "cov_unscaled"))
 
 
-def test_rank_is_judged_over_all_the_rows():
+def test_rank_is_found_over_all_the_rows():
     first_half = np.arange(100) < 50
     X = with_ones(first_half, ~first_half, np.arange(100.0)).astype(np.float32)
     with pytest.warns(ga.FitWarning, match="1 RANK_DEFICIENT") as caught:
@@ -91,7 +91,7 @@ def test_rank_is_judged_over_all_the_rows():
     assert_equal(fit.coef, [3, 2, 0, 1])
 
 
-@pytest.mark.parametrize("chunks", [(-1, 60), (-1, 4), (1, 60)], ids=["triangles", "rows", "both"])
+@pytest.mark.parametrize("chunks", [(-1, 60), (-1, 4), (1, 60)], ids=["R factors", "rows", "both"])
 def test_statuses_are_reported_as_in_memory(chunks):
     X, y, _ = troubled(n=120)
     with pytest.raises(ga.FitError) as wanted:
@@ -185,7 +185,7 @@ def test_only_records_leave_a_block_and_one_pass_is_enough(passes):
     sent, inputs = [], []
 
     def note(key, result, graph, state, worker):
-        if isinstance(result, pieces.Records):
+        if isinstance(result, block_reader.Records):
             sent.append(sizeof(result))
             inputs.append(len(state["dependencies"][key]))
 
@@ -194,11 +194,11 @@ def test_only_records_leave_a_block_and_one_pass_is_enough(passes):
     assert passes == [1]
     assert len(sent) > 20
     assert max(sent) < 1000
-    assert max(inputs) <= pieces.FAN + 1
+    assert max(inputs) <= block_reader.FAN_IN + 1
     assert_close(fit.coef, np.linalg.lstsq(X.compute(), y.compute())[0], 1e-10)
 
 
-def test_short_series_are_brought_together_since_their_triangles_would_be_larger(passes):
+def test_short_series_are_brought_together_since_their_r_factors_would_be_larger(passes):
     X, y, _ = problem((50,))
     fit = ga.lstsq(X[0], cut(y, -1, 10))
     assert (type(fit), passes) == (ga.LinearFit, [])
