@@ -90,7 +90,7 @@ def glm(
     ----------
     X : (..., n, p) array
         The designs. No intercept is added. Leading axes of all the arrays broadcast to the batch shape.
-    y : (..., n) array
+    y : (..., n) array, or a sparse (B, n) matrix
         The responses, with the rows last. For the binomial they are proportions.
     family : str or `families.Family`
         ``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"gamma"``, ``"inverse_gaussian"``, ``"quasipoisson"``,
@@ -132,7 +132,7 @@ def glm(
     mean = _resolve("link", chosen.default_link if link is None else link, links.Link, _LINKS)._mean
     one_of("cov_type", cov_type, COV_TYPES)
     common = check_common_options(GLMFit, nan_policy, keep, on_status, device, progress)
-    check_layout(over)
+    common = for_layout(common, GLMFit, over, *["theta"] * isinstance(chosen, families.NegativeBinomial))
     if isinstance(chosen._distribution, Proportion) and np.shape(y)[-1:] == (2,) != np.shape(X)[-2:-1]:
         raise ValueError("y has two columns: pass the proportion of successes as y, and the trials as weights")
     rows = as_rows(X, y, weights, nan_policy == "omit", offset)
@@ -152,7 +152,7 @@ def glm(
             raise ValueError(f"start and theta must be the same for all models, or have the batch shape {batch}")
 
     def prepare(backend: Backend, rows: Rows, shares_design: bool) -> FitChunk:
-        return lambda chunk: fit_generalised(backend, chunk, options)
+        return prepare_generalised(backend, rows, options)
 
     estimates_theta = isinstance(chosen, families.NegativeBinomial) and chosen.theta is None
     scheme = Scheme(chosen._distribution, mean, offset is not None, estimates_theta, chosen_dispersion=rule)

@@ -45,7 +45,7 @@ def lstsq(
     ----------
     X : (..., n, p) array
         The designs. No intercept is added. Leading axes of `X`, `y` and `weights` broadcast to the batch shape.
-    y : (..., n) array
+    y : (..., n) array, or a sparse (B, n) matrix
         The responses. The last axis is always the rows. Labelled inputs, such as series, are paired by their labels.
     weights : (..., n) array, optional
         Precision weights. A row of weight 0 counts nowhere, whatever it holds.
@@ -99,7 +99,7 @@ def lstsq(
     if not isinstance(refine, bool | np.bool_):
         raise ValueError(f"refine must be True or False, not {refine!r}")
     common = check_common_options(LinearFit, nan_policy, keep, on_status, device, progress)
-    check_layout(over)
+    common = for_layout(common, LinearFit, over)
     tol = None if tol is None else tolerance(tol)
     rows = as_rows(X, y, weights, nan_policy == "omit")
     covariance = None if cov_type == "nonrobust" else partial(linear_covariance, cov_type=cov_type)
@@ -113,4 +113,5 @@ def lstsq(
         return prepare_linear(backend, rows, options, shares_design, over is not None and over.overlapping)
 
     facts = {"cov_type": cov_type, "_weighted": weights is not None}
-    return Plan(LinearFit, rows, common, prepare, facts, effort, over, min_rows, shares_design, rank_tol=tol)
+    plan = Plan(LinearFit, rows, common, prepare, facts, effort, over, min_rows, shares_design, tol, projects=True)
+    return by_products(plan, options) if over and takes_products(plan, options) else plan

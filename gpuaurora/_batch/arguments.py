@@ -92,11 +92,28 @@ def as_matrix(value: ArrayLike, name: str = "X", streamed: bool = False) -> Arra
     return array
 
 
+def as_vectors(value: ArrayLike, name: str) -> Any:
+    """A streamed array of the models' vectors; or if they are the rows of a sparse matrix, that matrix as CSR."""
+    if not is_sparse(value):
+        return as_array(value, name, streamed=True)
+    if len(value.shape) != 2:
+        return as_array(value.toarray(), name)
+    matrix = value.tocsr()
+    as_array(matrix.data[:0], name)  # checks the dtype
+    return matrix
+
+
+def stand_in(vectors: Any) -> Array:
+    """An array with the shape and the dtype of a dense or sparse one, and no memory of its own."""
+    return np.broadcast_to(np.zeros((), readable(vectors.dtype)), vectors.shape)
+
+
 def as_vector(
     value: ArrayLike, name: str, X: Array, axis: int = -2, matrix: str = "X", streamed: bool = False
 ) -> Array:
     """An array whose last axis matches the rows of X, or with ``axis=-1`` its columns."""
-    array = as_array(value, name, streamed)
+    # A fit's methods give dense results of this size anyway.
+    array = as_array(value.toarray() if name in ("y", "columns") and is_sparse(value) else value, name, streamed)
     length = X.shape[axis]
     if array.shape[-1:] == (length,):
         return array
@@ -129,11 +146,16 @@ def as_rows(X: ArrayLike, y: ArrayLike, weights: ArrayLike | None, omit: bool, o
     X = as_matrix(X, streamed=True)
     if X.shape[-1] == 0:
         raise ValueError(f"X has shape {X.shape}, with no columns; for an intercept, pass a column of ones")
-    y = as_vector(y, "y", X, streamed=True)
+    sparse = is_sparse(y) and is_sparse(y := as_vectors(y, "y"))
+    matrix, y = y, as_vector(stand_in(y) if sparse else y, "y", X, streamed=True)
     weights = None if weights is None else as_vector(weights, "weights", X, streamed=True)
     offset = None if offset is None else as_vector(offset, "offset", X, streamed=True)
     batch = broadcast_batch(X=(X, 2), y=(y, 1), weights=(weights, 1), offset=(offset, 1))
-    return Rows(X, y, weights, batch, omit, offset=offset)
+    rows = Rows(X, y, weights, batch, omit, offset=offset)
+    if sparse:
+        rows.deferred, rows.y_row = Deferred(y=matrix), np.arange(len(y))[:, None]
+        rows.y = np.broadcast_to(np.zeros((), y.dtype), rows.n)
+    return rows
 
 
 def one_of(name: str, value: object, choices: Collection[object]) -> None:

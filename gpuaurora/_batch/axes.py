@@ -26,6 +26,7 @@ class Axis(Enum):
     ROWS = "rows"
     TERMS = "columns"
     MODELS = "models"
+    TRAITS = "traits"  # of a scan, whose MODELS are its columns
 
 
 @cache

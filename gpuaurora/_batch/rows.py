@@ -5,15 +5,27 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cache, singledispatch
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuaurora._types import Array, Shape
 
 BatchChunk = tuple[slice, ...]  # a slice for each batch axis
-_INPUTS = "begin", "end", "start", "theta", "lam", "tree", "fine_tree", "planted", "table", "number"
+_INPUTS = "begin", "end", "start", "theta", "lam", "tree", "fine_tree", "planted", "table", "number", "y_row", "column_row"
 _get_inputs = attrgetter(*_INPUTS)
+
+
+class Deferred(NamedTuple):
+    """Matrices, sparse or dense, whose rows are the models' vectors. Those are copied out a batch chunk at a time.
+
+    Until then, the field of `Rows` that has the same name is a stand-in, which gives only a length and a dtype.
+    """
+
+    y: Any = None
+    weights: Any = None
+    offset: Any = None
+    column: Any = None
 
 
 @dataclass(slots=True)
@@ -37,6 +49,7 @@ class Rows:
     missing: float = math.nan  # the value that stands for NaN in `column`
     reader: Any = None  # a `row_chunks.ChunkReader`, if the rows are read a row chunk at a time
     whole: int | None = None  # in a row chunk, `n` of the whole model, which fixes the length of its segments
+    deferred: Deferred | None = None
     # Per-model inputs, which have no row axis. They are ``(..., 1)`` unless a shape is given.
     begin: Array = None
     end: Array = None
@@ -48,6 +61,8 @@ class Rows:
     planted: Array = None  # whether `fine_tree` has been filled
     table: Array = None  # which long table a ragged model's rows come from, where there are several
     number: Array = None  # the model's flat index in the whole batch, for rows that Dask holds
+    y_row: Array = None  # the model's row of a `deferred` y, and of deferred weights and offsets
+    column_row: Array = None  # its row of deferred scanned columns
 
     @property
     def n(self) -> int:
@@ -85,6 +100,12 @@ class Rows:
         several = self.count > 1 and self.plain
         return several and is_shared(self.X, 2) and (self.weights is None or is_shared(self.weights, 1))
 
+    @property
+    def shares_trait(self) -> bool:
+        """Whether only the scanned column differs along the last batch axis. That is not so for a scan of pairs."""
+        others = self.y, self.weights, self.offset, self.theta, self.y_row
+        return all(array is None or array.shape[-2:-1] in ((), (1,)) for array in others)
+
     def arrays(self) -> list[tuple[Array, int]]:
         """Each array, with the number of its axes after the batch."""
         vectors = (self.y, self.weights, self.offset, self.order, self.column, *_get_inputs(self))
@@ -113,7 +134,7 @@ class Rows:
         )
         inputs = {name: change(array, 1) for name, array in self.inputs().items()}
         X, y = change(self.X, 2), change(self.y, 1)
-        structure = self.height, order, column, self.missing, self.reader, self.whole
+        structure = self.height, order, column, self.missing, self.reader, self.whole, self.deferred
         return Rows(X, y, weights, batch, self.omit, None, offset, *structure, **inputs)
 
     def within(self, chunk: BatchChunk) -> "Rows":

@@ -72,10 +72,16 @@ class DaskCall:
         return call._with_layout() if call.over else call
 
     def _with_layout(self) -> "DaskCall":
-        """Make the layout's checks that need no data, and give rolling windows their batch axis."""
+        """Make the layout's checks that need no data, and give windows, or a scan's columns, their batch axis."""
         self.over.check(self.plan.rows)
         if self.plan.check_models and isinstance(self.over, Rolling | Scan):  # groups are counted only when sorted
             self.plan.check_models(self.shape, self.plan.rows.p + isinstance(self.over, Scan))
+        if isinstance(self.over, Scan):
+            if self.over._pairs is not None:
+                raise ValueError("pairs= takes arrays in memory, memory maps or sparse matrices, but no Dask arrays")
+            own = {name: each for name, each in self.along_rows.items() if name not in ("X", "over")}
+            traits = {name: Operand(ByColumn.by_trait(self.shape, each.array), 1) for name, each in own.items()}
+            return replace(self, operands=self.operands | traits)
         if not isinstance(self.over, Rolling):
             return self
         # The windows are a batch axis that every block has whole.
@@ -95,7 +101,7 @@ class DaskCall:
     @property
     def series(self) -> Shape:
         """The shape of the batch axes that can be cut into blocks: all but that of rolling windows."""
-        return self.operands["over"].leading if isinstance(self.over, Scan) else self.plan.rows.batch
+        return self.over.shape(self.plan.rows) if isinstance(self.over, Scan) else self.plan.rows.batch
 
     @property
     def shape(self) -> Shape:
@@ -159,7 +165,10 @@ class DaskCall:
         tails = {"X": (n, p), "start": (p,), "family": (), "lam": ()}
         arrays = {name: np.ones((0, *tails.get(name, (n,)))) for name in self.operands if name != "over"}
         with inside_worker():
-            return run(self.partial_call.plan(arrays, device="cpu", **({"over": None} if self.over else {})))
+            if not (self.over and self.over.last_term_only):
+                return run(self.partial_call.plan(arrays, device="cpu", **({"over": None} if self.over else {})))
+            arrays |= {name: np.ones((1, rows.p) if name == "X" else 1) for name in self.along_rows}
+            return run(self.partial_call.plan(arrays | {"over": np.ones((0, 1))}, device="cpu"))
 
     def blocks(self) -> BlockGrid:
         """A fit of each block of the batch, with all of its rows."""

@@ -55,6 +55,7 @@ def _with_whole_rows(operand: Operand) -> Operand:
 def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
     """`predict`, `residuals` or `leverage` of a regression."""
     design, matching, p = next(iter(given)), fit._matching, fit._prototype._p
+    fit._prototype._need_all_terms(name)
     X = Operand.of(given.pop(design), design, 1)
     shown = as_matrix(X.stand_in(design), design)
     own = own_argument(matching, given)
@@ -79,6 +80,7 @@ def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
         samples = [fit._sample, *(operand.sample for operand in operands.values())]
         return _map(fit, name, given | {"lag": own}, operands, matching).as_array((), float, samples)
     if isinstance(matching, ByColumn) and own is not None:
+        vectors = {role: Operand(matching.by_trait(fit.shape, each.array)) for role, each in vectors.items()}
         vectors["columns"] = columns = Operand.of(own, "columns")
         matching.check(outline, shown, as_vector(columns.stand_in("columns"), "columns", shown))
         return _along_rows(fit, name, given, {design: X} | vectors, matching)

@@ -46,15 +46,22 @@ class Job:
         plan = self.plan
         if plan.chunk_size is not None:
             return plan.chunk_size(self.backend, rows)
-        return regression_chunk_size(self.backend, rows, plan.over, plan.options.keep is None)
+        return regression_chunk_size(self.backend, rows, plan.over, plan.options.keep is None, plan.projects)
 
     def prepare(self, rows: Rows) -> FitChunk:
         """Do the work that these models share. Returns a function that gives the final results of a batch chunk."""
         backend, estimability = self.backend, self.estimability
         fit = self.plan.prepare(backend, rows, self.plan.shares_design)
-        if estimability is None:
-            return lambda chunk: self._apply_options(chunk, fit(chunk))
-        return lambda chunk: estimability.mask(backend, chunk, fit(chunk), self._apply_options)
+        if self.plan.is_final:
+            return fit
+
+        def fit_chunk(chunk: Rows) -> Outcome:
+            chunk = in_memory(backend, chunk)
+            if estimability is None:
+                return self._apply_options(chunk, fit(chunk))
+            return estimability.mask(backend, chunk, fit(chunk), self._apply_options)
+
+        return fit_chunk
 
     def _apply_options(self, rows: Rows, outcome: Outcome, **facts: Any) -> Outcome:
         """Apply ``nan_policy="raise"`` and `keep` to a batch chunk, so that only the kept fields outlive it."""
@@ -64,4 +71,5 @@ class Job:
         if keep is None:
             return outcome
         fit = plan.fit_type.assemble(outcome, (rows.count,), rows.p, self.backend.name, None, **plan.facts, **facts)
-        return Outcome(fit._kept_arrays(keep), {}, outcome.flagged)
+        kept = fit._kept_arrays(keep)
+        return Outcome(fit._last_term(kept) if plan.over and plan.over.last_term_only else kept, {}, outcome.flagged)

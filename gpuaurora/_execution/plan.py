@@ -52,9 +52,15 @@ def check_common_options(
     return CommonOptions(nan_policy, keep, on_status, device, None if progress is None else bool(progress))
 
 
-def check_layout(over: Layout | None) -> None:
+def for_layout(options: CommonOptions, fit_type: type[Fit], over: Layout | None, *also: str) -> CommonOptions:
+    """Check `over`. If it keeps only the last term, `keep` has a default, which `also` adds to."""
     if over is not None and not isinstance(over, Layout):
         raise TypeError(f"over must be ga.Groups(...), ga.Rolling(...) or ga.Scan(...), not {over!r:.60}")
+    if over is None or not over.last_term_only:
+        return options
+    if "pivot" in (options.keep or ()):
+        raise ValueError('pivot is the order of all the terms, so it cannot be kept with terms="scanned"')
+    return options._replace(keep=options.keep or (*fit_type._scanned_fields, *also))
 
 
 def check_min_rows(min_rows: int | None, over: Layout | None, p: int) -> int:
@@ -82,9 +88,13 @@ class Plan(Generic[FitType]):
     # ``check_models(batch, p)`` raises if the inputs given for each model do not suit the models that the layout makes.
     check_models: Callable[[Shape, int], None] | None = None
 
+    projects: bool = False  # whether models that share their other columns need scratch only for a projection
+    is_final: bool = False  # whether `prepare` takes deferred rows as they are, and gives only the kept fields
+
     def arrays(self) -> list[Array]:
         """All input arrays, the layout's included."""
-        return [array for array, _ in self.rows.arrays()] + (self.over.arrays() if self.over else [])
+        arrays = [array for array, _ in self.rows.arrays()] + (self.over.arrays() if self.over else [])
+        return arrays if self.rows.deferred is None else [*arrays, values_of(self.rows.deferred.y)]
 
     def entries(self) -> int:
         """About how many entries of X the models have in all."""

@@ -18,7 +18,7 @@ def run(plan: Plan[FitType]) -> FitType:
         over.check(rows)
     backend = choose(options.device, destination, plan.workload())
     estimability = None
-    if Estimability.is_needed(rows, over) and issubclass(plan.fit_type, Fit):
+    if Estimability.is_needed(rows, over) and issubclass(plan.fit_type, Fit) and not plan.is_final:
         estimability = Estimability(rows, over, destination, plan.rank_tol)
     job = Job(plan, backend, destination, estimability, False if is_inside_worker() else options.progress)
     try:
@@ -26,9 +26,13 @@ def run(plan: Plan[FitType]) -> FitType:
     except KeyboardInterrupt as interrupt:
         # A notebook keeps the last traceback, whose frames would keep every buffer.
         raise interrupt.with_traceback(None) from None
-    if estimability is not None:
+    p = rows.p
+    if over is not None and over.last_term_only:
+        outcome.own.pop(RECORD, None)  # the covariates' estimability
+        p, facts = 1, facts | {"_covariates": p - 1}
+    elif estimability is not None:
         facts = facts | estimability.fit_attributes(outcome)
-    fit = plan.fit_type.assemble(outcome, rows.batch, rows.p, backend.name, options.keep, _matching=matching, **facts)
+    fit = plan.fit_type.assemble(outcome, rows.batch, p, backend.name, options.keep, _matching=matching, **facts)
     if outcome.flagged and options.on_status != "ignore":
         report_statuses(plan, destination, outcome.own["status"], rows.batch, quiet)
     return fit

@@ -98,3 +98,28 @@ def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -
             backend, sandwich_of(backend, rows, solution, scheme, options.limits, options.cov_type), solution.stderr
         )
     return Outcome(own, {}, flagged)
+
+
+def _null_start(backend: Backend, rows: Rows, options: GeneralisedOptions) -> Array:
+    """For each trait of a scan, the coefficients of the covariates alone and then a 0. NaN if there are none."""
+    xp, traits = backend.xp, rows.batch[:-1]
+    first = rows.within((*(slice(0, size) for size in traits), slice(0, 1)))
+    first = first.apply(lambda array, _: backend.put(array), first.batch) if first.reader is None else first
+    null = fit_generalised(backend, replace(first, column=None), replace(options, cov_type="nonrobust", wants_null=False))
+    start = xp.zeros((first.count, rows.p))
+    start[:, :-1] = xp.where(null.own["status"][:, None] <= Status.RANK_DEFICIENT.value, null.own["coef"], xp.nan)
+    return start.reshape(*traits, 1, rows.p)
+
+
+def prepare_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -> Callable[[Rows], Outcome]:
+    """The function that fits a chunk of these models. A scan starts from its null model, which is usually close."""
+    if rows.column is None or not rows.count or options.limits.has_start or not rows.shares_trait:
+        return lambda chunk: fit_generalised(backend, chunk, options)
+    started = replace(options, limits=options.limits._replace(has_start=True))
+    start = _null_start(backend, rows, options) if rows.count == rows.batch[-1] and rows.y_row is None else None
+
+    def fit_chunk(chunk: Rows) -> Outcome:
+        own = _null_start(backend, chunk, options) if start is None else start
+        return fit_generalised(backend, replace(chunk, start=own), started)
+
+    return fit_chunk

@@ -156,7 +156,7 @@ def _label_mismatch(axis: Hashable, source: str, wanted: Any, each: _Argument, g
     lacking = next((f"it lacks {label!r:.60}" for label in wanted if label not in given), None)
     repeats = any(len(set(labels)) < len(labels) for labels in (() if lacking else (wanted, given)))
     cause = lacking or ("some occur twice, and the order differs" if repeats else "they are of another type")
-    if each.axes == [Axis.MODELS, axis]:
+    if each.axes in ([Axis.MODELS, axis], [Axis.TRAITS, axis]):
         cause += f" (the rows of a two-dimensional {each.name} are its columns)"
     return ValueError(
         f"the {what} are not labelled as those of {source}: {cause}. Give them the same labels, or pass "
@@ -232,8 +232,12 @@ def _choose_terms(each: _Argument, axes: Axes, with_scanned: bool) -> None:
     each.value = take(each.value, order, len(each.axes) - 1)
 
 
-def _label_axes(arguments: list[_Argument], known: tuple[Hashable, ...], ragged: bool) -> tuple[Hashable, ...]:
+def _label_axes(arguments: list[_Argument], known: tuple[Hashable, ...], ragged: bool, scanned: bool) -> tuple[Hashable, ...]:
     """Set what each axis of each argument indexes, and return the names of the batch's dimensions."""
+
+    def is_trait(each: _Argument) -> bool:
+        """In a scan, the traits and the columns have an axis each."""
+        return scanned and each.name in ("y", "weights", "offset") and len(labels_of(each.value)) == 2
 
     def has_batch(each: _Argument) -> bool:
         """Whether its leading axes are the rows' batch axes. Under groups and windows, per-model inputs' are not."""
@@ -242,11 +246,15 @@ def _label_axes(arguments: list[_Argument], known: tuple[Hashable, ...], ragged:
     for each in arguments:
         leading = len(labels_of(each.value)) - len(each.inner)
         batch = Axis.MODELS if kind_of(each.value) == "pandas" and has_batch(each) else None
+        batch = Axis.TRAITS if batch and is_trait(each) else batch
         each.axes = [*[batch] * leading, *each.inner] if leading >= 0 else [None] * each.value.ndim
         if each.name == "data":  # a formula chooses among its columns
             each.axes[1:] = [None] * (len(each.axes) - 1)
     named = [each for each in arguments if has_names(each.value) and each.value.ndim >= len(each.inner)]
-    return _match_dimensions(list(filter(has_batch, named)), known)
+    named = list(filter(has_batch, named))
+    if traits := list(filter(is_trait, named)):
+        _match_dimensions([*(each for each in named if each.name in ("X", "X_new")), *traits], ())
+    return _match_dimensions([each for each in named if not is_trait(each)], known)
 
 
 def _rebuilt(holder: Any, own: list[_Argument]) -> Any:
@@ -274,6 +282,8 @@ def _in_order(value: Any, name: str, order: Array) -> Any:
 def _keep_labels(fit: Any, labels: dict[Hashable, Any], dims: tuple[Hashable, ...], over: Any) -> None:
     ragged = over is not None and over.ragged
     labels = {axis: own for axis, own in labels.items() if ragged or axis is not Axis.ROWS}
+    if getattr(over, "_pairs", None) is not None:  # the models are not those of any argument
+        labels, dims = {axis: own for axis, own in labels.items() if axis is Axis.TERMS}, ()
     tie = getattr(fit, "_tie", None)
     for each in (fit, tie.plain) if tie else (fit,):
         each._axes = Axes(labels, dims, over is not None and not ragged)
@@ -291,7 +301,9 @@ def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple
         return run(*args, **kwargs)
 
     axes: Axes = getattr(fit, "_axes", None) or Axes({})
-    dims = _label_axes(arguments, axes.dims, getattr(given.get("over"), "ragged", False))
+    over = given.get("over")
+    ragged = getattr(over, "ragged", False)
+    dims = _label_axes(arguments, axes.dims, ragged, len(fit.shape) == 2 and axes.scanned if fit else bool(over) and not ragged)
     first, of_fit = arguments[0], axes.labels
     if first.name in ("X", "X_new") and first.axes[-1:] == [Axis.TERMS]:
         _choose_terms(first, axes, given.get("columns") is None)

@@ -20,6 +20,7 @@ class Arrangement(NamedTuple):
 class Layout(Carrier, ABC):
     ragged = False  # whether its models are row ranges of one table
     overlapping = False  # whether models share rows
+    last_term_only = False  # whether the fit drops the results of all terms but the last
 
     @abstractmethod
     def check(self, rows: Rows) -> None:

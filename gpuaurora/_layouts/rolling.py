@@ -101,6 +101,7 @@ class Rolling(Layout):
         return None if self._labels is None else sort_rows(backend, self._labels)[1:]
 
     def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
+        rows = in_memory(backend, rows)  # the results are larger than a dense y
         xp, n, order = backend.xp, rows.n, None
         end, earliest = xp.arange(1, n + 1), 0
         if series := self._series(backend):

@@ -159,14 +159,23 @@ class ByColumn(RowMatching):
     """Every row goes with every model of a scan, whose design is ``[X, columns[b]]``."""
 
     missing: float
+    of_pairs: bool = False
     takes = "columns"
 
     def check(self, fit: Any, X: Array, columns: Array) -> None:
-        if X.shape != (X.shape[-2], fit._p - 1) or columns.shape[:-1] != fit.shape or len(fit.shape) > 1:
-            wanted = f"X (m, {fit._p - 1}) and columns {(*fit.shape, X.shape[-2])}"
+        if self.of_pairs:
+            raise ValueError("a scan of pairs takes no columns=: pass each pair's whole design, as X (K, m, p + 1)")
+        if X.shape != (X.shape[-2], fit._p - 1) or columns.shape[:-1] not in (fit.shape[-1:], fit.shape):
+            wanted = f"X (m, {fit._p - 1}) and columns {(*fit.shape[-1:], X.shape[-2])}"
             raise ValueError(f"a scan takes {wanted}, not {X.shape} and {columns.shape}")
 
+    @staticmethod
+    def by_trait(shape: tuple[int, ...], vectors: Array) -> Array:
+        """In a fit of shape ``(T, B)``, vectors ``(T, m)`` go with the traits."""
+        return vectors[:, None] if len(shape) == 2 == vectors.ndim else vectors
+
     def apply(self, fit: Any, method: Method, X: Array, vectors: dict[str, Array], own: Any) -> Array:
+        vectors = {name: self.by_trait(fit.shape, values) for name, values in vectors.items()}
         if own is None:
             if X.shape[-1] == fit._p - 1:
                 raise ValueError("X holds only the covariates, so pass the scanned terms as columns=")
@@ -174,13 +183,13 @@ class ByColumn(RowMatching):
         backend, xp = fit._backend, fit._xp
         columns = as_vector(own, "columns", X)
         self.check(fit, X, columns)
-        models, columns = (fit, columns) if fit.shape else (fit[None], columns[None])
-        result, chunk_size = xp.empty(columns.shape), max(backend.scratch_size // (X.shape[0] * fit._p + 1), 1)
-        for first in range(0, len(columns), chunk_size):
-            part = as_float64(backend.put(columns[first : first + chunk_size]))
+        broadcast_batch(**{"the fit": (np.broadcast_to(0, fit.shape), 0)}, **{k: (v, 1) for k, v in vectors.items()})
+        models, result = fit if fit.shape else fit[None], xp.empty((*(fit.shape or (1,)), len(X)))
+        for _, chunk in batch_chunks(models.shape, backend.scratch_size // (X.shape[0] * fit._p + 1)):
+            part = as_float64(backend.put(cut(columns, 1, chunk)))
             design = xp.empty((*part.shape, fit._p))
             design[..., :-1], design[..., -1] = as_float64(X), xp.where(part == self.missing, np.nan, part)
-            result[first : first + chunk_size] = method(models[first : first + chunk_size], design, vectors)
+            result[chunk] = method(models[chunk], design, {name: cut(each, 1, chunk) for name, each in vectors.items()})
         return result.reshape(*fit.shape, len(X))
 
 
@@ -202,6 +211,7 @@ def matches_rows(method: Callable[MethodParams, MethodResult]) -> Callable[Metho
     def by_layout(*args: MethodParams.args, **kwargs: MethodParams.kwargs) -> MethodResult:
         given = dict(signature.bind(*args, **kwargs).arguments)
         fit, design = given.pop("self"), next(iter(given))
+        fit._need_all_terms(method.__name__)
         matching = fit._matching
         own = own_argument(matching, given)
         if type(matching) is RowMatching:

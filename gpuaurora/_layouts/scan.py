@@ -1,5 +1,6 @@
 """A model for each of many columns, beside the same covariates."""
 
+import copy
 import math
 import numbers
 from dataclasses import replace
@@ -16,18 +17,35 @@ from gpuaurora._layouts.row_matching import ByColumn
 from gpuaurora._types import Array, ArrayLike
 
 
+def _as_pairs(pairs: Any) -> tuple[Array, Array]:
+    if not isinstance(pairs, tuple | list) or len(pairs) != 2:
+        raise TypeError("pairs must be two arrays of integers, (traits, columns); for a (K, 2) array, pass tuple(pairs.T)")
+    traits, columns = (to_host(plain(computed(numbers), "pairs")) for numbers in pairs)
+    if traits.ndim != 1 or traits.shape != columns.shape:
+        raise ValueError(f"pairs must be two vectors of one length, but their shapes are {traits.shape} and {columns.shape}")
+    if traits.size and not {traits.dtype.kind, columns.dtype.kind} <= set("iu"):
+        raise TypeError(f"pairs must hold integers, which count from 0, but they are {traits.dtype} and {columns.dtype}")
+    return traits.astype(np.int64), columns.astype(np.int64)
+
+
 @built_from_any_library
 class Scan(Layout):
-    """For `over`: one model ``[X, columns[b]]`` for each b, with ``X (n, p)`` and ``y (n,)`` shared.
+    """For `over`: one model ``[X, columns[b]]`` for each b, with the covariates ``X (n, p)`` shared.
 
-    The scanned column's coefficient is ``coef[:, -1]``.
+    ``y (n,)`` gives the batch shape ``(B,)``, and T traits ``y (T, n)`` give ``(T, B)``. The scanned column's
+    coefficient is ``coef[..., -1]``.
 
     Parameters
     ----------
-    columns : (B, n) array
+    columns : (B, n) array or sparse matrix
         Of any real dtype, such as int8 genotypes, which are read as they are stored.
     missing : number, optional
         A value of `columns` that stands for NaN.
+    terms : {"all", "scanned"}
+        With ``"scanned"`` the fit holds only the scanned term, so that `coef` is ``(..., 1)``, and a few fields of each
+        model. That is far smaller, and for many traits far faster.
+    pairs : two (K,) arrays of integers, optional
+        ``(traits, columns)``: fit only trait ``traits[k]`` with column ``columns[k]``. The batch shape is ``(K,)``.
 
     Examples
     --------
@@ -38,8 +56,16 @@ class Scan(Layout):
 
     _lazy_input = "_columns"
 
-    def __init__(self, columns: ArrayLike, missing: float | None = None) -> None:
-        self._columns = as_array(columns, "columns", streamed=True) if (lazy := dask_array(columns)) is None else lazy
+    def __init__(
+        self,
+        columns: ArrayLike,
+        missing: float | None = None,
+        terms: str = "all",
+        pairs: tuple[ArrayLike, ArrayLike] | None = None,
+    ) -> None:
+        self._columns = as_vectors(columns, "columns") if (lazy := dask_array(columns)) is None else lazy
+        one_of("terms", terms, ("all", "scanned"))
+        self.last_term_only, self._pairs = terms == "scanned", None if pairs is None else _as_pairs(pairs)
         if missing is not None and not isinstance(missing, numbers.Real):
             raise ValueError(f"missing must be a number, not {missing!r}")
         self._missing = math.nan if missing is None else float(missing)
@@ -53,20 +79,60 @@ class Scan(Layout):
                 )
 
     def check(self, rows: Rows) -> None:
-        if rows.batch:
-            raise ValueError(f"Scan takes one X (n, p) and one y (n,), not {rows.X.shape} and {rows.y.shape}")
-        if as_vector(self._columns, "columns", rows.X, streamed=True).ndim != 2:
+        per_trait = rows.batch[:1] if rows.batch[1:] == (1,) else rows.batch
+        if rows.X.ndim != 2 or len(per_trait) > 1:
+            given = f"X {rows.X.shape} and the batch shape {rows.batch}"
+            raise ValueError(f"Scan takes one X (n, p), and y (n,) or for several traits (T, n); not {given}")
+        if as_vector(stand_in(self._columns), "columns", rows.X, streamed=True).ndim != 2:
             raise ValueError(f"columns must have shape (B, {rows.n}), but has shape {self._columns.shape}")
+        counts = {"traits": rows.count, "columns": self._columns.shape[0]}
+        for (name, count), index in zip(counts.items(), self._pairs or (), strict=False):
+            if len(outside := index[(index < 0) | (index >= count)]):
+                raise ValueError(f"pairs names number {outside[0]} of the {count:,} {name}, which count from 0")
 
     def arrays(self) -> list[Array]:
-        return [self._columns]
+        return [values_of(self._columns)]
+
+    def shape(self, rows: Rows) -> Shape:
+        """The batch shape of the models that it makes of these rows."""
+        return (*rows.batch[:1], self._columns.shape[0]) if self._pairs is None else self._pairs[0].shape
 
     def work(self, rows: Rows) -> int:
-        return self._columns.size * (rows.p + 1)
+        return math.prod(self.shape(rows)) * rows.n * (rows.p + 1)
 
     def unshared(self, rows: Rows) -> float:
-        return 1 / (rows.p + 1)
+        return 1 / (rows.p + 1) if self._pairs is None else 1.0
+
+    def of_pairs(self, traits: Array, columns: Array) -> "Scan":
+        """The same scan of only these pairs."""
+        part = copy.copy(self)
+        part._pairs = traits, columns
+        return part
 
     def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
-        scanned = replace(rows, batch=self._columns.shape[:1], column=self._columns, missing=self._missing)
-        return Arrangement(scanned, ByColumn(self._missing))
+        """Traits get an axis for the columns. Vectors that are sparse, or that pairs choose among, are deferred."""
+        scanned = replace(rows, batch=self.shape(rows), column=self._columns, missing=self._missing)
+        deferred = (rows.deferred or Deferred())._asdict()
+        for name in ("y", "weights", "offset", "y_row"):
+            if (vectors := getattr(rows, name)) is None or vectors.ndim == 1:
+                continue
+            vectors = vectors.reshape(len(vectors), 1, vectors.shape[-1])
+            if len(vectors) == 1 and name != "y_row":
+                vectors = vectors[0, 0]
+            elif self._pairs is not None and name != "y_row":
+                deferred[name], vectors = vectors[:, 0], _one_stand_in(vectors)
+            setattr(scanned, name, vectors)
+        if self._pairs is not None and any(matrix is not None for matrix in deferred.values()):
+            scanned.y_row = self._pairs[0][:, None]
+        # With several traits every chunk reads the columns again, so they are fetched as they are needed.
+        if self._pairs is not None or is_sparse(self._columns) or rows.count > 1:
+            deferred["column"], scanned.column = self._columns, _one_stand_in(self._columns)
+            numbers = np.arange(self._columns.shape[0]) if self._pairs is None else self._pairs[1]
+            scanned.column_row = numbers[:, None]
+        if any(matrix is not None for matrix in deferred.values()):
+            scanned.deferred = Deferred(**deferred)
+        return Arrangement(scanned, ByColumn(self._missing, self._pairs is not None))
+
+
+def _one_stand_in(vectors: Any) -> Array:
+    return np.broadcast_to(np.zeros((), readable(vectors.dtype)), vectors.shape[-1])

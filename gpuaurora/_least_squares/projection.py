@@ -143,13 +143,13 @@ def scan_pass(backend: Backend, rows: Rows, own_rows: FirstPass) -> FirstPass:
         chunk = (*[slice(trait, trait + 1)] * (len(rows.batch) - 1), slice(0, 1))
         return Projector.of(backend, at_hand(rows.within(chunk)))
 
-    only = projector_of(rows, 0) if rows.count == rows.batch[-1] else None
+    only = projector_of(rows, 0) if rows.count == rows.batch[-1] and rows.y_row is None else None
 
     def first_pass(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
         rows, xp = at_hand(rows), backend.xp
         if only is not None:
             return only.fit(backend, rows, solution, settings, own_rows)
-        numbers, (traits, columns) = rows.numbers(xp), rows.batch
+        numbers, traits, columns = rows.numbers(xp), math.prod(rows.batch[:-1]), rows.batch[-1]
         bounds = backend.get(xp.searchsorted(numbers, xp.arange(traits + 1) * columns))
         for trait in np.flatnonzero(np.diff(bounds)).tolist():
             part = rows.only(numbers[bounds[trait] : bounds[trait + 1]])

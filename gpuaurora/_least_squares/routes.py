@@ -24,11 +24,6 @@ class Route(Enum):
     QR = auto()  # Householder QR, and refinement
 
 
-def _shares_trait(rows: Rows) -> bool:
-    """Whether y and the weights are the same along the last batch axis, which they are not for a scan of pairs."""
-    return all(array is None or array.shape[-2:-1] in ((), (1,)) for array in (rows.y, rows.weights))
-
-
 def choose_routes(
     backend: Backend, rows: Rows, options: LinearOptions, shares_design: bool, overlapping: bool
 ) -> list[Route]:
@@ -38,7 +33,7 @@ def choose_routes(
         # Each trait has a fixed cost, which a few columns do not repay. Chosen by timing.
         (
             Route.SCAN,
-            has_rows and rows.column is not None and _shares_trait(rows) and rows.batch[-1] >= min(rows.count, 128),
+            has_rows and rows.column is not None and rows.shares_trait and rows.batch[-1] >= min(rows.count, 128),
         ),
         (Route.WINDOWS, has_rows and overlapping and n > backend.short_window),
         # With norm pivoting, a model's own gaps can change which of the shared columns it keeps.

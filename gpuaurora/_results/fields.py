@@ -45,7 +45,8 @@ class field:  # noqa: N801
     def _values(self, fit: "Batch") -> Array:
         if (values := fit._stored.get(self.name)) is not None:
             return values
-        fit._need(self.name)
+        if not fit._has(self.name):
+            fit._need(self.name)
         return with_own_fields(self.compute, fit)
 
     def own(self, fit: "Batch") -> Array:

@@ -32,6 +32,16 @@ def _largest_eigenvalue(xp: Any, A: Array) -> Array:
     return (power * A).sum(axis=(-2, -1)) / diagonal(power).sum(axis=-1)
 
 
+# The fields that the fit of a scanned term works out on use, from others that it may hold.
+_DERIVED = {
+    "statistic": ("coef", "stderr"),
+    "df_resid": ("nobs", "rank"),
+    "pvalue": ("statistic", "df_resid"),
+    "log10_pvalue": ("statistic", "df_resid"),
+    "dispersion": ("rss", "df_resid"),
+}
+
+
 class Fit(Batch):
     """The fields and methods that linear and generalised linear fits share.
 
@@ -51,11 +61,15 @@ class Fit(Batch):
     _likelihood: str  # names the family and link, which nested fits must share
     _measures: tuple[str, ...]  # the per-model fields that summaries and frames show
     _names: tuple[str, ...] = ()
+    _scanned_fields: tuple[str, ...]  # what a scan with terms="scanned" keeps by default
+    _covariates = 0  # under terms="scanned", the number of the columns that it holds no results of
     _caption = ""  # the formula, if there was one
 
     @property
     def names(self) -> list[str]:
         """The names of the columns: a formula's terms, a frame's columns, or ``x0``, ``x1``, ..."""
+        if self._covariates:
+            return ["(scanned)"]
         given = self._names or (self._axes.names(self._p) if self._axes else ())
         return list(given) or [f"x{j}" for j in range(self._p)]
 
@@ -66,6 +80,28 @@ class Fit(Batch):
         if not isinstance(self._matching, ByGroup):
             raise AttributeError("only a fit made with over=ga.Groups(...) has groups")
         return self._matching.labels.reshape(self.shape).copy()[()]
+
+    def _has(self, name: str) -> bool:
+        is_derived = self._covariates > 0 and name in _DERIVED and all(map(self._has, _DERIVED[name]))
+        return is_derived or super()._has(name)
+
+    def _need(self, what: str) -> None:
+        if self._covariates and what in self.field_names():
+            raise AttributeError(
+                f'{what} is not available, because a scan with terms="scanned" holds only {self._kept!r} and what '
+                "follows from them; fit again with it in keep"
+            )
+        self._need_all_terms(what)
+        super()._need(what)
+
+    def _need_all_terms(self, what: str) -> None:
+        if self._covariates:
+            raise AttributeError(f'{what} needs every term, and this scan was made with terms="scanned"')
+
+    def _last_term(self, kept: dict[str, Array]) -> dict[str, Array]:
+        """Copies of these fields with only their entries for the last term."""
+        axes = len(self.shape)
+        return {name: values[(..., *[slice(-1, None)] * (values.ndim - axes))].copy() for name, values in kept.items()}
 
     def _of_factor(self, name: str) -> Array:
         """A field of the factor record, which depends on the design alone (see _least_squares/records.py)."""
@@ -313,7 +349,7 @@ class Fit(Batch):
     def __repr__(self) -> str:
         models = summary.count_models(self.shape)
         title = type(self).__name__ + (f" of {self._caption}" if self._caption else "")
-        return f"<{title}: {models}, {self._p} columns, on {self.device}; {summary.count_statuses(self)}>"
+        return f"<{title}: {models}, {self._p + self._covariates} columns, on {self.device}; {summary.count_statuses(self)}>"
 
     @any_library
     def _repr_html_(self) -> str:

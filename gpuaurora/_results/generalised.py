@@ -69,6 +69,8 @@ class GLMFit(Fit):
     def _title(self) -> str:  # type: ignore[override]
         return f"Generalised linear model, {self._likelihood}"
 
+    _scanned_fields = ("coef", "stderr", "aliased", "deviance", "dispersion", "loglik", "nobs", "rank", "status")
+
     @property
     def _has_theta(self) -> bool:
         return isinstance(self._scheme.distribution, OverdispersedCount)

@@ -133,8 +133,11 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
         raise TypeError(f"lr_test compares two fits, not {type(full).__name__} and {type(reduced).__name__}")
     if full._likelihood != reduced._likelihood:
         raise ValueError(f"the fits are not nested: one is {full._likelihood} and the other {reduced._likelihood}")
-    if full._p < reduced._p:
-        raise ValueError(f"full has {full._p} columns and reduced has {reduced._p}: pass the larger model first")
+    more, fewer = (fit._p + fit._covariates for fit in (full, reduced))
+    if more < fewer:
+        raise ValueError(f"full has {more} columns and reduced has {fewer}: pass the larger model first")
+    if isinstance(full._matching, ByColumn) and len(full.shape) == 2 and len(reduced.shape) == 1:
+        raise ValueError("a scan of several traits has those on its first axis, so pass reduced[:, None]")
     broadcast_batch(full=(full.status, 0), reduced=(reduced.status, 0))
     _check_groups(full, reduced)
     same_data.check_responses(full, reduced)

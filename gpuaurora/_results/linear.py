@@ -22,6 +22,7 @@ class LinearFit(Fit):
 
     _title = "Linear least squares"
     _likelihood = "gaussian with the identity link"
+    _scanned_fields = ("coef", "stderr", "aliased", "rss", "nobs", "rank", "status")
     _measures = ("nobs", "rank", "df_resid", "rss", "dispersion", "r2", "loglik", "aic")
 
     def _of_estimate(self, name: str) -> Array:

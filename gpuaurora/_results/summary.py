@@ -99,7 +99,7 @@ def _parts(fit: Any, terms: list[str]) -> SummaryParts:
     size = f"{math.prod(fit.shape):,} models" if fit.shape else "1 model"
     errors = "" if fit.cov_type == "nonrobust" else f", {fit.cov_type} standard errors"
     head = [
-        f"{fit._title}: {size}, {len(terms)} columns{errors}, on {fit.device}",
+        f"{fit._title}: {size}, {len(terms) + fit._covariates} columns{errors}, on {fit.device}",
         *([f"Formula: {fit._caption}"] if fit._caption else []),
         f"Status: {count_statuses(fit)}",
         "",

@@ -1,0 +1,34 @@
+"""Copies the vectors of some models out of the matrices that hold them: sparse ones, or those that pairs index."""
+
+from dataclasses import replace
+
+from gpuaurora._types import Array
+
+
+def values_of(matrix: Any) -> Array:
+    """The dense array that holds a matrix's entries."""
+    return matrix.data if is_sparse(matrix) else matrix
+
+
+def rows_of_matrix(backend: Backend, matrix: Any, index: Array | slice) -> Array:
+    """``matrix[index]``, dense and on `backend`. A dense matrix there is not copied for a slice."""
+    source = home_of([values_of(matrix)])
+    with source.activate():
+        if not isinstance(index, slice):
+            index = to_host(index)
+            is_range = len(index) > 0 and (np.diff(index) == 1).all()
+            index = slice(int(index[0]), int(index[-1]) + 1) if is_range else source.put(index)
+        part = as_array(matrix[index].toarray(), "the matrix") if is_sparse(matrix) else matrix[index]
+    return backend.put(part)
+
+
+def in_memory(backend: Backend, rows: Rows) -> Rows:
+    """A batch chunk, with its deferred vectors as ordinary arrays."""
+    if rows.deferred is None:
+        return rows
+    arrays = {}
+    for name, matrix in rows.deferred._asdict().items():
+        if matrix is not None:
+            index = (rows.column_row if name == "column" else rows.y_row)[..., 0]
+            arrays[name] = rows_of_matrix(backend, matrix, index.ravel()).reshape(*index.shape, rows.n)
+    return replace(rows, deferred=None, y_row=None, column_row=None, **arrays)
