@@ -50,6 +50,7 @@ class Teams(Protocol):
     SCAN_TEAM: Team
     COMPILES_STRIDES: bool  # whether contiguous rows get a kernel of their own
     WARP: int  # how many one-lane jobs run in lockstep: a GPU's warp, or a CPU's SIMD width
+    ROW_SPAN: int  # the rows of a model that one thread multiplies by its coefficients
 
     def lanes(self, wanted: int) -> int:
         """The size of a team whose work could occupy `wanted` lanes."""

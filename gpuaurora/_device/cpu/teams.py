@@ -11,6 +11,7 @@ HELD_COLUMNS = 0
 SCAN_TEAM = Team(1, 1, 32)
 COMPILES_STRIDES = False  # testing strides at run time is cheap here, and saves compilations
 WARP = NATIVE.pack
+ROW_SPAN = 1024
 
 
 def lanes(wanted: int) -> int:

@@ -9,6 +9,7 @@ HELD_COLUMNS = 10
 FUSED = 38
 COMPILES_STRIDES = True
 WARP = 32
+ROW_SPAN = 1
 
 
 def lanes(wanted: int) -> int:
