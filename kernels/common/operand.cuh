@@ -14,7 +14,8 @@ struct Batch {
     __device__ Address locate(const Operand& operand, Index index, Index bytes = 0) const {
 #pragma unroll
         for (int axis = AXES - 1; axis > 0; --axis) {
-            const Index outer = index / extent[axis];
+            // Vector units have no integer division. The truncated quotient of doubles is exact for indices under 2^52.
+            const Index outer = PACK > 1 ? truncated(real(index) / double(extent[axis])) : index / extent[axis];
             bytes += (index - outer * extent[axis]) * operand.stride[axis];
             index = outer;
         }
