@@ -1,15 +1,16 @@
-"""Launchers for compensated sums and inner products, and for leverages."""
+"""Launchers for compensated sums and inner products, for rows times coefficients, and for leverages."""
 
 import math
 from functools import cache
 
 import numpy as np
 
-from gpuaurora._batch.rows import batch_of
+from gpuaurora._batch.rows import as_float64, batch_of, collapse
 from gpuaurora._device.backend import Backend, primitive
 from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
 from gpuaurora._device.source import c_type
 from gpuaurora._device.structs import describe, integers
+from gpuaurora._linalg.stacks import transposed
 from gpuaurora._linalg.twins import products as twins
 from gpuaurora._types import Array
 
@@ -56,6 +57,52 @@ def dot(
         size=min(length, segment_length) + 4,
     )
     return out if segments == 1 else dot(backend, out.T).reshape(batch)
+
+
+@cache
+def _rows_times_coef_kernel(backend: KernelBackend, axes: int, X: np.dtype, y: np.dtype, exact: bool) -> Kernel:
+    config = {"AXES": axes, "XType": c_type(X), "YType": c_type(y), "EXACT": exact}
+    return backend.compile(Recipe("linalg/rows_times_coef", config, 1, 128, packs=True))
+
+
+@primitive(twins.rows_times_coef)
+def rows_times_coef(
+    backend: KernelBackend,
+    X: Array,
+    coef: Array,
+    *,
+    low: Array | None = None,
+    minus_from: Array | None = None,
+    exact: bool = True,
+    in_two: bool = False,
+) -> Array:
+    """``X @ (coef + low)``, or ``minus_from (..., n)`` minus that, for ``X (..., n, p)`` and float64 ``(..., p)``.
+
+    Leading axes broadcast. If `exact`, it sums in double-double: before the result is rounded, its error is under 1e-30
+    of ``abs(minus_from) + abs(X) @ abs(coef)``. Otherwise it sums in float64 and ignores `low`. With `in_two`, an exact
+    result is not rounded, but returned as ``(2, ..., n)`` high and low words.
+    """
+    xp, p = backend.xp, X.shape[-1]
+    shape = (*batch_of((X, 2), (coef, 1), (low, 1), (minus_from, 1)), X.shape[-2])
+    span = backend.teams.ROW_SPAN
+    pack = min(span, backend.teams.WARP)  # the rows that a thread sums at once
+    if shape[-1] >= backend.teams.WARP and (stored := collapse(X, 2)).size <= math.prod(shape):
+        # Lanes read a column-major X faster. Each design serves p models or more, so the result is larger than the copy.
+        X = transposed(xp.ascontiguousarray(transposed(as_float64(stored))))
+    y = None if minus_from is None else xp.broadcast_to(minus_from, shape)[..., None]
+    coefs = (None if words is None else words[..., None, :] for words in (coef, low))
+    matrices = [*(None if part is None else xp.broadcast_to(part, (*shape, p)) for part in (X, *coefs)), y]
+    # If the rows would fill few of the lanes, the models of the last batch axis take their place.
+    if swaps := len(shape) > 1 and shape[-1] < min(pack // 2, shape[-2]):
+        shape = (*shape[:-2], shape[-1], shape[-2])
+        matrices = [None if matrix is None else matrix.swapaxes(-2, -3) for matrix in matrices]
+    axes, fields = describe(backend, shape[:-1], [(matrix, 2) for matrix in matrices])
+    count, n = math.prod(shape[:-1]), shape[-1]
+    out, spans = xp.empty((2, *shape) if in_two else shape), -(-n // span)
+    kernel = _rows_times_coef_kernel(backend, axes, X.dtype, out.dtype if y is None else y.dtype, exact)
+    task = integers(*fields, n, p, count, span, spans, in_two)
+    kernel(count * spans * pack, task, out, size=min(n, span) / pack * (1 + p / 8))
+    return xp.ascontiguousarray(transposed(out)) if swaps else out
 
 
 @cache

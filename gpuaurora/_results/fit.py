@@ -15,7 +15,7 @@ from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.row_matching import ByGroup
 from gpuaurora._least_squares.estimable import COEF, cannot_estimate, is_estimable
 from gpuaurora._least_squares.records import inverse_factor, schemas
-from gpuaurora._linalg.products import dot, leverage
+from gpuaurora._linalg.products import leverage, rows_times_coef
 from gpuaurora._linalg.stacks import diagonal, kept_first, transposed
 from gpuaurora._results import frames, summary, wald
 from gpuaurora._results.fields import RECORD, Batch, field
@@ -119,9 +119,9 @@ class Fit(Batch):
         return self._xp.where(numbers[..., None] > 0, self._records[numbers, COEF], self.coef)
 
     def _times_coef(self, X: Array, **options: Any) -> Array:
-        """``X @ coef`` for rows ``(..., m, p)``, NaN where a row is not estimable. `options` go to `dot`."""
+        """``X @ coef`` for rows ``(..., m, p)``, NaN where a row is not estimable. `options` go to `rows_times_coef`."""
         backend, xp = self._backend, self._xp
-        values = dot(backend, X, self._solution[..., None, :], **options)
+        values = rows_times_coef(backend, X, self._solution, **options)
         if self._records is None or not values.size:
             return values
         batch, flat = (1, *values.shape[:-1]), values.reshape(-1, values.shape[-1])

@@ -130,8 +130,8 @@ class LinearFit(Fit):
         """
         with self._backend.activate():
             X = self._design(X)
-            low = None if self._kept else self._of_estimate("low")[..., None, :]
-            return self._times_coef(X, b_low=low, minus_from=self._along_rows(y, "y", X))
+            low = None if self._kept else self._stored["estimate"][..., schemas(self._p).estimate.low]
+            return self._times_coef(X, low=low, minus_from=self._along_rows(y, "y", X))
 
     @matches_rows
     def leverage(

@@ -1,17 +1,18 @@
-"""Compensated sums and inner products, and leverages, in NumPy."""
+"""Compensated sums and inner products, rows times coefficients, and leverages, in NumPy."""
 
 import math
+from typing import Any
 
 import numpy as np
 
 from gpuaurora._batch.rows import batch_chunks, batch_of, chunk_shape, cut
 from gpuaurora._linalg.twins import TILE
-from gpuaurora._linalg.twins.compensated import running_sum, two_product, two_sum
+from gpuaurora._linalg.twins.compensated import Pair, running_sum, two_product, two_sum
 from gpuaurora._types import Array
 
 
-def _in_three_doubles(start: Array, a: Array, b: Array | None, b_low: Array | None) -> Array:
-    """``start + sum(a * (b + b_low))``, accumulated in triple-double. `start` has the whole batch shape."""
+def _in_three_doubles(start: Array, a: Array, b: Array | None, b_low: Array | None) -> Pair:
+    """``start + sum(a * (b + b_low))``, summed in triple-double and rounded to two. `start` has the whole batch shape."""
     hi, middle, lo = start, np.zeros(start.shape), np.zeros(start.shape)
     for first in range(0, a.shape[-1], TILE):
         tile = np.s_[..., first : first + TILE]
@@ -24,7 +25,8 @@ def _in_three_doubles(start: Array, a: Array, b: Array | None, b_low: Array | No
         middle, lost = running_sum(np.concatenate([middle[..., None], lost, *small], axis=-1))
         lo += lost.cumsum(axis=-1)[..., -1]  # the order of `sum` would follow the strides
     top, rest = two_sum(hi, middle)
-    return np.where(np.isfinite(middle), top + (rest + lo), hi)
+    top, rest = two_sum(top, rest + lo)
+    return np.where(np.isfinite(middle), top, hi), np.where(np.isfinite(rest), rest, 0.0)
 
 
 def dot(
@@ -34,19 +36,24 @@ def dot(
     b_low: Array | None = None,
     minus_from: Array | None = None,
     exact: bool = True,
+    in_two: bool = False,
 ) -> Array:
-    out = np.empty(batch_of((a, 1), (b, 1), (minus_from, 0)))
-    for _, chunk in batch_chunks(out.shape, TILE // max(a.shape[-1], 1)):
+    out = np.empty((1 + in_two, *batch_of((a, 1), (b, 1), (b_low, 1), (minus_from, 0))))
+    for _, chunk in batch_chunks(out.shape[1:], TILE // max(a.shape[-1], 1)):
         left, right, low = (None if x is None else cut(x, 1, chunk) for x in (a, b, b_low))
         start = np.zeros(chunk_shape(chunk))
         if minus_from is not None:
             start -= cut(minus_from, 0, chunk)
         if exact or b is None:
-            total = _in_three_doubles(start, left, right, low)
+            total = np.stack(_in_three_doubles(start, left, right, low)[: len(out)])
         else:  # the order of einsum's sum follows the strides
             total = start + np.einsum("...k,...k->...", *(np.ascontiguousarray(x, float) for x in (left, right)))
-        out[chunk] = total if minus_from is None else 0.0 - total
-    return out
+        out[:, *chunk] = total if minus_from is None else 0.0 - total
+    return out if in_two else out[0, ...]
+
+
+def rows_times_coef(X: Array, coef: Array, *, low: Array | None = None, **options: Any) -> Array:
+    return dot(X, coef[..., None, :], b_low=None if low is None else low[..., None, :], **options)
 
 
 def leverage(X: Array, weights: Array | None, root: Array) -> Array:
