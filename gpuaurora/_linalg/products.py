@@ -100,8 +100,9 @@ def rows_times_coef(
     count, n = math.prod(shape[:-1]), shape[-1]
     out, spans = xp.empty((2, *shape) if in_two else shape), -(-n // span)
     kernel = _rows_times_coef_kernel(backend, axes, X.dtype, out.dtype if y is None else y.dtype, exact)
-    task = integers(*fields, n, p, count, span, spans, in_two)
-    kernel(count * spans * pack, task, out, size=min(n, span) / pack * (1 + p / 8))
+    groups = -(-count // (group := max(span // max(n, pack), 1)))
+    task = integers(*fields, n, p, count, span, spans, group, groups, in_two)
+    kernel(groups * spans * pack, task, out, size=span / pack * (1 + p / 8))
     return xp.ascontiguousarray(transposed(out)) if swaps else out
 
 

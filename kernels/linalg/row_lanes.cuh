@@ -8,6 +8,9 @@ struct RowLanes {
     // The rows' entries in one column, given the address of the first.
     __device__ Real get(const char* at) const { return read<Stored>(at); }
 
+    // Asks the cache for rows some way past `at`.
+    __device__ void prefetch(const char*) const {}
+
     // Calls `body(entry)`, where `entry(t, k)` is `get` of column k from `starts[t]` on. It may use `panel` as a buffer.
     template <int T, int PANEL, class Body>
     __device__ void with_columns(const char* (&starts)[T], long long column_step, int, Real (&)[T][PANEL], Body body) const {

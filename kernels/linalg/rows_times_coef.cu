@@ -10,14 +10,13 @@ struct RowsTimesCoef {
     // `coef` and `low` are matrices like X, whose `row` is 0 unless each row has its own. `low` and `y` may be null.
     Operand X, coef, low, y;
     long long n, p, count;
-    long long span, spans;  // the rows in a span, and the spans in a model
-    long long in_two;       // whether low words are stored too, after all the high ones
+    long long span, spans;    // the rows in a span, and the spans in a model
+    long long group, groups;  // the models that a thread takes, several if they are short, and the groups in the batch
+    long long in_two;         // whether low words are stored too, after all the high ones
 };
 
 // The columns that are added to one OffsetSum. Its error grows with their number, so a longer row starts a new one.
 constexpr int PANEL = 16;
-// The vectors of rows that are summed at once, to hide the latency of each other's additions.
-constexpr int INTERLEAVED = ON_HOST ? 4 : 1;
 
 // Calls body(0), ..., body(T - 1), unrolled on every device.
 template <int T, class Body>
@@ -36,6 +35,7 @@ struct Matrix : RowLanes<Stored> {
           row_step(operand.row), column_step(operand.column) {}
     __device__ __forceinline__ const char* at(long long i, long long k) const { return base + i * row_step + k * column_step; }
     __device__ __forceinline__ Real operator()(long long i, long long k = 0) const { return this->get(at(i, k)); }
+    __device__ __forceinline__ void prefetch(long long i) const { RowLanes<Stored>::prefetch(at(i, 0)); }
 };
 
 struct Predictor {
@@ -96,6 +96,7 @@ struct Predictor {
         each<T>([&](int t) {
             rows[t] = max(min(first + t * PACK, task.n - PACK), 0ll);
             sums[t] = Pair(task.y.base ? -y(rows[t]) : Real(0), 0);
+            y.prefetch(rows[t]);
         });
         for (long long k = 0; k < task.p; k += PANEL) {
             const int width = min(task.p - k, (long long)PANEL);
@@ -115,14 +116,18 @@ struct Predictor {
 extern "C" __global__ void __launch_bounds__(THREADS)
     rows_times_coef(const __grid_constant__ RowsTimesCoef task, double* out) {
     const long long job = Team<1, 1>::in_grid(blockIdx.x);
-    if (job >= task.count * task.spans) return;
+    if (job >= task.groups * task.spans) return;
     // On the CPU models vary fastest, so that a span of a shared X stays in cache. On a GPU rows do, to coalesce.
-    const long long model = ON_HOST ? job % task.count : job / task.spans, span = ON_HOST ? job / task.count : job % task.spans;
-    const Predictor predictor = {task, {task, task.X, model}, {task, task.coef, model}, {task, task.low, model},
-                                 {task, task.y, model}, out + model * task.n};
-    long long row = span * task.span;
-    const long long end = min(row + task.span, task.n);
-    if (INTERLEAVED > 1 && task.coef.row == 0 && task.low.row == 0)
-        for (; row + (INTERLEAVED - 1) * PACK < end; row += INTERLEAVED * PACK) predictor.store<INTERLEAVED>(row);
-    for (; row < end; row += PACK) predictor.store<1>(row);
+    const long long group = ON_HOST ? job % task.groups : job / task.spans;
+    const long long first = (ON_HOST ? job / task.groups : job % task.spans) * task.span, end = min(first + task.span, task.n);
+    const bool interleaves = ON_HOST && task.coef.row == 0 && task.low.row == 0;
+    for (long long model = group * task.group; model < min((group + 1) * task.group, task.count); ++model) {
+        const Predictor predictor = {task, {task, task.X, model}, {task, task.coef, model}, {task, task.low, model},
+                                     {task, task.y, model}, out + model * task.n};
+        // Several vectors of rows are summed at once, to hide the latency of each other's additions.
+        long long row = first;
+        for (; interleaves && row + 2 * PACK < end; row += 4 * PACK) predictor.store<4>(row);
+        if (interleaves && row + PACK < end) predictor.store<2>(row);
+        else for (; row < end; row += PACK) predictor.store<1>(row);
+    }
 }
