@@ -51,6 +51,7 @@ class Teams(Protocol):
     PANEL_COLUMNS: int  # the most sums in two doubles that a lane of that team keeps in registers
     COMPILES_STRIDES: bool  # whether contiguous rows get a kernel of their own
     WARP: int  # how many one-lane jobs run in lockstep: a GPU's warp, or a CPU's SIMD width
+    ROW_SPAN: int  # the rows of a model that one thread multiplies by its coefficients
 
     def lanes(self, wanted: int) -> int:
         """The size of a team whose work could occupy `wanted` lanes."""

@@ -12,6 +12,7 @@ PROJECT_TEAM = Team(1, 1, 32)
 PANEL_COLUMNS = 13 if NATIVE.pack == 8 else 5  # each sum takes two vector registers, of 32 or of 16
 COMPILES_STRIDES = False  # testing strides at run time is cheap here, and saves compilations
 WARP = NATIVE.pack
+ROW_SPAN = 1024
 
 
 def lanes(wanted: int) -> int:
