@@ -12,9 +12,9 @@ from gpuaurora._batch.arguments import as_array, as_rows, broadcast_batch, one_o
 from gpuaurora._batch.rows import Rows
 from gpuaurora._covariance.sandwich import COV_TYPES
 from gpuaurora._device.backend import Backend
-from gpuaurora._execution.plan import FitChunk, Plan, check_common_options, check_layout, check_min_rows
+from gpuaurora._execution.plan import FitChunk, Plan, check_common_options, check_min_rows, for_layout
 from gpuaurora._glm.distributions import Proportion
-from gpuaurora._glm.fit import GeneralisedOptions, fit_generalised
+from gpuaurora._glm.fit import GeneralisedOptions, prepare_generalised
 from gpuaurora._glm.state import Dispersion, Limits, Scheme
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.base import Layout

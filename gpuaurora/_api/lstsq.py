@@ -6,11 +6,12 @@ from functools import partial
 import numpy as np
 
 from gpuaurora._api.fitting_call import fitting_call
+from gpuaurora._api.many_traits import by_products, takes_products
 from gpuaurora._batch.arguments import as_rows, one_of, tolerance
 from gpuaurora._batch.rows import Rows
 from gpuaurora._covariance.sandwich import COV_TYPES, linear_covariance
 from gpuaurora._device.backend import Backend
-from gpuaurora._execution.plan import FitChunk, Plan, check_common_options, check_layout, check_min_rows
+from gpuaurora._execution.plan import FitChunk, Plan, check_common_options, check_min_rows, for_layout
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.base import Layout
 from gpuaurora._least_squares.fit import LinearOptions

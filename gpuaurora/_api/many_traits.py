@@ -1,7 +1,22 @@
 """Plans a least-squares scan of many traits that keeps only the scanned term, so that matrix products do the work."""
 
 from dataclasses import replace
+from typing import cast
 
+import numpy as np
+
+from gpuaurora._batch.outcome import Outcome
+from gpuaurora._batch.rows import Deferred, Rows
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.deferred import rows_of_matrix
+from gpuaurora._device.host import to_host
+from gpuaurora._execution.chunk_size import ChunkSize
+from gpuaurora._execution.plan import FitChunk, Plan
+from gpuaurora._execution.run import run
+from gpuaurora._layouts.scan import Scan
+from gpuaurora._least_squares.fit import LinearOptions
+from gpuaurora._least_squares.traits import TraitScan
+from gpuaurora._results.linear import LinearFit
 from gpuaurora._types import Array
 
 _FEWEST_TRAITS = 4  # that repay a float64 copy of the columns. Chosen by timing on the CPU
@@ -33,8 +48,12 @@ def _refit(plan: Plan[LinearFit], backend: Backend, chunk: Rows, y: Array, field
     if not left.any():
         return
     left, numbers = backend.get(left), to_host(chunk.column_row)[:, 0]
-    options = plan.options._replace(keep=LinearFit._scanned_fields, on_status="ignore", device=backend.name, progress=False)
-    covariates = Rows(backend.put(chunk.X), y, None if chunk.weights is None else backend.put(chunk.weights), (len(y),), chunk.omit)
+    options = plan.options._replace(
+        keep=LinearFit._scanned_fields, on_status="ignore", device=backend.name, progress=False
+    )
+    covariates = Rows(
+        backend.put(chunk.X), y, None if chunk.weights is None else backend.put(chunk.weights), (len(y),), chunk.omit
+    )
 
     def fit_pairs(rows: Rows, traits: Array, columns: Array, places: tuple[Array, Array]) -> None:
         fit = run(replace(plan, rows=rows, over=scan.of_pairs(traits, numbers[columns]), options=options))

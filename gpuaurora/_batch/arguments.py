@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.rows import Rows, batch_of, readable
+from gpuaurora._batch.rows import Deferred, Rows, batch_of, readable
 from gpuaurora._types import Array, ArrayLike, Shape
 
 MOST_COLUMNS = 4096

@@ -12,7 +12,20 @@ import numpy as np
 from gpuaurora._types import Array, Shape
 
 BatchChunk = tuple[slice, ...]  # a slice for each batch axis
-_INPUTS = "begin", "end", "start", "theta", "lam", "tree", "fine_tree", "planted", "table", "number", "y_row", "column_row"
+_INPUTS = (
+    "begin",
+    "end",
+    "start",
+    "theta",
+    "lam",
+    "tree",
+    "fine_tree",
+    "planted",
+    "table",
+    "number",
+    "y_row",
+    "column_row",
+)
 _get_inputs = attrgetter(*_INPUTS)
 
 

@@ -1,7 +1,15 @@
 """Copies the vectors of some models out of the matrices that hold them: sparse ones, or those that pairs index."""
 
 from dataclasses import replace
+from typing import Any
 
+import numpy as np
+
+from gpuaurora._batch.arguments import as_array, is_sparse
+from gpuaurora._batch.rows import Rows
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.choice import home_of
+from gpuaurora._device.host import to_host
 from gpuaurora._types import Array
 
 

@@ -2,6 +2,7 @@
 
 from typing import NamedTuple
 
+from gpuaurora._batch.arguments import is_sparse
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.teams import SEGMENT_ROWS, segments
@@ -44,7 +45,9 @@ def _for_copied_rows(backend: Backend, rows: Rows, over: Layout | None, doubles:
     return ChunkSize(doubles, max(most_models, 1), row_chunk)
 
 
-def _for_host_kernels(backend: Backend, rows: Rows, over: Layout | None, doubles: int, only_results: bool, projects: bool) -> ChunkSize:
+def _for_host_kernels(
+    backend: Backend, rows: Rows, over: Layout | None, doubles: int, only_results: bool, projects: bool
+) -> ChunkSize:
     """The kernels read rows in place, so a chunk is bounded only by scratch, casts and the time between reports.
 
     It is never so small that cores stand idle.
@@ -73,7 +76,9 @@ def _for_host_kernels(backend: Backend, rows: Rows, over: Layout | None, doubles
     return ChunkSize(doubles, max(most_models, -(-backend.least_jobs(rows.p) // parts)), row_chunk)
 
 
-def regression_chunk_size(backend: Backend, rows: Rows, over: Layout | None, keeps_all: bool, projects: bool) -> ChunkSize:
+def regression_chunk_size(
+    backend: Backend, rows: Rows, over: Layout | None, keeps_all: bool, projects: bool
+) -> ChunkSize:
     """For `lstsq` and `glm`, whose scratch is about two matrices of order ``p + 2`` a model.
 
     That scratch is mostly the result itself, so smaller chunks save no memory if the call `keeps_all` its fields.
@@ -84,5 +89,7 @@ def regression_chunk_size(backend: Backend, rows: Rows, over: Layout | None, kee
     if backend.on_host:
         return _for_host_kernels(backend, rows, over, doubles, keeps_all, projects)
     doubles += _deferred_doubles(backend, rows)
-    most_models = rows.count if keeps_all and over is None and rows.deferred is None else 4 * backend.scratch_size // doubles
+    most_models = (
+        rows.count if keeps_all and over is None and rows.deferred is None else 4 * backend.scratch_size // doubles
+    )
     return ChunkSize(doubles + 64, most_models, None, segments(rows.n)[1] > 1)

@@ -6,6 +6,7 @@ from typing import Any
 from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
+from gpuaurora._device.deferred import in_memory
 from gpuaurora._execution.chunk_size import ChunkSize, regression_chunk_size
 from gpuaurora._execution.estimability import Estimability
 from gpuaurora._execution.plan import FitChunk, Plan

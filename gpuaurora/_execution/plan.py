@@ -11,9 +11,11 @@ from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows, collapse
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.crossover import Workload
+from gpuaurora._device.deferred import values_of
 from gpuaurora._execution.chunk_size import ChunkSize
 from gpuaurora._layouts.base import Layout
 from gpuaurora._results.fields import Batch
+from gpuaurora._results.fit import Fit
 from gpuaurora._types import Array, Shape
 
 FitType = TypeVar("FitType", bound=Batch)

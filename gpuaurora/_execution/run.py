@@ -8,6 +8,7 @@ from gpuaurora._execution.job import Job
 from gpuaurora._execution.plan import FitType, Plan
 from gpuaurora._execution.report import report_statuses
 from gpuaurora._execution.stream import run_on_gpu
+from gpuaurora._results.fields import RECORD
 from gpuaurora._results.fit import Fit
 
 

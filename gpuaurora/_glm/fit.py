@@ -1,5 +1,6 @@
 """Fits a batch of generalised linear models whose rows are on the device."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 from gpuaurora._batch.outcome import Outcome
@@ -105,7 +106,9 @@ def _null_start(backend: Backend, rows: Rows, options: GeneralisedOptions) -> Ar
     xp, traits = backend.xp, rows.batch[:-1]
     first = rows.within((*(slice(0, size) for size in traits), slice(0, 1)))
     first = first.apply(lambda array, _: backend.put(array), first.batch) if first.reader is None else first
-    null = fit_generalised(backend, replace(first, column=None), replace(options, cov_type="nonrobust", wants_null=False))
+    null = fit_generalised(
+        backend, replace(first, column=None), replace(options, cov_type="nonrobust", wants_null=False)
+    )
     start = xp.zeros((first.count, rows.p))
     start[:, :-1] = xp.where(null.own["status"][:, None] <= Status.RANK_DEFICIENT.value, null.own["coef"], xp.nan)
     return start.reshape(*traits, 1, rows.p)

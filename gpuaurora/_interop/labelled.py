@@ -232,7 +232,9 @@ def _choose_terms(each: _Argument, axes: Axes, with_scanned: bool) -> None:
     each.value = take(each.value, order, len(each.axes) - 1)
 
 
-def _label_axes(arguments: list[_Argument], known: tuple[Hashable, ...], ragged: bool, scanned: bool) -> tuple[Hashable, ...]:
+def _label_axes(
+    arguments: list[_Argument], known: tuple[Hashable, ...], ragged: bool, scanned: bool
+) -> tuple[Hashable, ...]:
     """Set what each axis of each argument indexes, and return the names of the batch's dimensions."""
 
     def is_trait(each: _Argument) -> bool:
@@ -303,7 +305,9 @@ def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple
     axes: Axes = getattr(fit, "_axes", None) or Axes({})
     over = given.get("over")
     ragged = getattr(over, "ragged", False)
-    dims = _label_axes(arguments, axes.dims, ragged, len(fit.shape) == 2 and axes.scanned if fit else bool(over) and not ragged)
+    dims = _label_axes(
+        arguments, axes.dims, ragged, len(fit.shape) == 2 and axes.scanned if fit else bool(over) and not ragged
+    )
     first, of_fit = arguments[0], axes.labels
     if first.name in ("X", "X_new") and first.axes[-1:] == [Axis.TERMS]:
         _choose_terms(first, axes, given.get("columns") is None)

@@ -10,6 +10,7 @@ from gpuaurora._batch.arguments import whole_number
 from gpuaurora._batch.axes import times_of
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
+from gpuaurora._device.deferred import in_memory
 from gpuaurora._device.host import NUMPY
 from gpuaurora._interop.boundary import built_from_any_library
 from gpuaurora._layouts.base import Arrangement, Layout

@@ -4,27 +4,37 @@ import copy
 import math
 import numbers
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.arguments import as_array, as_vector
-from gpuaurora._batch.lazy import dask_array
-from gpuaurora._batch.rows import Rows
+from gpuaurora._batch.arguments import as_vector, as_vectors, is_sparse, one_of, stand_in
+from gpuaurora._batch.lazy import computed, dask_array
+from gpuaurora._batch.rows import Deferred, Rows, readable
 from gpuaurora._device.backend import Backend
+from gpuaurora._device.deferred import values_of
+from gpuaurora._device.host import to_host
 from gpuaurora._interop.boundary import built_from_any_library
+from gpuaurora._interop.library import plain
 from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._layouts.row_matching import ByColumn
-from gpuaurora._types import Array, ArrayLike
+from gpuaurora._types import Array, ArrayLike, Shape
 
 
 def _as_pairs(pairs: Any) -> tuple[Array, Array]:
     if not isinstance(pairs, tuple | list) or len(pairs) != 2:
-        raise TypeError("pairs must be two arrays of integers, (traits, columns); for a (K, 2) array, pass tuple(pairs.T)")
+        raise TypeError(
+            "pairs must be two arrays of integers, (traits, columns); for a (K, 2) array, pass tuple(pairs.T)"
+        )
     traits, columns = (to_host(plain(computed(numbers), "pairs")) for numbers in pairs)
     if traits.ndim != 1 or traits.shape != columns.shape:
-        raise ValueError(f"pairs must be two vectors of one length, but their shapes are {traits.shape} and {columns.shape}")
+        raise ValueError(
+            f"pairs must be two vectors of one length, but their shapes are {traits.shape} and {columns.shape}"
+        )
     if traits.size and not {traits.dtype.kind, columns.dtype.kind} <= set("iu"):
-        raise TypeError(f"pairs must hold integers, which count from 0, but they are {traits.dtype} and {columns.dtype}")
+        raise TypeError(
+            f"pairs must hold integers, which count from 0, but they are {traits.dtype} and {columns.dtype}"
+        )
     return traits.astype(np.int64), columns.astype(np.int64)
 
 

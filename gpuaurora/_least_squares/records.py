@@ -56,7 +56,7 @@ class Schemas:
         weighted sums of ``y - center`` and of its square.
     projection
         For a model's own column v of ``[X | y | 1]``, when it shares the others: `products` is ``[X | y | 1]' W v``,
-        `gaps` counts the omitted entries of v, and `magnitude` is the unweighted sum of ``abs(v)``.
+        `gaps` counts the omitted entries of v, and `magnitude` is 0, infinite or NaN if the sum of ``abs(v)`` is.
     """
 
     def __init__(self, p: int) -> None:

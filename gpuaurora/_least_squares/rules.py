@@ -40,9 +40,9 @@ FIRST_PASS_NOISE = 1e-28  # (90 EPS)^2: a sum of squares read from R counts as 0
 GRAM_NOISE = 2e-7  # 19 sqrt(EPS): the relative error of a residual norm from the normal equations
 
 CHOLESKY_LIMIT = 1e4  # of `frobenius`. The normal equations have a relative error of EPS frobenius^2, here 1e-8
-# The semi-normal equations err by EPS frobenius in the fitted values, and a step leaves 64 EPS frobenius of that. Up to
-# this `frobenius`, what is left is under CROSS_PRECISION frobenius, the floor.
-ONE_STEP_LIMIT = 256.0
+# One correction of the semi-normal equations leaves an error of about (EPS frobenius)^2 size. Up to this `frobenius`
+# that is accurate enough for all but about one model in a thousand. Beyond, a second correction costs less.
+ONE_STEP_LIMIT = 4096.0
 LEAST_KEPT = 0.25  # of a column's sum of squares after a downdate, which then costs at most two bits
 LONG_WINDOW = 1024  # rows. A compromise: a shorter window may be refitted from its rows, at a cost linear in its length
 

@@ -6,12 +6,30 @@ exact, each factor is split into a head of 26 bits below its norm and a tail, as
 scheme: the heads' product has no rounding error, and that of the others is 2^-26 times smaller than usual.
 """
 
+import math
+from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
+from gpuaurora._batch.rows import Rows
+from gpuaurora._device.backend import Backend
+from gpuaurora._device.elementwise import elementwise
 from gpuaurora._least_squares import rules
+from gpuaurora._least_squares.basis import Basis
+from gpuaurora._least_squares.exact import solve_exactly
+from gpuaurora._least_squares.fit import LinearOptions, SharedDesign, factor_design
+from gpuaurora._least_squares.kernels.projection import project
+from gpuaurora._least_squares.passes import fit_by_qr
+from gpuaurora._least_squares.projection import Projector
+from gpuaurora._least_squares.rank import default_tol
+from gpuaurora._least_squares.records import cross_words, inverse_factor, packed_places, schemas
+from gpuaurora._linalg.products import added, rows_times_coef
+from gpuaurora._linalg.rules import EPS
+from gpuaurora._status import Status
+from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 
 _TILE_ROWS = 8192  # of the columns' float64 copy, which is made a tile at a time
@@ -94,7 +112,8 @@ class TraitScan:
         weights, schema = self.of_columns.weights, schemas(p).factor
         self.weights = xp.ones(covariates.n) if weights is None else weights
         self.least_root, self.greatest_root = (
-            math.sqrt(float(weight)) for weight in (xp.where(self.weights > 0, self.weights, np.inf).min(), self.weights.max())
+            math.sqrt(float(weight))
+            for weight in (xp.where(self.weights > 0, self.weights, np.inf).min(), self.weights.max())
         )
         self.inverse, self.scale = inverse_factor(xp, shared.factor[0], p), shared.factor[0, schema.scale]
         self.nobs, self.rank, self.frobenius, self.contraction = backend.get(shared.factor)[
@@ -114,7 +133,9 @@ class TraitScan:
         if shared is None:
             return None
         status, nobs, rank = backend.get(shared.factor)[0, [schema.status, schema.nobs, schema.rank]]
-        return cls(backend, covariates, shared, options) if status <= Status.RANK_DEFICIENT and nobs > rank + 1 else None
+        return (
+            cls(backend, covariates, shared, options) if status <= Status.RANK_DEFICIENT and nobs > rank + 1 else None
+        )
 
     def _fit_traits(self, y: Array) -> _Traits:
         backend, xp, E = self.backend, self.backend.xp, schemas(self.covariates.p).estimate
@@ -130,11 +151,12 @@ class TraitScan:
         if not self.options.refine:  # then the slopes need only be as accurate as Householder QR's
             return _Traits(head + tail, rss, xp.zeros_like(rss), usable)
         size = response + (abs(null.coef) * self.scale).sum(axis=1, keepdims=True)
-        error = _SPLIT_ERROR * norm + _SUM_ERROR * self.frobenius * self.greatest_root * size
+        precision = self.frobenius * max(_SUM_ERROR, EPS**2 * min(self.frobenius, rules.ONE_STEP_LIMIT))  # of the fit
+        error = _SPLIT_ERROR * norm + precision * self.greatest_root * size
         return _Traits(xp.concatenate([head, tail]), rss, error, usable)
 
     def _fit_columns(self, columns: Array, missing: float) -> _Columns:
-        """With b from the semi-normal equations and ``g = X'Wv - X'WX b``, s is ``v'Wv - b'(X'Wv + g) - |R^-T g|^2``."""
+        """For any b, with ``g = X'Wv - X'WX b``, s is ``v'Wv - b'(X'Wv + g) - |R^-T g|^2``. A close b makes g small."""
         backend, xp, p = self.backend, self.backend.xp, self.covariates.p
         rows, schema = replace(self.covariates, batch=(len(columns),), column=columns, missing=missing), schemas(p + 1)
         sums = added(backend, project(backend, rows, self.of_columns))
@@ -187,7 +209,9 @@ class TraitScan:
             columns = columns_at(at)
             own = self._fit_columns(columns, missing)
             known = xp.where(own.usable, own.s, np.nan), own.s_low, null_rss, self.nobs - self.rank - 1
-            results = elementwise(backend, _fit_pair, *self._products(traits, columns, own.norm), *known, traits.error, own.norm)
+            results = elementwise(
+                backend, _fit_pair, *self._products(traits, columns, own.norm), *known, traits.error, own.norm
+            )
             coef[:, at], stderr[:, at], rss[:, at] = results
             aliased[at] = own.aliased
         dropped = xp.flatnonzero(aliased)

@@ -13,6 +13,7 @@ from gpuaurora._device.choice import home_of
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._glm.state import Dispersion
 from gpuaurora._interop.boundary import any_library
+from gpuaurora._layouts.row_matching import ByColumn
 from gpuaurora._results import same_data
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit

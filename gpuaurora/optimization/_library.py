@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuaurora._batch.arguments import as_array
-from gpuaurora._interop.library import FOREIGN, Library, name_of, open_library
+from gpuaurora._interop.base import FOREIGN, Library
+from gpuaurora._interop.library import name_of, open_library
 
 _NAMES = {"numpy": "numpy", "cupy": "cupy", "jax": "jax", "jax.numpy": "jax", "pytorch": "torch", "torch": "torch"}
 

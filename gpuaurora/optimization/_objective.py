@@ -11,7 +11,8 @@ import numpy as np
 
 from gpuaurora._batch.rows import as_float64
 from gpuaurora._device.choice import home_of
-from gpuaurora._interop.library import Library, library_of, name_of, plain
+from gpuaurora._interop.base import Library
+from gpuaurora._interop.library import library_of, name_of, plain
 from gpuaurora._interop.streams import on_stream_of
 from gpuaurora._types import Array, ArrayLike, Shape
 from gpuaurora.optimization._library import as_argument, open_for_loss, requested

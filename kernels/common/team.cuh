@@ -4,6 +4,7 @@
 #ifndef ANY_ORDER  // see host/cuda.h
 #define ANY_ORDER
 #define IN_VECTORS
+#define OUT_OF_LINE_ON_HOST __forceinline__
 #endif
 
 constexpr int WARP = ON_HOST ? PACK : 32;  // how many one-lane jobs run in lockstep

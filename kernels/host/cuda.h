@@ -17,6 +17,9 @@
 #define IN_VECTORS _Pragma("clang loop vectorize(assume_safety) vectorize_predicate(enable) interleave_count(1)")
 #endif
 
+// For a loop that needs every vector register, which it would have to share with its caller's values.
+#define OUT_OF_LINE_ON_HOST __noinline__
+
 struct Dim { long long x; };
 constexpr Dim threadIdx{0}, blockDim{1};
 struct double2 { double x, y; };

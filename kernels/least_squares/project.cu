@@ -9,38 +9,66 @@
 constexpr int T = PROJECT_ROWS, LANES = ProjectTeam::SIZE, HEIGHT = T * LANES;
 constexpr int OTHERS = Q - 1, STRIDE = ceil_div(OTHERS, PANEL) * PANEL;
 
-// One lane's rows of a tile of v. A row of weight 0 holds 0, and so does a missing value if those are omitted.
-struct VectorTile {
-    Real value[T], weighted[T], weighted_low[WEIGHTED ? T : 1];
-    Real square = 0, gaps = 0, magnitude = 0;
-
-    __device__ __forceinline__ VectorTile(const Source& source, const double* weights, long long first, int length) {
-        const long long step = source.rows.column.row;
-        read_turns<ProjectTeam, ColumnType>(value, source.column + first * step, step, length);
-#pragma unroll
-        for (int t = 0; t < T; ++t) {
-            const int i = t * LANES + ProjectTeam::lane();
-            const double w = !MASKED ? 1 : i < length ? weights[first + i] : 0;
-            if (HAS_MISSING && i < length) value[t] = source.unless_missing(value[t]);
-            if constexpr (MASKED) value[t] = w == 0 ? Real(0.0) : value[t];
-            if constexpr (OMIT) gaps += one_if(isnan(value[t])), set(isnan(value[t]), value[t], 0);
-            const Pair product = WEIGHTED ? two_product(w, value[t]) : Pair{value[t], 0};
-            weighted[t] = product.hi;
-            if constexpr (WEIGHTED) weighted_low[t] = product.lo;
-            square += weighted[t] * value[t], magnitude += fabs(value[t]);
-        }
-    }
-
-    __device__ __forceinline__ void add_product(OffsetSum& sum, int t, Real other) const {
-        sum.add_product(other, weighted[t]);
-        if constexpr (WEIGHTED) sum.add_small_product(other, weighted_low[t]);
-    }
-};
+// Entries of one byte have squares that add up exactly in one double.
+constexpr bool SMALL = sizeof(ColumnType) == 1 && !WEIGHTED;
 
 __device__ __forceinline__ void add_tile(TwoDoubleSum& total, const OffsetSum& sum, Real offset) {
     total.add(__dsub_rn(sum.hi, offset));
     total.lo += sum.lo;
 }
+
+// One lane's running sums of a vector v with itself, and with a panel of the shared columns.
+struct PanelSums {
+    TwoDoubleSum products[PANEL], square;
+    Real gaps, magnitude;
+
+    // Adds the lane's rows of a tile, which has `length` rows in all. `value` is v there, and zero after it.
+    __device__ OUT_OF_LINE_ON_HOST void add(Real (&value)[T], int length, const double* __restrict__ weights, double missing,
+                                            const double* __restrict__ columns, const double* __restrict__ norms) {
+        const int depth = ON_HOST ? length + length % 2 : T;
+        Real weighted[WEIGHTED ? T : 1], weighted_low[WEIGHTED ? T : 1], squares[2] = {}, sizes[2] = {}, absent = 0;
+#pragma unroll
+        for (long long t = 0; t < depth; t += 2) {
+#pragma unroll ROWS_AT_ONCE
+            for (int k = 0; k < 2; ++k) {
+                // A row of weight 0 counts as zero, and so does a missing value if those are omitted.
+                const long long i = (t + k) * LANES + ProjectTeam::lane();
+                const double w = !MASKED && !HAS_MISSING ? 1 : i >= length ? 0 : MASKED ? weights[i] : 1;
+                Real v = w == 0 ? Real(0.0) : value[t + k];
+                const Flag is_gap = w != 0 && ((HAS_MISSING && v == missing) || (sizeof(ColumnType) >= 4 && isnan(v)));
+                if constexpr (OMIT) set(is_gap, absent, absent + 1);
+                if constexpr (OMIT || HAS_MISSING) set(is_gap, v, OMIT ? 0 : not_a_number());
+                if constexpr (MASKED || HAS_MISSING) value[t + k] = v;
+                const Pair product = WEIGHTED ? two_product(w, v) : Pair{v, 0};
+                if constexpr (WEIGHTED) weighted[t + k] = product.hi, weighted_low[t + k] = product.lo;
+                squares[k] += product.hi * v;
+                if constexpr (!SMALL) sizes[k] += fabs(v);
+            }
+        }
+        const Real rough = squares[0] + squares[1], bound = 4 * sqrt(rough);
+        gaps += absent, magnitude += SMALL ? rough : sizes[0] + sizes[1];
+
+        OffsetSum sums[PANEL], own;
+        own.start(4 * rough);
+#pragma unroll PANEL
+        for (int j = 0; j < PANEL; ++j) sums[j].start(__dmul_rn(bound, norms[j]));
+#pragma unroll ROWS_AT_ONCE
+        for (long long t = 0; t < depth; ++t) {
+            const auto add_product = [&](OffsetSum& sum, Real other) {
+                sum.add_product(other, WEIGHTED ? weighted[t] : value[t]);
+                if constexpr (WEIGHTED) sum.add_small_product(other, weighted_low[t]);
+            };
+            if constexpr (!SMALL) add_product(own, value[t]);
+            const double* row = columns + t * LANES + ProjectTeam::lane();
+#pragma unroll PANEL
+            for (int j = 0; j < PANEL; ++j) add_product(sums[j], row[j * HEIGHT]);
+        }
+#pragma unroll PANEL
+        for (int j = 0; j < PANEL; ++j) add_tile(products[j], sums[j], __dmul_rn(bound, norms[j]));
+        if constexpr (SMALL) square.hi += rough;
+        else add_tile(square, own, 4 * rough);
+    }
+};
 
 extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     project(const __grid_constant__ Rows rows, const double* __restrict__ basis, const double* __restrict__ norms,
@@ -62,37 +90,22 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
     // A panel is as many columns as have room for their sums in registers.
 #pragma unroll 1
     for (int panel = 0; panel < STRIDE; panel += PANEL) {
-        TwoDoubleSum totals[PANEL] = {}, own = {0, 0};
-        Real gaps = 0, magnitude = 0;
+        PanelSums sums = {};
 #pragma unroll 1
         for (long long first = begin, tile = segment * tiles; first < end; first += HEIGHT, ++tile) {
-            const int length = int(min(end - first, (long long)HEIGHT)), depth = ON_HOST ? length : T;
-            const VectorTile v(source, weights, first, length);
+            const int length = int(min(end - first, (long long)HEIGHT));
+            const long long step = rows.column.row;
+            Real value[T];
+            read_turns<ProjectTeam, ColumnType>(value, source.column + first * step, step, length);
             const int ahead = int(min(end - first - HEIGHT, (long long)HEIGHT));
-            prefetch<ProjectTeam, ColumnType>(source.column + (first + HEIGHT) * rows.column.row, rows.column.row, ahead);
-            const Real bound = 4 * sqrt(v.square);
-            const double* columns = basis + (tile * STRIDE + panel) * HEIGHT + ProjectTeam::lane();
-            const double* bounds = norms + tile * STRIDE + panel;
-
-            OffsetSum sums[PANEL], square;
-            square.start(4 * v.square);
-#pragma unroll PANEL
-            for (int j = 0; j < PANEL; ++j) sums[j].start(__dmul_rn(bound, bounds[j]));
-#pragma unroll ROWS_AT_ONCE
-            for (int t = 0; t < depth; ++t) {
-                v.add_product(square, t, v.value[t]);
-#pragma unroll PANEL
-                for (int j = 0; j < PANEL; ++j) v.add_product(sums[j], t, columns[j * HEIGHT + t * LANES]);
-            }
-#pragma unroll PANEL
-            for (int j = 0; j < PANEL; ++j) add_tile(totals[j], sums[j], __dmul_rn(bound, bounds[j]));
-            add_tile(own, square, 4 * v.square);
-            gaps += v.gaps, magnitude += v.magnitude;
+            prefetch<ProjectTeam, ColumnType>(source.column + (first + HEIGHT) * step, step, ahead);
+            const long long place = tile * STRIDE + panel;
+            sums.add(value, length, MASKED ? weights + first : nullptr, rows.missing, basis + place * HEIGHT, norms + place);
         }
 #pragma unroll
-        for (int j = 0; j < PANEL; ++j) store(panel + j + (panel + j >= OWN), totals[j]);
-        store(OWN, own);
-        gaps = ProjectTeam::sum(gaps), magnitude = ProjectTeam::sum(magnitude);
+        for (int j = 0; j < PANEL; ++j) store(panel + j + (panel + j >= OWN), sums.products[j]);
+        store(OWN, sums.square);
+        const Real gaps = ProjectTeam::sum(sums.gaps), magnitude = ProjectTeam::sum(sums.magnitude);
         if (!stores) continue;
         result.parts[0].gaps = gaps, result.parts[0].magnitude = magnitude;
         result.parts[1].gaps = result.parts[1].magnitude = 0;

@@ -102,6 +102,11 @@ class _Compressed(_Sparse):
 class csr_array(_Compressed):
     format = "csr"
 
+    def __getitem__(self, rows):
+        if not isinstance(rows, slice | arrays.ndarray):
+            raise NotImplementedError("only a choice of rows is emulated")
+        return csr_array(self.get()[rows if isinstance(rows, slice) else _host(rows)])
+
 
 class csc_array(_Compressed):
     format = "csc"

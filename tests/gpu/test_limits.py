@@ -16,8 +16,7 @@ from gpuaurora._glm import kernels as irls
 from gpuaurora._glm.distributions import Count
 from gpuaurora._glm.means import LogMean
 from gpuaurora._glm.state import Phase, Scheme
-from gpuaurora._least_squares.window_trees import WIDEST_SCAN
-from gpuaurora._least_squares.kernels import cross
+from gpuaurora._least_squares.kernels import cross, projection
 from gpuaurora._least_squares.kernels import qr as least_squares
 from gpuaurora._least_squares.kernels.binding import FLOAT64, Form
 from gpuaurora._least_squares.rules import Level
@@ -36,7 +35,7 @@ REGISTERS, LOCAL_BYTES = 65536, 512 * 1024  # of a block, and of a thread
 
 
 def forget_kernels():
-    for module in cross, descent, householder, irls, least_squares:
+    for module in cross, descent, householder, irls, least_squares, projection:
         for name, function in vars(module).items():
             if name.endswith("_kernel") and hasattr(function, "cache_clear"):
                 function.cache_clear()
@@ -66,14 +65,15 @@ def kernels_for(p, heights=(64,), weights=(None,)):
         irls._factor_kernel(device, p),
         irls._advance_kernel(device, p, schemes[1], Phase.STEP),
     ]
+    kernels += [projection._fit_kernel(device, name, p, p) for name in ("fit_projected", "fit_bordered")]
     kernels += [descent._newton_kernel(device, p)] if p <= MOST_PARAMETERS else []
     for height, weight in ((height, weight) for height in heights for weight in weights):
         form = Form(device, p, height, 1, FLOAT64, FLOAT64, weight, None, False, True, p % 2 == 0)
         kernels += [least_squares._tsqr_kernel(form, name) for name in ("tsqr", "merge")]
         kernels += [least_squares._gradient_kernel(form, Level.FINE)]
-        kernels += [least_squares._fit_kernel(form, shared) for shared in (False, True)]
+        kernels += [least_squares._fit_kernel(form)]
         kernels += [least_squares._gram_kernel(form)] if p <= teams.NARROW else []
-        kernels += [cross._scan_kernel(form._replace(column=FLOAT64))] if 1 < p <= WIDEST_SCAN else []
+        kernels += [projection._project_kernel(form._replace(column=FLOAT64), p, True, True)]
         team = teams.irls_team(16 * height, p)
         kernels += [irls._accumulate_kernel(form, team, scheme, Phase.STEP) for scheme in schemes]
         kernels += [irls._irls_kernel(form, team, scheme) for scheme in schemes]
