@@ -50,43 +50,43 @@ class Family:
 class Gaussian(Family):
     """Constant variance, with an estimated dispersion. The default link is the identity."""
 
-    name, default_link, _formulas = "gaussian", "identity", distributions.Normal()
+    name, default_link, _formulas = "gaussian", "identity", distributions.GaussianDistribution()
 
 
 class Binomial(Family):
     """Variance ``mu (1 - mu)``. y is a proportion, and its weight the number of trials. The default link is logit."""
 
-    name, default_link, _formulas = "binomial", "logit", distributions.Proportion(known_dispersion=True)
+    name, default_link, _formulas = "binomial", "logit", distributions.BinomialDistribution(known_dispersion=True)
 
 
 class QuasiBinomial(Family):
     """The binomial, with an estimated dispersion and no likelihood."""
 
-    name, default_link, _formulas = "quasibinomial", "logit", distributions.Proportion()
+    name, default_link, _formulas = "quasibinomial", "logit", distributions.BinomialDistribution()
 
 
 class Poisson(Family):
     """Variance ``mu``, for ``y >= 0``. The default link is log."""
 
-    name, default_link, _formulas = "poisson", "log", distributions.Count(known_dispersion=True)
+    name, default_link, _formulas = "poisson", "log", distributions.PoissonDistribution(known_dispersion=True)
 
 
 class QuasiPoisson(Family):
     """Poisson's, with an estimated dispersion and no likelihood."""
 
-    name, default_link, _formulas = "quasipoisson", "log", distributions.Count()
+    name, default_link, _formulas = "quasipoisson", "log", distributions.PoissonDistribution()
 
 
 class Gamma(Family):
     """Variance ``mu^2``, for ``y > 0``, with an estimated dispersion. The default link is the inverse."""
 
-    name, default_link, _formulas = "gamma", "inverse", distributions.Waiting()
+    name, default_link, _formulas = "gamma", "inverse", distributions.GammaDistribution()
 
 
 class InverseGaussian(Family):
     """Variance ``mu^3``, for ``y > 0``, with an estimated dispersion. The default link is the inverse square."""
 
-    name, default_link, _formulas = "inverse_gaussian", "inverse_squared", distributions.Passage()
+    name, default_link, _formulas = "inverse_gaussian", "inverse_squared", distributions.InverseGaussianDistribution()
 
 
 @built_from_any_library
@@ -103,7 +103,11 @@ class NegativeBinomial(Family, Carrier):
 
     theta: ArrayLike | None = None
     _shown = ("theta",)
-    name, default_link, _formulas = "negative_binomial", "log", distributions.OverdispersedCount(known_dispersion=True)
+    name, default_link, _formulas = (
+        "negative_binomial",
+        "log",
+        distributions.NegativeBinomialDistribution(known_dispersion=True),
+    )
     _lazy_input = "theta"
 
     def __post_init__(self) -> None:
@@ -132,4 +136,4 @@ class Tweedie(Family):
 
     @property
     def _distribution(self) -> distributions.Distribution:
-        return distributions.PowerVariance(power=float(self.power))
+        return distributions.TweedieDistribution(power=float(self.power))

@@ -101,7 +101,7 @@ class Distribution:
 
 
 @dataclass(frozen=True)
-class Normal(Distribution):
+class GaussianDistribution(Distribution):
     """``V(mu) = 1``."""
 
     canonical, loglik_fits_dispersion = "identity", True
@@ -135,7 +135,7 @@ class Normal(Distribution):
 
 
 @dataclass(frozen=True)
-class Proportion(Distribution):
+class BinomialDistribution(Distribution):
     """``V(mu) = mu (1 - mu)``. y is a proportion, and its prior weight the number of trials."""
 
     canonical = "logit"
@@ -198,7 +198,7 @@ class Proportion(Distribution):
 
 
 @dataclass(frozen=True)
-class Count(Distribution):
+class PoissonDistribution(Distribution):
     """``V(mu) = mu``."""
 
     canonical: ClassVar[str | None] = "log"
@@ -228,7 +228,7 @@ def _theta(alpha: Value) -> Value:
 
 
 @dataclass(frozen=True)
-class OverdispersedCount(Count):
+class NegativeBinomialDistribution(PoissonDistribution):
     """``V(mu) = mu + alpha mu^2``."""
 
     canonical = None
@@ -274,7 +274,7 @@ class OverdispersedCount(Count):
 
 
 @dataclass(frozen=True)
-class Waiting(Distribution):
+class GammaDistribution(Distribution):
     """``V(mu) = mu^2``."""
 
     canonical, allows_zero, loglik_fits_dispersion = "inverse", False, True
@@ -301,7 +301,7 @@ class Waiting(Distribution):
 
 
 @dataclass(frozen=True)
-class Passage(Distribution):
+class InverseGaussianDistribution(Distribution):
     """``V(mu) = mu^3``."""
 
     canonical, allows_zero, loglik_fits_dispersion = "inverse_squared", False, True
@@ -324,7 +324,7 @@ class Passage(Distribution):
 
 
 @dataclass(frozen=True)
-class PowerVariance(Distribution):
+class TweedieDistribution(Distribution):
     """``V(mu) = mu^power``."""
 
     power: float = 1.5

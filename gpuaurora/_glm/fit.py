@@ -4,12 +4,11 @@ from dataclasses import dataclass, replace
 
 from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows, as_float64
-from gpuaurora._covariance.sandwich import robust_fields
 from gpuaurora._device.backend import Backend
 from gpuaurora._glm.iteration import run_irls
-from gpuaurora._glm.robust import sandwich_of
+from gpuaurora._glm.robust import glm_covariance
 from gpuaurora._glm.separation import check_separation
-from gpuaurora._glm.state import Limits, Phase, Scheme, irls_schemas
+from gpuaurora._glm.state import IrlsControl, Phase, Scheme, irls_schemas
 from gpuaurora._least_squares.exact import solve_exactly
 from gpuaurora._least_squares.kernels.qr import solve
 from gpuaurora._least_squares.passes import tsqr
@@ -23,7 +22,7 @@ from gpuaurora._types import Array
 @dataclass(slots=True)
 class GeneralisedOptions:
     scheme: Scheme
-    limits: Limits
+    control: IrlsControl
     cov_type: str
     wants_null: bool  # whether the null deviance is to be kept
 
@@ -40,7 +39,7 @@ def _decide_aliasing(backend: Backend, rows: Rows, models: Array, solution: Solu
 
 
 def _iterate(
-    backend: Backend, rows: Rows, scheme: Scheme, limits: Limits, alpha: Array | None
+    backend: Backend, rows: Rows, scheme: Scheme, control: IrlsControl, alpha: Array | None
 ) -> tuple[Solution, bool]:
     """Run IRLS by the normal equations, and then preconditioned by R for the models that need it.
 
@@ -51,11 +50,11 @@ def _iterate(
     iterate = xp.zeros((rows.count, schema.size))
     if alpha is not None:
         iterate[:, schema.alpha] = alpha
-    if limits.has_start:
+    if control.has_start:
         iterate[:, schema.base] = as_float64(rows.per_model(xp, rows.start))
     solution = Solution.allocate(xp, rows.count, p, xp.zeros((rows.count, schemas(p).factor.size)), iterate)
     for part in by_size(backend, rows) if rows.count else ():
-        run_irls(backend, part, solution, scheme, limits)
+        run_irls(backend, part, solution, scheme, control)
     seen = backend.get(solution.seen).tobytes()
     if seen[Pending.RETRY] and len(left := xp.flatnonzero(solution.status == Pending.RETRY.value)):
         unstarted = left[iterate[left, schema.phase] == float(Phase.START)]
@@ -65,8 +64,8 @@ def _iterate(
             _decide_aliasing(backend, rows, unstarted, solution)
         while len(left):
             for part in by_size(backend, rows.only(left)):
-                run_irls(backend, part, solution, replace(scheme, preconditioned=True), limits)
-            left = check_separation(backend, rows, solution, scheme, limits)
+                run_irls(backend, part, solution, replace(scheme, preconditioned=True), control)
+            left = check_separation(backend, rows, solution, scheme, control)
         seen = backend.get(solution.seen).tobytes()
     return solution, any(seen[FINAL_FAULTS])
 
@@ -76,7 +75,13 @@ def _null_deviance(backend: Backend, rows: Rows, scheme: Scheme, solution: Solut
     xp, schema, null_schema = backend.xp, irls_schemas(rows.p).iterate, irls_schemas(1).iterate
     iterate = solution.estimate
     null_scheme = replace(scheme, estimates_theta=False, intercept_only=True, chosen_dispersion=None)
-    null, _ = _iterate(backend, rows, null_scheme, Limits(100, 1e-6, 1, False, 0), iterate[:, schema.alpha])
+    null, _ = _iterate(
+        backend,
+        rows,
+        null_scheme,
+        IrlsControl(max_iter=100, tol=1e-6, min_rows=1, has_start=False),
+        iterate[:, schema.alpha],
+    )
     deviance = xp.where(null.status == Status.NOT_CONVERGED.value, xp.nan, null.estimate[:, null_schema.deviance])
     iterate[:, schema.null_deviance] = xp.where(
         iterate[:, schema.constant] > 0, deviance, iterate[:, schema.null_deviance]
@@ -89,12 +94,10 @@ def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -
     alpha = 1 / own["theta"] if own else None
     if own:
         own["theta"] = xp.where(own["theta"] > 0, own["theta"], xp.nan)
-    solution, flagged = _iterate(backend, rows, scheme, options.limits, alpha)
+    solution, flagged = _iterate(backend, rows, scheme, options.control, alpha)
     if scheme.has_offset and options.wants_null:
         _null_deviance(backend, rows, scheme, solution)
     own |= {name: getattr(solution, name) for name in ("coef", "stderr", "status", "estimate", "factor")}
     if options.cov_type != "nonrobust":
-        own |= robust_fields(
-            backend, sandwich_of(backend, rows, solution, scheme, options.limits, options.cov_type), solution.stderr
-        )
+        own |= glm_covariance(backend, rows, solution, scheme, options.cov_type)
     return Outcome(own, {}, flagged)

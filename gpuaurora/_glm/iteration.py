@@ -3,21 +3,21 @@
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._glm.kernels import accumulate_segments, advance, iterate_at_once
-from gpuaurora._glm.state import Limits, Phase, Scheme, irls_schemas
+from gpuaurora._glm.state import IrlsControl, Phase, Scheme, irls_schemas
 from gpuaurora._least_squares.passes import at_solution
 from gpuaurora._least_squares.records import Solution
 from gpuaurora._linalg.products import add_up
 from gpuaurora._types import Array
 
 
-def sweep(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
+def accumulate(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, phase: Phase) -> Array:
     """One pass over the rows at the trial point. Returns each model's `accumulator` record of `IrlsSchemas`."""
-    return add_up(backend, at_solution(backend, rows, accumulate_segments, solution, scheme, limits, phase))
+    return add_up(backend, at_solution(backend, rows, accumulate_segments, solution, scheme, phase))
 
 
-def run_irls(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> None:
+def run_irls(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, control: IrlsControl) -> None:
     """Iterate the models whose `preconditioned` flag is the scheme's, until each is done or changes that flag."""
-    if iterate_at_once(backend, rows, solution, scheme, limits):
+    if iterate_at_once(backend, rows, solution, scheme, control):
         return
     xp, schema = backend.xp, irls_schemas(solution.coef.shape[1]).iterate
     at = slice(None) if rows.models is None else rows.models
@@ -30,5 +30,5 @@ def run_irls(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, l
         chosen = xp.flatnonzero(phases == float(phase))
         due = rows if len(chosen) == len(phases) else rows.only(rows.numbers(xp)[chosen])
         advance(
-            backend, sweep(backend, due, solution, scheme, limits, phase), solution, due.models, scheme, limits, phase
+            backend, accumulate(backend, due, solution, scheme, phase), solution, due.models, scheme, control, phase
         )

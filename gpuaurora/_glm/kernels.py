@@ -10,22 +10,14 @@ from gpuaurora._device.kernel import Kernel, KernelBackend
 from gpuaurora._device.structs import by_value
 from gpuaurora._device.teams import Team
 from gpuaurora._glm import steps
-from gpuaurora._glm.state import MOST_TOTALS, IrlsState, Limits, Observation, Phase, Scheme, irls_schemas
+from gpuaurora._glm.state import MOST_TOTALS, IrlsControl, IrlsState, Observation, Phase, Scheme, irls_schemas
 from gpuaurora._glm.twins import accumulate as twin_accumulate
 from gpuaurora._glm.twins import advance as twin_advance
 from gpuaurora._glm.working_rows import ROWS
-from gpuaurora._least_squares.kernels.binding import (
-    Form,
-    bind,
-    lanes_with_room,
-    model_kernel,
-    solution_struct,
-    team_kernel,
-)
+from gpuaurora._least_squares.kernels.binding import Form, bind, lanes_with_room, solution_struct, team_kernel
 from gpuaurora._least_squares.kernels.qr import model_doubles
-from gpuaurora._least_squares.records import Solution, schemas, unpack
+from gpuaurora._least_squares.records import Solution, schemas
 from gpuaurora._least_squares.rules import GRAM_NOISE, spans_constant
-from gpuaurora._least_squares.twins import solver as twin_solver
 from gpuaurora._trace.tracer import Symbol, device_function, spell, trace
 from gpuaurora._types import Array
 
@@ -38,7 +30,7 @@ def _sums_used(scheme: Scheme, phase: Phase) -> int:
     """A mask with a bit for each of the phase's sums that is not the constant 0. The kernels skip the others."""
 
     def row(x: Symbol) -> tuple:
-        return ROWS[phase](scheme, *(kind(*[x] * len(kind._fields)) for kind in (Observation, IrlsState, Limits)))
+        return ROWS[phase](scheme, *(kind(*[x] * len(kind._fields)) for kind in (Observation, IrlsState)))
 
     return sum((isinstance(value, Symbol) or value != 0) << k for k, value in enumerate(trace(row, ["x"])[1]))
 
@@ -62,8 +54,8 @@ def _traced(scheme: Scheme) -> str:
     )
 
 
-def _limits(limits: Limits) -> Array:
-    return by_value(f"{len(limits)}d", *limits)
+def _control_struct(control: IrlsControl) -> Array:
+    return by_value(f"{len(control)}d", *control)
 
 
 def _accumulate_config(form: Form, team: Team, scheme: Scheme) -> tuple[dict[str, object], int, int]:
@@ -86,7 +78,7 @@ def _bind(backend: KernelBackend, rows: Rows, scheme: Scheme) -> tuple[Form, Tea
 def _state_doubles(p: int) -> tuple[int, int]:
     """The size in doubles of an Accumulator, an Iterate and a Factor together, and that of an Advancer."""
     factor = schemas(p).factor.size
-    return irls_schemas(p).sweep.size + irls_schemas(p).iterate.size + factor, factor + model_doubles(p)
+    return irls_schemas(p).accumulator.size + irls_schemas(p).iterate.size + factor, factor + model_doubles(p)
 
 
 @cache
@@ -95,23 +87,20 @@ def _accumulate_kernel(form: Form, team: Team, scheme: Scheme, phase: Phase) -> 
     return team_kernel("glm/accumulate", config | {"PHASE": phase}, form.backend, team, tile, _traced(scheme))
 
 
-@primitive(twin_accumulate.sweep)
-def accumulate_segments(
-    backend: KernelBackend, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase
-) -> Array:
+@primitive(twin_accumulate.accumulate_segments)
+def accumulate_segments(backend: KernelBackend, rows: Rows, solution: Solution, scheme: Scheme, phase: Phase) -> Array:
     """X'WX, the score and the phase's totals over each segment of rows, as ``(models, segments)`` records.
 
     `solution.estimate` holds the `iterate` records of `IrlsSchemas`.
     """
     form, team, argument, segments = _bind(backend, rows, scheme)
     kernel = _accumulate_kernel(form, team, scheme, phase)
-    schema, jobs = irls_schemas(solution.coef.shape[1]).sweep, rows.count * segments
+    schema, jobs = irls_schemas(solution.coef.shape[1]).accumulator, rows.count * segments
     accumulators = backend.xp.empty((rows.count, segments, schema.size))
     kernel(
         jobs,
         argument,
         solution_struct(backend, solution),
-        _limits(limits),
         accumulators,
         kernel.overflow(jobs),
         size=_ROW_COST * rows.n / segments,
@@ -133,7 +122,7 @@ def advance(
     solution: Solution,
     models: Array | None,
     scheme: Scheme,
-    limits: Limits,
+    control: IrlsControl,
     phase: Phase,
 ) -> None:
     """Solve for each model's step, decide, and update its state. A model that is not done gets the status RETRY."""
@@ -145,7 +134,7 @@ def advance(
         models,
         count,
         solution_struct(backend, solution),
-        _limits(limits),
+        _control_struct(control),
         kernel.overflow(count),
         size=p + 10,
     )
@@ -163,7 +152,9 @@ def _irls_kernel(form: Form, team: Team, scheme: Scheme) -> Kernel | None:
 
 
 @primitive(unfused)
-def iterate_at_once(backend: KernelBackend, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> bool:
+def iterate_at_once(
+    backend: KernelBackend, rows: Rows, solution: Solution, scheme: Scheme, control: IrlsControl
+) -> bool:
     """Run all of IRLS in one launch, if the models are small enough. Returns whether they were."""
     if rows.reader is not None:
         return False
@@ -175,22 +166,7 @@ def iterate_at_once(backend: KernelBackend, rows: Rows, solution: Solution, sche
             rows.count,
             argument,
             solution_struct(backend, solution),
-            _limits(limits),
+            _control_struct(control),
             size=_USUAL_PASSES * _ROW_COST * (rows.mean_rows + rows.p),
         )
     return kernel is not None
-
-
-@cache
-def _factor_kernel(backend: KernelBackend, p: int) -> Kernel:
-    lanes = backend.teams.lanes(max(backend.teams.solve_team(p).size, 32))
-    return model_kernel(
-        backend, "glm/factor", {"P": p, "SolveTeam": f"Team<1, {lanes}>"}, lanes, lanes if lanes > 32 else 128
-    )
-
-
-@primitive(twin_solver.cholesky_factors)
-def cholesky_factors(backend: KernelBackend, grams: Array, p: int) -> Array:
-    """The square Cholesky factors of records that start with a Gram matrix, and may be overwritten."""
-    _factor_kernel(backend, p)(len(grams), grams, grams.shape[1], len(grams), size=p)
-    return unpack(backend.xp, grams[:, schemas(p).triangle.entries], p + 2)[:, :p, :p]

@@ -18,7 +18,7 @@ from gpuaurora._batch.row_chunks import across
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.elementwise import elementwise
-from gpuaurora._glm.state import MAYBE_SEPARATED, Limits, Phase, Scheme, irls_schemas
+from gpuaurora._glm.state import MAYBE_SEPARATED, IrlsControl, Phase, Scheme, irls_schemas
 from gpuaurora._glm.steps import UNPROVEN_STEPS
 from gpuaurora._least_squares.records import Solution, inverse_factor, schemas
 from gpuaurora._least_squares.size_classes import in_copies
@@ -142,7 +142,7 @@ def _is_proven(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme)
     return proven
 
 
-def check_separation(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits) -> Array:
+def check_separation(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, control: IrlsControl) -> Array:
     """Test the models that stopped as MAYBE_SEPARATED, and return their numbers, since all of them must resume.
 
     A separated model goes to its final pass. Another takes more steps, if it has any left.
@@ -157,7 +157,7 @@ def check_separation(backend: Backend, rows: Rows, solution: Solution, scheme: S
         is_proven[xp.searchsorted(models, part.models)] = _is_proven(backend, part, solution, scheme)
     iterate[models, schema.phase], iterate[models, schema.outcome] = float(Phase.FINAL), float(Status.SEPARATED)
     if len(unproven := models[~is_proven]):
-        spent, at_start = iterate[unproven, schema.steps] >= limits.max_iter, schemas(p).factor.status
+        spent, at_start = iterate[unproven, schema.steps] >= control.max_iter, schemas(p).factor.status
         iterate[unproven, schema.phase] = xp.where(spent, float(Phase.FINAL), float(Phase.STEP))
         iterate[unproven, schema.outcome] = xp.where(
             spent, float(Status.NOT_CONVERGED), solution.factor[unproven, at_start]

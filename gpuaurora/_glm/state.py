@@ -27,7 +27,6 @@ class Phase(IntEnum):
     STEP = 1  # a step of Newton's method or of Fisher scoring
     FINAL = 2  # compute the fit's statistics, and verify the score equations
     DONE = 3
-    SANDWICH = 4  # the meat of a robust covariance, for a model that is done
 
 
 class Information(IntEnum):
@@ -84,14 +83,13 @@ class Scheme:
         return self.distribution.canonical == self.link.name
 
 
-class Limits(NamedTuple):
+class IrlsControl(NamedTuple):
     """The numerical options of a call, which the kernels take at run time."""
 
     max_iter: Value
     tol: Value
     min_rows: Value
     has_start: Value
-    leverage_power: Value  # of the sandwich
     dispersion: Value = 1.0  # if it is given
 
 
@@ -189,11 +187,6 @@ class FinalSums(NamedTuple):
     alpha_information: Value
 
 
-class SandwichSums(NamedTuple):
-    weight: Value
-    score: Value
-
-
 class CholeskySummary(NamedTuple):
     """Scalars from the Cholesky factorisation of X'WX, and from the solve for the step."""
 
@@ -239,7 +232,9 @@ class IrlsSchemas:
         vectors = dict.fromkeys(("point", "point_low", "base", "base_low", "step", "null", "diverges"), p)
         self.iterate = Schema("Iterate", vectors, " ".join(IrlsState._fields))
         self.state = slice(len(vectors) * p, self.iterate.size)
-        self.sweep = Schema("Accumulator", {"triangle": schemas(p).triangle.size, "low": p, "totals": MOST_TOTALS}, "")
+        self.accumulator = Schema(
+            "Accumulator", {"triangle": schemas(p).triangle.size, "low": p, "totals": MOST_TOTALS}, ""
+        )
 
 
 irls_schemas = cache(IrlsSchemas)

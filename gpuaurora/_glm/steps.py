@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from gpuaurora._glm.distributions import Normal, Proportion
+from gpuaurora._glm.distributions import BinomialDistribution, GaussianDistribution
 from gpuaurora._glm.means import IdentityMean
 from gpuaurora._glm.scoring import is_improvement
 from gpuaurora._glm.state import (
@@ -19,8 +19,8 @@ from gpuaurora._glm.state import (
     Dispersion,
     FinalSums,
     Information,
+    IrlsControl,
     IrlsState,
-    Limits,
     Phase,
     Scheme,
     StartSums,
@@ -63,27 +63,29 @@ def _floors(sums: StepSums | FinalSums, solved: CholeskySummary) -> tuple[Value,
     return of_means, of_means + 8 * EPS * np.sqrt(sums.score_rounding)
 
 
-def _scale(scheme: Scheme, model: IrlsState, pearson: Value, limits: Limits) -> Value:
+def _scale(scheme: Scheme, model: IrlsState, pearson: Value, control: IrlsControl) -> Value:
     """The decrement of a step of one standard error, capped at `model.unit` so that it is a small step in the means."""
-    scale = np.fmin(np.sqrt(limits.dispersion), model.unit) if scheme.dispersion == Dispersion.GIVEN else model.unit
+    scale = np.fmin(np.sqrt(control.dispersion), model.unit) if scheme.dispersion == Dispersion.GIVEN else model.unit
     if not scheme.scales_by_pearson:
         return scale
     return np.fmin(np.sqrt(pearson / np.fmax(model.nobs - model.rank, 1)), scale)
 
 
-def _dispersion(scheme: Scheme, model: IrlsState, pearson: Value, limits: Limits) -> Value:
+def _dispersion(scheme: Scheme, model: IrlsState, pearson: Value, control: IrlsControl) -> Value:
     """The dispersion that scales the standard errors."""
     if scheme.dispersion in (Dispersion.ONE, Dispersion.GIVEN):
-        return 1.0 if scheme.dispersion == Dispersion.ONE else limits.dispersion
+        return 1.0 if scheme.dispersion == Dispersion.ONE else control.dispersion
     df = model.nobs - model.rank
     estimate = np.where(df > 0, pearson / df, np.nan)
     return estimate if scheme.dispersion == Dispersion.PEARSON else np.where(estimate < 1, 1.0, estimate)
 
 
-def after_start(scheme: Scheme, sums: StartSums, solved: CholeskySummary, model: IrlsState, limits: Limits) -> Decision:
+def after_start(
+    scheme: Scheme, sums: StartSums, solved: CholeskySummary, model: IrlsState, control: IrlsControl
+) -> Decision:
     """Check the data, and take the starting values. The null model is `null_eta` times the constant's coefficients."""
     invalid = (sums.invalid > 0) | ~(model.alpha < np.inf) | (np.copysign(1.0, model.alpha) < 0)
-    failed = invalid | (sums.nobs < limits.min_rows)
+    failed = invalid | (sums.nobs < control.min_rows)
     well_conditioned = (solved.rank == solved.full_rank) & (solved.frobenius <= NORMAL_EQUATIONS_LIMIT)
     retries = ~failed & ~well_conditioned & (not scheme.preconditioned)
 
@@ -98,7 +100,7 @@ def after_start(scheme: Scheme, sums: StartSums, solved: CholeskySummary, model:
         null_eta = null_eta + (sign * np.exp(np.log(sums.offset_power) / 8) if sign else -sums.offset / sums.prior)
     # Initial means are kept off zero by a fixed amount, which must not set the unit of a far smaller response.
     at_mean = sums.prior * scheme.distribution.signal_to_noise(IdentityMean(mean), model.alpha)
-    positive = (at_mean > 0) & (not isinstance(scheme.distribution, Normal))
+    positive = (at_mean > 0) & (not isinstance(scheme.distribution, GaussianDistribution))
     unit = np.sqrt(np.where(positive, np.fmin(at_mean, sums.signal_to_noise), sums.signal_to_noise) / sums.nobs)
     outcome = np.where(solved.rank < solved.columns, Status.RANK_DEFICIENT, Status.OK)
     underflows = (sums.signal_to_noise < LOWEST_NORM**2) & (sums.response != 0)
@@ -122,7 +124,9 @@ def after_start(scheme: Scheme, sums: StartSums, solved: CholeskySummary, model:
     return Decision(state, Action(0.0, 0.0, 0.0, ~retries, ~retries, 0.0, 0.0))
 
 
-def after_step(scheme: Scheme, sums: StepSums, solved: CholeskySummary, model: IrlsState, limits: Limits) -> Decision:
+def after_step(
+    scheme: Scheme, sums: StepSums, solved: CholeskySummary, model: IrlsState, control: IrlsControl
+) -> Decision:
     """Accept the trial point or cut the step; then test for convergence and for signs of separation."""
     decrement = solved.decrement
     residual_floor, floor = _floors(sums, solved)
@@ -149,8 +153,8 @@ def after_step(scheme: Scheme, sums: StepSums, solved: CholeskySummary, model: I
     stuck = cuts & (model.is_start == 0) & (~tested | (model.halvings >= MOST_STEP_CUTS))
 
     # Convergence. Newton's method is quadratic, so the next decrement is predicted as decrement * ratio^2.
-    scale = _scale(scheme, model, sums.pearson, limits)
-    tolerance, ratio = limits.tol * scale, decrement / model.decrement
+    scale = _scale(scheme, model, sums.pearson, control)
+    tolerance, ratio = control.tol * scale, decrement / model.decrement
     same_information = (model.same_information > 0) | scheme.canonical
     newton = (same_information & (model.information == Information.OBSERVED)) | scheme.canonical
     far = (decrement > scale) & (model.steps < 8)
@@ -160,7 +164,7 @@ def after_step(scheme: Scheme, sums: StepSums, solved: CholeskySummary, model: I
 
     # Separation. Its sign is a step that moves some rows towards a perfect fit at infinite eta, and hardly moves the
     # others.
-    exhausted = model.steps >= limits.max_iter
+    exhausted = model.steps >= control.max_iter
     # The weights of those rows are left to decay, so that the deviance is its limit, but not so far that X R^-1 loses
     # its digits. The decrement then falls linearly, whereas near a finite estimate its ratio tends to 0.
     linear_rate = (decrement <= 1e-2 * model.unit) & (ratio > 0.3)
@@ -171,7 +175,7 @@ def after_step(scheme: Scheme, sums: StepSums, solved: CholeskySummary, model: I
         losing_digits, 1e-3, np.where(decayed & linear_rate, 1e-6, np.where(exhausted | decayed, 1e-12, -1.0))
     )
     separates = (sums.separating > 0.01) & (sums.opposing <= tolerated * sums.separating)
-    if isinstance(scheme.distribution, Proportion) and not scheme.has_offset:
+    if isinstance(scheme.distribution, BinomialDistribution) and not scheme.has_offset:
         # A point that fits every row is a sign too, even if the steps keep drawing a far row back.
         separates = separates | (sums.loss <= 1e-30 * model.unit * model.unit)
     extrapolating = (model.wait > RECHECK_STEPS) & ~exhausted & ~losing_digits
@@ -225,11 +229,13 @@ def after_step(scheme: Scheme, sums: StepSums, solved: CholeskySummary, model: I
     return Decision(state, Action(accepts, restart, keep, take, accepts, maybe_separated, 0.0))
 
 
-def after_final(scheme: Scheme, sums: FinalSums, solved: CholeskySummary, model: IrlsState, limits: Limits) -> Decision:
+def after_final(
+    scheme: Scheme, sums: FinalSums, solved: CholeskySummary, model: IrlsState, control: IrlsControl
+) -> Decision:
     """Verify that the score equations hold at an interior point, and record the statistics; or resume stepping."""
     family, decrement = scheme.distribution, solved.decrement
     residual_floor, floor = _floors(sums, solved)
-    tolerance = limits.tol * _scale(scheme, model, sums.pearson, limits)
+    tolerance = control.tol * _scale(scheme, model, sums.pearson, control)
     valid = np.isfinite(sums.deviance)
     factored = valid & (solved.rank == model.rank) & np.isfinite(decrement)
     well_conditioned = factored & (solved.frobenius <= NORMAL_EQUATIONS_LIMIT)
@@ -242,7 +248,7 @@ def after_final(scheme: Scheme, sums: FinalSums, solved: CholeskySummary, model:
 
     # The last step was taken untested. If it gave invalid means, undo it and repeat the final pass.
     steps_back = ~valid & (model.halvings == 0)
-    last_chance = (model.steps >= limits.max_iter) & (preconditioned == model.preconditioned)
+    last_chance = (model.steps >= control.max_iter) & (preconditioned == model.preconditioned)
     fails = ~verified & ~decided & ~steps_back & (last_chance | ~valid)
     is_done = ~steps_back & (verified | decided | fails)
 
@@ -260,10 +266,10 @@ def after_final(scheme: Scheme, sums: FinalSums, solved: CholeskySummary, model:
         deviance=deviance,
         null_deviance=sums.null_deviance,
         loglik=family.loglik(deviance, sums.constant, model.nobs, model.weight),
-        dispersion=_dispersion(scheme, model, np.where(exact, 0.0, sums.pearson), limits),
+        dispersion=_dispersion(scheme, model, np.where(exact, 0.0, sums.pearson), control),
     )
     if scheme.estimates_theta:
-        state = next_alpha(state, sums, limits)
+        state = next_alpha(state, sums, control)
     noise = np.where(is_done & exact & (model.outcome <= Status.RANK_DEFICIENT), residual_floor, 0.0)
     return Decision(state, Action(~steps_back, 0.0, 0.0, 0.0, factored, 0.0, noise))
 

@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from gpuaurora._glm.state import FinalSums, Information, IrlsState, Limits, Phase
+from gpuaurora._glm.state import FinalSums, Information, IrlsControl, IrlsState, Phase
 from gpuaurora._status import Status
 from gpuaurora._trace.tracer import Value
 
 MOST_ROUNDS = 60
 
 
-def next_alpha(model: IrlsState, sums: FinalSums, limits: Limits) -> IrlsState:
+def next_alpha(model: IrlsState, sums: FinalSums, control: IrlsControl) -> IrlsState:
     """Give a model that has converged at its present alpha a better one to be refitted at, if there is one.
 
     The search starts from the Poisson fit, alpha = 0. The scoring step, score / information, is nearly linear in alpha,
@@ -36,7 +36,7 @@ def next_alpha(model: IrlsState, sums: FinalSums, limits: Limits) -> IrlsState:
     proposal = np.where(opening, np.where(rises, alpha_step, 1.0), proposal)
 
     error = 1 / np.sqrt(sums.alpha_information)
-    found = ~opening & (abs(proposal - alpha) <= np.fmax(limits.tol, 1e-12) * np.fmax(alpha, 0.1 * error))
+    found = ~opening & (abs(proposal - alpha) <= np.fmax(control.tol, 1e-12) * np.fmax(alpha, 0.1 * error))
     overdispersed = ~(sums.pearson <= np.fmax(model.nobs - model.rank, 1e-6))
     is_poisson = opening & (~(rises | overdispersed) | (rises & (alpha_step <= 1e-6 * error)))
     to_poisson = (

@@ -5,21 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._glm.distributions import Normal, OverdispersedCount, Slopes
+from gpuaurora._glm.distributions import GaussianDistribution, NegativeBinomialDistribution, Slopes
 from gpuaurora._glm.means import IdentityMean, Mean
-from gpuaurora._glm.state import (
-    FinalSums,
-    Information,
-    IrlsState,
-    Limits,
-    Observation,
-    Phase,
-    SandwichSums,
-    Scheme,
-    StartSums,
-    StepSums,
-)
-from gpuaurora._least_squares.rules import discount
+from gpuaurora._glm.state import FinalSums, Information, IrlsState, Observation, Phase, Scheme, StartSums, StepSums
 from gpuaurora._trace.tracer import Value, branch
 
 
@@ -45,12 +33,12 @@ def _sensitivity(scheme: Scheme, mean: Mean, slopes: Slopes) -> Value:
     return np.where((slopes.score == 0) & (slopes.expected == 0), 1 / abs(mean.eta), sensitivity)
 
 
-def start_row(scheme: Scheme, row: Observation, model: IrlsState, limits: Limits) -> StartSums:
+def start_row(scheme: Scheme, row: Observation, model: IrlsState) -> StartSums:
     """The terms of the regression of ``g(initial mean) - offset`` on X, with checks and totals of the data."""
     family, prior = scheme.distribution, row.prior
     initial_mean = family.initial_mean(row.y, prior)
     eta = scheme.link.link(initial_mean)
-    if isinstance(family, Normal):  # the only family whose y can be outside the range of a usual link
+    if isinstance(family, GaussianDistribution):  # the only family whose y can be outside the range of a usual link
         eta = np.where(np.isfinite(eta), eta, scheme.link.link(abs(initial_mean)))
     eta = np.where(np.isfinite(eta), eta, 0.0)
     valid = family.supports(row.y) & (prior > 0) & np.isfinite(prior) & np.isfinite(row.linear + row.offset)
@@ -68,7 +56,7 @@ def start_row(scheme: Scheme, row: Observation, model: IrlsState, limits: Limits
     )
 
 
-def step_row(scheme: Scheme, row: Observation, model: IrlsState, limits: Limits) -> StepSums:
+def step_row(scheme: Scheme, row: Observation, model: IrlsState) -> StepSums:
     """The terms of a Newton or scoring step from the trial point, and of the loss there."""
     family, y, prior, alpha = scheme.distribution, row.y, row.prior, model.alpha
     mean = _mean(scheme, row, row.linear)
@@ -112,7 +100,7 @@ def step_row(scheme: Scheme, row: Observation, model: IrlsState, limits: Limits)
     )
 
 
-def final_row(scheme: Scheme, row: Observation, model: IrlsState, limits: Limits) -> FinalSums:
+def final_row(scheme: Scheme, row: Observation, model: IrlsState) -> FinalSums:
     """The terms of the expected information, the deviances and the log-likelihood, at the estimate."""
     family, y, prior, alpha = scheme.distribution, row.y, row.prior, model.alpha
     mean = _mean(scheme, row, row.linear)
@@ -125,13 +113,13 @@ def final_row(scheme: Scheme, row: Observation, model: IrlsState, limits: Limits
         lambda: family.deviance(y, _mean(scheme, row, 0 * y), alpha),
     )
     relative_variance: Value = 0.0
-    if not (isinstance(family, Normal) and scheme.canonical):
+    if not (isinstance(family, GaussianDistribution) and scheme.canonical):
         sensitivity = _sensitivity(scheme, mean, slopes)
         relative_variance = (
             row.eta_variance * sensitivity * sensitivity if scheme.preconditioned else 1 / (prior * signal_to_noise)
         )
     alpha_score = alpha_information = 0.0
-    if scheme.estimates_theta and isinstance(family, OverdispersedCount):
+    if scheme.estimates_theta and isinstance(family, NegativeBinomialDistribution):
         alpha_score, alpha_information = (
             prior * family.alpha_score(y, mean, alpha),
             prior * signal_to_noise * signal_to_noise / 2,
@@ -150,16 +138,4 @@ def final_row(scheme: Scheme, row: Observation, model: IrlsState, limits: Limits
     )
 
 
-def sandwich_row(scheme: Scheme, row: Observation, model: IrlsState, limits: Limits) -> SandwichSums:
-    slopes = scheme.distribution.slopes(row.y, _mean(scheme, row, row.linear), model.alpha)
-    score = row.prior * slopes.score / model.unit  # keeps the square in range
-    weight = score * score * discount(row.prior * slopes.expected * row.eta_variance, limits.leverage_power)
-    return SandwichSums(np.where(model.dispersion == 0, 0.0, weight), 0.0)
-
-
-ROWS: dict[Phase, Callable[..., Any]] = {
-    Phase.START: start_row,
-    Phase.STEP: step_row,
-    Phase.FINAL: final_row,
-    Phase.SANDWICH: sandwich_row,
-}
+ROWS: dict[Phase, Callable[..., Any]] = {Phase.START: start_row, Phase.STEP: step_row, Phase.FINAL: final_row}

@@ -11,7 +11,7 @@ struct Workspace {
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     advance(Records<const Accumulator> accumulators, const long long* models, long long count, const Solution solution,
-            const Uniform<Limits> limits, double* overflow) {
+            const Uniform<IrlsControl> control, double* overflow) {
     const Job<SolveTeam> job(blockIdx.x, count);
     const Index index = models ? whole_at(models, job.index) : job.index;
     Workspace& work = scratch<SolveTeam, Workspace>(shared, overflow, blockIdx.x);
@@ -19,7 +19,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     SolveTeam::copy(work.iterate, iterate_of(solution, index));
     SolveTeam::copy(work.factor, solution.factor(index));
     SolveTeam::sync();
-    work.advancer.advance<SolveTeam, PHASE>(work.accumulator, work.iterate, work.factor, limits, true);
+    work.advancer.advance<SolveTeam, PHASE>(work.accumulator, work.iterate, work.factor, control, true);
     if (!job.stores) return;
     SolveTeam::copy(iterate_of(solution, index), work.iterate);
     SolveTeam::copy(solution.factor(index), work.factor);

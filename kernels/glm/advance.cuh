@@ -9,7 +9,7 @@ struct Advancer {
 
     // The whole team calls. Only an `active` model changes. Overwrites the accumulator.
     template <class Team, int PHASE>
-    __device__ void advance(Accumulator& accumulator, Iterate& iterate, Factor& factor, const Limits& limits,
+    __device__ void advance(Accumulator& accumulator, Iterate& iterate, Factor& factor, const IrlsControl& control,
                             Flag active) {
         const int lane = Team::lane();
         const Solver<Team> solver{accumulator.triangle, local, model};
@@ -59,7 +59,7 @@ struct Advancer {
             solved.constant = one_if(spans_constant(sqrt(totals.whole().prior), solver.R(P + 1, P + 1),
                                                     size_of_terms<Team>(local, model.spare, 0), GRAM_NOISE));
 
-        const Decision decision = PhaseOf<PHASE>::decide(totals.whole(), solved, iterate.state, limits);
+        const Decision decision = PhaseOf<PHASE>::decide(totals.whole(), solved, iterate.state, control);
         const Action& action = decision.action;
         Team::sync();
         for (int i = lane; any(active) && i < P; i += Team::SIZE) {
@@ -73,7 +73,7 @@ struct Advancer {
             Real step = 0;
             if constexpr (PHASE == START) {
                 set(active, iterate.null[i], decision.state.null_eta * in_columns(model.spare));
-                set(action.take != 0 && !(limits.has_start != 0 && local.scale[i] > 0), base.hi, change);
+                set(action.take != 0 && !(control.has_start != 0 && local.scale[i] > 0), base.hi, change);
             } else {
                 const Flag accepts = action.accept != 0, restarts = !accepts && action.restart != 0;
                 set(accepts, base.hi, iterate.point[i]), set(accepts, base.lo, iterate.point_low[i]);

@@ -36,11 +36,6 @@ template <> struct PhaseOf<FINAL> {
     template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return final_row(a...); }
     template <class... A> __device__ static Decision decide(const A&... a) { return after_final(a...); }
 };
-template <> struct PhaseOf<SANDWICH> {
-    using Sums = SandwichSums;
-    static constexpr unsigned USED = SANDWICH_USED;
-    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return sandwich_row(a...); }
-};
 
 // A struct of doubles, read or written as an array. Copies by bytes keep it in registers.
 template <class Struct>

@@ -27,7 +27,6 @@ struct WorkingRows {
     using Sums = typename PhaseOf<PHASE>::Sums;
     const Iterate& iterate;
     const Factor& factor;
-    const Limits& limits;
     Real totals[Fields<Sums>::COUNT] = {};
 
     // Adds row x to the totals, if it `counts`, and returns its working values. If PRECONDITIONED, also sets q = x
@@ -57,7 +56,7 @@ struct WorkingRows {
                 q[j] = entry, row.eta_variance += entry * entry;
             }
         }
-        const Sums sums = PhaseOf<PHASE>::row(row, model, limits);
+        const Sums sums = PhaseOf<PHASE>::row(row, model);
         const auto fields = Fields<Sums>::of(sums);
 #pragma unroll
         for (int k = 2; k < fields.COUNT; ++k)

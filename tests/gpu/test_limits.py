@@ -13,7 +13,7 @@ from gpuaurora._batch.arguments import MOST_COLUMNS
 from gpuaurora._device import choice
 from gpuaurora._device.cuda import launch, teams
 from gpuaurora._glm import kernels as irls
-from gpuaurora._glm.distributions import Count
+from gpuaurora._glm.distributions import PoissonDistribution
 from gpuaurora._glm.means import LogMean
 from gpuaurora._glm.state import Phase, Scheme
 from gpuaurora._least_squares.cross import WIDEST_SCAN
@@ -59,13 +59,11 @@ def imposed(arch):
 def kernels_for(p, heights=(64,), weights=(None,)):
     """Every kernel whose block or scratch grows with the number of columns."""
     device = choice.gpu()
-    schemes = [Scheme(Count(), LogMean, preconditioned=preconditioned) for preconditioned in (False, True)]
-    kernels = [least_squares._solve_kernel(device, p, False), least_squares._correct_kernel(device, p, Level.COARSE)]
-    kernels += [
-        cross._factor_kernel(device, p),
-        irls._factor_kernel(device, p),
-        irls._advance_kernel(device, p, schemes[1], Phase.STEP),
+    schemes = [
+        Scheme(PoissonDistribution(), LogMean, preconditioned=preconditioned) for preconditioned in (False, True)
     ]
+    kernels = [least_squares._solve_kernel(device, p, False), least_squares._correct_kernel(device, p, Level.COARSE)]
+    kernels += [cross._factor_kernel(device, p), irls._advance_kernel(device, p, schemes[1], Phase.STEP)]
     kernels += [descent._newton_kernel(device, p)] if p <= MOST_PARAMETERS else []
     for height, weight in ((height, weight) for height in heights for weight in weights):
         form = Form(device, p, height, 1, FLOAT64, FLOAT64, weight, None, False, True, p % 2 == 0)

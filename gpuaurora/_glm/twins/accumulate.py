@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuaurora._batch.rows import Rows
-from gpuaurora._glm.state import IrlsState, Limits, Observation, Phase, Scheme, irls_schemas
+from gpuaurora._glm.state import IrlsState, Observation, Phase, Scheme, irls_schemas
 from gpuaurora._glm.working_rows import ROWS
 from gpuaurora._least_squares.records import Solution, inverse_factor, packed_places, schemas
 from gpuaurora._least_squares.twins.refine import linear_predictor
@@ -16,9 +16,14 @@ def _combined(X: Array, coef: Array) -> Array:
     return (coef[:, None] @ X)[:, 0]
 
 
-def sweep(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase: Phase) -> Array:
-    p, numbers, limits = solution.coef.shape[1], rows.numbers(np), Limits._make(np.array(limits, float))
-    V, schema, places, upper = irls_schemas(p).iterate, irls_schemas(p).sweep, packed_places(p + 2), np.triu_indices(p)
+def accumulate_segments(rows: Rows, solution: Solution, scheme: Scheme, phase: Phase) -> Array:
+    p, numbers = solution.coef.shape[1], rows.numbers(np)
+    V, schema, places, upper = (
+        irls_schemas(p).iterate,
+        irls_schemas(p).accumulator,
+        packed_places(p + 2),
+        np.triu_indices(p),
+    )
     accumulators, scores = np.zeros((rows.count, schema.size)), places[p, :p]
     for at, tile in tiles(rows):
         iterate, factor, sums = solution.estimate[numbers[at]], solution.factor[numbers[at]], accumulators[at]
@@ -38,7 +43,7 @@ def sweep(rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, phase:
                 eta_bound=_combined(abs(X), factor[:, schemas(p).factor.unscaled_stderr]),
             )
         model, live = IrlsState._make(iterate[:, irls_schemas(p).state].T[..., None]), tile.weights != 0
-        weight, score, *shares = (np.where(live, value, 0.0) for value in ROWS[phase](scheme, row, model, limits))
+        weight, score, *shares = (np.where(live, value, 0.0) for value in ROWS[phase](scheme, row, model))
 
         sums[:, places[upper]] += ((in_basis * weight[:, None]) @ in_basis.mT)[:, *upper]
         if phase == Phase.START:

@@ -9,8 +9,8 @@ from gpuaurora._glm.state import (
     Action,
     CholeskySummary,
     FinalSums,
+    IrlsControl,
     IrlsState,
-    Limits,
     Phase,
     Scheme,
     StartSums,
@@ -43,7 +43,7 @@ def _solve(
     if preconditioned:
         basis, size = inverse_factor(np, factor, p), np.zeros(len(R))
         R[:, j, j] *= 1 + steps.CHOLESKY_SHIFT
-        R[:, :p, p] = ((R[:, :p, p] + accumulators[:, irls_schemas(p).sweep.low])[:, None] @ basis)[:, 0]
+        R[:, :p, p] = ((R[:, :p, p] + accumulators[:, irls_schemas(p).accumulator.low])[:, None] @ basis)[:, 0]
     R[:, -1, -1] = ones = sums.prior if isinstance(sums, StartSums) else 0.0
     cholesky(R)
     kept = steps.is_pivot(R.diagonal(0, 1, 2)[:, :p], scale)
@@ -89,17 +89,17 @@ def _store_results(iterate: Array, factor: Array, solution: Solution, at: Array)
 
 
 def advance(
-    accumulators: Array, solution: Solution, models: Array | None, scheme: Scheme, limits: Limits, phase: Phase
+    accumulators: Array, solution: Solution, models: Array | None, scheme: Scheme, control: IrlsControl, phase: Phase
 ) -> None:
     p, at = solution.coef.shape[1], slice(None) if models is None else models
     F, V, iterate, factor = schemas(p).factor, irls_schemas(p).iterate, solution.estimate[at], solution.factor[at]
-    sums = _SUMS[phase]._make(accumulators[:, irls_schemas(p).sweep.totals].T[: len(_SUMS[phase]._fields)].copy())
+    sums = _SUMS[phase]._make(accumulators[:, irls_schemas(p).accumulator.totals].T[: len(_SUMS[phase]._fields)].copy())
     solved, scale, summary = _solve(accumulators, sums, iterate, factor, p, scheme.preconditioned)
-    before, limits = (
+    before, control = (
         IrlsState._make(iterate[:, irls_schemas(p).state].T.copy()),
-        Limits._make(np.array(limits, float)),
+        IrlsControl._make(np.array(control, float)),
     )
-    state, action = steps.DECISIONS[phase](scheme, sums, summary, before, limits)
+    state, action = steps.DECISIONS[phase](scheme, sums, summary, before, control)
     for field, values in state._asdict().items():
         iterate[:, getattr(V, field)] = values
     action = Action._make(np.asarray(values, float)[..., None] for values in action)
@@ -109,7 +109,7 @@ def advance(
     if phase == Phase.START:
         factor[:, F.rank], factor[:, F.nobs], factor[:, F.status] = summary.rank, state.nobs, state.outcome
         iterate[:, V.null] = iterate[:, V.null_eta, None] * solved[..., p + 1]
-        base = np.where((action.take > 0) & ~((limits.has_start > 0) & (scale > 0)), change, base)
+        base = np.where((action.take > 0) & ~((control.has_start > 0) & (scale > 0)), change, base)
     else:
         accepts, restarts = action.accept > 0, action.restart > 0
         base = np.where(accepts, iterate[:, V.point], np.where(restarts, iterate[:, V.null], base))
