@@ -1,144 +1,123 @@
-"""Heteroskedasticity-consistent covariances."""
+"""Heteroskedasticity-consistent covariances: HC0 to HC3.
 
-from collections.abc import Callable, Iterator
-from dataclasses import replace
+With ``B B' = (X'WX)^-1``, the covariance is ``B M B'``. The meat M is the sum over rows of ``score^2 z z'``, where
+``z = B'x``. In that basis M is near a multiple of the identity, however ill-conditioned X is, unless the rows'
+variances differ greatly. So M is summed in one pass and factored by Cholesky. A model whose M is ill-conditioned, or
+that has a row of leverage 1, is done again by Householder QR of its score vectors.
+"""
+
+from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.row_chunks import State, derive, share_of
-from gpuaurora._batch.rows import Rows, batch_chunks
+from gpuaurora._batch.row_chunks import across, derive
+from gpuaurora._batch.rows import Rows
+from gpuaurora._covariance.kernels import finish_sandwich, meat_parts, row_scores, sandwich_at_once
+from gpuaurora._covariance.scores import Covariance, Estimator, Fitted, least_squares_score, root_scale
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._least_squares.records import Solution, schemas
 from gpuaurora._least_squares.rescale import square_triangles
-from gpuaurora._least_squares.rules import discount, forced_margin
-from gpuaurora._least_squares.size_classes import in_copies
-from gpuaurora._linalg.products import dot, leverage
+from gpuaurora._least_squares.size_classes import by_size, in_copies
+from gpuaurora._linalg.products import add_up, added
 from gpuaurora._linalg.stacks import norm, transposed
-from gpuaurora._status import Status
-from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 
 COV_TYPES = ("nonrobust", "HC0", "HC1", "HC2", "HC3")
-LEVERAGE_POWERS = {"HC2": 1.0, "HC3": 2.0}
 
-# Gives each row's residual and weight, from plain rows and the state of their models.
-Working = Callable[..., tuple[Array, Array | None]]
-
-
-def meat_weight(residual: Value, weight: Value, leverage: Value, unit: Value, power: Value, margin: Value) -> Value:
-    """``(w r / unit)^2 / (1 - h)^power``: 0 for a row that counts nowhere, infinite for one that is fitted by force."""
-    scaled = np.sqrt(weight) * residual / unit
-    factor = discount(leverage, power, margin)
-    counts = (weight > 0) & (unit > 0) & ~np.isnan(residual)
-    return np.where(counts, np.where(factor < np.inf, weight * scaled * scaled * factor, np.inf), 0)
+# Gives the factor of each row's z, from the array library and the rows' scores and working weights.
+Multiplier = Callable[[Any, Array, Array], Array]
 
 
-def robust_fields(backend: Backend, cov_root: Array, stderr: Array) -> dict[str, Array]:
-    """What a fit stores of a robust covariance. A coefficient with no ordinary `stderr` has no robust one."""
+def _state(rows: Rows, fitted: Fitted) -> Fitted:
+    """Rows that are at hand find their models by number. A row chunk has only the models meant, in order."""
+    return fitted if rows.reader is None else fitted.of(rows.models)
+
+
+def _meats(backend: Backend, rows: Rows, *state: Array, estimator: Estimator) -> Array:
+    return meat_parts(backend, rows, Fitted(*state), estimator)
+
+
+def sandwich_by_cholesky(
+    backend: Backend, rows: Rows, fitted: Fitted, estimator: Estimator, result: Covariance
+) -> None:
+    """Fill in `result` for the models meant, in one pass over their rows. `redo_by_qr` must follow."""
+    for part in by_size(backend, rows) if rows.count else ():
+        if not sandwich_at_once(backend, part, fitted, estimator, result):
+            meats = across(backend, part, partial(_meats, estimator=estimator), added, *_state(part, fitted))
+            finish_sandwich(backend, add_up(backend, meats), part.models, fitted, estimator, result)
+
+
+def _multiplied(backend: Backend, rows: Rows, *state: Array, estimator: Estimator, multiplier: Multiplier) -> Rows:
     xp = backend.xp
-    return {"cov_root": cov_root, "stderr": xp.where(xp.isnan(stderr), xp.nan, norm(xp, cov_root, axis=2))}
+    z, score, weight = row_scores(backend, rows, Fitted(*state), estimator)
+    return Rows(z * multiplier(xp, score, weight)[..., None], xp.broadcast_to(xp.zeros(1), rows.n), None, (rows.count,))
 
 
-def sandwich_root(backend: Backend, root: Array, meat: Array, nobs: Array, rank: Array, cov_type: str) -> Array:
-    """S with ``S S'`` the sandwich, from the bread ``root root'`` and the meat's triangle in the basis of `root`."""
-    xp = backend.xp
-    inflation = xp.where(nobs > rank, xp.sqrt(nobs / (nobs - rank)) if cov_type == "HC1" else 1.0, np.nan)
-    return root @ transposed(meat) * inflation[:, None, None]
+def rows_in_basis(backend: Backend, rows: Rows, fitted: Fitted, estimator: Estimator, multiplier: Multiplier) -> Rows:
+    """Copies of the models meant, in which each row is ``z = B'x`` times its multiplier, with a response of 0."""
+    return derive(
+        backend, rows, partial(_multiplied, estimator=estimator, multiplier=multiplier), *_state(rows, fitted)
+    )
 
 
-def _runs(backend: Backend, rows: Rows) -> Iterator[tuple[Array, Rows]]:
-    """A few models at a time, with their flat numbers."""
-    if rows.plain and rows.reader is None and rows.models is None:
-        for flat, chunk in batch_chunks(rows.batch, backend.scratch_size // (8 * max(rows.n, 1))):
-            yield flat, rows.within(chunk)
-    else:
-        for part in in_copies(backend, rows):
-            yield part.models, part
+def _all_scores(xp: Any, score: Array, weight: Array) -> Array:
+    return score
 
 
-def _linear_rows(backend: Backend, rows: Rows, coef: Array, low: Array) -> tuple[Array, Array | None]:
-    coef, low = (values.reshape(*rows.batch, 1, rows.p) for values in (coef, low))
-    return dot(backend, rows.X, coef, b_low=low, minus_from=rows.y), rows.weights
+def _unless_leverage_one(xp: Any, score: Array, weight: Array) -> Array:
+    return xp.where(score == np.inf, 0.0, score)
 
 
-def _meat_rows(
-    backend: Backend,
-    rows: Rows,
-    root: Array,
-    unit: Array,
-    margin: Array,
-    *state: Array,
-    working: Working,
-    power: float,
-    forced: bool | None = None,
-) -> Rows:
-    """The same rows, weighted so that their cross products are the meat.
+def _if_leverage_one(xp: Any, score: Array, weight: Array) -> Array:
+    return xp.where(score == np.inf, xp.sqrt(weight), 0.0)
 
-    If `forced` is false, those that are fitted by force are left out. If it is true, only they count, as in the fit.
+
+def redo_by_qr(backend: Backend, rows: Rows, fitted: Fitted, estimator: Estimator, result: Covariance) -> None:
+    """Recompute the models that `needs_qr` flags, from the R factor of their score vectors.
+
+    Under HC2 and HC3 a row of leverage 1 has no residual to show its variance. It is left out of the meat, and each
+    coefficient that depends on its y gets NaN.
     """
     xp, p = backend.xp, rows.p
-    rows = rows if rows.plain and rows.models is None else rows.flat(xp)
-    residual, weights = working(backend, rows, *state)
-    root, margin = (
-        (root[0], margin) if len(root) == 1 else (root.reshape(*rows.batch, p, p), margin.reshape(*rows.batch, 1))
+
+    def root_times_factor(part: Rows, root: Array, multiplier: Multiplier) -> Array:
+        R = square_triangles(backend, rows_in_basis(backend, part, fitted, estimator, multiplier), if_invalid=np.nan)
+        return root @ transposed(R[:, :p, :p])
+
+    models = xp.flatnonzero(result.needs_qr)
+    for part in in_copies(backend, rows.only(models)) if len(models) else ():
+        own = fitted.of(part.models)
+        root = own.square_root(xp)
+        scale = elementwise(backend, root_scale, own.unit, own.coef[:, 0], own.nobs, own.rank, estimator.adjusts_df)
+        cov_root = root_times_factor(part, root, _unless_leverage_one if estimator.power else _all_scores)
+        if estimator.power:
+            # The part of each unscaled standard error that those rows account for, against its rounding.
+            share = norm(xp, root_times_factor(part, root, _if_leverage_one), axis=2)
+            cov_root[share > 4 * own.root_error[:, None] * norm(xp, root, axis=2)] = np.nan
+        result.store(xp, part.models, cov_root * scale[:, None, None], own.stderr)
+
+
+def linear_covariance(
+    backend: Backend, rows: Rows, solution: Solution, root: Array | None, cov_type: str
+) -> dict[str, Array]:
+    """`cov_root` and `stderr` of least-squares fits. `root` is a square B, or None for the solution's own ``R^-1``."""
+    xp, factor, estimate = backend.xp, solution.factor, solution.estimate
+    F, E = schemas(rows.p).factor, schemas(rows.p).estimate
+    fitted = Fitted(
+        root=factor[:, F.inverse] if root is None else xp.ascontiguousarray(root),
+        root_error=factor[:, F.contraction],
+        coef=xp.ascontiguousarray(solution.coef),
+        low=estimate[:, E.low],
+        unit=estimate[:, E.residual],
+        parameter=xp.zeros(1),
+        nobs=factor[:, F.nobs],
+        rank=factor[:, F.rank],
+        stderr=xp.ascontiguousarray(solution.stderr),
     )
-    hat = leverage(backend, rows.X, weights, root) if power else 0.0
-    prior = 1.0 if weights is None else weights
-    weights = elementwise(backend, meat_weight, residual, prior, hat, unit.reshape(*rows.batch, 1), power, margin)
-    if forced is not None:
-        weights = xp.where(weights == np.inf, prior if forced else 0.0, 0.0 if forced else weights)
-    return replace(rows, weights=weights, omit=False)
-
-
-def _meat(backend: Backend, rows: Rows, change: Callable[..., Rows], state: State) -> Array:
-    """Its triangle, in the basis of the root that `state` starts with. A fold keeps small variances' digits."""
-    weighed = derive(backend, rows, change, *state)
-    return square_triangles(backend, weighed, if_invalid=np.nan)[:, : rows.p, : rows.p] @ state[0]
-
-
-def without_forced(
-    backend: Backend, rows: Rows, working: Working, cov_type: str, factor: Array, root: Array, unit: Array, *own: Array
-) -> tuple[Array, Array]:
-    """The covariances' roots, without the rows of leverage 1; and flags for the models that have such rows.
-
-    Those rows have no residual to show their variance, so each coefficient that they move is NaN.
-    """
-    xp, F = backend.xp, schemas(rows.p).factor
-    state = root, unit, forced_margin(factor[:, F.contraction]), *own
-    change = partial(_meat_rows, working=working, power=LEVERAGE_POWERS[cov_type])
-    forced, meat = (_meat(backend, rows, partial(change, forced=only), state) for only in (True, False))
-    moved = norm(xp, root @ transposed(forced), axis=2) > 4 * factor[:, F.contraction, None] * norm(xp, root, axis=2)
-    cov_root = sandwich_root(backend, root, meat, factor[:, F.nobs], factor[:, F.rank], cov_type) * unit[:, None, None]
-    return xp.where(moved[:, :, None], np.nan, cov_root), moved.any(axis=1)
-
-
-def have_residuals(solution: Solution) -> Array:
-    F = schemas(solution.coef.shape[1]).factor
-    status = solution.status
-    failed = (status == Status.TOO_FEW_ROWS.value) | (status == Status.INVALID_DATA.value)
-    return ~failed & (solution.factor[:, F.nobs] > solution.factor[:, F.rank])
-
-
-def robust_root(backend: Backend, rows: Rows, solution: Solution, root: Array, cov_type: str) -> Array:
-    """The root of each linear model's robust covariance."""
-    xp, p, factor = backend.xp, rows.p, solution.factor
-    F, E = schemas(p).factor, schemas(p).estimate
-    power, unit = LEVERAGE_POWERS.get(cov_type, 0.0), solution.estimate[:, E.residual]
-    state = solution.coef, solution.estimate[:, E.low]
-    margin, meat = forced_margin(factor[:, F.contraction]), xp.empty((rows.count, p, p))
-    change = partial(_meat_rows, working=_linear_rows, power=power)
-    for flat, part in _runs(backend, rows):
-        meat[flat] = _meat(backend, part, change, share_of((root, unit, margin, *state), flat))
-    cov_root = sandwich_root(backend, root, meat, factor[:, F.nobs], factor[:, F.rank], cov_type) * unit[:, None, None]
-    if power and len(models := xp.flatnonzero(xp.isnan(meat[:, 0, 0]) & have_residuals(solution))):
-        for part in in_copies(backend, rows.only(models)):
-            cov_root[part.models] = without_forced(
-                backend, part, _linear_rows, cov_type, *share_of((factor, root, unit, *state), part.models)
-            )[0]
-    return cov_root
-
-
-def linear_covariance(backend: Backend, rows: Rows, solution: Solution, root: Array, cov_type: str) -> dict[str, Array]:
-    return robust_fields(backend, robust_root(backend, rows, solution, root, cov_type), solution.stderr)
+    estimator, result = Estimator(least_squares_score, cov_type), Covariance.allocate(xp, rows.count, rows.p)
+    sandwich_by_cholesky(backend, rows, fitted, estimator, result)
+    redo_by_qr(backend, rows, fitted, estimator, result)
+    return {"cov_root": result.cov_root, "stderr": result.stderr}

@@ -1,87 +1,82 @@
-"""Robust covariances of generalised linear models."""
+"""Sandwich covariances of generalised linear models, with the expected information as the bread."""
 
-from collections.abc import Callable
-from dataclasses import replace
-from functools import cache, partial
+from dataclasses import dataclass
+from typing import Any
 
-import numpy as np
-
-from gpuaurora._batch.row_chunks import derive
 from gpuaurora._batch.rows import Rows
-from gpuaurora._covariance.sandwich import LEVERAGE_POWERS, have_residuals, sandwich_root, without_forced
+from gpuaurora._covariance.sandwich import redo_by_qr, rows_in_basis, sandwich_by_cholesky
+from gpuaurora._covariance.scores import Covariance, Estimator, Fitted, FittedRow, RowScore
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.elementwise import elementwise
-from gpuaurora._glm.iteration import sweep
-from gpuaurora._glm.kernels import cholesky_factors
-from gpuaurora._glm.state import Limits, Phase, Scheme, irls_schemas
+from gpuaurora._glm.distributions import Distribution
+from gpuaurora._glm.means import Mean
+from gpuaurora._glm.state import Scheme, irls_schemas
 from gpuaurora._least_squares.exact import solve_exactly
-from gpuaurora._least_squares.records import Settings, Solution, inverse_factor, schemas
-from gpuaurora._least_squares.size_classes import collect, in_copies
-from gpuaurora._linalg.products import dot
+from gpuaurora._least_squares.records import Settings, Solution, schemas, upper_places
+from gpuaurora._least_squares.size_classes import in_copies
+from gpuaurora._status import Status
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 
-
-@cache
-def _working_row(scheme: Scheme) -> Callable[..., tuple[Value, Value]]:
-    def of_row(eta: Value, y: Value, prior: Value, alpha: Value) -> tuple[Value, Value]:
-        slopes = scheme.distribution.slopes(y, scheme.link(eta), alpha)
-        counts = (prior > 0) & ~np.isnan(eta + y)
-        return slopes.score / slopes.expected, np.where(counts, prior * slopes.expected, 0.0)
-
-    return of_row
+# The relative error allowed for in the Cholesky factor of X'WX. IRLS keeps the normal equations only while they leave
+# about 8 digits.
+_CHOLESKY_ERROR = 1e-7
 
 
-def _generalised_rows(backend: Backend, rows: Rows, coef: Array, alpha: Array, scheme: Scheme) -> tuple[Array, Array]:
-    eta = dot(backend, rows.X, coef.reshape(*rows.batch, 1, rows.p))
-    eta, prior = eta if rows.offset is None else eta + rows.offset, 1.0 if rows.weights is None else rows.weights
-    return elementwise(backend, _working_row(scheme), eta, rows.y, prior, alpha.reshape(*rows.batch, 1))
+@dataclass(frozen=True)
+class _GlmScore:
+    """A row's derivative of the log-likelihood in eta, and its expected information. Equal ones share a kernel."""
+
+    distribution: Distribution
+    link: type[Mean]
+
+    def __call__(self, row: FittedRow, unit: Value, alpha: Value) -> RowScore:
+        slopes = self.distribution.slopes(row.y, self.link(row.linear + row.offset), alpha)
+        return RowScore(row.prior * slopes.score / unit, row.prior * slopes.expected)
 
 
-def allow_for_forced(
-    backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, cov_root: Array, cov_type: str
-) -> Array:
-    """Mends the `cov_root` of the generalised models that have rows of leverage 1.
-
-    A sweep gives NaN for all of such a model. If it is ill-conditioned, rounding may hide the rows from the sweep.
-    """
-    if cov_type not in LEVERAGE_POWERS:
-        return cov_root
-    xp, p, state = backend.xp, rows.p, irls_schemas(rows.p).iterate
-    spoilt, working = ~xp.isfinite(cov_root).all(axis=(1, 2)), partial(_generalised_rows, scheme=scheme)
-    models = xp.flatnonzero((spoilt | (solution.estimate[:, state.preconditioned] > 0)) & have_residuals(solution))
-
-    def weighed(backend: Backend, rows: Rows, *own: Array) -> Rows:
-        rows = rows.flat(backend.xp)
-        return replace(rows, weights=working(backend, rows, *own)[1], omit=False)
-
-    for part in in_copies(backend, rows.only(models)) if len(models) else ():
-        at = part.models
-        own, unit = (solution.coef[at], solution.estimate[at, state.alpha]), solution.estimate[at, state.unit]
-        # QR tells how far the leverages can be trusted, which the factor of a sweep does not.
-        settings = Settings(0.0, refine=False, dropped=solution.factor[at, schemas(p).factor.scale] == 0)
-        factor = solve_exactly(backend, derive(backend, part, weighed, *own), settings)[0].factor
-        root = inverse_factor(xp, factor, p)
-        mended, has_forced = without_forced(backend, part, working, cov_type, factor, root, unit, *own)
-        cov_root[at] = xp.where((has_forced | spoilt[at])[:, None, None], mended, cov_root[at])
-    return cov_root
+def _root_of_weight(xp: Any, score: Array, weight: Array) -> Array:
+    return xp.sqrt(weight)
 
 
-def sandwich_of(
-    backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, limits: Limits, cov_type: str
-) -> Array:
-    F = schemas(rows.p).factor
-    limits = limits._replace(leverage_power=LEVERAGE_POWERS.get(cov_type, 0.0))
-    preconditioned, size = replace(scheme, preconditioned=True), irls_schemas(rows.p).sweep.size
-    sweeps = collect(
-        backend,
-        rows,
-        size,
-        lambda backend, part: sweep(backend, part, solution, preconditioned, limits, Phase.SANDWICH),
+def _with_qr_roots(backend: Backend, rows: Rows, fitted: Fitted, estimator: Estimator, aliased: Array) -> Fitted:
+    """`fitted`, in which the models meant have ``R^-1`` from Householder QR of ``W^1/2 X``, and its error bound."""
+    xp, p, F = backend.xp, rows.p, schemas(rows.p).factor
+    root, error = fitted.root.copy(), xp.full(len(fitted.root), _CHOLESKY_ERROR)
+    unchanged_basis = fitted._replace(root=xp.eye(p).ravel()[xp.asarray(upper_places(p))][None])
+    for part in in_copies(backend, rows):
+        models, weighted = part.numbers(xp), rows_in_basis(backend, part, unchanged_basis, estimator, _root_of_weight)
+        factor = solve_exactly(backend, weighted, Settings(0.0, refine=False, dropped=aliased[models]))[0].factor
+        # Near separation the weights can leave QR no digits. Such a model keeps the factor of IRLS.
+        usable = (factor[:, F.status] <= Status.RANK_DEFICIENT.value) & (factor[:, F.contraction] < 0.25)
+        models, factor = models[usable], factor[usable]
+        root[models], error[models] = factor[:, F.inverse], factor[:, F.contraction]
+    return fitted._replace(root=root, root_error=error)
+
+
+def glm_covariance(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, cov_type: str) -> dict[str, Array]:
+    """`cov_root` and `stderr`, at the coefficients that IRLS has left in `solution`."""
+    xp, factor, iterate = backend.xp, solution.factor, solution.estimate
+    F, V = schemas(rows.p).factor, irls_schemas(rows.p).iterate
+    fitted = Fitted(
+        root=factor[:, F.inverse],
+        root_error=xp.full(1, _CHOLESKY_ERROR),
+        coef=solution.coef,
+        low=iterate[:, V.point_low],
+        unit=xp.where(iterate[:, V.dispersion] == 0, 0.0, iterate[:, V.unit]),
+        parameter=iterate[:, V.alpha],
+        nobs=factor[:, F.nobs],
+        rank=factor[:, F.rank],
+        stderr=solution.stderr,
     )
-    root, factor = inverse_factor(backend.xp, solution.factor, rows.p), solution.factor
-    meat = (
-        cholesky_factors(backend, sweeps, rows.p) * solution.estimate[:, irls_schemas(rows.p).iterate.unit, None, None]
-    )
-    cov_root = sandwich_root(backend, root, meat, factor[:, F.nobs], factor[:, F.rank], cov_type)
-    return allow_for_forced(backend, rows, solution, scheme, cov_root, cov_type)
+    estimator = Estimator(_GlmScore(scheme.distribution, scheme.link), cov_type)
+    result = Covariance.allocate(xp, rows.count, rows.p)
+    sandwich_by_cholesky(backend, rows, fitted, estimator, result)
+    if estimator.power:
+        # To tell a leverage of 1 from one near it takes a factor whose error is known. In an ill-conditioned model,
+        # which IRLS has preconditioned, rounding may have hidden such a row altogether.
+        has_residuals = (fitted.unit > 0) & (fitted.nobs > fitted.rank) & ~xp.isnan(fitted.coef[:, 0])
+        if len(models := xp.flatnonzero(result.needs_qr | ((iterate[:, V.preconditioned] > 0) & has_residuals))):
+            fitted = _with_qr_roots(backend, rows.only(models), fitted, estimator, factor[:, F.scale] == 0)
+            sandwich_by_cholesky(backend, rows.only(models), fitted, estimator, result)
+    redo_by_qr(backend, rows, fitted, estimator, result)
+    return {"cov_root": result.cov_root, "stderr": result.stderr}

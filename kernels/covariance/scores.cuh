@@ -1,0 +1,68 @@
+// The rows' scores in the basis of R, a tile at a time. "traced.h" holds `row_score` and `discounted`.
+#include "least_squares/rows.cuh"
+#include "common/compensated.cuh"
+#include "covariance/fitted.cuh"
+#include "traced.h"
+
+// A team's scratch. After `take`, row t of the tile has the score vector `score[t] * z[t]`, where z = B'x, and the
+// working weight `weight[t]`. A row that is omitted, has weight 0 or is past the end has zeros in all three.
+template <class Team>
+struct ScoreTile {
+    static constexpr int T = TILE_ROWS;
+    BreadRoot root;
+    Real coef[P], low[P], unit, parameter, root_error;
+    Real columns[P][T + 1], z[T][P | 1];  // odd widths spread a GPU's lanes over the banks of shared memory
+    Real score[T], weight[T];
+
+    // The whole team calls `start`, and then `take` for each tile in turn.
+    __device__ void start(const Fitted& fitted, Index model) {
+        fitted.root.copy<Team>(root.entries, model);
+        fitted.coef.copy<Team>(coef, model), fitted.low.copy<Team>(low, model);
+        if (Team::lane() > 0) return;
+        unit = fitted.unit.at(model), parameter = fitted.parameter.at(model), root_error = fitted.root_error.at(model);
+    }
+
+    // Lanes take turns at the columns of z, and then at the rows, so that each row's link is evaluated once.
+    __device__ __forceinline__ void take(const Segment& segment, int first, double power) {
+        Tile<Team, T, P> tile;
+        tile.load(segment, first);
+#pragma unroll
+        for (int slot = 0; PACK == 1 && slot < tile.SLOTS; ++slot) {
+            if (!tile.in_X(slot)) continue;
+#pragma unroll
+            for (int t = 0; t < T; ++t) columns[tile.column(slot)][t] = tile.x[t][slot];
+        }
+        const auto x = [&](int t, int j) -> const Real& {
+            if constexpr (PACK > 1) return tile.x[t][j];
+            else return columns[j][t];
+        };
+        Team::sync();
+        for (int j = Team::lane(); j < P; j += Team::SIZE) {
+            Real sums[T] = {};
+            for (int i = 0; i <= root.last_row(j); ++i) {
+                const Real entry = root.row(i)[j];
+#pragma unroll
+                for (int t = 0; t < T; ++t) sums[t] += x(t, i) * entry;
+            }
+#pragma unroll
+            for (int t = 0; t < T; ++t) z[t][j] = sums[t];
+        }
+        Team::sync();
+        for (int t = Team::lane(); t < T; t += Team::SIZE) {
+            TwoDoubleSum sum = {0, 0};
+            for (int j = 0; j < P; ++j) sum.add_product(x(t, j), coef[j]), sum.add_small_product(x(t, j), low[j]);
+            const Pair linear = two_sum(sum.hi, sum.lo);
+            FittedRow row = {linear.hi, linear.lo};
+            // A tile has only y - offset, and a GPU cannot index its registers by t.
+            if constexpr (Team::ALONE && !HAS_OFFSET) row.y = tile.y[t], row.prior = WEIGHTED ? tile.w[t] : 1;
+            else if (const int i = first + t; segment.can_read(i))
+                row.y = segment.response(i), row.prior = segment.weight(i), row.offset = segment.known(i);
+            const RowScore own = row_score(row, unit, parameter);
+            Real leverage = 0;
+            for (int j = 0; j < P; ++j) leverage += own.weight * z[t][j] * z[t][j];
+            score[t] = tile.is_live(t) && unit != 0 ? discounted(own.score, leverage, power, root_error) : 0;
+            weight[t] = tile.is_live(t) ? own.weight : 0;
+        }
+        Team::sync();
+    }
+};
