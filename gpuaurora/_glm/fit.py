@@ -4,10 +4,9 @@ from dataclasses import dataclass, replace
 
 from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows, as_float64
-from gpuaurora._covariance.sandwich import robust_fields
 from gpuaurora._device.backend import Backend
 from gpuaurora._glm.iteration import run_irls
-from gpuaurora._glm.robust import sandwich_of
+from gpuaurora._glm.robust import glm_covariance
 from gpuaurora._glm.separation import settle_suspects
 from gpuaurora._glm.state import Limits, Phase, Scheme, irls_schemas
 from gpuaurora._least_squares.exact import solve_exactly
@@ -91,7 +90,5 @@ def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -
         _null_deviance(backend, rows, scheme, solution)
     own |= {name: getattr(solution, name) for name in ("coef", "stderr", "status", "estimate", "factor")}
     if options.cov_type != "nonrobust":
-        own |= robust_fields(
-            backend, sandwich_of(backend, rows, solution, scheme, options.limits, options.cov_type), solution.stderr
-        )
+        own |= glm_covariance(backend, rows, solution, scheme, options.cov_type)
     return Outcome(own, {}, flagged)
