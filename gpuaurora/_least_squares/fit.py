@@ -10,7 +10,7 @@ from gpuaurora._device.backend import Backend
 from gpuaurora._least_squares.exact import FirstPass, solve_exactly
 from gpuaurora._least_squares.minimum_norm import minimum_norm
 from gpuaurora._least_squares.rank import default_tol, pivot_by_norm
-from gpuaurora._least_squares.records import Settings, Solution, inverse_factor
+from gpuaurora._least_squares.records import Settings, Solution
 from gpuaurora._status import Pending
 from gpuaurora._types import Array
 
@@ -21,8 +21,8 @@ class LinearOptions:
     pivoting: str
     tol: float | None
     refine: bool
-    # Gives the fields of a robust covariance, from the rows, their solution and the root of ``(X'WX)^-1``.
-    covariance: Callable[[Backend, Rows, Solution, Array], dict[str, Array]] | None
+    # Gives the fields of a robust covariance, from the rows, their solution and any root of ``(X'WX)^+`` from the SVD.
+    covariance: Callable[[Backend, Rows, Solution, Array | None], dict[str, Array]] | None
     min_rows: int
 
 
@@ -73,7 +73,6 @@ def fit_linear(
         flagged |= options.tol is not None
     own = {"coef": solution.coef, "stderr": solution.stderr, "status": solution.status, "estimate": solution.estimate}
     if options.covariance is not None:
-        root = by_design["root"] if "root" in by_design else inverse_factor(xp, solution.factor, rows.p)
-        own |= options.covariance(backend, rows, solution, root)
+        own |= options.covariance(backend, rows, solution, by_design.get("root"))
     by_design["factor"] = solution.factor
     return Outcome(own, by_design, flagged) if still_shared else Outcome(own | by_design, {}, flagged)
