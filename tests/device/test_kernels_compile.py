@@ -17,7 +17,8 @@ def problem(n, p):
 
 def every_least_squares_route(gpu):
     X, y = problem(1100, 3)
-    ga.lstsq(X.astype(np.float32), y, weights=y + 1, nan_policy="omit", cov_type="HC3")
+    dummy = np.where([0, 0, 1], np.arange(1100)[:, None] == 5, X)  # gives a row leverage 1
+    ga.lstsq(dummy.astype(np.float32), y, weights=y + 1, nan_policy="omit", cov_type="HC3").leverage(dummy, y + 1)
     ga.lstsq(X, y, method="cholesky", refine=False)
     ga.lstsq(X[0, :20], X[:, :20, 0] * [[1], [2]] + X[0, :20, 1])
     ga.lstsq(*problem(80, 70), refine=False)
@@ -55,12 +56,15 @@ def every_glm_route(gpu):
                 "dot",
                 "elementwise",
                 "leverage",
+                "sandwich",
+                "finish_sandwich",
+                "row_scores",
                 "qr",
                 "apply_q",
             },
         ),
         (every_layout, {"fit", "span_cross", "scan_cross", "factor_cross", "fit_cross"}),
-        (every_glm_route, {"accumulate", "advance", "irls", "factor"}),
+        (every_glm_route, {"accumulate", "advance", "irls", "sandwich"}),
     ],
 )
 def test_every_kernel_compiles(gpu, calls, names, arch):
@@ -81,6 +85,13 @@ def test_tuned_shapes_stay_in_registers(gpu, n, p, arch):
     for kernel in kernels:
         report = compile_report(*kernel, arch)
         assert (report.stack_bytes, report.spill_bytes) == (0, 0), kernel[1]
+
+
+@pytest.mark.parametrize(("p", "arch"), [(3, "sm_90"), *[(8, arch) for arch in ENDS]])
+def test_the_sandwich_stays_in_registers(gpu, p, arch):
+    kernels = kernels_launched_by(lambda: ga.lstsq(*problem(64, p), cov_type="HC3"))
+    (report,) = (compile_report(*kernel, arch) for kernel in kernels if kernel[1] == "sandwich")
+    assert (report.stack_bytes, report.spill_bytes) == (0, 0)
 
 
 @pytest.mark.parametrize("p", [3, 4])  # read singly, and in pairs

@@ -39,6 +39,14 @@ def leverage(gpu, p=4):
     assert np.allclose(fit_on(gpu, X, y).leverage(gpu.put(X)).sum(axis=-1), p)
 
 
+def sandwich(gpu, n=37, p=4, **options):
+    """The last model has a row of leverage 1, so its score vectors go through QR."""
+    X, y, _ = problem((3,), n, p)
+    X[2, :, -1] = np.arange(n) == 5
+    stderr = fit_on(gpu, X, y, cov_type="HC3", **options).stderr
+    assert np.argwhere(np.isnan(stderr)).tolist() == [[2, p - 1]]
+
+
 def qr(gpu, n=21, p=5, pivoting="norm"):
     A = problem((3,), n, p)[0]
     factors = ga.linalg.qr(gpu.put(A), pivoting)
@@ -104,6 +112,7 @@ ROUTES = [
     (least_squares, {}),
     (least_squares, {"n": 1030, "method": "cholesky"}),
     (leverage, {}),
+    (sandwich, {"n": 1030}),
     (qr, {}),
     (scan, {}),
     (long_windows, {}),
@@ -120,6 +129,8 @@ OTHER_SHAPES = [
     *[(least_squares, {"n": 1030, "p": p}) for p in (3, 39, 65)],
     *[(least_squares, {"n": 2 * p + 5, "p": p, "method": "cholesky"}) for p in (16, 39)],
     *[(least_squares, options) for options in ({"method": "svd"}, {"cov_type": "HC3"})],
+    *[(sandwich, {"n": 2 * p + 5, "p": p}) for p in (17, 23, 39, 65)],
+    (sandwich, {"method": "svd"}),
     *[(shared_design, {"n": 2 * p + 29, "p": p}) for p in (4, 13, 39)],
     *[(converted_rows, {"n": 2 * p + 29, "p": p}) for p in (5, 18)],
     *[(qr, {"n": n, "p": p}) for n, p in ((3, 5), (70, 9), (300, 17), (40, 33), (1100, 3), (20, 530))],

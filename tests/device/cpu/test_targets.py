@@ -44,6 +44,7 @@ def results():
     fits = [
         ga.lstsq(*short, cov_type="HC3"),
         ga.lstsq(X, y),
+        ga.lstsq(np.where([0, 0, 1], np.arange(1100)[:, None] == 5, X), y, cov_type="HC3"),  # a row of leverage 1
         ga.lstsq(X, y, method="qr"),
         ga.lstsq(X[0] + [0, 1e9, 1e9], y[0] + 1e12, over=ga.Rolling(None), on_status="ignore"),
         ga.lstsq(*short, method="qr"),
@@ -54,7 +55,7 @@ def results():
         ga.glm(X, abs(y), "poisson"),
     ]
     exact = [np.stack([fit.coef, fit.stderr]) for fit in fits] + [ga.smooth(np.arange(37), short[1]).fitted]
-    rounded = [fit.pvalue for fit in fits] + [ga.linalg.qr(short[0]).q]
+    rounded = [fit.pvalue for fit in fits] + [ga.linalg.qr(short[0]).q, fits[0].leverage(short[0])]
     return exact, rounded + [way(lambda b: (b**4 + b).sum(), y[0, :3]).x for way in (lbfgs, modified_newton)]
 
 
