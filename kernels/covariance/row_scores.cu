@@ -3,7 +3,7 @@
 #include "covariance/scores.cuh"
 #include "common/scratch.cuh"
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     row_scores(const __grid_constant__ Rows rows, const __grid_constant__ Fitted fitted, double* records, double* overflow) {
     const Job<SandwichTeam> job(blockIdx.x, rows.count * rows.segments);
     const Segment segment = Segment::of(rows, job.index / rows.segments, job.index % rows.segments, shared);

@@ -31,7 +31,7 @@ struct Workspace {
     Meat meat;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     sandwich(const __grid_constant__ Rows rows, const __grid_constant__ Fitted fitted, const Covariance result,
              Records<Triangle> meats, long long finishes, double* overflow) {
     const Job<SandwichTeam> job(blockIdx.x, rows.count * rows.segments);

@@ -19,6 +19,7 @@ from tests import emulator
 from tests.checks import assert_close, assert_equal
 from tests.fitting import fit_on, problem, with_ones
 from tests.gpu.test_limits import CARDS, assert_compiles_within, imposed
+from tests.nvrtc import compile_report
 
 
 def exact_hc3(X, y, weights, contrasts):
@@ -116,3 +117,10 @@ def test_the_launches_of_any_width_are_within_a_cards_limits(arch):
 def test_the_largest_block_compiles_within_the_limits():
     with imposed("sm_75"):
         assert_compiles_within(kernels_for(510, True)[0], "sm_75")
+
+
+@pytest.mark.parametrize("p", [5, 7])
+def test_weights_and_gaps_spill_no_registers(p):
+    with imposed("sm_75"):
+        raw = kernels_for(p, True)[0].raw
+    assert compile_report(raw.code, raw.name, tuple(raw.options), "sm_90").spill_bytes == 0

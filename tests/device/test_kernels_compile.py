@@ -18,8 +18,8 @@ def problem(n, p):
 def every_least_squares_route(gpu):
     X, y = problem(1100, 3)
     dummy = np.where([0, 0, 1], np.arange(1100)[:, None] == 5, X)  # gives a row leverage 1
-    ga.lstsq(dummy.astype(np.float32), y, weights=y + 1, nan_policy="omit", cov_type="HC3").leverage(dummy, y + 1)
-    ga.lstsq(X, y, method="cholesky", refine=False)
+    ga.lstsq(dummy.astype(np.float32), y, weights=y + 1, nan_policy="omit", cov_type="HC3")
+    ga.lstsq(gpu.put(X), gpu.put(y), method="cholesky", refine=False).leverage(gpu.put(X))
     ga.lstsq(X[0, :20], X[:, :20, 0] * [[1], [2]] + X[0, :20, 1])
     ga.lstsq(*problem(80, 70), refine=False)
     assert ga.linalg.qr(gpu.put(X[:, :20])).q.shape == (2, 20, 3)
