@@ -13,9 +13,9 @@ from gpuaurora._batch.rows import Rows
 from gpuaurora._covariance.sandwich import COV_TYPES
 from gpuaurora._device.backend import Backend
 from gpuaurora._execution.plan import FitChunk, Plan, check_common_options, check_min_rows, for_layout
-from gpuaurora._glm.distributions import Proportion
+from gpuaurora._glm.distributions import BinomialDistribution
 from gpuaurora._glm.fit import GeneralisedOptions, prepare_generalised
-from gpuaurora._glm.state import Dispersion, Limits, Scheme
+from gpuaurora._glm.state import Dispersion, IrlsControl, Scheme
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.base import Layout
 from gpuaurora._results.generalised import GLMFit
@@ -133,13 +133,13 @@ def glm(
     one_of("cov_type", cov_type, COV_TYPES)
     common = check_common_options(GLMFit, nan_policy, keep, on_status, device, progress)
     common = for_layout(common, GLMFit, over, *["theta"] * isinstance(chosen, families.NegativeBinomial))
-    if isinstance(chosen._distribution, Proportion) and np.shape(y)[-1:] == (2,) != np.shape(X)[-2:-1]:
+    if isinstance(chosen._distribution, BinomialDistribution) and np.shape(y)[-1:] == (2,) != np.shape(X)[-2:-1]:
         raise ValueError("y has two columns: pass the proportion of successes as y, and the trials as weights")
     rows = as_rows(X, y, weights, nan_policy == "omit", offset)
     most_steps = whole_number("max_iter", max_iter, 1)
     rule, given = _dispersion(dispersion)
     tol, min_rows = tolerance(tol), check_min_rows(min_rows, over, rows.p)
-    limits = Limits(most_steps, tol, min_rows, start is not None, 0, given)
+    limits = IrlsControl(most_steps, tol, min_rows, start is not None, given)
     if start is not None:
         rows.start = as_array(start, "start")
     if getattr(chosen, "theta", None) is not None:

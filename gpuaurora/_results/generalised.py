@@ -9,7 +9,7 @@ import numpy as np
 from gpuaurora._batch.arguments import one_of
 from gpuaurora._batch.rows import as_float64
 from gpuaurora._device.elementwise import elementwise
-from gpuaurora._glm.distributions import Normal, OverdispersedCount, Passage, Waiting
+from gpuaurora._glm.distributions import NegativeBinomialDistribution
 from gpuaurora._glm.state import Dispersion, Scheme, irls_schemas
 from gpuaurora._layouts.row_matching import matches_rows
 from gpuaurora._results.fields import field
@@ -73,7 +73,7 @@ class GLMFit(Fit):
 
     @property
     def _has_theta(self) -> bool:
-        return isinstance(self._scheme.distribution, OverdispersedCount)
+        return isinstance(self._scheme.distribution, NegativeBinomialDistribution)
 
     @property
     def _measures(self) -> tuple[str, ...]:  # type: ignore[override]
@@ -128,7 +128,7 @@ class GLMFit(Fit):
     @field
     def aic(self) -> Array:
         """Akaike's criterion. It counts `rank` parameters, and 1 more for a variance or `theta` that `loglik` fits."""
-        extra = self._scheme.estimates_theta or isinstance(self._scheme.distribution, Normal | Waiting | Passage)
+        extra = self._scheme.estimates_theta or self._scheme.distribution.loglik_fits_dispersion
         return 2 * (self.rank + int(extra)) - 2 * self.loglik
 
     @field

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._device.backend import Backend
-from gpuaurora._glm.distributions import Normal
+from gpuaurora._glm.distributions import GaussianDistribution
 from gpuaurora._layouts.row_matching import ByColumn
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit
@@ -74,7 +74,7 @@ def _summaries(fit: Any) -> dict[str, tuple[Array, Array]]:
         return {"norm": (norm, error), "mean": mean, "root of null deviance": about_mean}
     mean = fit._of_iterate("mean")
     found = {"mean": (mean, 1e-7 * mean)}
-    if is_normal := isinstance(fit._scheme.distribution, Normal):
+    if is_normal := isinstance(fit._scheme.distribution, GaussianDistribution):
         norm = fit._of_iterate("unit") * xp.sqrt(fit._of_iterate("nobs"))
         norm = xp.where(norm > 0, norm, np.nan)  # its square may have underflowed
         found = {"norm": (norm, 1e-7 * norm), "mean": (mean, 1e-7 * norm / xp.sqrt(fit._total_weight))}
