@@ -93,12 +93,10 @@ def glm(
     y : (..., n) array, or a sparse (B, n) matrix
         The responses, with the rows last. For the binomial they are proportions.
     family : str or `families.Family`
-        ``"gaussian"``, ``"binomial"``, ``"poisson"``, ``"gamma"``, ``"inverse_gaussian"``, ``"quasipoisson"``,
-        ``"quasibinomial"``, or ``"negative_binomial"``, whose theta is estimated for each model. A fixed theta, and
-        Tweedie's family, need an object from `gpuaurora.families`.
+        The name of a family in `gpuaurora.families`, such as ``"binomial"``, ``"poisson"`` or ``"negative_binomial"``,
+        whose theta is then estimated for each model. A fixed theta, and Tweedie's family, need the object itself.
     link : str or `links.Link`, optional
-        ``"identity"``, ``"log"``, ``"logit"``, ``"probit"``, ``"cloglog"``, ``"cauchit"``, ``"inverse"``,
-        ``"inverse_squared"`` or ``"sqrt"``. The default is the family's, as in R.
+        The name of a link in `gpuaurora.links`, such as ``"log"`` or ``"probit"``. The default is as in R.
     weights : (..., n) array, optional
         Prior weights; for the binomial, the numbers of trials.
     offset : (..., n) array, optional

@@ -108,7 +108,7 @@ def lstsq(
     options = LinearOptions(method, pivoting, tol, bool(refine), covariance, min_rows)
     shares_design = over is None and rows.shares_design
     # Rough costs, for choosing a device: a shared design is factored once, and a sandwich reads the rows again.
-    effort = (over.unshared(rows) if over else 0.2 if shares_design else 1.0) + 3 * (cov_type != "nonrobust")
+    effort = (over.unshared(rows) if over else 0.2 if shares_design else 1.0) + (cov_type != "nonrobust")
 
     def prepare(backend: Backend, rows: Rows, shares_design: bool) -> FitChunk:
         return prepare_linear(backend, rows, options, shares_design, over is not None and over.overlapping)

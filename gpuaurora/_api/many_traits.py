@@ -56,7 +56,7 @@ def _refit(plan: Plan[LinearFit], backend: Backend, chunk: Rows, y: Array, field
     )
 
     def fit_pairs(rows: Rows, traits: Array, columns: Array, places: tuple[Array, Array]) -> None:
-        fit = run(replace(plan, rows=rows, over=scan.of_pairs(traits, numbers[columns]), options=options))
+        fit = run(replace(plan, rows=rows, over=scan._of_pairs(traits, numbers[columns]), options=options))
         at = tuple(map(backend.put, places))
         for name, values in fields.items():
             values[at] = backend.put(fit._stored[name]).ravel()

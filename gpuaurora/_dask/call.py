@@ -101,7 +101,7 @@ class DaskCall:
     @property
     def series(self) -> Shape:
         """The shape of the batch axes that can be cut into blocks: all but that of rolling windows."""
-        return self.over.shape(self.plan.rows) if isinstance(self.over, Scan) else self.plan.rows.batch
+        return self.over._shape(self.plan.rows) if isinstance(self.over, Scan) else self.plan.rows.batch
 
     @property
     def shape(self) -> Shape:
@@ -111,7 +111,7 @@ class DaskCall:
     def matching(self) -> RowMatching:
         if isinstance(self.over, Scan):
             return ByColumn(self.over._missing)
-        return self.over.matching(*self.windows) if self.windows else RowMatching()
+        return self.over._matching_of(*self.windows) if self.windows else RowMatching()
 
     @property
     def destination(self) -> Backend:

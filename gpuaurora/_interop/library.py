@@ -9,10 +9,8 @@ import numpy as np
 from gpuaurora._batch.arguments import as_array, is_cupy
 from gpuaurora._device.choice import gpu, home_of
 from gpuaurora._device.cpu.backend import CPU
-from gpuaurora._interop.base import FOREIGN, Library
+from gpuaurora._interop.base import Library
 from gpuaurora._types import Array
-
-__all__ = ["FOREIGN", "NUMPY_LIBRARY", "Library", "library_of", "name_of", "open_library", "plain"]
 
 _KINDS = (
     ("torch", "torch", "Tensor"),

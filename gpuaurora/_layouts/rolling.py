@@ -76,7 +76,7 @@ class Rolling(Layout):
         needs = f"a window of Rolling({self.window}) needs min_rows={min_rows} usable rows, and one for each column"
         return {Status.TOO_FEW_ROWS: f"{needs}; fit.nobs has those that it found"}
 
-    def matching(self, n: int) -> ByWindow:
+    def _matching_of(self, n: int) -> ByWindow:
         """The row matching of a fit of `n` rows that does not go through `arrange`."""
         return ByWindow(Timeline(n, *(self._series(NUMPY) or ())))
 

@@ -103,17 +103,17 @@ class Scan(Layout):
     def arrays(self) -> list[Array]:
         return [values_of(self._columns)]
 
-    def shape(self, rows: Rows) -> Shape:
+    def _shape(self, rows: Rows) -> Shape:
         """The batch shape of the models that it makes of these rows."""
         return (*rows.batch[:1], self._columns.shape[0]) if self._pairs is None else self._pairs[0].shape
 
     def work(self, rows: Rows) -> int:
-        return math.prod(self.shape(rows)) * rows.n * (rows.p + 1)
+        return math.prod(self._shape(rows)) * rows.n * (rows.p + 1)
 
     def unshared(self, rows: Rows) -> float:
         return 1 / (rows.p + 1) if self._pairs is None else 1.0
 
-    def of_pairs(self, traits: Array, columns: Array) -> "Scan":
+    def _of_pairs(self, traits: Array, columns: Array) -> "Scan":
         """The same scan of only these pairs."""
         part = copy.copy(self)
         part._pairs = traits, columns
@@ -121,7 +121,7 @@ class Scan(Layout):
 
     def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
         """Traits get an axis for the columns. Vectors that are sparse, or that pairs choose among, are deferred."""
-        scanned = replace(rows, batch=self.shape(rows), column=self._columns, missing=self._missing)
+        scanned = replace(rows, batch=self._shape(rows), column=self._columns, missing=self._missing)
         deferred = (rows.deferred or Deferred())._asdict()
         for name in ("y", "weights", "offset", "y_row"):
             if (vectors := getattr(rows, name)) is None or vectors.ndim == 1:

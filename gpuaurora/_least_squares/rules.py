@@ -318,20 +318,6 @@ def sum_about_mean(shifted_squares: Value, shifted: Value, ones: Value, constant
     return total_norm(shifted_squares - shifted * mean_of(shifted, ones, constant), shifted_squares, 1e-11)
 
 
-def forced_margin(contraction: Value) -> Value:
-    """How near 1 a leverage must be for its row to count as fitted by force, given the rounding of a QR factor."""
-    return np.fmax(contraction, 1e-10)
-
-
-def discount(leverage: Value, power: Value, margin: Value = 1e-7) -> Value:
-    """``(1 - leverage)^-power`` for a power of 0, 1 or 2. Infinite for a row that may be fitted by force.
-
-    The default `margin` allows for the factor of a well-conditioned Gram matrix.
-    """
-    once = np.where(leverage > 1 - margin, np.inf, 1 / (1 - leverage))
-    return np.where(power > 1, once * once, np.where(power > 0, once, 1.0))
-
-
 KERNEL_RULES: tuple[Callable[..., Value], ...] = (
     is_aliased,
     data_status,

@@ -1,8 +1,8 @@
 """Gram matrices in two doubles, for windows, which have most of their rows in common.
 
-Each series has a segment tree of partial Gram matrices. A leaf sums `LEAF_ROWS` rows, and any other node `_FAN` nodes
-of the level below. A window adds up the nodes inside it and the rows at its ends. Nothing is downdated, so a row that has
-left the window leaves no rounding error behind.
+Each series has a segment tree of partial Gram matrices. A leaf sums `LEAF_ROWS` rows, and any other node `_FAN`
+nodes of the level below. A window adds up the nodes inside it and the rows at its ends. Nothing is downdated, so a row
+that has left the window leaves no rounding error behind.
 """
 
 from dataclasses import replace

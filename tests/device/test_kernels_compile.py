@@ -48,6 +48,7 @@ def every_glm_route(gpu):
             {
                 "tsqr",
                 "merge",
+                "fit_projected",
                 "gram",
                 "solve",
                 "gradient",
@@ -63,7 +64,7 @@ def every_glm_route(gpu):
                 "apply_q",
             },
         ),
-        (every_layout, {"fit", "span_cross", "scan_cross", "factor_cross", "fit_cross"}),
+        (every_layout, {"fit", "span_cross", "project", "fit_bordered", "factor_cross", "fit_cross"}),
         (every_glm_route, {"accumulate", "advance", "irls", "sandwich"}),
     ],
 )

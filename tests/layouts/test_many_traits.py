@@ -56,7 +56,8 @@ def assert_as(fit, want, get=np.asarray, rtol=2.3e-16):
 
 @pytest.mark.parametrize("terms", ["all", "scanned"])
 @pytest.mark.parametrize(
-    ("dtype", "weighted", "nan_policy"), [(np.int8, False, "propagate"), (np.int8, False, "omit"), (float, True, "omit")]
+    ("dtype", "weighted", "nan_policy"),
+    [(np.int8, False, "propagate"), (np.int8, False, "omit"), (float, True, "omit")],
 )
 def test_every_pair_is_its_separate_fit(backend, terms, dtype, weighted, nan_policy):
     X, Y, G, weights = study(dtype)

@@ -58,7 +58,9 @@ def test_scans(backend, options, traits):
     Y, options = G[-5:][:traits] ** 2, options if traits > 1 or "pairs" not in options else {"pairs": ([0, 0], [5, 3])}
     want = ga.lstsq(X, Y, over=ga.Scan(G, **options), on_status="ignore")
     matrices = scipy.sparse.csc_array(Y), scipy.sparse.coo_matrix(G)
-    assert_same_fit(ga.lstsq(X, matrices[0], over=ga.Scan(matrices[1], **options), on_status="ignore"), want, FIELDS, 1e-13)
+    assert_same_fit(
+        ga.lstsq(X, matrices[0], over=ga.Scan(matrices[1], **options), on_status="ignore"), want, FIELDS, 1e-13
+    )
 
 
 def test_windows_and_own_designs():
@@ -81,7 +83,9 @@ def test_a_matrix_that_is_800_megabytes_when_dense(monkeypatch, scanned):
     X, y = table(10_000)[:2]
     matrix = scipy.sparse.vstack([scipy.sparse.csr_array(counts(10, 10_000) > 1, dtype=float)] * 1000)
     tracemalloc.start()
-    fit = ga.lstsq(X, y if scanned else matrix, over=ga.Scan(matrix) if scanned else None, on_status="ignore", device="cpu")
+    fit = ga.lstsq(
+        X, y if scanned else matrix, over=ga.Scan(matrix) if scanned else None, on_status="ignore", device="cpu"
+    )
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
     assert peak < 80e6

@@ -22,12 +22,6 @@ def cholesky(G: Array) -> None:
         G[:, j, j] = np.sqrt(np.maximum(G[:, j, j] - np.vecdot(G[:, :p, j], G[:, :p, j]), 0))
 
 
-def cholesky_factors(grams: Array, p: int) -> Array:
-    G = unpack(np, grams[:, schemas(p).triangle.entries], p + 2)
-    cholesky(G)
-    return G[:, :p, :p]
-
-
 def substitute(R: Array, kept: Array) -> Array:
     """``[R^-1 | coef | coef of the ones]``, by back substitution, with zeros for the columns that are not `kept`."""
     count, p = kept.shape
