@@ -5,7 +5,7 @@ from gpuaurora._api import lazy as _lazy
 from gpuaurora._api.glm import glm
 from gpuaurora._api.lstsq import lstsq
 from gpuaurora._api.smooth import smooth
-from gpuaurora._batch.lazy import set_lazy_handlers as _set_lazy_handlers
+from gpuaurora._batch.lazy import set_lazy_handler as _set_lazy_handler
 from gpuaurora._device.choice import devices
 from gpuaurora._formula.call import fit
 from gpuaurora._layouts.groups import Groups
@@ -17,7 +17,7 @@ from gpuaurora._results.linear import LinearFit
 from gpuaurora._results.smooth import SmoothFit
 from gpuaurora._status import DeviceError, DeviceWarning, FitError, FitWarning, Status
 
-_set_lazy_handlers(method=_lazy.call_lazy_method, fit=_lazy.fit_lazy_arguments)
+_set_lazy_handler(_lazy.call_lazy_method)
 
 __version__ = "0.3.0"
 

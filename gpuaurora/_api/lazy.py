@@ -11,6 +11,11 @@ def fit_lazy_arguments(function: Callable[..., Any], arguments: dict[str, Any], 
     return dispatch_fit(function, arguments, eager)
 
 
+def fit_now(function: Callable[..., Any], **arguments: Any) -> Any:
+    """Call `lstsq` or `glm`, and get an ordinary fit, however the arguments are chunked."""
+    return fit_lazy_arguments(function, arguments, True) if any_lazy((), arguments) else function(**arguments)
+
+
 def call_lazy_method(function: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
     """A fit's method, or `lr_test`."""
     from gpuaurora._dask.dispatch import dispatch_method

@@ -9,15 +9,14 @@ MethodArguments = ParamSpec("MethodArguments")
 Returned = TypeVar("Returned")
 
 # The code that builds Dask graphs imports the fits, whose methods import this module. So the package's `__init__`
-# supplies it, through `set_lazy_handlers`.
+# supplies it, through `set_lazy_handler`.
 _method_handler: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]], Any]
-_fit_handler: Callable[[Callable[..., Any], dict[str, Any], bool], Any]
 
 
-def set_lazy_handlers(*, method: Callable[..., Any], fit: Callable[..., Any]) -> None:
-    """`accepts_dask` will call ``method(function, args, kwargs)``, and `at_once` ``fit(function, arguments, True)``."""
-    global _method_handler, _fit_handler
-    _method_handler, _fit_handler = method, fit
+def set_lazy_handler(handler: Callable[..., Any]) -> None:
+    """`accepts_dask` will call ``handler(function, args, kwargs)``."""
+    global _method_handler
+    _method_handler = handler
 
 
 def dask_array(value: Any) -> Any:
@@ -59,8 +58,3 @@ def accepts_dask(function: Callable[MethodArguments, Returned]) -> Callable[Meth
         return _method_handler(function, args, kwargs) if any_lazy(args, kwargs) else function(*args, **kwargs)
 
     return dispatch
-
-
-def at_once(function: Callable[..., Returned], **arguments: Any) -> Returned:
-    """Call `lstsq` or `glm`, and get an ordinary fit, however the arguments are chunked."""
-    return _fit_handler(function, arguments, True) if any_lazy((), arguments) else function(**arguments)

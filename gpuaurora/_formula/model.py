@@ -9,7 +9,7 @@ import numpy as np
 
 from gpuaurora._api.glm import glm
 from gpuaurora._api.lstsq import lstsq
-from gpuaurora._batch.lazy import at_once
+from gpuaurora._batch.lazy import fit_now
 from gpuaurora._formula.design import DesignBuilder, matrices
 from gpuaurora._formula.fits import FormulaFit, Origin, with_formula
 from gpuaurora._formula.grammar import parse
@@ -125,7 +125,7 @@ def fit_frame(
     if "family" not in options and "offset" in arrays:
         arrays["y"] = arrays["y"] - arrays.pop("offset")
     solve: Any = glm if "family" in options else lstsq
-    fit = at_once(solve, **arrays, over=over, **options)
+    fit = fit_now(solve, **arrays, over=over, **options)
 
     caption = formula.strip()
     for role, words in (("by", "by"), ("order_by", "in order of")):

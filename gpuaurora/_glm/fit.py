@@ -119,9 +119,9 @@ def _null_start(backend: Backend, rows: Rows, options: GeneralisedOptions) -> Ar
 
 def prepare_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -> Callable[[Rows], Outcome]:
     """The function that fits a chunk of these models. A scan starts from its null model, which is usually close."""
-    if rows.column is None or not rows.count or options.limits.has_start or not rows.shares_trait:
+    if rows.column is None or not rows.count or options.control.has_start or not rows.shares_trait:
         return lambda chunk: fit_generalised(backend, chunk, options)
-    started = replace(options, limits=options.limits._replace(has_start=True))
+    started = replace(options, control=options.control._replace(has_start=True))
     start = _null_start(backend, rows, options) if rows.count == rows.batch[-1] and rows.y_row is None else None
 
     def fit_chunk(chunk: Rows) -> Outcome:

@@ -1,4 +1,4 @@
-"""A scan of many traits, of pairs, or of the scanned term alone gives what a separate call on each model's rows does."""
+"""A scan of many traits, of pairs, or of the scanned term alone gives each model its separate fit."""
 
 import os
 import tracemalloc
