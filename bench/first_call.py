@@ -1,4 +1,4 @@
-"""Time a process's first fit, and save a few models: ``python -m bench.first_call FILE.npz DEVICE MODELS N P``."""
+"""Time a process's first fit, and save a few models: ``python -P bench/first_call.py FILE.npz DEVICE MODELS N P``."""
 
 import sys
 import time
@@ -6,24 +6,26 @@ import time
 import numpy as np
 
 import gpuaurora as ga
-from bench import data, machine
-from bench.sweep.plan import Plan
 
 SAVED_MODELS = 100
 
 
 def main(path, device, *shape):
     # Made on the host, so that nothing has loaded the compiler before the clock starts.
-    plan = Plan(seed=0, gpu=device == "cuda", size=0)
-    synchronize = machine.synchronize if plan.gpu else lambda: None
-    X, y = map(plan.place, data.gaussian(tuple(map(int, shape)), data.generator(gpu=False)))
+    rng, shape = np.random.default_rng(0), tuple(map(int, shape))
+    X, y = rng.standard_normal(shape), rng.standard_normal(shape[:2])
+    synchronize = lambda: None  # noqa: E731
+    if device == "cuda":
+        import cupy as cp
+
+        X, y, synchronize = cp.asarray(X), cp.asarray(y), cp.cuda.Device().synchronize
     synchronize()
     start = time.perf_counter()
     fit = ga.lstsq(X, y, device=device)
     arrays = {"X": X, "y": y, "coef": fit.coef, "stderr": fit.stderr}
     synchronize()
     seconds = time.perf_counter() - start
-    np.savez(path, seconds=seconds, **{name: data.to_host(array[:SAVED_MODELS]) for name, array in arrays.items()})
+    np.savez(path, seconds=seconds, **{name: array[:SAVED_MODELS].tolist() for name, array in arrays.items()})
 
 
 if __name__ == "__main__":

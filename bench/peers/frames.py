@@ -5,10 +5,10 @@ from functools import partial
 import numpy as np
 import pandas as pd
 
-from bench.peers import irls, layouts, regression
+from bench.peers import layouts
+from bench.peers.libraries import Library
 
-bind = partial
-NUMPY = regression.library_named("NumPy")
+NUMPY = Library()
 
 
 def _arrays(frame, terms):
@@ -22,30 +22,31 @@ def _arrays(frame, terms):
     return np.array([np.ones(len(y)), *columns]).T, y, labels, len(distinct)
 
 
-def counted(frame, terms):
+def group_sums(frame, terms):
     X, y, labels, count = _arrays(frame, terms)
-    return layouts.group_sums(NUMPY, X, y, None, labels, bool(np.isnan(y).any()), count)
+    return layouts.group_sums(bool(np.isnan(y).any()), count, NUMPY, X, y, None, labels)
 
 
-def _padded(frame, terms):
+def padded(fit, frame, terms):
     X, y, labels, count = _arrays(frame, terms)
-    return X, y, labels, ("groups", count, np.bincount(labels).max())
+    return fit(NUMPY, *layouts.padded_groups(count, np.bincount(labels).max(), NUMPY, X, y, labels))
 
 
-def padded_qr(frame, terms):
-    X, y, labels, stack = _padded(frame, terms)
-    return layouts.stacked_qr(NUMPY, X, y, labels, regression.Task(omit=True), stack)
+def cumulative_sums(frame, terms, window):
+    """The full windows, in the order of the rows."""
+    X, y, labels, _ = _arrays(frame, terms)
+    order = np.lexsort([frame["time"].to_numpy(), labels])
+    fields = layouts.cumulative_sums(False, window, window, NUMPY, X[order], y[order], None)
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order)) - (window - 1)
+    return tuple(field[places[frame["time"].to_numpy() >= window - 1]] for field in fields)
 
 
-def padded_logit(frame, terms):
-    X, y, labels, stack = _padded(frame, terms)
-    return irls.fit("NumPy", irls.Task(omit=True, stack=stack), X, y, None, None, labels)()
-
-
-def aggregated(frame, terms):
-    """Polars sums the products of a Polars frame."""
+def polars_sums(frame, terms):
+    """Polars sums the products. A pandas frame is converted on the clock."""
     import polars as pl
 
+    frame = pl.from_pandas(frame) if isinstance(frame, pd.DataFrame) else frame
     columns = [None, *map(pl.col, [*terms, "y"])]
     sums = [(b if a is None else a * b).sum() for j, a in enumerate(columns) for b in columns[max(j, 1) :]]
     sums = [total.alias(str(place)) for place, total in enumerate([pl.len().cast(float), *sums])]
@@ -53,11 +54,27 @@ def aggregated(frame, terms):
     return layouts.from_sums(NUMPY, np.concatenate([found, found[:1]]), len(terms) + 1)
 
 
-def rolling(frame, terms, window):
-    """Differences of cumulative sums, in the order of the rows. A window that is still filling holds nonsense."""
-    X, y, labels, _ = _arrays(frame, terms)
-    order = np.lexsort([frame["time"].to_numpy(), labels])
-    fields = layouts.cumulative_sums(NUMPY, X[order], y[order], None, False, window, window)
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order)) - (window - 1)
-    return tuple(field[places[frame["time"].to_numpy() >= window - 1]] for field in fields)
+def polars_ols_groups(frame, terms):
+    """Return the call of the polars-ols plugin, on a pandas frame that is converted beforehand."""
+    import polars as pl
+    import polars_ols
+
+    def call(frame):
+        fit = polars_ols.compute_least_squares("y", *terms, add_intercept=True, mode="coefficients")
+        fits = frame.group_by("key").agg(fit.alias("coef")).sort("key")
+        return (fits["coef"].struct.unnest().select("const", *terms).to_numpy(),)
+
+    return partial(call, pl.from_pandas(frame))
+
+
+def polars_ols_windows(X, y, window):
+    """Return the call of the polars-ols plugin, on a frame that is made beforehand."""
+    import polars as pl
+    import polars_ols
+
+    frame = pl.DataFrame({f"x{j}": column for j, column in enumerate(X.T)} | {"y": y})
+    options = polars_ols.RollingKwargs(window_size=window, min_periods=window)
+    fit = polars_ols.compute_rolling_least_squares(
+        "y", *frame.columns[:-1], mode="coefficients", rolling_kwargs=options
+    )
+    return lambda: (frame.select(fit.alias("coef"))["coef"].struct.unnest().to_numpy()[window - 1 :],)

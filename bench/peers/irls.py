@@ -1,67 +1,55 @@
-"""Batched IRLS with R's start and stopping rule, written once for NumPy, CuPy, PyTorch and JAX."""
-
-from dataclasses import dataclass
-from functools import partial
+"""Batched IRLS on the normal equations, with R's start and stopping rule; and a loop of statsmodels."""
 
 import numpy as np
-import scipy.special
 
-from bench.peers import regression, stacking
-from bench.sweep.interfaces import as_library
+from bench.peers import regression
 
 MOST_STEPS = 25
 TWEEDIE_POWER, THETA = 1.5, 4.0
 
 
-@dataclass(frozen=True)
-class Task(regression.Task):
-    family: str = "logit"
-    aliased: bool = False
-    stack: tuple = ()  # a function of `stacking` that makes the models, and its options
-
-
-def _logit(xp, y, eta, theta):
-    odds = xp.exp(-eta)
+def _logit(library, y, eta, theta):
+    odds = library.xp.exp(-eta)
     mu = 1 / (1 + odds)
-    return mu * (1 - mu), y - mu, xp.log1p(odds) + (1 - y) * eta
+    return mu * (1 - mu), y - mu, library.xp.log1p(odds) + (1 - y) * eta
 
 
-def _probit(xp, y, eta, theta):
-    mu = _special(xp).ndtr(eta)
+def _probit(library, y, eta, theta):
+    xp, mu = library.xp, library.special.ndtr(eta)
     density = xp.exp(-0.5 * eta * eta) / (2 * np.pi) ** 0.5
     gain = density / (mu * (1 - mu))
     return gain * density, gain * (y - mu), -xp.log(xp.where(y > 0, mu, 1 - mu))
 
 
-def _poisson(xp, y, eta, theta):
-    mu = xp.exp(eta)
+def _poisson(library, y, eta, theta):
+    mu = library.xp.exp(eta)
     return mu, y - mu, mu - y * eta
 
 
-def _gamma(xp, y, eta, theta):
-    ratio = y * xp.exp(-eta)
-    return xp.ones_like(ratio), ratio - 1, ratio + eta
+def _gamma(library, y, eta, theta):
+    ratio = y * library.xp.exp(-eta)
+    return library.xp.ones_like(ratio), ratio - 1, ratio + eta
 
 
-def _inverse_gaussian(xp, y, eta, theta):
-    weight = xp.exp(-eta)
+def _inverse_gaussian(library, y, eta, theta):
+    weight = library.xp.exp(-eta)
     ratio = y * weight
     return weight, weight * (ratio - 1), weight * (ratio / 2 - 1)
 
 
-def _tweedie(xp, y, eta, theta):
-    root = xp.exp(eta / 2)
+def _tweedie(library, y, eta, theta):
+    root = library.xp.exp(eta / 2)
     return root, y / root - root, 2 * (y / root + root)
 
 
-def _negative_binomial(xp, y, eta, theta):
-    mu = xp.exp(eta)
+def _negative_binomial(library, y, eta, theta):
+    mu = library.xp.exp(eta)
     share = theta / (theta + mu)
-    return mu * share, (y - mu) * share, -(y + theta) * xp.log(share) - y * eta
+    return mu * share, (y - mu) * share, -(y + theta) * library.xp.log(share) - y * eta
 
 
-def _gaussian(xp, y, eta, theta):
-    return xp.ones_like(y), y - eta, (y - eta) ** 2 / 2
+def _gaussian(library, y, eta, theta):
+    return library.xp.ones_like(y), y - eta, (y - eta) ** 2 / 2
 
 
 def _of_counts(xp, y):
@@ -83,19 +71,9 @@ FAMILIES = {
 }
 
 
-def _special(xp):
-    if xp.__name__ == "jax.numpy":
-        from jax.scipy import special
-    elif xp.__name__ == "cupy":
-        from cupyx.scipy import special
-    else:
-        special = scipy.special if xp is np else xp.special
-    return special
-
-
-def next_theta(xp, y, mu, theta):
+def next_theta(library, y, mu, theta):
     """Newton's step in log theta, with the slope by a difference, since trigamma is slow."""
-    digamma = _special(xp).digamma
+    xp, digamma = library.xp, library.special.digamma
 
     def score(theta):
         return (digamma(y + theta) - digamma(theta) - xp.log1p(mu / theta) + (mu - y) / (mu + theta)).sum(-1)
@@ -105,80 +83,59 @@ def next_theta(xp, y, mu, theta):
     return theta * xp.exp(xp.clip(step, -1, 1))[..., None]
 
 
-def _pseudo_inverse(xp, gram):
-    values, vectors = xp.linalg.eigh(gram)
-    kept = values > 1e-11 * values[..., -1:]
-    return (vectors * (kept / xp.where(kept, values, 1))[..., None, :]) @ vectors.swapaxes(-1, -2)
-
-
-def _whole(name, task, X, y, weights, offset, *more):
-    """`X` is ``(n, p)`` if it is shared."""
-    library = regression.library_named(name)
+def fit(task, library, X, y, weights=None, offset=None):
+    """`X` is ``(n, p)`` if it is shared. As in R, the standard errors are those of the last iterate but one."""
     xp, (row, start, known_dispersion) = library.xp, FAMILIES[task.family]
     X = regression.viewed(X, task.layout)
-    if task.stack:
-        X, y = getattr(stacking, task.stack[0])(xp, X, y, *more, *task.stack[1:])
-    nobs, p = y.shape[-1], X.shape[-1]
+    nobs, p, precision = y.shape[-1], X.shape[-1], 1e-8 if y.itemsize == 8 else 1e-5
     if task.omit:
         weights = ~xp.isnan(y)
         y, nobs = xp.where(weights, y, 1), weights.sum(-1)
+    # With these, every model's X'WX comes from one large matrix product.
     pairs = (X[:, :, None] * X[:, None, :]).reshape(-1, p * p) if X.ndim == 2 and p <= 32 else None
 
-    def information(w):
-        return (X * w[..., None]).swapaxes(-1, -2) @ X if pairs is None else (w @ pairs).reshape(-1, p, p)
+    def invert(gram):
+        return regression.pseudo_inverse(xp, gram, 1e-11)[0] if task.aliased else library.invert(gram)
 
-    def weighed(eta, theta):
-        return [value if weights is None else value * weights for value in row(xp, y, eta, theta)]
+    def evaluate(eta, theta):
+        w, score, loss = (value if weights is None else value * weights for value in row(library, y, eta, theta))
+        return w, w * (eta if offset is None else eta - offset) + score, loss.sum(-1)
 
     def step(state):
-        count, _, previous, eta, theta, *_ = state
-        w, score, loss = weighed(eta, theta)
-        working = w * (eta if offset is None else eta - offset) + score
-        gram = information(w)
+        _, count, w, working, previous, theta, *_ = state
+        gram = (X * w[..., None]).swapaxes(-1, -2) @ X if pairs is None else (w @ pairs).reshape(-1, p, p)
         moment = working @ X if X.ndim == 2 else (working[..., None, :] @ X)[..., 0, :]
-        if task.aliased:
-            coef = _pseudo_inverse(xp, gram) @ moment[..., None]
-        else:
-            coef = xp.linalg.solve(gram, moment[..., None])
-        eta = coef[..., 0] @ X.T if X.ndim == 2 else (X @ coef)[..., 0]
-        eta, loss = eta if offset is None else eta + offset, loss.sum(-1)
+        coef = (invert(gram) @ moment[..., None])[..., 0] if task.aliased else library.solve(gram, moment)
+        eta, last = predictor(coef), theta
+        if task.family == "negative binomial":
+            theta = next_theta(library, y, xp.exp(eta), theta)
+        w, working, loss = evaluate(eta, theta)
         moving = abs(loss - previous) > precision * (abs(loss) + 0.1)
         if task.family == "negative binomial":
-            theta, last = next_theta(xp, y, xp.exp(eta), theta), theta
             moving = (abs(theta - last) > 1e-4 * theta)[:, 0] & (theta[:, 0] < 1e4)
-        return count + 1, moving.any() & (count < MOST_STEPS), loss, eta, theta, coef[..., 0], gram
+        return moving.any() & (count < MOST_STEPS), count + 1, w, working, loss, theta, coef, gram
 
-    precision = 1e-8 if y.itemsize == 8 else 1e-5
-    zeros = xp.zeros_like(y[:, 0])
-    state = step((0, True, zeros + np.inf, start(xp, y), zeros[:, None] + THETA))
-    if name == "JAX":
-        import jax
+    def predictor(coef):
+        eta = coef @ X.T if X.ndim == 2 else (X @ coef[..., None])[..., 0]
+        return eta if offset is None else eta + offset
 
-        state = jax.lax.while_loop(lambda state: state[1], step, state)
-    while name != "JAX" and state[1]:
-        state = step(state)
-    eta, theta, coef, gram = state[3:]
-    inverse = _pseudo_inverse(xp, gram) if task.aliased else library.invert_gram(gram)
+    theta = xp.zeros_like(y[:, :1]) + THETA
+    *_, theta, coef, gram = library.repeat(step, step((True, 1, *evaluate(start(xp, y), theta), theta)))
+    inverse = invert(gram)
     variance = xp.einsum("...jj->...j", inverse)
-    if task.cov_type != "nonrobust":
-        (w, score, _), influence = weighed(eta, theta), X @ inverse
-        if task.cov_type == "HC3":
-            score = score / (1 - w * xp.einsum("...nj,...nj->...n", influence, X))
-        variance = ((score * score)[..., None, :] @ (influence * influence))[..., 0, :]
-    elif not known_dispersion:
-        w, score, _ = row(xp, y, eta, theta)
-        squares = score * score / w if weights is None else weights * score * score / w
-        variance = variance * (squares.sum(-1) / (nobs - p + task.aliased))[..., None]
+    if task.cov_type != "nonrobust" or not known_dispersion:
+        (w, score, _), prior = row(library, y, predictor(coef), theta), 1 if weights is None else weights
+        if task.cov_type != "nonrobust":
+            variance = regression.sandwich(xp, task, X, inverse, prior * score, prior * w)
+        else:
+            variance = variance * ((prior * score * score / w).sum(-1) / (nobs - p + task.aliased))[..., None]
     return coef, xp.sqrt(variance)
 
 
-def fit(name, task, *arrays):
-    """`arrays` are X, y, the weights or None, the offset or None, and what `task.stack` needs."""
-    whole = partial(_whole, "NumPy" if name == "Dask" else name, task)
-    if name == "Dask":
-        return regression.by_blocks(lambda X, y, _: whole(X, y, None, None), arrays)
-    return regression.compiled(name, whole, [as_library(name, array) for array in arrays])
+def statsmodels_loop(family, X, y):
+    import statsmodels.api as sm
 
-
-def bind(function, *inputs):
-    return function(*inputs)
+    family = {"logit": sm.families.Binomial, "poisson": sm.families.Poisson}[family]()
+    designs = np.broadcast_to(X, (*y.shape, X.shape[-1]))
+    fits = [sm.GLM(response, design, family=family).fit() for design, response in zip(designs, y, strict=True)]
+    return np.array([fit.params for fit in fits]), np.array([fit.bse for fit in fits])

@@ -1,57 +1,60 @@
-"""Minimisers of a `problem` of `bench.sweep.minimise`. Each returns its `verdict` on the points that it reached."""
-
-from functools import partial
+"""Minimisers of a batch of problems. Each returns the points that it reached."""
 
 import numpy as np
 from scipy.optimize import minimize
-from threadpoolctl import ThreadpoolController
 
-from bench.rosenbrock import TOL
+from bench.peers.libraries import library_named, one_blas_thread
 
+TOL = 1e-5  # of the gradient's norm
 MOST_STEPS = 1000
+STEP_TOLERANCE = 1e-9  # Optimistix stops on the size of a step; at this one the gradient meets TOL
 
 
-def bind(function, problem, starts, *options):
-    call = function(problem, starts, *options)
-    return lambda: problem.verdict(call())
+def scipy_loop(loss, starts, method, jac, hess=None):
+    options = {
+        "BFGS": {"gtol": TOL, "norm": 2},
+        "L-BFGS-B": {"gtol": TOL / np.sqrt(starts.shape[-1]), "ftol": 0},  # on the gradient's largest entry
+        "trust-exact": {"gtol": TOL},
+    }[method]
+    with one_blas_thread():
+        return (np.array([minimize(loss, x, method=method, jac=jac, hess=hess, options=options).x for x in starts]),)
 
 
-@ThreadpoolController().wrap(limits=1)  # on matrices this small, BLAS's threads only slow L-BFGS-B down
-def _loop(problem, starts, **options):
-    return np.array([minimize(problem.loss, x, **options).x for x in starts])
+def scipy_with(name, loss, starts):
+    """Return the call of L-BFGS-B on a loss that JAX or PyTorch differentiates."""
+    library = library_named(name)
+    compiled = library.jax.jit(library.jax.value_and_grad(loss)) if name == "JAX" else None
 
+    def value_and_gradient(x):
+        if compiled:
+            return tuple(map(np.array, compiled(x)))
+        point = library.xp.tensor(x, requires_grad=True)
+        (value := loss(point)).backward()
+        return value.item(), point.grad.numpy()
 
-def scipy_loop(problem, starts, method, with_gradient):
-    # The tolerance of L-BFGS-B is on the gradient's largest entry.
-    options = {"gtol": TOL} if method == "trust-exact" else {"gtol": TOL / np.sqrt(starts.shape[-1]), "ftol": 0}
-    derivatives = {"jac": problem.gradient if with_gradient else "3-point"}
-    derivatives |= {"hess": problem.hessian} if method == "trust-exact" else {}
-    return partial(_loop, problem, starts, method=method, options=options, **derivatives)
+    return lambda: scipy_loop(value_and_gradient, starts, "L-BFGS-B", jac=True)
 
 
 def newton(problem, starts):
     """For a whole batch, with step halving, and with no care for a Hessian that is indefinite."""
-
-    def call():
-        x = starts.copy()
-        value = problem.loss(x)
-        for _ in range(MOST_STEPS):
-            gradient = problem.gradient(x)
-            if (moving := np.linalg.norm(gradient, axis=-1) >= TOL).sum() == 0:
-                break
-            step = np.linalg.solve(problem.hessian(x), gradient[..., None])[..., 0] * moving[:, None]
-            while (worse := ~((trial := problem.loss(x - step)) <= value + 1e-12 * abs(value))).any():
-                step[worse] /= 2
-            x, value = x - step, trial
-        return x
-
-    return call
+    x, value = starts, problem.loss(starts)
+    for _ in range(MOST_STEPS):
+        gradient = problem.gradient(x)
+        if not (moving := np.linalg.norm(gradient, axis=-1) >= TOL).any():
+            break
+        step = np.linalg.solve(problem.hessian(x), gradient[..., None])[..., 0] * moving[:, None]
+        while (worse := ~((trial := problem.loss(x - step)) <= value + 1e-12 * abs(value))).any():
+            step[worse] /= 2
+        x, value = x - step, trial
+    return (x,)
 
 
-def scipy_with(problem, starts, value_and_gradient):
-    """L-BFGS-B, on a function of NumPy arrays that another library differentiates."""
-    options = {"gtol": TOL / np.sqrt(starts.shape[-1]), "ftol": 0}
-    solve = ThreadpoolController().wrap(limits=1, user_api="blas")(minimize)
-    return lambda: np.array(
-        [solve(value_and_gradient, x, jac=True, method="L-BFGS-B", options=options).x for x in starts]
-    )
+def with_optimistix(method, loss, library, starts):
+    import optimistix
+
+    solver = getattr(optimistix, method)(STEP_TOLERANCE, STEP_TOLERANCE)
+
+    def one(start):
+        return optimistix.minimise(lambda x, _: loss(x), solver, start, max_steps=MOST_STEPS, throw=False).value
+
+    return (library.jax.vmap(one)(starts),)

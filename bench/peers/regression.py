@@ -1,35 +1,20 @@
-"""Regressions with standard errors, written once for NumPy, CuPy, PyTorch and JAX."""
+"""Least squares on a stack of models.
 
-from collections.abc import Callable
-from dataclasses import dataclass
-from functools import partial
-from importlib import import_module
-from types import ModuleType
+A method takes a library, `X` and `y`, and returns the coefficients, the inverse of ``X'X``, the rss and the rank; or
+else the coefficients alone. `X` is ``(n, p)`` if it is shared.
+"""
+
+import ctypes
+from functools import cache
 
 import numpy as np
+import scipy.linalg
 
-from bench.sweep.interfaces import as_library
+from bench.case import Task
+from bench.peers.libraries import Library, one_blas_thread
 
 # The order in which the axes of ``(models, n, p)`` lie in memory. Each is its own inverse.
 LAYOUTS = {"C": (0, 1, 2), "transposed": (0, 2, 1), "Fortran": (2, 1, 0)}
-
-
-@dataclass(frozen=True)
-class Task:
-    layout: str = "C"
-    omit: bool = False  # y has NaN
-    cov_type: str = "nonrobust"
-    pvalue: bool = False
-    upload: bool = False  # the inputs are on the host, and the results must return there
-
-
-@dataclass
-class Library:
-    xp: ModuleType
-    invert_gram: Callable
-    invert_triangle: Callable
-    triangle: Callable
-    pvalue: Callable | None = None  # of t and its degrees of freedom. PyTorch has no such function
 
 
 def viewed(X, layout):
@@ -37,33 +22,8 @@ def viewed(X, layout):
     return X if layout == "C" else X.swapaxes(1, 2) if layout == "transposed" else X.swapaxes(0, 2)
 
 
-def library_named(name):
-    if name == "PyTorch":
-        import torch
-
-        def invert_triangle(R):
-            identity = torch.eye(R.shape[-1], dtype=R.dtype, device=R.device)
-            return torch.linalg.solve_triangular(R, identity, upper=True)
-
-        return Library(
-            torch, lambda G: torch.linalg.inv_ex(G).inverse, invert_triangle, lambda A: torch.linalg.qr(A, "r").R
-        )
-    if name == "JAX":
-        from bench.peers.with_jax import jnp as xp
-    elif name == "CuPy":
-        import cupy as xp
-    else:
-        xp = np
-
-    def pvalue(t, df):
-        special = {"JAX": "jax.scipy.special", "CuPy": "cupyx.scipy.special"}.get(name, "scipy.special")
-        return import_module(special).betainc(df / 2, 0.5, df / (df + t * t))
-
-    return Library(xp, xp.linalg.inv, xp.linalg.inv, lambda A: xp.linalg.qr(A, mode="r"), pvalue)
-
-
-def whole(method, library, task, X, y, weights):
-    """Weigh the rows, and fit. `X` is ``(n, p)`` if it is shared."""
+def fit(method, task, library, X, y, weights=None):
+    """Weigh the rows, apply the method, and work out the standard errors."""
     xp = library.xp
     X, nobs = viewed(X, task.layout), y.shape[-1]
     root = None if weights is None else xp.sqrt(weights)
@@ -72,95 +32,69 @@ def whole(method, library, task, X, y, weights):
         y, nobs = xp.where(root, y, 0), root.sum(-1)
     if root is not None:
         X, y = X * root[..., None], y * root
-    coef, inverse, rss, rank = method(library, X, y)
-    if y.shape[-1] == X.shape[-1]:
+    coef, *more = method(library, X, y)
+    if not more or y.shape[-1] == X.shape[-1]:
         return (coef,)
-    if task.cov_type == "nonrobust":
-        stderr = xp.sqrt(xp.einsum("...jj->...j", inverse) * (rss / (nobs - rank))[..., None])
-        return (coef, stderr, library.pvalue(coef / stderr, nobs - rank)) if task.pvalue else (coef, stderr)
-    influence, residual = X @ inverse, y - (X @ coef[..., None])[..., 0]
+    inverse, rss, rank = more
+    if task.cov_type != "nonrobust":
+        return coef, xp.sqrt(sandwich(xp, task, X, inverse, y - (X @ coef[..., None])[..., 0]))
+    df = nobs - rank
+    stderr = xp.sqrt(xp.einsum("...jj->...j", inverse) * (rss / df)[..., None])
+    if task.pvalue:
+        return coef, stderr, library.special.betainc(df / 2, 0.5, df / (df + (coef / stderr) ** 2))
+    return coef, stderr
+
+
+def sandwich(xp, task, X, inverse, score, weights=1):
+    """The variances of HC0 or HC3."""
+    influence = X @ inverse
     if task.cov_type == "HC3":
-        residual = residual / (1 - xp.einsum("...nj,...nj->...n", influence, X))
-    return coef, xp.sqrt(((residual * residual)[..., None, :] @ (influence * influence))[..., 0, :])
+        score = score / (1 - weights * xp.einsum("...nj,...nj->...n", influence, X))
+    return ((score * score)[..., None, :] @ (influence * influence))[..., 0, :]
 
 
-def bind(method, name, task, *arrays):
-    """`arrays` are X, y and the weights or None, as NumPy's or CuPy's."""
-    fit = partial(whole, method, library_named("NumPy" if name == "Dask" else name), task)
-    if name == "Dask":
-        return by_blocks(fit, arrays)
-    if task.upload:
-        import torch
-
-        return lambda: [a.cpu().numpy() for a in fit(*(a if a is None else torch.from_numpy(a).cuda() for a in arrays))]
-    return compiled(name, fit, [as_library(name, array) for array in arrays])
-
-
-def compiled(name, function, arrays):
-    """The call of `function` on the arrays of this library, which only JAX can compile."""
-    if name == "JAX":
-        import jax
-
-        jitted = jax.jit(function)
-        return lambda: jax.block_until_ready(jitted(*arrays))
-    return partial(function, *arrays)
-
-
-def by_blocks(fit, arrays):
-    import dask.array as da
-
-    X, y = (as_library("Dask", array) for array in arrays[:2])
-
-    def block(X, y):
-        return np.stack(fit(X, y, None), axis=1)
-
-    def call():
-        both = da.blockwise(block, "bfp", X, "bnp", y, "bn", new_axes={"f": 2}, concatenate=True, meta=arrays[0][:0])
-        return tuple(both.compute().swapaxes(0, 1))
-
-    return call
-
-
-def _from_inverse(library, inverse, moment, y, rank):
-    """`rss` is a difference of squares, which saves a pass and fails on close fits."""
-    coef = moment @ inverse if inverse.ndim == 2 else (inverse @ moment[..., None])[..., 0]
-    dot = partial(library.xp.einsum, "...j,...j->...")
-    return coef, inverse, dot(y, y) - dot(coef, moment), rank
+def pseudo_inverse(xp, gram, cutoff):
+    """Also returns the rank."""
+    values, vectors = xp.linalg.eigh(gram)
+    kept = values > cutoff * values[..., -1:]
+    return (vectors * (kept / xp.where(kept, values, 1))[..., None, :]) @ vectors.swapaxes(-1, -2), kept.sum(-1)
 
 
 def _products(X, y):
     return X.swapaxes(-1, -2) @ X, y @ X if X.ndim == 2 else (y[..., None, :] @ X)[..., 0, :]
 
 
-def normal(library, X, y):
-    gram, moment = _products(X, y)
-    return _from_inverse(library, library.invert_gram(gram), moment, y, X.shape[-1])
-
-
-def fused_normal(library, X, y):
+def _fused_products(X, y):
     """For a few columns: products and sums, which XLA fuses, in place of a batch of tiny matrix products."""
-    gram, moment = (X[..., :, None] * X[..., None, :]).sum(-3), (X * y[..., None]).sum(-2)
-    return _from_inverse(library, library.invert_gram(gram), moment, y, X.shape[-1])
+    return (X[..., :, None] * X[..., None, :]).sum(-3), (X * y[..., None]).sum(-2)
+
+
+def _from_inverse(library, inverse, rank, moment, y):
+    """`rss` is a difference of squares, which saves a pass and fails on close fits."""
+    coef = moment @ inverse if inverse.ndim == 2 else (inverse @ moment[..., None])[..., 0]
+    return coef, inverse, library.squares(y) - library.xp.einsum("...j,...j->...", coef, moment), rank
+
+
+def normal(library, X, y, fused=False, bare=False):
+    gram, moment = (_fused_products if fused else _products)(X, y)
+    if bare:
+        return (library.solve(gram, moment),)
+    return _from_inverse(library, library.invert(gram), X.shape[-1], moment, y)
 
 
 def eigen(library, X, y):
     """The normal equations of a design that lacks rank. Gives the solution of least norm."""
-    xp = library.xp
     gram, moment = _products(X, y)
-    values, vectors = xp.linalg.eigh(gram)
-    kept = values > 1e-13 * values[..., -1:]
-    inverse = (vectors * (kept / xp.where(kept, values, 1))[..., None, :]) @ vectors.swapaxes(-1, -2)
-    return _from_inverse(library, inverse, moment, y, kept.sum(-1))
+    return _from_inverse(library, *pseudo_inverse(library.xp, gram, 1e-13), moment, y)
 
 
 def qr(library, X, y):
-    """The triangle of ``[X | y]`` holds everything, so Q is formed only for a shared design."""
+    """The triangle of ``[X | y]`` holds everything, so Q and the residuals are formed only for a shared design."""
     xp, p = library.xp, X.shape[-1]
     if X.ndim == 2:
         Q, R = xp.linalg.qr(X)
         root, effects = library.invert_triangle(R), y @ Q
-        residual = y - effects @ Q.T
-        return effects @ root.T, root @ root.T, xp.einsum("bn,bn->b", residual, residual), p
+        return effects @ root.T, root @ root.T, library.squares(library.less_product(y, effects, Q.T)), p
     R = library.triangle(xp.concatenate([X, y[..., None]], axis=-1))
     root = library.invert_triangle(R[..., :p, :p])
     return (root @ R[..., :p, p:])[..., 0], root @ root.swapaxes(-1, -2), R[..., -1, -1] ** 2, p
@@ -176,3 +110,76 @@ def svd(library, X, y):
     effects = U.swapaxes(-1, -2) @ R[..., :p, p:]
     rss = R[..., p, p] ** 2 + (effects[..., 0] ** 2 * ~kept).sum(-1)
     return (root @ effects)[..., 0], root @ root.swapaxes(-1, -2), rss, kept.sum(-1)
+
+
+def lapack_gels(library, X, y):
+    """For a stack of one model. LAPACK leaves the triangle in its copy of X, and the residual's effects below `coef`."""
+    (_, n, p), lapack = X.shape, scipy.linalg.lapack
+    factors, effects, _ = lapack.dgels(X[0], y[0], lwork=int(lapack.dgels_lwork(n, p, 1)[0]))
+    root = np.triu(lapack.dtrtri(factors[:p])[0])
+    return effects[None, :p], (root @ root.T)[None], library.squares(effects[None, p:]), p
+
+
+def torch_gels(library, X, y):
+    return (library.xp.linalg.lstsq(X, y[..., None], driver="gels").solution[..., 0],)
+
+
+@cache
+def _cublas(cp):
+    """The library and CuPy's handle to it. CuPy does not wrap gelsBatched."""
+    handle = cp.cuda.device.get_cublas_handle()  # loads the library, so that its name finds the same copy
+    return ctypes.CDLL(f"libcublas.so.{cp.cuda.runtime.runtimeGetVersion() // 1000}"), ctypes.c_void_p(handle)
+
+
+def cublas_gels(library, X, y):
+    """cuBLAS wants column-major matrices and overwrites its inputs, so the copies are part of the job."""
+    cp, (models, n, p) = library.xp, X.shape
+    cublas, handle = _cublas(cp)
+    routine = cublas.cublasDgelsBatched if X.dtype == cp.float64 else cublas.cublasSgelsBatched
+    designs, solutions = X.transpose(0, 2, 1).copy(), y.copy()
+    pointers = [
+        stack.data.ptr + cp.arange(models, dtype=cp.uint64) * stack.strides[0] for stack in (designs, solutions)
+    ]
+    A, C = (ctypes.c_void_p(array.data.ptr) for array in pointers)
+    no_transpose, info = 0, ctypes.c_int(0)
+    status = routine(handle, no_transpose, n, p, 1, A, n, C, n, ctypes.byref(info), None, models)
+    if status or info.value:
+        raise RuntimeError(f"gelsBatched returned status {status} and info {info.value}")
+    return (solutions[:, :p],)
+
+
+def regress_out(library, X, Y):
+    Q = library.xp.linalg.qr(X)[0]
+    return (library.less_product(Y, Y @ Q, Q.T),)
+
+
+def from_frame(method, frame):
+    """One model. The response is the last column, and an intercept is added."""
+    values = frame.to_numpy()
+    X = np.column_stack([np.ones(len(values)), values[:, :-1]])
+    return fit(method, Task(), Library(), X[None], values[None, :, -1])
+
+
+def _one_answer(coef, variances, rss, n):
+    return coef[None], np.sqrt(variances * rss / (n - len(coef)))[None]
+
+
+def dask_normal(X, y):
+    """One model, whose rows are in chunks."""
+    import dask
+
+    with one_blas_thread():
+        gram, moment, squares = dask.compute(X.T @ X, y @ X, y @ y)
+    inverse = np.linalg.inv(gram)
+    coef = inverse @ moment
+    return _one_answer(coef, inverse.diagonal(), squares - coef @ moment, len(y))
+
+
+def dask_qr(X, y):
+    """One model, whose rows are in chunks."""
+    import dask.array as da
+
+    with one_blas_thread():
+        R = da.linalg.tsqr(da.concatenate([X, y[:, None]], axis=1).rechunk({1: -1}))[1].compute()
+    root = np.linalg.inv(R[:-1, :-1])
+    return _one_answer(root @ R[:-1, -1], (root * root).sum(axis=1), R[-1, -1] ** 2, len(y))

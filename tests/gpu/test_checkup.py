@@ -3,7 +3,8 @@
 from fnmatch import fnmatch
 from pathlib import Path
 
-from bench.jobs import JOBS
+from bench import catalogue
+from bench.case import Plan
 from tests.gpu.checkup import BENCH, STEPS, check
 
 
@@ -20,7 +21,8 @@ def test_the_report_has_each_step_whatever_becomes_of_it(tmp_path):
 
 
 def test_the_steps_name_jobs_and_tests_that_exist():
+    rows = catalogue.fixed(Plan(seed=0, gpu=True, size=0))
     for _, _, arguments in STEPS:
         if arguments[:3] == BENCH:
-            assert all(any(fnmatch(job.name, f"*{part}*") for job in JOBS if job.gpu) for part in arguments[3:])
+            assert all(any(fnmatch(row.name, f"*{part}*") for row in rows) for part in arguments[3:])
         assert all((Path(__file__).parents[2] / part).exists() for part in arguments if part.startswith("tests/"))

@@ -1,0 +1,19 @@
+"""Every case, in the order of the table.
+
+A module has functions that build a `Case` at any shape, and yields rows of them: `fixed(plan)` at chosen shapes, and
+`drawn(plan)` at random ones. Cases use only the public interface, so that they can time any version.
+"""
+
+from dataclasses import replace
+
+from bench.catalogue import frames, genetics, glm, layouts, linalg, lstsq, minimise, overheads, splines
+
+
+def fixed(plan):
+    modules = lstsq, linalg, overheads, layouts, genetics, glm, frames, splines, minimise
+    rows = [row for module in modules for row in module.fixed(plan)]
+    return rows if plan.gpu else [replace(row, name=f"CPU {row.name}") for row in rows]
+
+
+def drawn(plan):
+    return [row for module in (lstsq, linalg, glm, layouts, frames, splines, minimise) for row in module.drawn(plan)]

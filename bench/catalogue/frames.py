@@ -1,0 +1,91 @@
+"""The cases of `fit` by group. Frames live on the host, so every peer runs on the CPU."""
+
+from dataclasses import replace
+from functools import partial
+from importlib.util import find_spec
+
+import numpy as np
+import pandas as pd
+
+import gpuaurora as ga
+from bench.case import Case, Ours, Peer, Task, log_uniform
+from bench.catalogue import layouts
+from bench.catalogue.common import GLM_TOLERANCE, IRLS_TOLERANCE
+from bench.peers import frames, irls, regression
+
+LEVELS = 4  # of a categorical term
+
+
+def _converted(frame, library):
+    if library == "pandas":
+        return frame
+    import polars as pl
+
+    return pl.from_pandas(frame) if library == "Polars" else pl.from_pandas(frame).to_arrow()
+
+
+def _peers(frame, library, kind, task, terms, window):
+    data, padded = _converted(frame, "pandas" if library == "pandas" else "Polars"), replace(task, omit=True)
+    if kind == "rolling":
+        return [Peer.calling("NumPy cumulative sums", frames.cumulative_sums, data, terms, window)]
+    if kind == "logit":
+        fit = partial(irls.fit, padded)
+        return [Peer.calling("NumPy IRLS", frames.padded, fit, data, terms, tolerance=IRLS_TOLERANCE)]
+    qr = partial(regression.fit, regression.qr, padded)
+    peers = [
+        Peer.calling("NumPy group sums", frames.group_sums, data, terms),
+        Peer.calling("NumPy stacked QR", frames.padded, qr, data, terms, stable=True),
+    ]
+    if kind in ("", "text keys"):
+        peers.append(Peer.calling("Polars group sums", frames.polars_sums, data, terms))
+    if not kind and find_spec("polars_ols"):
+        peers.append(Peer("polars-ols", partial(frames.polars_ols_groups, frame, terms), stable=True))
+    return peers
+
+
+def by_group(plan, rng, shape, library, kind):
+    """The rows are shuffled."""
+    count, n, p = shape
+    task = Task("logit" if kind == "logit" else None, omit=kind == "30% missing")
+    dummies = (LEVELS - 1) * (kind == "categorical term")
+    X, y, _ = layouts.table(rng, count * n, p - dummies, task)
+    labels, time = np.divmod(rng.permutation(count * n), n)
+    terms = [f"x{j}" for j in range(1, p - dummies)]
+    keys = np.char.zfill(np.arange(count).astype(str), 8)[labels] if kind == "text keys" else labels
+    frame = pd.DataFrame(dict(zip(terms, X.T[1:], strict=True)) | {"y": y, "key": keys, "time": time})
+    if dummies:
+        frame["arm"] = pd.Categorical.from_codes(time % LEVELS, list("abcd"))
+        X = np.column_stack([X, time[:, None] % LEVELS == np.arange(1, LEVELS)])
+    formula, data = f"y ~ {' + '.join([*terms, *['arm'] * bool(dummies)])}", _converted(frame, library)
+    options = {"by": "key", "family": task.family and "binomial", "on_status": "ignore", "device": plan.device}
+    window, pick, rows_of = n // 4, np.s_[:], labels.__eq__
+    if kind == "rolling":
+        options |= {"over": ga.Rolling(window), "order_by": "time"}
+        pick = np.flatnonzero(time >= window - 1)
+
+        def rows_of(model):
+            age = time[pick[model]] - time
+            return (labels == labels[pick[model]]) & (age >= 0) & (age < window)
+
+    def call():
+        fit = ga.fit(formula, data, **options)
+        return fit.coef[pick], fit.stderr[pick]
+
+    ours = Ours(call, GLM_TOLERANCE if task.family else 1e-8)
+    peers, models = _peers(frame, library, kind, task, terms, window), len(pick) if kind == "rolling" else count
+    return Case(models, lambda model: layouts.on_rows(task, rows_of(model), X, y), [ours], peers)
+
+
+def fixed(plan):
+    return [plan.row("fit by group", by_group, (10_000, n, 4), "pandas", "") for n in (30, 100) if not plan.gpu]
+
+
+def drawn(plan):
+    kinds = [("pandas", kind) for kind in ("", "text keys", "30% missing", "categorical term", "logit", "rolling")]
+    for library, kind in [*kinds, ("Polars", ""), ("Polars", "text keys"), ("Arrow", "")]:
+        rng = plan.rng("frames", library, kind)
+        p = log_uniform(rng, 2, 9) + (LEVELS - 1) * (kind == "categorical term")
+        n = log_uniform(rng, 24 * p + 80 if kind in ("logit", "rolling") else 6 * p + 20, 2000)
+        most = max(min(plan.size, 2 * 10**7) // (n * (p + 2) * {"logit": 2, "rolling": 2 * p}.get(kind, 1)), 4)
+        name = ", ".join(filter(None, ["fit by group", library, kind]))
+        yield plan.row(name, by_group, (log_uniform(rng, most // 4, most), n, p), library, kind)

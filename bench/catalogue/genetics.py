@@ -1,0 +1,76 @@
+"""Scans of genotypes that keep only the scanned term. Shapes are traits if several, variants, people and covariates."""
+
+import shutil
+from functools import partial
+
+import numpy as np
+
+import gpuaurora as ga
+from bench import reference
+from bench.case import Case, Peer, Task
+from bench.catalogue.common import our_fit, stack
+from bench.peers import scans
+from bench.peers.libraries import peer_in
+
+COVARIATES = Task(design="centred", shared=True)
+CPU_BLOCK, GPU_BLOCK = 2**18, 2**27  # genotypes that a peer turns into floats at a time
+PLINK_VARIANTS = 20_000  # the most that PLINK is timed on
+
+
+def _study(rng, traits, variants, people, covariates):
+    (X,), Y, *_ = stack(rng, (traits, people, covariates), COVARIATES)
+    return X, Y, rng.integers(0, 3, (variants, people), np.int8)
+
+
+def one_trait(plan, rng, shape, gaps):
+    X, (y,), genotypes = _study(rng, 1, *shape)
+    genotypes.ravel()[rng.integers(0, genotypes.size, int(gaps * genotypes.size))] = scans.MISSING
+    task, missing = Task(omit=bool(gaps)), scans.MISSING if gaps else None
+    arrays = design, response, columns = [plan.place(array) for array in (X, y, genotypes)]
+    block = 12 if plan.small else (GPU_BLOCK if plan.gpu else CPU_BLOCK) // len(y)
+    if gaps:
+        masked = partial(scans.masked_products, rare=not plan.gpu, block=block)
+        libraries = plan.libraries[: 2 if plan.gpu else 1]
+        peers = [peer_in(name, "masked products in blocks", masked, arrays) for name in libraries]
+    else:
+        blocked, inputs = partial(scans.residualised, block=block), [design, response, None, columns]
+        peers = [peer_in(name, "residualising in blocks", blocked, inputs) for name in plan.libraries[:2]]
+        peers += [peer_in("JAX", "residualising", scans.residualised, inputs)] * plan.gpu
+    note = "both sides find only the scanned term."
+    if shutil.which("plink2"):  # which prints six digits
+        part = genotypes[:PLINK_VARIANTS]
+        peers.append(Peer("plink2 --glm", partial(scans.plink2, X, y, part), models=len(part), tolerance=1e-4))
+        note += " PLINK starts from .bed files, and its time includes reading the table that it writes."
+
+    def answer(variant):
+        return reference.scanned_term(task, X, y, genotypes[variant], missing)
+
+    ours = our_fit(plan, task, design, response, over=(partial(ga.Scan, missing=missing, terms="scanned"), columns))
+    return Case(len(genotypes), answer, [ours], peers, arrays, note)
+
+
+def many_traits(plan, rng, shape):
+    X, Y, genotypes = _study(rng, *shape)
+    arrays = [plan.place(array) for array in (X, Y, genotypes)]
+    fit = partial(our_fit, plan, Task(), *arrays[:2], over=(partial(ga.Scan, terms="scanned"), arrays[2]))
+
+    def answer(pair):
+        trait, variant = divmod(pair, len(genotypes))
+        return reference.scanned_term(Task(), X, Y[trait], genotypes[variant])
+
+    return Case(
+        len(Y) * len(genotypes),
+        answer,
+        [fit(), fit(refine=False, label="unrefined")],
+        [peer_in(name, "residualising both", scans.many_traits, arrays, stable=True) for name in plan.libraries],
+        arrays,
+        "traits x variants x people x covariates. Both sides find only the scanned term.",
+        fields=lambda answer: tuple(field.reshape(-1, 1) for field in answer),
+    )
+
+
+def fixed(plan):
+    for name, gaps in [("scan of int8", 0), ("scan of int8, 1% missing", 0.01)]:
+        yield plan.row(name, one_trait, (200_000 if plan.gpu else 20_000, 5000, 10), gaps)
+    shape = (1000, 20_000, 2000, 10) if plan.gpu else (300, 5000, 2000, 10)
+    yield plan.row("scan of traits", many_traits, shape, shrink=lambda _: (5, 32, 200, 10))
