@@ -16,18 +16,8 @@ MOST_ROWS = MOST_MODELS = 10**7
 
 
 @dataclass
-class Ours:
-    """One call of gpuaurora."""
-
-    call: Callable[[], tuple]
-    tolerance: float
-    label: str = ""
-    seconds: float | None = None  # given where the call cannot be repeated, and so was timed by the case
-
-
-@dataclass
 class Peer:
-    """Another way to the same answer. `prepare` imports its library, and returns the call to time."""
+    """One way to the answer; our own calls are made by `our_call`. `prepare` returns the call to time."""
 
     name: str
     prepare: Callable[[], Callable[[], tuple]]
@@ -42,18 +32,23 @@ class Peer:
         return cls(name, lambda: partial(function, *inputs), **fields)
 
 
+def our_call(call, tolerance, label=""):
+    return Peer.calling(label, call, tolerance=tolerance)
+
+
 @dataclass
 class Case:
     """Data, bound to the calls that compete on them."""
 
     models: int
     reference: Callable[[int], tuple]
-    ours: list[Ours]
+    ours: list[Peer]
     peers: list[Peer] = field(default_factory=list)
     inputs: tuple | list = ()  # on a GPU, their size is what the share of bandwidth counts
     note: str = ""
     estimates: bool = True  # the first two fields are coefficients and their standard errors
     fields: Callable = tuple  # turns what a call returns into what is checked, off the clock
+    seconds: float | None = None  # given where our call cannot be repeated, and so was timed by the case
 
 
 @dataclass
@@ -124,7 +119,6 @@ class Plan:
 
     @property
     def libraries(self):
-        """Those in which a peer that is written for any of them runs."""
         return [self.native, "PyTorch", "JAX"]
 
 
@@ -149,6 +143,11 @@ class Task:
     @property
     def aliased(self):
         return self.design == "aliased"
+
+    @property
+    def peer_tolerance(self):
+        """IRLS takes its standard errors from the last iterate but one."""
+        return 1e-2 if self.dtype == np.float32 else 3e-3 if self.family else 1e-5
 
     @property
     def summable(self):

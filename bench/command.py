@@ -33,14 +33,6 @@ def make_parser(program, description, drawn):
     return parser
 
 
-def plans_for(arguments, drawn, gpu):
-    """The sweep takes one device, and the fixed rows every one that is allowed."""
-    devices = [gpu] if drawn or arguments.gpu or not gpu else [True, False]
-    size = getattr(arguments, "size", None)
-    small = arguments.check and not arguments.full_size
-    return [Plan(arguments.seed, on, int(size or (GPU_SIZE if on else CPU_SIZE)), small) for on in devices]
-
-
 def main(program, description, drawn):
     """Return 1 if a call of ours failed, and otherwise 0."""
     parser = make_parser(program, description, drawn)
@@ -59,7 +51,9 @@ def main(program, description, drawn):
     gpu = not arguments.cpu and machine.has_gpu()
     if arguments.gpu and not gpu:
         parser.error("there is no usable GPU; `python -m gpuaurora` says why")
-    plans = plans_for(arguments, drawn, gpu)
+    devices = [True, False] if gpu and not (drawn or arguments.gpu) else [gpu]  # a sweep takes only one
+    size, small = getattr(arguments, "size", None), arguments.check and not arguments.full_size
+    plans = [Plan(arguments.seed, on, int(size or (GPU_SIZE if on else CPU_SIZE)), small) for on in devices]
     rows = [row for plan in plans for row in (catalogue.drawn if drawn else catalogue.fixed)(plan)]
     rows = [row for row in rows if any(fnmatch(row.name, f"*{pattern}*") for pattern in arguments.pattern or [""])]
     if not rows:
@@ -76,10 +70,10 @@ def main(program, description, drawn):
     print(table.header(), file=progress, flush=True)
     for row in rows:
         for cell in run(row, timed, wanted=lambda peer: not arguments.ours_only):
-            cells.append(asdict(cell))
-            print(table.line(cells[-1]), file=progress, flush=True)
+            cells.append(cell)
+            print(table.line(cell), file=progress, flush=True)
         if arguments.json:  # after every row, so that an interrupted run keeps what it measured
-            record = {"machine": asdict(host), "plans": [asdict(plan) for plan in plans], "cells": cells}
+            record = {"machine": host, "plans": [asdict(plan) for plan in plans], "cells": cells}
             arguments.json.write_text(json.dumps(record, indent=1) + "\n")
     if table.ranked:
         print(table.header(), *map(table.line, report.worst_first(cells)), "", report.summary(cells), sep="\n")

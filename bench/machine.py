@@ -4,8 +4,9 @@ import math
 import os
 import platform
 import statistics
+import sys
 import time
-from dataclasses import dataclass
+from importlib import import_module
 from importlib.metadata import distributions
 
 import gpuaurora as ga
@@ -18,31 +19,16 @@ MIN_SECONDS = 0.1  # tiny calls repeat until they have taken this long
 MAX_SECONDS = 1.0  # slow calls stop repeating after this long
 
 
-@dataclass
-class Machine:
-    cpu: str
-    gpu: str | None
-    bandwidth: float | None  # of the GPU's memory, in bytes a second
-    versions: dict[str, str]
-
-
 def has_gpu():
     return any(device.startswith("cuda") for device in ga.devices())
 
 
-def synchronize(gpu):
-    if gpu:
-        import cupy as cp
-
-        cp.cuda.Device().synchronize()
-
-
 def release_memory(gpu):
-    """Hand CuPy's cached blocks back, since PyTorch and JAX allocate from pools of their own."""
+    """Hand cached blocks back, since each library allocates from a pool of its own."""
     if gpu:
-        import cupy as cp
-
-        cp.get_default_memory_pool().free_all_blocks()
+        import_module("cupy").get_default_memory_pool().free_all_blocks()
+    if gpu and "torch" in sys.modules:
+        sys.modules["torch"].cuda.empty_cache()
 
 
 def _wait_until_idle():
@@ -66,13 +52,14 @@ def median_time(call, gpu, hopeless=math.inf):
     It is repeated no further once it has taken over `hopeless` seconds twice, and never less.
     """
     times, total = [], 0.0
-    synchronize(gpu)
+    synchronize = import_module("cupy").cuda.Device().synchronize if gpu else lambda: None
+    synchronize()
     _wait_until_idle()
     cpu_start = _cpu_seconds()
     while total < MAX_SECONDS and (len(times) < MIN_REPEATS or total < MIN_SECONDS):
         start = time.perf_counter()
         call()
-        synchronize(gpu)
+        synchronize()
         times.append(time.perf_counter() - start)
         total += times[-1]
         if len(times) == 2 and min(times) > hopeless:
@@ -91,12 +78,12 @@ def _bandwidth(cp):
 
 
 def describe(gpu, timed):
+    """The bandwidth is that of the GPU's memory, in bytes a second."""
     versions = {"Python": platform.python_version()}
     versions |= {found.name: found.version for name in LIBRARIES for found in distributions(name=name)}
-    cpu = f"{platform.machine()}, {os.cpu_count()} hardware threads"
-    if not gpu:
-        return Machine(cpu, None, None, versions)
-    import cupy as cp
-
-    name = cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)["name"].decode()
-    return Machine(cpu, name, _bandwidth(cp) if timed else None, versions)
+    found = {"cpu": f"{platform.machine()}, {os.cpu_count()} hardware threads", "gpu": None, "bandwidth": None}
+    if gpu:
+        cp = import_module("cupy")
+        found["gpu"] = cp.cuda.runtime.getDeviceProperties(cp.cuda.Device().id)["name"].decode()
+        found["bandwidth"] = _bandwidth(cp) if timed else None
+    return found | {"versions": versions}

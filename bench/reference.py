@@ -16,57 +16,54 @@ def regression(task, X, y, weights=None, offset=None, least_norm=False):
 
     An aliased column gets a coefficient of zero and a masked standard error, unless `least_norm` is asked for.
     """
-    used, column = ~np.isnan(y), X.shape[1] // 2 + 1
+    used, p, column = ~np.isnan(y), X.shape[1], X.shape[1] // 2 + 1
     weights = np.ones(used.sum()) if weights is None else weights[used].astype(float)
     offset = 0 if offset is None else offset[used]
     X, y = X[used].astype(float, copy=False), y[used].astype(float, copy=False)
     if dropped := task.aliased and not least_norm:
         X = np.delete(X, column, axis=1)
     norms = np.ones(X.shape[1]) if least_norm else np.linalg.norm(X, axis=0)
-    found = _glm(task, X, y, weights, offset, norms) if task.family else _least_squares(task, X, y, weights, norms)
-    if dropped:
-        coef, stderr = (np.insert(field, column, 0) for field in found)
-        return coef, np.ma.array(stderr, mask=np.arange(len(coef)) == column)
-    if task.pvalue:
-        return *found, 2 * scipy.special.stdtr(len(y) - X.shape[1], -abs(found[0] / found[1]))
-    return found
-
-
-def _least_squares(task, X, y, weights, norms):
-    """By the SVD. A model without residual degrees of freedom has only coefficients."""
-    X, y = X * np.sqrt(weights)[:, None], y * np.sqrt(weights)
-    influence = np.linalg.pinv(X / norms, rcond=1e-12).T / norms
-    coef, leverage = y @ influence, np.vecdot(influence, X)
-    long = X.astype(np.longdouble)
-    # A step of refinement, or the reference would be the less accurate on ill-conditioned designs.
-    coef = coef + influence.T @ influence @ ((y - long @ coef) @ long).astype(float)
-    residual, df = (y - long @ coef).astype(float), len(y) - round(leverage.sum())
-    if not df:
+    coef, influence, w, score = (_glm if task.family else _least_squares)(task, X, y, weights, offset, norms)
+    leverage = w * np.vecdot(influence, X)
+    if not (df := len(y) - round(leverage.sum())):
         return (coef,)
     if task.cov_type == "nonrobust":
-        return coef, np.linalg.norm(influence, axis=0) * np.sqrt(residual @ residual / df)
-    scaled = residual / (1 - leverage) if task.cov_type == "HC3" else residual
-    return coef, np.linalg.norm(influence * scaled[:, None], axis=0)
+        known = task.family and irls.FAMILIES[task.family][2]
+        stderr = np.sqrt((1 if known else (score**2 / w).sum() / df) * w @ influence**2)
+    else:
+        stderr = np.sqrt((score / (1 - leverage) if task.cov_type == "HC3" else score) ** 2 @ influence**2)
+    if dropped:
+        return np.insert(coef, column, 0), np.ma.array(np.insert(stderr, column, 0), mask=np.arange(p) == column)
+    return (coef, stderr, 2 * scipy.special.stdtr(df, -abs(coef / stderr))) if task.pvalue else (coef, stderr)
+
+
+def _influence(X, w, norms):
+    """``X (X'WX)^-1``, by the SVD."""
+    root = np.sqrt(w)[:, None]
+    return np.linalg.pinv(X / norms * root, rcond=1e-12).T / norms / root
+
+
+def _least_squares(task, X, y, w, offset, norms):
+    influence, long = _influence(X, w, norms), X.astype(np.longdouble)
+    coef = (w * y) @ influence
+    # A step of refinement, or the reference would be the less accurate on ill-conditioned designs.
+    coef += (influence.T * w) @ influence @ (w * (y - long @ coef) @ long).astype(float)
+    return coef, influence, w, w * (y - long @ coef).astype(float)
 
 
 def _glm(task, X, y, weights, offset, norms):
-    """By Fisher scoring with the SVD, until nothing moves."""
-    (row, start, known_dispersion), library = irls.FAMILIES[task.family], Library()
+    """By Fisher scoring, until nothing moves."""
+    (row, start, _), library = irls.FAMILIES[task.family], Library()
     eta, theta = start(np, y), np.full(1, irls.THETA)
     for _ in range(500):
         w, score, _ = (weights * value for value in row(library, y, eta, theta))
-        influence = np.linalg.pinv(X / norms * np.sqrt(w)[:, None], rcond=1e-12).T / norms / np.sqrt(w)[:, None]
-        coef = (w * (eta - offset) + score) @ influence
+        coef = (w * (eta - offset) + score) @ (influence := _influence(X, w, norms))
         last, eta = np.append(eta, np.log(theta)), X @ coef + offset
         if task.family == "negative binomial":
             theta = irls.next_theta(library, y, np.exp(eta), theta)
         if abs(np.append(eta, np.log(theta)) - last).max() < 1e-9:
             break
-    leverage = w * np.vecdot(influence, X)
-    if task.cov_type == "nonrobust":
-        dispersion = 1 if known_dispersion else (score**2 / w).sum() / (len(y) - round(leverage.sum()))
-        return coef, np.sqrt(dispersion * w @ influence**2)
-    return coef, np.sqrt((score / (1 - leverage) if task.cov_type == "HC3" else score) ** 2 @ influence**2)
+    return coef, influence, w, score
 
 
 def scanned_term(task, X, y, column, missing=None, weights=None):

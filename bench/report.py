@@ -1,4 +1,4 @@
-"""Results as Markdown. A cell here is a `bench.run.Cell` as a dictionary, which is also how ``--json`` saves it."""
+"""Results as Markdown. A cell is a dictionary from `bench.run.run`, which is also what ``--json`` saves."""
 
 import re
 from dataclasses import dataclass
@@ -55,17 +55,17 @@ def worst_first(cells):
 
 @dataclass
 class Table:
-    machine: object
+    machine: dict  # from `bench.machine.describe`
     timed: bool
     ranked: bool  # and then it has the stable peers too
 
     def header(self):
-        machine, lines = self.machine, [f"- CPU: {self.machine.cpu}"]
-        if machine.gpu:
-            rate = f", {machine.bandwidth / 1e9:,.0f} GB/s measured" if machine.bandwidth else ""
-            lines.append(f"- GPU: {machine.gpu}{rate}")
-        lines.append("- " + ", ".join(f"{name} {version}" for name, version in machine.versions.items()))
-        columns = ["Ours", *["Bandwidth"] * bool(machine.bandwidth), "Best peer", "Its time", "Ratio"]
+        machine, lines = self.machine, [f"- CPU: {self.machine['cpu']}"]
+        if machine["gpu"]:
+            rate = f", {machine['bandwidth'] / 1e9:,.0f} GB/s measured" if machine["bandwidth"] else ""
+            lines.append(f"- GPU: {machine['gpu']}{rate}")
+        lines.append("- " + ", ".join(f"{name} {version}" for name, version in machine["versions"].items()))
+        columns = ["Ours", *["Bandwidth"] * bool(machine["bandwidth"]), "Best peer", "Its time", "Ratio"]
         columns += ["Best stable peer", "Ratio"] * self.ranked
         columns = columns if self.timed else ["Our error", "Peers that are right"]
         return "\n".join([*lines, "", _heading(["Job (models x n x p)", *columns])])
@@ -76,16 +76,16 @@ class Table:
             return _line([cell["name"], _time(cell) or f"{cell['error']:.0e}", f"{right} of {len(cell['peers'])}"])
         threads, best, stable = not cell["gpu"], cell["best"], cell["stable"]
         found = [cell["name"], _time(cell, threads)]
-        if self.machine.bandwidth:
+        if self.machine["bandwidth"]:
             counted = cell["gpu"] and cell["input_bytes"] and cell["seconds"]
-            found.append(f"{cell['input_bytes'] / cell['seconds'] / self.machine.bandwidth:.0%}" if counted else "")
+            found.append(f"{cell['input_bytes'] / cell['seconds'] / self.machine['bandwidth']:.0%}" if counted else "")
         found += [_peer_name(best), _time(best, threads), _times(ratio(cell))] if best else [""] * 3
         if self.ranked:
             found += [_peer_name(stable) if stable else "", _times(ratio(cell, "stable"))]
         return _line(found)
 
     def footer(self, cells, seed, elapsed):
-        legend = [TIMES, *[BANDWIDTH] * bool(self.machine.bandwidth), *[STABLE] * self.ranked]
+        legend = [TIMES, *[BANDWIDTH] * bool(self.machine["bandwidth"]), *[STABLE] * self.ranked]
         legend = [*(legend if self.timed else [ERRORS]), f"The seed was {seed}, and the run took {elapsed:.0f} s."]
         notes = {}  # the rows to which each applies
         for cell in cells:

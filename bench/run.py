@@ -2,12 +2,13 @@
 
 import math
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cache
 
 import numpy as np
 
 from bench import machine
+from bench.case import Case
 
 SAMPLE = 8  # models checked in each answer, evenly spread from the first to the last
 HOPELESS = 3  # a peer that takes this many times as long as a rival is timed only twice
@@ -24,25 +25,8 @@ class Measurement:
     threads: float | None = None
     error: float | None = None
     failure: str | None = None
-
-
-@dataclass
-class PeerMeasurement(Measurement):
-    stable: bool = False
     fraction: float = 1.0  # of the batch that was run; `seconds` is scaled to all of it
     bare: bool = False  # it returned coefficients without standard errors
-
-
-@dataclass
-class Cell(Measurement):
-    """One call of ours, beside the peers of its row."""
-
-    gpu: bool = False
-    input_bytes: int = 0
-    note: str = ""
-    best: PeerMeasurement | None = None
-    stable: PeerMeasurement | None = None
-    peers: list[PeerMeasurement] = field(default_factory=list)
 
 
 def relative_error(got, want, least_scale=0.0):
@@ -66,7 +50,7 @@ def check(answer, reference, models, tolerance, estimates=False):
     With `estimates`, coefficients that are all smaller than a standard error are judged on its scale: zero has no
     relative error.
     """
-    if not answer or any(len(array) != models for array in answer):
+    if not len(answer) or any(len(array) != models for array in answer):
         raise WrongAnswerError(f"the fields do not have {models} models")
     worst = 0.0
     for model in np.unique(np.linspace(0, models - 1, SAMPLE).astype(int)).tolist():
@@ -82,65 +66,52 @@ def check(answer, reference, models, tolerance, estimates=False):
 
 
 def explain(error):
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"
+    return f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+
+
+def measure(entrant, case, gpu, timed, rival=None):
+    """Check the answer of our call or a peer's, which also warms it up, and then time it."""
+    models, reference = entrant.models or case.models, entrant.reference or case.reference
+    result = Measurement(entrant.name, fraction=models / case.models)
+    try:
+        machine.release_memory(gpu)
+        call = entrant.prepare()
+        answer = case.fields(call())
+        result.error = check(answer, reference, models, entrant.tolerance, case.estimates)
+        result.bare = case.estimates and len(answer) == 1 < len(reference(0))
+        del answer
+        if timed and case.seconds:
+            result.seconds = case.seconds
+        elif timed:
+            hopeless = HOPELESS * rival["seconds"] * result.fraction if rival else math.inf
+            seconds, result.threads = machine.median_time(call, gpu, hopeless)
+            result.seconds = seconds / result.fraction
+    except Exception as error:
+        if not isinstance(error, WrongAnswerError | ImportError):
+            traceback.print_exc()
+        result.failure = explain(error)
+    return asdict(result)
 
 
 def fastest(peers, stable=False):
     """Of those that were timed, and so gave a right answer."""
-    timed = [peer for peer in peers if peer.seconds and (peer.stable or not stable)]
-    return min(timed, key=lambda peer: peer.seconds, default=None)
-
-
-def measure_ours(ours, case, row, timed):
-    cell = Cell(f"{row.name}, {ours.label}" if ours.label else row.name, gpu=row.gpu)
-    try:
-        answer = case.fields(ours.call())  # also the warm-up
-        cell.error = check(answer, case.reference, case.models, ours.tolerance, case.estimates)
-        del answer
-        if timed:
-            cell.seconds, cell.threads = (
-                (ours.seconds, None) if ours.seconds else machine.median_time(ours.call, row.gpu)
-            )
-    except Exception as error:
-        traceback.print_exc()
-        cell.failure = explain(error)
-    return cell
-
-
-def measure_peer(peer, case, row, timed, rival):
-    models, reference = peer.models or case.models, peer.reference or case.reference
-    result = PeerMeasurement(peer.name, stable=peer.stable, fraction=models / case.models)
-    try:
-        machine.release_memory(row.gpu)
-        call = peer.prepare()
-        answer = case.fields(call())
-        result.error = check(answer, reference, models, peer.tolerance, case.estimates)
-        result.bare = case.estimates and len(answer) == 1 < len(reference(0))
-        del answer
-        if timed:
-            hopeless = HOPELESS * rival.seconds * result.fraction if rival else math.inf
-            seconds, result.threads = machine.median_time(call, row.gpu, hopeless)
-            result.seconds = seconds / result.fraction
-    except Exception as error:
-        result.failure = explain(error)
-    return result
+    timed = [peer for peer in peers if peer["seconds"] and (peer["stable"] or not stable)]
+    return min(timed, key=lambda peer: peer["seconds"], default=None)
 
 
 def run(row, timed=True, wanted=lambda peer: True):
-    """Return a `Cell` for each call of ours in `row`. Failures are recorded in them, never raised."""
+    """Return a cell for each call of ours: its `Measurement` as a dictionary, with the peers'. Failures go in them."""
     try:
-        machine.release_memory(row.gpu)
         case = row.build()
     except Exception as error:
         traceback.print_exc()
-        return [Cell(row.name, failure=explain(error), gpu=row.gpu)]
-    case.reference = cache(case.reference)
-    cells, peers = [measure_ours(ours, case, row, timed) for ours in case.ours], []
+        case, ours = Case(0, None, []), [asdict(Measurement("", failure=explain(error)))]
+    else:
+        case.reference = cache(case.reference)
+        ours = [measure(own, case, row.gpu, timed) for own in case.ours]
+    peers = []
     for peer in filter(wanted, case.peers):
-        peers.append(measure_peer(peer, case, row, timed, fastest(peers, peer.stable)))
-    for cell in cells:
-        cell.best, cell.stable, cell.peers = fastest(peers), fastest(peers, stable=True), peers
-        cell.input_bytes = sum(array.nbytes for array in case.inputs if array is not None)
-    cells[0].note = case.note
-    return cells
+        peers.append(measure(peer, case, row.gpu, timed, fastest(peers, peer.stable)) | {"stable": peer.stable})
+    shared = {"gpu": row.gpu, "note": case.note, "input_bytes": sum(a.nbytes for a in case.inputs if a is not None)}
+    shared |= {"best": fastest(peers), "stable": fastest(peers, stable=True), "peers": peers}
+    return [own | shared | {"name": ", ".join(filter(None, [row.name, own["name"]]))} for own in ours]

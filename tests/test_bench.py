@@ -5,14 +5,13 @@ import json
 import math
 import shutil
 import sys
-from dataclasses import asdict
 
 import numpy as np
 import pytest
 
 import gpuaurora as ga
 from bench import catalogue, command, reference, report
-from bench.case import Case, Ours, Peer, Plan, Row, Task
+from bench.case import Case, Peer, Plan, Row, Task, our_call
 from bench.catalogue import genetics, splines
 from bench.run import WrongAnswerError, check, run
 
@@ -34,8 +33,8 @@ def is_light(peer):
 
 def failures(row):
     cells = run(row, timed=False, wanted=is_light)
-    assert cells[0].peers
-    return {found.name: found.failure for found in [*cells, *cells[0].peers] if found.failure}
+    assert cells[0]["peers"]
+    return {found["name"]: found["failure"] for found in [*cells, *cells[0]["peers"]] if found["failure"]}
 
 
 @pytest.mark.parametrize("name", SAMPLE)
@@ -111,8 +110,8 @@ def test_only_right_answers_are_timed_and_the_best_peer_is_of_any_kind():
         Peer.calling("stable", lambda: np.ones(10**6).sum() and right, stable=True),
         Peer.calling("inexact", lambda: right[:1]),
     ]
-    case = Case(1, lambda _: (np.ones(2), np.ones(2)), [Ours(lambda: right, 0)], peers)
-    (cell,) = map(asdict, run(Row("row", lambda: case, gpu=False)))
+    case = Case(1, lambda _: (np.ones(2), np.ones(2)), [our_call(lambda: right, 0)], peers)
+    (cell,) = run(Row("row", lambda: case, gpu=False))
     assert (cell["best"]["name"], cell["stable"]["name"], calls) == ("inexact", "stable", [1])
     assert [peer["bare"] for peer in cell["peers"]] == [False, False, True]
 

@@ -6,14 +6,14 @@ A module has functions that build a `Case` at any shape, and yields rows of them
 
 from dataclasses import replace
 
-from bench.catalogue import frames, genetics, glm, layouts, linalg, lstsq, minimise, overheads, splines
+from bench.catalogue import frames, genetics, layouts, linalg, minimise, overheads, splines, stacks
 
 
 def fixed(plan):
-    modules = lstsq, linalg, overheads, layouts, genetics, glm, frames, splines, minimise
+    modules = stacks, linalg, overheads, layouts, genetics, frames, splines, minimise
     rows = [row for module in modules for row in module.fixed(plan)]
     return rows if plan.gpu else [replace(row, name=f"CPU {row.name}") for row in rows]
 
 
 def drawn(plan):
-    return [row for module in (lstsq, linalg, glm, layouts, frames, splines, minimise) for row in module.drawn(plan)]
+    return [row for module in (stacks, linalg, layouts, frames, splines, minimise) for row in module.drawn(plan)]

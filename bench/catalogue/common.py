@@ -1,28 +1,26 @@
 """What the regressions' cases share: their data, and our call."""
 
+from functools import partial
+
 import numpy as np
 import scipy.special
 
 import gpuaurora as ga
 from bench import reference
-from bench.case import Case, Ours
+from bench.case import our_call
 from bench.peers import irls
 from bench.peers.libraries import library_named
-from bench.peers.regression import LAYOUTS, viewed
+from bench.peers.regression import viewed
 
-GLM_TOLERANCE, IRLS_TOLERANCE = 1e-6, 3e-3  # the peers take their standard errors from the last iterate but one
+GLM_TOLERANCE = 1e-6
 
+# Our family and link, for those of the peers' families that we do not call by the same name with a log link.
 FAMILIES = {
     "logit": ("binomial", "logit"),
     "probit": ("binomial", "probit"),
-    "poisson": ("poisson", "log"),
-    "quasipoisson": ("quasipoisson", "log"),
-    "gamma": ("gamma", "log"),
-    "inverse gaussian": ("inverse_gaussian", "log"),
-    "Tweedie": (ga.families.Tweedie(irls.TWEEDIE_POWER), "log"),
     "gaussian": ("gaussian", "identity"),
+    "Tweedie": (ga.families.Tweedie(irls.TWEEDIE_POWER), "log"),
     "given theta": (ga.families.NegativeBinomial(irls.THETA), "log"),
-    "negative binomial": ("negative_binomial", "log"),
 }
 
 
@@ -83,17 +81,10 @@ def stack(rng, shape, task):
     return X, *spoiled(rng, y, task), rng.normal(0, 0.2, (len(X), n)) if task.offset else None
 
 
-def placed(plan, task, X, *others):
-    """A stack as the calls get it: on their device, and in the task's layout."""
-    X = X[0] if task.shared else np.ascontiguousarray(X.transpose(LAYOUTS[task.layout]))
-    return [array if task.upload else plan.place(array) for array in (X, *others)]
-
-
 def each_model(task, host, least_norm=False):
     """The reference of a stack."""
-    return lambda model: reference.regression(
-        task, *(None if array is None else array[model % len(array)] for array in host), least_norm=least_norm
-    )
+    answer = partial(reference.regression, task, least_norm=least_norm)
+    return lambda model: answer(*(None if array is None else array[model % len(array)] for array in host))
 
 
 def our_fit(plan, task, X, y, weights=None, offset=None, *, over=None, pick=None, label="", tolerance=1e-8, **options):
@@ -107,8 +98,8 @@ def our_fit(plan, task, X, y, weights=None, offset=None, *, over=None, pick=None
     options = usual | {"on_status": "ignore", "device": plan.device} | options
     function, family = ga.lstsq, ()
     if task.family:
-        function, family, tolerance = ga.glm, FAMILIES[task.family], GLM_TOLERANCE
-        options["offset"] = offset
+        function, tolerance = partial(ga.glm, offset=offset), GLM_TOLERANCE
+        family = FAMILIES.get(task.family, (task.family.replace(" ", "_"), "log"))
     if task.family == "negative binomial":
         options["dispersion"] = 1  # as the peers have it
     design = viewed(X, task.layout)
@@ -119,17 +110,4 @@ def our_fit(plan, task, X, y, weights=None, offset=None, *, over=None, pick=None
         fields = [getattr(fit, name) for name in names]
         return library.finished(*(fields if pick is None else [field[pick] for field in fields]))
 
-    return Ours(call, tolerance, label)
-
-
-def stacked_case(plan, task, host, peers, **options):
-    """The case of a `stack`, against ``peers(plan, task, host, arrays)``."""
-    arrays = placed(plan, task, *host)
-    ours, others = our_fit(plan, task, *arrays, **options), peers(plan, task, host, arrays)
-    for peer in others:
-        peer.tolerance = peer.tolerance if task.dtype == np.float64 else 1e-2
-        peer.reference = each_model(task, host, least_norm=True) if task.aliased else None
-    case = Case(len(host[1]), each_model(task, host), [ours], others, () if task.upload else arrays)
-    if task.aliased:
-        case.note = "one column is the sum of two others. We drop it, and the peers give the solution of least norm."
-    return case
+    return our_call(call, tolerance, label)

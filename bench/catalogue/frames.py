@@ -2,15 +2,14 @@
 
 from dataclasses import replace
 from functools import partial
-from importlib.util import find_spec
 
 import numpy as np
 import pandas as pd
 
 import gpuaurora as ga
-from bench.case import Case, Ours, Peer, Task, log_uniform
+from bench.case import Case, Peer, Task, log_uniform, our_call
 from bench.catalogue import layouts
-from bench.catalogue.common import GLM_TOLERANCE, IRLS_TOLERANCE
+from bench.catalogue.common import GLM_TOLERANCE
 from bench.peers import frames, irls, regression
 
 LEVELS = 4  # of a categorical term
@@ -30,7 +29,7 @@ def _peers(frame, library, kind, task, terms, window):
         return [Peer.calling("NumPy cumulative sums", frames.cumulative_sums, data, terms, window)]
     if kind == "logit":
         fit = partial(irls.fit, padded)
-        return [Peer.calling("NumPy IRLS", frames.padded, fit, data, terms, tolerance=IRLS_TOLERANCE)]
+        return [Peer.calling("NumPy IRLS", frames.padded, fit, data, terms, tolerance=task.peer_tolerance)]
     qr = partial(regression.fit, regression.qr, padded)
     peers = [
         Peer.calling("NumPy group sums", frames.group_sums, data, terms),
@@ -38,8 +37,6 @@ def _peers(frame, library, kind, task, terms, window):
     ]
     if kind in ("", "text keys"):
         peers.append(Peer.calling("Polars group sums", frames.polars_sums, data, terms))
-    if not kind and find_spec("polars_ols"):
-        peers.append(Peer("polars-ols", partial(frames.polars_ols_groups, frame, terms), stable=True))
     return peers
 
 
@@ -71,7 +68,7 @@ def by_group(plan, rng, shape, library, kind):
         fit = ga.fit(formula, data, **options)
         return fit.coef[pick], fit.stderr[pick]
 
-    ours = Ours(call, GLM_TOLERANCE if task.family else 1e-8)
+    ours = our_call(call, GLM_TOLERANCE if task.family else 1e-8)
     peers, models = _peers(frame, library, kind, task, terms, window), len(pick) if kind == "rolling" else count
     return Case(models, lambda model: layouts.on_rows(task, rows_of(model), X, y), [ours], peers)
 

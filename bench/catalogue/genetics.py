@@ -58,15 +58,13 @@ def many_traits(plan, rng, shape):
         trait, variant = divmod(pair, len(genotypes))
         return reference.scanned_term(Task(), X, Y[trait], genotypes[variant])
 
-    return Case(
-        len(Y) * len(genotypes),
-        answer,
-        [fit(), fit(refine=False, label="unrefined")],
-        [peer_in(name, "residualising both", scans.many_traits, arrays, stable=True) for name in plan.libraries],
-        arrays,
-        "traits x variants x people x covariates. Both sides find only the scanned term.",
-        fields=lambda answer: tuple(field.reshape(-1, 1) for field in answer),
-    )
+    def by_pair(answer):
+        return [field.reshape(-1, 1) for field in answer]
+
+    ours = [fit(), fit(refine=False, label="unrefined")]
+    peers = [peer_in(name, "residualising both", scans.many_traits, arrays, stable=True) for name in plan.libraries]
+    note = "traits x variants x people x covariates. Both sides find only the scanned term."
+    return Case(len(Y) * len(genotypes), answer, ours, peers, arrays, note, fields=by_pair)
 
 
 def fixed(plan):

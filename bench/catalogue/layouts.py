@@ -9,9 +9,9 @@ import numpy as np
 import gpuaurora as ga
 from bench import reference
 from bench.case import Case, Peer, Task, log_uniform
-from bench.catalogue import glm
-from bench.catalogue.common import IRLS_TOLERANCE, designs, our_fit, responses, spoiled
-from bench.peers import frames, irls, layouts, regression, scans
+from bench.catalogue.common import designs, our_fit, responses, spoiled
+from bench.catalogue.stacks import GLM_COST
+from bench.peers import irls, layouts, regression, scans
 from bench.peers.libraries import peer_in
 
 MOST_SUMMED = 17  # columns; beyond, a peer's products of each row's columns are far slower than matrix products
@@ -28,18 +28,14 @@ def on_rows(task, rows, *arrays):
     return reference.regression(task, *(None if array is None else array[rows] for array in arrays))
 
 
-def _tolerance(task):
-    return IRLS_TOLERANCE if task.family else 1e-5 if task.dtype == np.float64 else 1e-2
-
-
 def _stacking(plan, task, stack, arrays, ragged=False, **fields):
     """The peers that copy the layout into a stack. They take no weights."""
     X, y, weights, *others = arrays
-    task = replace(task, omit=task.omit or ragged)
+    task, fields["tolerance"] = replace(task, omit=task.omit or ragged), task.peer_tolerance
 
     def peer(library, name, fit, stable=False):
         function = partial(layouts.stacked, stack, fit)
-        return peer_in(library, name, function, [X, y, *others], stable=stable, tolerance=_tolerance(task), **fields)
+        return peer_in(library, name, function, [X, y, *others], stable=stable, **fields)
 
     if task.family:
         return [peer(name, "IRLS", partial(irls.fit, task)) for name in (plan.native, "JAX")]
@@ -58,10 +54,8 @@ def groups(plan, rng, shape, task, in_order=False):
     labels = np.sort(labels) if in_order else rng.permutation(labels)
     arrays, peers = [plan.place(array) for array in (*host, labels)], []
     if task.summable and p <= MOST_SUMMED:
-        sums = partial(layouts.group_sums, task.omit, count)
-        peers += [
-            peer_in(name, "group sums", sums, arrays, tolerance=_tolerance(task)) for name in (plan.native, "JAX")
-        ]
+        sums, tolerance = partial(layouts.group_sums, task.omit, count), task.peer_tolerance
+        peers += [peer_in(name, "group sums", sums, arrays, tolerance=tolerance) for name in (plan.native, "JAX")]
     peers += _stacking(plan, task, partial(layouts.padded_groups, count, int(np.bincount(labels).max())), arrays, True)
     ours = our_fit(plan, task, *arrays[:3], over=(ga.Groups, arrays[3]))
     return Case(count, lambda group: on_rows(task, labels == group, *host), [ours], peers, arrays)
@@ -83,12 +77,10 @@ def rolling(plan, rng, shape, task, expanding=False):
         some = [array if array is None else array[: part + window - 1] for array in arrays]
         peers += _stacking(plan, task, stack, some, models=part)
     if task == Task(design=task.design) and window and not plan.gpu and find_spec("polars_ols"):
-        peers.append(Peer("polars-ols", partial(frames.polars_ols_windows, *host[:2], window)))
+        peers.append(Peer("polars-ols", partial(layouts.polars_ols_windows, *host[:2], window)))
     layout = partial(ga.Rolling, window, first // 3 if task.omit else first)
     ours = our_fit(plan, task, *arrays, over=[layout], pick=np.s_[first - 1 :])
-    return Case(
-        count, lambda end: on_rows(task, slice(end if window else 0, end + first), *host), [ours], peers, arrays
-    )
+    return Case(count, lambda k: on_rows(task, slice(k if window else 0, k + first), *host), [ours], peers, arrays)
 
 
 def scan(plan, rng, shape, task, int8=False):
@@ -136,25 +128,12 @@ def fixed(plan):
         yield plan.row(name, scan, (200_000, 2000, 11), centred, int8, shown=(200_000, 2000, 10))
 
 
-# Each is a task, and whether groups are sorted, windows expand or scanned columns are int8.
-COMMON = {
-    "": (Task(), False),
-    ", weights": (Task(weights=True), False),
-    ", 30% missing": (Task(omit=True), False),
-    ", HC3": (Task(cov_type="HC3"), False),
-    ", logit": (Task("logit"), False),
-}
-GROUPS = COMMON | {
-    ", sorted": (Task(), True),
-    ", float32": (Task(design="correlated", dtype=np.float32), False),
-    ", PyTorch": (Task(library="PyTorch"), False),
-}
-WINDOWS = COMMON | {
-    ", expanding": (Task(), True),
-    ", expanding, poisson": (Task("poisson"), True),
-    ", JAX": (Task(library="JAX"), False),
-}
-SCANS = COMMON | {", int8": (Task(), True), ", 30% missing": (Task(omit=True), True)}
+TASKS = {"": Task(), ", weights": Task(weights=True), ", 30% missing": Task(omit=True)}
+TASKS |= {", HC3": Task(cov_type="HC3"), ", logit": Task("logit")}
+GROUPS = TASKS | {", sorted": Task(), ", float32": Task(design="correlated", dtype=np.float32)}
+GROUPS |= {", PyTorch": Task(library="PyTorch")}
+WINDOWS = TASKS | {", expanding": Task(), ", expanding, poisson": Task("poisson"), ", JAX": Task(library="JAX")}
+SCANS = TASKS | {", int8": Task()}
 
 
 def least_rows(task, p):
@@ -162,23 +141,23 @@ def least_rows(task, p):
 
 
 def drawn(plan):
-    for name, (task, in_order) in GROUPS.items():
+    for name, task in GROUPS.items():
         rng = plan.rng("groups", name)
         for p in [log_uniform(rng, 2, 12), *[log_uniform(rng, 13, 65)] * (not name)]:
-            shape = plan.shape(rng, p, least_rows(task, p), 10**4, glm.COST if task.family else 2)
-            yield plan.row(f"groups{name}", groups, shape, task, in_order)
+            shape = plan.shape(rng, p, least_rows(task, p), 10**4, GLM_COST if task.family else 2)
+            yield plan.row(f"groups{name}", groups, shape, task, "sorted" in name)
 
     yield plan.row("rolling", rolling, (plan.size // 40, 60, 4), Task())
-    for name, (task, expanding) in WINDOWS.items():
-        rng = plan.rng("rolling", name)
+    for name, task in WINDOWS.items():
+        rng, expanding = plan.rng("rolling", name), "expanding" in name
         for p in [log_uniform(rng, 2, 9), *[log_uniform(rng, 10, MOST_SUMMED)] * (not name)]:
             window = log_uniform(rng, least_rows(task, p), 2000 if task.summable else 300)
             most = plan.size // (4 * (p + 2) ** 2 if task.summable else 2 * window * p)
             most = int((plan.size / p) ** 0.5) if expanding and not task.summable else most
             yield plan.row(f"rolling{name}", rolling, (log_uniform(rng, most // 4, most), window, p), task, expanding)
 
-    for name, (task, int8) in SCANS.items():
-        rng = plan.rng("scan", name)
+    for name, task in SCANS.items():
+        rng, int8 = plan.rng("scan", name), task.omit or "int8" in name
         for p in [log_uniform(rng, 2, 16), *[log_uniform(rng, 17, 65)] * (not name)]:
             n = log_uniform(rng, least_rows(task, p), 10**4)
             most = max(plan.size // (n + p * p) // (1 if task.summable else 2 * p), 4)

@@ -1,38 +1,27 @@
-"""The cases of `linalg`, with their peers.
+"""The cases of `linalg`, with their peers. Long doubles keep 11 more bits than a plain sum, and we keep 83."""
 
-The stable peers of the exact sums are `math.fsum` and long doubles, which keep 11 more bits where we keep 83. The
-others are plain sums.
-"""
-
-import math
+from functools import partial
 
 import numpy as np
 import scipy.linalg
 
 import gpuaurora as ga
-from bench.case import Case, Ours, Peer, log_uniform
+from bench.case import Case, Peer, log_uniform, our_call
 from bench.peers.libraries import peer_in
 
 LOOP_ENTRIES = 2**18  # in the part of a batch that a loop in Python is timed on
 
 # For each function: which of X, y and b it takes, the plain way, and the way with long doubles.
+_long = partial(np.einsum, dtype=np.longdouble)
 SUMS = {
     "fsum": ("y", lambda y: y.sum(-1), lambda y: y.sum(-1, dtype=np.longdouble)),
-    "exact_residual": (
-        "Xyb",
-        lambda X, y, b: y - (X @ b[..., None])[..., 0],
-        lambda X, y, b: y - np.einsum("...np,...p->...n", X, b, dtype=np.longdouble),
-    ),
-    "exact_xtr": (
-        "Xy",
-        lambda X, r: (r[..., None, :] @ X)[..., 0, :],
-        lambda X, r: np.einsum("...np,...n->...p", X, r, dtype=np.longdouble),
-    ),
+    "exact_residual": ("Xyb", lambda X, y, b: y - _times(X, b), lambda X, y, b: y - _long("...np,...p", X, b)),
+    "exact_xtr": ("Xy", lambda X, r: _times(X.swapaxes(1, 2), r), partial(_long, "...np,...n")),
 }
 
 
-def _part_of(A):
-    return A[: max(LOOP_ENTRIES // A[0].size, 1)]
+def _times(A, x):
+    return (A @ x[..., None])[..., 0]
 
 
 def _geqrf(library, A):
@@ -47,13 +36,9 @@ def _geqp3(A):
     return np.array(reflectors), np.array(tau), np.array(pivot) - 1
 
 
-def _fsum(y):
-    return (np.array([math.fsum(row) for row in y.tolist()]),)
-
-
 def qr(plan, rng, shape, pivoting):
     host = rng.standard_normal(shape)
-    A, part = plan.place(host), _part_of(host)
+    A, part = plan.place(host), host[: max(LOOP_ENTRIES // host[0].size, 1)]
 
     def call():
         factors = ga.linalg.qr(A, pivoting, device=plan.device)
@@ -71,26 +56,23 @@ def qr(plan, rng, shape, pivoting):
     if pivoting and not plan.gpu:
         peers = [Peer.calling("loop of LAPACK's geqp3", _geqp3, part, stable=True, models=len(part))]
     note = "we pivot on column norms, which no GPU library does." if pivoting and plan.gpu else ""
-    return Case(len(host), pivoted if pivoting else unpivoted, [Ours(call, 1e-10)], peers, [A], note, estimates=False)
+    answer = pivoted if pivoting else unpivoted
+    return Case(len(host), answer, [our_call(call, 1e-10)], peers, [A], note, estimates=False)
 
 
 def exact(plan, rng, shape, name):
     (models, n, p), (letters, plain, long) = shape, SUMS[name]
-    data = {
-        letter: rng.standard_normal(size) for letter, size in {"X": shape, "y": (models, n), "b": (models, p)}.items()
-    }
-    host, part = [data[letter] for letter in letters], _part_of(data["y"])
+    sizes = {"X": shape, "y": (models, n), "b": (models, p)}
+    host = [rng.standard_normal(sizes[letter]) for letter in letters]
     arrays = [plan.place(array) for array in host]
     peers = [Peer.calling(f"{plan.native} plain", lambda: (plain(*arrays),))]
     if not plan.gpu:
         peers.append(Peer.calling("NumPy long double", lambda: (long(*host).astype(float),), stable=True))
-    if not plan.gpu and name == "fsum":
-        peers.append(Peer.calling("math.fsum", _fsum, part, stable=True, models=len(part)))
 
     def reference(model):
         return (long(*(array[model] for array in host)).astype(float),)
 
-    ours = Ours(lambda: (getattr(ga.linalg, name)(*arrays, device=plan.device),), 1e-11)
+    ours = our_call(lambda: (getattr(ga.linalg, name)(*arrays, device=plan.device),), 1e-11)
     return Case(models, reference, [ours], peers, arrays, estimates=False)
 
 

@@ -4,15 +4,15 @@ Which minimum a start leads to depends on the method. So what is checked is the 
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from importlib.util import find_spec
+from typing import NamedTuple
 
 import numpy as np
 
 import gpuaurora as ga
-from bench.case import Case, Ours, Peer, Task, log_uniform
-from bench.catalogue.common import GLM_TOLERANCE, IRLS_TOLERANCE, designs, each_model, stack
+from bench.case import Case, Peer, Task, log_uniform, our_call
+from bench.catalogue.common import GLM_TOLERANCE, designs, each_model, stack
 from bench.peers import irls, minimisers
 from bench.peers.libraries import library_named, peer_in
 from bench.peers.minimisers import MOST_STEPS, TOL
@@ -21,8 +21,7 @@ from gpuaurora import optimization
 LOOPED = 10  # problems
 
 
-@dataclass(frozen=True)
-class Problem:
+class Problem(NamedTuple):
     """Functions along the last axis, in any array library."""
 
     loss: Callable
@@ -76,7 +75,7 @@ def _ours(plan, problem, starts, label, method, source):
     if source == "JAX":  # and not "JAX without jit"
         loss = library.jax.jit(loss)
     minimise = partial(getattr(optimization, method), loss, start, tol=TOL, max_iter=MOST_STEPS, **options)
-    return Ours(lambda: library.finished(minimise().x), 0, label)
+    return our_call(lambda: library.finished(minimise().x), 0, label)
 
 
 def _peers(plan, problem, starts, method, source):
@@ -90,8 +89,6 @@ def _peers(plan, problem, starts, method, source):
         names = ("L-BFGS-B", "BFGS")
         peers = [loop(f"SciPy {name}", minimisers.scipy_loop, problem.loss, part, name, jac) for name in names]
     if method != "lbfgs":
-        derivatives = problem.gradient, problem.hessian
-        peers.append(loop("SciPy trust-exact", minimisers.scipy_loop, problem.loss, part, "trust-exact", *derivatives))
         peers.append(Peer.calling("NumPy Newton", minimisers.newton, problem, starts, stable=True))
     if problem is ROSENBROCK and source in ("given", "JAX") and find_spec("optimistix"):
         for name in ("BFGS", "LBFGS"):
@@ -134,8 +131,8 @@ def scoring(plan, rng, shape):
         eta = (X @ b[..., None])[..., 0]
         return (np.exp(eta) - y * eta).sum(-1)
 
-    ours = Ours(lambda: (optimization.irls(loss, start, **model).x.reshape(count, p),), GLM_TOLERANCE)
-    peer = peer_in(plan.native, "IRLS", partial(irls.fit, task), arrays, tolerance=IRLS_TOLERANCE)
+    ours = our_call(lambda: (optimization.irls(loss, start, **model).x.reshape(count, p),), GLM_TOLERANCE)
+    peer = peer_in(plan.native, "IRLS", partial(irls.fit, task), arrays, tolerance=task.peer_tolerance)
     return Case(count, each_model(task, host), [ours], [peer], note="only the peer returns standard errors.")
 
 

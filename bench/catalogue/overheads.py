@@ -14,10 +14,9 @@ import numpy as np
 
 import gpuaurora as ga
 from bench import machine, reference, report
-from bench.case import Case, Ours, Peer
-from bench.catalogue import lstsq
+from bench.case import Case, Peer, our_call
 from bench.catalogue.common import each_model, stack
-from bench.catalogue.lstsq import PLAIN
+from bench.catalogue.stacks import PLAIN, UPLOAD, stacked
 
 BLOCKS = 16  # of a Dask array
 TOLERANCE = 1e-11
@@ -29,14 +28,14 @@ def _fit(X, y, device="cpu"):
 
 
 def _case(X, y, peers, note, device="cpu"):
-    return Case(len(y), each_model(PLAIN, (X, y)), [Ours(lambda: _fit(X, y, device), TOLERANCE)], peers, note=note)
+    return Case(len(y), each_model(PLAIN, (X, y)), [our_call(lambda: _fit(X, y, device), TOLERANCE)], peers, note=note)
 
 
 def small_call(plan, rng, shape):
     """One model, without a batch axis."""
-    case = lstsq.stacked(plan, rng, shape, PLAIN)
+    case = stacked(plan, rng, shape, PLAIN)
     X, y = (array[0] for array in case.inputs[:2])
-    return replace(case, ours=[Ours(lambda: [field[None] for field in _fit(X, y)], TOLERANCE)])
+    return replace(case, ours=[our_call(lambda: [field[None] for field in _fit(X, y)], TOLERANCE)])
 
 
 def first_call(plan, rng, shape, cached=False):
@@ -50,18 +49,19 @@ def first_call(plan, rng, shape, cached=False):
             subprocess.run([*command, *map(str, shape)], env=os.environ | settings, check=True)
         with np.load(path) as file:
             saved = dict(file)
-    ours = Ours(lambda: (saved["coef"], saved["stderr"]), TOLERANCE, seconds=float(saved["seconds"]))
+    ours = our_call(lambda: (saved["coef"], saved["stderr"]), TOLERANCE)
     state = "its kernels on disk" if cached else "empty compiler caches"
     note = f"timed once, in a fresh process with {state} and the data already on the device."
-    return Case(len(saved["y"]), each_model(PLAIN, (saved["X"], saved["y"])), [ours], note=note)
+    answer = each_model(PLAIN, (saved["X"], saved["y"]))
+    return Case(len(saved["y"]), answer, [ours], note=note, seconds=float(saved["seconds"]))
 
 
 def host_arrays(plan, rng, shape):
     import cupy as cp
     import cupyx
 
-    case = lstsq.stacked(plan, rng, shape, replace(lstsq.UPLOAD, bare=True))
-    size, whole = shape[0] * shape[1] * (shape[2] + 1), case.ours[0].call
+    case = stacked(plan, rng, shape, replace(UPLOAD, bare=True))
+    size, whole = shape[0] * shape[1] * (shape[2] + 1), case.ours[0].prepare()
 
     def in_a_capped_pool():
         pool = cp.get_default_memory_pool()
@@ -73,7 +73,7 @@ def host_arrays(plan, rng, shape):
         finally:
             pool.set_limit(0)
 
-    case.ours.append(Ours(in_a_capped_pool, TOLERANCE, "in a pool of a quarter of that"))
+    case.ours.append(our_call(in_a_capped_pool, TOLERANCE, "in a pool of a quarter of that"))
     pinned, target = cupyx.zeros_pinned(size), cp.empty(size)
     seconds, _ = machine.median_time(lambda: target.set(pinned), gpu=True)
     return replace(case, note=f"a bare copy of as many bytes from pinned memory takes {report.duration(seconds)}.")
@@ -150,7 +150,7 @@ def workers(plan, rng, shape):
     both = da.random.default_rng(plan.seed).standard_normal((models, n, p + 1), chunks=(-(-models // BLOCKS), -1, -1))
     two, peer = Cluster(2, both), Peer("ours on one worker", lambda: Cluster(1, both).fit)
     note = f"{BLOCKS} blocks held by the workers. Times include gathering coef and stderr; threads are the client's."
-    return Case(models, two.reference, [Ours(two.fit, TOLERANCE)], [peer], note=note)
+    return Case(models, two.reference, [our_call(two.fit, TOLERANCE)], [peer], note=note)
 
 
 def fixed(plan):

@@ -1,26 +1,24 @@
 """The cases of `smooth`, `splines` and the sparse solver. Shapes are series if several, points and functions."""
 
 from dataclasses import replace
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
-import scipy.interpolate
 import scipy.sparse
+from scipy.interpolate import BSpline
 
 import gpuaurora as ga
 from bench import reference
-from bench.case import Case, Ours, Peer, Task, log_uniform
+from bench.case import Case, Peer, Task, log_uniform, our_call
 from bench.catalogue.common import spoiled
-from bench.peers import smoothing, sparse
+from bench.peers import splines
 from bench.peers.libraries import library_named, peer_in
 from gpuaurora.optimization import solve_sparse_penalized_ls
 
 LAMBDA = 100.0
 LOOPED, DECOMPOSED = 200, 10_000  # the most series for a peer that loops, and for one that finds eigenvectors of each
 CHECKED_ROWS = 16  # of a basis
-SMOOTH_NOTE = (
-    "both sides return fitted values, and ours also the edf and the dispersion. Peers get a shared basis free."
-)
+SMOOTH_NOTE = "both sides return fitted values, and ours the edf and dispersion too. Peers are given a shared basis."
 
 # Each is a task, lambda or its criterion, and whether every series has points of its own, in no order.
 SMOOTHS = {
@@ -51,8 +49,8 @@ def _smoothers(plan, task, lam, host, arrays, k):
     loop = partial(Peer.calling, "loop of SciPy banded solves", models=min(len(y), LOOPED))
     if x.ndim == 2:
         inputs = x[:LOOPED], y[:LOOPED], knots(k), S, lam
-        return [loop(smoothing.banded_from_points, *inputs, tolerance=1e-8 if given else 1e-3)]
-    B, method = sparse.design(x, knots(k), sparse=False), smoothing.dense if given else smoothing.spectral
+        return [loop(splines.banded_from_points, *inputs, tolerance=1e-8 if given else 1e-3)]
+    B, method = splines.design(x, knots(k), sparse=False), splines.dense if given else splines.spectral
     part = min(len(y), DECOMPOSED) if not given and (task.omit or task.weights) else len(y)
     some = [array if array is None else array[:part] for array in arrays[1:]]
     inputs = plan.place(B.astype(y.dtype)), *some, plan.place(S.toarray().astype(y.dtype))
@@ -60,7 +58,7 @@ def _smoothers(plan, task, lam, host, arrays, k):
     libraries = plan.libraries[: 3 if given or plan.gpu else 2]
     peers = [peer_in(name, method.__name__, partial(method, task.omit, lam), inputs, **fields) for name in libraries]
     if given and task.omit and not plan.gpu:
-        peers.append(loop(smoothing.banded_loop, B, y[:LOOPED], lam * S))
+        peers.append(loop(splines.banded_loop, B, y[:LOOPED], lam * S))
     return peers
 
 
@@ -78,36 +76,30 @@ def smooth(plan, rng, shape, task, lam, own_points=False):
 
     def answer(series):
         points = x[series] if own_points else x
-        B = sparse.design((points - points.min()) / np.ptp(points), knots(k))
+        B = splines.design((points - points.min()) / np.ptp(points), knots(k))
         return reference.smooth(B, y[series], None if weights is None else weights[series], penalty(k), lam)
 
     peers, tolerance = _smoothers(plan, task, lam, (x, y, weights), arrays, k), 1e-4 if isinstance(lam, str) else 1e-9
-    return Case(count, answer, [Ours(call, tolerance)], peers, arrays, SMOOTH_NOTE, estimates=False)
+    return Case(count, answer, [our_call(call, tolerance)], peers, arrays, SMOOTH_NOTE, estimates=False)
 
 
-def _matrix_case(call, expected, peer):
-    def first_rows(matrix):
-        first = matrix[:CHECKED_ROWS]
-        return ((first.toarray() if hasattr(first, "toarray") else first)[None],)
-
-    return Case(1, lambda _: (expected,), [Ours(call, 1e-11)], [peer], estimates=False, fields=first_rows)
-
-
-def basis(plan, rng, shape, as_sparse):
-    n, k = shape
-    x, t = plan.place(rng.random(n)), plan.place(knots(k))
-    expected = scipy.interpolate.BSpline(knots(k), np.eye(k), 3)(x[:CHECKED_ROWS].tolist())
-    peer = Peer.calling("design_matrix", sparse.design, x, t, as_sparse, stable=True)
-    return _matrix_case(partial(ga.splines.BSplineBasis(t).basis_matrix, x, as_sparse), expected, peer)
-
-
-def surface_basis(plan, rng, shape):
+def basis(plan, rng, shape, sparse=True):
+    """The basis of a curve, or with two sizes the tensor product of two."""
     n, *sizes = shape
-    A, B = (sparse.design(plan.place(rng.random(n)), plan.place(knots(k))) for k in sizes)
-    rows = (M[:CHECKED_ROWS].toarray().tolist() for M in (A, B))
-    expected = np.array([np.kron(a, b) for a, b in zip(*rows, strict=True)])
-    peer = Peer.calling("products of the entries", sparse.tensor, A, B, stable=True)
-    return _matrix_case(partial(ga.splines.tensor_basis, A, B), expected, peer)
+    axes = [(plan.place(rng.random(n)), plan.place(knots(k))) for k in sizes]
+    values = [BSpline(t.tolist(), np.eye(len(t) - 4), 3)(x[:CHECKED_ROWS].tolist()) for x, t in axes]
+    expected = np.array([reduce(np.kron, rows) for rows in zip(*values, strict=True)])
+    if len(axes) == 1:
+        call = partial(ga.splines.BSplineBasis(axes[0][1]).basis_matrix, axes[0][0], sparse)
+        peer = Peer.calling("design_matrix", splines.design, *axes[0], sparse, stable=True)
+    else:
+        call = partial(ga.splines.tensor_basis, *(splines.design(*axis) for axis in axes))
+        peer = Peer.calling("products of the entries", splines.tensor, *call.args, stable=True)
+
+    def first_rows(matrix):
+        return ((matrix[:CHECKED_ROWS].toarray() if sparse else matrix[:CHECKED_ROWS])[None],)
+
+    return Case(1, lambda _: (expected,), [our_call(call, 1e-11)], [peer], estimates=False, fields=first_rows)
 
 
 def _problem(plan, rng, shape):
@@ -129,30 +121,30 @@ def _system_case(plan, problem, peers):
 
     def answer(_):
         """By SciPy's CG, to a far smaller residual than anyone is asked for."""
-        return sparse.jacobi_cg(*sparse.normal_equations(*map(sparse.on_host, problem)), rtol=1e-12)[0]
+        return splines.jacobi_cg(*splines.normal_equations(*map(splines.on_host, problem)), rtol=1e-12)[0]
 
-    return Case(1, answer, [Ours(call, 1e-5)], peers, note="both sides assemble the system.", estimates=False)
+    return Case(1, answer, [our_call(call, 1e-5)], peers, note="both sides assemble the system.", estimates=False)
 
 
 def system(plan, rng, shape):
-    problem, library = _problem(plan, rng, shape), "cupyx" if plan.gpu else "SciPy"
-    peers = [
-        Peer.calling(f"{library} CG with Jacobi", sparse.assembled, sparse.jacobi_cg, problem),
-        Peer.calling("SciPy banded", sparse.assembled, sparse.banded, [*map(sparse.on_host, problem)]),
-    ]
-    if plan.gpu:
-        peers.append(Peer.calling("cupyx, then SciPy's banded solve", sparse.assembled, sparse.banded, problem))
+    def peer(name, solve, parts):
+        return Peer.calling(name, lambda: solve(*splines.normal_equations(*parts)))
+
+    problem = _problem(plan, rng, shape)
+    peers = [peer(f"{'cupyx' if plan.gpu else 'SciPy'} CG with Jacobi", splines.jacobi_cg, problem)]
+    peers += [peer("cupyx, then SciPy's banded solve", splines.banded, problem)] * plan.gpu
+    peers += [peer("SciPy banded", splines.banded, [*map(splines.on_host, problem)])]
     return _system_case(plan, problem, peers)
 
 
 def solve_alone(plan, rng, shape):
     import cupyx.scipy.sparse
 
-    C, d = sparse.normal_equations(*map(sparse.on_host, _problem(plan, rng, shape)))
+    C, d = splines.normal_equations(*map(splines.on_host, _problem(plan, rng, shape)))
     # With B = I and these weights, B'WB + S is C again, so there is next to nothing to assemble.
     identity, weights, d = scipy.sparse.identity(len(d), format="csr"), plan.place(np.full(len(d), 1e-3)), plan.place(d)
     B, S, C = map(cupyx.scipy.sparse.csr_matrix, (identity, C - 1e-3 * identity, C))
-    peer = Peer.calling("cupyx CG with Jacobi", sparse.jacobi_cg, C, d)
+    peer = Peer.calling("cupyx CG with Jacobi", splines.jacobi_cg, C, d)
     note = "both sides start from the assembled matrix. Ours also checks it, and shows that it is positive definite."
     return replace(_system_case(plan, (B, d / weights, weights, S, 1.0), [peer]), note=note)
 
@@ -195,10 +187,8 @@ def drawn(plan):
 
     yield by_points("basis_matrix", basis, (points(40), log_uniform(rng, 8, 60)), False)
     yield by_points("basis_matrix, sparse", basis, (points(8), log_uniform(rng, 20, 2000)), True)
-    yield by_points("tensor_basis", surface_basis, (points(16), log_uniform(rng, 8, 60), log_uniform(rng, 8, 60)))
+    yield by_points("tensor_basis", basis, (points(16), log_uniform(rng, 8, 60), log_uniform(rng, 8, 60)))
     for shape in [(1000, 30), (points(8), log_uniform(rng, 50, 5000))]:
         yield by_points("sparse curve", system, shape)
-    for low, high in [(8, 24), (25, 100)]:
-        yield by_points(
-            "sparse surface", system, (points(16), log_uniform(rng, low, high), log_uniform(rng, low, high))
-        )
+    for sizes in [(8, 24), (25, 100)]:
+        yield by_points("sparse surface", system, (points(16), log_uniform(rng, *sizes), log_uniform(rng, *sizes)))

@@ -1,7 +1,5 @@
 """Regressions by group from a frame, whose columns are "key", "y", the `terms` and perhaps "arm" and "time"."""
 
-from functools import partial
-
 import numpy as np
 import pandas as pd
 
@@ -52,29 +50,3 @@ def polars_sums(frame, terms):
     sums = [total.alias(str(place)) for place, total in enumerate([pl.len().cast(float), *sums])]
     found = frame.lazy().group_by("key").agg(sums).sort("key").drop("key").collect().to_numpy().T
     return layouts.from_sums(NUMPY, np.concatenate([found, found[:1]]), len(terms) + 1)
-
-
-def polars_ols_groups(frame, terms):
-    """Return the call of the polars-ols plugin, on a pandas frame that is converted beforehand."""
-    import polars as pl
-    import polars_ols
-
-    def call(frame):
-        fit = polars_ols.compute_least_squares("y", *terms, add_intercept=True, mode="coefficients")
-        fits = frame.group_by("key").agg(fit.alias("coef")).sort("key")
-        return (fits["coef"].struct.unnest().select("const", *terms).to_numpy(),)
-
-    return partial(call, pl.from_pandas(frame))
-
-
-def polars_ols_windows(X, y, window):
-    """Return the call of the polars-ols plugin, on a frame that is made beforehand."""
-    import polars as pl
-    import polars_ols
-
-    frame = pl.DataFrame({f"x{j}": column for j, column in enumerate(X.T)} | {"y": y})
-    options = polars_ols.RollingKwargs(window_size=window, min_periods=window)
-    fit = polars_ols.compute_rolling_least_squares(
-        "y", *frame.columns[:-1], mode="coefficients", rolling_kwargs=options
-    )
-    return lambda: (frame.select(fit.alias("coef"))["coef"].struct.unnest().to_numpy()[window - 1 :],)

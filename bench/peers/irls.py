@@ -15,7 +15,7 @@ def _logit(library, y, eta, theta):
 
 
 def _probit(library, y, eta, theta):
-    xp, mu = library.xp, library.special.ndtr(eta)
+    xp, mu = library.xp, library.special().ndtr(eta)
     density = xp.exp(-0.5 * eta * eta) / (2 * np.pi) ** 0.5
     gain = density / (mu * (1 - mu))
     return gain * density, gain * (y - mu), -xp.log(xp.where(y > 0, mu, 1 - mu))
@@ -73,7 +73,7 @@ FAMILIES = {
 
 def next_theta(library, y, mu, theta):
     """Newton's step in log theta, with the slope by a difference, since trigamma is slow."""
-    xp, digamma = library.xp, library.special.digamma
+    xp, digamma = library.xp, library.special().digamma
 
     def score(theta):
         return (digamma(y + theta) - digamma(theta) - xp.log1p(mu / theta) + (mu - y) / (mu + theta)).sum(-1)
@@ -95,7 +95,7 @@ def fit(task, library, X, y, weights=None, offset=None):
     pairs = (X[:, :, None] * X[:, None, :]).reshape(-1, p * p) if X.ndim == 2 and p <= 32 else None
 
     def invert(gram):
-        return regression.pseudo_inverse(xp, gram, 1e-11)[0] if task.aliased else library.invert(gram)
+        return regression.pseudo_inverse(xp, gram, 1e-11) if task.aliased else library.invert(gram)
 
     def evaluate(eta, theta):
         w, score, loss = (value if weights is None else value * weights for value in row(library, y, eta, theta))

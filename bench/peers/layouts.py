@@ -64,3 +64,14 @@ def cumulative_sums(omit, window, first, library, X, y, weights):
     if window:
         sums = xp.concatenate([sums[:, :window], sums[:, window:] - sums[:, :-window]], axis=1)
     return from_sums(library, sums[:, first - 1 :], X.shape[1])
+
+
+def polars_ols_windows(X, y, window):
+    """Return the call of the polars-ols plugin, on a frame that is made beforehand."""
+    import polars as pl
+    from polars_ols import RollingKwargs, compute_rolling_least_squares
+
+    frame = pl.DataFrame({f"x{j}": column for j, column in enumerate(X.T)} | {"y": y})
+    options = RollingKwargs(window_size=window, min_periods=window)
+    fit = compute_rolling_least_squares("y", *frame.columns[:-1], mode="coefficients", rolling_kwargs=options)
+    return lambda: (frame.select(fit.alias("coef"))["coef"].struct.unnest().to_numpy()[window - 1 :],)

@@ -3,21 +3,18 @@
 import numpy as np
 from scipy.optimize import minimize
 
-from bench.peers.libraries import library_named, one_blas_thread
+from bench.peers.libraries import library_named, thread_pools
 
 TOL = 1e-5  # of the gradient's norm
 MOST_STEPS = 1000
 STEP_TOLERANCE = 1e-9  # Optimistix stops on the size of a step; at this one the gradient meets TOL
 
 
-def scipy_loop(loss, starts, method, jac, hess=None):
-    options = {
-        "BFGS": {"gtol": TOL, "norm": 2},
-        "L-BFGS-B": {"gtol": TOL / np.sqrt(starts.shape[-1]), "ftol": 0},  # on the gradient's largest entry
-        "trust-exact": {"gtol": TOL},
-    }[method]
-    with one_blas_thread():
-        return (np.array([minimize(loss, x, method=method, jac=jac, hess=hess, options=options).x for x in starts]),)
+def scipy_loop(loss, starts, method, jac):
+    # The tolerance of L-BFGS-B is on the gradient's largest entry.
+    options = {"gtol": TOL, "norm": 2} if method == "BFGS" else {"gtol": TOL / np.sqrt(starts.shape[-1]), "ftol": 0}
+    with thread_pools().limit(limits=1):
+        return (np.array([minimize(loss, x, method=method, jac=jac, options=options).x for x in starts]),)
 
 
 def scipy_with(name, loss, starts):

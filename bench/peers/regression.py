@@ -1,7 +1,7 @@
 """Least squares on a stack of models.
 
-A method takes a library, `X` and `y`, and returns the coefficients, the inverse of ``X'X``, the rss and the rank; or
-else the coefficients alone. `X` is ``(n, p)`` if it is shared.
+A method takes a library, `X` and `y`, and returns the coefficients, the inverse of ``X'X`` and the rss; or else the
+coefficients alone. `X` is ``(n, p)`` if it is shared. A design that is `aliased` gets the solution of least norm.
 """
 
 import ctypes
@@ -10,8 +10,7 @@ from functools import cache
 import numpy as np
 import scipy.linalg
 
-from bench.case import Task
-from bench.peers.libraries import Library, one_blas_thread
+from bench.peers.libraries import thread_pools
 
 # The order in which the axes of ``(models, n, p)`` lie in memory. Each is its own inverse.
 LAYOUTS = {"C": (0, 1, 2), "transposed": (0, 2, 1), "Fortran": (2, 1, 0)}
@@ -35,13 +34,13 @@ def fit(method, task, library, X, y, weights=None):
     coef, *more = method(library, X, y)
     if not more or y.shape[-1] == X.shape[-1]:
         return (coef,)
-    inverse, rss, rank = more
+    inverse, rss = more
     if task.cov_type != "nonrobust":
         return coef, xp.sqrt(sandwich(xp, task, X, inverse, y - (X @ coef[..., None])[..., 0]))
-    df = nobs - rank
+    df = nobs - X.shape[-1] + task.aliased
     stderr = xp.sqrt(xp.einsum("...jj->...j", inverse) * (rss / df)[..., None])
     if task.pvalue:
-        return coef, stderr, library.special.betainc(df / 2, 0.5, df / (df + (coef / stderr) ** 2))
+        return coef, stderr, library.special().betainc(df / 2, 0.5, df / (df + (coef / stderr) ** 2))
     return coef, stderr
 
 
@@ -54,70 +53,45 @@ def sandwich(xp, task, X, inverse, score, weights=1):
 
 
 def pseudo_inverse(xp, gram, cutoff):
-    """Also returns the rank."""
     values, vectors = xp.linalg.eigh(gram)
     kept = values > cutoff * values[..., -1:]
-    return (vectors * (kept / xp.where(kept, values, 1))[..., None, :]) @ vectors.swapaxes(-1, -2), kept.sum(-1)
+    return (vectors * (kept / xp.where(kept, values, 1))[..., None, :]) @ vectors.swapaxes(-1, -2)
 
 
-def _products(X, y):
-    return X.swapaxes(-1, -2) @ X, y @ X if X.ndim == 2 else (y[..., None, :] @ X)[..., 0, :]
-
-
-def _fused_products(X, y):
-    """For a few columns: products and sums, which XLA fuses, in place of a batch of tiny matrix products."""
-    return (X[..., :, None] * X[..., None, :]).sum(-3), (X * y[..., None]).sum(-2)
-
-
-def _from_inverse(library, inverse, rank, moment, y):
+def normal(library, X, y, aliased=False, fused=False, bare=False):
     """`rss` is a difference of squares, which saves a pass and fails on close fits."""
-    coef = moment @ inverse if inverse.ndim == 2 else (inverse @ moment[..., None])[..., 0]
-    return coef, inverse, library.squares(y) - library.xp.einsum("...j,...j->...", coef, moment), rank
-
-
-def normal(library, X, y, fused=False, bare=False):
-    gram, moment = (_fused_products if fused else _products)(X, y)
+    if fused:  # for a few columns: products and sums, which XLA fuses, in place of a batch of tiny matrix products
+        gram, moment = (X[..., :, None] * X[..., None, :]).sum(-3), (X * y[..., None]).sum(-2)
+    else:
+        gram, moment = X.swapaxes(-1, -2) @ X, y @ X if X.ndim == 2 else (y[..., None, :] @ X)[..., 0, :]
     if bare:
         return (library.solve(gram, moment),)
-    return _from_inverse(library, library.invert(gram), X.shape[-1], moment, y)
+    inverse = pseudo_inverse(library.xp, gram, 1e-13) if aliased else library.invert(gram)
+    coef = moment @ inverse if X.ndim == 2 else (inverse @ moment[..., None])[..., 0]
+    return coef, inverse, library.squares(y) - library.xp.einsum("...j,...j->...", coef, moment)
 
 
-def eigen(library, X, y):
-    """The normal equations of a design that lacks rank. Gives the solution of least norm."""
-    gram, moment = _products(X, y)
-    return _from_inverse(library, *pseudo_inverse(library.xp, gram, 1e-13), moment, y)
-
-
-def qr(library, X, y):
+def qr(library, X, y, aliased=False):
     """The triangle of ``[X | y]`` holds everything, so Q and the residuals are formed only for a shared design."""
     xp, p = library.xp, X.shape[-1]
     if X.ndim == 2:
         Q, R = xp.linalg.qr(X)
         root, effects = library.invert_triangle(R), y @ Q
-        return effects @ root.T, root @ root.T, library.squares(library.less_product(y, effects, Q.T)), p
-    R = library.triangle(xp.concatenate([X, y[..., None]], axis=-1))
-    root = library.invert_triangle(R[..., :p, :p])
-    return (root @ R[..., :p, p:])[..., 0], root @ root.swapaxes(-1, -2), R[..., -1, -1] ** 2, p
-
-
-def svd(library, X, y):
-    """For a design that lacks rank: the SVD of its triangle. Gives the solution of least norm."""
-    xp, p = library.xp, X.shape[-1]
-    R = library.triangle(xp.concatenate([X, y[..., None]], axis=-1))
-    U, values, Vt = xp.linalg.svd(R[..., :p, :p])
-    kept = values > 1e-12 * values[..., :1]
-    root = Vt.swapaxes(-1, -2) * (kept / xp.where(kept, values, 1))[..., None, :]
-    effects = U.swapaxes(-1, -2) @ R[..., :p, p:]
-    rss = R[..., p, p] ** 2 + (effects[..., 0] ** 2 * ~kept).sum(-1)
-    return (root @ effects)[..., 0], root @ root.swapaxes(-1, -2), rss, kept.sum(-1)
+        return effects @ root.T, root @ root.T, library.squares(library.less_product(y, effects, Q.T))
+    both = library.triangle(xp.concatenate([X, y[..., None]], axis=-1))
+    R, effects, rss = both[..., :p, :p], both[..., :p, p:], both[..., -1, -1] ** 2
+    root = xp.linalg.pinv(R, 1e-12) if aliased else library.invert_triangle(R)
+    coef = root @ effects
+    rss = rss + library.squares((effects - R @ coef)[..., 0]) if aliased else rss
+    return coef[..., 0], root @ root.swapaxes(-1, -2), rss
 
 
 def lapack_gels(library, X, y):
-    """For a stack of one model. LAPACK leaves the triangle in its copy of X, and the residual's effects below `coef`."""
+    """For one model. LAPACK leaves the triangle in its copy of X, and the residual's effects below `coef`."""
     (_, n, p), lapack = X.shape, scipy.linalg.lapack
     factors, effects, _ = lapack.dgels(X[0], y[0], lwork=int(lapack.dgels_lwork(n, p, 1)[0]))
     root = np.triu(lapack.dtrtri(factors[:p])[0])
-    return effects[None, :p], (root @ root.T)[None], library.squares(effects[None, p:]), p
+    return effects[None, :p], (root @ root.T)[None], library.squares(effects[None, p:])
 
 
 def torch_gels(library, X, y):
@@ -137,9 +111,8 @@ def cublas_gels(library, X, y):
     cublas, handle = _cublas(cp)
     routine = cublas.cublasDgelsBatched if X.dtype == cp.float64 else cublas.cublasSgelsBatched
     designs, solutions = X.transpose(0, 2, 1).copy(), y.copy()
-    pointers = [
-        stack.data.ptr + cp.arange(models, dtype=cp.uint64) * stack.strides[0] for stack in (designs, solutions)
-    ]
+    steps = cp.arange(models, dtype=cp.uint64)
+    pointers = [stack.data.ptr + steps * stack.strides[0] for stack in (designs, solutions)]
     A, C = (ctypes.c_void_p(array.data.ptr) for array in pointers)
     no_transpose, info = 0, ctypes.c_int(0)
     status = routine(handle, no_transpose, n, p, 1, A, n, C, n, ctypes.byref(info), None, models)
@@ -153,33 +126,17 @@ def regress_out(library, X, Y):
     return (library.less_product(Y, Y @ Q, Q.T),)
 
 
-def from_frame(method, frame):
-    """One model. The response is the last column, and an intercept is added."""
-    values = frame.to_numpy()
-    X = np.column_stack([np.ones(len(values)), values[:, :-1]])
-    return fit(method, Task(), Library(), X[None], values[None, :, -1])
-
-
-def _one_answer(coef, variances, rss, n):
-    return coef[None], np.sqrt(variances * rss / (n - len(coef)))[None]
-
-
-def dask_normal(X, y):
-    """One model, whose rows are in chunks."""
-    import dask
-
-    with one_blas_thread():
-        gram, moment, squares = dask.compute(X.T @ X, y @ X, y @ y)
+def dask_normal(library, X, y):
+    """For one model, whose rows are in chunks."""
+    with thread_pools().limit(limits=1):
+        gram, moment, squares = library.finished(X.T @ X, y @ X, y @ y)
     inverse = np.linalg.inv(gram)
-    coef = inverse @ moment
-    return _one_answer(coef, inverse.diagonal(), squares - coef @ moment, len(y))
+    return (inverse @ moment)[None], inverse, (squares - moment @ inverse @ moment)[None]
 
 
-def dask_qr(X, y):
-    """One model, whose rows are in chunks."""
-    import dask.array as da
-
-    with one_blas_thread():
-        R = da.linalg.tsqr(da.concatenate([X, y[:, None]], axis=1).rechunk({1: -1}))[1].compute()
+def dask_qr(library, X, y):
+    """For one model, whose rows are in chunks."""
+    with thread_pools().limit(limits=1):
+        R = library.da.linalg.tsqr(np.concatenate([X, y[:, None]], axis=1).rechunk({1: -1}))[1].compute()
     root = np.linalg.inv(R[:-1, :-1])
-    return _one_answer(root @ R[:-1, -1], (root * root).sum(axis=1), R[-1, -1] ** 2, len(y))
+    return (root @ R[:-1, -1])[None], root @ root.T, R[-1:, -1] ** 2

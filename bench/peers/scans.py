@@ -37,7 +37,7 @@ def residualised(library, X, y, weights, columns, explicit=False, block=None):
     both = xp.concatenate([Q, y[:, None]], axis=1)
 
     def sums(columns):
-        columns = library.as_type(columns, X.dtype)
+        columns = xp.asarray(columns, dtype=X.dtype)
         crossed = columns @ both
         if explicit:
             return crossed[:, -1], library.squares(library.less_product(columns, crossed[:, :-1], Q.T))
@@ -49,7 +49,7 @@ def residualised(library, X, y, weights, columns, explicit=False, block=None):
 def many_traits(library, X, Y, columns):
     """Residualise the traits and the columns, and multiply. The fields are ``(traits, columns, 1)``."""
     xp, Q = library.xp, library.xp.linalg.qr(X)[0]
-    Y, columns = (library.less_product(A, A @ Q, Q.T) for A in (Y, library.as_type(columns, X.dtype)))
+    Y, columns = (library.less_product(A, A @ Q, Q.T) for A in (Y, xp.asarray(columns, dtype=X.dtype)))
     return _slopes(xp, Y @ columns.T, library.squares(columns), library.squares(Y)[:, None], len(X) - X.shape[1] - 1)
 
 
@@ -67,8 +67,8 @@ def masked_products(library, X, y, columns, rare=False, block=None):
             gaps = scipy.sparse.csr_array((np.ones(len(places[0])), places), columns.shape)
             gram, nobs = total - gaps @ pairs, n - np.diff(gaps.indptr)
         else:
-            gram, nobs = library.as_type(present, X.dtype) @ pairs, present.sum(-1)
-        columns = library.as_type(columns * present, X.dtype)
+            gram, nobs = xp.asarray(present, dtype=X.dtype) @ pairs, present.sum(-1)
+        columns = xp.asarray(columns * present, dtype=X.dtype)
         return gram.reshape(-1, p + 1, p + 1), columns @ both, library.squares(columns), nobs
 
     gram, crossed, squares, nobs = _in_blocks(xp, sums, columns, block)

@@ -1,21 +1,66 @@
-"""P-splines by the normal equations, dense in any library or banded in SciPy. Each returns the fitted values."""
+"""B-spline bases and sparse systems, by SciPy or cupyx as the inputs have it; and smoothers, for fitted values."""
+
+from importlib import import_module
 
 import numpy as np
 import scipy.linalg
 import scipy.optimize
 import scipy.sparse
 
-from bench.peers.sparse import design, lower_band
-
 # Of log lambda. GCV can have its lowest valley far below any of REML's.
-GRIDS = {"reml": np.arange(-8.0, 21, 2), "gcv": np.arange(-16.0, 21, 2)}
-BISECTIONS = 14
+GRIDS, BISECTIONS = {"reml": range(-8, 21, 2), "gcv": range(-16, 21, 2)}, 14
+
+
+def _scipy(array, name):
+    return import_module(f"scipy.{name}" if isinstance(array, np.ndarray) else f"cupyx.scipy.{name}")
+
+
+def on_host(value):
+    return value.get() if hasattr(value, "get") else value
+
+
+def design(x, knots, sparse=True):
+    matrix = _scipy(x, "interpolate").BSpline.design_matrix(x, knots, 3)
+    return matrix if sparse else matrix.toarray()
+
+
+def tensor(A, B):
+    """Every row of each has four entries."""
+    data = A.data.reshape(-1, 4, 1) * B.data.reshape(-1, 1, 4)
+    columns = A.indices.reshape(-1, 4, 1) * B.shape[1] + B.indices.reshape(-1, 1, 4)
+    parts = data.ravel(), columns.ravel(), 4 * A.indptr
+    return _scipy(data, "sparse").csr_matrix(parts, (A.shape[0], A.shape[1] * B.shape[1]))
+
+
+def lower_band(C, height=None):
+    entries = scipy.sparse.tril(C, format="coo")
+    band = np.zeros((height or (entries.row - entries.col).max() + 1, C.shape[0]), order="F")
+    band[entries.row - entries.col, entries.col] = entries.data
+    return band
+
+
+def normal_equations(B, z, weights, S, lam):
+    """Every row of B has the same number of entries."""
+    weighted = type(B)(((B.data.reshape(len(z), -1) * weights[:, None]).ravel(), B.indices, B.indptr), B.shape)
+    transposed = weighted.T.tocsr()
+    return transposed @ B + lam * S, transposed @ z
+
+
+def banded(C, d):
+    """On the host, wherever the system is."""
+    return (scipy.linalg.solveh_banded(lower_band(on_host(C)), on_host(d), True, lower=True, check_finite=False)[None],)
+
+
+def jacobi_cg(C, d, rtol=1e-8):
+    linalg, inverse = _scipy(d, "sparse.linalg"), 1 / C.diagonal()
+    M = linalg.LinearOperator(C.shape, matvec=lambda r: inverse * r, dtype=float)
+    return (linalg.cg(C, d, rtol=rtol, M=M)[0][None],)
 
 
 def _normal(library, omit, B, y, weights):
     """Complete, unweighted series share their Gram matrix. The others' come from one matrix product."""
     if omit:
-        weights, y = library.as_type(~library.xp.isnan(y), y.dtype), library.xp.nan_to_num(y)
+        weights, y = library.xp.asarray(~library.xp.isnan(y), dtype=y.dtype), library.xp.nan_to_num(y)
     weighed, (n, k) = y if weights is None else weights * y, B.shape
     gram = B.T @ B if weights is None else (weights @ (B[:, :, None] * B[:, None]).reshape(n, -1)).reshape(-1, k, k)
     return gram, weighed @ B, y, weighed, weights.sum(-1) if omit else n
@@ -29,7 +74,7 @@ def dense(omit, lam, library, B, y, weights, S):
 
 def spectral(omit, criterion, library, B, y, weights, S):
     """One eigendecomposition makes every lambda cheap (Demmler and Reinsch). A grid is followed by bisection."""
-    xp, grid = library.xp, GRIDS[criterion].tolist()
+    xp, grid = library.xp, GRIDS[criterion]
     gram, moment, y, weighed, nobs = _normal(library, omit, B, y, weights)
     whiten = xp.linalg.inv(xp.linalg.cholesky(gram + S))
     rough, vectors = xp.linalg.eigh(whiten @ S @ whiten.swapaxes(-1, -2))
@@ -49,7 +94,7 @@ def spectral(omit, criterion, library, B, y, weights, S):
         return (total - (squares * shrunk * (2 - kept)).sum(-1)) / (nobs - kept.sum(-1)) ** 2
 
     zero = 0 * total[:1]
-    rho = xp.stack([score(zero + point) for point in grid]).argmin(0) * (grid[1] - grid[0]) + grid[0] + zero
+    rho = xp.stack([score(zero + point) for point in grid]).argmin(0) * grid.step + grid.start + zero
     for halvings in range(BISECTIONS):
         rho = rho + xp.sign(score(rho - 1e-5) - score(rho + 1e-5)) * 0.5**halvings
     shrunk = effects * shrinkage(rho)
@@ -59,9 +104,8 @@ def spectral(omit, criterion, library, B, y, weights, S):
 def banded_loop(B, y, penalty):
     """One banded solve a series. The products of the shared basis are formed once, and applied as sparse matrices."""
     k, band = B.shape[1], lower_band(penalty, 4)
-    products = scipy.sparse.csr_array(
-        np.hstack([np.pad(B[:, d:] * B[:, : k - d], ((0, 0), (0, d))) for d in range(4)]).T
-    )
+    diagonals = [np.pad(B[:, d:] * B[:, : k - d], ((0, 0), (0, d))) for d in range(4)]
+    products = scipy.sparse.csr_array(np.hstack(diagonals).T)
     fitted = np.empty(y.shape)
     for i, values in enumerate(y):
         present = ~np.isnan(values)
