@@ -15,6 +15,7 @@ from bench.peers import irls, layouts, regression, scans
 from bench.peers.libraries import peer_in
 
 MOST_SUMMED = 17  # columns; beyond, a peer's products of each row's columns are far slower than matrix products
+MOST_PADDED = 50_000  # groups on a GPU; CuPy's QR loops over them, and sums are then far faster
 SCAN_NOTE = "the peers find only the scanned term, and we find every term."
 
 
@@ -56,7 +57,9 @@ def groups(plan, rng, shape, task, in_order=False):
     if task.summable and p <= MOST_SUMMED:
         sums, tolerance = partial(layouts.group_sums, task.omit, count), task.peer_tolerance
         peers += [peer_in(name, "group sums", sums, arrays, tolerance=tolerance) for name in (plan.native, "JAX")]
-    peers += _stacking(plan, task, partial(layouts.padded_groups, count, int(np.bincount(labels).max())), arrays, True)
+    if count <= MOST_PADDED or not task.summable or not plan.gpu:
+        stack = partial(layouts.padded_groups, count, int(np.bincount(labels).max()))
+        peers += _stacking(plan, task, stack, arrays, ragged=True)
     ours = our_fit(plan, task, *arrays[:3], over=(ga.Groups, arrays[3]))
     return Case(count, lambda group: on_rows(task, labels == group, *host), [ours], peers, arrays)
 

@@ -65,7 +65,7 @@ def robust_regression(X, y):
     return Problem(loss, gradient, hessian)
 
 
-def _ours(plan, problem, starts, label, method, source):
+def _our_call(plan, problem, starts, method, source):
     """`source` says where derivatives come from: "given", "differences", or a library that differentiates."""
     name = source.split()[0] if source.startswith(("PyTorch", "JAX")) else plan.native
     library, loss = library_named(name), problem.loss
@@ -75,7 +75,7 @@ def _ours(plan, problem, starts, label, method, source):
     if source == "JAX":  # and not "JAX without jit"
         loss = library.jax.jit(loss)
     minimise = partial(getattr(optimization, method), loss, start, tol=TOL, max_iter=MOST_STEPS, **options)
-    return our_call(lambda: library.finished(minimise().x), 0, label)
+    return lambda: library.finished(minimise().x)
 
 
 def _peers(plan, problem, starts, method, source):
@@ -112,7 +112,7 @@ def minimising(plan, rng, shape, calls):
         x = np.array(answer[0].tolist(), ndmin=2)
         return (np.full(len(x), float((np.linalg.norm(on_host.gradient(x), axis=-1) < TOL).all())),)
 
-    ours = [_ours(plan, problem, starts, label, *how) for label, how in calls.items()]
+    ours = [Peer(label, partial(_our_call, plan, problem, starts, *how)) for label, how in calls.items()]
     peers = _peers(plan, on_host, starts, *next(iter(calls.values())))
     note = f"every problem ends with a gradient norm under {TOL:g}."
     return Case(count, lambda _: (np.ones(()),), ours, peers, note=note, estimates=False, fields=all_solved)

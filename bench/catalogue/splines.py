@@ -138,12 +138,11 @@ def system(plan, rng, shape):
 
 
 def solve_alone(plan, rng, shape):
-    import cupyx.scipy.sparse
-
-    C, d = splines.normal_equations(*map(splines.on_host, _problem(plan, rng, shape)))
+    problem = _problem(plan, rng, shape)
+    C, d = splines.normal_equations(*map(splines.on_host, problem))
     # With B = I and these weights, B'WB + S is C again, so there is next to nothing to assemble.
     identity, weights, d = scipy.sparse.identity(len(d), format="csr"), plan.place(np.full(len(d), 1e-3)), plan.place(d)
-    B, S, C = map(cupyx.scipy.sparse.csr_matrix, (identity, C - 1e-3 * identity, C))
+    B, S, C = map(type(problem[0]), (identity, C - 1e-3 * identity, C))
     peer = Peer.calling("cupyx CG with Jacobi", splines.jacobi_cg, C, d)
     note = "both sides start from the assembled matrix. Ours also checks it, and shows that it is positive definite."
     return replace(_system_case(plan, (B, d / weights, weights, S, 1.0), [peer]), note=note)
