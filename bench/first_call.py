@@ -2,6 +2,7 @@
 
 import sys
 import time
+from importlib import import_module
 
 import numpy as np
 
@@ -14,11 +15,8 @@ def main(path, device, *shape):
     # Made on the host, so that nothing has loaded the compiler before the clock starts.
     rng, shape = np.random.default_rng(0), tuple(map(int, shape))
     X, y = rng.standard_normal(shape), rng.standard_normal(shape[:2])
-    synchronize = lambda: None  # noqa: E731
-    if device == "cuda":
-        import cupy as cp
-
-        X, y, synchronize = cp.asarray(X), cp.asarray(y), cp.cuda.Device().synchronize
+    cp = import_module("cupy") if device == "cuda" else None
+    X, y, synchronize = (cp.asarray(X), cp.asarray(y), cp.cuda.Device().synchronize) if cp else (X, y, lambda: None)
     synchronize()
     start = time.perf_counter()
     fit = ga.lstsq(X, y, device=device)

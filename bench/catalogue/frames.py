@@ -2,6 +2,7 @@
 
 from dataclasses import replace
 from functools import partial
+from importlib import import_module
 
 import numpy as np
 import pandas as pd
@@ -16,11 +17,8 @@ LEVELS = 4  # of a categorical term
 
 
 def _converted(frame, library):
-    if library == "pandas":
-        return frame
-    import polars as pl
-
-    return pl.from_pandas(frame) if library == "Polars" else pl.from_pandas(frame).to_arrow()
+    frame = frame if library == "pandas" else import_module("polars").from_pandas(frame)
+    return frame.to_arrow() if library == "Arrow" else frame
 
 
 def _peers(frame, library, kind, task, terms, window):

@@ -14,7 +14,6 @@ from bench.peers.libraries import peer_in
 
 COVARIATES = Task(design="centred", shared=True)
 CPU_BLOCK, GPU_BLOCK = 2**18, 2**27  # genotypes that a peer turns into floats at a time
-PLINK_VARIANTS = 20_000  # the most that PLINK is timed on
 
 
 def _study(rng, traits, variants, people, covariates):
@@ -30,15 +29,14 @@ def one_trait(plan, rng, shape, gaps):
     block = 12 if plan.small else (GPU_BLOCK if plan.gpu else CPU_BLOCK) // len(y)
     if gaps:
         masked = partial(scans.masked_products, rare=not plan.gpu, block=block)
-        libraries = plan.libraries[: 2 if plan.gpu else 1]
-        peers = [peer_in(name, "masked products in blocks", masked, arrays) for name in libraries]
+        peers = [peer_in(name, "masked products in blocks", masked, arrays) for name in plan.libraries[: 1 + plan.gpu]]
     else:
         blocked, inputs = partial(scans.residualised, block=block), [design, response, None, columns]
         peers = [peer_in(name, "residualising in blocks", blocked, inputs) for name in plan.libraries[:2]]
         peers += [peer_in("JAX", "residualising", scans.residualised, inputs)] * plan.gpu
     note = "both sides find only the scanned term."
     if shutil.which("plink2"):  # which prints six digits
-        part = genotypes[:PLINK_VARIANTS]
+        part = genotypes[: 4_000 if gaps else 20_000]  # a variant with gaps takes it ten times as long
         peers.append(Peer("plink2 --glm", partial(scans.plink2, X, y, part), models=len(part), tolerance=1e-4))
         note += " PLINK starts from .bed files, and its time includes reading the table that it writes."
 

@@ -78,7 +78,7 @@ def _least_squares_peers(plan, task, host, arrays):
     if "JAX" in libraries and p <= 8 and not (task.shared or task.aliased):
         found.append(peer("JAX", "fused normal equations", partial(normal, fused=True)))
     if task.bare:
-        found.append(peer(factorising[0], "linalg.lstsq", regression.torch_gels, True, part))
+        found += [peer(name, "lstsq", regression.torch_gels, True, part) for name in libraries if "PyTorch" in name]
     else:
         found += [peer(name, "QR", partial(regression.qr, aliased=task.aliased), True, part) for name in factorising]
     if task.bare and models > 1 and not task.upload:  # cuBLAS cannot spread one model over the GPU
@@ -213,10 +213,6 @@ def _fixed_on_cpu(plan):
     yield plan.row("Poisson", stacked, (5_000, 200, 6), POISSON)
 
 
-def fixed(plan):
-    return _fixed_on_gpu(plan) if plan.gpu else _fixed_on_cpu(plan)
-
-
 def _drawn_least_squares(plan):
     rng = plan.rng("lstsq")
     for p in (*WIDTHS, log_uniform(rng, 4, 16), log_uniform(rng, 17, 200)):
@@ -258,6 +254,10 @@ def _drawn_glms(plan):
     _, n, p = draw(rng, log_uniform(rng, 3, 16), 1000)
     shape = max(plan.size // (GLM_COST * n * p), CHUNKS), n, p
     yield plan.row("glm poisson, Dask by models", stacked, shape, Task("poisson", library="Dask"))
+
+
+def fixed(plan):
+    return _fixed_on_gpu(plan) if plan.gpu else _fixed_on_cpu(plan)
 
 
 def drawn(plan):

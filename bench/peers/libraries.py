@@ -21,7 +21,6 @@ class Library:
         self.triangle = partial(xp.linalg.qr, mode="r")
         self.squares = lambda A: xp.einsum("...j,...j->...", A, A)
         self.less_product = lambda C, A, B: xp.subtract(C, product := A @ B, out=product)  # C - A @ B
-        self.solve = lambda gram, moment: xp.linalg.solve(gram, moment[..., None])[..., 0]  # positive definite
         self.windows = lambda array, rows: xp.lib.stride_tricks.sliding_window_view(array, rows, axis=0)
         self.sum_by = lambda labels, terms, count: xp.stack([xp.bincount(labels, row, count) for row in terms])
         self.view = lambda array: array  # a NumPy or CuPy array as this library has it, without a copy
@@ -29,6 +28,10 @@ class Library:
 
     def views(self, arrays):
         return [None if array is None else self.view(array) for array in arrays]
+
+    def solve(self, gram, moment):
+        """For positive definite matrices, and a vector each."""
+        return self.xp.linalg.solve(gram, moment[..., None])[..., 0]
 
     def bind(self, function, *arrays):
         """The call to time: ``function(library, *arrays)``."""
@@ -52,9 +55,13 @@ class PyTorch(Library):
         self.triangle = lambda A: linalg.qr(A, "r").R
         self.squares = lambda A: linalg.vector_norm(A, dim=-1).square()
         self.less_product = partial(torch.addmm, alpha=-1)
-        self.solve = lambda gram, moment: torch.cholesky_solve(moment[..., None], linalg.cholesky_ex(gram).L)[..., 0]
         self.windows = lambda array, rows: array.unfold(0, rows, 1)
         self.view = torch.from_dlpack
+
+    def solve(self, gram, moment):
+        if gram.is_cpu:  # where a batch of small LU factorisations is the faster
+            return super().solve(gram, moment)
+        return self.xp.cholesky_solve(moment[..., None], self.xp.linalg.cholesky_ex(gram).L)[..., 0]
 
 
 class Uploading(PyTorch):

@@ -5,10 +5,13 @@ import shutil
 import subprocess
 import tempfile
 import weakref
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
 import scipy.sparse
+
+from bench.peers.libraries import thread_pools
 
 MISSING = -1  # in a scanned column
 
@@ -19,11 +22,13 @@ def _slopes(xp, along, square, rss, df):
 
 
 def _in_blocks(xp, function, columns, block):
-    """Join what `function` gives for `block` columns at a time, which then stay in the cache as floats."""
-    if not block or block >= len(columns):
+    """Join what `function` gives for `block` columns at a time. NumPy takes a block on each core."""
+    if not block:
         return function(columns)
-    parts = [function(columns[start : start + block]) for start in range(0, len(columns), block)]
-    return tuple(xp.concatenate(field) for field in zip(*parts, strict=True))
+    blocks = [columns[start : start + block] for start in range(0, len(columns), block)]
+    with ThreadPoolExecutor(os.cpu_count()) as pool, thread_pools().limit(limits=1):
+        parts = list((pool.map if xp is np else map)(function, blocks))
+    return [xp.concatenate(field) for field in zip(*parts, strict=True)]
 
 
 def residualised(library, X, y, weights, columns, explicit=False, block=None):
