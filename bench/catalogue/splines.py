@@ -97,7 +97,7 @@ def basis(plan, rng, shape, sparse=True):
         peer = Peer.calling("products of the entries", splines.tensor, *call.args, stable=True)
 
     def first_rows(matrix):
-        return ((matrix[:CHECKED_ROWS].toarray() if sparse else matrix[:CHECKED_ROWS])[None],)
+        return ((splines.on_host(matrix)[:CHECKED_ROWS].toarray() if sparse else matrix[:CHECKED_ROWS])[None],)
 
     return Case(1, lambda _: (expected,), [our_call(call, 1e-11)], [peer], estimates=False, fields=first_rows)
 
