@@ -1,17 +1,17 @@
-"""Run one job: check each answer, then time the call that gave it."""
+"""Run one row: check each answer, then time the call that gave it."""
 
-import time
+import math
 import traceback
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
 from functools import cache
-from importlib import import_module
 
 import numpy as np
 
 from bench import machine
-from bench.timing import median_time
+from bench.case import Case
 
 SAMPLE = 8  # models checked in each answer, evenly spread from the first to the last
+HOPELESS = 3  # a peer that takes this many times as long as a rival is timed only twice
 
 
 class WrongAnswerError(Exception):
@@ -25,49 +25,40 @@ class Measurement:
     threads: float | None = None
     error: float | None = None
     failure: str | None = None
-
-
-@dataclass
-class OurMeasurement(Measurement):
-    against: dict[str, float | None] = field(default_factory=dict)
-    limit: float | None = None
-
-
-@dataclass
-class PeerMeasurement(Measurement):
-    kind: str = ""
     fraction: float = 1.0  # of the batch that was run; `seconds` is scaled to all of it
+    bare: bool = False  # it returned coefficients without standard errors
 
 
-@dataclass
-class Outcome:
-    job: str
-    gpu: bool
-    ours: list[OurMeasurement] = field(default_factory=list)
-    peers: list[PeerMeasurement] = field(default_factory=list)
-    input_bytes: int = 0
-    note: str = ""
-    elapsed: float = 0.0  # with data, compilation and checks
+def relative_error(got, want, least_scale=0.0):
+    """The largest difference, over the largest entry of `want` or `least_scale`.
 
-    @property
-    def failed(self):
-        return any(ours.failure for ours in self.ours)
-
-
-def relative_error(got, want):
-    """The largest difference over the largest entry; infinite unless the shapes and the NaNs match."""
-    if got.shape != want.shape or (np.isnan(got) != np.isnan(want)).any():
-        return np.inf
-    return float(np.nanmax(np.abs(got - want)) / np.nanmax(np.abs(want)))
+    `got` must be NaN where `want` is masked. Any other entry of either that is not finite makes the error infinite.
+    """
+    undefined = np.ma.getmaskarray(want)
+    if got.shape != want.shape or not np.isnan(got[undefined]).all():
+        return math.inf
+    got, want = got[~undefined], np.asarray(want)[~undefined]
+    if not (want.size and np.isfinite(got).all() and np.isfinite(want).all()):
+        return math.inf
+    difference, scale = float(abs(got - want).max()), max(float(abs(want).max()), least_scale)
+    return difference / scale if scale else math.inf if difference else 0.0
 
 
-def check(answer, reference, models, tolerance):
-    """Return the worst error in a sample of the models, or raise `WrongAnswerError`."""
+def check(answer, reference, models, tolerance, estimates=False):
+    """Return the worst error in a sample of the models, or raise `WrongAnswerError`.
+
+    With `estimates`, coefficients that are all smaller than a standard error are judged on its scale: zero has no
+    relative error.
+    """
+    if not len(answer) or any(len(array) != models for array in answer):
+        raise WrongAnswerError(f"the fields do not have {models} models")
     worst = 0.0
     for model in np.unique(np.linspace(0, models - 1, SAMPLE).astype(int)).tolist():
+        wanted = reference(model)
+        least_scale = float(wanted[1].min()) if estimates and len(wanted) > 1 else 0.0
         for position, array in enumerate(answer):
             got = np.array(array[model].tolist())  # every array library has `tolist`
-            error = relative_error(got, reference(model)[position])
+            error = relative_error(got, wanted[position], 0.0 if position else least_scale)
             if not error <= tolerance:
                 raise WrongAnswerError(f"field {position} of model {model} is off by {error:.1e}, over {tolerance:.0e}")
             worst = max(worst, error)
@@ -75,54 +66,52 @@ def check(answer, reference, models, tolerance):
 
 
 def explain(error):
-    first_line = str(error).partition("\n")[0]
-    return f"{type(error).__name__}: {first_line[:200]}"
+    return f"{type(error).__name__}: {error}".partition("\n")[0][:200]
 
 
-def measure_ours(ours, case, synchronize):
-    result = OurMeasurement(ours.label, seconds=ours.seconds, against=ours.against, limit=ours.limit)
+def measure(entrant, case, gpu, timed, rival=None):
+    """Check the answer of our call or a peer's, which also warms it up, and then time it."""
+    models, reference = entrant.models or case.models, entrant.reference or case.reference
+    result = Measurement(entrant.name, fraction=models / case.models)
     try:
-        result.error = check(ours.call(), case.reference, case.models, ours.tolerance)  # also the warm-up
-        if result.seconds is None:
-            result.seconds, result.threads = median_time(ours.call, synchronize)
+        machine.release_memory(gpu)
+        call = entrant.prepare()
+        answer = case.fields(call())
+        result.error = check(answer, reference, models, entrant.tolerance, case.estimates)
+        result.bare = case.estimates and len(answer) == 1 < len(reference(0))
+        del answer
+        if timed and case.seconds:
+            result.seconds = case.seconds
+        elif timed:
+            hopeless = HOPELESS * rival["seconds"] * result.fraction if rival else math.inf
+            seconds, result.threads = machine.median_time(call, gpu, hopeless)
+            result.seconds = seconds / result.fraction
+    except Exception as error:
+        if not isinstance(error, WrongAnswerError | ImportError):
+            traceback.print_exc()
+        result.failure = explain(error)
+    return asdict(result)
+
+
+def fastest(peers, stable=False):
+    """Of those that were timed, and so gave a right answer."""
+    timed = [peer for peer in peers if peer["seconds"] and (peer["stable"] or not stable)]
+    return min(timed, key=lambda peer: peer["seconds"], default=None)
+
+
+def run(row, timed=True, wanted=lambda peer: True):
+    """Return a cell for each call of ours: its `Measurement` as a dictionary, with the peers'. Failures go in them."""
+    try:
+        case = row.build()
     except Exception as error:
         traceback.print_exc()
-        result.failure = explain(error)
-    return result
-
-
-def measure_peer(peer, case, synchronize):
-    models = peer.models or case.models
-    result = PeerMeasurement(peer.name, kind=peer.kind, fraction=models / case.models)
-    try:
-        module_name, function_name = peer.function.split(".")
-        module = import_module(f"bench.peers.{module_name}")
-        call = module.bind(getattr(module, function_name), *peer.inputs)
-        result.error = check(call(), peer.reference or case.reference, models, peer.tolerance)
-        seconds, result.threads = median_time(call, synchronize)
-        result.seconds = seconds / result.fraction
-    except Exception as error:
-        result.failure = explain(error)
-    return result
-
-
-def run_job(job, with_peers):
-    """Measure everything in `job`. Failures are recorded in the outcome, never raised."""
-    start = time.perf_counter()
-    outcome = Outcome(job.name, job.gpu)
-    synchronize = machine.synchronize if job.gpu else lambda: None
-    try:
-        if job.gpu:
-            machine.release_memory()
-        case = job.build()
-    except Exception as error:
-        traceback.print_exc()
-        outcome.ours = [OurMeasurement("", failure=explain(error))]
+        case, ours = Case(0, None, []), [asdict(Measurement("", failure=explain(error)))]
     else:
         case.reference = cache(case.reference)
-        outcome.input_bytes = sum(array.nbytes for array in case.device_inputs)
-        outcome.note = case.note
-        outcome.ours = [measure_ours(ours, case, synchronize) for ours in case.ours]
-        outcome.peers = [measure_peer(peer, case, synchronize) for peer in case.peers if with_peers]
-    outcome.elapsed = time.perf_counter() - start
-    return outcome
+        ours = [measure(own, case, row.gpu, timed) for own in case.ours]
+    peers = []
+    for peer in filter(wanted, case.peers):
+        peers.append(measure(peer, case, row.gpu, timed, fastest(peers, peer.stable)) | {"stable": peer.stable})
+    shared = {"gpu": row.gpu, "note": case.note, "input_bytes": sum(a.nbytes for a in case.inputs if a is not None)}
+    shared |= {"best": fastest(peers), "stable": fastest(peers, stable=True), "peers": peers}
+    return [own | shared | {"name": ", ".join(filter(None, [row.name, own["name"]]))} for own in ours]

@@ -1,14 +1,12 @@
 """Regressions by group from a frame, whose columns are "key", "y", the `terms` and perhaps "arm" and "time"."""
 
-from functools import partial
-
 import numpy as np
 import pandas as pd
 
-from bench.peers import irls, layouts, regression
+from bench.peers import layouts
+from bench.peers.libraries import Library
 
-bind = partial
-NUMPY = regression.library_named("NumPy")
+NUMPY = Library()
 
 
 def _arrays(frame, terms):
@@ -22,42 +20,33 @@ def _arrays(frame, terms):
     return np.array([np.ones(len(y)), *columns]).T, y, labels, len(distinct)
 
 
-def counted(frame, terms):
+def group_sums(frame, terms):
     X, y, labels, count = _arrays(frame, terms)
-    return layouts.group_sums(NUMPY, X, y, None, labels, bool(np.isnan(y).any()), count)
+    return layouts.group_sums(bool(np.isnan(y).any()), count, NUMPY, X, y, None, labels)
 
 
-def _padded(frame, terms):
+def padded(fit, frame, terms):
     X, y, labels, count = _arrays(frame, terms)
-    return X, y, labels, ("groups", count, np.bincount(labels).max())
+    return fit(NUMPY, *layouts.padded_groups(count, np.bincount(labels).max(), NUMPY, X, y, labels))
 
 
-def padded_qr(frame, terms):
-    X, y, labels, stack = _padded(frame, terms)
-    return layouts.stacked_qr(NUMPY, X, y, labels, regression.Task(omit=True), stack)
+def cumulative_sums(frame, terms, window):
+    """The full windows, in the order of the rows."""
+    X, y, labels, _ = _arrays(frame, terms)
+    order = np.lexsort([frame["time"].to_numpy(), labels])
+    fields = layouts.cumulative_sums(False, window, window, NUMPY, X[order], y[order], None)
+    places = np.empty_like(order)
+    places[order] = np.arange(len(order)) - (window - 1)
+    return tuple(field[places[frame["time"].to_numpy() >= window - 1]] for field in fields)
 
 
-def padded_logit(frame, terms):
-    X, y, labels, stack = _padded(frame, terms)
-    return irls.fit("NumPy", irls.Task(omit=True, stack=stack), X, y, None, None, labels)()
-
-
-def aggregated(frame, terms):
-    """Polars sums the products of a Polars frame."""
+def polars_sums(frame, terms):
+    """Polars sums the products. A pandas frame is converted on the clock."""
     import polars as pl
 
+    frame = pl.from_pandas(frame) if isinstance(frame, pd.DataFrame) else frame
     columns = [None, *map(pl.col, [*terms, "y"])]
     sums = [(b if a is None else a * b).sum() for j, a in enumerate(columns) for b in columns[max(j, 1) :]]
     sums = [total.alias(str(place)) for place, total in enumerate([pl.len().cast(float), *sums])]
     found = frame.lazy().group_by("key").agg(sums).sort("key").drop("key").collect().to_numpy().T
     return layouts.from_sums(NUMPY, np.concatenate([found, found[:1]]), len(terms) + 1)
-
-
-def rolling(frame, terms, window):
-    """Differences of cumulative sums, in the order of the rows. A window that is still filling holds nonsense."""
-    X, y, labels, _ = _arrays(frame, terms)
-    order = np.lexsort([frame["time"].to_numpy(), labels])
-    fields = layouts.cumulative_sums(NUMPY, X[order], y[order], None, False, window, window)
-    places = np.empty_like(order)
-    places[order] = np.arange(len(order)) - (window - 1)
-    return tuple(field[places[frame["time"].to_numpy() >= window - 1]] for field in fields)
