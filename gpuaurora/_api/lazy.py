@@ -3,6 +3,8 @@
 from collections.abc import Callable
 from typing import Any
 
+from gpuaurora._batch.lazy import any_lazy
+
 
 def fit_lazy_arguments(function: Callable[..., Any], arguments: dict[str, Any], eager: bool = False) -> Any:
     """`lstsq`, `glm` or `smooth`. The fit is lazy if the chunking allows that, unless `eager`."""

@@ -8,8 +8,8 @@ import narwhals.stable.v2 as nw
 import numpy as np
 
 from gpuaurora._api.glm import glm
+from gpuaurora._api.lazy import fit_now
 from gpuaurora._api.lstsq import lstsq
-from gpuaurora._batch.lazy import fit_now
 from gpuaurora._formula.design import DesignBuilder, matrices
 from gpuaurora._formula.fits import FormulaFit, Origin, with_formula
 from gpuaurora._formula.grammar import parse
