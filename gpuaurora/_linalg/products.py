@@ -87,7 +87,7 @@ def rows_times_coef(
     span = backend.teams.ROW_SPAN
     pack = min(span, backend.teams.WARP)  # the rows that a thread sums at once
     if shape[-1] >= backend.teams.WARP and (stored := collapse(X, 2)).size <= math.prod(shape):
-        # Lanes read a column-major X faster. Each design serves p models or more, so the result is larger than the copy.
+        # Lanes read a column-major X faster. Each design serves p models or more, so the result outweighs the copy.
         X = transposed(xp.ascontiguousarray(transposed(as_float64(stored))))
     y = None if minus_from is None else xp.broadcast_to(minus_from, shape)[..., None]
     coefs = (None if words is None else words[..., None, :] for words in (coef, low))

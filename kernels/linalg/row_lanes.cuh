@@ -11,9 +11,10 @@ struct RowLanes {
     // Asks the cache for rows some way past `at`.
     __device__ void prefetch(const char*) const {}
 
-    // Calls `body(entry)`, where `entry(t, k)` is `get` of column k from `starts[t]` on. It may use `panel` as a buffer.
+    // Calls `body(entry)`, where `entry(t, k)` is `get` of column k from `starts[t]` on. `panel` is its buffer.
     template <int T, int PANEL, class Body>
-    __device__ void with_columns(const char* (&starts)[T], long long column_step, int, Real (&)[T][PANEL], Body body) const {
+    __device__ void with_columns(const char* (&starts)[T], long long column_step, int, Real (&)[T][PANEL],
+                                 Body body) const {
         body([&](int t, int k) { return get(starts[t] + k * column_step); });
     }
 };

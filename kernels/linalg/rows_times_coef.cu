@@ -33,7 +33,7 @@ struct Matrix : RowLanes<Stored> {
     __device__ __forceinline__ Matrix(const RowsTimesCoef& task, const Operand& operand, long long model)
         : RowLanes<Stored>(operand, task.n), base(nth(task.batch.locate(operand, Index(model)), 0)),
           row_step(operand.row), column_step(operand.column) {}
-    __device__ __forceinline__ const char* at(long long i, long long k) const { return base + i * row_step + k * column_step; }
+    __device__ const char* at(long long i, long long k) const { return base + i * row_step + k * column_step; }
     __device__ __forceinline__ Real operator()(long long i, long long k = 0) const { return this->get(at(i, k)); }
     __device__ __forceinline__ void prefetch(long long i) const { RowLanes<Stored>::prefetch(at(i, 0)); }
 };
@@ -48,7 +48,8 @@ struct Predictor {
     // Adds the products of `width` columns, from `first` on, to the sums of T vectors of rows. `x(t, k)` reads the
     // panel's entries. If there are several vectors, all rows have the same coefficients.
     template <int T, class Entry>
-    __device__ __forceinline__ void add_panel(Pair (&sums)[T], long long row, long long first, int width, Entry x) const {
+    __device__ __forceinline__ void add_panel(Pair (&sums)[T], long long row, long long first, int width,
+                                              Entry x) const {
         const auto of = [&](const Matrix<double>& words, int k) __attribute__((always_inline)) {
             return T > 1 ? Real(__ldg((const double*)words.at(0, first + k))) : words(row, first + k);
         };
@@ -119,7 +120,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (job >= task.groups * task.spans) return;
     // On the CPU models vary fastest, so that a span of a shared X stays in cache. On a GPU rows do, to coalesce.
     const long long group = ON_HOST ? job % task.groups : job / task.spans;
-    const long long first = (ON_HOST ? job / task.groups : job % task.spans) * task.span, end = min(first + task.span, task.n);
+    const long long first = (ON_HOST ? job / task.groups : job % task.spans) * task.span;
+    const long long end = min(first + task.span, task.n);
     const bool interleaves = ON_HOST && task.coef.row == 0 && task.low.row == 0;
     for (long long model = group * task.group; model < min((group + 1) * task.group, task.count); ++model) {
         const Predictor predictor = {task, {task, task.X, model}, {task, task.coef, model}, {task, task.low, model},

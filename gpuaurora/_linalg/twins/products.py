@@ -12,7 +12,7 @@ from gpuaurora._types import Array
 
 
 def _in_three_doubles(start: Array, a: Array, b: Array | None, b_low: Array | None) -> Pair:
-    """``start + sum(a * (b + b_low))``, summed in triple-double and rounded to two. `start` has the whole batch shape."""
+    """``start + sum(a * (b + b_low))``, summed in three doubles and rounded to two. `start` has the batch shape."""
     hi, middle, lo = start, np.zeros(start.shape), np.zeros(start.shape)
     for first in range(0, a.shape[-1], TILE):
         tile = np.s_[..., first : first + TILE]

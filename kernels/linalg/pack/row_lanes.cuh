@@ -1,5 +1,5 @@
-// Access to PACK consecutive rows of an array, one in each SIMD lane. ../row_lanes.cuh describes the names. If the array
-// has fewer rows than that, the spare lanes repeat its last.
+// Access to PACK consecutive rows of an array, one in each SIMD lane. ../row_lanes.cuh describes the names. If the
+// array has fewer rows than that, the spare lanes repeat its last.
 
 template <class Stored>
 struct RowLanes {
@@ -20,8 +20,8 @@ struct RowLanes {
 
     // Chooses how to load once, outside the loops of `body`.
     template <int T, int PANEL, class Body>
-    __forceinline__ void with_columns(const char* (&starts)[T], long long column_step, int width, Real (&panel)[T][PANEL],
-                                      Body body) const {
+    __forceinline__ void with_columns(const char* (&starts)[T], long long column_step, int width,
+                                      Real (&panel)[T][PANEL], Body body) const {
         if (adjacent()) return body([&](int t, int k) { return read_adjacent<Stored>(starts[t] + k * column_step); });
         stage(*this, starts, T, column_step, width, panel[0], PANEL);
         body([&](int t, int k) { return panel[t][k]; });
@@ -30,8 +30,8 @@ struct RowLanes {
   private:
     // Copies `width` columns of `count` vectors of rows into lanes. Contiguous rows are loaded a square at a time and
     // transposed. Inlined, its many addresses would crowd out the registers of the callers' loops.
-    __noinline__ static void stage(RowLanes rows, const char** starts, int count, long long column_step, int width, Real* to,
-                                   int stride) {
+    __noinline__ static void stage(RowLanes rows, const char** starts, int count, long long column_step, int width,
+                                   Real* to, int stride) {
         for (int t = 0; t < count; ++t, to += stride) {
             int k = 0;
             for (; column_step == sizeof(Stored) && width >= PACK && width - k > PACK / 4; k += PACK) {
