@@ -119,7 +119,7 @@ class Fit(Batch):
         return self._xp.where(numbers[..., None] > 0, self._records[numbers, COEF], self.coef)
 
     def _times_coef(self, X: Array, **options: Any) -> Array:
-        """``X @ coef`` for rows ``(..., m, p)``, NaN where a row is not estimable. `options` go to `rows_times_coef`."""
+        """``X @ coef`` for rows ``(..., m, p)``, NaN where a row is not estimable. `options` go to the primitive."""
         backend, xp = self._backend, self._xp
         values = rows_times_coef(backend, X, self._solution, **options)
         if self._records is None or not values.size:
@@ -174,7 +174,8 @@ class Fit(Batch):
     @field
     def pvalue(self) -> Array:
         """``(..., p)``: the two-sided p-value of `statistic`, for each coefficient being 0."""
-        return self._xp.exp(self._log_pvalue())
+        logs = self._log_pvalue()
+        return self._xp.exp(logs, out=logs)
 
     @field
     def log10_pvalue(self) -> Array:

@@ -12,7 +12,7 @@ def times(weight: Value, value: Value) -> Value:
     return np.where(weight == 0, 0.0, weight * value)
 
 
-def _polynomial(x: Value, coefficients: list[float]) -> Value:
+def polynomial(x: Value, coefficients: list[float]) -> Value:
     """Horner's rule, with the coefficients in ascending order of power."""
     total: Value = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
@@ -24,9 +24,7 @@ def stirling_error(x: Value) -> Value:
     """``lgamma(x)`` less Stirling's formula, ``(x - 1/2) log x - x + log sqrt(2 pi)``."""
 
     def series(x: Value) -> Value:
-        return _polynomial((1 / x) * (1 / x), [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360]) * (
-            1 / x
-        )
+        return polynomial((1 / x) * (1 / x), [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360]) * (1 / x)
 
     def shifted() -> Value:
         """From ``x + 14`` by ``Gamma(x + 1) = x Gamma(x)``, with factors paired so that no term far exceeds 14."""
@@ -44,7 +42,7 @@ def digamma_error(x: Value) -> Value:
 
     def series(x: Value) -> Value:
         z = 1 / (x * x)
-        return z * _polynomial(z, [-1 / 12, 1 / 120, -1 / 252, 1 / 240, -1 / 132, 691 / 32760, -1 / 12])
+        return z * polynomial(z, [-1 / 12, 1 / 120, -1 / 252, 1 / 240, -1 / 132, 691 / 32760, -1 / 12])
 
     def shifted() -> Value:
         # The sum of 1 / (x + k) for k from 1 to 9, as one fraction.
@@ -58,7 +56,7 @@ def digamma_error(x: Value) -> Value:
 
 def _odd_series(v: Value) -> Value:
     """``(atanh(v) - v) / v^3`` for ``|v| < 0.1``."""
-    return _polynomial(v * v, [1 / k for k in range(3, 19, 2)])
+    return polynomial(v * v, [1 / k for k in range(3, 19, 2)])
 
 
 def log1p_remainder(z: Value, one_plus_z: Value) -> Value:

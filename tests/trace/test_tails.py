@@ -52,10 +52,10 @@ def test_chi_squared(backend, df):
 
 
 def test_normal(backend):
-    z = np.array([0, 1e-9, -0.5, 2, 9, -40, 1e6, 1e100])
-    with mpmath.workdps(30):
+    z = np.concatenate([[0, 1e-30, -0.5, -40, 1e100], np.linspace(0, 12, 300), np.geomspace(1e-9, 1e9, 200)])
+    with mpmath.workdps(60):
         want = [float(mpmath.log(mpmath.erfc(abs(value) / mpmath.sqrt(2)))) for value in z]
-    assert_close(map_on(backend, log_normal_tails, z), want, 1e-14, 1e-15)
+    assert_close(map_on(backend, log_normal_tails, z), want, 1e-15)
 
 
 def test_ends_of_the_range(backend):
