@@ -39,6 +39,12 @@ def leverage(gpu, p=4):
     assert np.allclose(fit_on(gpu, X, y).leverage(gpu.put(X)).sum(axis=-1), p)
 
 
+def residuals(gpu):
+    X, y, _ = problem((3,), 37, 4)
+    fit = fit_on(gpu, X, y)
+    assert np.allclose(fit.residuals(gpu.put(X), gpu.put(y)) + fit.predict(gpu.put(X)), y)
+
+
 def qr(gpu, n=21, p=5, pivoting="norm"):
     A = problem((3,), n, p)[0]
     factors = ga.linalg.qr(gpu.put(A), pivoting)
@@ -104,6 +110,7 @@ ROUTES = [
     (least_squares, {}),
     (least_squares, {"n": 1030, "method": "cholesky"}),
     (leverage, {}),
+    (residuals, {}),
     (qr, {}),
     (scan, {}),
     (long_windows, {}),

@@ -54,6 +54,7 @@ def results():
         ga.glm(X, abs(y), "poisson"),
     ]
     exact = [np.stack([fit.coef, fit.stderr]) for fit in fits] + [ga.smooth(np.arange(37), short[1]).fitted]
+    exact += [fits[0].predict(X), fits[0].residuals(*short)]
     rounded = [fit.pvalue for fit in fits] + [ga.linalg.qr(short[0]).q]
     return exact, rounded + [way(lambda b: (b**4 + b).sum(), y[0, :3]).x for way in (lbfgs, modified_newton)]
 
