@@ -1,11 +1,11 @@
 """Reads rows of any layout, dtype and strides into float64 tiles of bounded size."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuaurora._batch.rows import Rows
+from gpuaurora._batch.rows import Rows, as_float64
 from gpuaurora._linalg.twins import TILE
 from gpuaurora._types import Array
 
@@ -19,17 +19,17 @@ class Tile(NamedTuple):
     offset: Array  # (models, n), or 0
 
 
-def load(rows: Rows) -> Tile:
-    rows, p = rows.flat(np), rows.p
-    columns, weights = np.ones((rows.count, p + 2, rows.n)), np.ones((rows.count, rows.n))
-    columns[:, :p], columns[:, p] = rows.X.mT, rows.y
+def load(rows: Rows, xp: Any = np) -> Tile:
+    rows, p = rows.flat(xp), rows.p
+    columns, weights = xp.ones((rows.count, p + 2, rows.n)), xp.ones((rows.count, rows.n))
+    columns[:, :p], columns[:, p] = as_float64(rows.X).mT, as_float64(rows.y)
     if rows.weights is not None:
-        weights[...] = rows.weights
-    offset = np.float64(0) if rows.offset is None else rows.offset.astype(float, order="C")
+        weights[...] = as_float64(rows.weights)
+    offset = xp.zeros(()) if rows.offset is None else as_float64(rows.offset).copy()
     if rows.omit:
-        weights[np.isnan(columns).any(axis=1) | np.isnan(weights) | np.isnan(offset)] = 0
+        weights[xp.isnan(columns).any(axis=1) | xp.isnan(weights) | xp.isnan(offset)] = 0
     if (unused := weights == 0).any():
-        columns.mT[unused], offset = 0, np.where(unused, 0, offset)
+        columns.mT[unused], offset = 0, xp.where(unused, 0, offset)
     y = columns[:, p].copy()
     columns[:, p] -= offset
     return Tile(columns, weights, y, offset)

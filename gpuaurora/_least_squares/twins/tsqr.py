@@ -1,5 +1,7 @@
 """The R factor of ``[X | y | 1]`` by TSQR, and its Gram matrix."""
 
+from typing import Any
+
 import numpy as np
 
 from gpuaurora._batch.rows import Rows
@@ -11,26 +13,26 @@ from gpuaurora._types import Array
 FAN = 8  # R factors merged at a time
 
 
-def pack(squares: Array) -> Array:
+def pack(squares: Array, xp: Any = np) -> Array:
     """The upper triangles of ``(models, width, width)`` matrices, by rows."""
     width = squares.shape[-1]
-    return squares.reshape(len(squares), width * width).take(upper_places(width), axis=1)
+    return squares.reshape(len(squares), width * width).take(xp.asarray(upper_places(width)), axis=1)
 
 
-def tally(tile: Tile, records: Array) -> None:
+def tally(tile: Tile, records: Array, xp: Any = np) -> None:
     """Add a tile to the scalars of triangle records: `nobs`, `log_weights`, `invalid` and `tiny`."""
     schema, weights = schemas(tile.columns.shape[1] - 2).triangle, tile.weights
-    sizes = abs(np.concatenate([tile.columns, weights[:, None]], axis=1))
+    sizes = abs(xp.concatenate([tile.columns, weights[:, None]], axis=1))
     records[:, schema.nobs] += (weights != 0).sum(axis=1)
-    records[:, schema.log_weights] += np.log(np.where(weights != 0, weights, 1)).sum(axis=1)
-    records[:, schema.invalid] += ~np.isfinite(sizes).all(axis=(1, 2)) | (weights < 0).any(axis=1)
+    records[:, schema.log_weights] += xp.log(xp.where(weights != 0, weights, 1)).sum(axis=1)
+    records[:, schema.invalid] += ~xp.isfinite(sizes).all(axis=(1, 2)) | (weights < 0).any(axis=1)
     records[:, schema.tiny] += ((sizes > 0) & (sizes < TINY_VALUE)).any(axis=(1, 2))
 
 
-def _store(R: Array, records: Array) -> Array:
+def store_r(R: Array, records: Array, xp: Any = np) -> Array:
     """Pack R into `records`. Of the residuals of y and of the ones on X, only the norms are kept."""
-    R[:, -1, -1], R[:, -2, -1] = np.hypot(R[:, -1, -1], R[:, -2, -1]), 0
-    records[:, schemas(R.shape[-1] - 2).triangle.entries] = pack(R)
+    R[:, -1, -1], R[:, -2, -1] = xp.hypot(R[:, -1, -1], R[:, -2, -1]), 0
+    records[:, schemas(R.shape[-1] - 2).triangle.entries] = pack(R, xp)
     return records
 
 
@@ -40,7 +42,7 @@ def tsqr_parts(rows: Rows) -> Array:
         tally(tile, records[at])
         weighed = tile.columns * np.sqrt(tile.weights)[:, None]
         R[at] = np.linalg.qr(np.concatenate([R[at].mT, weighed], axis=2).mT, mode="r")
-    return _store(R, records)[:, None]
+    return store_r(R, records)[:, None]
 
 
 def merge(triangles: Array, p: int) -> Array:
@@ -50,7 +52,7 @@ def merge(triangles: Array, p: int) -> Array:
     if parts > FAN:
         return merge(np.stack([merge(triangles[:, k : k + FAN], p) for k in range(0, parts, FAN)], axis=1), p)
     stacked = unpack(np, triangles[..., schemas(p).triangle.entries], p + 2).reshape(count, parts * (p + 2), p + 2)
-    return _store(np.linalg.qr(stacked, mode="r"), triangles.sum(axis=1))
+    return store_r(np.linalg.qr(stacked, mode="r"), triangles.sum(axis=1))
 
 
 def gram_parts(rows: Rows) -> Array:
