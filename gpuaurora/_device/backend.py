@@ -60,6 +60,14 @@ class Backend(ABC):
         """The rows per row chunk of an ``(n, p)`` model, or None if the backend does not split it by shape alone."""
         return None
 
+    def prefers_library_qr(self, p: int, calls: int) -> bool:
+        """Whether this many `calls` of `update_r`, one after another, would factor `p` columns faster than a kernel."""
+        return False
+
+    def update_r(self, R: Array, blocks: tuple[Array, ...]) -> Array:
+        """The R factor of `R` stacked on `blocks` of rows, by the device's LAPACK. The CPU overwrites both."""
+        return self.xp.linalg.qr(self.xp.concatenate([R.T, *(block.T for block in blocks)], axis=1).T, mode="r")
+
     def in_launch_order(self, rows: Rows, are_windows: bool = False) -> Rows:
         """The same models, reordered to run fastest. Only for kernels that store results by model index."""
         return rows

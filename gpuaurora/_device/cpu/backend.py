@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.rows import Rows, collapse, readable
-from gpuaurora._device.cpu import compiler, launch, teams
+from gpuaurora._device.cpu import compiler, lapack, launch, teams
 from gpuaurora._device.cpu.target import NATIVE
 from gpuaurora._device.host import NUMPY, Host, is_on_host, to_host
 from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
@@ -28,6 +28,7 @@ class CpuBackend(Host, KernelBackend):
     widest_pack = launch.WIDEST_PACK
     shared_doubles = sys.maxsize
     teams = teams
+    update_r = staticmethod(lapack.update_r)
     address = staticmethod(launch.address)
     works = True  # until the compiler fails
 
@@ -73,6 +74,10 @@ class CpuBackend(Host, KernelBackend):
     def least_jobs(self, p: int) -> int:
         """The fewest jobs that keep every thread busy: two SIMD packs each, or two jobs if `p` is too wide to pack."""
         return 2 * threads() * (NATIVE.pack if p <= launch.WIDEST_PACK else 1)
+
+    def prefers_library_qr(self, p: int, calls: int) -> bool:
+        """By the columns alone, so that a result does not depend on the batch. The crossover was chosen by timing."""
+        return p >= 480
 
     def in_launch_order(self, rows: Rows, are_windows: bool = False) -> Rows:
         """Reorder ragged models so that those in one SIMD pack are alike.

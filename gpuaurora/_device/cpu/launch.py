@@ -64,17 +64,23 @@ def prepare(recipe: Recipe, target: Target = NATIVE) -> tuple[str, int, int]:
     )
 
 
-@cache
-def _special_functions() -> bytes:
-    """The struct Special of host/cuda.h."""
+def cython_function(module: Any, name: str) -> int:
+    """The address of a C function that one of SciPy's Cython modules exports."""
     from scipy import LowLevelCallable
-    from scipy.special import cython_special
 
     pointer_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
-    found = [LowLevelCallable.from_cython(cython_special, name) for name in ("gammaln", "__pyx_fuse_1erfcx", "ndtri")]
-    return b"".join(_WORD(pointer_of(function.function, function.signature.encode())) for function in found)
+    found = LowLevelCallable.from_cython(module, name)
+    return pointer_of(found.function, found.signature.encode())
+
+
+@cache
+def _special_functions() -> bytes:
+    """The struct Special of host/cuda.h."""
+    from scipy.special import cython_special
+
+    return b"".join(_WORD(cython_function(cython_special, name)) for name in ("gammaln", "__pyx_fuse_1erfcx", "ndtri"))
 
 
 class _Memory(threading.local):

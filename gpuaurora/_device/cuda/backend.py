@@ -37,6 +37,13 @@ class CudaBackend(KernelBackend, Gpu):
     def compile(self, recipe: Recipe) -> Kernel:
         return launch.CudaKernel(recipe)
 
+    def prefers_library_qr(self, p: int, calls: int) -> bool:
+        """The kernel factors many models at once, but on an H100 one of 5,000 x 500 takes as long as 18 in cuSOLVER.
+
+        The rule for other widths is an estimate: the kernel's time grows as ``p^2`` or faster, and cuSOLVER's as p.
+        """
+        return p > 128 and calls <= p / 32
+
     def activate(self) -> AbstractContextManager[Any]:
         return cupy.cuda.Device(self.device)
 
