@@ -3,9 +3,10 @@
 from collections.abc import Callable
 from functools import partial
 
-from gpuaurora._batch.row_chunks import across, share_of
+from gpuaurora._batch.row_chunks import ViewReader, across, share_of
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares import wide
 from gpuaurora._least_squares.kernels.cross import fit_in_one_pass
 from gpuaurora._least_squares.kernels.qr import (
     correct,
@@ -29,7 +30,11 @@ def _merged(backend: Backend, triangles: Array, p: int) -> Array:
 
 def tsqr(backend: Backend, rows: Rows) -> Array:
     """The R factor of each model: Householder QR of each segment of its rows, then of their stacked factors."""
-    return merge(backend, across(backend, rows, tsqr_parts, partial(_merged, p=rows.p)), rows.p)
+    by_library = wide.suits_library(backend, rows)
+    if by_library and isinstance(rows.reader, ViewReader):  # in order, so there is nothing to merge
+        return wide.library_parts(backend, rows)[:, 0]
+    parts_of = wide.library_parts if by_library else tsqr_parts
+    return merge(backend, across(backend, rows, parts_of, partial(_merged, p=rows.p)), rows.p)
 
 
 def at_solution(
@@ -58,7 +63,7 @@ def refine_once(backend: Backend, rows: Rows, solution: Solution, level: Level) 
 
 def fit_by_qr(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
     """TSQR and back substitution, then the first step of refinement if that is asked for."""
-    if not fit_at_once(backend, rows, solution, settings, False):
+    if wide.suits_library(backend, rows) or not fit_at_once(backend, rows, solution, settings, False):
         solve(backend, tsqr(backend, rows), solution, rows.models, settings)
         if settings.refine:
             refine_once(backend, rows, solution, Level.COARSE)
