@@ -20,7 +20,7 @@ def every_least_squares_route(gpu):
     ga.lstsq(X.astype(np.float32), y, weights=y + 1, nan_policy="omit", cov_type="HC3")
     ga.lstsq(X[0, :20], X[:, :20, 0] * [[1], [2]] + X[0, :20, 1])
     ga.lstsq(*problem(80, 70), refine=False)
-    fit = ga.lstsq(X, y, method="cholesky", refine=False)
+    fit = ga.lstsq(gpu.put(X), gpu.put(y), method="cholesky", refine=False)
     fit.predict(X), fit.residuals(X, y)
     assert ga.linalg.qr(gpu.put(X[:, :20])).q.shape == (2, 20, 3)
     ga.linalg.qr(X, None)
