@@ -56,10 +56,6 @@ class Backend(ABC):
     def run(self, launcher: Callable[..., Any], twin: Callable[..., Any], args: tuple, options: dict) -> Any:
         """Run a primitive, by its kernel or by its NumPy twin."""
 
-    def chunk_rows(self, n: int, p: int) -> int | None:
-        """The rows per row chunk of an ``(n, p)`` model, or None if the backend does not split it by shape alone."""
-        return None
-
     def prefers_library_qr(self, p: int, calls: int) -> bool:
         """Whether this many `calls` of `update_r`, one after another, would factor `p` columns faster than a kernel."""
         return False
@@ -67,6 +63,10 @@ class Backend(ABC):
     def update_r(self, R: Array, blocks: tuple[Array, ...]) -> Array:
         """The R factor of `R` stacked on `blocks` of rows, by the device's LAPACK. The CPU overwrites both."""
         return self.xp.linalg.qr(self.xp.concatenate([R.T, *(block.T for block in blocks)], axis=1).T, mode="r")
+
+    def chunk_rows(self, n: int, p: int) -> int | None:
+        """The rows per row chunk of an ``(n, p)`` model, or None if the backend does not split it by shape alone."""
+        return None
 
     def in_launch_order(self, rows: Rows, are_windows: bool = False) -> Rows:
         """The same models, reordered to run fastest. Only for kernels that store results by model index."""
