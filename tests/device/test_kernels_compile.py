@@ -22,6 +22,8 @@ def every_least_squares_route(gpu):
     ga.lstsq(gpu.put(X), gpu.put(y), method="cholesky", refine=False).leverage(gpu.put(X))
     ga.lstsq(X[0, :20], X[:, :20, 0] * [[1], [2]] + X[0, :20, 1])
     ga.lstsq(*problem(80, 70), refine=False)
+    fit = ga.lstsq(gpu.put(X), gpu.put(y), method="cholesky", refine=False)
+    fit.predict(X), fit.residuals(X, y)
     assert ga.linalg.qr(gpu.put(X[:, :20])).q.shape == (2, 20, 3)
     ga.linalg.qr(X, None)
 
@@ -60,6 +62,7 @@ def every_glm_route(gpu):
                 "sandwich",
                 "finish_sandwich",
                 "row_scores",
+                "rows_times_coef",
                 "qr",
                 "apply_q",
             },

@@ -47,6 +47,12 @@ def sandwich(gpu, n=37, p=4, **options):
     assert np.argwhere(np.isnan(stderr)).tolist() == [[2, p - 1]]
 
 
+def residuals(gpu):
+    X, y, _ = problem((3,), 37, 4)
+    fit = fit_on(gpu, X, y)
+    assert np.allclose(fit.residuals(gpu.put(X), gpu.put(y)) + fit.predict(gpu.put(X)), y)
+
+
 def qr(gpu, n=21, p=5, pivoting="norm"):
     A = problem((3,), n, p)[0]
     factors = ga.linalg.qr(gpu.put(A), pivoting)
@@ -113,6 +119,7 @@ ROUTES = [
     (least_squares, {"n": 1030, "method": "cholesky"}),
     (leverage, {}),
     (sandwich, {"n": 1030}),
+    (residuals, {}),
     (qr, {}),
     (scan, {}),
     (long_windows, {}),

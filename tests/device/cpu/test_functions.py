@@ -32,12 +32,12 @@ def test_within_two_ulps(name, lowest, highest):
     function, x = getattr(np, name), arguments(lowest, highest)
     with mpmath.workprec(120):
         exact = [getattr(mpmath, name)(mpmath.mpf(value)) for value in x]
-        found = CPU.map(function, x)
+        found = elementwise(CPU, function, x)
         errors = [abs(got - want) / np.spacing(abs(float(want))) for got, want in zip(found, exact, strict=True)]
     assert np.isfinite(found).all()
     assert max(errors) <= 2
     with np.errstate(all="ignore"):
-        at_edges, wanted = CPU.map(function, EDGES), function(EDGES)
+        at_edges, wanted = elementwise(CPU, function, EDGES), function(EDGES)
     np.testing.assert_array_max_ulp(at_edges[np.isfinite(wanted)], wanted[np.isfinite(wanted)], 1)
     assert_equal(at_edges[~np.isfinite(wanted)], wanted[~np.isfinite(wanted)])
     assert_equal(np.signbit(at_edges[:2]), np.signbit(wanted[:2]))
@@ -46,4 +46,4 @@ def test_within_two_ulps(name, lowest, highest):
 @pytest.mark.parametrize("function", [special.gammaln, special.erfcx, special.ndtri, np.tan])
 def test_rarer_functions_are_the_libraries_own(function):
     x = np.random.default_rng(0).random(99).repeat([1, 2, 9] * 33)
-    assert_close(CPU.map(function, x), function(x), 3e-16)
+    assert_close(elementwise(CPU, function, x), function(x), 3e-16)
