@@ -68,7 +68,7 @@ class Pending(IntEnum):
 
 
 STATUS_CODES = 16  # exceeds every code of Status and Pending
-FINAL_FAULTS = slice(1, len(Status))  # the codes of the statuses other than OK
+NOT_OK_CODES = slice(1, len(Status))  # the codes of the statuses other than OK
 
 
 class FitWarning(UserWarning):

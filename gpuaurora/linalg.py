@@ -13,7 +13,7 @@ from numpy.lib.array_utils import normalize_axis_index
 
 from gpuaurora._batch.arguments import as_array, as_matrix, as_vector, broadcast_batch, one_of
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import choose, home_of
+from gpuaurora._device.choice import choose, destination_of
 from gpuaurora._device.crossover import Workload
 from gpuaurora._execution.gather import move
 from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library
@@ -28,11 +28,11 @@ __all__ = ["QR", "exact_residual", "exact_xtr", "fsum", "qr"]
 
 def _compute(work: Callable[..., tuple[Array, ...]], device: str | None, *arrays: Array, columns: int = 1) -> Any:
     """Run ``work(backend, *arrays)`` on the chosen device, and move its results to the device of the inputs."""
-    home = home_of(arrays)
-    backend = choose(device, home, Workload(max(array.size for array in arrays), columns))
+    destination = destination_of(arrays)
+    backend = choose(device, destination, Workload(max(array.size for array in arrays), columns))
     with backend.activate():
         results = work(backend, *map(backend.put, arrays))
-    return [move(result, backend, home) for result in results]
+    return [move(result, backend, destination) for result in results]
 
 
 @built_from_any_library
@@ -59,7 +59,7 @@ class QR(Carrier):
     @any_library
     def r(self) -> Array:
         """``(..., k, p)``: the upper triangular factor."""
-        backend = home_of([self.tau])
+        backend = destination_of([self.tau])
         with backend.activate():
             return backend.xp.triu(self.reflectors[..., : self.tau.shape[-1], :])
 
@@ -67,7 +67,7 @@ class QR(Carrier):
     @any_library
     def q(self) -> Array:
         """``(..., n, k)``: the thin factor with orthonormal columns."""
-        backend = home_of([self.tau])
+        backend = destination_of([self.tau])
         with backend.activate():
             basis = backend.xp.eye(self.tau.shape[-1], self.reflectors.shape[-2])
             return transposed(

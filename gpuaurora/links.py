@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from typing import ClassVar
 
 from gpuaurora._batch.arguments import as_array
-from gpuaurora._device.choice import home_of
+from gpuaurora._device.choice import destination_of
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._glm import means
 from gpuaurora._interop.boundary import any_library
@@ -20,7 +20,7 @@ __all__ = ["CLogLog", "Cauchit", "Identity", "Inverse", "InverseSquared", "Link"
 
 def _apply(function: Callable[[Array], Array], values: ArrayLike, name: str) -> Array:
     values = as_array(values, name)
-    backend = home_of([values])
+    backend = destination_of([values])
     with backend.activate():
         return elementwise(backend, function, values)[()]
 

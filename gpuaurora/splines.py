@@ -11,9 +11,9 @@ import numpy as np
 import scipy
 
 from gpuaurora._batch.arguments import as_array, one_of, whole_number
-from gpuaurora._batch.rows import as_float64
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import home_of
+from gpuaurora._device.choice import destination_of
 from gpuaurora._interop.boundary import Carrier, any_library, built_from_any_library, with_matrices
 from gpuaurora._pspline.basis import basis_at, checked_knots
 from gpuaurora._sparse.formats import as_csr, to_library
@@ -64,7 +64,7 @@ class BSplineBasis(Carrier):
         self.degree = _at_most("degree", degree, 0, HIGHEST_BASIS_DEGREE)
         self._knots = checked_knots(knots, self.degree)
         self.n_basis = len(self._knots) - self.degree - 1
-        backend = home_of([knots])
+        backend = destination_of([knots])
         with backend.activate():
             self.knots = backend.put(self._knots)
 
@@ -139,7 +139,7 @@ class BSplineBasis(Carrier):
         D = scipy.sparse.eye_array(k, format="csr")
         for _ in range(order):
             D = D[1:] - D[:-1]
-        S, backend = (D.T @ D).tocsr(), home_of([self.knots])
+        S, backend = (D.T @ D).tocsr(), destination_of([self.knots])
         with backend.activate():
             return backend.scipy("sparse").csr_array(S) if sparse else backend.put(S.toarray())
 
@@ -206,13 +206,13 @@ def _points(x: ArrayLike, beside: Array | None = None) -> tuple[Backend, Array]:
     points = as_array(x, "x")
     if points.ndim > 1:
         raise ValueError(f"x must be a vector, but has shape {points.shape}: pass x.ravel()")
-    backend = home_of([points, beside])
+    backend = destination_of([points, beside])
     with backend.activate():
         return backend, as_float64(backend.put(points)).reshape(points.size)
 
 
 def _on_one_device(A: Csr, B: Csr) -> tuple[Backend, Csr, Csr]:
-    backend = home_of([A.data, B.data])
+    backend = destination_of([A.data, B.data])
     with backend.activate():
         return backend, A.apply(backend.put), B.apply(backend.put)
 

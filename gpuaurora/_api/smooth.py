@@ -4,12 +4,13 @@ from collections.abc import Iterable
 
 from gpuaurora._api.fitting_call import fitting_call
 from gpuaurora._batch.arguments import as_array, broadcast_batch, one_of, whole_number
-from gpuaurora._batch.rows import Rows, is_shared
+from gpuaurora._batch.broadcasting import is_shared
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._execution.chunk_size import ChunkSize
 from gpuaurora._execution.plan import FitChunk, Plan, check_common_options
 from gpuaurora._interop.boundary import any_library
-from gpuaurora._pspline.basis import Design, Grid, checked_knots
+from gpuaurora._pspline.basis import Grid, SortedPoints, checked_knots
 from gpuaurora._pspline.fit import SmoothOptions, fit_smooth
 from gpuaurora._results.smooth import SmoothFit
 from gpuaurora._types import Array, ArrayLike
@@ -106,7 +107,7 @@ def smooth(
         shared = None
         if shares_x and rows.reader is None:
             with backend.activate():
-                shared = Design.of(backend, rows.X[(0,) * (rows.X.ndim - 2)].T, grid)
+                shared = SortedPoints.of(backend, rows.X[(0,) * (rows.X.ndim - 2)].T, grid)
         return lambda chunk: fit_smooth(backend, chunk, options, shared)
 
     def chunk_size(backend: Backend, rows: Rows) -> ChunkSize:

@@ -7,7 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.rows import Deferred, Rows, batch_of, readable
+from gpuaurora._batch.broadcasting import batch_of
+from gpuaurora._batch.dtypes import readable
+from gpuaurora._batch.rows import Deferred, Rows
 from gpuaurora._types import Array, ArrayLike, Shape
 
 MOST_COLUMNS = 4096

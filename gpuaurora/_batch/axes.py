@@ -110,7 +110,7 @@ def are_equal(one: Any, other: Any) -> bool:
     return tuple(one) == tuple(other) if isinstance(one, tuple) or isinstance(other, tuple) else one.equals(other)
 
 
-def take(value: Any, order: Array, axis: int) -> Any:
+def take_labelled(value: Any, order: Array, axis: int) -> Any:
     """Select the positions `order` along `axis` of a labelled object."""
     kind = kind_of(value)
     if kind == "pandas":

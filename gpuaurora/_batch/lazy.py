@@ -15,7 +15,7 @@ _method_handler: Callable[[Callable[..., Any], tuple[Any, ...], dict[str, Any]],
 
 def set_lazy_handler(handler: Callable[..., Any]) -> None:
     """`accepts_dask` will call ``handler(function, args, kwargs)``."""
-    global _method_handler
+    global _method_handler  # noqa: PLW0603
     _method_handler = handler
 
 

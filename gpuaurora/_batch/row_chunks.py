@@ -1,7 +1,8 @@
 """Reads a model's rows in row chunks, when it is taller than memory or its rows are spread over Dask workers.
 
 A fit takes from its rows only small records that can be combined across chunks: R factors merge by TSQR, and sums
-such as X'WX add. So the solvers are the same for any rows, and only the primitives that read rows go through `across`.
+such as X'WX add. So the solvers are the same for any rows, and only the primitives that read rows go through
+`map_row_chunks`.
 """
 
 from abc import ABC, abstractmethod
@@ -68,19 +69,19 @@ class HostReader(ViewReader):
         return results
 
 
-def across(backend: Any, rows: Rows, work: Work, condense: Condense, *state: Array) -> Array:
+def map_row_chunks(backend: Any, rows: Rows, work: Work, condense: Condense, *state: Array) -> Array:
     """``work(backend, rows, *state)``, applied to each row chunk if the rows have a reader."""
     if rows.reader is None:
         return work(backend, rows, *state)
     return rows.reader.map(backend, rows, work, condense, state)
 
 
-def share_of(state: State, models: Array | None) -> State:
+def select_state(state: State, models: Array | None) -> State:
     """The entries of `state` for these models, or for all if None. An array that they share stays as it is."""
     return state if models is None else tuple(values if len(values) == 1 else values[models] for values in state)
 
 
-def greatest(backend: Any, sizes: Array) -> Array:
+def max_of_parts(backend: Any, sizes: Array) -> Array:
     """A `Condense` that takes the maximum over the parts, for records of magnitudes."""
     return sizes.max(axis=1, keepdims=True)
 
@@ -101,10 +102,10 @@ class _Derived(ChunkReader):
         def changed(backend: Any, row_chunk: Rows, *both: Array) -> Array:
             return work(backend, replace(change(backend, row_chunk, *both[:own]), whole=row_chunk.whole), *both[own:])
 
-        return across(backend, source, changed, condense, *share_of(self.state, rows.models), *state)
+        return map_row_chunks(backend, source, changed, condense, *select_state(self.state, rows.models), *state)
 
 
-def derive(backend: Any, rows: Rows, change: Callable[..., Rows], *state: Array) -> Rows:
+def transform_rows(backend: Any, rows: Rows, change: Callable[..., Rows], *state: Array) -> Rows:
     """``change(backend, rows, *state)``, which must give plain rows. With a reader, it is applied to each row chunk."""
     if rows.reader is None:
         return change(backend, rows, *state)

@@ -1,17 +1,17 @@
 """The rows of a batch of models, described without copying them."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache, singledispatch
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from gpuaurora._batch.broadcasting import BatchChunk, chunk_shape, cut, is_shared, take
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._types import Array, Shape
 
-BatchChunk = tuple[slice, ...]  # a slice for each batch axis
 _INPUTS = (
     "begin",
     "end",
@@ -20,7 +20,7 @@ _INPUTS = (
     "lam",
     "tree",
     "fine_tree",
-    "planted",
+    "fine_tree_built",
     "table",
     "number",
     "y_row",
@@ -71,7 +71,7 @@ class Rows:
     lam: Array = None  # the smoothing parameter
     tree: Array = None  # (..., k): a tree of Gram matrices of blocks of rows, in double-double, for rolling windows
     fine_tree: Array = None  # (..., k): the same tree in triple-double, built on first use
-    planted: Array = None  # whether `fine_tree` has been filled
+    fine_tree_built: Array = None  # whether `fine_tree` has been filled
     table: Array = None  # which long table a ragged model's rows come from, where there are several
     number: Array = None  # the model's flat index in the whole batch, for rows that Dask holds
     y_row: Array = None  # the model's row of a `deferred` y, and of deferred weights and offsets
@@ -216,83 +216,3 @@ class Rows:
             X[..., :-1], X[..., -1] = as_float64(rows.X), xp.where(column == self.missing, math.nan, column)
             rows.X, rows.column = X, None
         return rows
-
-
-def take(table: Array, places: Array, axis: int) -> Array:
-    """``table.take(places, axis)``, or fancy indexing where the faster `take` would first copy the whole table."""
-    if table.flags.c_contiguous and table.dtype.isnative:
-        return table.take(places, axis=axis)
-    return table[(*[slice(None)] * (axis % table.ndim), places)]
-
-
-def is_shared(array: Array, inner: int) -> bool:
-    """Whether every model reads the same memory of `array`."""
-    leading = array.ndim - inner
-    return all(size == 1 or (size > 1 and step == 0) for size, step in zip(array.shape[:leading], array.strides))  # noqa: B905
-
-
-def collapse(array: Array, inner: int = 0) -> Array:
-    """A view in which each broadcast batch axis has length 1."""
-    steps = array.strides[: array.ndim - inner]
-    return array[tuple(slice(None) if step else slice(0, 1) for step in steps)] if 0 in steps else array
-
-
-def cut(array: Array, inner: int, chunk: BatchChunk) -> Array:
-    """The part of `array` that the models in `chunk` read. Broadcast axes stay as they are."""
-    leading = array.ndim - inner
-    parts = chunk[len(chunk) - leading :]
-    return array[(*(slice(None) if size == 1 else part for size, part in zip(array.shape, parts, strict=False)), ...)]
-
-
-def chunk_shape(chunk: BatchChunk) -> Shape:
-    return tuple(part.stop - part.start for part in chunk)
-
-
-def batch_chunks(batch: Shape, limit: int) -> Iterator[tuple[slice, BatchChunk]]:
-    """Split a batch into chunks of at most `limit` models. Yields each one's flat range and its slice per axis."""
-    start = 0
-    while True:
-        stop, chunk = chunk_at(batch, start, limit)
-        yield slice(start, stop), chunk
-        if (start := stop) == math.prod(batch):
-            return
-
-
-def chunk_at(batch: Shape, start: int, limit: int) -> tuple[int, BatchChunk]:
-    """The flat end and the slices of the largest batch chunk of at most `limit` models that begins at `start`.
-
-    A batch chunk is both contiguous in C order and rectangular, so that slicing gives a view of it.
-    """
-    limit = max(limit, 1)
-    if not start and math.prod(batch) <= limit:
-        return math.prod(batch), tuple(slice(0, size) for size in batch)
-    index = [start // math.prod(batch[a + 1 :]) % size for a, size in enumerate(batch)]
-    axis = next(a for a in range(len(batch)) if math.prod(batch[a + 1 :]) <= limit and not any(index[a + 1 :]))
-    inner = math.prod(batch[axis + 1 :])
-    extent = min(limit // inner, batch[axis] - index[axis])
-    lengths = (*[1] * axis, extent, *batch[axis + 1 :])
-    return start + extent * inner, tuple(slice(i, i + length) for i, length in zip(index, lengths, strict=True))
-
-
-@cache
-def readable(dtype: np.dtype) -> np.dtype:
-    """The nearest dtype that the kernels read."""
-    if dtype.kind == "f" and dtype.itemsize not in (4, 8):
-        return np.dtype(np.float32 if dtype.itemsize < 4 else float)
-    return dtype.newbyteorder("=")
-
-
-@singledispatch
-def as_float64(array: Array) -> Array:
-    """The same values in float64, not copied if they are so already.
-
-    An input goes through this before any array operation that is not a primitive or a plain copy: CuPy's casts,
-    comparisons and arithmetic take a subnormal float32 for zero. The CUDA backend registers a cast that does not.
-    """
-    return array.astype(float, copy=False)
-
-
-def batch_of(*operands: tuple[Array | None, int]) -> Shape:
-    """The batch shape of ``(array, inner)`` pairs."""
-    shapes = {array.shape[: array.ndim - inner] for array, inner in operands if array is not None}
-    return shapes.pop() if len(shapes) == 1 else np.broadcast_shapes(*shapes)

@@ -12,14 +12,14 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.row_chunks import across, derive
+from gpuaurora._batch.row_chunks import map_row_chunks, transform_rows
 from gpuaurora._batch.rows import Rows
 from gpuaurora._covariance.kernels import finish_sandwich, meat_parts, row_scores, sandwich_at_once
 from gpuaurora._covariance.scores import Covariance, Estimator, Fitted, least_squares_score, root_scale
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._least_squares.records import Solution, schemas
-from gpuaurora._least_squares.rescale import square_triangles
+from gpuaurora._least_squares.rescale import r_factors
 from gpuaurora._least_squares.size_classes import by_size, in_copies
 from gpuaurora._linalg.products import add_up, added
 from gpuaurora._linalg.stacks import norm, transposed
@@ -46,7 +46,7 @@ def sandwich_by_cholesky(
     """Fill in `result` for the models meant, in one pass over their rows. `redo_by_qr` must follow."""
     for part in by_size(backend, rows) if rows.count else ():
         if not sandwich_at_once(backend, part, fitted, estimator, result):
-            meats = across(backend, part, partial(_meats, estimator=estimator), added, *_state(part, fitted))
+            meats = map_row_chunks(backend, part, partial(_meats, estimator=estimator), added, *_state(part, fitted))
             finish_sandwich(backend, add_up(backend, meats), part.models, fitted, estimator, result)
 
 
@@ -58,7 +58,7 @@ def _multiplied(backend: Backend, rows: Rows, *state: Array, estimator: Estimato
 
 def rows_in_basis(backend: Backend, rows: Rows, fitted: Fitted, estimator: Estimator, multiplier: Multiplier) -> Rows:
     """Copies of the models meant, in which each row is ``z = B'x`` times its multiplier, with a response of 0."""
-    return derive(
+    return transform_rows(
         backend, rows, partial(_multiplied, estimator=estimator, multiplier=multiplier), *_state(rows, fitted)
     )
 
@@ -84,7 +84,7 @@ def redo_by_qr(backend: Backend, rows: Rows, fitted: Fitted, estimator: Estimato
     xp, p = backend.xp, rows.p
 
     def root_times_factor(part: Rows, root: Array, multiplier: Multiplier) -> Array:
-        R = square_triangles(backend, rows_in_basis(backend, part, fitted, estimator, multiplier), if_invalid=np.nan)
+        R = r_factors(backend, rows_in_basis(backend, part, fitted, estimator, multiplier), if_invalid=np.nan)
         return root @ transposed(R[:, :p, :p])
 
     models = xp.flatnonzero(result.needs_qr)

@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuaurora._batch.row_chunks import share_of
-from gpuaurora._least_squares.records import unpack
+from gpuaurora._batch.row_chunks import select_state
+from gpuaurora._least_squares.records import unpack_triangle
 from gpuaurora._linalg.stacks import norm
 from gpuaurora._trace.tracer import Value, branch
 from gpuaurora._types import Array
@@ -31,11 +31,11 @@ class Fitted(NamedTuple):
     stderr: Array  # the ordinary one. Where it is NaN, so is the robust one
 
     def of(self, models: Array | None) -> "Fitted":
-        return Fitted(*share_of(self, models))
+        return Fitted(*select_state(self, models))
 
     def square_root(self, xp: Any) -> Array:
         """B as ``(models, p, p)``."""
-        return self.root if self.root.ndim == 3 else unpack(xp, self.root, self.coef.shape[1])
+        return self.root if self.root.ndim == 3 else unpack_triangle(xp, self.root, self.coef.shape[1])
 
 
 class Covariance(NamedTuple):

@@ -12,7 +12,7 @@ from gpuaurora._covariance.scores import (
     discounted,
     root_scale,
 )
-from gpuaurora._least_squares.records import packed_places, schemas, unpack
+from gpuaurora._least_squares.records import packed_places, schemas, unpack_triangle
 from gpuaurora._least_squares.twins.refine import linear_predictor
 from gpuaurora._least_squares.twins.solver import cholesky
 from gpuaurora._least_squares.twins.tiles import Tile, load, tiles
@@ -50,7 +50,7 @@ def finish_sandwich(
     meats: Array, models: Array | None, fitted: Fitted, estimator: Estimator, result: Covariance
 ) -> None:
     fitted, p = fitted.of(models), fitted.coef.shape[1]
-    root, meat = fitted.square_root(np), unpack(np, meats[:, schemas(p).triangle.entries], p + 2)
+    root, meat = fitted.square_root(np), unpack_triangle(np, meats[:, schemas(p).triangle.entries], p + 2)
     shifted, columns = meat.copy(), np.arange(p)
     shifted[:, columns, columns] = np.where(root.any(axis=1), diagonal(meat)[:, :p] * (1 - LEAST_EIGENVALUE), 1.0)
     cholesky(shifted)

@@ -13,10 +13,10 @@ from dask.base import tokenize
 from dask.task_spec import DataNode
 
 from gpuaurora._batch.arguments import as_array, is_cupy
+from gpuaurora._batch.broadcasting import BatchChunk, collapse, is_shared
 from gpuaurora._batch.lazy import dask_array
-from gpuaurora._batch.rows import BatchChunk, collapse, is_shared
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import gpu, home_of
+from gpuaurora._device.choice import destination_of, gpu
 from gpuaurora._device.host import to_host
 from gpuaurora._types import Array, ArrayLike, Shape
 
@@ -91,7 +91,7 @@ def backend_like(samples: Iterable[Array]) -> Backend:
     """This process's backend for arrays like these. An empty sample says nothing of which GPU its blocks are on."""
     on_gpu = [sample for sample in samples if is_cupy(sample)]
     held = [sample for sample in on_gpu if sample.size]
-    return gpu() if on_gpu and not held else home_of(held)
+    return gpu() if on_gpu and not held else destination_of(held)
 
 
 def edges(sizes: Sequence[int]) -> list[int]:
@@ -136,7 +136,7 @@ def from_memory(array: Array, chunks: Chunks, for_later: bool = True) -> da.Arra
     Other arrays are copied if the graph is `for_later`, as they may change before it runs. Otherwise nothing is copied
     or hashed.
     """
-    backend, stored, keeps = home_of([array]), collapse(array), _is_mapped(array) or not for_later
+    backend, stored, keeps = destination_of([array]), collapse(array), _is_mapped(array) or not for_later
     own = tuple(sizes if sum(sizes) == size else (size,) for size, sizes in zip(stored.shape, chunks, strict=True))
     with backend.activate():
         parts = {index: stored[(*chunk, ...)] for index, chunk in blocks_of(own)}

@@ -17,13 +17,14 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode, List, Task, TaskRef
 
 from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.row_chunks import ChunkReader, Condense, State, Work, share_of
-from gpuaurora._batch.rows import Rows, batch_chunks, collapse
+from gpuaurora._batch.broadcasting import batch_chunks, collapse
+from gpuaurora._batch.row_chunks import ChunkReader, Condense, State, Work, select_state
+from gpuaurora._batch.rows import Rows
 from gpuaurora._dask.arrays import Operand, blocks_of, common_grid, edges
 from gpuaurora._dask.blocks import from_arrays
 from gpuaurora._dask.call import DaskCall
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import choose, home_of
+from gpuaurora._device.choice import choose, destination_of
 from gpuaurora._device.host import to_host
 from gpuaurora._device.threads import inside_worker
 from gpuaurora._layouts.labels import Labels, sort_rows
@@ -59,7 +60,7 @@ class RowPass:
         values = None
         for at, chunk in chunks:
             row_chunk = chunk.apply(lambda array, _: backend.put(array), chunk.batch)
-            shares = (backend.put(np.array(share, order="C")) for share in share_of(state, at))
+            shares = (backend.put(np.array(share, order="C")) for share in select_state(state, at))
             part = self.work(backend, row_chunk, *shares)
             if values is None:
                 values = np.empty((len(places), *self.condense(backend, part[:1]).shape[1:]))
@@ -75,7 +76,7 @@ def _read_stack(
     row_pass: RowPass, block: dict[str, Array], share: tuple[Array, State], batch: Shape, models: Array
 ) -> Records:
     """The task for a block of a stack. `models` are the flat numbers of the selected models within the block."""
-    source, rows = home_of(block.values()), row_pass.rows(block, batch)
+    source, rows = destination_of(block.values()), row_pass.rows(block, batch)
     backend = choose(row_pass.device, source)
     limit = max(backend.scratch_size // (rows.n * (rows.p + 2) + 2 * (rows.p + 2) ** 2), 1)
 
@@ -99,7 +100,7 @@ def _read_groups(
     row_pass: RowPass, block: dict[str, Array], share: tuple[Array, State], sorting: Any, groups: Array
 ) -> Records:
     """The task for a block of a table. `groups` are the positions of the selected ones among those that it holds."""
-    backend = choose(row_pass.device, home_of(block.values()))
+    backend = choose(row_pass.device, destination_of(block.values()))
     begin, end = sorting.bounds[groups, None], sorting.bounds[groups + 1, None]
     height = int((end - begin).max())
     rows = replace(row_pass.rows(block, (len(groups),)), begin=begin, end=end, height=height)
@@ -119,7 +120,7 @@ def _combine(row_pass: RowPass, results: list[Records]) -> Records:
     every, values = (np.concatenate(parts) for parts in zip(*results, strict=True))
     order = np.argsort(every, kind="stable")
     places, first, counts = np.unique(every[order], return_index=True, return_counts=True)
-    combined, backend = values[order[first]], choose(row_pass.device, home_of(()))
+    combined, backend = values[order[first]], choose(row_pass.device, destination_of(()))
     with inside_worker(), backend.activate():
         for count in np.unique(counts[counts > 1]).tolist():
             alike, step = np.flatnonzero(counts == count), backend.scratch_size // (2 * count * values[0].size) + 1
@@ -163,7 +164,7 @@ class _BlockReader(ChunkReader):
         for tree in self.trees(numbers):
             level = []
             for places, blocks in tree:
-                share = add("state", DataNode, (places, share_of(state, places)))
+                share = add("state", DataNode, (places, select_state(state, places)))
                 level += [add("read", Task, self.read, own, TaskRef(key), share, *rest) for key, *rest in blocks]
             while len(level) > 1:
                 children = [level[first : first + FAN_IN] for first in range(0, len(level), FAN_IN)]
@@ -229,7 +230,7 @@ class BlocksOfGroups(_BlockReader):
 
     def __init__(self, table: BlocksOfStack, group_of_row: Array) -> None:
         self.device, self.blocks = table.device, table.blocks
-        host = home_of((), table.device)
+        host = destination_of((), table.device)
         sortings = [sort_rows(host, Labels(group_of_row[chunk], None)) for _, chunk in blocks_of(table.grid)]
         self.held = [sorting.distinct for sorting in sortings]
         self.sortings = dask.persist(*(dask.delayed(sorting, traverse=False) for sorting in sortings))

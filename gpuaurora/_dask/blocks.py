@@ -15,7 +15,7 @@ from dask.highlevelgraph import HighLevelGraph
 from dask.sizeof import sizeof
 from dask.task_spec import List, Task, TaskRef
 
-from gpuaurora._batch.rows import BatchChunk, collapse
+from gpuaurora._batch.broadcasting import BatchChunk, collapse
 from gpuaurora._dask.arrays import Chunks, Index, Operand, backend_like, blocks_of, common_grid, edges
 from gpuaurora._device.threads import inside_worker
 from gpuaurora._results.fields import RECORD, Batch

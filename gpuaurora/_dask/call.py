@@ -26,7 +26,7 @@ from gpuaurora._dask.partial_call import (
     with_held_array,
 )
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import choose, home_of
+from gpuaurora._device.choice import choose, destination_of
 from gpuaurora._device.crossover import STARTING, Workload
 from gpuaurora._device.threads import inside_worker
 from gpuaurora._execution.plan import Plan
@@ -62,7 +62,7 @@ class DaskCall:
         if options.get("device") is None:  # this process's default, or else each worker's own
             options["device"] = os.environ.get("GPUAURORA_DEVICE") or None
         with suppress(DeviceError):  # the workers may have a GPU that this process lacks
-            choose(options["device"], home_of(()))
+            choose(options["device"], destination_of(()))
         stand_ins = {name: operand.stand_in(_SHOWN_AS.get(name, name)) for name, operand in operands.items()}
         plan = PartialCall(function, options).plan(stand_ins)
         shared = [operands[name].shared for name in DESIGN_ARGUMENTS if name in operands]

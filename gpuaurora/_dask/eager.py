@@ -17,7 +17,7 @@ from gpuaurora._dask.call import DaskCall
 from gpuaurora._dask.lazy_fit import fit_in_blocks
 from gpuaurora._dask.partial_call import PER_MODEL
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import choose, home_of
+from gpuaurora._device.choice import choose, destination_of
 from gpuaurora._device.crossover import Workload
 from gpuaurora._device.host import to_host
 from gpuaurora._device.threads import inside_worker
@@ -48,7 +48,7 @@ def _rows_are_smaller_than_factors(call: DaskCall) -> bool:
 
 def _worker_chooses_host(workload: Workload | None) -> bool:
     with inside_worker():
-        return choose(None, home_of(()), workload).on_host
+        return choose(None, destination_of(()), workload).on_host
 
 
 def _backend(call: DaskCall) -> Backend:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.lazy import held_name
-from gpuaurora._device.choice import choose, home_of
+from gpuaurora._device.choice import choose, destination_of
 from gpuaurora._device.crossover import Workload
 from gpuaurora._device.threads import inside_worker
 from gpuaurora._execution.plan import Plan
@@ -63,5 +63,5 @@ def fit_block(call: PartialCall, names: str, *blocks: Array) -> Any:
             }
         plan = call.plan(arrays, on_status="ignore")
         # A short last block must not go to another device than the rest.
-        backend = choose(plan.options.device, home_of(plan.arrays()), call.workload)
+        backend = choose(plan.options.device, destination_of(plan.arrays()), call.workload)
         return run(replace(plan, options=plan.options._replace(device=backend.name)))

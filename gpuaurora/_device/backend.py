@@ -9,8 +9,8 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from gpuaurora._batch.rows import Rows
 from gpuaurora._types import Array
 
-Arguments = ParamSpec("Arguments")
-Result = TypeVar("Result")
+PrimitiveParams = ParamSpec("PrimitiveParams")
+PrimitiveResult = TypeVar("PrimitiveResult")
 
 
 class Backend(ABC):
@@ -84,12 +84,15 @@ class Backend(ABC):
 
 def primitive(
     twin: Callable[..., Any],
-) -> Callable[[Callable[Concatenate[Any, Arguments], Result]], Callable[Concatenate[Backend, Arguments], Result]]:
+) -> Callable[
+    [Callable[Concatenate[Any, PrimitiveParams], PrimitiveResult]],
+    Callable[Concatenate[Backend, PrimitiveParams], PrimitiveResult],
+]:
     """Decorate a kernel's launcher to run on any backend. `twin` is its NumPy equivalent, and takes no backend."""
 
-    def decorate(launcher: Callable[..., Result]) -> Callable[..., Result]:
+    def decorate(launcher: Callable[..., PrimitiveResult]) -> Callable[..., PrimitiveResult]:
         @wraps(launcher)
-        def on(backend: Backend, /, *args: Any, **options: Any) -> Result:
+        def on(backend: Backend, /, *args: Any, **options: Any) -> PrimitiveResult:
             return backend.run(launcher, twin, args, options)
 
         return on

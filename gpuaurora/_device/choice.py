@@ -95,7 +95,7 @@ def _default() -> str | None:
     return os.environ.get("GPUAURORA_DEVICE") or None
 
 
-def home_of(arrays: Iterable[Array | None], device: str | None = None) -> Backend:
+def destination_of(arrays: Iterable[Array | None], device: str | None = None) -> Backend:
     """The backend that holds a call's results and computes on them later.
 
     That is the GPU of any CuPy arrays among `arrays`. Otherwise it is the CPU backend, or the NumPy backend if
@@ -107,8 +107,8 @@ def home_of(arrays: Iterable[Array | None], device: str | None = None) -> Backen
     return gpu(numbers.pop()) if numbers else NUMPY if (device or _default()) == NUMPY.name else CPU
 
 
-def choose(device: str | None, home: Backend, workload: Workload | None = None) -> Backend:
-    """The backend that runs a call whose results go to `home`.
+def choose(device: str | None, destination: Backend, workload: Workload | None = None) -> Backend:
+    """The backend that runs a call whose results go to `destination`.
 
     `device` decides, then ``GPUAURORA_DEVICE``. Failing both, data on a GPU stay there, and host data go to a GPU only
     if there is a `workload` and it is predicted to finish sooner there.
@@ -118,8 +118,8 @@ def choose(device: str | None, home: Backend, workload: Workload | None = None) 
         check_width(workload.columns)
     if device is None:
         source, device = "GPUAURORA_DEVICE", _default()
-    if device is None and not home.on_host:
-        return home
+    if device is None and not destination.on_host:
+        return destination
     if device is None:
         return (_gpu_if_any() if workload and gpu_gains(workload) else None) or CPU.or_numpy()
     if device == "cpu":
@@ -127,5 +127,5 @@ def choose(device: str | None, home: Backend, workload: Workload | None = None) 
     if device == NUMPY.name:
         return NUMPY
     if isinstance(device, str) and (match := re.fullmatch(r"cuda(?::(\d+))?", device)):
-        return gpu(int(match[1])) if match[1] else gpu() if home.on_host else home
+        return gpu(int(match[1])) if match[1] else gpu() if destination.on_host else destination
     raise ValueError(f'{source} must be "cpu", "cuda", "cuda:N" or "numpy", not {device!r}')

@@ -8,7 +8,7 @@ import numpy as np
 from gpuaurora._batch.arguments import as_array, is_sparse
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import home_of
+from gpuaurora._device.choice import destination_of
 from gpuaurora._device.host import to_host
 from gpuaurora._types import Array
 
@@ -20,7 +20,7 @@ def values_of(matrix: Any) -> Array:
 
 def rows_of_matrix(backend: Backend, matrix: Any, index: Array | slice) -> Array:
     """``matrix[index]``, dense and on `backend`. A dense matrix there is not copied for a slice."""
-    source = home_of([values_of(matrix)])
+    source = destination_of([values_of(matrix)])
     with source.activate():
         if not isinstance(index, slice):
             index = to_host(index)

@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.rows import batch_chunks, batch_of, cut
+from gpuaurora._batch.broadcasting import batch_chunks, batch_of, cut
 from gpuaurora._device.backend import primitive
-from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
+from gpuaurora._device.kernel import Kernel, KernelBackend, KernelSpec
 from gpuaurora._device.source import c_type
-from gpuaurora._device.structs import describe, integers
+from gpuaurora._device.structs import integers, operand_fields
 from gpuaurora._trace.tracer import spell, trace
 from gpuaurora._types import Array
 
@@ -49,7 +49,7 @@ def _map_kernel(
     ]
     traced = "\n    ".join(lines) + "\n}\n"
     kernel = backend.compile(
-        Recipe(
+        KernelSpec(
             "common/elementwise", {"AXES": axes, "INPUTS": len(reads)}, 1, 128, headers={"traced.h": traced}, packs=True
         )
     )
@@ -61,7 +61,7 @@ def elementwise(backend: KernelBackend, function: Callable[..., Any], *inputs: A
     """Apply a traced function to inputs that broadcast. Returns a float64 array, or a tuple of them."""
     operands = [(value if isinstance(value, backend.xp.ndarray) else None, 0) for value in inputs]
     batch = batch_of(*operands)
-    axes, fields = describe(backend, batch, operands)
+    axes, fields = operand_fields(backend, batch, operands)
     for which, (array, _) in enumerate(operands):
         if array is None:  # pass a scalar's bits in the operand's address field
             fields[axes + which * (axes + 3)] = struct.unpack("q", struct.pack("d", inputs[which]))[0]

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.rows import collapse
+from gpuaurora._batch.broadcasting import collapse
 from gpuaurora._device.backend import Backend
 from gpuaurora._types import Array
 

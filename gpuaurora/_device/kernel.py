@@ -11,7 +11,7 @@ from gpuaurora._types import Array
 
 
 @dataclass(frozen=True)
-class Recipe:
+class KernelSpec:
     """The specification of a kernel to compile. kernels/common/scratch.cuh checks `doubles` at compile time."""
 
     name: str  # its path in kernels/, without ".cu". The last part names its function
@@ -40,7 +40,7 @@ class KernelBackend(Backend):
     shared_doubles: int  # the shared memory available to a block, in doubles
 
     @abstractmethod
-    def compile(self, recipe: Recipe) -> Kernel: ...
+    def compile(self, spec: KernelSpec) -> Kernel: ...
 
     @abstractmethod
     def address(self, array: Array | None) -> int:

@@ -26,7 +26,7 @@ def integers(*fields: int) -> Array:
     return by_value(f"{len(fields)}q", *fields)
 
 
-def describe(
+def operand_fields(
     backend: KernelBackend, batch: Shape, operands: Sequence[tuple[Array | None, int]]
 ) -> tuple[int, list[int]]:
     """The number of batch axes, and the fields of a Batch and its Operands (see kernels/common/operand.cuh).
@@ -43,7 +43,7 @@ def describe(
 
 @lru_cache(maxsize=1024)
 def _strides(batch: Shape, geometries: tuple[tuple[Shape, Shape, int] | None, ...]) -> tuple[int, list[int]]:
-    """`describe` with zeros for the addresses. It is cached because shapes and strides seldom change."""
+    """`operand_fields` with zeros for the addresses. It is cached because shapes and strides seldom change."""
     shaped = [geometry or ((), (), 0) for geometry in geometries]
     extents: list[int] = []
     steps: list[list[int]] = []

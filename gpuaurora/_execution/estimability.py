@@ -12,9 +12,10 @@ from typing import Any
 
 import numpy as np
 
+from gpuaurora._batch.broadcasting import batch_chunks, collapse, is_shared
 from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.row_chunks import ViewReader
-from gpuaurora._batch.rows import Rows, batch_chunks, collapse, is_shared
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._execution.gather import move
 from gpuaurora._layouts.base import Layout

@@ -1,8 +1,9 @@
 """Runs a job on the host, one batch chunk at a time. The kernels share each chunk among the cores."""
 
+from gpuaurora._batch.broadcasting import batch_chunks, is_shared
 from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.row_chunks import HostReader
-from gpuaurora._batch.rows import Rows, batch_chunks, is_shared
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.host import is_on_host, to_host
 from gpuaurora._execution.gather import Gatherer

@@ -7,8 +7,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 import numpy as np
 
 from gpuaurora._batch.arguments import one_of, whole_number
+from gpuaurora._batch.broadcasting import collapse
 from gpuaurora._batch.outcome import Outcome
-from gpuaurora._batch.rows import Rows, collapse
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.crossover import Workload
 from gpuaurora._device.deferred import values_of

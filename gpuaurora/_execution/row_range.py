@@ -4,7 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from gpuaurora._batch.rows import Rows, collapse
+from gpuaurora._batch.broadcasting import collapse
+from gpuaurora._batch.rows import Rows
 from gpuaurora._types import Array
 
 

@@ -1,6 +1,6 @@
 """Runs a plan: chooses the device, fits every batch chunk there, and assembles the fit."""
 
-from gpuaurora._device.choice import choose, home_of
+from gpuaurora._device.choice import choose, destination_of
 from gpuaurora._device.threads import is_inside_worker
 from gpuaurora._execution.estimability import Estimability
 from gpuaurora._execution.host import run_on_host
@@ -14,7 +14,7 @@ from gpuaurora._results.fit import Fit
 
 def run(plan: Plan[FitType]) -> FitType:
     rows, over, options, facts = plan.rows, plan.over, plan.options, plan.facts
-    destination = home_of(plan.arrays())
+    destination = destination_of(plan.arrays())
     if over is not None:
         over.check(rows)
     backend = choose(options.device, destination, plan.workload())

@@ -5,10 +5,11 @@ from concurrent.futures import Future
 from dataclasses import replace
 from typing import cast
 
+from gpuaurora._batch.broadcasting import chunk_at, collapse, is_shared
 from gpuaurora._batch.outcome import Outcome
-from gpuaurora._batch.rows import Rows, chunk_at, collapse, is_shared
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import home_of
+from gpuaurora._device.choice import destination_of
 from gpuaurora._device.gpu import Gpu
 from gpuaurora._device.host import is_on_host
 from gpuaurora._device.teams import segments
@@ -55,7 +56,7 @@ def _place(job: Job, budget: int) -> Arrangement:
         rows = rows.apply(lambda array, inner: backend.put(array) if needs_upload(array, inner) else array, rows.batch)
     if arranged is not None:
         return arranged._replace(rows=rows)
-    arranged = job.arrange(backend if fits else home_of((), backend.name), rows)
+    arranged = job.arrange(backend if fits else destination_of((), backend.name), rows)
     if job.over and arranged.rows.height is not None and not job.over.overlapping:
         # Groups take the GPU's size classes, wherever they were sorted.
         arranged.rows.height = max(arranged.rows.n, backend.size_classes[0])

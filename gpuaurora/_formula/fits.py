@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from gpuaurora._batch.axes import is_default, mask_along
-from gpuaurora._device.choice import home_of
+from gpuaurora._device.choice import destination_of
 from gpuaurora._formula.keys import GroupKeys
 from gpuaurora._formula.table import FrameReader, is_frame, read_column
 from gpuaurora._interop.boundary import any_library
@@ -109,7 +109,7 @@ class FormulaFit(Fit):
         if "y" in arrays:
             arrays["y"] = arrays["y"] - offset
         result = on_arrays(arrays.pop("X"), **arrays, **options)
-        return result + home_of([result]).put(np.asarray(offset)) if method == "predict" else result
+        return result + destination_of([result]).put(np.asarray(offset)) if method == "predict" else result
 
     @any_library
     def predict(self, X_new: Any, *args: Any, **options: Any) -> Array:

@@ -3,20 +3,21 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.outcome import Outcome
-from gpuaurora._batch.rows import Rows, as_float64
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._glm.iteration import run_irls
 from gpuaurora._glm.robust import glm_covariance
 from gpuaurora._glm.separation import check_separation
 from gpuaurora._glm.state import IrlsControl, Phase, Scheme, irls_schemas
 from gpuaurora._least_squares.exact import solve_exactly
-from gpuaurora._least_squares.kernels.qr import solve
+from gpuaurora._least_squares.kernels.qr import solve_from_r
 from gpuaurora._least_squares.passes import tsqr
 from gpuaurora._least_squares.rank import default_tol
 from gpuaurora._least_squares.records import Settings, Solution, schemas
 from gpuaurora._least_squares.size_classes import by_size, collect
-from gpuaurora._status import FINAL_FAULTS, Pending, Status
+from gpuaurora._status import NOT_OK_CODES, Pending, Status
 from gpuaurora._types import Array
 
 
@@ -32,7 +33,7 @@ def _decide_aliasing(backend: Backend, rows: Rows, models: Array, solution: Solu
     """Find these models' aliased columns and first preconditioner R, by Householder QR with the prior weights."""
     xp, rows, settings = backend.xp, rows.only(models), Settings(default_tol(rows.X, rows.column), refine=False)
     solved = Solution.allocate(xp, rows.count, rows.p)
-    solve(backend, collect(backend, rows, schemas(rows.p).triangle.size, tsqr), solved, None, settings)
+    solve_from_r(backend, collect(backend, rows, schemas(rows.p).triangle.size, tsqr), solved, None, settings)
     solution.factor[models] = solved.factor
     if backend.get(solved.seen)[Pending.RESCALE]:
         extreme = rows.only(models[solved.status == Pending.RESCALE.value])
@@ -68,7 +69,7 @@ def _iterate(
                 run_irls(backend, part, solution, replace(scheme, preconditioned=True), control)
             left = check_separation(backend, rows, solution, scheme, control)
         seen = backend.get(solution.seen).tobytes()
-    return solution, any(seen[FINAL_FAULTS])
+    return solution, any(seen[NOT_OK_CODES])
 
 
 def _null_deviance(backend: Backend, rows: Rows, scheme: Scheme, solution: Solution) -> None:

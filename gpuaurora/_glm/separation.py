@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.row_chunks import across
+from gpuaurora._batch.row_chunks import map_row_chunks
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.elementwise import elementwise
@@ -107,7 +107,7 @@ def _separates(backend: Backend, rows: Rows, scheme: Scheme, directions: list[Ar
     """Whether any of these ``(models, p)`` directions separates each model."""
     xp, p = backend.xp, rows.p
     stacked = xp.stack([xp.where(xp.isfinite(direction), direction, 0.0) for direction in directions], axis=1)
-    counts = across(backend, rows, partial(_tally, scheme=scheme), added, stacked).sum(axis=1)
+    counts = map_row_chunks(backend, rows, partial(_tally, scheme=scheme), added, stacked).sum(axis=1)
     some = counts.reshape(rows.count, len(directions), -1) > 0
     # A coefficient that matters only to outliers can pass within the other rows' tolerance for ties, without cancelling
     # there. Such a direction proves nothing.
@@ -135,7 +135,7 @@ def _is_proven(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme)
         rows, step, factor, state = rows.only(rows.numbers(xp)[left]), step[left], factor[left], iterate[left]
         root, work = inverse_factor(xp, factor, rows.p), partial(_gradient, scheme=scheme)
         for _ in range(3):
-            gradient = across(backend, rows, work, added, step, point[left], state[:, schema.alpha]).sum(axis=1)
+            gradient = map_row_chunks(backend, rows, work, added, step, point[left], state[:, schema.alpha]).sum(axis=1)
             step = step - dot(backend, root, dot(backend, transposed(root), gradient[:, None])[:, None])
         parts = [_main_part(xp, step, factor, least) for least in (1e-2, 1e-8, 1e-16, 1e-24)]
         proven[left] = _separates(backend, rows, scheme, parts)

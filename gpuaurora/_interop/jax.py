@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from gpuaurora._batch.rows import as_float64
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._device.choice import gpu
 from gpuaurora._device.cpu.backend import CPU
 from gpuaurora._interop.base import Library

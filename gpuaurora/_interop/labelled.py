@@ -9,7 +9,17 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.axes import Axis, along, are_equal, has_names, is_default, kind_of, labels_of, places, take
+from gpuaurora._batch.axes import (
+    Axis,
+    along,
+    are_equal,
+    has_names,
+    is_default,
+    kind_of,
+    labels_of,
+    places,
+    take_labelled,
+)
 from gpuaurora._interop.precision import as_design
 from gpuaurora._types import Array
 
@@ -216,7 +226,7 @@ def _align(arguments: list[_Argument], of_fit: dict[Hashable, Any], given: dict[
                         f"the rows of {each.name} are in another order than those of {order.known[0][0]}, and "
                         f"{bare[0]} has no labels to say which it follows: give it the index of one of them"
                     )
-                each.value = take(each.value, moved, place)
+                each.value = take_labelled(each.value, moved, place)
     return {axis: order.labels for axis, order in orders.items()}
 
 
@@ -229,7 +239,7 @@ def _choose_terms(each: _Argument, axes: Axes, with_scanned: bool) -> None:
         raise _label_mismatch(Axis.TERMS, "the fit", terms, each, given)
     if axes.scanned and with_scanned and len(given) == len(terms) + 1:
         order = np.append(order, np.setdiff1d(np.arange(len(given)), order))
-    each.value = take(each.value, order, len(each.axes) - 1)
+    each.value = take_labelled(each.value, order, len(each.axes) - 1)
 
 
 def _label_axes(
@@ -277,7 +287,7 @@ def _in_order(value: Any, name: str, order: Array) -> Any:
     if value.ndim <= after or value.shape[-1 - after] != len(order):
         return value
     if kind_of(value):
-        return take(value, order, value.ndim - 1 - after)
+        return take_labelled(value, order, value.ndim - 1 - after)
     return value[(..., order, *[slice(None)] * after)]
 
 

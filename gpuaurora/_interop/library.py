@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.arguments import as_array, is_cupy
-from gpuaurora._device.choice import gpu, home_of
+from gpuaurora._device.choice import destination_of, gpu
 from gpuaurora._device.cpu.backend import CPU
 from gpuaurora._interop.base import Library
 from gpuaurora._types import Array
@@ -48,7 +48,7 @@ def open_library(library: str, example: Any = None, name: str = "an array") -> L
 
         return torch_library(example, name)
     if library == "cupy":
-        return Library(library, home_of([example]) if is_cupy(example) else gpu())
+        return Library(library, destination_of([example]) if is_cupy(example) else gpu())
     return NUMPY_LIBRARY
 
 

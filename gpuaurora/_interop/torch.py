@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from gpuaurora._batch.rows import as_float64, collapse
+from gpuaurora._batch.broadcasting import collapse
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._device.choice import gpu
 from gpuaurora._device.cpu.backend import CPU
 from gpuaurora._interop.base import Library

@@ -35,8 +35,8 @@ class Layout(Carrier, ABC):
         """The cost of the fit as an equivalent number of entries of X, for choosing a device."""
 
     @abstractmethod
-    def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
-        """The models' rows, on the `backend` that fits them, and the row matching, on the results' backend `home`."""
+    def arrange(self, backend: Backend, destination: Backend, rows: Rows, min_rows: int) -> Arrangement:
+        """The models' rows, on the `backend` that fits them, and the row matching, on the results' `destination`."""
 
     def _held(self) -> list[Array]:
         return self.arrays()

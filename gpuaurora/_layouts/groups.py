@@ -52,7 +52,7 @@ class Groups(Layout):
     def work(self, rows: Rows) -> int:
         return 3 * rows.n * rows.p  # the factor 3 is a rough allowance for sorting and gathering
 
-    def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
+    def arrange(self, backend: Backend, destination: Backend, rows: Rows, min_rows: int) -> Arrangement:
         distinct, order, bounds = sort_rows(backend, self._labels)
         spans = {"begin": bounds[:-1, None], "end": bounds[1:, None]}
         longest = int((bounds[1:] - bounds[:-1]).max()) if len(bounds) > 1 else 0
@@ -60,7 +60,9 @@ class Groups(Layout):
         # that no group's arithmetic depends on the lengths of the others.
         height = max(1 << max(longest - 1, 0).bit_length(), backend.size_classes[0])
         grouped = replace(rows, batch=(len(bounds) - 1,), height=height, order=order, **spans)
-        with home.activate():
-            distinct = distinct if self._labels.names is not None else home.put(distinct)
-            matching = ByGroup(distinct, rows.n, None if order is None else home.put(order), home.put(bounds))
+        with destination.activate():
+            distinct = distinct if self._labels.names is not None else destination.put(distinct)
+            matching = ByGroup(
+                distinct, rows.n, None if order is None else destination.put(order), destination.put(bounds)
+            )
         return Arrangement(grouped, matching)

@@ -8,8 +8,8 @@ import numpy as np
 
 from gpuaurora._batch.arguments import is_cupy
 from gpuaurora._batch.axes import kind_of
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.lazy import computed
-from gpuaurora._batch.rows import as_float64
 from gpuaurora._device.backend import Backend
 from gpuaurora._status import callers_level
 from gpuaurora._types import Array, ArrayLike

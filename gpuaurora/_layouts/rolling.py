@@ -101,7 +101,7 @@ class Rolling(Layout):
         """The `order` and `bounds` of the rows sorted by group, or None if they form a single series."""
         return None if self._labels is None else sort_rows(backend, self._labels)[1:]
 
-    def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
+    def arrange(self, backend: Backend, destination: Backend, rows: Rows, min_rows: int) -> Arrangement:
         rows = in_memory(backend, rows)  # the results are larger than a dense y
         xp, n, order = backend.xp, rows.n, None
         end, earliest = xp.arange(1, n + 1), 0
@@ -120,7 +120,7 @@ class Rolling(Layout):
         quiet = end - begin < enough
         spans = {"begin": begin[:, None], "end": end[:, None]}
         windows = replace(broadcast, height=height, order=order, **rows.inputs(), **spans)
-        with home.activate():
-            timeline = Timeline(n, *(part if part is None else home.put(part) for part in series or ()))
+        with destination.activate():
+            timeline = Timeline(n, *(part if part is None else destination.put(part) for part in series or ()))
         # The incomplete windows at the start of a series raise no warning, unless every window is incomplete.
         return Arrangement(windows, ByWindow(timeline), None if quiet.all() else quiet)

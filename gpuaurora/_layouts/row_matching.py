@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, ParamSpec, TypeVar
 import numpy as np
 
 from gpuaurora._batch.arguments import as_matrix, as_vector, broadcast_batch, whole_number
+from gpuaurora._batch.broadcasting import batch_chunks, cut
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.lazy import accepts_dask
-from gpuaurora._batch.rows import as_float64, batch_chunks, cut
 from gpuaurora._device.backend import Backend
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.labels import as_labels, find, group_of_rows

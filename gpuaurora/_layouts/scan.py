@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.arguments import as_vector, as_vectors, is_sparse, one_of, stand_in
+from gpuaurora._batch.dtypes import readable
 from gpuaurora._batch.lazy import computed, dask_array
-from gpuaurora._batch.rows import Deferred, Rows, readable
+from gpuaurora._batch.rows import Deferred, Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.deferred import values_of
 from gpuaurora._device.host import to_host
@@ -119,7 +120,7 @@ class Scan(Layout):
         part._pairs = traits, columns
         return part
 
-    def arrange(self, backend: Backend, home: Backend, rows: Rows, min_rows: int) -> Arrangement:
+    def arrange(self, backend: Backend, destination: Backend, rows: Rows, min_rows: int) -> Arrangement:
         """Traits get an axis for the columns. Vectors that are sparse, or that pairs choose among, are deferred."""
         scanned = replace(rows, batch=self._shape(rows), column=self._columns, missing=self._missing)
         deferred = (rows.deferred or Deferred())._asdict()

@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.rows import Rows, as_float64
+from gpuaurora._batch.dtypes import as_float64
+from gpuaurora._batch.rows import Rows
 from gpuaurora._least_squares.rules import TINY_VALUE
 from gpuaurora._types import Array
 

@@ -11,13 +11,14 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.row_chunks import derive
-from gpuaurora._batch.rows import Rows, as_float64
+from gpuaurora._batch.dtypes import as_float64
+from gpuaurora._batch.row_chunks import transform_rows
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._least_squares.exact import solve_exactly
-from gpuaurora._least_squares.kernels.qr import solve
+from gpuaurora._least_squares.kernels.qr import solve_from_r
 from gpuaurora._least_squares.records import Settings, Solution, schemas, upper_places
-from gpuaurora._least_squares.rescale import square_triangles
+from gpuaurora._least_squares.rescale import r_factors
 from gpuaurora._linalg.products import dot
 from gpuaurora._linalg.stacks import norm
 from gpuaurora._types import Array
@@ -38,7 +39,7 @@ def null_vectors(backend: Backend, rows: Rows, dropped: Array, lost: Array, nobs
     `single` says that the design was stored in single precision.
     """
     xp, p, schema = backend.xp, rows.p, schemas(rows.p)
-    R = square_triangles(backend, rows)
+    R = r_factors(backend, rows)
     scale = norm(xp, R[:, :, :p], axis=1)
     R[:, :, :p] /= xp.where(scale > 0, scale, 1.0)[:, None]
     mixture = xp.where(lost, backend.put(_mixture(p)), 0.0)
@@ -49,7 +50,7 @@ def null_vectors(backend: Backend, rows: Rows, dropped: Array, lost: Array, nobs
     triangles[:, schema.triangle.entries] = R.reshape(len(R), -1)[:, backend.put(upper_places(p + 2))]
     triangles[:, schema.triangle.nobs] = p + 1
     settings = Settings(0.0, refine=False, in_range=True, dropped=xp.ascontiguousarray(dropped))
-    solve(backend, triangles, solution, None, settings)
+    solve_from_r(backend, triangles, solution, None, settings)
     null = xp.where(dropped, mixture, -solution.coef)
 
     # The bound allows for the rounding of the data (2 unit roundoffs of float32, or 512 of float64), and for all of the
@@ -90,14 +91,14 @@ def aliased_in_design(backend: Backend, rows: Rows, tol: float, single: bool) ->
     def factor_of(design: Rows) -> Array:
         return solve_exactly(backend, design, Settings(tol, refine=False))[0].factor
 
-    complete = derive(backend, rows, _known_rows, xp.ones((1, rows.p)))
+    complete = transform_rows(backend, rows, _known_rows, xp.ones((1, rows.p)))
     factor = factor_of(complete)
     dropped, nobs = factor[:, F.scale] == 0, factor[:, F.nobs]
     if not (dropped.any(axis=1) & (nobs < rows.n)).any():
         return dropped
     # A row with a missing value can still break a dependence among its other columns.
     involved = cannot_estimate(null_vectors(backend, complete, dropped, dropped, nobs, single))
-    return dropped & (factor_of(derive(backend, rows, _known_rows, involved.astype(float)))[:, F.scale] == 0)
+    return dropped & (factor_of(transform_rows(backend, rows, _known_rows, involved.astype(float)))[:, F.scale] == 0)
 
 
 def lost_columns(xp: Any, dropped: Array, aliased: Array) -> Array:

@@ -11,7 +11,7 @@ from gpuaurora._least_squares.records import Settings, Solution
 from gpuaurora._least_squares.rescale import rescaled, restore
 from gpuaurora._least_squares.rules import Level
 from gpuaurora._least_squares.size_classes import by_size
-from gpuaurora._status import FINAL_FAULTS, STATUS_CODES, Pending, Status
+from gpuaurora._status import NOT_OK_CODES, STATUS_CODES, Pending, Status
 from gpuaurora._types import Array
 
 # Fits models by one method. It leaves a `Pending` status on those that need more work.
@@ -74,4 +74,4 @@ def solve_exactly(
     # Each step must halve the last, or the model ends as NOT_CONVERGED.
     while refining and len(models := having(Pending.REFINING)):
         refining = for_each_size(rows.only(models), refine_once, Level.FINE, copies=True)
-    return solution, any(seen[FINAL_FAULTS])
+    return solution, any(seen[NOT_OK_CODES])

@@ -10,7 +10,7 @@ from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._least_squares import rules
 from gpuaurora._least_squares.kernels.cross import factor_cross, fit_cross, fit_windows_at_once, span_cross
-from gpuaurora._least_squares.kernels.qr import correct, solve
+from gpuaurora._least_squares.kernels.qr import correct, solve_from_r
 from gpuaurora._least_squares.records import Settings, Solution, cross_words, packed_places, schemas
 from gpuaurora._least_squares.rules import Level
 from gpuaurora._least_squares.window_trees import in_three_doubles, shape_of_tree
@@ -43,7 +43,7 @@ def _refined(backend: Backend, cross: Array, p: int, settings: Settings) -> Solu
     E, S = schema.estimate, schema.sums
     solution = Solution.allocate(xp, count, p)
     triangles = factor_cross(backend, xp.ascontiguousarray(cross[:, : schema.cross.size]), p)
-    solve(backend, triangles, solution, None, replace(settings, refine=True))
+    solve_from_r(backend, triangles, solution, None, replace(settings, refine=True))
     words = [word[:, xp.asarray(packed_places(p + 2))] for word in cross_words(cross, p)]
     sums, hi, lo = xp.zeros((count, S.size)), xp.zeros((count, p + 2)), xp.zeros((count, p + 2))
     hi[:, p], hi[:, p + 1] = 1.0, -solution.estimate[:, E.center]

@@ -5,7 +5,7 @@ from typing import Any
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._least_squares.records import Solution, inverse_factor, schemas
-from gpuaurora._least_squares.rescale import square_triangles
+from gpuaurora._least_squares.rescale import r_factors
 from gpuaurora._linalg.householder import apply_q, qr
 from gpuaurora._linalg.rules import EPS
 from gpuaurora._linalg.stacks import diagonal, kept_first, norm, transposed
@@ -113,9 +113,9 @@ def minimum_norm(backend: Backend, rows: Rows, solution: Solution, tol: float | 
     xp, schema = backend.xp, schemas(rows.p)
     if tol is None:
         designs = rows.design(xp) if len(solution.factor) < rows.count else rows
-        fields = _by_dependences(backend, square_triangles(backend, designs), solution)
+        fields = _by_dependences(backend, r_factors(backend, designs), solution)
     else:
-        fields = _by_singular_values(backend, square_triangles(backend, rows), solution, tol)
+        fields = _by_singular_values(backend, r_factors(backend, rows), solution, tol)
     df = solution.factor[:, schema.factor.nobs] - solution.factor[:, schema.factor.rank]
     sigma = xp.where(df > 0, solution.estimate[:, schema.estimate.residual] / xp.sqrt(df), xp.nan)
     failed = (solution.factor[:, schema.factor.status] > Status.RANK_DEFICIENT.value)[:, None]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from gpuaurora._batch.row_chunks import ViewReader, across, share_of
+from gpuaurora._batch.row_chunks import ViewReader, map_row_chunks, select_state
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._least_squares import wide
@@ -14,7 +14,7 @@ from gpuaurora._least_squares.kernels.qr import (
     gradient_parts,
     gram_parts,
     merge,
-    solve,
+    solve_from_r,
     tsqr_parts,
 )
 from gpuaurora._least_squares.records import Settings, Solution
@@ -34,7 +34,7 @@ def tsqr(backend: Backend, rows: Rows) -> Array:
     if by_library and isinstance(rows.reader, ViewReader):  # in order, so there is nothing to merge
         return wide.library_parts(backend, rows)[:, 0]
     parts_of = wide.library_parts if by_library else tsqr_parts
-    return merge(backend, across(backend, rows, parts_of, partial(_merged, p=rows.p)), rows.p)
+    return merge(backend, map_row_chunks(backend, rows, parts_of, partial(_merged, p=rows.p)), rows.p)
 
 
 def at_solution(
@@ -49,8 +49,8 @@ def at_solution(
         share.coef = coef
         return parts_of(backend, row_chunk, share, *arguments)
 
-    state = share_of((solution.coef, solution.estimate, solution.factor), rows.models)
-    return across(backend, rows, work, added, *state)
+    state = select_state((solution.coef, solution.estimate, solution.factor), rows.models)
+    return map_row_chunks(backend, rows, work, added, *state)
 
 
 def refine_once(backend: Backend, rows: Rows, solution: Solution, level: Level) -> None:
@@ -64,14 +64,21 @@ def refine_once(backend: Backend, rows: Rows, solution: Solution, level: Level) 
 def fit_by_qr(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
     """TSQR and back substitution, then the first step of refinement if that is asked for."""
     if wide.suits_library(backend, rows) or not fit_at_once(backend, rows, solution, settings):
-        solve(backend, tsqr(backend, rows), solution, rows.models, settings)
+        solve_from_r(backend, tsqr(backend, rows), solution, rows.models, settings)
         if settings.refine:
             refine_once(backend, rows, solution, Level.COARSE)
 
 
 def fit_by_normal_equations(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
     """Cholesky of a Gram matrix in one double, then a step of any refinement. An ill-conditioned model gets RETRY."""
-    solve(backend, add_up(backend, across(backend, rows, gram_parts, added)), solution, rows.models, settings, True)
+    solve_from_r(
+        backend,
+        add_up(backend, map_row_chunks(backend, rows, gram_parts, added)),
+        solution,
+        rows.models,
+        settings,
+        True,
+    )
     if settings.refine:
         refine_once(backend, rows, solution, Level.COARSE)
 

@@ -9,8 +9,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuaurora._batch.row_chunks import across
-from gpuaurora._batch.rows import Rows, as_float64
+from gpuaurora._batch.dtypes import as_float64
+from gpuaurora._batch.row_chunks import map_row_chunks
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.teams import segments
 from gpuaurora._least_squares.basis import Basis, own_place, own_vectors
@@ -57,7 +58,7 @@ class Projector:
             basis = Basis.of(xp, first)
             hi, lo = _known_parts(backend, first, basis)[0]
         else:
-            basis, (hi, lo) = None, added(backend, across(backend, first, _known_parts, added))[0]
+            basis, (hi, lo) = None, added(backend, map_row_chunks(backend, first, _known_parts, added))[0]
         # Each column's product with itself came in the place of the models' own column.
         shared = np.arange(width) != own_place(rows)
         places = upper_places(width)
@@ -67,7 +68,7 @@ class Projector:
 
     def project(self, backend: Backend, rows: Rows) -> Array:
         if self.basis is None:
-            return added(backend, across(backend, rows, _project_rows, added))
+            return added(backend, map_row_chunks(backend, rows, _project_rows, added))
         return project(backend, rows, self.basis)
 
     def fit(self, backend: Backend, rows: Rows, solution: Solution, settings: Settings, own_rows: FirstPass) -> None:

@@ -6,7 +6,7 @@ from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._least_squares.exact import solve_exactly
 from gpuaurora._least_squares.records import Settings, schemas
-from gpuaurora._least_squares.rescale import square_triangles
+from gpuaurora._least_squares.rescale import r_factors
 from gpuaurora._linalg.householder import qr
 from gpuaurora._linalg.stacks import diagonal, norm
 from gpuaurora._types import Array
@@ -22,7 +22,7 @@ def default_tol(*columns: Array | None) -> float:
 def pivot_by_norm(backend: Backend, rows: Rows, tol: float) -> tuple[Array, Array]:
     """QR with column pivoting on unit-norm columns: the permutation, and flags for the columns beyond the rank."""
     xp, p = backend.xp, rows.p
-    R = square_triangles(backend, rows)[:, :p, :p]
+    R = r_factors(backend, rows)[:, :p, :p]
     norms = norm(xp, R, axis=1)
     reflectors, _, pivot = qr(backend, R / xp.where(norms > 0, norms, 1.0)[:, None], by_norm=True)
     sizes = abs(diagonal(reflectors))

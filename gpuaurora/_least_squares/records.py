@@ -99,7 +99,7 @@ def cross_words(cross: Array, p: int) -> list[Array]:
     return [cross[:, at : at + entries] for at in (0, *range(start, cross.shape[1], entries))]
 
 
-def unpack(xp: Any, packed: Array, width: int) -> Array:
+def unpack_triangle(xp: Any, packed: Array, width: int) -> Array:
     """Packed triangles ``(..., width (width + 1) / 2)`` as square matrices."""
     square = xp.zeros((*packed.shape[:-1], width * width))
     square[..., xp.asarray(upper_places(width))] = packed
@@ -108,7 +108,7 @@ def unpack(xp: Any, packed: Array, width: int) -> Array:
 
 def inverse_factor(xp: Any, factor: Array, p: int) -> Array:
     """The square ``R^-1`` of factor records, with zeros for aliased columns."""
-    return unpack(xp, factor[..., schemas(p).factor.inverse], p)
+    return unpack_triangle(xp, factor[..., schemas(p).factor.inverse], p)
 
 
 @dataclass(slots=True)
@@ -156,7 +156,7 @@ class Solution:
 
 @dataclass(slots=True)
 class Settings:
-    """How the `solve` primitive treats each model."""
+    """How the `solve_from_r` primitive treats each model."""
 
     tol: float
     min_rows: int = 1

@@ -6,14 +6,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuaurora._batch.row_chunks import across, derive, greatest
-from gpuaurora._batch.rows import Rows, as_float64
+from gpuaurora._batch.dtypes import as_float64
+from gpuaurora._batch.row_chunks import map_row_chunks, max_of_parts, transform_rows
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._least_squares import rules
 from gpuaurora._least_squares.kernels.cross import factor_cross, span_cross
 from gpuaurora._least_squares.passes import tsqr
-from gpuaurora._least_squares.records import Solution, schemas, unpack, upper_places
+from gpuaurora._least_squares.records import Solution, schemas, unpack_triangle, upper_places
 from gpuaurora._least_squares.size_classes import collect, in_copies
 from gpuaurora._least_squares.window_trees import shape_of_tree
 from gpuaurora._status import Pending
@@ -50,7 +51,7 @@ def _peaks(backend: Backend, rows: Rows, exponents: Array | None = None) -> Arra
     sizes = abs(xp.concatenate([copy.X, copy.y[..., None], weights[..., None]], axis=2))
     if exponents is not None:
         sizes *= xp.sqrt(weights)[..., None]
-    return greatest(backend, sizes) if rows.n else xp.zeros((rows.count, 1, rows.p + 2))
+    return max_of_parts(backend, sizes) if rows.n else xp.zeros((rows.count, 1, rows.p + 2))
 
 
 def rescaled(backend: Backend, rows: Rows, models: Array) -> Iterator[Rescaled]:
@@ -58,11 +59,13 @@ def rescaled(backend: Backend, rows: Rows, models: Array) -> Iterator[Rescaled]:
     xp = backend.xp
     for part in in_copies(backend, rows.only(models)):
         # In two steps, since a weighted value may itself underflow.
-        exponents = xp.frexp(across(backend, part, _peaks, greatest).max(axis=1))[1]
+        exponents = xp.frexp(map_row_chunks(backend, part, _peaks, max_of_parts).max(axis=1))[1]
         exponents[:, -1] //= 2
-        exponents[:, :-1] += xp.frexp(across(backend, part, _peaks, greatest, exponents).max(axis=1))[1][:, :-1]
+        exponents[:, :-1] += xp.frexp(map_row_chunks(backend, part, _peaks, max_of_parts, exponents).max(axis=1))[1][
+            :, :-1
+        ]
         weighted = xp.concatenate([exponents[:, :-1] + exponents[:, -1:], exponents[:, -1:]], axis=1)
-        yield Rescaled(part.models, derive(backend, part, _scaled, exponents), weighted)
+        yield Rescaled(part.models, transform_rows(backend, part, _scaled, exponents), weighted)
 
 
 def restore(xp: Any, copy: Rescaled, scaled: Solution, solution: Solution) -> None:
@@ -92,7 +95,7 @@ def restore(xp: Any, copy: Rescaled, scaled: Solution, solution: Solution) -> No
     solution.seen |= scaled.seen
 
 
-def square_triangles(backend: Backend, rows: Rows, if_invalid: float = 0.0) -> Array:
+def r_factors(backend: Backend, rows: Rows, if_invalid: float = 0.0) -> Array:
     """The R factor of each model's weighted ``[X | y | 1]`` as a square matrix, with rescaling where needed."""
     xp, schema, width = backend.xp, schemas(rows.p).triangle, rows.p + 2
     if rows.tree is not None:
@@ -100,7 +103,7 @@ def square_triangles(backend: Backend, rows: Rows, if_invalid: float = 0.0) -> A
     else:
         records = collect(backend, rows, schema.size, tsqr)
     invalid = records[:, schema.invalid]
-    R = unpack(xp, records[:, schema.entries], width)
+    R = unpack_triangle(xp, records[:, schema.entries], width)
     norms = xp.sqrt((R * R).sum(axis=1))
     lowest = xp.where((norms > 0) | (records[:, schema.tiny, None] > 0), norms, np.inf).min(axis=1)
     row_status = elementwise(
@@ -109,6 +112,6 @@ def square_triangles(backend: Backend, rows: Rows, if_invalid: float = 0.0) -> A
     numbers = rows.numbers(xp)
     for copy in rescaled(backend, rows, numbers[row_status == Pending.RESCALE.value]):
         R[xp.searchsorted(numbers, copy.models)] = xp.ldexp(
-            unpack(xp, tsqr(backend, copy.rows)[:, schema.entries], width), copy.exponents[:, None]
+            unpack_triangle(xp, tsqr(backend, copy.rows)[:, schema.entries], width), copy.exponents[:, None]
         )
     return xp.where(invalid[:, None, None] > 0, if_invalid, R)

@@ -1,12 +1,13 @@
 """The R factor of wide models by LAPACK's or cuSOLVER's blocked Householder QR, one model at a time.
 
 It is sequential TSQR: each block of rows of the weighted ``[X | y | 1]`` is stacked under the R factor so far. R starts
-as zeros, so a column of zeros leaves a row of zeros in it, as the `solve` primitive requires.
+as zeros, so a column of zeros leaves a row of zeros in it, as the `solve_from_r` primitive requires.
 """
 
 from typing import Any, NamedTuple
 
-from gpuaurora._batch.rows import Rows, chunk_at
+from gpuaurora._batch.broadcasting import chunk_at
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.teams import segments
 from gpuaurora._least_squares.records import schemas

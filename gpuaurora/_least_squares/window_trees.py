@@ -7,7 +7,8 @@ that has left the window leaves no rounding error behind.
 
 from dataclasses import replace
 
-from gpuaurora._batch.rows import Rows, batch_chunks, batch_of, chunk_shape
+from gpuaurora._batch.broadcasting import batch_chunks, batch_of, chunk_shape
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._least_squares.kernels.cross import span_cross
 from gpuaurora._least_squares.records import LEAF_ROWS, schemas
@@ -63,10 +64,10 @@ def _build_trees(backend: Backend, rows: Rows, words: int = 2, tree: Array | Non
 
 def in_three_doubles(backend: Backend, windows: Rows) -> Array:
     """The Gram matrices of these windows in three doubles. Their trees are built on first use."""
-    tree, planted = windows.fine_tree, windows.planted
-    if not planted.all():
+    tree, fine_tree_built = windows.fine_tree, windows.fine_tree_built
+    if not fine_tree_built.all():
         _build_trees(backend, windows, 3, tree)
-        planted[...] = True
+        fine_tree_built[...] = True
     spans = replace(windows, tree=tree)
     return span_cross(backend, spans, *shape_of_tree(windows), 3)
 
@@ -76,7 +77,7 @@ def build_window_trees(backend: Backend, rows: Rows) -> None:
     rows.tree = _build_trees(backend, rows)
     if rows.n > LONG_WINDOW:
         rows.fine_tree = tree = _room_for_tree(backend, rows, 3)
-        rows.planted = backend.xp.zeros((*tree.shape[:-1], 1), bool)
+        rows.fine_tree_built = backend.xp.zeros((*tree.shape[:-1], 1), bool)
 
 
 def shape_of_tree(windows: Rows) -> tuple[int, int]:

@@ -5,11 +5,11 @@ from functools import cache
 
 import numpy as np
 
-from gpuaurora._batch.rows import batch_of
+from gpuaurora._batch.broadcasting import batch_of
 from gpuaurora._device.backend import primitive
-from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
+from gpuaurora._device.kernel import Kernel, KernelBackend, KernelSpec
 from gpuaurora._device.source import c_type
-from gpuaurora._device.structs import describe, integers
+from gpuaurora._device.structs import integers, operand_fields
 from gpuaurora._device.teams import Team
 from gpuaurora._linalg.rules import NEGLIGIBLE_SQUARE, is_behind
 from gpuaurora._linalg.twins import householder as twins
@@ -35,7 +35,7 @@ def _qr_kernel(backend: KernelBackend, team: Team, axes: int, dtype: np.dtype, b
     doubles = _workspace_doubles(team, 0, team.columns)[0] if team.depth else 0
     threads, rules = max(team.size, 64), constants(NEGLIGIBLE_SQUARE=NEGLIGIBLE_SQUARE) + device_function(is_behind)
     config["BLOCKS"] = max(_RESIDENT_THREADS // threads, 1)
-    return backend.compile(Recipe("linalg/qr", config, team.size, threads, doubles, {"rules.h": rules}))
+    return backend.compile(KernelSpec("linalg/qr", config, team.size, threads, doubles, {"rules.h": rules}))
 
 
 @primitive(twins.qr)
@@ -52,7 +52,7 @@ def qr(backend: KernelBackend, A: Array, by_norm: bool, order: Array | None = No
         backend.xp.empty((*leading, min(n, p))),
         backend.xp.empty((*leading, p), np.int64),
     )
-    axes, fields = describe(backend, tuple(leading), ((A, 2),))
+    axes, fields = operand_fields(backend, tuple(leading), ((A, 2),))
     kernel = _qr_kernel(backend, team, axes, A.dtype, by_norm)
     doubles = sum(_workspace_doubles(team, n, p))
     chunk_size = max(count if team.depth else min(count, 4 * backend.scratch_size // max(doubles, 1)), 1)
@@ -74,7 +74,7 @@ def qr(backend: KernelBackend, A: Array, by_norm: bool, order: Array | None = No
 @cache
 def _apply_kernel(backend: KernelBackend, lanes: int, axes: int, dtype: np.dtype) -> Kernel:
     config = {"VectorTeam": f"Team<1, {lanes}>", "AXES": axes, "VType": c_type(dtype)}
-    return backend.compile(Recipe("linalg/apply_q", config, lanes, max(lanes, 128)))
+    return backend.compile(KernelSpec("linalg/apply_q", config, lanes, max(lanes, 128)))
 
 
 @primitive(twins.apply_q)
@@ -82,7 +82,7 @@ def apply_q(backend: KernelBackend, reflectors: Array, tau: Array, v: Array, tra
     """``Q v`` or ``Q'v`` for vectors ``(..., n)``."""
     operands = (reflectors, 2), (tau, 1), (v, 1)
     batch, n = batch_of(*operands), v.shape[-1]
-    axes, fields = describe(backend, batch, operands)
+    axes, fields = operand_fields(backend, batch, operands)
     out = backend.xp.empty((*batch, n))
     kernel = _apply_kernel(backend, backend.teams.lanes(4 if n <= 64 else 32 if n <= 4096 else 1024), axes, v.dtype)
     kernel(

@@ -5,11 +5,12 @@ from functools import cache
 
 import numpy as np
 
-from gpuaurora._batch.rows import as_float64, batch_of, collapse
+from gpuaurora._batch.broadcasting import batch_of, collapse
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._device.backend import Backend, primitive
-from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
+from gpuaurora._device.kernel import Kernel, KernelBackend, KernelSpec
 from gpuaurora._device.source import c_type
-from gpuaurora._device.structs import describe, integers
+from gpuaurora._device.structs import integers, operand_fields
 from gpuaurora._linalg.stacks import transposed
 from gpuaurora._linalg.twins import products as twins
 from gpuaurora._types import Array
@@ -21,7 +22,7 @@ def _kernel(backend: KernelBackend, axes: int, lanes: int, dtypes: tuple[np.dtyp
     config = {"AXES": axes, "DotTeam": f"Team<1, {lanes}>", "SIGN": 1 if start is None else -1, "AType": a}
     config |= {"HAS_B": b is not None, "BType": b or "double", "HAS_B_LOW": b_low is not None}
     config |= {"HAS_START": start is not None, "StartType": start or "double"}
-    return backend.compile(Recipe("linalg/dot", config, lanes, 128, packs=True))
+    return backend.compile(KernelSpec("linalg/dot", config, lanes, 128, packs=True))
 
 
 @primitive(twins.dot)
@@ -47,7 +48,7 @@ def dot(
     lanes = backend.teams.lanes(1 if a.strides[-1] != a.itemsize or length <= 12 else 4 if length <= 96 else 32)
     segment_length = backend.teams.dot_segment(lanes, count, length)
     segments = max(-(-length // segment_length), 1)
-    axes, fields = describe(backend, batch, operands)
+    axes, fields = operand_fields(backend, batch, operands)
     out = backend.xp.empty(batch if segments == 1 else (3 * segments, count))
     kernel = _kernel(backend, axes, lanes, tuple(None if array is None else array.dtype for array, _ in operands))
     kernel(
@@ -62,7 +63,7 @@ def dot(
 @cache
 def _rows_times_coef_kernel(backend: KernelBackend, axes: int, X: np.dtype, y: np.dtype, exact: bool) -> Kernel:
     config = {"AXES": axes, "XType": c_type(X), "YType": c_type(y), "EXACT": exact}
-    return backend.compile(Recipe("linalg/rows_times_coef", config, 1, 128, packs=True))
+    return backend.compile(KernelSpec("linalg/rows_times_coef", config, 1, 128, packs=True))
 
 
 @primitive(twins.rows_times_coef)
@@ -96,7 +97,7 @@ def rows_times_coef(
     if swaps := len(shape) > 1 and shape[-1] < min(pack // 2, shape[-2]):
         shape = (*shape[:-2], shape[-1], shape[-2])
         matrices = [None if matrix is None else matrix.swapaxes(-2, -3) for matrix in matrices]
-    axes, fields = describe(backend, shape[:-1], [(matrix, 2) for matrix in matrices])
+    axes, fields = operand_fields(backend, shape[:-1], [(matrix, 2) for matrix in matrices])
     count, n = math.prod(shape[:-1]), shape[-1]
     out, spans = xp.empty((2, *shape) if in_two else shape), -(-n // span)
     kernel = _rows_times_coef_kernel(backend, axes, X.dtype, out.dtype if y is None else y.dtype, exact)
@@ -110,7 +111,7 @@ def rows_times_coef(
 def _leverage_kernel(backend: KernelBackend, p: int, axes: int, X: np.dtype, weights: np.dtype | None) -> Kernel:
     config: dict[str, object] = {"WIDTH": p, "AXES": axes, "XType": c_type(X), "WEIGHTED": weights is not None}
     config["WeightType"] = "double" if weights is None else c_type(weights)
-    return backend.compile(Recipe("linalg/leverage", config, 1, 128))
+    return backend.compile(KernelSpec("linalg/leverage", config, 1, 128))
 
 
 @primitive(twins.leverage)
@@ -121,7 +122,7 @@ def leverage(backend: KernelBackend, X: Array, weights: Array | None, root: Arra
     """
     operands = (X, 2), (weights, 1), (root, 2)
     batch, (n, p) = batch_of(*operands), X.shape[-2:]
-    axes, fields = describe(backend, batch, operands)
+    axes, fields = operand_fields(backend, batch, operands)
     out = backend.xp.empty((*batch, n))
     kernel = _leverage_kernel(backend, p, axes, X.dtype, None if weights is None else weights.dtype)
     kernel(out.size, integers(*fields, n, math.prod(batch)), out, size=2 + p / 8)

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.rows import as_float64
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.host import NUMPY, to_host
 from gpuaurora._pspline.kernels import nonzero_splines
@@ -112,7 +112,7 @@ def _within(backend: Backend, x: Array, knots: Array, degree: int, derivative: i
     return first, values if derivative <= degree else xp.zeros_like(values)
 
 
-class Design(NamedTuple):
+class SortedPoints(NamedTuple):
     """Points ``(sets, n)`` sorted along each row, with their B-splines and the permutation that sorted them."""
 
     x: Array
@@ -122,7 +122,7 @@ class Design(NamedTuple):
     span: Array
 
     @classmethod
-    def of(cls, backend: Backend, x: Array, grid: Grid, frame: tuple[Array, Array] | None = None) -> "Design":
+    def of(cls, backend: Backend, x: Array, grid: Grid, frame: tuple[Array, Array] | None = None) -> "SortedPoints":
         """Sort `x` and evaluate the basis. `frame` is the origin and the span, by default those of `x` itself.
 
         Without `frame`, a few points are set up in the host's memory and then uploaded.

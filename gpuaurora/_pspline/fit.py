@@ -4,11 +4,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.outcome import Outcome
-from gpuaurora._batch.rows import Rows, as_float64
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.elementwise import elementwise
-from gpuaurora._pspline.basis import Design, Grid
+from gpuaurora._pspline.basis import Grid, SortedPoints
 from gpuaurora._pspline.kernels import solve_penalised
 from gpuaurora._pspline.records import INVALID, NOBS, PEAK, WEIGHT
 from gpuaurora._pspline.search import choose_lambda, search_truncated
@@ -60,7 +61,7 @@ def _scale_factor(size: Value, status: Value) -> Value:
     return np.where((status == Pending.RESCALE) & (size > 0), np.fmin(size, 1e308), 1)
 
 
-def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Design | None) -> Outcome:
+def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: SortedPoints | None) -> Outcome:
     """Fit each series of `rows`. `shared` holds the sorted points and the basis, if all series have the same x."""
     xp, count, grid = backend.xp, rows.count, options.grid
     series = read_series(backend, rows, grid, shared)

@@ -5,9 +5,9 @@ from functools import cache
 import numpy as np
 
 from gpuaurora._device.backend import primitive
-from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
+from gpuaurora._device.kernel import Kernel, KernelBackend, KernelSpec
 from gpuaurora._device.source import c_type
-from gpuaurora._device.structs import describe, integers
+from gpuaurora._device.structs import integers, operand_fields
 from gpuaurora._pspline import records as records
 from gpuaurora._pspline import twins
 from gpuaurora._pspline.records import PEAK, RSS, BandedR, Basis, PenalisedSolution, PenalisedStats
@@ -26,7 +26,7 @@ _CONSTANTS = "".join(
 @cache
 def _kernel(backend: KernelBackend, name: str, team: int, packs: bool, **config: object) -> Kernel:
     return backend.compile(
-        Recipe(f"pspline/{name}", {"AXES": 1, **config}, team, 128, headers={"traced.h": _CONSTANTS}, packs=packs)
+        KernelSpec(f"pspline/{name}", {"AXES": 1, **config}, team, 128, headers={"traced.h": _CONSTANTS}, packs=packs)
     )
 
 
@@ -61,7 +61,7 @@ def band_qr(
         WEIGHTED=weights is not None,
         **types,
     )
-    _, fields = describe(backend, (count,), [*_operands(basis), (y, 1), (weights, 1)])
+    _, fields = operand_fields(backend, (count,), [*_operands(basis), (y, 1), (weights, 1)])
     kernel(
         count * segments, integers(*fields, n, k, count, length, segments, omit), out, first, tallies, size=5 * length
     )
@@ -101,7 +101,7 @@ def _launch_add_penalty(
         DERIVATIVES=derivatives,
         SOLVE=coef is not None,
     )
-    _, fields = describe(backend, (count,), [(banded_r.rows, 2), (banded_r.tally, 1)])
+    _, fields = operand_fields(backend, (count,), [(banded_r.rows, 2), (banded_r.tally, 1)])
     jobs = (count + -count % backend.teams.WARP) * trials
     kernel(jobs, integers(*fields, k, count, trials), backend.xp.ascontiguousarray(lam), out, factor, coef, size=8 * k)
     return PenalisedStats(out[0], out[1], out[2], out[3] if derivatives else None, out[4] if derivatives else None)
@@ -135,7 +135,7 @@ def evaluate_splines(backend: KernelBackend, basis: Basis, coef: Array) -> Array
     """``(count, n)``: the splines at the points of `basis`, as the sum over i of ``values[i] coef[first + i]``."""
     (width, _, n), count = basis.values.shape, len(coef)
     out, spans = backend.xp.empty((count, n)), -(-n // _SPAN)
-    _, fields = describe(backend, (count,), [*_operands(basis), (coef, 1)])
+    _, fields = operand_fields(backend, (count,), [*_operands(basis), (coef, 1)])
     kernel = _kernel(backend, "band_evaluate", backend.teams.lanes(32), False, WIDTH=width, SPAN=_SPAN)
     kernel(count * spans, integers(*fields, n, count, spans), out, size=min(n, _SPAN))
     return out

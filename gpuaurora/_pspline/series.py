@@ -5,11 +5,13 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuaurora._batch.rows import Rows, as_float64, chunk_at
+from gpuaurora._batch.broadcasting import chunk_at
+from gpuaurora._batch.dtypes import as_float64
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._linalg.products import dot
 from gpuaurora._linalg.rules import EPS
-from gpuaurora._pspline.basis import Design, Grid
+from gpuaurora._pspline.basis import Grid, SortedPoints
 from gpuaurora._pspline.kernels import band_qr, evaluate_splines, merge_bands
 from gpuaurora._pspline.records import EMPTY, PEAK, RSS, BandedR, Basis
 from gpuaurora._pspline.search import log_shares
@@ -26,7 +28,7 @@ CORRELATED, BEYOND_CHANCE = 0.5, 4
 class Series:
     """Series whose rows are on the device."""
 
-    def __init__(self, backend: Backend, rows: Rows, grid: Grid, design: Design) -> None:
+    def __init__(self, backend: Backend, rows: Rows, grid: Grid, design: SortedPoints) -> None:
         self.backend, self.rows, self.k, self.design = backend, rows.flat(backend.xp), grid.n_basis, design
         self.origin, self.span = design.origin, design.span
         self.y = design.in_order(backend, self.rows.y)
@@ -89,7 +91,7 @@ class TallSeries:
         self.backend, self.rows, self.grid, (self.origin, self.span) = backend, rows, grid, frame
 
     def _series(self, row_chunk: Rows) -> Series:
-        design = Design.of(self.backend, _shared_x(row_chunk), self.grid, (self.origin, self.span))
+        design = SortedPoints.of(self.backend, _shared_x(row_chunk), self.grid, (self.origin, self.span))
         return Series(self.backend, row_chunk, self.grid, design)
 
     def factorise(self, units: Units) -> BandedR:
@@ -170,14 +172,16 @@ class TrimmedSeries:
         return flags
 
 
-def read_series(backend: Backend, rows: Rows, grid: Grid, shared: Design | None) -> Series | TallSeries | TrimmedSeries:
+def read_series(
+    backend: Backend, rows: Rows, grid: Grid, shared: SortedPoints | None
+) -> Series | TallSeries | TrimmedSeries:
     """Prepare `rows` for the passes. `shared` holds the sorted points and the basis, if all series have the same x."""
     if rows.reader is not None:
         return _read_tall(backend, rows, grid)
     rows, design = rows.flat(backend.xp), shared
     if design is None:
         x = as_float64(rows.X[..., 0])
-        design = Design.of(backend, x, grid, grid.frame(backend, x, rows.weights if len(x) > 1 else None))
+        design = SortedPoints.of(backend, x, grid, grid.frame(backend, x, rows.weights if len(x) > 1 else None))
     whole = Series(backend, rows, grid, design)
     return _trimmed(backend, whole, grid) if len(design.x) == 1 and grid.follows_x else whole
 
@@ -194,7 +198,7 @@ def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | TrimmedSer
         return whole
     if len(weights) == 1:
         frame = grid.frame(backend, x, weights)
-        return Series(backend, rows, grid, Design(x, grid.basis(backend, x, *frame), order, *frame))
+        return Series(backend, rows, grid, SortedPoints(x, grid.basis(backend, x, *frame), order, *frame))
     chunk_size = max(backend.scratch_size // (4 * rows.n), 1)
     chunks = [numbers[start : start + chunk_size] for start in range(0, len(numbers), chunk_size)]
     origin, span = xp.repeat(origin, rows.count), xp.repeat(span, rows.count)
@@ -207,7 +211,7 @@ def _trimmed(backend: Backend, whole: Series, grid: Grid) -> Series | TrimmedSer
             origins, spans = (xp.unique(values[which], return_inverse=True)[1] for values in (origin, span))
             _, firsts, copies = xp.unique(origins * len(which) + spans, return_index=True, return_inverse=True)
             first, values = grid.basis(backend, x, origin[which[firsts]], span[which[firsts]])
-            design = Design(x, Basis(first[copies], values[:, copies]), order, origin[which], span[which])
+            design = SortedPoints(x, Basis(first[copies], values[:, copies]), order, origin[which], span[which])
             yield which, Series(backend, rows.only(which), grid, design)
 
     return TrimmedSeries(whole, origin, span, own_knots)

@@ -11,7 +11,7 @@ from gpuaurora._batch.arguments import is_cupy
 from gpuaurora._batch.axes import Axis, is_default, is_mask, mask_along
 from gpuaurora._batch.outcome import Outcome
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import home_of
+from gpuaurora._device.choice import destination_of
 from gpuaurora._interop.boundary import Carrier, any_library, in_own_library, reads_own_fields, with_own_fields
 from gpuaurora._interop.labelled import Axes
 from gpuaurora._layouts.row_matching import ByGroup, ByWindow, RowMatching
@@ -126,7 +126,7 @@ class Batch(Carrier):
 
     @property
     def _backend(self) -> Backend:
-        return home_of([self._stored["status"]], self.device)
+        return destination_of([self._stored["status"]], self.device)
 
     @property
     def _xp(self) -> Any:

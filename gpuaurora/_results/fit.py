@@ -9,7 +9,7 @@ import numpy as np
 from scipy import special
 
 from gpuaurora._batch.arguments import as_array, as_matrix, as_vector, broadcast_batch
-from gpuaurora._batch.rows import is_shared
+from gpuaurora._batch.broadcasting import is_shared
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.row_matching import ByGroup
@@ -173,7 +173,7 @@ class Fit(Batch):
     def _total_weight(self) -> Array:
         raise NotImplementedError
 
-    def _premises(self, other: "Fit") -> tuple[str, ...]:
+    def _must_match(self, other: "Fit") -> tuple[str, ...]:
         """The attributes that must be equal in two nested fits, of those that both have kept."""
         return () if self._kept or other._kept else ("_total_weight",)
 
@@ -350,7 +350,8 @@ class Fit(Batch):
     def __repr__(self) -> str:
         models = summary.count_models(self.shape)
         title = type(self).__name__ + (f" of {self._caption}" if self._caption else "")
-        return f"<{title}: {models}, {self._p + self._covariates} columns, on {self.device}; {summary.count_statuses(self)}>"
+        columns = self._p + self._covariates
+        return f"<{title}: {models}, {columns} columns, on {self.device}; {summary.count_statuses(self)}>"
 
     @any_library
     def _repr_html_(self) -> str:

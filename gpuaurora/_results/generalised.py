@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.arguments import one_of
-from gpuaurora._batch.rows import as_float64
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._glm.distributions import NegativeBinomialDistribution
 from gpuaurora._glm.state import Dispersion, Scheme, irls_schemas
@@ -100,9 +100,9 @@ class GLMFit(Fit):
     def _total_weight(self) -> Array:
         return self._of_iterate("weight")
 
-    def _premises(self, other: Any) -> tuple[str, ...]:
+    def _must_match(self, other: Any) -> tuple[str, ...]:
         both_free = not self._has_theta or (self._scheme.estimates_theta and other._scheme.estimates_theta)
-        return super()._premises(other) + (() if both_free else ("theta",))
+        return super()._must_match(other) + (() if both_free else ("theta",))
 
     @field
     def deviance(self) -> Array:

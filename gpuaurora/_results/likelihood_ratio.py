@@ -9,7 +9,7 @@ import numpy as np
 from gpuaurora._batch.arguments import broadcast_batch, is_cupy
 from gpuaurora._batch.lazy import accepts_dask
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import home_of
+from gpuaurora._device.choice import destination_of
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._glm.state import Dispersion
 from gpuaurora._interop.boundary import any_library
@@ -143,7 +143,7 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     _check_groups(full, reduced)
     same_data.check_responses(full, reduced)
     same_data.check_errors(full)
-    backend = home_of([full.status, reduced.status])
+    backend = destination_of([full.status, reduced.status])
     xp = backend.xp
     with backend.activate():
         rank, status, other_status = (backend.put(x) for x in (full.rank, full.status, reduced.status))

@@ -89,7 +89,7 @@ def _differences(backend: Backend, full: Fit, reduced: Fit) -> Iterator[tuple[st
     """Yield ``(message, mask of the pairs of models)`` for each way in which the data may differ."""
     put = backend.put
     yield _ROWS_OF_SCAN if isinstance(full._matching, ByColumn) else _ROWS, put(full.nobs) != put(reduced.nobs)
-    for name in full._premises(reduced):
+    for name in full._must_match(reduced):
         one, other = (put(getattr(fit, name)) for fit in (full, reduced))
         yield _PREMISES[name], ~((one == other) | (abs(one - other) <= 1e-9 * backend.xp.minimum(one, other)))
     with full._backend.activate():

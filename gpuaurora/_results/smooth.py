@@ -6,10 +6,11 @@ from collections.abc import Callable
 import numpy as np
 
 from gpuaurora._batch.arguments import as_array, broadcast_batch, whole_number
+from gpuaurora._batch.broadcasting import batch_chunks, chunk_shape, cut, is_shared
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.lazy import accepts_dask
-from gpuaurora._batch.rows import as_float64, batch_chunks, chunk_shape, cut, is_shared
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import home_of
+from gpuaurora._device.choice import destination_of
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._pspline.basis import Grid
@@ -205,7 +206,7 @@ class SmoothFit(Batch):
         given = as_array(x_new, "x_new")
         x = given.reshape(1) if given.ndim == 0 else given
         batch, m = broadcast_batch(x_new=(x, 1), fit=(self._stored["status"], 0)), x.shape[-1]
-        backend = home_of([self._stored["status"], x])
+        backend = destination_of([self._stored["status"], x])
         with backend.activate():
             xp = backend.xp
             points = [

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.arguments import as_array, broadcast_batch
-from gpuaurora._batch.rows import as_float64
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._least_squares.estimable import is_estimable
 from gpuaurora._least_squares.rank import aliased_in_order, default_tol, factor_columns

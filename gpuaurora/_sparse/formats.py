@@ -6,9 +6,9 @@ import numpy as np
 import scipy
 
 from gpuaurora._batch.arguments import as_array, is_sparse
-from gpuaurora._batch.rows import as_float64
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.choice import home_of
+from gpuaurora._device.choice import destination_of
 from gpuaurora._sparse.primitives import sparse_primitives
 from gpuaurora._sparse.storage import Csr, Diagonals, Symmetric
 from gpuaurora._types import Array, ArrayLike
@@ -21,7 +21,7 @@ def as_csr(value: ArrayLike, name: str) -> Csr:
         raise ValueError(f"{name} must be a matrix, but has shape {matrix.shape}")
     if matrix.dtype.kind not in "fiub":
         raise TypeError(f"{name} must hold real numbers, but is {matrix.dtype}")
-    backend = home_of([getattr(matrix, "data", None) if is_sparse(matrix) else matrix])
+    backend = destination_of([getattr(matrix, "data", None) if is_sparse(matrix) else matrix])
     with backend.activate():
         if not is_sparse(matrix):
             matrix = backend.scipy("sparse").csr_array(as_float64(matrix))

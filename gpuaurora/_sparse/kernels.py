@@ -10,7 +10,7 @@ import cupy
 import numpy as np
 
 from gpuaurora._device.cuda.launch import CudaKernel, address
-from gpuaurora._device.kernel import Kernel, Recipe
+from gpuaurora._device.kernel import Kernel, KernelSpec
 from gpuaurora._device.source import c_type
 from gpuaurora._device.structs import by_value, integers
 from gpuaurora._sparse.storage import Csr, Diagonals, Operator, Symmetric
@@ -31,7 +31,7 @@ def product_cost(entries: int) -> float:
 
 @cache
 def _compiled(device: int, name: str, team: int, **config: object) -> Kernel:
-    return CudaKernel(Recipe(f"sparse/{name}", config, team, 128))
+    return CudaKernel(KernelSpec(f"sparse/{name}", config, team, 128))
 
 
 def _kernel(name: str, team: int, **config: object) -> Kernel:

@@ -16,7 +16,7 @@ SMALL = 200  # with at most this many coefficients, "auto" always factors
 LARGE, FEW = 5000, 4  # with more coefficients, at most this many responses and no band, "auto" tries CG first
 
 
-def solve(
+def solve_normal_equations(
     backend: Backend,
     B: Csr,
     z: Array,

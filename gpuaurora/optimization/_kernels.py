@@ -5,7 +5,7 @@ from functools import cache
 from typing import Any
 
 from gpuaurora._device.backend import primitive
-from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
+from gpuaurora._device.kernel import Kernel, KernelBackend, KernelSpec
 from gpuaurora._device.structs import by_value, integers
 from gpuaurora._trace.tracer import constants, device_function
 from gpuaurora._types import Array
@@ -28,7 +28,9 @@ def _vector_kernel(backend: KernelBackend, name: str, p: int, m: int, header: st
     lanes = min(1 << ((p - 1) // 3).bit_length(), 32) if p <= 256 else 256 if p <= 2**14 else 512
     lanes = backend.teams.lanes(lanes)
     config = {"WIDTH": p, "MEMORY": m, "VectorTeam": f"Team<1, {lanes}>"}
-    return backend.compile(Recipe(f"optimization/{name}", config, lanes, max(lanes, 128), headers={"traced.h": header}))
+    return backend.compile(
+        KernelSpec(f"optimization/{name}", config, lanes, max(lanes, 128), headers={"traced.h": header})
+    )
 
 
 @cache
@@ -51,7 +53,7 @@ def _newton_kernel(backend: KernelBackend, p: int) -> Kernel:
     config = {"WIDTH": p, "MEMORY": 0, "VectorTeam": f"Team<1, {lanes}>"}
     header = _header(*_STOPPING_RULES, *_NEWTON_RULES, rules.negative_curvature_share, rules.newton_next_search)
     return backend.compile(
-        Recipe("optimization/newton_step", config, lanes, threads, doubles, {"traced.h": header}, fits)
+        KernelSpec("optimization/newton_step", config, lanes, threads, doubles, {"traced.h": header}, fits)
     )
 
 

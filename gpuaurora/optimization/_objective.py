@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.rows import as_float64
-from gpuaurora._device.choice import home_of
+from gpuaurora._batch.dtypes import as_float64
+from gpuaurora._device.choice import destination_of
 from gpuaurora._interop.base import Library
 from gpuaurora._interop.library import library_of, name_of, plain
 from gpuaurora._interop.streams import on_stream_of
@@ -71,7 +71,7 @@ class Objective:
                 self._bind(open_for_loss(name, value))
 
     def _bind(self, library: Library) -> None:
-        self.backend = home_of([]) if library.backend.on_host else library.backend
+        self.backend = destination_of([]) if library.backend.on_host else library.backend
         self.library, self.xp = library, self.backend.xp
         with self.activate():
             self.args = tuple(as_argument(library, value) for value in self._given[0])

@@ -7,7 +7,8 @@ import numpy as np
 
 from gpuaurora._api.lstsq import lstsq
 from gpuaurora._batch.arguments import as_matrix, as_vector, broadcast_batch, is_sparse
-from gpuaurora._batch.rows import as_float64, batch_chunks, cut
+from gpuaurora._batch.broadcasting import batch_chunks, cut
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._glm.scoring import score_and_weight
 from gpuaurora._interop.library import library_of, plain

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.arguments import as_array, as_vector, one_of, tolerance, whole_number
-from gpuaurora._batch.rows import as_float64
-from gpuaurora._device.choice import choose, home_of
+from gpuaurora._batch.dtypes import as_float64
+from gpuaurora._device.choice import choose, destination_of
 from gpuaurora._device.cpu.backend import CPU
 from gpuaurora._device.crossover import Workload
 from gpuaurora._execution.gather import move
 from gpuaurora._interop.boundary import with_matrices
 from gpuaurora._sparse.formats import as_csr
-from gpuaurora._sparse.solve import solve
+from gpuaurora._sparse.solve import solve_normal_equations
 from gpuaurora._types import Array, ArrayLike
 
 __all__ = ["solve_sparse_penalized_ls"]
@@ -103,13 +103,13 @@ def solve_sparse_penalized_ls(
         )
 
     batch = z.shape[:-1]
-    source = home_of([B.data, S.data, z, weights])
+    source = destination_of([B.data, S.data, z, weights])
     backend = choose(device, source, Workload(len(B.data) + z.size, effort=50.0))
     with backend.activate():
         xp = backend.xp
         z = xp.ascontiguousarray(as_float64(backend.put(z))).reshape(math.prod(batch), n)
         weights = xp.ones(n) if weights is None else xp.ascontiguousarray(as_float64(backend.put(weights)))
-        answer = solve(
+        answer = solve_normal_equations(
             backend, B.apply(backend.put), z, weights, S.apply(backend.put), float(lam), method, tol, maxiter
         )
         beta = xp.ascontiguousarray(answer.beta).reshape(*batch, k)

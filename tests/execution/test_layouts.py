@@ -6,7 +6,8 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from gpuaurora._batch.rows import Rows, batch_chunks
+from gpuaurora._batch.broadcasting import batch_chunks
+from gpuaurora._batch.rows import Rows
 from gpuaurora._execution.row_range import gathered, to_row_range
 from tests.checks import assert_equal
 from tests.execution.helpers import assert_same_bits, capped, poisson, resident

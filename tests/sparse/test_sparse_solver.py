@@ -5,7 +5,7 @@ import pytest
 import scipy.sparse
 
 import gpuaurora as ga
-from gpuaurora._device.choice import home_of
+from gpuaurora._device.choice import destination_of
 from gpuaurora._sparse import direct
 from gpuaurora._sparse.formats import as_csr, by_diagonals
 from gpuaurora._sparse.primitives import sparse_primitives
@@ -258,7 +258,7 @@ def test_reductions_span_segments_and_keep_nan(backend, length):
     values, want = plain * units[:, None], np.linalg.norm(plain, axis=-1) * units
     values[:, 4:, 0], values[:, 5, -1], want[:, 4:] = -np.inf, np.nan, [np.inf, np.nan]
     arrays = [backend.put(values[0]), backend.put(np.asfortranarray(values[1]))]
-    sparse = sparse_primitives(home_of(arrays))
+    sparse = sparse_primitives(destination_of(arrays))
     assert_equal(sparse.extremes(*arrays), [values.min(axis=-1), values.max(axis=-1)])
     assert_close(sparse.dots(arrays[0][0], arrays[1][0]), plain[:, 0] @ plain[0, 0], 1e-12)
     with np.errstate(over="ignore"):
@@ -273,7 +273,7 @@ def test_repeated_and_unsorted_entries_reach_their_diagonals(backend):
     parts = rng.integers(1, 9, 20 * k).astype(float), columns.ravel(), 20 * np.arange(k + 1)
     dense = scipy.sparse.csr_array(parts, (k, k)).toarray()
     matrix = as_csr(scipy.sparse.csr_array(parts, (k, k)), "S").apply(backend.put)
-    (upper, offsets), lower = by_diagonals(home_of([matrix.data]), matrix, np.array([0, 3]), k * k)
+    (upper, offsets), lower = by_diagonals(destination_of([matrix.data]), matrix, np.array([0, 3]), k * k)
     assert offsets.tolist() == sorted({3, *abs(np.subtract(*dense.nonzero()))})
     for half, want in (upper, dense), (lower, dense.T):
         assert_equal(backend.get(half), [np.pad(want.diagonal(offset), (0, offset)) for offset in offsets])

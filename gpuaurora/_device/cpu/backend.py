@@ -8,11 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.rows import Rows, collapse, readable
+from gpuaurora._batch.broadcasting import collapse
+from gpuaurora._batch.dtypes import readable
+from gpuaurora._batch.rows import Rows
 from gpuaurora._device.cpu import compiler, lapack, launch, teams
 from gpuaurora._device.cpu.target import NATIVE
 from gpuaurora._device.host import NUMPY, Host, is_on_host, to_host
-from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
+from gpuaurora._device.kernel import Kernel, KernelBackend, KernelSpec
 from gpuaurora._device.teams import segments
 from gpuaurora._device.threads import threads
 from gpuaurora._status import DeviceWarning, callers_level
@@ -52,8 +54,8 @@ class CpuBackend(Host, KernelBackend):
                 warnings.warn(message, DeviceWarning, stacklevel=callers_level())
         return twin(*args, **options)
 
-    def compile(self, recipe: Recipe) -> Kernel:
-        return launch.CpuKernel(recipe)
+    def compile(self, spec: KernelSpec) -> Kernel:
+        return launch.CpuKernel(spec)
 
     def holds(self, array: Array) -> bool:
         return is_on_host(array) and array.dtype == readable(array.dtype)

@@ -15,7 +15,7 @@ import numpy as np
 
 from gpuaurora._device.cpu import compiler
 from gpuaurora._device.cpu.target import NATIVE, Target
-from gpuaurora._device.kernel import Kernel, Recipe
+from gpuaurora._device.kernel import Kernel, KernelSpec
 from gpuaurora._device.source import assemble, read
 from gpuaurora._device.teams import SEGMENT_ROWS
 from gpuaurora._device.threads import threads, together
@@ -40,20 +40,20 @@ def address(array: Array | None) -> int:
     return _WORD_AT(id(array) + _HEADER).value if isinstance(array, np.ndarray) else array.ctypes.data
 
 
-def prepare(recipe: Recipe, target: Target = NATIVE) -> tuple[str, int, int]:
+def prepare(spec: KernelSpec, target: Target = NATIVE) -> tuple[str, int, int]:
     """The source, the jobs of a block, and the doubles of memory that a thread needs."""
-    config: dict[str, Any] = {**recipe.config, "ON_HOST": 1, "THREADS": 1, "IN_SHARED": 1}
-    config["SCRATCH_DOUBLES"] = doubles = recipe.doubles
-    pack = target.pack if recipe.packs and config.get("P", 1) <= WIDEST_PACK else 1
+    config: dict[str, Any] = {**spec.config, "ON_HOST": 1, "THREADS": 1, "IN_SHARED": 1}
+    config["SCRATCH_DOUBLES"] = doubles = spec.doubles
+    pack = target.pack if spec.packs and config.get("P", 1) <= WIDEST_PACK else 1
     if pack > 1 and "STORED_COLUMNS" in config:
-        rows = config["STAGED_ROWS"] = SEGMENT_ROWS if recipe.rereads else BLOCK_ROWS
+        rows = config["STAGED_ROWS"] = SEGMENT_ROWS if spec.rereads else BLOCK_ROWS
         config["TILE_ROWS"] = max(config.get(f"{name}_ROWS", 1) for name in ("TSQR", "GRADIENT", "IRLS", "TILE"))
         vectors = sum(rows if config[name] else 1 for name in ("WEIGHTED", "HAS_OFFSET"))
         config["STAGED_DOUBLES"] = 2 + vectors + rows * (1 + config["STORED_COLUMNS"] + config["HAS_COLUMN"])
         doubles += config["STAGED_DOUBLES"]
     if pack > 1:
         config["PACK"] = pack
-    body = assemble(recipe.name, config, recipe.headers, ("pack", "host") if pack > 1 else ("host",))
+    body = assemble(spec.name, config, spec.headers, ("pack", "host") if pack > 1 else ("host",))
     body = _ENTRY.sub("static __forceinline__ void kernel(Dim blockIdx, double* shared, ", _UNROLLING.sub("", body))
     return (
         f"#define PACKED {int(pack > 1)}\n" + read("host/cuda.h") + body + read("host/launch.h"),
@@ -104,14 +104,14 @@ _memory = _Memory()
 class CpuKernel(Kernel):
     """A block is one thread, which takes one job or one pack of them."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        source, self.pack, self.doubles = prepare(recipe)
+    def __init__(self, spec: KernelSpec) -> None:
+        source, self.pack, self.doubles = prepare(spec)
         library = compiler.load(source)
         table = _special_functions()
         ctypes.memmove(ctypes.addressof(ctypes.c_char.in_dll(library, "special")), table, len(table))
         self.run = library.run
         self.run.argtypes, self.run.restype = (ctypes.c_void_p, ctypes.c_void_p, ctypes.c_longlong), ctypes.c_bool
-        config: Any = recipe.config
+        config: Any = spec.config
         width = config.get("P", config.get("WIDTH", 0)) + 2
         self.per_row = self.pack * width * (0.4 + width / 50 * ("P" in config))  # a block's rough cost per row, in ns
 

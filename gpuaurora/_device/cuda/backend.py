@@ -8,12 +8,12 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpuaurora._batch.rows import as_float64
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._device.cuda import launch, teams, transfer
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._device.gpu import Gpu
 from gpuaurora._device.host import to_host
-from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
+from gpuaurora._device.kernel import Kernel, KernelBackend, KernelSpec
 from gpuaurora._device.threads import run_all
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
@@ -34,8 +34,8 @@ class CudaBackend(KernelBackend, Gpu):
         with self.activate():
             cupy.RawKernel('extern "C" __global__ void probe() {}', "probe")((1,), (1,), ())
 
-    def compile(self, recipe: Recipe) -> Kernel:
-        return launch.CudaKernel(recipe)
+    def compile(self, spec: KernelSpec) -> Kernel:
+        return launch.CudaKernel(spec)
 
     def prefers_library_qr(self, p: int, calls: int) -> bool:
         """The kernel factors many models at once, but on an H100 one of 5,000 x 500 takes as long as 18 in cuSOLVER.

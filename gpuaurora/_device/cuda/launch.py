@@ -4,7 +4,7 @@ from typing import Any
 
 import cupy
 
-from gpuaurora._device.kernel import Kernel, Recipe
+from gpuaurora._device.kernel import Kernel, KernelSpec
 from gpuaurora._device.source import assemble
 from gpuaurora._types import Array
 
@@ -15,13 +15,13 @@ STATIC_SHARED = 2048  # the bytes reserved for static __shared__ arrays, in a ke
 class CudaKernel(Kernel):
     """A compiled kernel. Each block holds a whole number of teams, and launches go on the current stream."""
 
-    def __init__(self, recipe: Recipe) -> None:
-        self.threads, self.teams = recipe.threads, recipe.threads // recipe.team
-        self.block_doubles = self.teams * (recipe.doubles | 1) if recipe.doubles else 0
-        self.shared = 8 * self.block_doubles if recipe.in_shared else 0
-        own = {"ON_HOST": 0, "THREADS": self.threads, "SCRATCH_DOUBLES": recipe.doubles, "IN_SHARED": recipe.in_shared}
-        source = assemble(recipe.name, {**recipe.config, **own}, recipe.headers)
-        self.raw = cupy.RawKernel(source, recipe.name.rpartition("/")[2], ("-std=c++17",))
+    def __init__(self, spec: KernelSpec) -> None:
+        self.threads, self.teams = spec.threads, spec.threads // spec.team
+        self.block_doubles = self.teams * (spec.doubles | 1) if spec.doubles else 0
+        self.shared = 8 * self.block_doubles if spec.in_shared else 0
+        own = {"ON_HOST": 0, "THREADS": self.threads, "SCRATCH_DOUBLES": spec.doubles, "IN_SHARED": spec.in_shared}
+        source = assemble(spec.name, {**spec.config, **own}, spec.headers)
+        self.raw = cupy.RawKernel(source, spec.name.rpartition("/")[2], ("-std=c++17",))
         if self.shared > _DEFAULT_SHARED - STATIC_SHARED:
             self.raw.max_dynamic_shared_size_bytes = self.shared
 

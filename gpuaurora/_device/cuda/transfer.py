@@ -13,7 +13,8 @@ from typing import Any
 import cupy
 import numpy as np
 
-from gpuaurora._batch.rows import batch_chunks, collapse, readable
+from gpuaurora._batch.broadcasting import batch_chunks, collapse
+from gpuaurora._batch.dtypes import readable
 from gpuaurora._types import Array
 
 BUFFER = 2**23  # bytes. All buffers have one size, so CuPy's pool of pinned memory holds one for each thread.

@@ -17,7 +17,7 @@ from gpuaurora._glm.state import (
     StepSums,
     irls_schemas,
 )
-from gpuaurora._least_squares.records import Solution, inverse_factor, schemas, unpack
+from gpuaurora._least_squares.records import Solution, inverse_factor, schemas, unpack_triangle
 from gpuaurora._least_squares.rules import GRAM_NOISE, spans_constant
 from gpuaurora._least_squares.twins.solver import cholesky, substitute
 from gpuaurora._least_squares.twins.tsqr import pack
@@ -37,7 +37,7 @@ def _solve(
     with 0 for an aliased one; and the summary.
     """
     F, V, j = schemas(p).factor, irls_schemas(p).iterate, np.arange(p)
-    R = unpack(np, accumulators[:, schemas(p).triangle.entries], p + 2)
+    R = unpack_triangle(np, accumulators[:, schemas(p).triangle.entries], p + 2)
     scale, slope = np.sqrt(R.diagonal(0, 1, 2)[:, :p], order="C"), np.vecdot(R[:, :p, p], iterate[:, V.step])
     size = np.vecdot(abs(iterate[:, V.point]), scale)
     if preconditioned:

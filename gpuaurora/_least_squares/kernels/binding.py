@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuaurora._batch.rows import Rows
-from gpuaurora._device.kernel import Kernel, KernelBackend, Recipe
+from gpuaurora._device.kernel import Kernel, KernelBackend, KernelSpec
 from gpuaurora._device.source import c_type
-from gpuaurora._device.structs import by_value, describe, integers
+from gpuaurora._device.structs import by_value, integers, operand_fields
 from gpuaurora._device.teams import Team, segments
 from gpuaurora._least_squares import rules
 from gpuaurora._least_squares.records import Solution, schemas
@@ -42,7 +42,7 @@ def model_kernel(
     packs: bool = False,
 ) -> Kernel:
     """Compile a kernel with the generated `headers`, and `doubles` of scratch a team in shared memory."""
-    return backend.compile(Recipe(name, config, team, threads, doubles, headers(config), packs=packs))
+    return backend.compile(KernelSpec(name, config, team, threads, doubles, headers(config), packs=packs))
 
 
 class Form(NamedTuple):
@@ -100,7 +100,7 @@ def bind(backend: KernelBackend, rows: Rows) -> tuple[Form, Array, int]:
     spans = (rows.begin, rows.end) if ragged else (None, None)
     length, parts = segments(rows.whole or n)
     parts = parts if rows.whole is None else max(-(-n // length), 1)
-    axes, fields = describe(backend, rows.batch, [(X, 2), *[(vector, 1) for vector in vectors + spans]])
+    axes, fields = operand_fields(backend, rows.batch, [(X, 2), *[(vector, 1) for vector in vectors + spans]])
     size = X.itemsize
     dense = backend.teams.COMPILES_STRIDES and X.strides[-2:] == (X.shape[-1] * size, size)
     aligned = dense and p % 2 == 0 and X.dtype.kind == "f" and rows.column is None
@@ -153,5 +153,5 @@ def team_kernel(
     threads = team.size if team.size > 32 else 64 if room >= 64 else 32
     in_shared = room >= threads and (team.size <= 32 or doubles <= 6000)
     return backend.compile(
-        Recipe(name, config, team.size, threads, doubles, headers(config, traced), in_shared, True, rereads)
+        KernelSpec(name, config, team.size, threads, doubles, headers(config, traced), in_shared, True, rereads)
     )

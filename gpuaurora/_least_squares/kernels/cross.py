@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.row_chunks import across
+from gpuaurora._batch.row_chunks import map_row_chunks
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import primitive, unfused
 from gpuaurora._device.cpu.compiler import CompileError
@@ -138,7 +138,7 @@ def fit_in_one_pass(backend: KernelBackend, rows: Rows, solution: Solution, sett
     if rows.reader is None and segments(rows.n)[1] == 1:
         sum_cross(backend, backend.in_launch_order(rows), (solution, settings))
     else:
-        fit_cross(backend, across(backend, rows, _of_row_chunk, added), solution, settings, False, rows.models)
+        fit_cross(backend, map_row_chunks(backend, rows, _of_row_chunk, added), solution, settings, False, rows.models)
     return True
 
 

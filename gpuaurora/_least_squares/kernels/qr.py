@@ -88,8 +88,8 @@ def _solve_kernel(backend: KernelBackend, p: int, from_gram: bool) -> Kernel:
     return team_kernel("least_squares/solve", config, backend, team, doubles)
 
 
-@primitive(twin_solver.solve)
-def solve(
+@primitive(twin_solver.solve_from_r)
+def solve_from_r(
     backend: KernelBackend,
     triangles: Array,
     solution: Solution,

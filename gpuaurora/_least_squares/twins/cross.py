@@ -128,7 +128,7 @@ def cross_gradient(cross: Array, solution: Solution, size: Array) -> Array:
 def fit_cross(cross: Array, solution: Solution, settings: Settings, overlapping: bool) -> None:
     p = solution.coef.shape[1]
     F, E = schemas(p).factor, schemas(p).estimate
-    solver.solve(factor_cross(cross, p), solution, None, replace(settings, refine=True))
+    solver.solve_from_r(factor_cross(cross, p), solution, None, replace(settings, refine=True))
     size = solution.estimate[:, E.response] + np.vecdot(abs(solution.coef), solution.factor[:, F.scale])
     refine.correct(cross_gradient(cross, solution, size), solution, None, rules.Level.CROSS)
     facts = solution.estimate[:, E.rss], size, solution.factor[:, F.nobs], np.float64(overlapping)

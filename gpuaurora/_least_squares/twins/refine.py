@@ -4,7 +4,7 @@ import numpy as np
 
 from gpuaurora._batch.rows import Rows
 from gpuaurora._least_squares import rules
-from gpuaurora._least_squares.records import Solution, schemas, unpack
+from gpuaurora._least_squares.records import Solution, schemas, unpack_triangle
 from gpuaurora._least_squares.rules import Level
 from gpuaurora._least_squares.twins.solver import conclude
 from gpuaurora._least_squares.twins.tiles import tiles
@@ -48,7 +48,7 @@ def correct(sums: Array, solution: Solution, models: Array | None, level: Level)
     scale, unscaled_stderr, nobs = factor[:, F.scale], factor[:, F.unscaled_stderr], factor[:, F.nobs]
     size = estimate[:, E.response] + np.vecdot(abs(coef), scale)
 
-    inverse = unpack(np, factor[:, F.inverse], p)
+    inverse = unpack_triangle(np, factor[:, F.inverse], p)
     step = sums[:, None, S.gradient] @ inverse
     change = (step @ inverse.mT)[:, 0]
     if level == Level.CROSS:  # add the effect of rounding X'WX to `moved`, for `is_noise`

@@ -3,7 +3,7 @@
 import numpy as np
 
 from gpuaurora._least_squares import rules
-from gpuaurora._least_squares.records import Settings, Solution, schemas, unpack
+from gpuaurora._least_squares.records import Settings, Solution, schemas, unpack_triangle
 from gpuaurora._least_squares.twins.tsqr import pack
 from gpuaurora._status import Status
 from gpuaurora._types import Array
@@ -82,13 +82,13 @@ def conclude(solution: Solution, models: Array, assessment: rules.Assessment, co
         solution.estimate[models, getattr(schema.estimate, field)] = getattr(assessment, field)
 
 
-def solve(
+def solve_from_r(
     triangles: Array, solution: Solution, models: Array | None, settings: Settings, from_gram: bool = False
 ) -> None:
     p = solution.coef.shape[1]
     schema = schemas(p)
     at = slice(None) if models is None else models
-    R = unpack(np, triangles[:, schema.triangle.entries], p + 2)
+    R = unpack_triangle(np, triangles[:, schema.triangle.entries], p + 2)
     if from_gram:
         cholesky(R)
     nobs = triangles[:, schema.triangle.nobs]

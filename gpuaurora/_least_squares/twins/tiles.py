@@ -5,7 +5,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from gpuaurora._batch.rows import Rows, as_float64
+from gpuaurora._batch.dtypes import as_float64
+from gpuaurora._batch.rows import Rows
 from gpuaurora._linalg.twins import TILE
 from gpuaurora._types import Array
 

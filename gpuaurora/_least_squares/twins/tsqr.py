@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.rows import Rows
-from gpuaurora._least_squares.records import schemas, unpack, upper_places
+from gpuaurora._least_squares.records import schemas, unpack_triangle, upper_places
 from gpuaurora._least_squares.rules import TINY_VALUE
 from gpuaurora._least_squares.twins.tiles import Tile, tiles
 from gpuaurora._types import Array
@@ -51,7 +51,9 @@ def merge(triangles: Array, p: int) -> Array:
         return triangles[:, 0]
     if parts > FAN:
         return merge(np.stack([merge(triangles[:, k : k + FAN], p) for k in range(0, parts, FAN)], axis=1), p)
-    stacked = unpack(np, triangles[..., schemas(p).triangle.entries], p + 2).reshape(count, parts * (p + 2), p + 2)
+    stacked = unpack_triangle(np, triangles[..., schemas(p).triangle.entries], p + 2).reshape(
+        count, parts * (p + 2), p + 2
+    )
     return store_r(np.linalg.qr(stacked, mode="r"), triangles.sum(axis=1))
 
 

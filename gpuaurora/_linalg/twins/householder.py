@@ -4,7 +4,7 @@ import math
 
 import numpy as np
 
-from gpuaurora._batch.rows import batch_chunks, batch_of, cut
+from gpuaurora._batch.broadcasting import batch_chunks, batch_of, cut
 from gpuaurora._linalg import rules
 from gpuaurora._linalg.twins import TILE
 from gpuaurora._types import Array

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.rows import batch_chunks, batch_of, chunk_shape, cut
+from gpuaurora._batch.broadcasting import batch_chunks, batch_of, chunk_shape, cut
 from gpuaurora._linalg.twins import TILE
 from gpuaurora._linalg.twins.compensated import Pair, running_sum, two_product, two_sum
 from gpuaurora._types import Array

@@ -6,6 +6,7 @@ import pytest
 from scipy import special
 
 from gpuaurora._device.cpu.backend import CPU
+from gpuaurora._device.elementwise import elementwise
 from tests.checks import assert_close, assert_equal
 
 EDGES = np.array([0.0, -0.0, np.inf, -np.inf, np.nan, -1.0, -2.0, 710.0, -746.0, 1e308, -1e308, 5e-324])
