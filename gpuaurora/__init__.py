@@ -1,4 +1,4 @@
-"""Fits millions of small statistical models at once, on the GPU or with NumPy."""
+"""Fits millions of small statistical models at once, on the GPU or the CPU."""
 
 from gpuaurora import families, linalg, links, optimization, splines
 from gpuaurora._api import lazy as _lazy

@@ -64,7 +64,7 @@ class Pending(IntEnum):
 
     REFINING = 8  # iterative refinement has not finished
     RESCALE = 9  # sums of squares overflow or underflow, so the data must be scaled
-    RETRY = 10  # the Cholesky or shared-design route failed, so the model needs a QR of its own rows
+    RETRY = 10  # this route did not finish the model: least squares refits it by QR, and IRLS goes on
 
 
 STATUS_CODES = 16  # exceeds every code of Status and Pending

@@ -32,7 +32,7 @@ Multiplier = Callable[[Any, Array, Array], Array]
 
 
 def _state(rows: Rows, fitted: Fitted) -> Fitted:
-    """Rows that are at hand find their models by number. A row chunk has only the models meant, in order."""
+    """Rows that are at hand find their models by number. A row chunk has only the selected models, in order."""
     return fitted if rows.reader is None else fitted.of(rows.models)
 
 
@@ -43,7 +43,7 @@ def _meats(backend: Backend, rows: Rows, *state: Array, estimator: Estimator) ->
 def sandwich_by_cholesky(
     backend: Backend, rows: Rows, fitted: Fitted, estimator: Estimator, result: Covariance
 ) -> None:
-    """Fill in `result` for the models meant, in one pass over their rows. `redo_by_qr` must follow."""
+    """Fill in `result` for the selected models, in one pass over their rows. `redo_by_qr` must follow."""
     for part in by_size(backend, rows) if rows.count else ():
         if not sandwich_at_once(backend, part, fitted, estimator, result):
             meats = map_row_chunks(backend, part, partial(_meats, estimator=estimator), added, *_state(part, fitted))
@@ -57,7 +57,7 @@ def _multiplied(backend: Backend, rows: Rows, *state: Array, estimator: Estimato
 
 
 def rows_in_basis(backend: Backend, rows: Rows, fitted: Fitted, estimator: Estimator, multiplier: Multiplier) -> Rows:
-    """Copies of the models meant, in which each row is ``z = B'x`` times its multiplier, with a response of 0."""
+    """Copies of the selected models, in which each row is ``z = B'x`` times its multiplier, with a response of 0."""
     return transform_rows(
         backend, rows, partial(_multiplied, estimator=estimator, multiplier=multiplier), *_state(rows, fitted)
     )
@@ -94,7 +94,7 @@ def redo_by_qr(backend: Backend, rows: Rows, fitted: Fitted, estimator: Estimato
         scale = elementwise(backend, root_scale, own.unit, own.coef[:, 0], own.nobs, own.rank, estimator.adjusts_df)
         cov_root = root_times_factor(part, root, _unless_leverage_one if estimator.power else _all_scores)
         if estimator.power:
-            # The part of each unscaled standard error that those rows account for, against its rounding.
+            # The part of each unscaled standard error that those rows account for, against 4 times its rounding.
             share = norm(xp, root_times_factor(part, root, _if_leverage_one), axis=2)
             cov_root[share > 4 * own.root_error[:, None] * norm(xp, root, axis=2)] = np.nan
         result.store(xp, part.models, cov_root * scale[:, None, None], own.stderr)

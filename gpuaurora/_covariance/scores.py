@@ -74,7 +74,7 @@ class Estimator(NamedTuple):
     @property
     def power(self) -> float:
         """A row's squared score is divided by ``(1 - leverage)^power``."""
-        return {"HC2": 1.0, "HC3": 2.0}.get(self.cov_type, 0.0)
+        return {"HC0": 0.0, "HC1": 0.0, "HC2": 1.0, "HC3": 2.0}[self.cov_type]
 
     @property
     def adjusts_df(self) -> float:
@@ -92,9 +92,9 @@ def discounted(score: Value, leverage: Value, power: Value, root_error: Value) -
 
     It is infinite if the power is positive and the leverage is 1 to within its rounding. 1e-10 is an empirical margin.
     """
-    left = 1 - leverage
-    quotient = score / branch(power == 1, lambda: np.sqrt(left), lambda: left)
-    return np.where(power > 0, np.where(left < np.fmax(root_error, 1e-10), np.inf, quotient), score)
+    complement = 1 - leverage
+    quotient = score / branch(power == 1, lambda: np.sqrt(complement), lambda: complement)
+    return np.where(power > 0, np.where(complement < np.fmax(root_error, 1e-10), np.inf, quotient), score)
 
 
 def root_scale(unit: Value, first_coef: Value, nobs: Value, rank: Value, adjusts_df: Value) -> Value:

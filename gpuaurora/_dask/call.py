@@ -31,6 +31,7 @@ from gpuaurora._device.crossover import STARTING, Workload
 from gpuaurora._device.threads import inside_worker
 from gpuaurora._execution.plan import Plan
 from gpuaurora._execution.run import run
+from gpuaurora._layouts.groups import Groups
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.row_matching import ByColumn, RowMatching
 from gpuaurora._layouts.scan import Scan
@@ -73,6 +74,8 @@ class DaskCall:
 
     def _with_layout(self) -> "DaskCall":
         """Make the layout's checks that need no data, and give windows, or a scan's columns, their batch axis."""
+        if not isinstance(self.over, Groups | Rolling | Scan):
+            raise TypeError(f"{type(self.over).__name__} takes no Dask arrays")
         self.over.check(self.plan.rows)
         if self.plan.check_models and isinstance(self.over, Rolling | Scan):  # groups are counted only when sorted
             self.plan.check_models(self.shape, self.plan.rows.p + isinstance(self.over, Scan))
@@ -85,8 +88,8 @@ class DaskCall:
         if not isinstance(self.over, Rolling):
             return self
         # The windows are a batch axis that every block has whole.
-        extras = {name: each for name, each in self.operands.items() if name in PER_MODEL and each.leading}
-        whole = {name: Operand(each.array, each.inner + 1) for name, each in extras.items()}
+        per_model = {name: each for name, each in self.operands.items() if name in PER_MODEL and each.leading}
+        whole = {name: Operand(each.array, each.inner + 1) for name, each in per_model.items()}
         return replace(self, operands=self.operands | whole)
 
     @property

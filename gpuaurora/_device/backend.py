@@ -14,7 +14,7 @@ PrimitiveResult = TypeVar("PrimitiveResult")
 
 
 class Backend(ABC):
-    """One device. Code above this package reads these traits, and never asks which device it has."""
+    """One device. Code above this package reads these attributes, and never asks which device it has."""
 
     name: str  # as `fit.device` gives it
     model: str  # the hardware

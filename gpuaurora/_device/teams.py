@@ -9,6 +9,7 @@ from functools import lru_cache
 from math import ceil
 from typing import NamedTuple, Protocol
 
+# Empirical: enough segments to fill a GPU, each long enough to repay the merging of its result.
 SEGMENT_ROWS, LONGEST_SEGMENT, MANY_SEGMENTS = 1024, 65536, 2048
 
 

@@ -39,6 +39,7 @@ class Job:
             return Arrangement(rows, Batch._matching)
         with backend.activate():
             arranged = plan.over.arrange(backend, self.destination, rows, plan.min_rows)
+        assert plan.over.ragged or arranged.rows.height is None, "a layout of row ranges must be `ragged`"
         if plan.check_models is not None:
             plan.check_models(arranged.rows.batch, arranged.rows.p)
         return arranged

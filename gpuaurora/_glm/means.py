@@ -3,7 +3,9 @@
 All are traced, so they run on arrays and are printed for the kernels. A quantity has its own formula wherever forming
 it from the others would lose accuracy in the tails.
 
-A new link defines `name`, `asymptotes`, `mu`, `slope`, `relative_curvature`, `link` and `derivative`.
+A new link defines `name`, `asymptotes`, `mu`, `slope`, `relative_curvature`, `link` and `derivative`. If mu tends to 0
+or 1, it also defines `complement`, `log_mu`, `log_complement`, `rate` and `hazard`, which must stay finite where mu
+rounds to 0 or 1. The defaults do not.
 """
 
 import math
@@ -393,7 +395,7 @@ class CLogLogMean(Mean):
         return branch(
             self.eta > 0,
             lambda: np.log1p(-self.complement),
-            lambda: np.where(self.eta < -40, self.eta, np.log(self.mu)),
+            lambda: np.where(self.eta < -40, self.eta, np.log(self.mu)),  # there exp(eta) < EPS
         )
 
     @lazy

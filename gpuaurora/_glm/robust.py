@@ -18,7 +18,7 @@ from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 
 # The relative error allowed for in the Cholesky factor of X'WX. IRLS keeps the normal equations only while they leave
-# about 8 digits.
+# about 9 digits.
 _CHOLESKY_ERROR = 1e-7
 
 
@@ -39,7 +39,7 @@ def _root_of_weight(xp: Any, score: Array, weight: Array) -> Array:
 
 
 def _with_qr_roots(backend: Backend, rows: Rows, fitted: Fitted, estimator: Estimator, aliased: Array) -> Fitted:
-    """`fitted`, in which the models meant have ``R^-1`` from Householder QR of ``W^1/2 X``, and its error bound."""
+    """`fitted`, in which the selected models have ``R^-1`` from Householder QR of ``W^1/2 X``, and its error bound."""
     xp, p, F = backend.xp, rows.p, schemas(rows.p).factor
     root, error = fitted.root.copy(), xp.full(len(fitted.root), _CHOLESKY_ERROR)
     unchanged_basis = fitted._replace(root=xp.eye(p).ravel()[xp.asarray(upper_places(p))][None])
@@ -47,6 +47,7 @@ def _with_qr_roots(backend: Backend, rows: Rows, fitted: Fitted, estimator: Esti
         models, weighted = part.numbers(xp), rows_in_basis(backend, part, unchanged_basis, estimator, _root_of_weight)
         factor = solve_exactly(backend, weighted, Settings(0.0, refine=False, dropped=aliased[models]))[0].factor
         # Near separation the weights can leave QR no digits. Such a model keeps the factor of IRLS.
+        # The limit is a choice: at a contraction of 1 the factor has no correct digit.
         usable = (factor[:, F.status] <= Status.RANK_DEFICIENT.value) & (factor[:, F.contraction] < 0.25)
         models, factor = models[usable], factor[usable]
         root[models], error[models] = factor[:, F.inverse], factor[:, F.contraction]

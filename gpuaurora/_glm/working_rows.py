@@ -81,7 +81,8 @@ def step_row(scheme: Scheme, row: Observation, model: IrlsState) -> StepSums:
         opposing = moved - separating
     if scheme.preconditioned and scheme.estimates_theta:
         # Refits at a new theta must not take separated rows further towards infinity, or X R^-1 would lose its digits.
-        # Extra weight holds those rows in place, and with a zero score it does not move the estimate.
+        # Extra weight holds those rows in place, and with a zero score it does not move the estimate. Its size
+        # is empirical: small beside a typical row's weight, and at most a million times the row's own.
         resting = (signal_to_noise < model.negligible_signal) & (y == 0)
         score, loss = np.where(resting, 0.0, score), np.where(resting, 0.0, loss)
         weight = np.where(resting, np.fmin(1e-8 * model.unit * model.unit, 1e6 * expected), weight)

@@ -53,7 +53,7 @@ class Carrier:
     Public calls unwrap their arguments, so no other code meets those libraries.
     """
 
-    _tie: Wrapping | None = None
+    _wrapping: Wrapping | None = None
     _has_fields: ClassVar[bool] = False  # whether it is a fit
     _shown: ClassVar[tuple[str, ...]] = ()  # the public attributes that hold arrays
 
@@ -63,19 +63,19 @@ class Carrier:
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         """A wrapper pickles its plain object, since JAX would round its own arrays to float32 on loading."""
-        if self._tie is None:
+        if self._wrapping is None:
             return super().__reduce_ex__(protocol)
-        with self._tie.library.backend.activate():
-            for stream in list(self._tie.streams.values()):
+        with self._wrapping.library.backend.activate():
+            for stream in list(self._wrapping.streams.values()):
                 stream.synchronize()
-        return _restore, (self._tie.plain, self._tie.library)
+        return _restore, (self._wrapping.plain, self._wrapping.library)
 
 
 class _ForeignCall:
     """One call whose arguments or results need converting: the library of its results, and its CUDA streams."""
 
     def __init__(self, values: list[tuple[str, Any]], library: Library | None = None) -> None:
-        self.wrappings = [value._tie for _, value in values if isinstance(value, Carrier) and value._tie]
+        self.wrappings = [value._wrapping for _, value in values if isinstance(value, Carrier) and value._wrapping]
         self.sources = [_source(value, name) for name, value in values]
         self.library = library or max(self.sources, key=lambda source: source.precedence)
         self.streams: dict[int, Any] = {}  # for the wrappers among the results
@@ -117,7 +117,7 @@ class _ForeignCall:
                 return result
             wrapper = copy.copy(result)
             shown = {name: self.convert_result(getattr(result, name)) for name in result._shown}
-            vars(wrapper).update(shown, _tie=Wrapping(result, library, self.streams))
+            vars(wrapper).update(shown, _wrapping=Wrapping(result, library, self.streams))
             return wrapper
         if is_sparse(result):
             result.sum_duplicates()
@@ -141,14 +141,16 @@ def _restore(plain: Carrier, library: Library) -> Carrier:
 
 
 def _is_foreign(value: Any) -> bool:
-    return value._tie is not None if isinstance(value, Carrier) else name_of(value) in FOREIGN
+    return value._wrapping is not None if isinstance(value, Carrier) else name_of(value) in FOREIGN
 
 
 def _source(value: Any, name: str) -> Library:
     """The array library and the device of an argument."""
     if isinstance(value, Carrier):
         return (
-            value._tie.library if value._tie else next(map(library_of, filter(is_cupy, value._held())), NUMPY_LIBRARY)
+            value._wrapping.library
+            if value._wrapping
+            else next(map(library_of, filter(is_cupy, value._held())), NUMPY_LIBRARY)
         )
     return library_of(getattr(value, "data", None) if is_sparse(value) else value, name)
 
@@ -165,12 +167,12 @@ def _call(
 
     def as_plain(name: str, value: Any, source: Library) -> Any:
         if isinstance(value, Carrier):
-            return value._tie.plain if value._tie else value
+            return value._wrapping.plain if value._wrapping else value
         return (source.view_matrix if name in matrices else source.view)(value, name)
 
     with foreign_call.activate():
-        if in_own and args[0]._tie:  # the result may be a view of the same memory
-            foreign_call.streams = args[0]._tie.streams
+        if in_own and args[0]._wrapping:  # the result may be a view of the same memory
+            foreign_call.streams = args[0]._wrapping.streams
         plain = [as_plain(*value, source) for value, source in zip(values, foreign_call.sources, strict=True)]
         return foreign_call.convert_result(
             function(*plain[: len(args)], **dict(zip(kwargs, plain[len(args) :], strict=True)))

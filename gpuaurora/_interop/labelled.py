@@ -296,7 +296,7 @@ def _keep_labels(fit: Any, labels: dict[Hashable, Any], dims: tuple[Hashable, ..
     labels = {axis: own for axis, own in labels.items() if ragged or axis is not Axis.ROWS}
     if getattr(over, "_pairs", None) is not None:  # the models are not those of any argument
         labels, dims = {axis: own for axis, own in labels.items() if axis is Axis.TERMS}, ()
-    tie = getattr(fit, "_tie", None)
+    tie = getattr(fit, "_wrapping", None)
     for each in (fit, tie.plain) if tie else (fit,):
         each._axes = Axes(labels, dims, over is not None and not ragged)
 

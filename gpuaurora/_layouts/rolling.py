@@ -62,6 +62,7 @@ class Rolling(Layout):
         return rows.count * rows.n * (min(self.window or rows.n, 256) + 32) * rows.p
 
     def unshared(self, rows: Rows) -> float:
+        # A rough estimate: a window that is summed from a tree costs about what 36 rows do.
         return 36 / (min(self.window or rows.n, 256) + 32)
 
     def least_rows(self, given: int | None, p: int) -> int:

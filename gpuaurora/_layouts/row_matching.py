@@ -26,7 +26,7 @@ _LAYOUTS = {"groups": "Groups", "columns": "Scan", "lag": "Rolling"}  # by the a
 
 @dataclass(frozen=True)
 class RowMatching:
-    """The matching for a stack of models: rows and models broadcast. Each layout has a subclass."""
+    """The matching for a stack of models: rows and models broadcast. Other layouts have subclasses."""
 
     takes = ""  # the argument that only this layout's fits take
 

@@ -75,7 +75,7 @@ class Projector:
         """A `FirstPass`. Responses start from the factor in `solution`. Models with many gaps go by `own_rows`."""
         xp, numbers = backend.xp, rows.numbers(backend.xp)
         doubles = 2 * segments(rows.n)[1] * schemas(rows.p).projection.size
-        chunk_size, sparse = max(backend.scratch_size // doubles, 1), []
+        chunk_size, gappy = max(backend.scratch_size // doubles, 1), []
         for first in range(0, rows.count, chunk_size):
             models = numbers[first : first + chunk_size]
             projections = self.project(backend, rows if len(models) == rows.count else rows.only(models))
@@ -85,8 +85,8 @@ class Projector:
                     continue
                 solution.unshare(xp)
                 projections, models = projections[left], models[left]
-            sparse.append(self._fit_bordered(backend, rows.only(models), projections, solution, settings))
-        if sparse and len(models := xp.concatenate(sparse)):
+            gappy.append(self._fit_bordered(backend, rows.only(models), projections, solution, settings))
+        if gappy and len(models := xp.concatenate(gappy)):
             for part in by_size(backend, rows if len(models) == rows.count else rows.only(models), copies=True):
                 own_rows(backend, part, solution, settings)
             solution.seen[Pending.REFINING.value] = (solution.status == Pending.REFINING.value).any()

@@ -50,7 +50,7 @@ LONG_WINDOW = 1024  # rows. A compromise: a shorter window may be refitted from 
 class Level(IntEnum):
     """The precision in which the gradient ``X'W(y - X coef)`` is formed."""
 
-    COARSE = 1  # by sums with a fixed offset: cheap, and enough for a well-conditioned model
+    COARSE = 1  # by sums that start from a large constant: cheap, and enough if well-conditioned
     FINE = 2  # in two doubles throughout
     CROSS = 3  # with no pass: from the rows' cross products, summed in two doubles
 
@@ -106,13 +106,13 @@ class Assessment(NamedTuple):
     noise: Value  # the error in the fitted values, if refinement ended at the limit of its precision; else 0
 
 
-def is_aliased(length: Value, tol: Value) -> Value:
+def is_aliased(squared_norm: Value, tol: Value) -> Value:
     """Whether column j is within `tol` of dependence on those before it, when X has unit-norm columns.
 
-    `length` is ``|v|^2`` for column v of ``R^-1``. As ``|X v| = 1``, X maps the unit vector ``v / |v|`` to a norm of
-    ``1 / |v|``. NaN counts as aliased.
+    `squared_norm` is ``|v|^2`` for column v of ``R^-1``. As ``|X v| = 1``, X maps the unit vector ``v / |v|`` to a norm
+    of ``1 / |v|``. NaN counts as aliased.
     """
-    return ~(length * tol * tol <= 1)
+    return ~(squared_norm * tol * tol <= 1)
 
 
 def data_status(nobs: Value, invalid: Value, lowest: Value, highest: Value, min_rows: Value, in_range: Value) -> Value:
@@ -201,20 +201,20 @@ def assess_step(design: Conditioning, correction: RefinementStep) -> Assessment:
     fine = level >= Level.FINE
     step = np.sqrt(correction.gain)
     rss = np.fmax(squares - correction.gain, 0)
-    left = design.contraction * step  # the error that further steps could remove
+    remaining = design.contraction * step  # the error that further steps could remove
     # The error that they could not: the rounding of r, and that of g, which R^-T magnifies by `frobenius`.
     noise = precision * (size + design.frobenius * np.fmax(np.sqrt(squares), np.where(fine, 0, correction.bound)))
-    at_floor = fine & (left <= noise)
-    coef_known = at_floor | (left + noise <= EPS / 2 * correction.smallest)
+    at_floor = fine & (remaining <= noise)
+    coef_known = at_floor | (remaining + noise <= EPS / 2 * correction.smallest)
 
     hidden = np.where(fine, 0, precision * size)  # the error of a COARSE pass in the residuals
     exact = (
         (design.df <= 0)
         | ((level == Level.CROSS) & (squares == 0))
-        | (np.sqrt(rss + left * step) + hidden <= np.where(fine, precision, FINE_PRECISION) * size)
+        | (np.sqrt(rss + remaining * step) + hidden <= np.where(fine, precision, FINE_PRECISION) * size)
     )
-    # The error of `gain`, and so of `rss`, is about left * step. The 64 and the 8 are empirical margins.
-    rss_known = exact | ((left * step <= 64 * EPS * rss) & (hidden <= 8 * EPS * np.sqrt(rss)))
+    # The error of `gain`, and so of `rss`, is about remaining * step. The 64 and the 8 are empirical margins.
+    rss_known = exact | ((remaining * step <= 64 * EPS * rss) & (hidden <= 8 * EPS * np.sqrt(rss)))
     stalled = fine & ~(step < correction.previous / 2)  # to require halving bounds the number of steps
     done = (coef_known & rss_known) | (at_floor & stalled)
     rss = np.where(exact, 0, rss)

@@ -33,10 +33,12 @@ class field:  # noqa: N801
     def __get__(self, fit: "Batch | None", owner: type | None = None) -> Any:
         if fit is None:
             return self
-        if reads_own_fields.get() and not fit._tie:
+        if reads_own_fields.get() and not fit._wrapping:
             return self.own(fit)
         if self.name not in fit.__dict__:
-            fit.__dict__[self.name] = _field_in_callers_library(fit, self.name) if fit._tie else self.for_caller(fit)
+            fit.__dict__[self.name] = (
+                _field_in_callers_library(fit, self.name) if fit._wrapping else self.for_caller(fit)
+            )
         return fit.__dict__[self.name]
 
     def __set__(self, fit: "Batch", values: Array) -> None:
@@ -168,7 +170,7 @@ class Batch(Carrier):
         key = list(index) if isinstance(index, tuple) else [index]
         is_last = len(key) == len(self.shape) or any(part is ... for part in key[:-1])
         if key and is_mask(key[-1]) and is_last and not any(part is None for part in key):
-            plain: Any = self._tie.plain if self._tie else self
+            plain: Any = self._wrapping.plain if self._wrapping else self
             key[-1] = plain._in_own_order(key[-1])
         return self._select(*key)
 

@@ -56,3 +56,14 @@ def test_a_model_of_two_groups_fits_their_means(backend, family, link):
     y = np.array([[0.2, 0.3, 0.45], [0.5, 0.6, 0.85]])
     fit = glm_on(backend, np.repeat([[1.0, 0], [1, 1]], 3, axis=0), y.ravel(), family, link)
     assert_close(link.inverse(np.cumsum(fit.coef)), y.mean(axis=1), 1e-7)
+
+
+@pytest.mark.parametrize("link", [link for link in LINKS.values() if all(link._mean.asymptotes)], ids=name)
+def test_a_link_to_the_unit_interval_holds_in_its_tails(link):
+    """Two rows that are predicted perfectly change next to nothing, and separation is seen."""
+    x, y = np.array([-1, -0.5, 0, 0.5, 1, 1.5, -1e9, 1e9]), np.array([0, 1, 0, 1, 0.5, 1, 0, 1])
+    X, options = np.c_[np.ones(8), x], {"family": "binomial", "link": link, "device": "numpy", "on_status": "ignore"}
+    near, far = ga.glm(X[:6], y[:6], **options), ga.glm(X, y, **options)
+    assert far.status == ga.Status.OK
+    assert_close(far.coef, near.coef, 1e-6)
+    assert ga.glm(X[:6], x[:6] > 0.2, **options).status == ga.Status.SEPARATED

@@ -14,17 +14,17 @@ REPEATED = ("coef", "stderr", "deviance", "null_deviance", "n_iter", "status")
 SHIFT = 2.0**17
 
 
-def assert_fits_hold(gpu, n, p, extras=False, cov_type="nonrobust"):
+def assert_fits_hold(gpu, n, p, weights_and_offset=False, cov_type="nonrobust"):
     """A plain model beside ill-conditioned, aliased, separated and invalid versions of it."""
     X, y, weights = problem(batch=(), n=n, p=p)
     X, cell = np.round(X * 1024) / 1024, np.arange(n) % 5 == 4
-    offset = np.linspace(0, 1, n) if extras else np.zeros(n)
-    weights = weights if extras else np.ones(n)
+    offset = np.linspace(0, 1, n) if weights_and_offset else np.zeros(n)
+    weights = weights if weights_and_offset else np.ones(n)
     designs, responses = np.array([X] * 5), np.array([y] * 5)
     designs[1, :, 1] += SHIFT
     designs[2, :, -1], designs[3, :, -1], responses[3, cell], responses[4, -1] = 2 * X[:, 1], cell, 0, -1
     options, used = {"cov_type": cov_type}, np.ones(n, bool)
-    if extras:
+    if weights_and_offset:
         designs[:, 3, 1], used[3] = np.nan, False
         options |= {"weights": weights, "offset": offset, "nan_policy": "omit"}
     # One step runs every phase by the normal equations, and preconditioned by R.
@@ -62,7 +62,7 @@ def test_lengths_around_teams_and_segments(gpu, n):
 
 @pytest.mark.parametrize(("n", "p"), [(59, 11), (1100, 3), (1025, 11)])
 def test_weights_offsets_and_missing_values(gpu, n, p):
-    assert_fits_hold(gpu, n, p, extras=True)
+    assert_fits_hold(gpu, n, p, weights_and_offset=True)
 
 
 @pytest.mark.parametrize(("n", "p"), [(59, 11), (77, 40), (1100, 3)])

@@ -26,7 +26,7 @@ class CpuBackend(Host, KernelBackend):
     model = f"{NATIVE.machine}, {NATIVE.level}"
     size_classes = (1024, 1)
     scratch_size = 2**20
-    short_window = 32
+    short_window = 32  # chosen by timing
     widest_pack = launch.WIDEST_PACK
     shared_doubles = sys.maxsize
     teams = teams

@@ -22,7 +22,7 @@ from gpuaurora._device.threads import threads, together
 from gpuaurora._types import Array
 
 WIDEST_PACK = 128  # columns. A pack of wider models would not fit in cache, and their columns vectorise anyway.
-BLOCK_ROWS = 32  # the most that least_squares/pack/segment.cuh stages at a time
+MOST_STAGED_ROWS = 32  # the most that least_squares/pack/segment.cuh stages at a time
 KEPT_BYTES = 2**24  # the most scratch memory that a thread keeps between launches
 # In nanoseconds: the least work per thread, the longest turn, and the time between returns to Python to see Ctrl-C.
 WORTH_A_THREAD, LONGEST_TURN, BETWEEN_SIGNALS = 4e4, 5e6, 5e7
@@ -46,7 +46,7 @@ def prepare(spec: KernelSpec, target: Target = NATIVE) -> tuple[str, int, int]:
     config["SCRATCH_DOUBLES"] = doubles = spec.doubles
     pack = target.pack if spec.packs and config.get("P", 1) <= WIDEST_PACK else 1
     if pack > 1 and "STORED_COLUMNS" in config:
-        rows = config["STAGED_ROWS"] = SEGMENT_ROWS if spec.rereads else BLOCK_ROWS
+        rows = config["STAGED_ROWS"] = SEGMENT_ROWS if spec.rereads else MOST_STAGED_ROWS
         config["TILE_ROWS"] = max(config.get(f"{name}_ROWS", 1) for name in ("TSQR", "GRADIENT", "IRLS", "TILE"))
         vectors = sum(rows if config[name] else 1 for name in ("WEIGHTED", "HAS_OFFSET"))
         config["STAGED_DOUBLES"] = 2 + vectors + rows * (1 + config["STORED_COLUMNS"] + config["HAS_COLUMN"])

@@ -151,7 +151,7 @@ def team_kernel(
     """
     room = lanes_with_room(backend, team, doubles)
     threads = team.size if team.size > 32 else 64 if room >= 64 else 32
-    in_shared = room >= threads and (team.size <= 32 or doubles <= 6000)
+    in_shared = room >= threads and (team.size <= 32 or doubles <= 6000)  # 48 KB, a block's default share
     return backend.compile(
         KernelSpec(name, config, team.size, threads, doubles, headers(config, traced), in_shared, True, rereads)
     )

@@ -98,6 +98,7 @@ def factor_cross(cross: Array, p: int) -> Array:
         square = times(times(pivot, rough), rough)
         hi, lo = two_sum(*multiply(left, (rough, rough * ((1 - square[0]) - square[1]) / 2)))
         original = cross[:, places[k, k], None]
+        # The 4 is an empirical margin: a pivot is 0 under 2^-96 of the column's squared norm.
         vanishes = np.isfinite(original) & (rules.resolved_square(pivot[0], np.sqrt(original) / 4) == 0)
         _store(R, p, places[k, columns], (np.where(vanishes, 0, hi), np.where(vanishes, 0, lo)))
     R[:, places[p, p + 1]] = 0
