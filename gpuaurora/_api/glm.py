@@ -145,8 +145,8 @@ def glm(
     if over is None and rows.inputs():
         rows.batch = _batch_with_inputs(rows, rows.batch, rows.p)
 
-    def check_models(batch: Shape, p: int) -> None:
-        if _batch_with_inputs(rows, batch, p) != batch:
+    def check_models(models: Rows, batch: Shape, p: int) -> None:
+        if _batch_with_inputs(models, batch, p) != batch:
             raise ValueError(f"start and theta must be the same for all models, or have the batch shape {batch}")
 
     def prepare(backend: Backend, rows: Rows, shares_design: bool) -> FitChunk:

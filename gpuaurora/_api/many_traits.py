@@ -22,6 +22,7 @@ from gpuaurora._types import Array
 _FEWEST_TRAITS = 4  # that repay a float64 copy of the columns. Chosen by timing on the CPU
 _MOST_PAIRS = 2**24  # in a batch chunk, whose results are copied into those of the call
 _MANY_COLUMNS = 128  # from which a trait is refitted by a scan of its own, and not pair by pair
+_NORM = "response norm"  # which the fit holds beside its fields, for `lr_test`
 _FIELDS = {*LinearFit._scanned_fields, "statistic", "pvalue", "log10_pvalue", "df_resid", "dispersion"}
 
 
@@ -87,7 +88,9 @@ def by_products(plan: Plan[LinearFit], options: LinearOptions) -> Plan[LinearFit
 
             if scan is None:
                 dtypes = {"aliased": bool, "nobs": np.int64, "rank": np.int64, "status": np.int8}
-                fields = {name: xp.empty(chunk.batch, dtypes.get(name, float)) for name in LinearFit._scanned_fields}
+                fields = {
+                    name: xp.empty(chunk.batch, dtypes.get(name, float)) for name in (*LinearFit._scanned_fields, _NORM)
+                }
                 fields["coef"][...] = np.nan
             else:
                 fields = scan.fit(y, count, columns_at, rows.missing)
@@ -96,7 +99,7 @@ def by_products(plan: Plan[LinearFit], options: LinearOptions) -> Plan[LinearFit
             flat = {name: values.reshape((-1, 1) if name in per_term else -1) for name, values in fields.items()}
             facts = plan.facts | {"_covariates": rows.p - 1}
             fit = LinearFit.assemble(Outcome(flat, {}, True), (chunk.count,), 1, backend.name, tuple(flat), **facts)
-            return Outcome(fit._kept_arrays(keep), {}, bool(flat["status"].any()))
+            return Outcome(fit._kept_arrays(keep) | {_NORM: flat[_NORM]}, {}, bool(flat["status"].any()))
 
         return fit_chunk
 

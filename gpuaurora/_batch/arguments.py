@@ -100,6 +100,10 @@ def as_vectors(value: ArrayLike, name: str) -> Any:
         return as_array(value, name, streamed=True)
     if len(value.shape) != 2:
         return as_array(value.toarray(), name)
+    if value.shape[1] == 1 < value.shape[0]:
+        raise ValueError(
+            f"{name} is a sparse column of shape {value.shape}, but the rows go along the last axis: pass {name}.T"
+        )
     matrix = value.tocsr()
     as_array(matrix.data[:0], name)  # checks the dtype
     return matrix

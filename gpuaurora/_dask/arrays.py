@@ -12,7 +12,7 @@ import numpy as np
 from dask.base import tokenize
 from dask.task_spec import DataNode
 
-from gpuaurora._batch.arguments import as_array, is_cupy
+from gpuaurora._batch.arguments import as_array, is_cupy, is_sparse
 from gpuaurora._batch.broadcasting import BatchChunk, collapse, is_shared
 from gpuaurora._batch.lazy import dask_array
 from gpuaurora._device.backend import Backend
@@ -33,6 +33,10 @@ class Operand(NamedTuple):
     @classmethod
     def of(cls, value: ArrayLike, name: str, inner: int = 0) -> "Operand":
         array = dask_array(value)
+        if is_sparse(value) and name in ("y", "columns"):
+            raise TypeError(
+                f"{name} is sparse, which cannot go with Dask arrays: compute those, or pass {name}.toarray()"
+            )
         if array is None:
             return cls(as_array(value, name, streamed=True), inner)
         if any(map(math.isnan, array.shape)):

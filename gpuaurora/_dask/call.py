@@ -78,7 +78,7 @@ class DaskCall:
             raise TypeError(f"{type(self.over).__name__} takes no Dask arrays")
         self.over.check(self.plan.rows)
         if self.plan.check_models and isinstance(self.over, Rolling | Scan):  # groups are counted only when sorted
-            self.plan.check_models(self.shape, self.plan.rows.p + isinstance(self.over, Scan))
+            self.plan.check_models(self.plan.rows, self.shape, self.plan.rows.p + isinstance(self.over, Scan))
         if isinstance(self.over, Scan):
             if self.over._pairs is not None:
                 raise ValueError("pairs= takes arrays in memory, memory maps or sparse matrices, but no Dask arrays")

@@ -84,7 +84,7 @@ class Estimability:
 
         `any_full` says that another model of the batch chunk has full rank, so that a shared design has too.
         """
-        xp, usual = backend.xp, default_tol(rows.X, rows.column)
+        xp, usual = backend.xp, default_tol(rows.X)
 
         def aliased(designs: Iterator[Rows]) -> Iterator[Array]:
             tol = usual if self.tol is None else self.tol
@@ -122,7 +122,7 @@ class Estimability:
         lost = lost_columns(xp, dropped, self._aliased_in_designs(backend, rows.only(models), any_full))
         if not len(short := xp.flatnonzero(lost.any(axis=1))):
             return None
-        single, step = default_tol(rows.X, rows.column) > default_tol(), backend.scratch_size // (2 * (p + 2) ** 2) + 1
+        single, step = default_tol(rows.X) > default_tol(), backend.scratch_size // (2 * (p + 2) ** 2) + 1
         records = []
         for first in range(0, len(short), step):
             at = short[first : first + step]

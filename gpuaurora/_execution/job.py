@@ -41,7 +41,7 @@ class Job:
             arranged = plan.over.arrange(backend, self.destination, rows, plan.min_rows)
         assert plan.over.ragged or arranged.rows.height is None, "a layout of row ranges must be `ragged`"
         if plan.check_models is not None:
-            plan.check_models(arranged.rows.batch, arranged.rows.p)
+            plan.check_models(arranged.rows, arranged.rows.batch, arranged.rows.p)
         return arranged
 
     def chunk_size(self, rows: Rows) -> ChunkSize:

@@ -88,8 +88,8 @@ class Plan(Generic[FitType]):
     shares_design: bool = False  # whether all models have the same X and weights. For a Dask block, in the whole batch
     rank_tol: float | None = None  # if it is not the default
     chunk_size: Callable[[Backend, Rows], ChunkSize] | None = None  # if it is not that of a regression
-    # ``check_models(batch, p)`` raises if the inputs given for each model do not suit the models that the layout makes.
-    check_models: Callable[[Shape, int], None] | None = None
+    # ``check_models(rows, batch, p)`` raises if the per-model inputs of `rows` do not suit the layout's models.
+    check_models: Callable[[Rows, Shape, int], None] | None = None
 
     projects: bool = False  # whether models that share their other columns need scratch only for a projection
     is_final: bool = False  # whether `prepare` takes deferred rows as they are, and gives only the kept fields

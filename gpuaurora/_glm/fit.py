@@ -31,7 +31,7 @@ class GeneralisedOptions:
 
 def _decide_aliasing(backend: Backend, rows: Rows, models: Array, solution: Solution) -> None:
     """Find these models' aliased columns and first preconditioner R, by Householder QR with the prior weights."""
-    xp, rows, settings = backend.xp, rows.only(models), Settings(default_tol(rows.X, rows.column), refine=False)
+    xp, rows, settings = backend.xp, rows.only(models), Settings(default_tol(rows.X), refine=False)
     solved = Solution.allocate(xp, rows.count, rows.p)
     solve_from_r(backend, collect(backend, rows, schemas(rows.p).triangle.size, tsqr), solved, None, settings)
     solution.factor[models] = solved.factor

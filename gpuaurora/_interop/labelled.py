@@ -41,8 +41,10 @@ class Axes:
     dims: tuple[Hashable, ...] = ()  # the names of the last batch axes
     scanned: bool = False  # whether a scanned term follows those that have labels
 
-    def of_part(self) -> "Axes":
-        """The labels for a selection of the models, in any order: those of the terms alone."""
+    def of_part(self, one_trait: bool = False) -> "Axes":
+        """The labels for a selection of the models: those of the terms, and for `one_trait` of a scan its columns'."""
+        if one_trait:
+            return Axes({axis: own for axis, own in self.labels.items() if axis is not Axis.TRAITS}, self.dims, True)
         return Axes({axis: labels for axis, labels in self.labels.items() if axis is Axis.TERMS}, (), self.scanned)
 
     def names(self, p: int) -> list[str]:
@@ -260,12 +262,18 @@ def _label_axes(
         batch = Axis.MODELS if kind_of(each.value) == "pandas" and has_batch(each) else None
         batch = Axis.TRAITS if batch and is_trait(each) else batch
         each.axes = [*[batch] * leading, *each.inner] if leading >= 0 else [None] * each.value.ndim
+        if scanned and each.name == "theta" and leading == 2 and batch:  # an axis of length 1 broadcasts
+            each.axes = [
+                axis if size > 1 else None for axis, size in zip((Axis.TRAITS, batch), each.value.shape, strict=True)
+            ]
         if each.name == "data":  # a formula chooses among its columns
             each.axes[1:] = [None] * (len(each.axes) - 1)
     named = [each for each in arguments if has_names(each.value) and each.value.ndim >= len(each.inner)]
     named = list(filter(has_batch, named))
     if traits := list(filter(is_trait, named)):
         _match_dimensions([*(each for each in named if each.name in ("X", "X_new")), *traits], ())
+        for each in traits:
+            each.axes[0] = Axis.TRAITS
     return _match_dimensions([each for each in named if not is_trait(each)], known)
 
 

@@ -43,7 +43,8 @@ class Groups(Layout):
 
     def check(self, rows: Rows) -> None:
         if rows.batch:
-            raise ValueError(f"Groups takes one long table, X (N, p) and y (N,), not {rows.X.shape} and {rows.y.shape}")
+            y = rows.y if rows.deferred is None else rows.deferred.y
+            raise ValueError(f"Groups takes one long table, X (N, p) and y (N,), not {rows.X.shape} and {y.shape}")
         check_labels(self._labels, rows)
 
     def arrays(self) -> list[Array]:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.arguments import as_vector, as_vectors, is_sparse, one_of, stand_in
+from gpuaurora._batch.arguments import as_vector, as_vectors, broadcast_batch, is_sparse, one_of, stand_in
 from gpuaurora._batch.dtypes import readable
 from gpuaurora._batch.lazy import computed, dask_array
 from gpuaurora._batch.rows import Deferred, Rows
@@ -19,6 +19,7 @@ from gpuaurora._interop.boundary import built_from_any_library
 from gpuaurora._interop.library import plain
 from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._layouts.row_matching import ByColumn
+from gpuaurora._status import Status
 from gpuaurora._types import Array, ArrayLike, Shape
 
 
@@ -37,6 +38,14 @@ def _as_pairs(pairs: Any) -> tuple[Array, Array]:
             f"pairs must hold integers, which count from 0, but they are {traits.dtype} and {columns.dtype}"
         )
     return traits.astype(np.int64), columns.astype(np.int64)
+
+
+def _holds(dtype: np.dtype, value: float) -> bool:
+    if dtype.kind in "iu":
+        return value.is_integer() and np.iinfo(dtype).min <= value <= float(np.iinfo(dtype).max)
+    if dtype.kind == "b":
+        return value in (0, 1)
+    return dtype.kind != "f" or math.isinf(value) or abs(value) <= float(np.finfo(dtype).max)
 
 
 @built_from_any_library
@@ -80,14 +89,18 @@ class Scan(Layout):
         if missing is not None and not isinstance(missing, numbers.Real):
             raise ValueError(f"missing must be a number, not {missing!r}")
         self._missing = math.nan if missing is None else float(missing)
-        if self._columns.dtype.kind == "f":  # round `missing` to the columns' precision, so that it compares equal
-            self._missing = float(self._columns.dtype.type(self._missing))
-        elif self._columns.dtype.kind in "iu" and not math.isnan(self._missing):
-            held = np.iinfo(self._columns.dtype)
-            if not (self._missing.is_integer() and held.min <= self._missing <= float(held.max)):
-                raise ValueError(
-                    f"missing is {missing}, which columns of {held.dtype} cannot hold: give the value as it is stored"
-                )
+        dtype = self._columns.dtype
+        if not math.isnan(self._missing) and not _holds(dtype, self._missing):
+            raise ValueError(
+                f"missing is {missing}, which columns of {dtype} cannot hold: give the value as it is stored"
+            )
+        if dtype.kind == "f":  # round `missing` to the columns' precision, so that it compares equal
+            self._missing = float(dtype.type(self._missing))
+
+    def advice(self, min_rows: int) -> dict[Status, str]:
+        if not self.last_term_only:
+            return {}
+        return {Status.RANK_DEFICIENT: "fit.aliased marks a column that the covariates explain; else a covariate is"}
 
     def check(self, rows: Rows) -> None:
         per_trait = rows.batch[:1] if rows.batch[1:] == (1,) else rows.batch
@@ -96,6 +109,16 @@ class Scan(Layout):
             raise ValueError(f"Scan takes one X (n, p), and y (n,) or for several traits (T, n); not {given}")
         if as_vector(stand_in(self._columns), "columns", rows.X, streamed=True).ndim != 2:
             raise ValueError(f"columns must have shape (B, {rows.n}), but has shape {self._columns.shape}")
+        for name in ("theta", "start"):
+            given = getattr(rows, name)
+            if rows.count > 1 and given is not None and given.ndim == 2 and len(given) > 1:
+                raise ValueError(
+                    f"with several traits, {name} needs an axis for those and one for the columns: pass "
+                    f"{name}[:, None] if it is for each trait, or {name}[None] if it is for each column"
+                )
+            if self._pairs is not None and given is not None:
+                models = np.broadcast_to(0, (rows.count, self._columns.shape[0]))
+                broadcast_batch(**{"the traits and the columns": (models, 0), name: (given[..., 0], 0)})
         counts = {"traits": rows.count, "columns": self._columns.shape[0]}
         for (name, count), index in zip(counts.items(), self._pairs or (), strict=False):
             if len(outside := index[(index < 0) | (index >= count)]):
@@ -133,6 +156,10 @@ class Scan(Layout):
             elif self._pairs is not None and name != "y_row":
                 deferred[name], vectors = vectors[:, 0], _one_stand_in(vectors)
             setattr(scanned, name, vectors)
+        for name in ("theta", "start") if self._pairs is not None else ():
+            if (given := getattr(rows, name)) is not None and given.ndim > 1:
+                whole = np.broadcast_to(to_host(given), (rows.count, self._columns.shape[0], given.shape[-1]))
+                setattr(scanned, name, whole[self._pairs])
         if self._pairs is not None and any(matrix is not None for matrix in deferred.values()):
             scanned.y_row = self._pairs[0][:, None]
         # With several traits every chunk reads the columns again, so they are fetched as they are needed.

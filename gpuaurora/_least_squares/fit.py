@@ -27,10 +27,10 @@ class LinearOptions:
 
 
 def _settings(backend: Backend, rows: Rows, options: LinearOptions) -> tuple[Settings, dict[str, Array]]:
-    tol = default_tol(rows.X, rows.column) if options.tol is None else options.tol
+    tol = default_tol(rows.X) if options.tol is None else options.tol
     if options.method == "svd" and options.tol is not None:
         # The singular values decide, so QR must keep whatever they might.
-        return Settings(min(default_tol(rows.X, rows.column), tol / rows.p), options.min_rows, options.refine), {}
+        return Settings(min(default_tol(rows.X), tol / rows.p), options.min_rows, options.refine), {}
     if options.pivoting == "order":
         return Settings(tol, options.min_rows, options.refine), {}
     pivot, dropped = pivot_by_norm(backend, rows, tol)

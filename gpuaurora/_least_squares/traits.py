@@ -87,6 +87,7 @@ class _Traits(NamedTuple):
 
     residuals: Array  # (T, n) or, if they are split, the heads and then the tails: (2 T, n). They include the weights
     rss: Array
+    response: Array  # the norm of the trait
     error: Array  # bounds the error of v'We, over |v|
     usable: Array  # false for a trait with gaps, a fault, an exact fit or an extreme scale
 
@@ -128,7 +129,7 @@ class TraitScan:
         xp, schema = backend.xp, schemas(rows.p - 1).factor
         weights = None if rows.weights is None else backend.put(rows.weights)
         covariates = Rows(backend.put(rows.X), xp.zeros(rows.n), weights, (1,), rows.omit)
-        tol = default_tol(rows.X, rows.column) if options.tol is None else options.tol
+        tol = default_tol(rows.X) if options.tol is None else options.tol
         shared = factor_design(backend, covariates, replace(options, tol=tol, refine=True))
         if shared is None:
             return None
@@ -149,11 +150,11 @@ class TraitScan:
         norm = self.greatest_root * residual
         head, tail = elementwise(backend, _split_residual, hi, lo, self.weights, norm)
         if not self.options.refine:  # then the slopes need only be as accurate as Householder QR's
-            return _Traits(head + tail, rss, xp.zeros_like(rss), usable)
+            return _Traits(head + tail, rss, response, xp.zeros_like(rss), usable)
         size = response + (abs(null.coef) * self.scale).sum(axis=1, keepdims=True)
         precision = self.frobenius * max(_SUM_ERROR, EPS**2 * min(self.frobenius, rules.ONE_STEP_LIMIT))  # of the fit
         error = _SPLIT_ERROR * norm + precision * self.greatest_root * size
-        return _Traits(xp.concatenate([head, tail]), rss, error, usable)
+        return _Traits(xp.concatenate([head, tail]), rss, response, error, usable)
 
     def _fit_columns(self, columns: Array, missing: float) -> _Columns:
         """For any b, with ``g = X'Wv - X'WX b``, s is ``v'Wv - b'(X'Wv + g) - |R^-T g|^2``. A close b makes g small."""
@@ -219,5 +220,6 @@ class TraitScan:
         rank = int(self.rank) + (~aliased).astype(np.int64)
         status = xp.where(rank <= self.covariates.p, Status.RANK_DEFICIENT.value, Status.OK.value).astype(np.int8)
         of_columns = {"aliased": aliased, "rank": rank, "status": status, "nobs": xp.full(count, int(self.nobs))}
-        spread = {name: xp.broadcast_to(values, coef.shape).copy() for name, values in of_columns.items()}
-        return {"coef": coef, "stderr": stderr, "rss": rss, **spread}
+        shared = of_columns | {"response norm": traits.response}
+        whole = {name: xp.broadcast_to(values, coef.shape).copy() for name, values in shared.items()}
+        return {"coef": coef, "stderr": stderr, "rss": rss, **whole}

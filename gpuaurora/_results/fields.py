@@ -14,7 +14,7 @@ from gpuaurora._device.backend import Backend
 from gpuaurora._device.choice import destination_of
 from gpuaurora._interop.boundary import Carrier, any_library, in_own_library, reads_own_fields, with_own_fields
 from gpuaurora._interop.labelled import Axes
-from gpuaurora._layouts.row_matching import ByGroup, ByWindow, RowMatching
+from gpuaurora._layouts.row_matching import ByColumn, ByGroup, ByWindow, RowMatching
 from gpuaurora._types import Array, Shape
 
 RECORD = "record"  # the key of the stored array that holds each model's index into `Batch._records`
@@ -169,9 +169,12 @@ class Batch(Carrier):
         """The fit of the models that `index` would choose from an array of the batch shape."""
         key = list(index) if isinstance(index, tuple) else [index]
         is_last = len(key) == len(self.shape) or any(part is ... for part in key[:-1])
+        plain: Any = self._wrapping.plain if self._wrapping else self
         if key and is_mask(key[-1]) and is_last and not any(part is None for part in key):
-            plain: Any = self._wrapping.plain if self._wrapping else self
             key[-1] = plain._in_own_order(key[-1])
+        traits = plain._axes.labels.get(Axis.TRAITS) if plain._axes else None
+        if key and is_mask(key[0]) and traits is not None and not is_default(key[0].index):
+            key[0] = mask_along(key[0], traits)
         return self._select(*key)
 
     def _in_own_order(self, mask: Any) -> Any:
@@ -192,7 +195,8 @@ class Batch(Carrier):
             fit = self._take(*key)
             fit._matching = self._matching.select(self, key, fit.shape)
             fit._drop_unused_records()
-        fit._axes = self._axes and self._axes.of_part()
+        one_trait = isinstance(self._matching, ByColumn) and len(index) == len(fit.shape) == 1 < len(self.shape)
+        fit._axes = self._axes and self._axes.of_part(one_trait)
         return fit
 
     def _drop_unused_records(self) -> None:

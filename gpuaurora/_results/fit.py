@@ -98,9 +98,13 @@ class Fit(Batch):
         if self._covariates:
             raise AttributeError(f'{what} needs every term, and this scan was made with terms="scanned"')
 
+    def _fingerprint(self) -> dict[str, Array]:
+        """A statistic or two of each model's response and weights."""
+        raise NotImplementedError
+
     def _last_term(self, kept: dict[str, Array]) -> dict[str, Array]:
-        """Copies of these fields with only their entries for the last term."""
-        axes = len(self.shape)
+        """Copies of these fields with only their entries for the last term, and what `lr_test` checks the data by."""
+        axes, kept = len(self.shape), kept | self._fingerprint()
         return {name: values[(..., *[slice(-1, None)] * (values.ndim - axes))].copy() for name, values in kept.items()}
 
     def _of_factor(self, name: str) -> Array:
@@ -175,7 +179,8 @@ class Fit(Batch):
 
     def _must_match(self, other: "Fit") -> tuple[str, ...]:
         """The attributes that must be equal in two nested fits, of those that both have kept."""
-        return () if self._kept or other._kept else ("_total_weight",)
+        has_weight = (not fit._kept or "total weight" in fit._stored for fit in (self, other))
+        return ("_total_weight",) if all(has_weight) else ()
 
     def _square(self, root: Array, undefined: Array) -> Array:
         """``root root'``, with NaN rows and columns for undefined coefficients, except in a minimum-norm fit."""

@@ -98,7 +98,10 @@ class GLMFit(Fit):
 
     @property
     def _total_weight(self) -> Array:
-        return self._of_iterate("weight")
+        return self._stored["total weight"] if self._kept else self._of_iterate("weight")
+
+    def _fingerprint(self) -> dict[str, Array]:
+        return {"response mean": self._of_iterate("mean"), "total weight": self._total_weight}
 
     def _must_match(self, other: Any) -> tuple[str, ...]:
         both_free = not self._has_theta or (self._scheme.estimates_theta and other._scheme.estimates_theta)

@@ -52,6 +52,9 @@ class LinearFit(Fit):
         stored = self._stored.get("uncentred")
         return self._whole((self._of_factor("constant") == 0) & ~self._failed) if stored is None else stored
 
+    def _fingerprint(self) -> dict[str, Array]:
+        return {"response norm": self._of_estimate("response")}
+
     def _kept_arrays(self, names: Iterable[str]) -> dict[str, Array]:
         kept = super()._kept_arrays(names)
         with self._backend.activate():

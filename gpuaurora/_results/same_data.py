@@ -23,7 +23,7 @@ _PREMISES = {
     "_total_weight": "have different weights (give both fits the same)",
     "theta": "have different thetas (estimate theta in both fits, or fix it at the same value)",
 }
-_RESPONSES = "have different responses (fit both to the same y, on the same scale and with the same gaps)"
+_RESPONSES = "have different responses (fit both to the same y, on the same scale, with the same gaps and weights)"
 _OFFSETS = "have an offset in the full model alone (give the reduced model the same, or zeros if none is meant)"
 _NOT_NESTED = "fit better in the reduced model, so it is not nested in the full one (compare their columns and offsets)"
 
@@ -56,11 +56,14 @@ def _summaries(fit: Any) -> dict[str, tuple[Array, Array]]:
     The tolerances are empirical margins for numerical error, not derived bounds.
     """
     xp = fit._xp
-    if fit._kept is not None:
+    if _subtracted_offset(fit):
         return {}
+    if fit._kept is not None:
+        stored = {
+            name: fit._stored[f"response {name}"] for name in ("norm", "mean") if f"response {name}" in fit._stored
+        }
+        return {name: (value, 1e-7 * abs(value)) for name, value in stored.items()}
     if not isinstance(fit, GLMFit):
-        if _subtracted_offset(fit):
-            return {}
         norm, root_tss, constant = (
             fit._of_estimate("response"),
             fit._of_estimate("total"),

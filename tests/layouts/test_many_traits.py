@@ -2,6 +2,7 @@
 
 import os
 import tracemalloc
+from functools import partial
 
 import dask.array as da
 import numpy as np
@@ -217,5 +218,46 @@ def test_the_scanned_term_takes_its_results_and_a_bounded_chunk(traits):
     fit = ga.lstsq(X, y, over=ga.Scan(G, terms="scanned"), device="cpu")
     held, peak = tracemalloc.get_traced_memory()
     tracemalloc.stop()
-    assert held < 43 * fit.status.size + 2**22
+    assert held < 51 * fit.status.size + 2**22
     assert peak < held + 2**25 * len(os.sched_getaffinity(0))
+
+
+def test_single_precision_columns_do_not_drop_a_covariate(host):
+    X, Y, G, _ = study()
+    X = np.c_[X[:, ::2], (X[:, 2] // 2 + 1000) ** 2 + X[:, 1] * 1e-2, (X[:, 2] // 2 + 1000) ** 2]
+    fit = ga.lstsq(X, Y[0], over=ga.Scan(G[:3].astype(np.float32)))
+    assert_equal(fit.coef, ga.lstsq(X, Y[0], over=ga.Scan(G[:3])).coef)
+
+
+@pytest.mark.parametrize("family", [None, "poisson"])
+@pytest.mark.parametrize("slip", ["weights", "scale", "order"])
+def test_lr_test_sees_a_null_model_of_other_data(family, slip):
+    X, _, G, _ = study()
+    rng, call = np.random.default_rng(0), ga.lstsq if family is None else partial(ga.glm, family=family)
+    Y, weights = rng.poisson(8, (4, N)).astype(float), rng.uniform(0.3, 1, N)
+    scan = call(X, Y, weights=weights, over=ga.Scan(G[:4], terms="scanned"))
+    assert np.isfinite(ga.lr_test(scan, call(X, Y, weights=weights)[:, None]).pvalue).all()
+    null = call(
+        X, {"scale": 2 * Y, "order": Y[::-1]}.get(slip, Y), weights=np.ones(N) if slip == "weights" else weights
+    )
+    with pytest.warns(ga.FitWarning, match="different"):
+        assert np.isnan(ga.lr_test(scan, null[:, None]).pvalue).all()
+
+
+def test_a_theta_goes_with_its_trait():
+    X, _, G, _ = study()
+    counts = pd.DataFrame(np.random.default_rng(0).poisson(8, (3, N)), list("abc"))
+    theta, columns = pd.Series([1.0, 10, 100], list("abc")), pd.DataFrame(G[:3], list("xyz"))
+    fit = partial(ga.glm, X, counts)
+    family = ga.families.NegativeBinomial(theta.to_frame()[::-1])
+    assert_equal(fit(family, over=ga.Scan(columns)).theta, np.tile(theta, (3, 1)).T)
+    assert_equal(fit(family, over=ga.Scan(columns, pairs=([2, 1, 0], [0, 0, 1]))).theta, [100, 10, 1])
+    with pytest.raises(ValueError, match=r"theta\[:, None\]"):
+        fit(ga.families.NegativeBinomial(theta), over=ga.Scan(G[:3]))
+
+
+def test_masks_go_by_the_labels_of_traits_and_of_columns():
+    X, Y, G, _ = study()
+    fit = ga.lstsq(X, pd.DataFrame(Y[:2], list("ab")), over=ga.Scan(pd.DataFrame(G[:2], list("xy"))))
+    assert_equal(fit[pd.Series({"b": False, "a": True})].coef, fit.coef[:1])
+    assert_equal(fit[1][pd.Series({"y": True, "x": False})].coef, fit.coef[1, 1:])
