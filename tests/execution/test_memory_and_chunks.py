@@ -9,6 +9,7 @@ import pytest
 import gpuaurora as ga
 from tests import emulator
 from tests.checks import FIELDS, assert_same_fit
+from tests.conftest import CPU
 from tests.fitting import REAL_GPU, fit_on, problem
 
 OPTIONS = [{}, {"method": "cholesky"}, {"method": "svd"}, {"pivoting": "norm"}, {"cov_type": "HC3"}]
@@ -54,6 +55,7 @@ def test_calls_from_several_threads(backend):
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
 def test_cpu_scratch_does_not_grow_with_the_models(monkeypatch, shared):
     monkeypatch.setattr("gpuaurora._device.threads.ALLOWED", 1)  # the peak of several depends on their timing
+    limit_scratch(monkeypatch, CPU, 2**16)
 
     def scratch(models):
         X, y, _ = problem((models,))
@@ -64,7 +66,8 @@ def test_cpu_scratch_does_not_grow_with_the_models(monkeypatch, shared):
         assert held >= fit.coef.nbytes
         return peak - held
 
-    assert scratch(40_000) < 1.2 * scratch(10_000)
+    scratch(10)  # compiles
+    assert scratch(80_000) - scratch(20_000) < 60_000 * 20  # a number and a flag a model, where y has hundreds of bytes
 
 
 def peak_device_bytes(gpu, work):
@@ -90,7 +93,8 @@ def test_device_inputs_are_not_copied(gpu, layout):
         "broadcast": (gpu.xp.broadcast_to(X[0], X.shape), y, None),
         "bootstrap": (X[0], y[0], weights),
     }[layout]
-    assert 0 < peak_device_bytes(gpu, lambda: ga.lstsq(X, y, weights=weights)) < 4 * factor * models
+    design = 4 * 1000 * 5 * 8 if layout == "broadcast" else 0  # a shared one is copied in tiles
+    assert 0 < peak_device_bytes(gpu, lambda: ga.lstsq(X, y, weights=weights)) < 4 * factor * models + design
 
 
 def test_host_inputs_stream_through_bounded_device_memory(gpu, monkeypatch):

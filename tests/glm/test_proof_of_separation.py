@@ -104,4 +104,4 @@ def test_the_proof_reads_gaps_weights_layouts_and_chunks_of_rows():
         ga.glm(da.from_array(X, (-1, 25, -1)), y, weights=weights, **options),
     ):
         assert_equal(fit.status, want.status)
-        assert_close(fit.deviance, want.deviance, 1e-8)
+        assert_close(fit.deviance, want.deviance, 1e-8, atol=1e-12)  # a separated model's tends to 0

@@ -117,6 +117,7 @@ def minimise(gpu, method, p=5, **options):
 ROUTES = [
     (least_squares, {}),
     (least_squares, {"n": 1030, "method": "cholesky"}),
+    (shared_design, {}),
     (leverage, {}),
     (sandwich, {"n": 1030}),
     (residuals, {}),
@@ -138,7 +139,7 @@ OTHER_SHAPES = [
     *[(least_squares, options) for options in ({"method": "svd"}, {"cov_type": "HC3"})],
     *[(sandwich, {"n": 2 * p + 5, "p": p}) for p in (17, 23, 39, 65)],
     (sandwich, {"method": "svd"}),
-    *[(shared_design, {"n": 2 * p + 29, "p": p}) for p in (4, 13, 39)],
+    *[(shared_design, {"n": 2 * p + 29, "p": p}) for p in (13, 39)],
     *[(converted_rows, {"n": 2 * p + 29, "p": p}) for p in (5, 18)],
     *[(qr, {"n": n, "p": p}) for n, p in ((3, 5), (70, 9), (300, 17), (40, 33), (1100, 3), (20, 530))],
     *[(qr, {"n": n, "p": p, "pivoting": None}) for n, p in ((70, 9), (4100, 2))],

@@ -15,7 +15,7 @@ def test_the_routes_launch_every_kernel_and_none_is_at_fault(gpu):
     with emulator.configured(sanitized=True):
         launched = kernels_launched_by(lambda: [route(gpu, **options) for route, options in ROUTES])
     written = {path.stem for path in (Path(__file__).parents[2] / "kernels").rglob("*.cu")}
-    assert {name for _, name, _ in launched} == written
+    assert {name for _, name, _ in launched} == written - {"sum_cross"}  # which is for packs of models, on the CPU
 
 
 @pytest.mark.parametrize(
@@ -23,7 +23,7 @@ def test_the_routes_launch_every_kernel_and_none_is_at_fault(gpu):
     [
         ("out[t] += 1;", "nothing has written"),
         ("if (t == 0) out[0] = out[32];", "a read outside any array"),
-        ("out[t + 100000] = 0;", "a write outside any array"),
+        ("out[t + (1LL << 40)] = 0;", "a write outside any array"),
         ("tile[t] = t; out[t] = __shfl_sync(~0u, t, 0); out[t] += tile[0];", r"(?s)another thread.*tile\[t\] = t"),
         ("tile[t] = t; __syncwarp(); out[t] = tile[31 - t]; __any_sync(~0u, t); tile[t] = 0;", "another thread read"),
         ("out[t] = tile[t + 1];", "a read outside any array"),

@@ -91,7 +91,7 @@ def test_empty_scans_and_bad_arguments(backend):
     with pytest.raises(ValueError, match=r"columns\.T"):
         ga.lstsq(X, y, over=ga.Scan(np.zeros((6, 9))))
     with pytest.raises(ValueError, match="one X"):
-        ga.lstsq(X, [y, y], over=ga.Scan(np.zeros((2, 6))))
+        ga.lstsq([X, X], y, over=ga.Scan(np.zeros((2, 6))))
 
 
 @pytest.mark.parametrize("nan_policy", ["omit", "propagate"])

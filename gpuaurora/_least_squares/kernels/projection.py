@@ -31,9 +31,12 @@ def _in_tiles(backend: KernelBackend, basis: Basis, segment_rows: int, parts: in
     flat[-1, :n] = basis.weights if basis.weighted else 1.0
     padded = xp.zeros((stride + 1, parts, segment_rows + -segment_rows % height))
     padded[..., :segment_rows] = flat.reshape(stride + 1, parts, segment_rows)
+    del flat  # a tall design's copies are the largest arrays of the call
     tiles = padded.reshape(stride + 1, -1, height).transpose(1, 0, 2)
-    columns = xp.ascontiguousarray(tiles[:, :-1])
-    return columns, xp.ascontiguousarray(xp.sqrt((columns * columns * tiles[:, -1:]).sum(axis=2)))
+    columns, squares = tiles[:, :-1].copy(), tiles[:, :-1]
+    squares *= columns
+    squares *= tiles[:, -1:].copy()
+    return columns, xp.ascontiguousarray(xp.sqrt(squares.sum(axis=2)))
 
 
 @cache

@@ -44,6 +44,7 @@ def results():
     fits = [
         ga.lstsq(*short, cov_type="HC3"),
         ga.lstsq(X, y),
+        ga.lstsq(X[0], y),
         ga.lstsq(np.where([0, 0, 1], np.arange(1100)[:, None] == 5, X), y, cov_type="HC3"),  # a row of leverage 1
         ga.lstsq(X, y, method="qr"),
         ga.lstsq(X[0] + [0, 1e9, 1e9], y[0] + 1e12, over=ga.Rolling(None), on_status="ignore"),
