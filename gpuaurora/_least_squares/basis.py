@@ -1,7 +1,7 @@
 """The columns that a batch of models shares, in the form that their own columns are projected on."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,13 +20,21 @@ def own_vectors(rows: Rows) -> Array:
     return rows.y if rows.column is None else rows.column
 
 
+class Tiles(NamedTuple):
+    """The copy of a basis that the kernel `project` reads."""
+
+    columns: Array
+    norms: Array
+    split: bool  # whether each entry is a head and a tail
+
+
 @dataclass
 class Basis:
     table: Array  # (n, p + 2): [X | y | 1] in float64, with zeros in column `own` and in the rows that are left out
     weights: Array | None  # (n,), which is 0 for a row that is left out; None if all rows count alike
     weighted: bool  # whether any weight may be other than 0 or 1
     own: int
-    tiles: tuple[Array, Array] | None = None  # the kernel's copy of the table, made on first use
+    tiles: Tiles | None = None  # made on first use
 
     @classmethod
     def of(cls, xp: Any, rows: Rows) -> "Basis":

@@ -9,15 +9,14 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.row_chunks import map_row_chunks
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.teams import segments
-from gpuaurora._least_squares.basis import Basis, own_place, own_vectors
+from gpuaurora._least_squares.basis import Basis, own_place
 from gpuaurora._least_squares.exact import FirstPass
 from gpuaurora._least_squares.kernels.cross import span_cross
-from gpuaurora._least_squares.kernels.projection import fit_bordered, fit_projected, project
+from gpuaurora._least_squares.kernels.projection import find_gaps, fit_bordered, fit_projected, project
 from gpuaurora._least_squares.records import Settings, Solution, schemas, upper_places
 from gpuaurora._least_squares.size_classes import by_size
 from gpuaurora._linalg.products import added
@@ -105,26 +104,19 @@ class Projector:
         chunk_size = max(backend.scratch_size // (schemas(rows.p).cross.size + rows.n // 8), 1)
         for first in range(0, len(few), chunk_size):
             at = few[first : first + chunk_size]
-            omitted = None if self.basis is None else _omitted(backend, rows.only(models[at]), self.basis)
+            omitted = None if self.basis is None else _omitted(backend, rows.only(models[at]), self.basis, gaps[at])
             fit_bordered(backend, projections[at], self.known, omitted, own, solution, models[at], settings)
         return models[~is_few]
 
 
-def _omitted(backend: Backend, rows: Rows, basis: Basis) -> Array:
-    """The cross record of the shared columns, over the rows in which each model's own vector is missing."""
-    xp, vectors = backend.xp, rows.per_model(backend.xp, own_vectors(rows))
-    if vectors.dtype.kind == "f":
-        vectors = vectors if math.isnan(rows.missing) else as_float64(vectors)
-        is_gap = xp.isnan(vectors) if math.isnan(rows.missing) else xp.isnan(vectors) | (vectors == rows.missing)
-    else:
-        is_gap = vectors == int(rows.missing)
-    places = xp.flatnonzero(is_gap)
-    places = places if basis.weights is None else places[basis.weights[places % rows.n] != 0]
-    bounds = xp.searchsorted(places, xp.arange(rows.count + 1) * rows.n)[:, None]
+def _omitted(backend: Backend, rows: Rows, basis: Basis, gaps: Array) -> Array:
+    """The cross record of the shared columns, over the `gaps` rows in which each model's own vector is missing."""
+    xp = backend.xp
+    bounds = xp.concatenate([xp.zeros(1), gaps]).cumsum().astype(np.int64)
     spans = {
-        "begin": bounds[:-1],
-        "end": bounds[1:],
-        "order": places % rows.n,
+        "begin": bounds[:-1, None],
+        "end": bounds[1:, None],
+        "order": find_gaps(backend, rows, basis, bounds),
         "tree": xp.zeros((1, schemas(rows.p).cross.size)),
     }
     return span_cross(backend, basis.as_rows((rows.count,), height=rows.n, **spans), 3, 0)

@@ -204,7 +204,7 @@ class TraitScan:
         backend, xp, traits = self.backend, self.backend.xp, self._fit_traits(y)
         coef, stderr, rss = xp.empty((3, len(y), count))
         aliased, null_rss = xp.empty(count, bool), xp.where(traits.usable, traits.rss, np.nan)
-        width = max(backend.scratch_size // max(min(y.shape[1], _TILE_ROWS), 2 * len(y)), 256)
+        width = max(backend.scratch_size // max(min(y.shape[1], _TILE_ROWS), 2 * len(y)), 1024)
         for first in range(0, count, width):
             at = slice(first, min(first + width, count))
             columns = columns_at(at)

@@ -32,3 +32,11 @@ __device__ void prefetch(Address from, long long step, Whole count) {
         asm volatile("prefetch.global.L2 [%0];" : : "l"(from + i * step));
 #endif
 }
+
+// Turn `t` of prefetching what the CPU's next pack of jobs will read where this one reads `from`. A burst of prefetches
+// stalls, so a loop makes one for each row.
+__device__ __forceinline__ void prefetch_next_pack(const Address& from, long long step, unsigned t) {
+#if PACKED
+    __builtin_prefetch(from.of(0) + (PACK + t % PACK) * from.apart + (t - t % PACK) * step, 0, 2);
+#endif
+}

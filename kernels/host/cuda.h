@@ -50,6 +50,7 @@ inline int __double2hiint(double x) { return int(__builtin_bit_cast(long long, x
 inline int __double2loint(double x) { return int(__builtin_bit_cast(long long, x)); }
 inline double __hiloint2double(int hi, int lo) { return __longlong_as_double((long long)hi << 32 | unsigned(lo)); }
 inline int __popc(unsigned bits) { return __builtin_popcount(bits); }
+inline int __ffs(int bits) { return __builtin_ffs(bits); }
 
 template <class T> constexpr T min(T a, T b) { return b < a ? b : a; }
 template <class T> T max(T a, T b) { return b > a ? b : a; }

@@ -9,8 +9,10 @@
 constexpr int T = PROJECT_ROWS, LANES = ProjectTeam::SIZE, HEIGHT = T * LANES;
 constexpr int OTHERS = Q - 1, STRIDE = ceil_div(OTHERS, PANEL) * PANEL;
 
-// Entries of one byte have squares that add up exactly in one double.
+// Entries of one byte have squares that add up exactly in one double. For them, each entry of `basis` is a head and a
+// tail, and the heads are so short that a tile's products with them add up exactly too. That halves the operations.
 constexpr bool SMALL = sizeof(ColumnType) == 1 && !WEIGHTED;
+constexpr int WORDS = SMALL ? 2 : 1;
 
 __device__ __forceinline__ void add_tile(TwoDoubleSum& total, const OffsetSum& sum, Real offset) {
     total.add(__dsub_rn(sum.hi, offset));
@@ -24,7 +26,8 @@ struct PanelSums {
 
     // Adds the lane's rows of a tile, which has `length` rows in all. `value` is v there, and zero after it.
     __device__ OUT_OF_LINE_ON_HOST void add(Real (&value)[T], int length, const double* __restrict__ weights, double missing,
-                                            const double* __restrict__ columns, const double* __restrict__ norms) {
+                                            const double* __restrict__ columns, const double* __restrict__ norms,
+                                            const Address& tile, long long step) {
         const int depth = ON_HOST ? length + length % 2 : T;
         Real weighted[WEIGHTED ? T : 1], weighted_low[WEIGHTED ? T : 1], squares[2] = {}, sizes[2] = {}, absent = 0;
 #pragma unroll
@@ -49,9 +52,10 @@ struct PanelSums {
         gaps += absent, magnitude += SMALL ? rough : sizes[0] + sizes[1];
 
         OffsetSum sums[PANEL], own;
+        const auto offset = [&](int j) { return SMALL ? Real(0.0) : __dmul_rn(bound, norms[j]); };
         own.start(4 * rough);
 #pragma unroll PANEL
-        for (int j = 0; j < PANEL; ++j) sums[j].start(__dmul_rn(bound, norms[j]));
+        for (int j = 0; j < PANEL; ++j) sums[j].start(offset(j));
 #pragma unroll ROWS_AT_ONCE
         for (long long t = 0; t < depth; ++t) {
             const auto add_product = [&](OffsetSum& sum, Real other) {
@@ -59,12 +63,16 @@ struct PanelSums {
                 if constexpr (WEIGHTED) sum.add_small_product(other, weighted_low[t]);
             };
             if constexpr (!SMALL) add_product(own, value[t]);
-            const double* row = columns + t * LANES + ProjectTeam::lane();
+            if constexpr (sizeof(ColumnType) > 1) prefetch_next_pack(tile, step, t);
 #pragma unroll PANEL
-            for (int j = 0; j < PANEL; ++j) add_product(sums[j], row[j * HEIGHT]);
+            for (int j = 0; j < PANEL; ++j) {
+                const double* entry = columns + (j * HEIGHT + t * LANES + ProjectTeam::lane()) * WORDS;
+                if constexpr (!SMALL) add_product(sums[j], *entry);
+                else sums[j].hi = fma(entry[0], value[t], sums[j].hi), sums[j].add_small_product(entry[1], value[t]);
+            }
         }
 #pragma unroll PANEL
-        for (int j = 0; j < PANEL; ++j) add_tile(products[j], sums[j], __dmul_rn(bound, norms[j]));
+        for (int j = 0; j < PANEL; ++j) add_tile(products[j], sums[j], offset(j));
         if constexpr (SMALL) square.hi += rough;
         else add_tile(square, own, 4 * rough);
     }
@@ -96,11 +104,13 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
             const int length = int(min(end - first, (long long)HEIGHT));
             const long long step = rows.column.row;
             Real value[T];
-            read_turns<ProjectTeam, ColumnType>(value, source.column + first * step, step, length);
+            const Address from = source.column + first * step;
+            read_turns<ProjectTeam, ColumnType>(value, from, step, length);
             const int ahead = int(min(end - first - HEIGHT, (long long)HEIGHT));
-            prefetch<ProjectTeam, ColumnType>(source.column + (first + HEIGHT) * step, step, ahead);
+            prefetch<ProjectTeam, ColumnType>(from + HEIGHT * step, step, ahead);
             const long long place = tile * STRIDE + panel;
-            sums.add(value, length, MASKED ? weights + first : nullptr, rows.missing, basis + place * HEIGHT, norms + place);
+            sums.add(value, length, MASKED ? weights + first : nullptr, rows.missing, basis + place * HEIGHT * WORDS,
+                     norms + place, from, step);
         }
 #pragma unroll
         for (int j = 0; j < PANEL; ++j) store(panel + j + (panel + j >= OWN), sums.products[j]);

@@ -3,11 +3,13 @@
 import math
 from functools import cache
 
+import numpy as np
+
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import primitive
 from gpuaurora._device.kernel import Kernel, KernelBackend
 from gpuaurora._device.teams import segments
-from gpuaurora._least_squares.basis import Basis, own_vectors
+from gpuaurora._least_squares.basis import Basis, Tiles, own_vectors
 from gpuaurora._least_squares.kernels.binding import Form, bind, model_kernel, solution_struct, team_kernel
 from gpuaurora._least_squares.kernels.cross import cross_fit_doubles
 from gpuaurora._least_squares.kernels.qr import model_doubles, settings_struct
@@ -22,7 +24,7 @@ def _panel(backend: KernelBackend, p: int) -> tuple[int, int]:
     return -(-(p + 1) // panels), panels
 
 
-def _in_tiles(backend: KernelBackend, basis: Basis, segment_rows: int, parts: int) -> tuple[Array, Array]:
+def _in_tiles(backend: KernelBackend, basis: Basis, segment_rows: int, parts: int, split: bool) -> Tiles:
     """The arguments `basis` and `norms` of the kernel. Each segment starts a tile."""
     xp, team, (n, width) = backend.xp, backend.teams.PROJECT_TEAM, basis.table.shape
     height, stride = team.size * team.depth, math.prod(_panel(backend, width - 2))
@@ -36,7 +38,16 @@ def _in_tiles(backend: KernelBackend, basis: Basis, segment_rows: int, parts: in
     columns, squares = tiles[:, :-1].copy(), tiles[:, :-1]
     squares *= columns
     squares *= tiles[:, -1:].copy()
-    return columns, xp.ascontiguousarray(xp.sqrt(squares.sum(axis=2)))
+    norms = xp.ascontiguousarray(xp.sqrt(squares.sum(axis=2)))
+    del padded, tiles, squares
+    if split:
+        # The heads are multiples of 2^-42 of the norm, and a lane's bytes have a norm under 255 sqrt(32) < 2^11.
+        offset, words = norms[..., None] * 2.0**11, xp.empty((*columns.shape, 2))
+        words[..., 0] = columns + offset
+        words[..., 0] -= offset
+        words[..., 1] = columns - words[..., 0]
+        columns = words
+    return Tiles(columns, norms, split)
 
 
 @cache
@@ -52,19 +63,44 @@ def _project_kernel(form: Form, own: int, masked: bool, has_missing: bool) -> Ke
     return model_kernel(form.backend, "least_squares/project", config, team.size, 128, packs=True)
 
 
+def _bind_own(backend: KernelBackend, rows: Rows, basis: Basis) -> tuple[Form, Array, int]:
+    """`bind`, with the models' own vectors in the slot of a scanned column."""
+    layout = {"omit": rows.omit, "models": rows.models, "missing": rows.missing, "whole": rows.whole}
+    form, argument, parts = bind(backend, basis.as_rows(rows.batch, column=own_vectors(rows), **layout))
+    return form._replace(p=rows.p, height=0, dense=False), argument, parts
+
+
 @primitive(twins.project)
 def project(backend: KernelBackend, rows: Rows, basis: Basis) -> Array:
     """The projection record of each segment of each model's own vector, as a high and a low part."""
-    layout = {"omit": rows.omit, "models": rows.models, "missing": rows.missing, "whole": rows.whole}
-    form, argument, parts = bind(backend, basis.as_rows(rows.batch, column=own_vectors(rows), **layout))
+    form, argument, parts = _bind_own(backend, rows, basis)
     segment_rows = segments(rows.whole or rows.n)[0]
-    basis.tiles = basis.tiles or _in_tiles(backend, basis, segment_rows, parts)
+    tiles, split = basis.tiles, own_vectors(rows).dtype.itemsize == 1 and not basis.weighted
+    if tiles is None or tiles.split != split:
+        tiles = basis.tiles = _in_tiles(backend, basis, segment_rows, parts, split)
     masked, has_missing = basis.weights is not None, not math.isnan(rows.missing)
-    kernel = _project_kernel(form._replace(p=rows.p, height=0, dense=False), basis.own, masked, has_missing)
+    kernel = _project_kernel(form, basis.own, masked, has_missing)
     out = backend.xp.empty((rows.count, 2 * parts, schemas(rows.p).projection.size))
     jobs = (rows.count + -rows.count % backend.teams.WARP) * parts
-    kernel(jobs, argument, *basis.tiles, basis.weights, out, size=segment_rows / 8)
+    kernel(jobs, argument, tiles.columns, tiles.norms, basis.weights, out, size=segment_rows / 8)
     return out
+
+
+@cache
+def _gaps_kernel(form: Form, masked: bool, contiguous: bool) -> Kernel:
+    config = form.config | {"MASKED": masked, "CONTIGUOUS": contiguous}
+    return model_kernel(form.backend, "least_squares/find_gaps", config, 1, 128)
+
+
+@primitive(twins.find_gaps)
+def find_gaps(backend: KernelBackend, rows: Rows, basis: Basis, bounds: Array) -> Array:
+    """The rows in which each model's own vector is missing. `bounds` are the cumulative sums of their counts."""
+    form, argument, _ = _bind_own(backend, rows, basis)
+    vectors, found = own_vectors(rows), backend.xp.empty(int(bounds[-1]), np.int64)
+    # The shared columns are not read, so one kernel serves every width.
+    kernel = _gaps_kernel(form._replace(p=1), basis.weights is not None, vectors.strides[-1] == vectors.itemsize)
+    kernel(rows.count, argument, basis.weights, bounds, found, size=rows.n / 4)
+    return found
 
 
 @cache

@@ -2,9 +2,10 @@
 
 import numpy as np
 
+from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.rows import Rows
 from gpuaurora._least_squares import rules
-from gpuaurora._least_squares.basis import Basis
+from gpuaurora._least_squares.basis import Basis, own_vectors
 from gpuaurora._least_squares.records import Settings, Solution, cross_words, inverse_factor, packed_places, schemas
 from gpuaurora._least_squares.twins import refine
 from gpuaurora._least_squares.twins.cross import cross_gradient, fit_cross
@@ -30,6 +31,12 @@ def project(rows: Rows, basis: Basis) -> Array:
         hi[at, schema.gaps] -= np.count_nonzero(tile.weights, axis=1)
         hi[at, schema.magnitude] += abs(tile.columns[:, own]).sum(axis=1)
     return np.stack([hi, lo], axis=1)
+
+
+def find_gaps(rows: Rows, basis: Basis, bounds: Array) -> Array:
+    vectors = as_float64(rows.per_model(np, own_vectors(rows)))
+    is_gap = np.isnan(vectors) | (vectors == rows.missing)
+    return np.flatnonzero(is_gap if basis.weights is None else is_gap & (basis.weights != 0)) % rows.n
 
 
 def _bordered(projections: Array, known: Array, own: int, p: int) -> tuple[Array, Array, Array]:
