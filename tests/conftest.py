@@ -1,10 +1,11 @@
 """One test body runs on NumPy, on the compiled CPU and on a GPU: the real one if there is one, else the emulator.
 
-Set GPUAURORA_TEST_EMULATE=1 to use the emulator even beside a real GPU, and for every case.
+Set GPUAURORA_TEST_EMULATE=1 to use the emulator even beside a real GPU.
 """
 
 import os
 import zlib
+from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 from types import ModuleType
@@ -55,6 +56,7 @@ def real_gpu_usable():
 # Subprocesses inherit this, so the tests never touch the user's own cache.
 os.environ.setdefault("GPUAURORA_CACHE_DIR", str(Path(__file__).parents[1] / "build" / "kernels"))
 
+EVERY_CASE = os.environ.get("GPUAURORA_TEST_EVERY_CASE") == "1"
 NUMPY, CPU = Backend("numpy", np), Backend("cpu", np)
 if os.environ.get("GPUAURORA_TEST_EMULATE") != "1" and real_gpu_usable():
     GPU = Backend("cuda", cupy)
@@ -96,16 +98,23 @@ def gpu(request, monkeypatch):
 
 
 def pytest_collection_modifyitems(config, items):
-    """The emulator is slow, and the CPU runs the same kernels. So of a test for both, it takes one case in four."""
-    if os.environ.get("GPUAURORA_TEST_EMULATE") == "1" or GPU.name == "cuda":
+    """Compiling takes most of the time, so a default run leaves some cases out.
+
+    Of a test that the CPU also runs, the emulator takes the first case and one in twelve of the others. Of a test that
+    is marked `sampled`, one case in four is run.
+    """
+    if EVERY_CASE:
         return
-    seen, kept, left = set(), [], []
+    emulated, sampled, kept, left = set(), Counter(), [], []
     for item in items:
         given = getattr(getattr(item, "callspec", None), "params", {})
-        is_emulated = any(given.get(fixture) is GPU for fixture in ("backend", "kernels"))
-        is_left = is_emulated and item.function in seen and zlib.crc32(item.nodeid.encode()) % 4
+        is_left = False
+        if GPU.name == "emulated" and any(given.get(fixture) is GPU for fixture in ("backend", "kernels")):
+            is_left = item.function in emulated and zlib.crc32(item.nodeid.encode()) % 12
+            emulated.add(item.function)
+        elif item.get_closest_marker("sampled"):
+            is_left = sampled[item.function] % 4
+            sampled[item.function] += 1
         (left if is_left else kept).append(item)
-        if is_emulated:
-            seen.add(item.function)
     items[:] = kept
     config.hook.pytest_deselected(items=left)

@@ -34,6 +34,7 @@ def test_chunks_of_a_batch_change_no_bit(draw, seed):
 
 @pytest.mark.parametrize("draw", [draw_lstsq, draw_glm, draw_groups], ids=["lstsq", "glm", "groups"])
 @pytest.mark.parametrize("seed", seeds(2))
+@pytest.mark.sampled
 def test_chunks_of_rows_give_the_right_answers(draw, seed, monkeypatch):
     monkeypatch.setattr(eager, "_rows_are_smaller_than_factors", lambda call: False)
     stack = draw(seed)

@@ -117,6 +117,7 @@ FAMILIES = ["binomial", "gamma", "negative_binomial", ga.families.NegativeBinomi
 
 
 @pytest.mark.parametrize("seed", range(len(FAMILIES)), ids=[getattr(each, "name", each) for each in FAMILIES])
+@pytest.mark.sampled
 def test_each_kind_of_family(seed, passes):
     rng, family = np.random.default_rng(seed), FAMILIES[seed]
     X, gaps, weights = troubled((5,), 150, seed)

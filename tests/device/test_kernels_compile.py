@@ -32,7 +32,7 @@ def every_layout(gpu):
     (X, _), (y, other) = problem(300, 2)
     ga.lstsq(X, y, over=ga.Groups(other))
     ga.lstsq(X, y, weights=other + 1, over=ga.Rolling(280), nan_policy="omit", pivoting="norm")
-    ga.lstsq(X, y, over=ga.Scan(other[None].astype(np.int8)))
+    ga.lstsq(X, y, over=ga.Scan((np.arange(300)[None] % 50).astype(np.int8), missing=3), nan_policy="omit")
 
 
 def every_glm_route(gpu):
@@ -67,10 +67,11 @@ def every_glm_route(gpu):
                 "apply_q",
             },
         ),
-        (every_layout, {"fit", "span_cross", "project", "fit_bordered", "factor_cross", "fit_cross"}),
+        (every_layout, {"fit", "span_cross", "project", "find_gaps", "fit_bordered", "factor_cross", "fit_cross"}),
         (every_glm_route, {"accumulate", "advance", "irls", "sandwich"}),
     ],
 )
+@pytest.mark.sampled
 def test_every_kernel_compiles(gpu, calls, names, arch):
     kernels = kernels_launched_by(lambda: calls(gpu))
     assert names <= {name for _, name, _ in kernels}
@@ -80,7 +81,8 @@ def test_every_kernel_compiles(gpu, calls, names, arch):
 
 @pytest.mark.parametrize(
     ("n", "p", "arch"),
-    [(64, 8, arch) for arch in ENDS + BETWEEN] + [(n, p, "sm_90") for n, p in [(32, 4), (256, 16), (64, 32), (80, 64)]],
+    [(n, p, "sm_90") for n, p in [(64, 8), (32, 4), (256, 16), (64, 32), (80, 64)]]
+    + [pytest.param(64, 8, arch, marks=pytest.mark.sampled) for arch in ENDS + BETWEEN if arch != "sm_90"],
 )
 def test_tuned_shapes_stay_in_registers(gpu, n, p, arch):
     X, y = problem(n, p)

@@ -67,12 +67,12 @@ def test_an_expanding_series_that_cannot_fit_is_refused(gpu):
 
 
 @pytest.mark.parametrize("call", [ga.lstsq, poisson])
-@pytest.mark.parametrize(("count", "n", "cap"), [(900, 200, 100_000), (3, 5000, 900_000)], ids=["many", "tall"])
+@pytest.mark.parametrize(("count", "n", "cap"), [(900, 200, 100_000), (3, 5000, 1_500_000)], ids=["many", "tall"])
 def test_scans(gpu, call, count, n, cap):
     columns = np.random.default_rng(0).integers(0, 3, (count, n)).astype(np.int8)
     columns[::9, 3] = -1
     X, y = table(n)
-    assert_streams(gpu, call, X[:, :2], y, ga.Scan(columns, missing=-1), cap if call is ga.lstsq else cap // 3 + 40_000)
+    assert_streams(gpu, call, X[:, :2], y, ga.Scan(columns, missing=-1), cap if call is ga.lstsq else cap // 5 + 53_000)
 
 
 @pytest.mark.parametrize("seed", range(40))

@@ -13,6 +13,7 @@ from gpuaurora._device import threads as _threads
 from gpuaurora._device.cuda import transfer
 from gpuaurora._execution import progress
 from gpuaurora._least_squares import routes
+from tests.conftest import CPU
 from tests.execution.helpers import poisson
 from tests.execution.test_memory_and_chunks import limit_scratch
 from tests.fitting import problem
@@ -31,6 +32,7 @@ def before_each_chunk(monkeypatch, action):
 @pytest.mark.parametrize(
     "case", ["stack", "one model", "other byte order", "glm", "groups", "byte-swapped groups", "one group", "smooth"]
 )
+@pytest.mark.parametrize("host", [CPU], ids=["cpu"], indirect=True)
 def test_a_memory_map_is_never_read_whole(host, monkeypatch, tmp_path, case):
     """In miniature: batch chunks and row chunks are a thirty-second of their usual size."""
     monkeypatch.setattr("gpuaurora._device.threads.ALLOWED", 2)

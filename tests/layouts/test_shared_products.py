@@ -74,3 +74,17 @@ def test_every_scanned_column_is_exact_and_independent_of_the_others(backend, se
         alone = ga.lstsq(X, y, over=ga.Scan(columns[some]), **options)
         assert_equal(alone.coef, fit.coef[some])
         assert_equal(alone.stderr, fit.stderr[some])
+
+
+@pytest.mark.parametrize("dtype", [np.uint8, np.int8])
+@pytest.mark.parametrize("outlier", [1, 1e6, 1e13])
+def test_columns_of_the_largest_bytes_are_exact(backend, dtype, outlier):
+    """Their products with a covariate of one sign are as large as the kernel's exact sums allow."""
+    rng, X, y, _ = problem(0, 1100, 4)
+    X[:, 1], X[::100, 2] = 1.99 + rng.random(1100) / 100, outlier * X[::100, 2]
+    largest = np.iinfo(dtype).min or np.iinfo(dtype).max
+    columns = (largest - np.sign(largest) * rng.integers(0, 2, (9, 1100))).astype(dtype)
+    columns[5:, ::33] = 7
+    fit = ga.lstsq(X, y, over=ga.Scan(columns, missing=7), nan_policy="omit")
+    own = np.where(columns == 7, np.nan, columns)[..., None]
+    assert_as_by_qr(fit, np.concatenate([np.broadcast_to(X, (9, 1100, 4)), own], axis=-1), y, None)

@@ -16,6 +16,7 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.mark.parametrize(("p", "arch"), [(10, "sm_75"), (10, "sm_90"), (10, "sm_120"), (300, "sm_75"), (300, "sm_120")])
+@pytest.mark.sampled
 def test_the_kernels_compile_and_lbfgs_stays_in_registers(gpu, p, arch):
     def calls():
         lbfgs(valley, gpu.put(np.zeros(p)), grad_fn=valley_gradient, max_iter=10)

@@ -37,6 +37,7 @@ def every_sparse_route(gpu):
         (every_sparse_route, SPARSE_KERNELS),
     ],
 )
+@pytest.mark.sampled
 def test_every_kernel_compiles_and_the_written_ones_stay_in_registers(gpu, calls, names, arch):
     kernels = kernels_launched_by(lambda: calls(gpu))
     assert names <= {name for _, name, _ in kernels}

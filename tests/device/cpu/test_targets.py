@@ -11,6 +11,7 @@ from gpuaurora._device.cpu import compiler, launch
 from gpuaurora._device.cpu.backend import CpuBackend
 from gpuaurora._device.cpu.target import NATIVE, Target
 from gpuaurora.optimization import lbfgs, modified_newton
+from tests.conftest import EVERY_CASE
 from tests.device.cpu.processes import ROOT, run
 
 # With the first bytes of a library on each system.
@@ -52,6 +53,7 @@ def results():
         ga.lstsq(X[0], y[0], weights=weights[0], over=ga.Groups(labels)),
         ga.lstsq(X[0], y[0], over=ga.Rolling(300), on_status="ignore"),
         ga.lstsq(X[0], y[0], over=ga.Scan(labels[None] * y[1:])),
+        ga.lstsq(X[0], y[0], over=ga.Scan(labels[None].astype(np.int8), missing=0), nan_policy="omit"),
         ga.glm(short[0], short[1] > 0, "binomial", "cauchit", cov_type="HC0"),
         ga.glm(X, abs(y), "poisson"),
     ]
@@ -79,7 +81,9 @@ def test_every_kernel_runs_on_the_cpu_but_those_for_sparse_systems_and_tensor_co
 
 @pytest.mark.parametrize(("target", "magic"), (TARGETS | RARER_TARGETS).items(), ids=lambda value: str(value[:3]))
 def test_the_kernels_compile_for_other_machines(recipes, tmp_path, target, magic):
-    for name in recipes if target in TARGETS else ["irls"]:
+    """By default, the commoner targets share the kernels out among them."""
+    shared = list(recipes)[[*TARGETS, target].index(target) :: len(TARGETS)]
+    for name in recipes if EVERY_CASE else shared if target in TARGETS else ["leverage"]:
         assert compiler.build(launch.prepare(recipes[name], target)[0], tmp_path, target).read_bytes().startswith(magic)
 
 
