@@ -4,7 +4,6 @@ Set GPUAURORA_TEST_EMULATE=1 to use the emulator even beside a real GPU.
 """
 
 import os
-import zlib
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
@@ -100,21 +99,21 @@ def gpu(request, monkeypatch):
 def pytest_collection_modifyitems(config, items):
     """Compiling takes most of the time, so a default run leaves some cases out.
 
-    Of a test that the CPU also runs, the emulator takes the first case and one in twelve of the others. Of a test that
-    is marked `sampled`, one case in four is run.
+    Of a test that the CPU also runs, the emulator takes the first case. A test that is marked `sampled` runs one case
+    in four on each backend that compiles.
     """
     if EVERY_CASE:
         return
-    emulated, sampled, kept, left = set(), Counter(), [], []
+    seen, kept, left = Counter(), [], []
     for item in items:
         given = getattr(getattr(item, "callspec", None), "params", {})
-        is_left = False
-        if GPU.name == "emulated" and any(given.get(fixture) is GPU for fixture in ("backend", "kernels")):
-            is_left = item.function in emulated and zlib.crc32(item.nodeid.encode()) % 12
-            emulated.add(item.function)
-        elif item.get_closest_marker("sampled"):
-            is_left = sampled[item.function] % 4
-            sampled[item.function] += 1
+        backend = next((given[name] for name in ("backend", "kernels", "host") if name in given), None)
+        is_sampled = backend != NUMPY and item.get_closest_marker("sampled") is not None
+        earlier = seen[item.function, backend]
+        if backend is not None and backend.name == "emulated":
+            is_left, seen[item.function, backend] = earlier > 0, 1
+        else:
+            is_left, seen[item.function, backend] = is_sampled and earlier % 4 > 0, earlier + is_sampled
         (left if is_left else kept).append(item)
     items[:] = kept
     config.hook.pytest_deselected(items=left)

@@ -16,6 +16,7 @@ NUMPY_SEEDS, KERNEL_SEEDS = 12, 2
 
 
 @on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
+@pytest.mark.sampled
 def test_every_status_and_estimate_is_right(backend, seed, draw):
     stack = draw(seed)
     judge(stack.fit(backend), stack, stack.models(), most=8 if draw is draw_lstsq and stack.X.shape[-1] < 12 else 2)

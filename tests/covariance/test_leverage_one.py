@@ -33,6 +33,7 @@ def robust(backend, family, X, y, **options):
 
 @pytest.mark.parametrize("family", [None, "poisson"])
 @pytest.mark.parametrize("cov_type", POWERS)
+@pytest.mark.sampled
 def test_a_cubic_in_years_with_a_dummy_for_one(backend, family, cov_type):
     rng = np.random.default_rng(0)
     year, y = np.arange(1990.0, 2021), rng.poisson(30, 31).astype(float)

@@ -139,6 +139,7 @@ def test_smooth_of_device_chunks(gpu):
 
 
 @pytest.mark.parametrize(("window", "n"), [(6, 40), (None, 300)])
+@pytest.mark.sampled
 def test_rolling_windows_of_a_stack(window, n):
     X, y, _ = troubled((5,), n)
     for groups in (None, np.arange(n) % 2):

@@ -146,6 +146,7 @@ def test_host_chunks_on_the_gpu(gpu):
 
 
 @pytest.mark.parametrize(("order", "options"), [("sorted", {}), ("shuffled", {"cov_type": "HC2", "method": "svd"})])
+@pytest.mark.sampled
 def test_groups_of_a_long_table(backend, order, options):
     rng = np.random.default_rng(0)
     labels = np.repeat([3.0, 5, 6, 7, 8, 9, np.nan], [150, 1, 2, 30, 20, 40, 7])

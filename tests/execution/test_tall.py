@@ -142,6 +142,7 @@ def test_rows_that_fit_on_the_gpu_are_read_in_row_chunks_if_their_copies_do_not(
 @pytest.mark.usefixtures("short_row_chunks")
 @pytest.mark.parametrize("shuffled", [False, True])
 @pytest.mark.parametrize("call", [ga.lstsq, poisson], ids=["lstsq", "glm"])
+@pytest.mark.sampled
 def test_tall_groups_among_short_ones(monkeypatch, call, shuffled):
     labels = np.repeat(np.arange(7), [900, 20, 30, 4000, 800, 799, 1000])
     labels = np.random.default_rng(0).permutation(labels) if shuffled else labels

@@ -139,6 +139,7 @@ def test_the_rank_of_float32_columns_is_found_at_their_precision():
 
 @pytest.mark.parametrize("family", [None, "poisson"])
 @pytest.mark.parametrize("terms", ["0 + one + a + b + c", "w + a + b + c", "a + center(b) + c"])
+@pytest.mark.sampled
 def test_float32_columns_keep_their_precision_beside_float64_ones(terms, family):
     data = trial(gaps=False).assign(one=1.0, a=lambda d: d.x.astype("f4"), b=lambda d: d.y.astype("f4"))
     fit = ga.fit(f"count ~ {terms}", data.assign(c=data.a + data.b), family=family, on_status="ignore")

@@ -21,6 +21,7 @@ UNCHANGED = ["coef", "theta", "deviance", "null_deviance", "loglik", "aic"]
 @pytest.mark.parametrize(
     ("family", "dispersion"), [("poisson", "estimate"), ("poisson", 2.5), ("gamma", 0.04), ("gamma", 1)]
 )
+@pytest.mark.sampled
 def test_a_chosen_dispersion_sets_the_errors_and_the_tests_alone(backend, family, dispersion):
     X, y, _ = problem(family, batch=())
     fit, reduced = (glm_on(backend, design, y, family, dispersion=dispersion) for design in (X, X[:, :1]))
@@ -95,6 +96,7 @@ def test_tol_is_in_the_standard_errors_of_a_given_dispersion(backend):
     ("family", "dispersion", "needs"),
     [(NB, None, ["loglik"]), ("poisson", 2.5, ["loglik"]), ("poisson", "estimate", ["deviance", "dispersion"])],
 )
+@pytest.mark.sampled
 def test_keep_dask_groups_and_formulas_give_the_same_tests(family, dispersion, needs):
     X, y, _ = problem(NB, batch=(4,), n=12)
     frame = pd.DataFrame({"y": y.ravel(), "a": X[..., 1].ravel(), "b": X[..., 2].ravel(), "g": np.arange(48) // 12})

@@ -9,6 +9,7 @@ from tests.glm.fitting import glm_on
 
 @pytest.mark.parametrize(("n", "p"), [(9, 1), (40, 3), (90, 9)])
 @pytest.mark.parametrize(("family", "link"), [("poisson", "log"), ("binomial", "probit")])
+@pytest.mark.sampled
 def test_a_model_is_the_same_alone_as_in_a_batch(backend, n, p, family, link):
     rng = np.random.default_rng(p)
     X = rng.standard_normal((9, n, p))

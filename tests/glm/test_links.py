@@ -66,6 +66,7 @@ def test_numbers_and_lists_give_numpys_float64():
     ("link", "eta"),
     [("logit", [-800, -40, 1, 40, 800]), ("probit", [-45, -9, 1, 9, 45]), ("cloglog", [-800, -39, -1, 1, 6.8])],
 )
+@pytest.mark.sampled
 def test_the_binomial_deviance_far_in_the_tails(backend, link, eta):
     """A column of zeros leaves each model's one mean to the offset."""
     offset = np.array(eta, float)[:, None]

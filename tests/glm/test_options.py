@@ -18,6 +18,7 @@ def offsets(shape, size=0.5):
     ("family", "link", "size"),
     [("poisson", "log", 1), ("binomial", "cloglog", 1), ("gamma", "inverse", 0.03), ("poisson", "identity", 2)],
 )
+@pytest.mark.sampled
 def test_the_null_model_is_an_intercept_and_the_offset(backend, family, link, size):
     X, y, weights = problem(family, link, trials=True)
     offset = offsets(y.shape, size)
@@ -89,6 +90,7 @@ def test_a_start_at_the_answer_saves_the_steps(backend):
 
 @pytest.mark.parametrize("shared", [False, True], ids=["own", "shared"])
 @pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
+@pytest.mark.sampled
 def test_omit_drops_each_models_own_rows(backend, family, shared):
     X, y, weights = problem(family, batch=(5,))
     offset = offsets(y.shape)
@@ -110,6 +112,7 @@ def test_raise_refuses_a_nan(backend, which):
 
 
 @pytest.mark.parametrize("family", ["poisson", "binomial", "gamma", "negative_binomial"])
+@pytest.mark.sampled
 def test_a_dependent_column_gives_the_fit_without_it(backend, family):
     X, y, _ = problem(family, batch=())
     x, z = X[:, 1], X[:, 2]

@@ -27,6 +27,7 @@ def with_outlier(X, y, sizes, response):
         *((family, "log", 0) for family in ("poisson", "negative_binomial", "gaussian")),
     ],
 )
+@pytest.mark.sampled
 def test_a_far_outlier_is_not_separation(backend, family, link, response):
     X, y, _ = problem(family, link, batch=())
     rest, way = glm_on(backend, X, y, family, link), 1 if response else -1

@@ -109,6 +109,7 @@ def test_an_exact_fit_leaves_no_doubt(backend):
 
 
 @pytest.mark.parametrize("family", ["poisson", "negative_binomial"])
+@pytest.mark.sampled
 def test_a_forgotten_offset_is_named(backend, family):
     X, y, _ = problem(family)
     full = glm_on(backend, X, y, family, offset=X[..., 2] / 9)
@@ -136,6 +137,7 @@ def test_a_robust_covariance_is_not_ignored_in_silence():
 @pytest.mark.parametrize(
     ("family", "high", "mixed"), [("quasipoisson", 7, [2, 3, 7]), ("quasibinomial", 1, [0.2, 0.3, 0.7])]
 )
+@pytest.mark.sampled
 def test_separation_without_a_residual_has_no_f_test(backend, family, high, mixed):
     X, y = np.c_[np.ones(6), np.arange(6) > 2], np.array([[0, 0, 0, high, high, high], [0] * 6, [0, 0, 0, *mixed]])
     full, reduced = (glm_on(backend, design, y, family) for design in (X, X[:, :1]))

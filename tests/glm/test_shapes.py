@@ -51,6 +51,7 @@ def assert_fits_hold(gpu, n, p, weights_and_offset=False, cov_type="nonrobust"):
 
 
 @pytest.mark.parametrize("p", [3, 10, 11, 17, 33, 40, 70])
+@pytest.mark.sampled
 def test_each_width(gpu, p):
     assert_fits_hold(gpu, p + 37, p)
 
@@ -61,6 +62,7 @@ def test_lengths_around_teams_and_segments(gpu, n):
 
 
 @pytest.mark.parametrize(("n", "p"), [(59, 11), (1100, 3), (1025, 11)])
+@pytest.mark.sampled
 def test_weights_offsets_and_missing_values(gpu, n, p):
     assert_fits_hold(gpu, n, p, weights_and_offset=True)
 

@@ -105,6 +105,7 @@ def parameters(call):
 @pytest.mark.parametrize(
     ("call", "name"), [(call, name) for call in CALLS for name in parameters(call) if name != "huge"]
 )
+@pytest.mark.sampled
 def test_one_input_is_tiny(backend, call, name):
     tiny = np.asarray(TINY * INPUTS[name], np.float32)
     inputs = {other: backend.put(INPUTS[other]) for other in parameters(call)}

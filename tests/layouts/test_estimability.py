@@ -193,6 +193,7 @@ def test_gaps_that_leave_the_rank_alone_mask_nothing(backend):
 
 
 @both_calls
+@pytest.mark.sampled
 def test_a_scan_with_gaps(backend, call):
     rng = np.random.default_rng(0)
     level = np.arange(30) % 3

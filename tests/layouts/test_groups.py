@@ -45,6 +45,7 @@ def test_least_squares_with_weights_gaps_and_absent_levels(backend, shuffled, op
 
 
 @pytest.mark.parametrize(("family", "cov_type"), [("poisson", "HC0"), ("negative_binomial", "nonrobust")])
+@pytest.mark.sampled
 def test_generalised_models_with_an_offset(backend, family, cov_type):
     labels = labelled(shuffled=True)
     X, _, y, weights = table(len(labels))

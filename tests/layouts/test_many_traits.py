@@ -124,6 +124,7 @@ def test_pairs_in_any_order_with_each_trait_its_weights(backend, terms):
 
 
 @pytest.mark.parametrize("kind", ["all", "scanned", "pairs"])
+@pytest.mark.sampled
 def test_generalised_models(backend, kind):
     X, _, G, _ = study()
     X[:, 2] -= 2000

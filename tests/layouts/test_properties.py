@@ -138,6 +138,7 @@ def test_the_backends_agree(kernels, seed, draw):
 
 @every_layout
 @on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
+@pytest.mark.sampled
 def test_rescaling_a_column_rescales_its_coefficient(backend, seed, draw):
     table, rng = draw(seed), np.random.default_rng(seed)
     powers = draw_powers(rng, table.X, table.X.shape[-1], 450)

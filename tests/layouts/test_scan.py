@@ -52,6 +52,7 @@ def test_hard_columns_are_as_exact_as_alone(backend, p):
 
 
 @pytest.mark.parametrize("p", [3, 11])
+@pytest.mark.sampled
 def test_generalised_models(backend, p):
     X, _, y, weights = table(150, p=p)
     columns = genotypes(150, X)

@@ -61,6 +61,7 @@ def test_processors_that_share_a_cache_have_their_own_entries(cache, monkeypatch
 
 
 @pytest.mark.parametrize("damage", [lambda code: b"", lambda code: code[:-900], lambda code: code[:999] + code[::-1]])
+@pytest.mark.sampled
 def test_a_damaged_entry_is_compiled_again(cache, damage):
     assert run(FIT) == RIGHT
     whole = {path: path.read_bytes() for path in cache.glob("*/*")}
