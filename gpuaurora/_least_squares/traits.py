@@ -185,7 +185,9 @@ class TraitScan:
         for first in range(0, columns.shape[1], _TILE_ROWS):
             at = slice(first, first + _TILE_ROWS)
             residuals, tile = traits.residuals[:, at], (columns[:, at], self.weights[at])
-            if columns.dtype.itemsize == 1 or not self.options.refine:  # a byte is its own head
+            if columns.dtype.itemsize == 1:  # a byte is finite, and its own head
+                product = residuals @ tile[0].astype(float).T
+            elif not self.options.refine:
                 product = residuals @ elementwise(backend, _used, *tile).T
             else:
                 head, tail = elementwise(backend, _split_column, *tile, norm[:, None])
