@@ -23,6 +23,7 @@ def test_every_status_and_estimate_is_right(backend, seed, draw):
 
 
 @pytest.mark.parametrize("seed", seeds(KERNEL_SEEDS))
+@pytest.mark.sampled
 def test_the_backends_agree(kernels, seed, draw):
     stack = draw(seed)
     assert_same_answers(stack.fit(kernels), stack.fit(NUMPY, device="numpy"), stack)

@@ -82,6 +82,7 @@ def test_a_worker_dies_among_the_blocks_of_a_batch(client, tmp_path):
     [partial(ga.glm, family="poisson"), partial(ga.lstsq, over=ga.Groups(np.arange(600) % 3), cov_type="HC1")],
     ids=["one glm", "groups"],
 )
+@pytest.mark.sampled
 def test_a_worker_dies_in_a_later_pass_over_the_rows(client, tmp_path, fit):
     client.wait_for_workers(2)
     X, y, _ = problem((), 600)

@@ -44,6 +44,7 @@ def along_rows(rng, array, axis, backend):
 @pytest.mark.parametrize(
     ("backend", "seed"), [*((CPU, seed) for seed in range(len(OPTIONS))), (GPU, 0), (GPU, 8)], indirect=["backend"]
 )
+@pytest.mark.sampled
 def test_lstsq_of_troubled_models(backend, seed, passes):
     rng, options = np.random.default_rng(seed), OPTIONS[seed] | QUIET | {"nan_policy": ("omit", "propagate")[seed % 2]}
     X, y, weights = troubled((2, 3), 120, seed)

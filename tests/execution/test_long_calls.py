@@ -33,6 +33,7 @@ def before_each_chunk(monkeypatch, action):
     "case", ["stack", "one model", "other byte order", "glm", "groups", "byte-swapped groups", "one group", "smooth"]
 )
 @pytest.mark.parametrize("host", [CPU], ids=["cpu"], indirect=True)
+@pytest.mark.sampled
 def test_a_memory_map_is_never_read_whole(host, monkeypatch, tmp_path, case):
     """In miniature: batch chunks and row chunks are a thirty-second of their usual size."""
     monkeypatch.setattr("gpuaurora._device.threads.ALLOWED", 2)

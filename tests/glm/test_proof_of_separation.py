@@ -60,6 +60,7 @@ def test_no_status_contradicts_exact_arithmetic_whatever_the_outlier(backend, fa
 
 @pytest.mark.parametrize("link", ["logit", "probit"])
 @pytest.mark.parametrize("overlap", [1e-13, 1e-20])
+@pytest.mark.sampled
 def test_an_overlap_far_below_the_spread_gives_a_finite_estimate(backend, link, overlap):
     X, y = with_ones([-2, -1, overlap, -overlap, 1, 2]), np.repeat([0.0, 1], 3)
     fit = glm_on(backend, X, y, "binomial", link)

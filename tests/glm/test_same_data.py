@@ -92,6 +92,7 @@ def test_other_weights_and_thetas_are_named():
 
 
 @pytest.mark.parametrize("origin", [0, 1e6, 1.7e9])
+@pytest.mark.sampled
 def test_windows_and_scans_of_the_same_response_are_compared(backend, origin):
     X, y, weights = problem("gaussian", batch=(), n=300)
     y, columns = y + origin, np.random.default_rng(0).integers(0, 3, (4, 300))

@@ -33,6 +33,7 @@ def small_models(family, tied):
         *((family, "log") for family in ("poisson", "quasipoisson", "negative_binomial")),
     ],
 )
+@pytest.mark.sampled
 def test_separated_agrees_with_a_linear_program(backend, family, link, tied):
     X, y, vanishing = small_models("poisson" if link == "log" else "binomial", tied)
     separated = vanishing.any(axis=1)

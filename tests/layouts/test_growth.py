@@ -40,6 +40,7 @@ def exactly(X, y, weights):
 
 
 @pytest.mark.parametrize("case", ["large mean", "epoch seconds", "weighted", "exact"])
+@pytest.mark.sampled
 def test_expanding_windows_far_from_zero_do_not_go_back_to_their_rows(backend, rows_read, case):
     rng, n = np.random.default_rng(0), 1300
     noise, seconds = rng.normal(size=n), 1.7e9 + np.arange(n) / 100

@@ -60,6 +60,7 @@ def assert_as(fit, want, get=np.asarray, rtol=2.3e-16):
     ("dtype", "weighted", "nan_policy"),
     [(np.int8, False, "propagate"), (np.int8, False, "omit"), (float, True, "omit")],
 )
+@pytest.mark.sampled
 def test_every_pair_is_its_separate_fit(backend, terms, dtype, weighted, nan_policy):
     X, Y, G, weights = study(dtype)
     options = {"weights": weights if weighted else None, "nan_policy": nan_policy}

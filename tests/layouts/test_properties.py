@@ -173,6 +173,7 @@ def test_a_group_has_the_same_bits_without_the_others(backend, seed):
 
 
 @on_each_backend(NUMPY_SEEDS, KERNEL_SEEDS)
+@pytest.mark.sampled
 def test_a_scanned_column_has_the_same_bits_among_any_others(backend, seed):
     table, rng = draw_scan(seed), np.random.default_rng(seed)
     chosen = rng.integers(len(table.columns), size=rng.integers(2, 20))

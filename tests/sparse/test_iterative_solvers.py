@@ -114,6 +114,7 @@ def pinned_near_a_knot():
     [lambda: curve(400, 15), lambda: surface(60, 4, 5), lambda: scattered(80, 20), pinned_near_a_knot],
     ids=["curve", "surface", "scattered", "knot"],
 )
+@pytest.mark.sampled
 def test_a_heavy_row_gives_the_answer_or_no_success(backend, make, duplicate):
     B, z, w, S = make()
     heavy = [0]
