@@ -9,9 +9,8 @@
 constexpr int T = PROJECT_ROWS, LANES = ProjectTeam::SIZE, HEIGHT = T * LANES;
 constexpr int OTHERS = Q - 1, STRIDE = ceil_div(OTHERS, PANEL) * PANEL;
 
-// Entries of one byte have squares that add up exactly in one double. For them, each entry of `basis` is a head and a
-// tail, and the heads are so short that a tile's products with them add up exactly too. That halves the operations.
-constexpr bool SMALL = sizeof(ColumnType) == 1 && !WEIGHTED;
+// SMALL vectors are unweighted bytes, whose squares add up exactly in one double. For them, each entry of `basis` is a
+// head and a tail, and the heads are so short that a tile's products with them add up exactly too. That halves the work.
 constexpr int WORDS = SMALL ? 2 : 1;
 
 __device__ __forceinline__ void add_tile(TwoDoubleSum& total, const OffsetSum& sum, Real offset) {

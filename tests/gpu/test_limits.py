@@ -71,7 +71,7 @@ def kernels_for(p, heights=(64,), weights=(None,)):
         kernels += [least_squares._gradient_kernel(form, Level.FINE)]
         kernels += [least_squares._fit_kernel(form)]
         kernels += [least_squares._gram_kernel(form)] if p <= teams.NARROW else []
-        kernels += [projection._project_kernel(form._replace(column=FLOAT64), p, True, True)]
+        kernels += [projection._project_kernel(form._replace(column=FLOAT64), p, True, True, False)]
         kernels += [projection._gaps_kernel(form._replace(column=FLOAT64), True, False)]
         team = teams.irls_team(16 * height, p)
         kernels += [irls._accumulate_kernel(form, team, scheme, Phase.STEP) for scheme in schemes]

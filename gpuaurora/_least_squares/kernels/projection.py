@@ -51,9 +51,9 @@ def _in_tiles(backend: KernelBackend, basis: Basis, segment_rows: int, parts: in
 
 
 @cache
-def _project_kernel(form: Form, own: int, masked: bool, has_missing: bool) -> Kernel:
+def _project_kernel(form: Form, own: int, masked: bool, has_missing: bool, split: bool) -> Kernel:
     team = form.backend.teams.PROJECT_TEAM
-    config = form.config | {"OWN": own, "MASKED": masked, "HAS_MISSING": has_missing, "BLOCKS": 2}
+    config = form.config | {"OWN": own, "MASKED": masked, "HAS_MISSING": has_missing, "SMALL": split, "BLOCKS": 2}
     config |= {
         "ProjectTeam": team.spelled,
         "PROJECT_ROWS": team.depth,
@@ -79,7 +79,7 @@ def project(backend: KernelBackend, rows: Rows, basis: Basis) -> Array:
     if tiles is None or tiles.split != split:
         tiles = basis.tiles = _in_tiles(backend, basis, segment_rows, parts, split)
     masked, has_missing = basis.weights is not None, not math.isnan(rows.missing)
-    kernel = _project_kernel(form, basis.own, masked, has_missing)
+    kernel = _project_kernel(form, basis.own, masked, has_missing, split)
     out = backend.xp.empty((rows.count, 2 * parts, schemas(rows.p).projection.size))
     jobs = (rows.count + -rows.count % backend.teams.WARP) * parts
     kernel(jobs, argument, tiles.columns, tiles.norms, basis.weights, out, size=segment_rows / 8)
