@@ -27,6 +27,11 @@ struct CrossFactor {
             const Pair pivot = entry_of(R, k, k), rough = {rsqrt(pivot.hi), 0};
             const Real original = entry_of(cross, k, k).hi;
             const Flag vanishes = isfinite(original) && resolved_square(pivot.hi, sqrt(original) / 4) == 0;
+            if (k >= P) {  // no later row depends on these, so one double is enough
+                Team::sync();
+                if (Team::lane() == 0) store(k, k, {vanishes ? 0 : sqrt(pivot.hi), 0});
+                continue;
+            }
             // One Newton step takes the reciprocal root to two doubles.
             const Pair square = pair_product(pivot, two_product(rough.hi, rough.hi));
             const Pair scale = {rough.hi, rough.hi * (__dsub_rn(1, square.hi) - square.lo) / 2};

@@ -23,6 +23,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) fit(const __grid_c
     const Segment segment = Segment::of(rows, job.index, 0, shared);
     auto& [model, sums, triangle, factor] = scratch<GradientTeam, Workspace>(shared);
     tsqr_rows<TsqrTeam, TSQR_ROWS>(segment, triangle);
+    solution.reserve(segment.model);
     Solver<TsqrTeam>{triangle, factor, model}.solve(settings, segment.model, false);
     if (job.stores) TsqrTeam::copy(solution.factor(segment.model), factor);
     if (settings.refine && GradientTeam::anyone(model.status == REFINING)) {

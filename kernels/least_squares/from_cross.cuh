@@ -17,6 +17,7 @@ struct CrossFit {
     template <class Team>
     __device__ void fit(const Solution& solution, Index index, const Settings& settings, double overlapping, bool stores,
                         Flag doubtful = false) {
+        solution.reserve(index);
         Solver<Team>{cholesky.of<Team>(cross), factor, model}.solve(settings, index, false);
         const Real size = size_of_terms<Team>(factor, model.coef, model.estimate.response);
         cross_gradient<Team>([&](int i, int j) { return entry_of(cross, i, j); }, model, size, sums);

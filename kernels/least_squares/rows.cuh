@@ -65,12 +65,14 @@ struct Tile {
 
     __device__ __forceinline__ void load_entries(const Segment& segment, int first) {
         segment.stage(first);
-        live = 0;
+        Bits present = 0;
+#pragma unroll
+        for (int t = 0; t < T; ++t) present |= bit_if(first + t * Team::ROWS + Team::row() < segment.length, t);
+        live = present;
 #pragma unroll
         for (int t = 0; t < T; ++t) {
             const int i = first + t * Team::ROWS + Team::row();
             const bool inside = segment.can_read(i);
-            live |= bit_if(i < segment.length, t);
 #pragma unroll
             for (int slot = 0; slot < SLOTS; ++slot) x[t][slot] = 0;
 #pragma unroll

@@ -37,6 +37,13 @@ struct Solution {
 
     __device__ decltype(auto) factor(Index index) const { return factors[index * factor_step]; }
 
+    // On the CPU, starts to fetch the memory that a pack's results will be stored in, while they are computed.
+    template <class Pack>
+    __device__ void reserve(Pack index) const {
+        if constexpr (PACK > 1 && P <= 8)
+            coef[index].reserve(), standard_error[index].reserve(), estimates[index].reserve(), factors[index * factor_step].reserve();
+    }
+
     template <class Team>
     __device__ void load(Index index, Model& model) const {
         Team::copy((Vector&)model.coef, coef[index]);

@@ -148,6 +148,12 @@ struct Remote {
     Address start;
     void load(Record& record) const { read_run<double>(start, 8, FIELDS, (Real*)&record, 1, 0); }
     void store(const Record& record) const { write_run(start, FIELDS, (const Real*)&record); }
+    // Fetches the records' cache lines for writing, so that a later store need not wait for memory.
+    void reserve() const {
+        const int jobs = start.apart == 8 * FIELDS ? 1 : PACK, bytes = 8 * FIELDS * (PACK / jobs);
+        for (int lane = 0; lane < jobs; ++lane)
+            for (int at = 0; at < bytes; at += 64) __builtin_prefetch(start.of(lane) + at + 56, 1, 3);
+    }
     operator Record() const {
         Record record;
         load(record);
