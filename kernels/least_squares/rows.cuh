@@ -74,7 +74,7 @@ struct Tile {
             const int i = first + t * Team::ROWS + Team::row();
             const bool inside = segment.can_read(i);
 #pragma unroll
-            for (int slot = 0; slot < SLOTS; ++slot) x[t][slot] = 0;
+            for (int slot = 0; PACK == 1 && slot < SLOTS; ++slot) x[t][slot] = 0;  // a pack fills every slot
 #pragma unroll
             for (int slot = 0; slot < SLOTS; slot += RUN)
                 if (inside && in_X(slot)) segment.load_run<RUN>(&x[t][slot], i, column(slot));

@@ -40,8 +40,10 @@ struct Solution {
     // On the CPU, starts to fetch the memory that a pack's results will be stored in, while they are computed.
     template <class Pack>
     __device__ void reserve(Pack index) const {
-        if constexpr (PACK > 1 && P <= 8)
-            coef[index].reserve(), standard_error[index].reserve(), estimates[index].reserve(), factors[index * factor_step].reserve();
+        if constexpr (PACK > 1 && P <= 8) {
+            coef[index].reserve(), standard_error[index].reserve();
+            estimates[index].reserve(), factors[index * factor_step].reserve();
+        }
     }
 
     template <class Team>

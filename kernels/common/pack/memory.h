@@ -96,7 +96,7 @@ __forceinline__ void read_square(const Address& from, int first, Real (&square)[
     for (int lane = 0; lane < PACK; ++lane) {
         const char* at = from.of(lane) + first * sizeof(Stored);
         square[lane] = read_adjacent<Stored>(at);
-        if (ahead) __builtin_prefetch(at + ahead, 0, 2);
+        if (ahead) __builtin_prefetch(at + ahead);
     }
     transpose(square);
 }
@@ -152,7 +152,7 @@ struct Remote {
     void reserve() const {
         const int jobs = start.apart == 8 * FIELDS ? 1 : PACK, bytes = 8 * FIELDS * (PACK / jobs);
         for (int lane = 0; lane < jobs; ++lane)
-            for (int at = 0; at < bytes; at += 64) __builtin_prefetch(start.of(lane) + at + 56, 1, 3);
+            for (int at = 0; at < bytes; at += 64) __builtin_prefetch(start.of(lane) + at + 56, 1);
     }
     operator Record() const {
         Record record;

@@ -77,7 +77,7 @@ struct Segment {
     __forceinline__ void prefetch(int lines) const {
         for (; lines && wanted < wanted_end; --lines, wanted += 64) {
 #pragma clang loop unroll(full)
-            for (int lane = 0; lane < PACK; ++lane) __builtin_prefetch((const char*)source.X.starts[lane] + wanted, 0, 2);
+            for (int lane = 0; lane < PACK; ++lane) __builtin_prefetch((const char*)source.X.starts[lane] + wanted);
         }
     }
 
