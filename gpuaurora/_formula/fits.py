@@ -135,7 +135,7 @@ class FormulaFit(Fit):
             keys = {f"{name}_key" if name in {*columns, "row"} else name: key for name, key in keys.items()}
             columns = ({"row": numbers} if origin.per_row else {}) | keys | columns
         elif self.shape:
-            columns = frames.model_keys(self, 1 if wide else len(terms)) | columns
+            columns = frames.model_keys(self, 1 if wide else len(terms), columns) | columns
         if origin.library.is_pandas():
             plain = {name: v.to_native().array if isinstance(v, nw.Series) else v for name, v in columns.items()}
             # With the caller's index, a column of a wide frame can be assigned to theirs.

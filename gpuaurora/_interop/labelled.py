@@ -3,12 +3,13 @@
 import inspect
 import itertools
 from collections.abc import Callable, Hashable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import wraps
 from typing import Any
 
 import numpy as np
 
+from gpuaurora._batch.arguments import is_cupy
 from gpuaurora._batch.axes import (
     Axis,
     along,
@@ -20,17 +21,31 @@ from gpuaurora._batch.axes import (
     places,
     take_labelled,
 )
+from gpuaurora._batch.broadcasting import collapse
 from gpuaurora._interop.precision import as_design
-from gpuaurora._types import Array
+from gpuaurora._types import Array, Shape
 
 # The axes after the batch, for each name that a parameter has. The first argument with labels sets their order.
 _INNER: dict[str, tuple[Axis, ...]] = {
-    **dict.fromkeys(("X", "X_new", "data"), (Axis.ROWS, Axis.TERMS)),
-    **dict.fromkeys(("x", "x_new", "y", "weights", "offset", "labels", "groups", "times", "columns"), (Axis.ROWS,)),
+    **dict.fromkeys(("X", "X_new"), (Axis.ROWS, Axis.TERMS)),
+    **dict.fromkeys(("x", "x_new", "y", "counts", "weights", "offset"), (Axis.ROWS,)),
+    **dict.fromkeys(("labels", "groups", "times", "columns"), (Axis.ROWS,)),
     **dict.fromkeys(("start", "L"), (Axis.TERMS,)),
-    **dict.fromkeys(("lam", "theta"), ()),
+    **dict.fromkeys(("lam", "theta", "trend"), ()),
 }
 _RANK = {name: rank for rank, name in enumerate(_INNER)}
+
+
+@dataclass(frozen=True)
+class ModelKey:
+    """One way to name a fit's models, such as by gene, or by variant."""
+
+    labels: Any  # a pandas index, or None if the models are numbered
+    places: Array  # of each model among the labels. It broadcasts to the batch shape
+    dim: Hashable = None  # the name of the dimension, if xarray gave the labels
+
+    def runs_along(self, axis: int, shape: Shape) -> bool:
+        return self.labels is not None and self.places.shape[axis] == self.places.size == shape[axis]
 
 
 @dataclass(frozen=True)
@@ -40,6 +55,22 @@ class Axes:
     labels: dict[Hashable, Any]  # by `Axis` or dimension name. Rows have labels only under groups and rolling windows
     dims: tuple[Hashable, ...] = ()  # the names of the last batch axes
     scanned: bool = False  # whether a scanned term follows those that have labels
+    keys: tuple[ModelKey, ...] = ()  # none, unless some axis of the batch has labels
+
+    def select(self, shape: Shape, index: tuple[Any, ...]) -> "Axes":
+        """The labels of the models that `index` chooses from a batch of this shape."""
+        index = tuple(part.get() if is_cupy(part) else part for part in index)
+        chosen = [np.asarray(np.broadcast_to(key.places, shape)[index]) for key in self.keys]
+        keys = tuple(replace(key, places=collapse(at)) for key, at in zip(self.keys, chosen, strict=True))
+        labels: dict[Hashable, Any] = {axis: own for axis, own in self.labels.items() if axis is Axis.TERMS}
+        dims: tuple[Hashable, ...] = ()
+        shape = chosen[0].shape if chosen else ()
+        roles = (Axis.MODELS, Axis.TRAITS)[: 1 + (self.scanned and len(shape) == 2)]
+        for axis, role in zip(range(len(shape))[::-1], roles, strict=False):
+            if len(own := [key for key in keys if key.runs_along(axis, shape)]) == 1:
+                dims += (own[0].dim,) * (role is Axis.MODELS and own[0].dim is not None)
+                labels[dims[0] if dims and role is Axis.MODELS else role] = own[0].labels.take(own[0].places.ravel())
+        return Axes(labels, dims, self.scanned, keys)
 
     def of_part(self, one_trait: bool = False) -> "Axes":
         """The labels for a selection of the models: those of the terms, and for `one_trait` of a scan its columns'."""
@@ -223,7 +254,7 @@ def _align(arguments: list[_Argument], of_fit: dict[Hashable, Any], given: dict[
                 continue
             order = orders.setdefault(axis, _AxisOrder(axis, None if axis is Axis.ROWS else of_fit.get(axis)))
             if (moved := order.places(each, labels)) is not None:
-                if axis is Axis.ROWS and each.name == "y" and (bare := _unlabelled(given)):
+                if axis is Axis.ROWS and each.name in ("y", "counts") and (bare := _unlabelled(given)):
                     raise ValueError(
                         f"the rows of {each.name} are in another order than those of {order.known[0][0]}, and "
                         f"{bare[0]} has no labels to say which it follows: give it the index of one of them"
@@ -255,7 +286,7 @@ def _label_axes(
 
     def has_batch(each: _Argument) -> bool:
         """Whether its leading axes are the rows' batch axes. Under groups and windows, per-model inputs' are not."""
-        return each.name not in ("L", "data") and (Axis.ROWS in each.inner or not ragged)
+        return each.name != "L" and (Axis.ROWS in each.inner or not ragged)
 
     for each in arguments:
         leading = len(labels_of(each.value)) - len(each.inner)
@@ -266,8 +297,6 @@ def _label_axes(
             each.axes = [
                 axis if size > 1 else None for axis, size in zip((Axis.TRAITS, batch), each.value.shape, strict=True)
             ]
-        if each.name == "data":  # a formula chooses among its columns
-            each.axes[1:] = [None] * (len(each.axes) - 1)
     named = [each for each in arguments if has_names(each.value) and each.value.ndim >= len(each.inner)]
     named = list(filter(has_batch, named))
     if traits := list(filter(is_trait, named)):
@@ -299,20 +328,37 @@ def _in_order(value: Any, name: str, order: Array) -> Any:
     return value[(..., order, *[slice(None)] * after)]
 
 
+def _model_keys(
+    shape: Shape, labels: dict[Hashable, Any], dims: tuple[Hashable, ...], over: Any
+) -> tuple[ModelKey, ...]:
+    """A key for each axis of the batch, or for the traits and the columns of a scan's pairs, if any has labels."""
+    pairs, windows = getattr(over, "_pairs", None), [None] * getattr(over, "overlapping", False)
+    numbers = np.indices(shape, sparse=True) if pairs is None else pairs
+    roles = [*[None] * len(numbers), Axis.TRAITS, *(dims or [Axis.MODELS]), *windows][-len(numbers) :]
+    keys = []
+    for role, at in zip(roles, numbers, strict=False):
+        own = labels.get(role)
+        is_named = own is not None and not is_default(own) and (pairs is not None or len(own) == at.size)
+        keys.append(ModelKey(own if is_named else None, at, role if is_named and role in dims else None))
+    return tuple(keys) if any(key.labels is not None for key in keys) else ()
+
+
 def _keep_labels(fit: Any, labels: dict[Hashable, Any], dims: tuple[Hashable, ...], over: Any) -> None:
-    ragged = over is not None and over.ragged
+    ragged, keys = over is not None and over.ragged, _model_keys(fit.shape, labels, dims, over)
     labels = {axis: own for axis, own in labels.items() if ragged or axis is not Axis.ROWS}
     if getattr(over, "_pairs", None) is not None:  # the models are not those of any argument
         labels, dims = {axis: own for axis, own in labels.items() if axis is Axis.TERMS}, ()
     tie = getattr(fit, "_wrapping", None)
     for each in (fit, tie.plain) if tie else (fit,):
-        each._axes = Axes(labels, dims, over is not None and not ragged)
+        each._axes = Axes(labels, dims, over is not None and not ragged, keys)
 
 
 def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple, kwargs: dict, fit: Any) -> Any:
     """Align the arguments of `function`, with each other and with `fit` for a method, and call `run` on them."""
     positions = _parameters(function)[: len(args)]
-    given = _normalise_shapes(dict(zip(positions, args, strict=False)) | kwargs, fit)
+    if "data" in (given := dict(zip(positions, args, strict=False)) | kwargs):  # a formula has yet to make X of it
+        return run(*args, **kwargs)
+    given = _normalise_shapes(given, fit)
     args, kwargs = (*map(given.get, positions), *args[len(positions) :]), {name: given[name] for name in kwargs}
     direct = _arguments(given)
     held = {name: _arguments(value._made_from) for name, value in given.items() if _is_holder(value)}
@@ -346,7 +392,7 @@ def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple
     if order is not None:
         given = {name: _in_order(value, name, order) for name, value in given.items()}
     result = run(*map(given.get, positions), *args[len(positions) :], **{name: given[name] for name in kwargs})
-    if fit is None and hasattr(result, "_axes") and "data" not in given:
+    if fit is None and hasattr(result, "_axes"):
         own = {axis: own for axis, own in labels.items() if axis is not Axis.TERMS or first.name == "X"}
         _keep_labels(result, own, dims, given.get("over"))
         if getattr(given.get("over"), "overlapping", False) and Axis.ROWS in labels:

@@ -1,11 +1,12 @@
 """Converts fits to pandas DataFrames."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
 
+from gpuaurora._interop.labelled import ModelKey
 from gpuaurora._layouts.row_matching import ByGroup
 from gpuaurora._status import Status
 from gpuaurora._types import Array
@@ -36,14 +37,28 @@ def _pandas() -> Any:
     return pd
 
 
-def model_keys(fit: Any, repeats: int) -> dict[str, Array]:
-    """The columns that identify the models: group labels, or batch indices. Each is repeated `repeats` times."""
+def model_keys(fit: Any, repeats: int, taken: Collection[str]) -> dict[str, Array]:
+    """The columns that identify the models: their labels, or batch indices. Each entry is repeated `repeats` times.
+
+    Labels go by the name of their index. One that is `taken`, or that an earlier key has, gets the suffix ``_key``.
+    """
     if isinstance(fit._matching, ByGroup):
         labels = fit._matching.labels
         with fit._backend.activate():
             return {"group": (labels if isinstance(labels, np.ndarray) else fit._backend.get(labels)).repeat(repeats)}
-    places = np.indices(fit.shape).reshape(len(fit.shape), math.prod(fit.shape)).repeat(repeats, axis=1)
-    return {"model": places[0]} if len(places) == 1 else {f"model_{axis}": at for axis, at in enumerate(places)}
+    keys = getattr(fit._axes, "keys", ()) or [ModelKey(None, at) for at in np.indices(fit.shape, sparse=True)]
+    columns: dict[Any, Array] = {}
+    for axis, key in enumerate(keys):
+        places = np.broadcast_to(key.places, fit.shape).repeat(repeats)
+        names = [None] if key.labels is None else key.labels.names
+        for level, own in enumerate(names):
+            name = own
+            if own is None:
+                name = "model" + f"_{axis}" * (len(keys) > 1) + f"_{level}" * (len(names) > 1)
+            while name in taken or name in columns:
+                name = f"{name}_key"
+            columns[name] = places if key.labels is None else key.labels.get_level_values(level).array.take(places)
+    return columns
 
 
 def results(fit: Any, terms: list[str], wide: bool) -> dict[str, Any]:
@@ -65,4 +80,5 @@ def results(fit: Any, terms: list[str], wide: bool) -> dict[str, Any]:
 
 
 def to_frame(fit: Any, terms: list[str], wide: bool) -> Any:
-    return _pandas().DataFrame(model_keys(fit, 1 if wide else len(terms)) | results(fit, terms, wide))
+    columns = results(fit, terms, wide)
+    return _pandas().DataFrame(model_keys(fit, 1 if wide else len(terms), columns) | columns)

@@ -1,5 +1,6 @@
 """Wald tests of linear hypotheses ``L coef = value``."""
 
+import difflib
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -41,6 +42,34 @@ class WaldTest:
     pvalue: Array
     log10_pvalue: Array
     df: Array
+
+
+def _spelling(name: str) -> str:
+    return "".join(name.split()).replace('"', "'")
+
+
+def from_names(fit: Any, L: Any) -> Any:
+    """The contrasts that pick the columns of a name, or of a list of names. Any other `L` is returned as it is.
+
+    One name of one column gives a vector, and so a t test. A column's name comes before a term's.
+    """
+    names = [L] if (is_one := isinstance(L, str)) else L
+    is_list = isinstance(names, list | tuple | set) or getattr(getattr(L, "dtype", None), "kind", "f") in "OUT"
+    if not is_list or not any(isinstance(name, str) for name in names):
+        return L
+    terms: dict[str, list[int]] = getattr(fit, "_term_columns", {})
+    known = terms | {name: [j] for j, name in enumerate(fit.names)}
+    spelt = {_spelling(name): own for name, own in known.items()}
+    columns: list[int] = []
+    for name in map(str, names):
+        if not (own := known.get(name) or spelt.get(_spelling(name))):
+            close = [term for term in terms if name in term] or difflib.get_close_matches(name, known, n=1)
+            choices = f"terms are {list(terms)!r:.300}, and its " * bool(terms) + f"columns are {fit.names!r:.300}"
+            guess = f"; did you mean {close[0]!r}?" if close else "."
+            raise ValueError(f"the fit has nothing named {name!r}{guess} Its {choices}")
+        columns += own
+    L = np.eye(fit._p)[list(dict.fromkeys(columns))]
+    return L[0] if len(L) == 1 and is_one else L
 
 
 def _contrasts(L: ArrayLike, p: int) -> Array:
@@ -112,9 +141,9 @@ def _joint(fit: Any, L: Array, value: Array, cov_root: Array, difference: Array)
     return xp.where(xp.isnan(cov_root).any(axis=(-2, -1)), np.nan, xp.where(certain, np.inf, square)), df
 
 
-def test(fit: Any, L: ArrayLike, value: ArrayLike) -> WaldTest:
+def test(fit: Any, L: Any, value: ArrayLike) -> WaldTest:
     backend, xp = fit._backend, fit._xp
-    given = backend.put(_contrasts(L, fit._p))
+    given = backend.put(_contrasts(from_names(fit, L), fit._p))
     given = given[None] if (single := given.ndim == 1) else given
     L = as_float64(given)
     broadcast_batch(L=(L, 2), coef=(fit.coef, 1))
