@@ -12,16 +12,18 @@ def fit(
     formula: str,
     data: Any,
     *,
+    response: Any = None,
     by: str | Sequence[str] | None = None,
     order_by: str | Sequence[str] | None = None,
     family: str | families.Family | None = None,
     link: str | links.Link | None = None,
-    weights: str | None = None,
-    offset: str | None = None,
+    theta: Any = None,
+    weights: Any = None,
+    offset: Any = None,
     context: Mapping[str, Any] | None = None,
     **options: Any,
 ) -> Any:
-    """Fit a formula to a frame: one model, one for each group, or one for each row's window.
+    """Fit a formula to a frame: one model, or one for each group, each row's window, or each row of a table.
 
     Parameters
     ----------
@@ -29,14 +31,22 @@ def fit(
         Such as ``"y ~ x + C(arm)"``, in formulaic's grammar. It is run as code, so it must come from a trusted source.
     data : pandas or Polars frame, or Arrow table
         A row with a missing value in any column that the call names is dropped.
+    response : (B, len(data)) table, array or sparse matrix, optional
+        One model for each of its rows, such as a gene's counts. The formula is then ``"~ terms"``. A table's columns
+        are matched to the index of `data`, or to the column of `data` that has their names. Its own index, or else its
+        first column of text, names the models.
     by : column name, or a list of them, optional
         One model for each key, in sorted order or that of its categories. Every group gets the same columns.
     order_by : column name, or a list of them, optional
         With ``over=ga.Rolling(...)``, what the windows follow within each `by`. Ties keep the order of the rows.
     family, link : str or object, optional
         As in `glm`. With neither, the fit is by least squares.
+    theta : number, array or "pooled", optional
+        Fixes the theta of ``family="negative_binomial"``. With `response`, ``"pooled"`` takes that of `pooled_theta`
+        for this design, and makes ``"estimate"`` the default `dispersion`, so that the fit is ready for `moderate`.
     weights, offset : column name, optional
-        As in `glm`. Least squares fits the response less the offset.
+        As in `glm`. Least squares fits the response less the offset. With `response` each may also be a vector with an
+        entry for each row of `data`, or a table like `response`.
     context : mapping, optional
         Functions and constants that the formula uses, by name.
     **options
@@ -68,4 +78,4 @@ def fit(
     if family is not None or link is not None:
         options |= {"family": "gaussian" if family is None else family, "link": link}
     roles = {"by": by, "order_by": order_by, "weights": weights, "offset": offset}
-    return fit_frame(formula, data, roles, context or {}, options)
+    return fit_frame(formula, data, response, roles, context or {}, options | {"theta": theta})

@@ -66,14 +66,22 @@ class DesignBuilder:
         self._levels: dict[str, list[Any]] = {}
         self._is_plain = False  # whether each term is the intercept or a column of numbers
 
+    def _labelled(self, text: str) -> str:
+        return _SYMBOL.sub(lambda match: self.factors[match[0]].label, text)
+
     def _name(self, coded: Iterable[str]) -> None:
         """Set the columns' names. One that clashes with a term's, such as ``Intercept`` or ``a:b``, gets backticks."""
-        names = {name: _SYMBOL.sub(lambda match: self.factors[match[0]].label, name) for name in coded}
+        names = {name: self._labelled(name) for name in coded}
         counts = Counter(names.values())
         self.names = tuple(
             name if counts[name] == 1 or code not in self.factors else self.factors[code].written
             for code, name in names.items()
         )
+
+    def term_columns(self) -> dict[str, list[int]]:
+        """The columns of each term that has any, by its name. A plain term is the name of its one column."""
+        places = self._spec.term_indices.items() if self._spec.structure else ()
+        return {self._labelled(str(term)): list(columns) for term, columns in places if term.degree and columns}
 
     def columns(self, table: FrameReader) -> list[Column]:
         """The frame's columns that this side reads, with their types checked."""
@@ -137,8 +145,7 @@ class DesignBuilder:
                 built = self._spec.get_model_matrix(pd.DataFrame(index=range(np.count_nonzero(rows))), context=coded)
             matrix = np.asarray(built, dtype=float)
         except (FormulaicError, TypeError, ValueError) as error:
-            cause = _SYMBOL.sub(lambda match: self.factors[match[0]].label, str(error))
-            raise ValueError(f"the formula cannot be evaluated: {cause}") from error
+            raise ValueError(f"the formula cannot be evaluated: {self._labelled(str(error))}") from error
         if not self.is_fixed:
             self._spec = built.model_spec
             self._name(self._spec.column_names)

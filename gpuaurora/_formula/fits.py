@@ -7,17 +7,36 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
+from gpuaurora._batch.arguments import as_array, broadcast_batch, is_sparse
 from gpuaurora._batch.axes import is_default, mask_along
+from gpuaurora._batch.dtypes import as_float64
+from gpuaurora._batch.lazy import dask_array
 from gpuaurora._device.choice import destination_of
 from gpuaurora._formula.keys import GroupKeys
+from gpuaurora._formula.responses import labelled
 from gpuaurora._formula.table import FrameReader, is_frame, read_column
 from gpuaurora._interop.boundary import any_library
+from gpuaurora._interop.labelled import by_labels
 from gpuaurora._layouts.row_matching import ByColumn, ByGroup, ByWindow
 from gpuaurora._results import frames
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._results.linear import LinearFit
 from gpuaurora._types import Array
+
+
+def plus_offset(values: Any, offset: Any, sign: int = 1) -> Array:
+    """``values + sign * offset``, in float64, where either of them lives."""
+    if is_sparse(values):
+        raise ValueError(
+            'less its offset, a sparse response would be dense: pass family="gaussian", which needs no copy'
+        )
+    pair = [as_array(each, "offset") if dask_array(each) is None else each for each in (values, offset)]
+    broadcast_batch(response=(pair[0], 1), offset=(pair[1], 1))
+    backend = destination_of([getattr(each, "_meta", each) for each in pair])
+    with backend.activate():
+        values, offset = (as_float64(backend.put(each)) if dask_array(each) is None else each for each in pair)
+        return values + np.float64(sign) * offset
 
 
 @dataclass(frozen=True)
@@ -44,9 +63,13 @@ class FormulaFit(Fit):
         return self._origin.groups.index.to_numpy()[self._stored["number"]]
 
     @property
-    def _response(self) -> str:
-        """The response as text that is equal for equal expressions. It does not include an offset."""
+    def _response(self) -> str | None:
+        """The response as text that is equal for equal expressions, or None for a table. It includes no offset."""
         return self._origin.model.canonical_response()
+
+    @property
+    def _term_columns(self) -> dict[str, list[int]]:
+        return self._origin.model.terms.term_columns()
 
     def _in_own_order(self, mask: Any) -> Any:
         origin = self._origin
@@ -55,7 +78,7 @@ class FormulaFit(Fit):
         elif origin.index is not None:
             labels = origin.index
         else:
-            return mask
+            return super()._in_own_order(mask)
         return mask_along(mask, labels[self._stored["number"]]) if len(self.shape) == 1 else mask
 
     def _mismatched_rows(self, table: FrameReader) -> Array:
@@ -88,6 +111,19 @@ class FormulaFit(Fit):
             )
         return mismatched | np.isnan(lead)
 
+    def _given_again(self, method: str, wanted: tuple[str, ...], options: dict[str, Any]) -> dict[str, Any]:
+        """Remove from `options` the tables and arrays that a fit with `response` takes beside the frame."""
+        model = self._origin.model
+        if model.response is not None:
+            return {}
+        roles = ["response" if role == "y" else role for role in wanted if role == "y" or role in model.beside]
+        for role in roles:
+            if options.get(role) is None and model.beside.get(role) is None:
+                raise ValueError(f"the fit's {role} did not come from the frame, so {method} needs {role}= too")
+        names = [role for role in ("response", "weights", "offset") if role in roles and role in options]
+        return {role: values for role in names if (values := options.pop(role)) is not None}
+
+    @any_library
     def _on_rows(self, method: str, data: Any, wanted: tuple[str, ...], *args: Any, **options: Any) -> Array:
         """Call the base class's `method` on the arrays that the formula reads from the frame `data`."""
         on_arrays = getattr(super(), method)
@@ -95,34 +131,41 @@ class FormulaFit(Fit):
             if isinstance(data, dict) or "groups" in options:
                 raise TypeError(f"this fit came from a formula, so pass {method} a frame with the columns that it read")
             return on_arrays(data, *args, **options)
+        given = self._given_again(method, wanted, options)
         if args or options.keys() - {"which", "kind", "columns", "lag"}:
+            if self._origin.model.response is None:
+                raise TypeError(f"{method} takes a frame, and by name what it needs of response=, weights= and offset=")
             raise TypeError(f"{method} reads the response, weights, offset and groups from the frame: pass only that")
         table, groups = FrameReader(data), self._origin.groups
-        arrays = self._origin.model.read(table, wanted)
+        arrays = self._origin.model.read(table, tuple(role for role in wanted if role not in given))
         if groups is not None and self.shape and isinstance(self._matching, ByGroup):
             arrays["groups"] = groups.find(table)
         if isinstance(self._matching, ByWindow) and (mismatched := self._mismatched_rows(table)).any():
             arrays["X"] = np.where(mismatched[:, None], np.nan, arrays["X"])
         if isinstance(self._matching, ByColumn) and "columns" not in options:
             raise ValueError("the frame holds only the covariates, so pass the scanned terms as columns=")
-        offset = arrays.pop("offset", 0.0) if isinstance(self, LinearFit) else 0.0  # `lstsq` knows no offset
-        if "y" in arrays:
-            arrays["y"] = arrays["y"] - offset
+        given |= {"columns": options.pop("columns")} if options.get("columns") is not None else {}
+        if given:
+            arrays = labelled(arrays, given, table, self._origin.model.terms.names)
+            arrays = by_labels(self._on_rows, dict, (), arrays, self)
+        offset = arrays.pop("offset", None) if isinstance(self, LinearFit) else None  # `lstsq` knows no offset
+        if offset is not None and "y" in arrays:
+            arrays["y"] = plus_offset(arrays["y"], offset, -1)
         result = on_arrays(arrays.pop("X"), **arrays, **options)
-        return result + destination_of([result]).put(np.asarray(offset)) if method == "predict" else result
+        if offset is None or method != "predict":
+            return result
+        offset = offset.to_numpy() if isinstance(offset, pd.DataFrame) else offset
+        return plus_offset(result, ByColumn.by_trait(self.shape, offset))
 
-    @any_library
     def predict(self, X_new: Any, *args: Any, **options: Any) -> Array:
         """For each row of a frame, by its own model. NaN where it has a missing value, or a key that was not fitted."""
         return self._on_rows("predict", X_new, ("offset",), *args, **options)
 
-    @any_library
     def residuals(self, X: Any, *args: Any, **options: Any) -> Array:
         """For each row of a frame, which also gives the response, weights and offset."""
         weights = ("weights",) if isinstance(self, GLMFit) and options.get("kind", "response") != "response" else ()
         return self._on_rows("residuals", X, ("y", "offset", *weights), *args, **options)
 
-    @any_library
     def leverage(self, X: Any, *args: Any, **options: Any) -> Array:
         """For each row of a frame, which also gives the weights and offset."""
         return self._on_rows("leverage", X, ("weights", "offset"), *args, **options)
@@ -134,7 +177,7 @@ class FormulaFit(Fit):
             keys = {name: nw.from_native(key, series_only=True)[numbers] for name, key in origin.keys.items()}
             keys = {f"{name}_key" if name in {*columns, "row"} else name: key for name, key in keys.items()}
             columns = ({"row": numbers} if origin.per_row else {}) | keys | columns
-        elif self.shape:
+        else:
             columns = frames.model_keys(self, 1 if wide else len(terms), columns) | columns
         if origin.library.is_pandas():
             plain = {name: v.to_native().array if isinstance(v, nw.Series) else v for name, v in columns.items()}
@@ -147,6 +190,10 @@ class FormulaFit(Fit):
 def _series(name: str, values: Any, library: Any) -> nw.Series:
     if isinstance(values, pd.Categorical):
         return nw.new_series(name, list(values.categories), nw.String, backend=library)[values.codes.astype(np.int64)]
+    if isinstance(values, pd.api.extensions.ExtensionArray):  # the labels of the models
+        values = (
+            np.asarray(values) if values.dtype.kind in "biufMm" else values.to_numpy(object, na_value=None).tolist()
+        )
     return values if isinstance(values, nw.Series) else nw.new_series(name, values, backend=library)
 
 

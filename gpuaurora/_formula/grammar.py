@@ -25,7 +25,7 @@ from gpuaurora._status import callers_level
 
 _QUOTED = re.compile(r"""`([^`]*)`|(?:\b[rR])?(?:'(?:\\.|[^'\\])*'|"(?:\\.|[^"\\])*")""")
 _SYMBOL = re.compile(r"_quoted_\d+_")
-_NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")  # the names that file readers give a saved index
+NAMELESS = re.compile(r"|Unnamed: \d+(\.\d+)?|__index_level_\d+__")  # the names that file readers give a saved index
 
 
 class _Reader:
@@ -108,14 +108,14 @@ class _Reader:
                 f"for arithmetic, write I({self._text(shown)})"
             )
 
-    def _check_columns(self, response: str, terms: Any) -> None:
+    def _check_columns(self, response: str | None, terms: Any) -> None:
         """Refuse a response that is also a term, and warn if ``.`` takes in what looks like a saved index."""
         symbols = [[part.expr for part in term.factors] for term in terms]
-        if [response] in symbols:
+        if response is not None and [response] in symbols:
             raise ValueError(f"the response {self.factors[response].label} is also a term, and would explain itself")
         for symbol in dict.fromkeys(symbol for term in symbols for symbol in term if symbol in self.factors):
             name = self.factors[symbol].expression.column
-            if not isinstance(name, str) or name in self._written or not _NAMELESS.fullmatch(name):
+            if not isinstance(name, str) or name in self._written or not NAMELESS.fullmatch(name):
                 continue
             if self.names.table.frame.get_column(name).is_unique().all():  # as the labels of rows are
                 message = (
@@ -124,28 +124,37 @@ class _Reader:
                 )
                 warnings.warn(message, UserWarning, stacklevel=callers_level())
 
-    def sides(self, taken: Collection[Any]) -> tuple[Any, Any]:
+    def _response(self, tree: Any, has_table: bool) -> str | None:
+        """The response's symbol, or None if a table has the responses. It raises for a formula of any other form."""
+        sides = list(tree.args) if isinstance(tree, ASTNode) and tree.operator.symbol == "~" else []
+        form = (
+            '"~ terms", since response= gives the responses,' if has_table else '"response ~ terms", with one response'
+        )
+        shape = f'the formula must be {form} and {"have " * has_table}no "|", not {self.formula!r}'
+        if len(sides) != 2 - has_table or any(node.operator.symbol in "|~" for node in _operations(sides[-1])):
+            raise ValueError(shape + "; for a table of responses, pass response=" * (len(sides) == 1 != 2 - has_table))
+        if has_table:
+            return None
+        if isinstance(sides[0], ASTNode) or sides[0].token not in self.factors:
+            raise ValueError(f"{shape}; for arithmetic, write I({self._text(sides[0])}) ~ ...")
+        return sides[0].token
+
+    def sides(self, taken: Collection[Any], has_table: bool) -> tuple[Any, Any]:
         parser = DefaultFormulaParser()
         tokens = [self._token(token) for token in parser.get_tokens(_QUOTED.sub(self._hide, self.formula))]
-        tree = parser.get_ast_from_tokens(tokens, context={})
-        shape = f'the formula must be "response ~ terms", with one response and no "|", not {self.formula!r}'
-        if not isinstance(tree, ASTNode) or tree.operator.symbol != "~" or len(sides := list(tree.args)) != 2:
-            raise ValueError(shape)
-        response, operations = sides[0], list(_operations(sides[1]))
-        if any(node.operator.symbol in "|~" for node in operations):
-            raise ValueError(shape)
-        if isinstance(response, ASTNode) or response.token not in self.factors:
-            raise ValueError(f"{shape}; for arithmetic, write I({self._text(response)}) ~ ...")
+        tree: Any = parser.get_ast_from_tokens(tokens, context={})
+        response, operations = self._response(tree, has_table), list(_operations(list(tree.args)[-1]))
         if any(node.operator.symbol == "." for node in operations):
-            used = {*taken, *self.factors[response.token].columns}
+            used = {*taken, *(self.factors[response].columns if response else ())}
             others = [name for name in self.names.table.names if name not in used]
             check_width(len(others), "the formula")
             self._scope["__formulaic_variables_available__"] = [self._bare(name) for name in others]
         for node in operations:
             self._check(node)
         terms: Any = parser.get_terms_from_ast(tree, context=self._scope)
-        self._check_columns(response.token, terms.rhs)
-        return terms.lhs, sorted(terms.rhs, key=lambda term: term.degree > 0)
+        left, right = (terms.lhs, terms.rhs) if response else (None, getattr(terms, "root", terms))
+        self._check_columns(response, right)
+        return left, sorted(right, key=lambda term: term.degree > 0)
 
 
 def _operations(tree: Any) -> Iterator[ASTNode]:
@@ -158,14 +167,17 @@ def _operations(tree: Any) -> Iterator[ASTNode]:
 
 
 def parse(
-    formula: str, table: FrameReader, taken: Collection[Any], context: Mapping[str, Any]
-) -> tuple[DesignBuilder, DesignBuilder]:
-    """The response and the terms. A ``.`` stands for the columns that are neither in the response nor `taken`."""
+    formula: str, table: FrameReader, taken: Collection[Any], context: Mapping[str, Any], has_table: bool
+) -> tuple[DesignBuilder | None, DesignBuilder]:
+    """The response, unless the call `has_table` of them, and the terms.
+
+    A ``.`` stands for the columns that are neither in the response nor `taken`.
+    """
     if not isinstance(formula, str):
         raise TypeError(f'formula must be text such as "y ~ x", not {type(formula).__name__}')
     reader = _Reader(formula, table, context)
     try:
-        response, terms = reader.sides(taken)
+        response, terms = reader.sides(taken, has_table)
     except (FormulaicError, SyntaxError) as error:
         cause = re.sub(r"`_factor_\d+_`", lambda match: reader.factors[match[0][1:-1]].in_python, str(error))
         odd = [name for name in map(str, table.names) if quoted(name) != name and name.strip() and name in formula]
@@ -178,6 +190,6 @@ def parse(
             f"the formula {formula!r} cannot be read: {cause.splitlines()[0].rstrip('.')}. {mend}"
         ) from None
     return (
-        DesignBuilder(SimpleFormula(list(response), _ordering="none"), reader.factors),
+        None if has_table else DesignBuilder(SimpleFormula(list(response), _ordering="none"), reader.factors),
         DesignBuilder(SimpleFormula(terms, _ordering="none"), reader.factors),
     )

@@ -10,41 +10,46 @@ import numpy as np
 from gpuaurora._api.glm import glm
 from gpuaurora._api.lazy import fit_now
 from gpuaurora._api.lstsq import lstsq
+from gpuaurora._batch.arguments import one_of
 from gpuaurora._formula.design import DesignBuilder, matrices
-from gpuaurora._formula.fits import FormulaFit, Origin, with_formula
+from gpuaurora._formula.fits import FormulaFit, Origin, plus_offset, with_formula
 from gpuaurora._formula.grammar import parse
 from gpuaurora._formula.keys import GroupKeys, OrderedRolling, as_group_labels, key_series, number_rows
+from gpuaurora._formula.responses import labelled
 from gpuaurora._formula.syntax import ROLE, quoted
 from gpuaurora._formula.table import Column, FrameReader
+from gpuaurora._interop.labelled import by_labels
 from gpuaurora._interop.precision import at_own_precision
 from gpuaurora._layouts.groups import Groups
 from gpuaurora._layouts.labels import warn_of_lookalikes
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.scan import Scan
+from gpuaurora._results.fit import Fit
 from gpuaurora._types import Array
+from gpuaurora.families import NegativeBinomial
 
 
 @dataclass(frozen=True)
 class FormulaModel:
-    response: DesignBuilder
+    response: DesignBuilder | None  # None if a table has the responses
     terms: DesignBuilder
-    beside: dict[str, str]  # the columns of "weights" and "offset", where there are any
+    beside: dict[str, Any]  # the columns of "weights" and "offset", where there are any; None for a table or an array
 
-    def canonical_response(self) -> str:
+    def canonical_response(self) -> str | None:
         """The response's expression, as text that is equal for equal expressions."""
-        (factor,) = self.response.factors.values()
-        return factor.expression.canonical()
+        return self.response and next(iter(self.response.factors.values())).expression.canonical()
 
     def _columns(self, table: FrameReader, wanted: tuple[str, ...]) -> tuple[list[Column], dict[str, Column]]:
         columns = self.terms.columns(table)
-        if "y" in wanted:
+        if "y" in wanted and self.response:
             (factor,) = self.response.factors.values()
             if (name := factor.expression.column) is not None and (column := table.column(name, ROLE)).kind == "labels":
                 levels = column.values[:1].tolist()
                 example = f"I({quoted(str(name))} == {levels[0]!r})" if levels else "I(...)"
                 column.require("numbers", "the response", f", or for a yes or no write {example}")
             columns += self.response.columns(table)
-        beside = {role: table.column(name, role) for role, name in self.beside.items() if role in wanted}
+        names = {role: name for role, name in self.beside.items() if role in wanted and name is not None}
+        beside = {role: table.column(name, role) for role, name in names.items()}
         for role, column in beside.items():
             column.require("numbers", role)
         return [*columns, *beside.values()], beside
@@ -65,12 +70,12 @@ class FormulaModel:
                     f"column {column.name!r} has no value in row {column.present.argmin()} (counting from 0), and "
                     'nan_policy is "raise"; "omit" would drop such rows'
                 )
-        designs = [self.terms, self.response] if "y" in wanted else [self.terms]
+        designs = [self.terms, self.response] if "y" in wanted and self.response else [self.terms]
         X, *responses = matrices(designs, table, table.complete([*columns, *keys]), refuse_gaps)
         arrays = {"X": X}
         for y in responses:
             if y.shape[1] != 1:
-                raise ValueError(f"the response must be one column of numbers, but gives {list(self.response.names)}")
+                raise ValueError(f"the response must be one column of numbers, but gives {list(designs[1].names)}")
             arrays["y"] = y[:, 0]
         return arrays | {role: column.as_floats() for role, column in beside.items()}
 
@@ -91,20 +96,56 @@ def _names(value: Any, role: str, several: bool) -> list[Any]:
     return list(dict.fromkeys(names))
 
 
+def _solve(*, over: Any, theta: Any = None, **arguments: Any) -> Fit:
+    """`lstsq` or `glm`, on arguments that have been aligned. `theta` is None or ``"pooled"``."""
+    if "family" not in arguments:
+        if (offset := arguments.pop("offset", None)) is not None:
+            arguments["y"] = plus_offset(arguments["y"], offset, -1)
+        return fit_now(lstsq, over=over, **arguments)
+    if theta is not None:
+        beside = {name: arguments.get(name) for name in ("weights", "offset")}
+        theta = pooled_theta(arguments["X"], arguments["y"], **beside)
+        arguments["family"] = NegativeBinomial(theta if over is None else theta[..., None])
+    return fit_now(glm, over=over, **arguments)
+
+
+def _with_theta(options: dict[str, Any], has_table: bool) -> dict[str, Any]:
+    """`options`, with a given theta moved into the family."""
+    if (theta := options.pop("theta", None)) is None:
+        return options
+    if not isinstance(family := options.get("family"), str) or family.lower() != NegativeBinomial.name:
+        raise ValueError('theta goes with family="negative_binomial"')
+    if not isinstance(theta, str):
+        return options | {"family": NegativeBinomial(theta)}
+    one_of("theta as text", theta, ["pooled"])
+    if not has_table:
+        raise ValueError('theta="pooled" pools over the rows of a table of counts, so it needs response=')
+    return options | {"theta": theta, "dispersion": options.get("dispersion") or "estimate"}
+
+
 def fit_frame(
-    formula: str, data: Any, roles: dict[str, Any], context: Mapping[str, Any], options: dict[str, Any]
+    formula: str, data: Any, response: Any, roles: dict[str, Any], context: Mapping[str, Any], options: dict[str, Any]
 ) -> FormulaFit:
     """`roles` has the arguments that name columns. `options` go to `glm` if they include a family, else to `lstsq`."""
-    named = {role: _names(value, role, role.endswith("by")) for role, value in roles.items()}
+    given, over, has_table = {}, options.pop("over", None), response is not None
+    if has_table:
+        if roles["by"] is not None or getattr(over, "ragged", False):
+            raise ValueError(
+                "groups and windows take one response, so they cannot go with response=: fit each group's samples in "
+                "a call of their own, or for windows pass the table to ga.lstsq or ga.glm"
+            )
+        values = {role: roles[role] for role in ("weights", "offset") if not isinstance(roles[role], str | int | None)}
+        given = {"response": response, **values}
+    named = {role: _names(None if role in given else value, role, role.endswith("by")) for role, value in roles.items()}
     taken = {name for names in named.values() for name in names}
     if isinstance(data, str) and not isinstance(formula, str):
         raise TypeError("the formula comes first, and the frame second")
     table = FrameReader(data)
-    sides = parse(formula, table, taken, context)
-    model = FormulaModel(*sides, {role: named[role][0] for role in ("weights", "offset") if named[role]})
+    beside = {role: None if role in given else roles[role] for role in ("weights", "offset") if roles[role] is not None}
+    model = FormulaModel(*parse(formula, table, taken, context, has_table), beside)
     by, order_by = ([table.column(name, role) for name in named[role]] for role in ("by", "order_by"))
 
-    over, groups, index = options.pop("over", None), None, None
+    groups, index = None, None
     if isinstance(over, Rolling):
         over, shown = OrderedRolling(over, table, by, order_by), np.arange(table.length)
         index = nw.maybe_get_index(table.frame)
@@ -122,10 +163,12 @@ def fit_frame(
     if not model.terms.names:
         raise ValueError(f"the formula {formula!r} gives no columns; for an intercept alone, write ~ 1")
     arrays["X"] = model.at_input_precision(table, arrays["X"])
-    if "family" not in options and "offset" in arrays:
-        arrays["y"] = arrays["y"] - arrays.pop("offset")
-    solve: Any = glm if "family" in options else lstsq
-    fit = fit_now(solve, **arrays, over=over, **options)
+    arguments = {"over": over} | arrays | _with_theta(options, has_table)
+    if has_table or isinstance(over, Scan):
+        arguments |= labelled(arrays, given | {"over": over}, table, model.terms.names)
+        fit = by_labels(_solve, _solve, (), arguments, None)
+    else:
+        fit = _solve(**arguments)
 
     caption = formula.strip()
     for role, words in (("by", "by"), ("order_by", "in order of")):
