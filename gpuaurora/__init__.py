@@ -2,8 +2,10 @@
 
 from gpuaurora import families, linalg, links, optimization, splines
 from gpuaurora._api import lazy as _lazy
+from gpuaurora._api.fdr import fdr
 from gpuaurora._api.glm import glm
 from gpuaurora._api.lstsq import lstsq
+from gpuaurora._api.pooled_theta import pooled_theta
 from gpuaurora._api.smooth import smooth
 from gpuaurora._batch.lazy import set_lazy_handler as _set_lazy_handler
 from gpuaurora._device.choice import devices
@@ -35,6 +37,7 @@ __all__ = [
     "Status",
     "devices",
     "families",
+    "fdr",
     "fit",
     "glm",
     "linalg",
@@ -42,6 +45,7 @@ __all__ = [
     "lr_test",
     "lstsq",
     "optimization",
+    "pooled_theta",
     "smooth",
     "splines",
 ]

@@ -4,9 +4,10 @@ import itertools
 import math
 import mmap
 import uuid
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import dask
 import dask.array as da
 import numpy as np
 from dask.base import tokenize
@@ -96,6 +97,13 @@ def backend_like(samples: Iterable[Array]) -> Backend:
     on_gpu = [sample for sample in samples if is_cupy(sample)]
     held = [sample for sample in on_gpu if sample.size]
     return gpu() if on_gpu and not held else destination_of(held)
+
+
+def at_once(function: Callable[..., Array], arrays: Sequence[da.Array], shape: Shape) -> da.Array:
+    """``function(*arrays)`` on the whole arrays, in one task. It gives floats of this shape, in the first's library."""
+    whole = [Operand(array).on_grid(tuple((size,) for size in array.shape)) for array in arrays]
+    task = dask.delayed(function, pure=True)(*(array.to_delayed(optimize_graph=False).item() for array in whole))
+    return da.from_delayed(task, shape, meta=backend_like([arrays[0]._meta]).xp.empty((0,) * len(shape)))
 
 
 def edges(sizes: Sequence[int]) -> list[int]:

@@ -26,6 +26,7 @@ from gpuaurora._results.summary import count_models
 from gpuaurora._types import Array, Shape
 
 _FACTS = ("names", "cov_type", "family", "link", "degree", "order")  # the same for every model
+_OWN_METHODS = ("moderate", "summary", "to_frame")
 
 
 def _gather(fits: Sequence[Batch], chunks: Chunks, matching: RowMatching, axes: Axes | None) -> Batch:
@@ -77,7 +78,7 @@ class LazyFit(DaskMethodsMixin):
 
     def _offered(self) -> list[str]:
         kind = type(self._prototype)
-        shared = [name for name in (*methods.METHODS, "summary", "to_frame") if callable(getattr(kind, name, None))]
+        shared = [name for name in (*methods.METHODS, *_OWN_METHODS) if callable(getattr(kind, name, None))]
         return [*kind.field_names(), *shared, *(name for name in _FACTS if hasattr(self._prototype, name))]
 
     def __dir__(self) -> list[str]:
@@ -94,9 +95,16 @@ class LazyFit(DaskMethodsMixin):
         if name in methods.METHODS:
             method = methods.bound(self, name)
             return wraps(method)(lambda *args, **kwargs: by_labels(method, method, args, kwargs, self))
-        if name in ("summary", "to_frame"):
-            return partial(self._once_computed, name)
+        if name in _OWN_METHODS:
+            return self._moderate if name == "moderate" else partial(self._once_computed, name)
         return sample
+
+    def _moderate(self, trend: Any = None) -> "LazyFit":
+        @any_library
+        def by_position(trend: Any) -> LazyFit:
+            return LazyFit(*methods.moderated(self, trend), self._matching, self._sample)
+
+        return by_labels(by_position, by_position, (trend,), {}, self)
 
     def _once_computed(self, method: str, *args: Any, **kwargs: Any) -> Any:
         return getattr(self.compute(), method)(*args, **kwargs)

@@ -14,11 +14,13 @@ import numpy as np
 
 from gpuaurora._batch.arguments import as_matrix, as_vector, broadcast_batch
 from gpuaurora._batch.lazy import computed
-from gpuaurora._dask.arrays import Operand, backend_like
+from gpuaurora._dask.arrays import Operand, at_once, backend_like
 from gpuaurora._dask.blocks import BlockGrid, map_blocks
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.row_matching import ByColumn, ByGroup, ByWindow, RowMatching, own_argument
+from gpuaurora._results import moderation
 from gpuaurora._results.fit import Fit
+from gpuaurora._results.prior import estimate_prior
 from gpuaurora._types import Array
 
 METHODS = ("predict", "residuals", "leverage", "stderr", "conf_int", "wald_test")
@@ -146,6 +148,23 @@ def _wald_test(fit: Any, given: dict[str, Any]) -> Any:
     return _with_lazy_fields(
         _map(fit, "wald_test", {}, operands, RowMatching()), sample, len(fit._prototype.shape), [fit._sample]
     )
+
+
+def moderated(fit: Any, trend: Any) -> tuple[BlockGrid, Fit]:
+    """The blocks and the prototype of ``fit.moderate(trend)``. One task gets two numbers a model, for the prior."""
+    prototype = fit._prototype
+    moderation.check(prototype)
+    arrays = [
+        map_blocks("evidence", moderation.evidence, [fit._blocks], padding=1).as_array((2,), float, [fit._sample])
+    ]
+    if trend is not None:
+        given = Operand.of(trend, "trend")
+        moderation.as_trend(given.stand_in("trend"), fit.shape)
+        arrays.append(given.on_grid(fit.chunks))
+    prior = at_once(estimate_prior, arrays, (*fit.shape, 3))
+    blocks = map_blocks("moderate", moderation.with_prior, [fit._blocks], {"prior": Operand(prior, 1)})
+    with prototype._backend.activate():
+        return blocks, moderation.with_prior(prototype, prototype._xp.ones((*prototype.shape, 3)))
 
 
 def bound(fit: Any, name: str) -> Callable[..., Any]:

@@ -3,22 +3,25 @@
 import math
 import numbers
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from scipy import special
 
 from gpuaurora._batch.arguments import as_array, as_matrix, as_vector, broadcast_batch
+from gpuaurora._batch.axes import kind_of
 from gpuaurora._batch.broadcasting import is_shared
+from gpuaurora._batch.lazy import computed
 from gpuaurora._device.elementwise import elementwise
-from gpuaurora._interop.boundary import any_library
+from gpuaurora._interop.boundary import any_library, in_own_library
 from gpuaurora._layouts.row_matching import ByGroup
 from gpuaurora._least_squares.estimable import COEF, cannot_estimate, is_estimable
 from gpuaurora._least_squares.records import inverse_factor, schemas
 from gpuaurora._linalg.products import leverage, rows_times_coef
 from gpuaurora._linalg.stacks import diagonal, kept_first, transposed
-from gpuaurora._results import frames, summary, wald
+from gpuaurora._results import frames, moderation, summary, wald
 from gpuaurora._results.fields import RECORD, Batch, field
+from gpuaurora._results.prior import estimate_prior
 from gpuaurora._status import Status
 from gpuaurora._trace.tails import log_normal_tails, log_t_tails
 from gpuaurora._types import Array, ArrayLike
@@ -64,6 +67,7 @@ class Fit(Batch):
     _scanned_fields: tuple[str, ...]  # what a scan with terms="scanned" keeps by default
     _covariates = 0  # under terms="scanned", the number of the columns that it holds no results of
     _caption = ""  # the formula, if there was one
+    _moderated = False
 
     @property
     def names(self) -> list[str]:
@@ -80,6 +84,17 @@ class Fit(Batch):
         if not isinstance(self._matching, ByGroup):
             raise AttributeError("only a fit made with over=ga.Groups(...) has groups")
         return self._matching.labels.reshape(self.shape).copy()[()]
+
+    @property
+    def _shown_measures(self) -> tuple[str, ...]:
+        return (*self._measures, "prior_df", "prior_dispersion") if self._moderated else self._measures
+
+    @property
+    def _df_tests(self) -> Array:
+        """The degrees of freedom of the dispersion, and so of t and F tests."""
+        if self._moderated:
+            return self._whole(self._stored["total df"])
+        return self.df_resid if self._has("df_resid") else self.nobs - self.rank
 
     def _has(self, name: str) -> bool:
         is_derived = self._covariates > 0 and name in _DERIVED and all(map(self._has, _DERIVED[name]))
@@ -210,7 +225,7 @@ class Fit(Batch):
     def _log_pvalue(self) -> Array:
         if self._known_dispersion:
             return elementwise(self._backend, log_normal_tails, self.statistic)
-        return elementwise(self._backend, log_t_tails, self.statistic, self.df_resid[..., None])
+        return elementwise(self._backend, log_t_tails, self.statistic, self._df_tests[..., None])
 
     @field
     def pvalue(self) -> Array:
@@ -257,6 +272,16 @@ class Fit(Batch):
     def df_resid(self) -> Array:
         """The residual degrees of freedom, ``nobs - rank``."""
         return self.nobs - self.rank
+
+    @field
+    def prior_df(self) -> Array:
+        """The degrees of freedom that `moderate` gave the prior, which may be infinite; 0 without it."""
+        return self._xp.zeros(self.shape)
+
+    @field
+    def prior_dispersion(self) -> Array:
+        """The value towards which `moderate` shrank `dispersion`; NaN without it."""
+        return self._xp.full(self.shape, np.nan)
 
     @field
     def condition(self) -> Array:
@@ -306,9 +331,9 @@ class Fit(Batch):
             if self._known_dispersion:
                 half_width = self.stderr * -special.ndtri((1 - level) / 2)
             else:  # a batch has few distinct degrees of freedom, so SciPy finds their quantiles
-                dfs = xp.unique(self.df_resid)
+                dfs = xp.unique(df := xp.asarray(self._df_tests))
                 quantiles = backend.put(-special.stdtrit(backend.get(dfs), (1 - level) / 2))
-                half_width = self.stderr * quantiles[xp.searchsorted(dfs, xp.asarray(self.df_resid))][..., None]
+                half_width = self.stderr * quantiles[xp.searchsorted(dfs, df)][..., None]
             return xp.stack([self.coef - half_width, self.coef + half_width], axis=-1)
 
     @any_library
@@ -333,6 +358,42 @@ class Fit(Batch):
         self._need("wald_test")
         with self._backend.activate():
             return wald.test(self, L, value)
+
+    def moderate(self, trend: ArrayLike | None = None) -> Self:
+        """Shrink each model's dispersion towards a prior that is estimated from the whole batch, as limma does.
+
+        The fit must have estimated its dispersions, with no robust `cov_type` and no theta estimated for each model.
+        Models without an estimate take no part in the prior, which needs at least three that have one.
+
+        Parameters
+        ----------
+        trend : array of the batch shape, optional
+            A number for each model, such as its mean log count, with which the prior varies smoothly.
+
+        Returns
+        -------
+        LinearFit or GLMFit
+            A new fit, with `prior_df` and `prior_dispersion`. Its standard errors, intervals and tests use the shrunk
+            `dispersion`, on ``df_resid + prior_df`` degrees of freedom, or the batch's total if that is less.
+
+        Examples
+        --------
+        >>> import gpuaurora as ga
+        >>> fit = ga.lstsq([[1], [1]], [[0, 2], [0, 4], [0, 4], [0, 2]])
+        >>> fit.dispersion, fit.moderate().dispersion
+        (array([2., 8., 8., 2.]), array([5., 5., 5., 5.]))
+        """
+        if kind_of(trend) == "pandas" and np.ndim(trend) == len(self.shape) == 1:
+            trend = (self._wrapping.plain if self._wrapping else self)._in_own_order(trend)  # type: ignore[attr-defined]
+        return self._moderate(trend)
+
+    @in_own_library
+    def _moderate(self, trend: ArrayLike | None) -> Self:
+        moderation.check(self)
+        with self._backend.activate():
+            if trend is not None:
+                trend = self._backend.put(moderation.as_trend(computed(trend), self.shape))
+            return moderation.with_prior(self, estimate_prior(moderation.evidence(self), trend))
 
     @any_library
     def summary(self, terms: Sequence[str] | None = None) -> str:

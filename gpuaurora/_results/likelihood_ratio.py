@@ -33,7 +33,7 @@ class LikelihoodRatioTest:
     Attributes
     ----------
     statistic : array
-        Chi-squared where the dispersion is known, and otherwise F on `df` and the full model's `df_resid`.
+        Chi-squared where the dispersion is known, and otherwise F on `df` and those of the full model's t tests.
     pvalue, log10_pvalue : array
         The p-value, and its logarithm to base 10.
     df : array
@@ -137,6 +137,8 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     more, fewer = (fit._p + fit._covariates for fit in (full, reduced))
     if more < fewer:
         raise ValueError(f"full has {more} columns and reduced has {fewer}: pass the larger model first")
+    if reduced._moderated and not full._moderated:
+        raise ValueError("the test takes its dispersion from the full model, so moderate that fit, not the reduced one")
     if isinstance(full._matching, ByColumn) and len(full.shape) == 2 and len(reduced.shape) == 1:
         raise ValueError("a scan of several traits has those on its first axis, so pass reduced[:, None]")
     broadcast_batch(full=(full.status, 0), reduced=(reduced.status, 0))
@@ -155,8 +157,7 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
             same_data.agree(backend, full, reduced, testable & (drop < -tolerance)) & testable & (drop > -tolerance)
         )
         drop = xp.where(comparable, xp.maximum(drop, 0), np.nan)
-        log_p = elementwise(
-            backend, log_f_tail, drop / df, df, KNOWN_DISPERSION if full._known_dispersion else df_resid
-        )
+        df_tests = KNOWN_DISPERSION if full._known_dispersion else backend.put(full._df_tests)
+        log_p = elementwise(backend, log_f_tail, drop / df, df, df_tests)
         statistic = drop if full._known_dispersion else drop / df
         return LikelihoodRatioTest(*(x[()] for x in (statistic, xp.exp(log_p), log_p / math.log(10), df)))

@@ -35,6 +35,8 @@ class LinearFit(Fit):
 
     @property
     def _sigma(self) -> Array:
+        if self._moderated:
+            return self._xp.sqrt(self.dispersion)
         df = self.nobs - self.rank
         return self._xp.where(df > 0, self._root_deviance / self._xp.sqrt(df), np.nan)
 
@@ -67,7 +69,7 @@ class LinearFit(Fit):
 
     @field
     def dispersion(self) -> Array:
-        """The estimate of the error variance, ``rss / df_resid``."""
+        """The estimate of the error variance, ``rss / df_resid``, unless `moderate` has shrunk it."""
         return self._given_df(self.rss / self.df_resid)
 
     @field

@@ -39,7 +39,7 @@ def count_statuses(fit: Any) -> str:
 
 def _measure_names(fit: Any) -> dict[str, str]:
     """The fields that are shown for each model, with their labels."""
-    labels = {name: name for name in fit._measures if fit._has(name)}
+    labels = {name: name for name in fit._shown_measures if fit._has(name)}
     if "r2" in labels:
         uncentred = fit._on_host("_uncentred")[np.isfinite(fit._on_host("r2"))]
         if uncentred.any():
@@ -61,8 +61,8 @@ def _one_model(fit: Any, terms: list[str]) -> SummaryParts:
         rows[-1][-1] = mark.ljust(max(3, *map(len, notes)))
     lines: SummaryParts = ["Coefficients:", rows, "---", "Signif. codes: '***' 0.001, '**' 0.01, '*' 0.05, '.' 0.1", ""]
     if fit._has("dispersion") and fit._has("df_resid") and fit._has("rss"):
-        sigma, df = math.sqrt(fit._on_host("dispersion")), fit._on_host("df_resid")
-        lines.append(f"Residual standard error: {_number(sigma)} on {df} degrees of freedom")
+        sigma, df = math.sqrt(fit._on_host("dispersion")), float(fit._on_host("_df_tests"))
+        lines.append(f"Residual standard error: {_number(sigma)} on {_number(df)} degrees of freedom")
     shown = _measure_names(fit).items()
     return [*lines, ", ".join(f"{label} {_number(float(fit._on_host(name)))}" for name, label in shown)]
 
@@ -98,6 +98,7 @@ def _digest(fit: Any, terms: list[str]) -> SummaryParts:
 def _parts(fit: Any, terms: list[str]) -> SummaryParts:
     size = f"{math.prod(fit.shape):,} models" if fit.shape else "1 model"
     errors = "" if fit.cov_type == "nonrobust" else f", {fit.cov_type} standard errors"
+    errors += ", moderated" * fit._moderated
     head = [
         f"{fit._title}: {size}, {len(terms) + fit._covariates} columns{errors}, on {fit.device}",
         *([f"Formula: {fit._caption}"] if fit._caption else []),

@@ -1,0 +1,94 @@
+"""The empirical Bayes prior of a batch's dispersions (Smyth 2004).
+
+Each estimate is its model's true dispersion times ``chi2(df) / df``, and the true dispersions are drawn from
+``scale * prior_df / chi2(prior_df)``. Both parameters follow from the mean and the variance of the estimates' logs.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+from scipy import special
+
+from gpuaurora._batch.dtypes import as_float64
+from gpuaurora._device.choice import destination_of
+from gpuaurora._types import Array
+
+LEAST_MODELS = 3
+_FLOOR = 1e-5  # times the median: where a smaller dispersion counts in the prior, as in limma. An exact fit has no log
+
+
+def _log_bias(df: Array) -> Array:
+    """The mean of ``log(chi2(df) / df)``."""
+    return special.digamma(df / 2) - np.log(df / 2)
+
+
+def _df_of_log_variance(variance: float) -> float:
+    """The df at which the variance of ``log chi2(df)``, which is ``trigamma(df / 2)``, has this value."""
+    half = 0.5 + 1 / variance
+    for _ in range(50 if half < 1e7 else 0):  # Newton's method on 1 / trigamma, which is convex and nearly linear
+        trigamma = special.polygamma(1, half)
+        half += (step := trigamma * (1 - trigamma / variance) / special.polygamma(2, half))
+        if abs(step) < 1e-13 * half:
+            break
+    return 2 * float(half)
+
+
+def _natural_splines(xp: Any, trend: Array, used: Array) -> Array:
+    """A basis, at every model, of the natural cubic splines with up to four knots at quantiles of ``trend[used]``."""
+    if bool(xp.isnan(trend[used]).any()):
+        raise ValueError("trend is NaN for some models that have an estimate: give each a number, or index them out")
+    finite = trend[used & xp.isfinite(trend)]
+    distinct = len(xp.unique(finite))
+    if distinct < 2:
+        return xp.ones((len(trend), 1))
+    count = min(2 + (len(finite) >= 6) + (len(finite) >= 30), distinct)
+    low, *inner, high = sorted(set(xp.quantile(finite, xp.linspace(0, 1, count)).tolist()))
+    # The log of a mean of 0 is infinite, and counts as the nearest finite value.
+    x = (xp.where(xp.isinf(trend), xp.clip(trend, low, high), trend) - low) / (high - low)
+    knots = [(knot - low) / (high - low) for knot in (low, *inner)]
+    *cubics, last = ((xp.maximum(x - knot, 0) ** 3 - xp.maximum(x - 1, 0) ** 3) / (1 - knot) for knot in knots)
+    return xp.stack([xp.ones(len(x)), x, *(cubic - last for cubic in cubics)], axis=1)
+
+
+def estimate_prior(evidence: Array, trend: Array | None = None) -> Array:
+    """For each model ``(..., 3)``: the prior's dispersion, its degrees of freedom, and the batch's total of them.
+
+    `evidence` ``(..., 2)`` has each model's dispersion and its degrees of freedom, which are 0 if it takes no part.
+    """
+    backend = destination_of([evidence])
+    xp = backend.xp
+    with backend.activate():
+        dispersion, df = evidence.reshape(-1, 2).T
+        used = df > 0
+        dispersion, df = dispersion[used], df[used]
+        if len(df) < LEAST_MODELS:
+            raise ValueError(
+                f"moderate estimates a prior from the batch, and needs at least {LEAST_MODELS} models that have an "
+                f"estimate and residual degrees of freedom; this fit has {len(df)}"
+            )
+        if not (median := float(xp.median(dispersion))):
+            raise ValueError(
+                "over half of the models fit exactly, so their dispersions give no prior: index out those with a "
+                "constant response, as in fit[fit.dispersion > 0].moderate()"
+            )
+        dispersion = xp.maximum(dispersion, _FLOOR * median)
+        dfs = xp.unique(df)  # a batch has few, so SciPy evaluates their special functions
+        places, on_host = xp.searchsorted(dfs, df), backend.get(dfs)
+        logs = xp.log(dispersion) - backend.put(_log_bias(on_host))[places]
+        basis = None if trend is None else _natural_splines(xp, as_float64(backend.put(trend)).ravel(), used)
+        if is_flat := basis is None or basis.shape[1] == 1:
+            centre, terms = xp.full(len(used), float(logs.mean())), 1
+        else:
+            centre, terms = basis @ xp.linalg.lstsq(basis[used], logs, rcond=None)[0], basis.shape[1]
+        sampling = float(backend.put(special.polygamma(1, on_host / 2))[places].mean())
+        excess = float(((logs - centre[used]) ** 2).sum()) / (len(df) - terms) - sampling
+        prior = xp.empty((len(used), 3))
+        if excess > 0:
+            prior_df = _df_of_log_variance(excess)
+            prior[:, 0] = xp.exp(centre + _log_bias(prior_df))
+        else:  # the estimates vary no more than if all models had the same dispersion
+            prior_df = math.inf
+            prior[:, 0] = dispersion.mean() if is_flat else xp.exp(centre)
+        prior[:, 1], prior[:, 2] = prior_df, df.sum()
+        return prior.reshape(*evidence.shape[:-1], 3)
