@@ -118,7 +118,7 @@ class LazyFit(DaskMethodsMixin):
         key = as_key(index, self.shape)
         blocks = select(self._blocks, key)
         part = LazyFit(blocks, self._prototype, self._matching.select(self, key, blocks.shape), self._sample)
-        part._axes = self._axes and self._axes.of_part()
+        part._axes = self._axes and self._axes.select(self.shape, key)
         return part
 
     def __len__(self) -> int:

@@ -20,6 +20,7 @@ from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.row_matching import ByColumn, ByGroup, ByWindow, RowMatching, own_argument
 from gpuaurora._results import moderation
 from gpuaurora._results.fit import Fit
+from gpuaurora._results.wald import from_names
 from gpuaurora._results.prior import estimate_prior
 from gpuaurora._types import Array
 
@@ -134,7 +135,8 @@ def _with_lazy_fields(tests: BlockGrid, sample: Any, axes: int, samples: list[Ar
 
 
 def _wald_test(fit: Any, given: dict[str, Any]) -> Any:
-    L, value = Operand.of(given["L"], "L"), Operand.of(given.get("value", 0.0), "value")
+    L = Operand.of(from_names(fit._prototype, given["L"]), "L")
+    value = Operand.of(given.get("value", 0.0), "value")
     shown = L.stand_in("L")
     one = shown[(0,) * (shown.ndim - 2)] if shown.size else np.ones(shown.shape[-2:])
     sample = fit._prototype.wald_test(one)

@@ -14,7 +14,7 @@ from gpuaurora._device.backend import Backend
 from gpuaurora._device.choice import destination_of
 from gpuaurora._interop.boundary import Carrier, any_library, in_own_library, reads_own_fields, with_own_fields
 from gpuaurora._interop.labelled import Axes
-from gpuaurora._layouts.row_matching import ByColumn, ByGroup, ByWindow, RowMatching
+from gpuaurora._layouts.row_matching import ByGroup, ByWindow, RowMatching
 from gpuaurora._types import Array, Shape
 
 RECORD = "record"  # the key of the stored array that holds each model's index into `Batch._records`
@@ -195,8 +195,7 @@ class Batch(Carrier):
             fit = self._take(*key)
             fit._matching = self._matching.select(self, key, fit.shape)
             fit._drop_unused_records()
-        one_trait = isinstance(self._matching, ByColumn) and len(index) == len(fit.shape) == 1 < len(self.shape)
-        fit._axes = self._axes and self._axes.of_part(one_trait)
+        fit._axes = self._axes and self._axes.select(self.shape, key)
         return fit
 
     def _drop_unused_records(self) -> None:

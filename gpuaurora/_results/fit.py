@@ -337,16 +337,17 @@ class Fit(Batch):
             return xp.stack([self.coef - half_width, self.coef + half_width], axis=-1)
 
     @any_library
-    def wald_test(self, L: ArrayLike, value: ArrayLike = 0.0) -> wald.WaldTest:
+    def wald_test(self, L: ArrayLike | str | Sequence[str], value: ArrayLike = 0.0) -> wald.WaldTest:
         """Test ``L @ coef == value`` in each model, with the covariance of kind `cov_type`.
 
         Parameters
         ----------
-        L : (p,) or (..., q, p) array
+        L : (p,) or (..., q, p) array, or a name, or a list of names
             One contrast gives a t (or z) test. A matrix gives the joint F (or chi-squared) test of its rows, of
             which redundant ones do not count. The result is NaN where a row is not estimable; where it involves a
             column that diverges, or that the design itself drops (except by ``"svd"``); and where the hypotheses
-            contradict one another.
+            contradict one another. A name stands for that column of `names`, or for all the columns of that term of
+            a formula, such as a factor or a spline. A list, or a term of several columns, gives the joint test.
         value : number or (..., q) array
             What each contrast equals under the hypothesis.
 
