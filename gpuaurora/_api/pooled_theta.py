@@ -25,7 +25,7 @@ from gpuaurora._status import Status
 from gpuaurora._types import Array, ArrayLike
 from gpuaurora.families import NegativeBinomial
 
-_TOL = 1e-3  # in standard errors. The log-likelihood is then within 1e-6 of its maximum
+_TOL = 0.05  # in standard errors. It changes theta by less than 1 part in 10,000
 
 
 def _along_grid(backend: Backend, rows: Rows, fit_chunk: FitChunk, facts: dict[str, Any]) -> Outcome:

@@ -7,7 +7,7 @@ from gpuaurora._results.fields import Batch, field
 from gpuaurora._results.prior import LEAST_MODELS
 from gpuaurora._types import Array
 
-ALPHAS = 4.0 ** np.arange(-8, 4)  # the grid of 1 / theta
+ALPHAS = 3.0 ** np.arange(-8, 5)  # the grid of 1 / theta
 LEAST_COUNT = 5  # a model with fewer counts in all says next to nothing of theta
 _BINS = 200
 
@@ -25,25 +25,12 @@ class Profiles(Batch):
 
 
 def _peaks(curves: Array) -> Array:
-    """The log alpha at which each row of `curves` peaks, from the five grid points around its highest.
+    """The log alpha at which a cubic spline through each row of `curves` peaks. It finds alpha to about 2%."""
+    from scipy.interpolate import CubicSpline  # on use, since it is slow to import
 
-    With t for log alpha, a log-likelihood tends to ``a + b t + c exp(-t)`` for large counts, and to a quadratic in
-    ``exp(t)`` for small ones. The interpolant has all these terms. A polynomial in t would need a much finer grid.
-    """
-
-    def terms(t: Array) -> Array:
-        return np.stack([np.ones_like(t), t, np.exp(-t), np.exp(t), np.exp(2 * t)], axis=-1)
-
-    grid, best = np.log(ALPHAS), curves.argmax(axis=1)
-    around = np.clip(best, 2, len(grid) - 3)[:, None] + np.arange(-2, 3)
-    weights = np.linalg.solve(terms(grid[around] - grid[best, None]), np.take_along_axis(curves, around, 1)[..., None])
-    _, linear, falling, rising, square = weights[..., 0].T
-    low, high = (grid[np.clip(best + side, 0, len(grid) - 1)] - grid[best] for side in (-1, 1))
-    for _ in range(50):  # bisection, by the sign of the slope
-        t = (low + high) / 2
-        rises = linear - falling * np.exp(-t) + rising * np.exp(t) + 2 * square * np.exp(2 * t) > 0
-        low, high = np.where(rises, t, low), np.where(rises, high, t)
-    return grid[best] + low
+    knots = np.log(ALPHAS)
+    fine = np.linspace(knots[0], knots[-1], 2401)
+    return fine[(curves @ CubicSpline(knots, np.eye(len(knots)))(fine).T).argmax(axis=1)]
 
 
 def trended_theta(mean: Array, adjusted: Array) -> Array:
