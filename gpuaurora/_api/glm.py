@@ -50,6 +50,26 @@ def _dispersion(value: Any) -> tuple[Dispersion | None, float]:
     return Dispersion.ONE if number == 1 else Dispersion.GIVEN, float(number)
 
 
+def _firth(value: Any, family: families.Family, link: str, rule: Dispersion | None, cov_type: str) -> tuple[bool, bool]:
+    """Whether every model is penalised, and whether only the separated ones are."""
+    falls_back = isinstance(value, str) and value.lower() == "fallback"
+    if not (falls_back or isinstance(value, bool | np.bool_)):
+        raise ValueError(f'firth must be False, True or "fallback", not {value!r:.60}')
+    if value and (family.name, link) not in (("binomial", "logit"), ("poisson", "log")):
+        raise ValueError(
+            "firth needs the binomial family with the logit link, or the poisson family with the log link; "
+            f"not {family.name} with the {link} link"
+        )
+    if value and rule not in (None, Dispersion.ONE):
+        raise ValueError("firth penalises a likelihood whose dispersion is 1, so it cannot take another dispersion")
+    if value and cov_type != "nonrobust":
+        raise ValueError(
+            f"firth cannot be combined with cov_type={cov_type!r}: the residuals of separated rows come from the "
+            "penalty alone, so a sandwich would understate the standard errors"
+        )
+    return bool(value) and not falls_back, falls_back
+
+
 def _batch_with_inputs(rows: Rows, batch: Shape, p: int) -> Shape:
     """`batch`, broadcast with the batch axes of the start and the theta in `rows`, for models of `p` columns."""
     start, theta = rows.start, rows.theta
@@ -76,6 +96,7 @@ def glm(
     max_iter: int = 100,
     tol: float = 1e-8,
     dispersion: float | str | None = None,
+    firth: bool | str = False,
     cov_type: str = "nonrobust",
     nan_policy: str = "propagate",
     min_rows: int | None = None,
@@ -111,6 +132,10 @@ def glm(
         A number fixes it, and tests are normal and chi-squared. ``"estimate"`` takes Pearson's chi-squared over
         `df_resid`, and tests are t and F. By default it is 1 for the binomial, Poisson and a fixed theta; estimated,
         but at least 1, where theta is estimated; and estimated for the other families.
+    firth : bool or "fallback"
+        Whether to penalise the likelihood by Jeffreys' prior, which keeps the estimates finite under separation. It
+        serves the binomial's logit link and Poisson's log link. ``"fallback"`` penalises only the models that would be
+        ``SEPARATED``. `GLMFit.firth` marks the penalised models.
     over, cov_type, nan_policy, min_rows, keep, on_status, device, progress
         As in `lstsq`.
 
@@ -129,13 +154,16 @@ def glm(
     chosen = _resolve("family", family, families.Family, _FAMILIES)
     mean = _resolve("link", chosen.default_link if link is None else link, links.Link, _LINKS)._mean
     one_of("cov_type", cov_type, COV_TYPES)
+    rule, given = _dispersion(dispersion)
+    penalises, falls_back = _firth(firth, chosen, mean.name, rule, cov_type)
     common = check_common_options(GLMFit, nan_policy, keep, on_status, device, progress)
     common = for_layout(common, GLMFit, over, *["theta"] * isinstance(chosen, families.NegativeBinomial))
+    if firth and common.keep is not None and "firth" not in common.keep:
+        common = common._replace(keep=(*common.keep, "firth"))
     if isinstance(chosen._distribution, BinomialDistribution) and np.shape(y)[-1:] == (2,) != np.shape(X)[-2:-1]:
         raise ValueError("y has two columns: pass the proportion of successes as y, and the trials as weights")
     rows = as_rows(X, y, weights, nan_policy == "omit", offset)
     most_steps = whole_number("max_iter", max_iter, 1)
-    rule, given = _dispersion(dispersion)
     tol, min_rows = tolerance(tol), check_min_rows(min_rows, over, rows.p)
     limits = IrlsControl(most_steps, tol, min_rows, start is not None, given)
     if start is not None:
@@ -153,9 +181,12 @@ def glm(
         return prepare_generalised(backend, rows, options)
 
     estimates_theta = isinstance(chosen, families.NegativeBinomial) and chosen.theta is None
-    scheme = Scheme(chosen._distribution, mean, offset is not None, estimates_theta, chosen_dispersion=rule)
-    options = GeneralisedOptions(scheme, limits, cov_type, common.keep is None or "null_deviance" in common.keep)
-    effort = 40.0 if estimates_theta else 6.0  # rough costs, for choosing a device
+    scheme = Scheme(
+        chosen._distribution, mean, offset is not None, estimates_theta, chosen_dispersion=rule, firth=penalises
+    )
+    wants_null = common.keep is None or "null_deviance" in common.keep
+    options = GeneralisedOptions(scheme, limits, cov_type, wants_null, falls_back)
+    effort = 40.0 if estimates_theta else 20.0 if penalises else 6.0  # rough costs, for choosing a device
     facts = {"cov_type": cov_type, "family": chosen.name, "_scheme": scheme, "_weighted": weights is not None}
-    facts["_given_dispersion"] = given
+    facts |= {"_given_dispersion": given, "_may_penalise": bool(firth)}
     return Plan(GLMFit, rows, common, prepare, facts, effort, over, min_rows, check_models=check_models)

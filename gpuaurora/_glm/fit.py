@@ -10,7 +10,7 @@ from gpuaurora._device.backend import Backend
 from gpuaurora._glm.iteration import run_irls
 from gpuaurora._glm.robust import glm_covariance
 from gpuaurora._glm.separation import check_separation
-from gpuaurora._glm.state import IrlsControl, Phase, Scheme, irls_schemas
+from gpuaurora._glm.state import MAYBE_SEPARATED, IrlsControl, Phase, Scheme, irls_schemas
 from gpuaurora._least_squares.exact import solve_exactly
 from gpuaurora._least_squares.kernels.qr import solve_from_r
 from gpuaurora._least_squares.passes import tsqr
@@ -27,6 +27,7 @@ class GeneralisedOptions:
     control: IrlsControl
     cov_type: str
     wants_null: bool  # whether the null deviance is to be kept
+    falls_back: bool  # whether separated models are refitted by Firth's method
 
 
 def _decide_aliasing(backend: Backend, rows: Rows, models: Array, solution: Solution) -> None:
@@ -40,50 +41,54 @@ def _decide_aliasing(backend: Backend, rows: Rows, models: Array, solution: Solu
         solution.factor[extreme.models] = solve_exactly(backend, extreme, settings)[0].factor[extreme.models]
 
 
-def _iterate(
-    backend: Backend, rows: Rows, scheme: Scheme, control: IrlsControl, alpha: Array | None
-) -> tuple[Solution, bool]:
-    """Run IRLS by the normal equations, and then preconditioned by R for the models that need it.
-
-    Also returns whether any model ended with a fault.
-    """
-    xp, p = backend.xp, 1 if scheme.intercept_only else rows.p
-    schema = irls_schemas(p).iterate
+def _allocate(backend: Backend, rows: Rows, p: int, alpha: Array | None) -> Solution:
+    xp, schema = backend.xp, irls_schemas(p).iterate
     iterate = xp.zeros((rows.count, schema.size))
     if alpha is not None:
         iterate[:, schema.alpha] = alpha
+    return Solution.allocate(xp, rows.count, p, xp.zeros((rows.count, schemas(p).factor.size)), iterate)
+
+
+def _iterate(
+    backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, control: IrlsControl, limits: bool = True
+) -> bool:
+    """Run IRLS from a state of zeros: by the normal equations, and then preconditioned for the models that need it.
+
+    Unless their `limits` are wanted, separated models stop as soon as that is proved. Returns whether any model may
+    have ended with a fault.
+    """
+    xp, iterate, schema = backend.xp, solution.estimate, irls_schemas(solution.coef.shape[1]).iterate
     if control.has_start:
-        iterate[:, schema.base] = as_float64(rows.per_model(xp, rows.start))
-    solution = Solution.allocate(xp, rows.count, p, xp.zeros((rows.count, schemas(p).factor.size)), iterate)
+        iterate[slice(None) if rows.models is None else rows.models, schema.base] = as_float64(
+            rows.per_model(xp, rows.start)
+        )
     for part in by_size(backend, rows) if rows.count else ():
         run_irls(backend, part, solution, scheme, control)
     seen = backend.get(solution.seen).tobytes()
-    if seen[Pending.RETRY] and len(left := xp.flatnonzero(solution.status == Pending.RETRY.value)):
+    if seen[Pending.RETRY] or seen[MAYBE_SEPARATED]:
+        left = xp.flatnonzero(solution.status == Pending.RETRY.value)
         unstarted = left[iterate[left, schema.phase] == float(Phase.START)]
         if scheme.intercept_only:
             solution.factor[unstarted] = 1.0
         elif len(unstarted):
             _decide_aliasing(backend, rows, unstarted, solution)
-        while len(left):
+        while True:
+            check_separation(backend, rows, solution, scheme, control, limits)
+            if not len(left := xp.flatnonzero(solution.status == Pending.RETRY.value)):
+                break
             for part in by_size(backend, rows.only(left)):
                 run_irls(backend, part, solution, replace(scheme, preconditioned=True), control)
-            left = check_separation(backend, rows, solution, scheme, control)
         seen = backend.get(solution.seen).tobytes()
-    return solution, any(seen[NOT_OK_CODES])
+    return any(seen[NOT_OK_CODES])
 
 
 def _null_deviance(backend: Backend, rows: Rows, scheme: Scheme, solution: Solution) -> None:
     """Fit the intercept-only model with the offset, at the same theta, for models whose columns span a constant."""
     xp, schema, null_schema = backend.xp, irls_schemas(rows.p).iterate, irls_schemas(1).iterate
     iterate = solution.estimate
-    null_scheme = replace(scheme, estimates_theta=False, intercept_only=True, chosen_dispersion=None)
-    null, _ = _iterate(
-        backend,
-        rows,
-        null_scheme,
-        IrlsControl(max_iter=100, tol=1e-6, min_rows=1, has_start=False),
-        iterate[:, schema.alpha],
-    )
+    null_scheme = replace(scheme, estimates_theta=False, intercept_only=True, chosen_dispersion=None, firth=False)
+    null = _allocate(backend, rows, 1, iterate[:, schema.alpha])
+    _iterate(backend, rows, null, null_scheme, IrlsControl(max_iter=100, tol=1e-6, min_rows=1, has_start=False))
     deviance = xp.where(null.status == Status.NOT_CONVERGED.value, xp.nan, null.estimate[:, null_schema.deviance])
     iterate[:, schema.null_deviance] = xp.where(
         iterate[:, schema.constant] > 0, deviance, iterate[:, schema.null_deviance]
@@ -96,7 +101,15 @@ def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -
     alpha = 1 / own["theta"] if own else None
     if own:
         own["theta"] = xp.where(own["theta"] > 0, own["theta"], xp.nan)
-    solution, flagged = _iterate(backend, rows, scheme, options.control, alpha)
+    solution = _allocate(backend, rows, rows.p, alpha)
+    flagged = _iterate(backend, rows, solution, scheme, options.control, limits=not options.falls_back)
+    if scheme.firth:
+        own["firth"] = (solution.status != Status.TOO_FEW_ROWS.value) & (solution.status != Status.INVALID_DATA.value)
+    elif options.falls_back:
+        own["firth"] = solution.status == Status.SEPARATED.value
+        if len(separated := xp.flatnonzero(own["firth"])):
+            solution.estimate[separated], solution.factor[separated] = 0.0, 0.0
+            flagged = _iterate(backend, rows.only(separated), solution, replace(scheme, firth=True), options.control)
     if scheme.has_offset and options.wants_null:
         _null_deviance(backend, rows, scheme, solution)
     own |= {name: getattr(solution, name) for name in ("coef", "stderr", "status", "estimate", "factor")}

@@ -10,10 +10,10 @@ from gpuaurora._device.kernel import Kernel, KernelBackend
 from gpuaurora._device.structs import by_value
 from gpuaurora._device.teams import Team
 from gpuaurora._glm import steps
+from gpuaurora._glm.phases import passes
 from gpuaurora._glm.state import MOST_TOTALS, IrlsControl, IrlsState, Observation, Phase, Scheme, irls_schemas
 from gpuaurora._glm.twins import accumulate as twin_accumulate
 from gpuaurora._glm.twins import advance as twin_advance
-from gpuaurora._glm.working_rows import ROWS
 from gpuaurora._least_squares.kernels.binding import Form, bind, lanes_with_room, solution_struct, team_kernel
 from gpuaurora._least_squares.kernels.qr import model_doubles
 from gpuaurora._least_squares.records import Solution, schemas
@@ -30,7 +30,7 @@ def _sums_used(scheme: Scheme, phase: Phase) -> int:
     """A mask with a bit for each of the phase's sums that is not the constant 0. The kernels skip the others."""
 
     def row(x: Symbol) -> tuple:
-        return ROWS[phase](scheme, *(kind(*[x] * len(kind._fields)) for kind in (Observation, IrlsState)))
+        return passes(scheme)[phase].row(scheme, *(kind(*[x] * len(kind._fields)) for kind in (Observation, IrlsState)))
 
     return sum((isinstance(value, Symbol) or value != 0) << k for k, value in enumerate(trace(row, ["x"])[1]))
 
@@ -41,14 +41,15 @@ def _traced(scheme: Scheme) -> str:
     constants = {phase.name: phase.value for phase in Phase} | {
         "MOST_TOTALS": MOST_TOTALS,
         "PRECONDITIONED": scheme.preconditioned,
+        "FIRTH": scheme.firth,
     }
-    constants |= {f"{phase.name}_USED": _sums_used(scheme, phase) for phase in ROWS}
+    constants |= {f"{phase.name}_USED": _sums_used(scheme, phase) for phase in passes(scheme)}
     numbers = {"CHOLESKY_SHIFT": steps.CHOLESKY_SHIFT, "GRAM_NOISE": GRAM_NOISE}
     return "".join(
         [
             *(f"constexpr int {name} = {int(value)};\n" for name, value in constants.items()),
             *(f"constexpr double {name} = {spell(value)};\n" for name, value in numbers.items()),
-            *(device_function(partial(f, scheme), f.__name__) for f in (*ROWS.values(), *steps.DECISIONS.values())),
+            *(device_function(partial(f, scheme), f.__name__) for both in passes(scheme).values() for f in both),
             *map(device_function, _SMALL_RULES),
         ]
     )

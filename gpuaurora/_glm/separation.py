@@ -25,7 +25,7 @@ from gpuaurora._least_squares.size_classes import in_copies
 from gpuaurora._linalg.products import added, dot
 from gpuaurora._linalg.rules import EPS
 from gpuaurora._linalg.stacks import transposed
-from gpuaurora._status import Status
+from gpuaurora._status import Pending, Status
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 
@@ -142,19 +142,24 @@ def _is_proven(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme)
     return proven
 
 
-def check_separation(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, control: IrlsControl) -> Array:
-    """Test the models that stopped as MAYBE_SEPARATED, and return their numbers, since all of them must resume.
+def check_separation(
+    backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, control: IrlsControl, limits: bool
+) -> None:
+    """Test the models that stopped as MAYBE_SEPARATED, and give the status RETRY to those that must resume.
 
-    A separated model goes to its final pass. Another takes more steps, if it has any left.
+    A separated model goes to its final pass, if its `limits` are wanted. Another takes more steps, if it has any left.
     """
     xp, p, iterate = backend.xp, solution.coef.shape[1], solution.estimate
     schema, models = irls_schemas(p).iterate, xp.flatnonzero(solution.status == MAYBE_SEPARATED)
     if not len(models):
-        return models
+        return
     is_proven = xp.ones(len(models), bool)
     # An intercept moves every row alike, so for that model the test on the sums is already a proof.
     for part in () if scheme.intercept_only else in_copies(backend, rows.only(models)):
         is_proven[xp.searchsorted(models, part.models)] = _is_proven(backend, part, solution, scheme)
+    solution.status[models] = Pending.RETRY.value
+    if not limits:
+        solution.status[models[is_proven]] = Status.SEPARATED.value
     iterate[models, schema.phase], iterate[models, schema.outcome] = float(Phase.FINAL), float(Status.SEPARATED)
     if len(unproven := models[~is_proven]):
         spent, at_start = iterate[unproven, schema.steps] >= control.max_iter, schemas(p).factor.status
@@ -171,4 +176,3 @@ def check_separation(backend: Backend, rows: Rows, solution: Solution, scheme: S
             0,
             UNPROVEN_STEPS,
         )
-    return models

@@ -63,6 +63,7 @@ class Scheme:
     intercept_only: bool = False  # fit the null model; X then only marks the rows to omit
     preconditioned: bool = False
     chosen_dispersion: Dispersion | None = None  # in place of the family's own rule
+    firth: bool = False  # penalise the likelihood by Jeffreys' prior
 
     @property
     def dispersion(self) -> Dispersion:
@@ -131,7 +132,10 @@ class IrlsState(NamedTuple):
 
 
 class Observation(NamedTuple):
-    """One row, with the products of its x. The last three are computed only if preconditioned."""
+    """One row, with the products of its x. The last three are computed only if preconditioned.
+
+    Firth's steps have `eta_variance` too.
+    """
 
     y: Value
     prior: Value  # the prior weight
@@ -198,6 +202,7 @@ class CholeskySummary(NamedTuple):
     slope: Value  # the score times the last step: the log-likelihood's slope along it, at the trial point
     size: Value  # sum |b_j| ||x_j|| in the working weights, which scales the rounding of eta; 0 if preconditioned
     constant: Value  # whether the columns span a constant
+    log_determinant: Value  # of X'WX without its aliased columns; only for Firth's method
 
 
 class Action(NamedTuple):

@@ -4,8 +4,6 @@ These are traced functions of one model's scalars, whose records are described i
 derivation is an empirical margin.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from gpuaurora._glm.distributions import BinomialDistribution, GaussianDistribution
@@ -57,10 +55,15 @@ def is_growing(ratio: Value) -> Value:
     return ratio > 1.01
 
 
-def _floors(sums: StepSums | FinalSums, solved: CholeskySummary) -> tuple[Value, Value]:
+def floors(sums: StepSums | FinalSums, solved: CholeskySummary) -> tuple[Value, Value]:
     """The norm of the Pearson residuals, and the decrement, that rounding errors alone would give."""
     of_means = 8 * EPS * (np.sqrt(sums.rounding) + solved.size)
     return of_means, of_means + 8 * EPS * np.sqrt(sums.score_rounding)
+
+
+def share_after_cut(model: IrlsState) -> Value:
+    """Halve a few times, then cut faster: a step from where the weights have vanished can be 1e50 too long."""
+    return np.where(model.halvings < 10, 0.5, 1 / 64)
 
 
 def _scale(scheme: Scheme, model: IrlsState, pearson: Value, control: IrlsControl) -> Value:
@@ -129,7 +132,7 @@ def after_step(
 ) -> Decision:
     """Accept the trial point or cut the step; then test for convergence and for signs of separation."""
     decrement = solved.decrement
-    residual_floor, floor = _floors(sums, solved)
+    residual_floor, floor = floors(sums, solved)
 
     # Is the trial point better? Where rounding hides the change in the loss, the slopes at both ends of the step tell.
     from_means = np.where(np.isfinite(residual_floor), residual_floor * np.sqrt(sums.loss_size), 0.0)
@@ -199,8 +202,7 @@ def after_step(
         has_digits = sums.cancellation < 1e-7 * MOST_CANCELLATION
         share = np.where(extrapolating & separates & after_plain & has_digits, EXTRAPOLATION, share)
 
-    # Halve a few times, then cut faster: a step from where the weights have vanished can be 1e50 too long.
-    keep = np.where(repeats, 1.0, np.where(stuck, 0.0, np.where(model.halvings < 10, 0.5, 1 / 64)))
+    keep = np.where(repeats, 1.0, np.where(stuck, 0.0, share_after_cut(model)))
 
     outcome = np.where(gives_up, Status.NOT_CONVERGED, model.outcome)
     switches = ((repeats & (usable | ~observed)) | (accepts & ~near & linear_rate)) & (not scheme.preconditioned)
@@ -234,7 +236,7 @@ def after_final(
 ) -> Decision:
     """Verify that the score equations hold at an interior point, and record the statistics; or resume stepping."""
     family, decrement = scheme.distribution, solved.decrement
-    residual_floor, floor = _floors(sums, solved)
+    residual_floor, floor = floors(sums, solved)
     tolerance = control.tol * _scale(scheme, model, sums.pearson, control)
     valid = np.isfinite(sums.deviance)
     factored = valid & (solved.rank == model.rank) & np.isfinite(decrement)
@@ -272,10 +274,3 @@ def after_final(
         state = next_alpha(state, sums, control)
     noise = np.where(is_done & exact & (model.outcome <= Status.RANK_DEFICIENT), residual_floor, 0.0)
     return Decision(state, Action(~steps_back, 0.0, 0.0, 0.0, factored, 0.0, noise))
-
-
-DECISIONS: dict[Phase, Callable[..., Decision]] = {
-    Phase.START: after_start,
-    Phase.STEP: after_step,
-    Phase.FINAL: after_final,
-}

@@ -1,17 +1,14 @@
 """One row's working weight, score and other terms in each phase of IRLS. The records are described in state.py."""
 
-from collections.abc import Callable
-from typing import Any
-
 import numpy as np
 
 from gpuaurora._glm.distributions import GaussianDistribution, NegativeBinomialDistribution, Slopes
 from gpuaurora._glm.means import IdentityMean, Mean
-from gpuaurora._glm.state import FinalSums, Information, IrlsState, Observation, Phase, Scheme, StartSums, StepSums
+from gpuaurora._glm.state import FinalSums, Information, IrlsState, Observation, Scheme, StartSums, StepSums
 from gpuaurora._trace.tracer import Value, branch
 
 
-def _mean(scheme: Scheme, row: Observation, linear: Value) -> Mean:
+def mean_at(scheme: Scheme, row: Observation, linear: Value) -> Mean:
     return scheme.link(linear + row.offset if scheme.has_offset else linear)
 
 
@@ -59,12 +56,12 @@ def start_row(scheme: Scheme, row: Observation, model: IrlsState) -> StartSums:
 def step_row(scheme: Scheme, row: Observation, model: IrlsState) -> StepSums:
     """The terms of a Newton or scoring step from the trial point, and of the loss there."""
     family, y, prior, alpha = scheme.distribution, row.y, row.prior, model.alpha
-    mean = _mean(scheme, row, row.linear)
+    mean = mean_at(scheme, row, row.linear)
     slopes, loss = family.slopes(y, mean, alpha), family.loss(y, mean, alpha)
     expected = prior * slopes.expected
 
     def null_loss() -> Value:
-        null = _mean(scheme, row, model.null_eta)
+        null = mean_at(scheme, row, model.null_eta)
         return np.where(family.admits(null), prior * family.loss(y, null, alpha), np.nan)
 
     weight = expected
@@ -104,14 +101,18 @@ def step_row(scheme: Scheme, row: Observation, model: IrlsState) -> StepSums:
 def final_row(scheme: Scheme, row: Observation, model: IrlsState) -> FinalSums:
     """The terms of the expected information, the deviances and the log-likelihood, at the estimate."""
     family, y, prior, alpha = scheme.distribution, row.y, row.prior, model.alpha
-    mean = _mean(scheme, row, row.linear)
+    mean = mean_at(scheme, row, row.linear)
     slopes, signal_to_noise = family.slopes(y, mean, alpha), family.signal_to_noise(mean, alpha)
     expected = prior * slopes.expected
+
+    def of_intercept() -> Value:
+        if not scheme.has_offset:
+            return family.deviance(y, IdentityMean(model.mean), alpha)
+        # With an offset the null model needs a fit of its own. Firth's method compares its start with a rough one.
+        return family.deviance(y, mean_at(scheme, row, model.null_eta), alpha) if scheme.firth else np.nan
+
     null_deviance = branch(
-        model.constant > 0,
-        # With an offset as well, the null model needs a fit of its own.
-        lambda: np.nan if scheme.has_offset else family.deviance(y, IdentityMean(model.mean), alpha),
-        lambda: family.deviance(y, _mean(scheme, row, 0 * y), alpha),
+        model.constant > 0, of_intercept, lambda: family.deviance(y, mean_at(scheme, row, 0 * y), alpha)
     )
     relative_variance: Value = 0.0
     if not (isinstance(family, GaussianDistribution) and scheme.canonical):
@@ -137,6 +138,3 @@ def final_row(scheme: Scheme, row: Observation, model: IrlsState) -> FinalSums:
         alpha_score=alpha_score,
         alpha_information=alpha_information,
     )
-
-
-ROWS: dict[Phase, Callable[..., Any]] = {Phase.START: start_row, Phase.STEP: step_row, Phase.FINAL: final_row}

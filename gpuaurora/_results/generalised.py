@@ -51,6 +51,7 @@ class GLMFit(Fit):
     family: str
     _scheme: Scheme
     _given_dispersion: float  # 1, unless the call gave another
+    _may_penalise: bool  # whether the call asked for Firth's method
 
     @property
     def link(self) -> str:
@@ -78,7 +79,8 @@ class GLMFit(Fit):
     @property
     def _measures(self) -> tuple[str, ...]:  # type: ignore[override]
         theta = ("theta",) if self._has_theta else ()
-        return "nobs", "rank", "df_resid", "deviance", "null_deviance", "dispersion", *theta, "loglik", "aic", "n_iter"
+        last = ("loglik", "aic", "n_iter", *["firth"] * self._may_penalise)
+        return "nobs", "rank", "df_resid", "deviance", "null_deviance", "dispersion", *theta, *last
 
     def _of_iterate(self, name: str) -> Array:
         """A field of the final IRLS state (see _glm/state.py); NaN for models without a fit."""
@@ -143,6 +145,11 @@ class GLMFit(Fit):
     def n_iter(self) -> Array:
         """The steps taken from the start, over every `theta` that was tried."""
         return self._unless_failed(self._of_iterate("n_iter"), 0).astype(np.int64)
+
+    @field
+    def firth(self) -> Array:
+        """True where Firth's penalty was used. `deviance` and `loglik` are then at that estimate, unpenalised."""
+        return self._xp.zeros(self.shape, bool)
 
     def _linear(self, X: Array, offset: ArrayLike | None, method: str) -> Array:
         """The linear predictor ``eta = X @ coef + offset``. `method` names the calling method."""

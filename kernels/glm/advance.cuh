@@ -43,6 +43,10 @@ struct Advancer {
             local.unscaled_stderr[j] = kept ? 1 / solver.R(j, j) : 0;
             solved.rank += one_if(kept), solved.decrement += solver.R(j, P) * solver.R(j, P);
             set(!kept, local.scale[j], 0);
+            if constexpr (FIRTH && PHASE == FINAL) {
+                const Real pivot = PRECONDITIONED ? solver.R(j, j) / fabs(basis(j, j)) : solver.R(j, j);
+                solved.log_determinant += 2 * log(kept ? pivot : 1);
+            }
         }
         Team::sync();
 #pragma unroll 1
@@ -54,6 +58,7 @@ struct Advancer {
         solved.rank = Team::sum(solved.rank), solved.full_rank = PRECONDITIONED ? factor.rank : P;
         solved.frobenius = sqrt(Team::sum(solved.frobenius)), solved.decrement = sqrt(Team::sum(solved.decrement));
         solved.slope = Team::sum(solved.slope), solved.size = Team::sum(solved.size);
+        if constexpr (FIRTH) solved.log_determinant = Team::sum(solved.log_determinant);
         if constexpr (PHASE == START && PRECONDITIONED) solved.constant = factor.constant;
         if constexpr (PHASE == START && !PRECONDITIONED)
             solved.constant = one_if(spans_constant(sqrt(totals.whole().prior), solver.R(P + 1, P + 1),

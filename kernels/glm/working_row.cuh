@@ -47,13 +47,14 @@ struct WorkingRows {
             }
             row.linear = linear.hi + linear.lo;
         }
-        if constexpr (PRECONDITIONED) {
+        if constexpr (PRECONDITIONED || (FIRTH && PHASE == STEP)) {
 #pragma unroll (P > HELD_COLUMNS ? 1 : P)
             for (int j = 0; j < P; ++j) {
                 Real entry = 0;
 #pragma unroll (P > HELD_COLUMNS ? 4 : P)
                 for (int i = 0; i <= j; ++i) entry += x[i] * factor.inverse[row_start(P, i) + j];
-                q[j] = entry, row.eta_variance += entry * entry;
+                if constexpr (PRECONDITIONED) q[j] = entry;
+                row.eta_variance += entry * entry;
             }
         }
         const Sums sums = PhaseOf<PHASE>::row(row, model);

@@ -3,8 +3,8 @@
 import numpy as np
 
 from gpuaurora._batch.rows import Rows
+from gpuaurora._glm.phases import passes
 from gpuaurora._glm.state import IrlsState, Observation, Phase, Scheme, irls_schemas
-from gpuaurora._glm.working_rows import ROWS
 from gpuaurora._least_squares.records import Solution, inverse_factor, packed_places, schemas
 from gpuaurora._least_squares.twins.refine import linear_predictor
 from gpuaurora._least_squares.twins.tiles import tiles
@@ -29,8 +29,10 @@ def accumulate_segments(rows: Rows, solution: Solution, scheme: Scheme, phase: P
         iterate, factor, sums = solution.estimate[numbers[at]], solution.factor[numbers[at]], accumulators[at]
         X = in_basis = tile.columns[:, -1:] if scheme.intercept_only else tile.columns[:, :p]
         row = Observation(tile.y, tile.weights, tile.offset, *np.zeros(4))
-        if scheme.preconditioned:
-            in_basis = inverse_factor(np, factor, p).mT @ X
+        if scheme.preconditioned or scheme.firth:
+            whitened = inverse_factor(np, factor, p).mT @ X
+            row = row._replace(eta_variance=(whitened * whitened).sum(axis=1))
+            in_basis = whitened if scheme.preconditioned else X
         if phase == Phase.START:
             row = row._replace(linear=(0 * X).sum(axis=1))
         elif not scheme.preconditioned:
@@ -39,11 +41,11 @@ def accumulate_segments(rows: Rows, solution: Solution, scheme: Scheme, phase: P
             row = row._replace(
                 linear=linear_predictor(X, (iterate[:, V.point], iterate[:, V.point_low]))[0],
                 change=_combined(X, iterate[:, V.step]),
-                eta_variance=(in_basis * in_basis).sum(axis=1),
                 eta_bound=_combined(abs(X), factor[:, schemas(p).factor.unscaled_stderr]),
             )
         model, live = IrlsState._make(iterate[:, irls_schemas(p).state].T[..., None]), tile.weights != 0
-        weight, score, *shares = (np.where(live, value, 0.0) for value in ROWS[phase](scheme, row, model))
+        terms = passes(scheme)[phase].row(scheme, row, model)
+        weight, score, *shares = (np.where(live, value, 0.0) for value in terms)
 
         sums[:, places[upper]] += ((in_basis * weight[:, None]) @ in_basis.mT)[:, *upper]
         if phase == Phase.START:

@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._glm import steps
+from gpuaurora._glm.phases import passes
 from gpuaurora._glm.state import (
     Action,
     CholeskySummary,
@@ -50,6 +51,7 @@ def _solve(
     scale, solved = np.where(kept, scale, 0), substitute(R, kept)
     on_unit_columns = scale[..., None] * solved
     constant = spans_constant(np.sqrt(ones), R[:, -1, -1], abs(on_unit_columns[..., -1]).sum(axis=1), GRAM_NOISE)
+    pivots = R.diagonal(0, 1, 2)[:, :p] / (basis.diagonal(0, 1, 2) if preconditioned else 1)
     summary = CholeskySummary(
         columns=np.float64(p),
         rank=kept.sum(axis=1, dtype=float),
@@ -59,6 +61,7 @@ def _solve(
         slope=slope,
         size=size,
         constant=factor[:, F.constant] if preconditioned else constant,
+        log_determinant=2 * np.log(abs(np.where(kept, pivots, 1))).sum(axis=1),
     )
     return basis @ solved if preconditioned else solved, scale, summary
 
@@ -99,7 +102,7 @@ def advance(
         IrlsState._make(iterate[:, irls_schemas(p).state].T.copy()),
         IrlsControl._make(np.array(control, float)),
     )
-    state, action = steps.DECISIONS[phase](scheme, sums, summary, before, control)
+    state, action = passes(scheme)[phase].decide(scheme, sums, summary, before, control)
     for field, values in state._asdict().items():
         iterate[:, getattr(V, field)] = values
     action = Action._make(np.asarray(values, float)[..., None] for values in action)
