@@ -106,11 +106,13 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     theta, LR, which is twice the gain in `loglik`, takes the place of the fall, and F is
     ``(exp(LR / nobs) - 1) * df_resid / q``.
 
-    The result is NaN where either has no fit or did not converge; where their ranks are equal; and where separation
-    leaves no residual to estimate the dispersion from. It is NaN, with a `FitWarning`, where the two are seen to differ
-    in their rows, weights, response or fixed theta; where only the full GLM has an offset; and where the reduced model
-    fits better, which shows that it is not nested in the full one. Formulas with different responses raise. The test
-    makes no use of a robust `cov_type`, and warns of one.
+    The result is NaN where either has no fit, did not converge or used Firth's penalty; where their ranks are equal;
+    and where separation leaves no residual to estimate the dispersion from. It is NaN, with a `FitWarning`, where the
+    two are seen to differ in their rows, weights, response or fixed theta; where only the full GLM has an offset; and
+    where they are seen not to be nested. That shows when the reduced model fits better, or alone spans a constant; in
+    a sample of the rows of two formulas; and in the coefficients of many least-squares fits on one design. Otherwise
+    nesting is for the caller to ensure. Formulas with different responses raise. The test makes no use of a robust
+    `cov_type`, and warns of one. If `full` was moderated, the test has its dispersion and degrees of freedom.
 
     Parameters
     ----------
@@ -153,6 +155,9 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
         drop, tolerance = _scaled_deviance_drop(backend, full, reduced, df_resid)
         converged = (status != Status.NOT_CONVERGED.value) & (other_status != Status.NOT_CONVERGED.value)
         testable = (df > 0) & converged & ~_dispersion_is_undefined(backend, full, reduced)
+        for fit in (full, reduced):  # a penalised estimate does not maximise the likelihood
+            if isinstance(fit, GLMFit) and fit._may_penalise:
+                testable = testable & ~backend.put(fit.firth)
         comparable = (
             same_data.agree(backend, full, reduced, testable & (drop < -tolerance)) & testable & (drop > -tolerance)
         )

@@ -9,6 +9,7 @@ import numpy as np
 from gpuaurora._device.backend import Backend
 from gpuaurora._glm.distributions import GaussianDistribution
 from gpuaurora._layouts.row_matching import ByColumn
+from gpuaurora._results import nesting
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._status import FitWarning, Status, callers_level
@@ -25,6 +26,10 @@ _PREMISES = {
 }
 _RESPONSES = "have different responses (fit both to the same y, on the same scale, with the same gaps and weights)"
 _OFFSETS = "have an offset in the full model alone (give the reduced model the same, or zeros if none is meant)"
+_OTHER_COLUMNS = (
+    "are not nested, since the full model's columns do not span the reduced model's (add the reduced model's terms to "
+    "the full one, or compare the two by aic)"
+)
 _NOT_NESTED = "fit better in the reduced model, so it is not nested in the full one (compare their columns and offsets)"
 
 
@@ -113,13 +118,14 @@ def agree(backend: Backend, full: Fit, reduced: Fit, worse: Array) -> Array:
     """A mask of the pairs in which both models were fitted, apparently to the same data. Warns of those that differ.
 
     `worse` marks the pairs whose full model fits worse than the reduced one. Each pair counts under the first cause
-    that applies, and `worse` comes last.
+    that applies. The columns come last, since only fits of the same data can show that those are not nested.
     """
     one, other = (backend.put(fit.status) for fit in (full, reduced))
     alike = (one != Status.TOO_FEW_ROWS.value) & (one != Status.INVALID_DATA.value)
     alike = alike & (other != Status.TOO_FEW_ROWS.value) & (other != Status.INVALID_DATA.value)
     found = []
-    for cause, differs in (*_differences(backend, full, reduced), (_NOT_NESTED, worse)):
+    for cause, known in (*_differences(backend, full, reduced), (_NOT_NESTED, worse), (_OTHER_COLUMNS, None)):
+        differs = nesting.disproved(backend, full, reduced, alike) if known is None else known
         if count := int(backend.xp.count_nonzero(alike & differs)):
             found.append(f"{count:,} {cause}")
             alike = alike & ~differs
