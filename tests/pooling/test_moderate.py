@@ -1,0 +1,197 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from scipy import stats
+
+import gpuaurora as ga
+from tests.checks import assert_close, assert_equal, assert_same_fit
+from tests.pooling.studies import few_counts, linear, load, quasi, without_estimates
+
+LIMMA = load("limma_300")
+FOLLOWING = ("dispersion", "prior_df", "prior_dispersion", "stderr", "pvalue")
+
+
+@pytest.mark.parametrize("name", ["limma_300", "limma_8", "limma_5"])
+@pytest.mark.parametrize("kind", ["trend", "flat"])
+def test_it_agrees_with_ebayes(backend, name, kind):
+    study = load(name)
+    fit = linear(study, backend.put).moderate(backend.put(study.trend) if kind == "trend" else None)
+    fitted = np.isfinite(study.y).any(axis=1)
+    for field in ("prior_df", "prior_dispersion", "dispersion", "statistic", "pvalue"):
+        got = backend.get(getattr(fit, field)).reshape(len(fitted), -1)[:, -1]
+        assert_close(got[fitted], getattr(study, f"{kind}_{field}")[fitted], 1e-9, 1e-12)
+    assert np.isnan(backend.get(fit.dispersion)[~fitted]).all()
+
+
+def test_the_stored_studies_have_unequal_and_infinite_degrees_of_freedom():
+    assert set(linear(LIMMA).df_resid) == {0, 1, 2, 3, 4, 5}
+    assert load("limma_8").flat_prior_df[0] == load("limma_5").trend_prior_df[0] == np.inf
+
+
+def test_intervals_and_tests_follow(backend):
+    fit = linear(LIMMA, backend.put).moderate()
+    assert_close(backend.get(fit.conf_int())[:, 2, 0], LIMMA.lower, 1e-8)
+    assert_close(backend.get(fit.wald_test([0, 0, 1]).pvalue), LIMMA.flat_pvalue, 1e-9)
+    assert_close(backend.get(fit.cov)[:, 2, 2], backend.get(fit.stderr)[:, 2] ** 2)
+    assert_close(backend.get(fit.log10_pvalue)[:, 2], np.log10(LIMMA.flat_pvalue), 1e-9, 1e-12)
+    assert_close(backend.get(ga.fdr(fit.pvalue))[:, 2], LIMMA.fdr, 1e-9)
+
+
+def test_joint_tests_are_limmas_moderated_f(host):
+    fit, whole = linear(LIMMA).moderate(), np.isfinite(LIMMA.y).all(axis=1)  # for gaps, limma's F is an approximation
+    joint = fit.wald_test(np.eye(3)[1:]).pvalue
+    assert_close(joint[whole], LIMMA.joint_pvalue[whole], 1e-9)
+    reduced = ga.lstsq(LIMMA.X[:, :1], LIMMA.y, nan_policy="omit", on_status="ignore")
+    assert_close(ga.lr_test(fit, reduced).pvalue[3:], joint[3:], 1e-9)
+    with pytest.raises(ValueError, match="moderate that fit, not the reduced one"):
+        ga.lr_test(linear(LIMMA), reduced.moderate())
+
+
+def test_the_fit_that_it_came_from_is_unchanged_and_what_the_caller_changed_is_not_read():
+    fit = linear(LIMMA)
+    fit.dispersion[:] = fit.stderr[:] = 1
+    moderated = fit.moderate()
+    assert_same_fit(moderated, linear(LIMMA).moderate(), FOLLOWING)
+    assert_same_fit(fit, linear(LIMMA), ("pvalue", "cov"))
+    assert_same_fit(moderated, fit, ("coef", "rss", "df_resid", "loglik", "r2", "status", "cov_unscaled"))
+    assert (fit.prior_df == 0).all()
+    assert np.isnan(fit.prior_dispersion).all()
+
+
+def test_parts_and_pickles_keep_the_whole_batchs_prior(host):
+    fit = linear(LIMMA).moderate(LIMMA.trend)
+    for index in (7, slice(3, 9), [8, 0, 2], LIMMA.trend > 9):
+        part = pickle.loads(pickle.dumps(fit[index]))
+        for name in FOLLOWING:
+            assert_equal(getattr(part, name), getattr(fit, name)[index])
+        assert_equal(part.conf_int(), fit.conf_int()[index])
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_it_ignores_units_order_and_the_batchs_shape(seed):
+    rng = np.random.default_rng(seed)
+    order, unit = rng.permutation(300).reshape(20, 15), 10 ** rng.uniform(-40, 40)
+    fit = ga.lstsq(LIMMA.X, unit * LIMMA.y[order], nan_policy="omit", on_status="ignore")
+    assert_close(fit.moderate(1e9 - 1e3 * LIMMA.trend[order]).pvalue[..., 2], LIMMA.trend_pvalue[order], 1e-7)
+
+
+def test_summaries_and_frames_show_the_prior():
+    fit = linear(LIMMA).moderate()
+    assert "moderated" in fit.summary()
+    assert "prior_df" in fit.summary()
+    assert f"on {fit.df_resid[5] + LIMMA.flat_prior_df[5]:.5g} degrees" in fit[5].summary()
+    assert_close(fit.to_frame(wide=True).prior_df, LIMMA.flat_prior_df, 1e-9)
+    assert "prior_df" not in linear(LIMMA).summary()
+
+
+@pytest.mark.parametrize(
+    "keep",
+    [
+        ("coef", "stderr", "dispersion", "df_resid"),
+        ("statistic", "pvalue", "cov", "rss", "nobs", "rank"),
+        ("dispersion", "df_resid"),
+    ],
+)
+def test_a_fit_with_keep(backend, keep):
+    whole, slim = (linear(LIMMA, backend.put, keep=names).moderate() for names in (None, keep))
+    for name in {*keep, "dispersion", "prior_df", *["log10_pvalue"] * (len(keep) > 2)}:
+        assert_close(*(backend.get(getattr(fit, name))[3:] for fit in (slim, whole)), 1e-11)
+
+
+@pytest.mark.parametrize(
+    ("keep", "lacking"),
+    [
+        (("coef", "stderr"), "'dispersion' and 'df_resid'"),
+        (("coef", "pvalue", "rss", "df_resid"), "'stderr'"),
+    ],
+)
+def test_a_fit_that_kept_too_little_names_what_it_lacks(keep, lacking):
+    with pytest.raises(AttributeError, match=f"with {lacking} in keep"):
+        linear(LIMMA, keep=keep).moderate()
+
+
+def test_groups_and_formulas_with_a_labelled_trend():
+    names = np.array([f"g{gene:03}" for gene in range(300)])
+    long = pd.DataFrame({"gene": names.repeat(8), "y": LIMMA.y.ravel()})
+    long[["batch", "arm"]] = np.tile(LIMMA.X[:, 1:], (300, 1))
+    trend = pd.Series(LIMMA.trend, names).sort_values()
+    fits = [
+        ga.fit("y ~ batch + arm", long, by="gene", on_status="ignore"),
+        ga.lstsq(np.tile(LIMMA.X, (300, 1)), long.y, over=ga.Groups(long.gene), nan_policy="omit", on_status="ignore"),
+        ga.lstsq(LIMMA.X, pd.DataFrame(LIMMA.y, names), nan_policy="omit", on_status="ignore"),
+    ]
+    for fit in fits:
+        moderated = fit.moderate(trend)
+        assert_close(moderated.pvalue[:, 2], LIMMA.trend_pvalue, 1e-9)
+        assert moderated.to_frame(wide=True).iloc[:, 0].tolist() == names.tolist()
+        with pytest.raises(ValueError, match="not labelled as those of the fit: it lacks 'g000'"):
+            fit.moderate(trend.rename(str.upper))
+    assert_equal(fits[0].moderate().predict(long), fits[0].predict(long))
+
+
+def test_a_scan_that_holds_only_the_scanned_term():
+    study = load("limma_8")
+    whole, slim = (
+        ga.lstsq(study.X[:, :2], study.y[:4], over=ga.Scan(study.y[4:], terms=terms)).moderate()
+        for terms in ("all", "scanned")
+    )
+    assert_close(slim.pvalue[..., 0], whole.pvalue[..., 2], 1e-9)
+
+
+def test_a_glms_tests_are_t_and_f_on_the_shrunk_pearson_dispersion():
+    X, counts, offset = few_counts()
+    plain, reduced = quasi(X, counts, offset, 10), quasi(X[:, :2], counts, offset, 10)
+    fit = plain.moderate()
+    df = 3 + fit.prior_df
+    assert_close(fit.dispersion, (3 * plain.dispersion + fit.prior_df * fit.prior_dispersion) / df)
+    t = plain.coef[:, 2] / np.sqrt(plain.cov_unscaled[:, 2, 2] * fit.dispersion)
+    assert_close(fit.pvalue[:, 2], 2 * stats.t.sf(abs(t), df), 1e-9)
+    assert_close(fit.wald_test([0, 0, 1]).pvalue, fit.pvalue[:, 2], 1e-9)
+    F = (reduced.deviance - plain.deviance) / fit.dispersion
+    assert_close(ga.lr_test(fit, reduced).pvalue, stats.f.sf(F, 1, df), 1e-7)
+
+
+def test_genes_without_an_estimate_have_a_status_and_do_not_move_the_prior():
+    X, counts, offset = few_counts()
+    every = np.vstack([without_estimates(), counts])
+    with np.errstate(divide="ignore"):
+        trend = np.log(every.mean(axis=1))
+    fit, alone = quasi(X, every, offset, 10).moderate(trend), quasi(X, counts, offset, 10).moderate(trend[5:])
+    assert fit.status[:5].tolist() == [ga.Status.SEPARATED] * 3 + [ga.Status.INVALID_DATA] * 2
+    assert np.isnan(fit.pvalue[:5, 2]).all()
+    assert_same_fit(fit[5:], alone, FOLLOWING, 1e-12)
+    test = ga.lr_test(fit, quasi(X[:, :2], every, offset, 10))
+    assert np.isnan(test.pvalue[[0, 1, 3, 4]]).all()
+    assert test.pvalue[2] < 1e-3
+    assert fit.dispersion[2] >= fit.prior_dispersion[2]
+
+
+def test_a_constant_trend_is_none_and_an_infinite_one_is_the_nearest_finite():
+    fit, trend = linear(LIMMA), LIMMA.trend.copy()
+    assert_same_fit(fit.moderate(np.ones(300)), fit.moderate(), FOLLOWING)
+    trend[2] = -np.inf
+    prior = fit.moderate(trend).prior_dispersion
+    assert prior[2] == pytest.approx(prior[3:][trend[3:].argmin()], rel=1e-12)
+
+
+def test_what_has_no_meaning_is_refused():
+    X, counts, offset = few_counts(8)
+    fit, poisson = linear(LIMMA), {"family": ga.families.NegativeBinomial(10), "offset": offset}
+    for other, trend, message in [
+        (fit.moderate(), None, "moderated already"),
+        (fit[3], None, "at least 3 models .* has 1"),
+        (fit[:4], None, "at least 3 models .* has 2"),
+        (fit[:0], None, "at least 3 models .* has 0"),
+        (fit[[2, 2, 3]], None, "over half of the models fit exactly"),
+        (fit, True, "a number for each model, .* but is True"),
+        (fit, LIMMA.y, r"in the shape \(300,\); but has shape \(300, 8\)"),
+        (fit, LIMMA.y[:, 3], "trend is NaN"),
+        (linear(LIMMA, cov_type="HC1", device="numpy"), None, "HC1 standard errors make no use of the dispersion"),
+        (ga.glm(X, counts, **poisson, device="numpy"), None, 'fit with dispersion="estimate"'),
+        (ga.glm(X, counts, **poisson, dispersion=2, device="numpy"), None, "these are fixed"),
+        (ga.glm(X, counts, "negative_binomial", device="numpy"), None, "pooled_theta"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            other.moderate(trend)
