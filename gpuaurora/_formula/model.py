@@ -10,7 +10,9 @@ import numpy as np
 from gpuaurora._api.glm import glm
 from gpuaurora._api.lazy import fit_now
 from gpuaurora._api.lstsq import lstsq
+from gpuaurora._api.pooled_theta import pooled_theta
 from gpuaurora._batch.arguments import one_of
+from gpuaurora._batch.axes import kind_of
 from gpuaurora._formula.design import DesignBuilder, matrices
 from gpuaurora._formula.fits import FormulaFit, Origin, plus_offset, with_formula
 from gpuaurora._formula.grammar import parse
@@ -103,8 +105,9 @@ def _solve(*, over: Any, theta: Any = None, **arguments: Any) -> Fit:
             arguments["y"] = plus_offset(arguments["y"], offset, -1)
         return fit_now(lstsq, over=over, **arguments)
     if theta is not None:
-        beside = {name: arguments.get(name) for name in ("weights", "offset")}
+        beside = {name: arguments.get(name) for name in ("weights", "offset", "nan_policy", "device", "progress")}
         theta = pooled_theta(arguments["X"], arguments["y"], **beside)
+        theta = theta.values if kind_of(theta) else theta
         arguments["family"] = NegativeBinomial(theta if over is None else theta[..., None])
     return fit_now(glm, over=over, **arguments)
 

@@ -1,6 +1,7 @@
 """Matches the columns of a table of responses, weights, offsets or scanned values with the rows of a frame."""
 
 import difflib
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -32,6 +33,13 @@ def _row_labels(table: FrameReader) -> pd.Index:
     return pd.RangeIndex(table.length) if index is None else index
 
 
+def _are_misplaced(names: list[str], header: list[str]) -> bool:
+    """Whether pairing by position would be wrong, since a name is part of another's label, as s1 is of ``S1.bam``."""
+    names, header = ([re.sub(r"[\W_]+", " ", f" {each.lower()} ") for each in words] for words in (names, header))
+    whole = "|".join(header)
+    return any(name not in label and name in whole for name, label in zip(names, header, strict=False))
+
+
 def _sample_names(table: FrameReader, labels: pd.Index) -> list[str] | None:
     """The names by which the frame's rows are sought among `labels`, or None if they pair by position.
 
@@ -52,10 +60,10 @@ def _sample_names(table: FrameReader, labels: pd.Index) -> list[str] | None:
                 "orders: make the right one the index, or drop the others"
             )
         return list(next(iter(whole)))
-    # Numbers may coincide with some of the labels by chance, and text does not.
-    text = [name for name in columns if 2 * shared[name] > table.length and not table.frame[name].dtype.is_numeric()]
-    if text and header.isdisjoint(own):
-        return columns[max(text, key=shared.__getitem__)]
+    for name, values in columns.items() if header.isdisjoint(own) else ():
+        is_name = len(set(values)) > 0.75 * table.length and not table.frame[name].dtype.is_numeric()
+        if is_name and _are_misplaced(values, _as_text(labels)):
+            return values
     return own if set(own) <= header or not is_default(index) else None
 
 
@@ -66,8 +74,8 @@ def _order(name: str, samples: list[str], header: list[str]) -> Array:
     for names, where in (samples, "the samples in data"), (header, f"the columns of {name}"):
         if twice := [label for label, count in Counter(names).items() if count > 1]:
             raise ValueError(f"{twice[0]!r} occurs twice among {where}, so they cannot be matched: rename or drop one")
-    known = set(samples)
-    lacking, extra = sorted(known.difference(header)), [label for label in header if label not in known]
+    known, present = set(samples), set(header)
+    lacking, extra = [each for each in samples if each not in present], [each for each in header if each not in known]
     if lacking:
         close = difflib.get_close_matches(lacking[0], extra, n=1, cutoff=0.3)
         others = f", and has {_listed([*close, *(label for label in extra if label not in close)])}" * bool(extra)
@@ -123,6 +131,11 @@ def _from_frame(frame: pd.DataFrame, name: str, table: FrameReader) -> tuple[pd.
     could_be_samples = len(models) == table.length and not is_default(models) and known.isdisjoint(header)
     if could_be_samples and set(_sample_names(table, models) or ()) == set(_as_text(models)):
         raise ValueError(f"{name} has a row for each sample in data, but needs a column for each: transpose it")
+    if not kept and table.length:
+        raise ValueError(
+            f"{name} has no column of numbers among {header!r:.200}: if it came from a file, check the separator, the "
+            "decimal mark and which line is the header"
+        )
     if samples is None:
         order = np.arange(len(kept))
         mend = f", with numbers in the columns {_listed([header[j] for j in kept])}"

@@ -72,12 +72,6 @@ class Axes:
                 labels[dims[0] if dims and role is Axis.MODELS else role] = own[0].labels.take(own[0].places.ravel())
         return Axes(labels, dims, self.scanned, keys)
 
-    def of_part(self, one_trait: bool = False) -> "Axes":
-        """The labels for a selection of the models: those of the terms, and for `one_trait` of a scan its columns'."""
-        if one_trait:
-            return Axes({axis: own for axis, own in self.labels.items() if axis is not Axis.TRAITS}, self.dims, True)
-        return Axes({axis: labels for axis, labels in self.labels.items() if axis is Axis.TERMS}, (), self.scanned)
-
     def names(self, p: int) -> list[str]:
         """A unique name for each of the `p` terms, or an empty list if the terms have no labels."""
         terms = self.labels.get(Axis.TERMS)

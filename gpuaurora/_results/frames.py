@@ -66,7 +66,7 @@ def results(fit: Any, terms: list[str], wide: bool) -> dict[str, Any]:
     labelled = _pandas().Categorical.from_codes
     count, p = math.prod(fit.shape), len(terms)
     per_term = {name: fit._on_host(name).reshape(count, p) for name in _PER_TERM if fit._has(name)}
-    per_model = {name: fit._on_host(name).reshape(count) for name in fit._measures if fit._has(name)}
+    per_model = {name: fit._on_host(name).reshape(count) for name in fit._shown_measures if fit._has(name)}
     status = fit._on_host("status").reshape(count)
     if wide:
         columns = {f"{name}_{t}": values[:, j] for name, values in per_term.items() for j, t in enumerate(terms)}

@@ -163,6 +163,6 @@ def test(fit: Any, L: Any, value: ArrayLike) -> WaldTest:
         square, df = _joint(fit, given, value, cov_root, estimate - value)
         statistic = square if fit._known_dispersion else square / df
     log_p = elementwise(
-        backend, log_f_tail, square / df, df, KNOWN_DISPERSION if fit._known_dispersion else fit.df_resid
+        backend, log_f_tail, square / df, df, KNOWN_DISPERSION if fit._known_dispersion else fit._df_tests
     )
     return WaldTest(*(x[()] for x in (estimate, stderr, statistic, xp.exp(log_p), log_p / math.log(10), df)))

@@ -211,3 +211,48 @@ def test_an_array_is_refused_between_two_orders_of_the_rows(bare):
     index = pd.Index([f"r{i}" for i in range(N)])
     with pytest.raises(ValueError, match=f"{next(iter(bare))} has no labels"):
         ga.lstsq(pd.DataFrame(A, index), pd.Series(Y[0], index).sort_values(), **bare)
+
+
+GENES = pd.DataFrame(Y, pd.Index(list("pqrs"), name="gene"), TEXT)
+
+
+def keys(fit):
+    frame = fit.to_frame(wide=True)
+    return frame.loc[:, : frame.filter(like="coef").columns[0]].iloc[:, :-1].to_dict("list")
+
+
+def test_labels_name_the_models_in_a_frame():
+    fit = ga.lstsq(X, GENES)
+    assert fit.to_frame().gene.tolist() == list("pppqqqrrrsss")
+    assert keys(fit[[3, 1]]) == {"gene": ["s", "q"]}
+    assert keys(ga.lstsq(X, GENES.rename_axis(None))) == {"model": list("pqrs")}
+    assert keys(ga.lstsq(X, GENES.rename_axis("status"))) == {"status_key": list("pqrs")}
+    assert keys(ga.lstsq(X, GENES.reset_index(drop=True))) == {"model": [0, 1, 2, 3]}
+    levels = pd.MultiIndex.from_product([["a", "b"], [7, 8]], names=["site", "visit"])
+    assert keys(ga.lstsq(X, GENES.set_axis(levels))[1:]) == {"site": list("abb"), "visit": [8, 7, 8]}
+    assert keys(ga.lstsq(A, GENES, over=ga.Rolling(6))[1:3, -1]) == {"gene": ["q", "r"], "model_1": [N - 1] * 2}
+    for lazy in False, True:
+        assert keys(ga.lstsq(A, cube(Y, lazy))[1]) == {"lat": [20, 20], "lon": [1, 2]}
+
+
+def test_labels_name_the_traits_and_the_columns_of_a_scan():
+    columns = shuffled(W[:2]).set_axis(pd.Index(["rs1", "rs2"], name="variant"))
+    assert keys(ga.lstsq(X, Y[0], over=ga.Scan(columns))) == {"variant": ["rs1", "rs2"]}
+    fit = ga.lstsq(X, GENES, over=ga.Scan(columns))
+    assert keys(fit) == {"gene": list("ppqqrrss"), "variant": ["rs1", "rs2"] * 4}
+    assert keys(fit[np.eye(4, 2, -2, bool)]) == {"gene": ["r", "s"], "variant": ["rs1", "rs2"]}
+    assert keys(fit[:2, 1]) == {"gene": ["p", "q"], "variant": ["rs2", "rs2"]}
+    assert_close(fit[::-1].residuals(X, GENES, columns=columns), fit.residuals(A, Y, columns=W[:2])[::-1], 0, 1e-12)
+    paired = ga.lstsq(X, GENES, over=ga.Scan(W[:2], terms="scanned", pairs=([3, 0], [0, 1])))
+    assert keys(paired) == {"gene": ["s", "p"], "model_1": [0, 1]}
+
+
+@pytest.mark.parametrize("y", [Y, da.from_array(Y, (2, -1))], ids=["in memory", "lazy"])
+def test_a_wald_test_takes_the_names_of_columns(y):
+    fit, want = ga.lstsq(X, y), ga.lstsq(A, Y)
+    assert_close(fit.wald_test("age").statistic, want.statistic[:, 2])
+    assert_close(want.wald_test("x2").statistic, want.statistic[:, 2])
+    for names in ["age", "dose"], X.columns[:0:-1], np.array(["age", "dose", "age"]):
+        assert_close(fit.wald_test(names, [1, 0]).pvalue, want.wald_test(np.eye(3)[:0:-1], [1, 0]).pvalue)
+    with pytest.raises(ValueError, match=r"nothing named 'Dose'; did you mean 'dose'\? Its columns are \['one'"):
+        fit.wald_test(["age", "Dose"])
