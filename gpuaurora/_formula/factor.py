@@ -16,7 +16,7 @@ from gpuaurora._formula.table import FrameReader
 from gpuaurora._types import Array
 
 _SAMPLED = 20_000  # the most rows that are sampled to test whether an expression is row-wise
-_NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal", "empty")
+NUMBERS = ("integer", "floating", "mixed-integer-float", "boolean", "decimal", "empty")
 
 
 def columns_of(values: Any) -> list[Any]:
@@ -36,7 +36,7 @@ def _as_factor_values(values: Any, rows: int) -> Any:
     """Validate an expression's result, and return it as floats, as `Levels`, or as several columns."""
     if not isinstance(values, Levels | FactorValues | dict) and np.ndim(values) == 1:
         series = operations.as_numbers(pd.Series(values, copy=False))
-        is_number = pd.api.types.infer_dtype(series) in _NUMBERS
+        is_number = pd.api.types.infer_dtype(series) in NUMBERS
         values = series.to_numpy(float, na_value=np.nan) if is_number else operations.categorical(series.rename(None))
     columns = columns_of(values) if isinstance(values, Levels | dict) or np.ndim(values) else [np.empty(())]
     if any(column.shape != (rows,) or np.iscomplexobj(getattr(column, "categories", column)) for column in columns):

@@ -11,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from gpuaurora._batch.axes import are_equal, is_default, kind_of, places
+from gpuaurora._formula.factor import NUMBERS
 from gpuaurora._formula.grammar import NAMELESS
 from gpuaurora._formula.storage import decode_column
 from gpuaurora._formula.table import Column, FrameReader, is_frame, read_column
@@ -95,7 +96,11 @@ def _order(name: str, samples: list[str], header: list[str]) -> Array:
 def _as_pandas(value: Any, name: str) -> pd.DataFrame:
     if isinstance(frame := nw.from_native(value), nw.LazyFrame):
         raise TypeError(f"{name} is a lazy frame: collect it first")
-    return pd.DataFrame({each.name: decode_column(each)[0].to_numpy() for each in frame.iter_columns()}, copy=False)
+    columns = {
+        name: value[name] if dtype.is_integer() or dtype.is_float() else decode_column(frame[name])[0]
+        for name, dtype in frame.schema.items()
+    }
+    return pd.DataFrame({name: column.to_numpy() for name, column in columns.items()}, copy=False)
 
 
 def _model_labels(frame: pd.DataFrame, text: list[int]) -> pd.Index:
@@ -116,17 +121,19 @@ def _refuse_shape(name: str, shape: tuple[int, ...], rows: int, mend: str = "") 
 
 def _from_frame(frame: pd.DataFrame, name: str, table: FrameReader) -> tuple[pd.DataFrame, bool]:
     """The numbers, with a column for each of the table's rows in turn; and whether that changed their order."""
-    index, header, dtypes = _row_labels(table), _as_text(frame.columns), frame.dtypes.tolist()
-    odd: dict[int, Column] = {
-        j: read_column(header[j], nw.from_native(frame.iloc[:, j].rename(None), series_only=True))
-        for j, dtype in enumerate(dtypes)
-        if dtype.kind not in "biuf"
-    }
+    index, header = _row_labels(table), _as_text(frame.columns)
+    odd = {j: frame.iloc[:, j].rename(None) for j, dtype in enumerate(frame.dtypes) if dtype.kind not in "biuf"}
+
+    def read(j: int) -> Column:
+        return read_column(header[j], nw.from_native(odd[j], series_only=True))
+
     samples = header if are_equal(index, frame.columns) else _sample_names(table, frame.columns)
     known = set(samples or ())
     # Text says what a row is, unless it is a sample's column, which one stray word is enough to turn into text.
-    text = [j for j, column in odd.items() if column.kind != "numbers" and header[j] not in known]
-    text = [j for j in text if samples or not j or not odd[j].misread_as_text()]
+    text = [
+        j for j, values in odd.items() if header[j] not in known and pd.api.types.infer_dtype(values) not in NUMBERS
+    ]
+    text = [j for j in text if samples or not j or not read(j).misread_as_text()]
     models, kept = _model_labels(frame, text), [j for j in range(len(header)) if j not in text]
     could_be_samples = len(models) == table.length and not is_default(models) and known.isdisjoint(header)
     if could_be_samples and set(_sample_names(table, models) or ()) == set(_as_text(models)):
@@ -144,8 +151,8 @@ def _from_frame(frame: pd.DataFrame, name: str, table: FrameReader) -> tuple[pd.
         order = _order(name, samples, [header[j] for j in kept])
     frame = frame.copy(deep=False)
     for j in odd.keys() - text:
-        odd[j].require("numbers", name)
-        frame.isetitem(j, odd[j].as_floats())
+        (column := read(j)).require("numbers", name)
+        frame.isetitem(j, column.as_floats())
     is_moved = bool((order != np.arange(len(order))).any())
     frame = frame.iloc[:, np.array(kept, int)[order]] if text or is_moved else frame
     is_plain = len(kinds := set(frame.dtypes)) == 1 and isinstance(*kinds, np.dtype)
