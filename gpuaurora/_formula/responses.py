@@ -72,6 +72,8 @@ def _order(name: str, samples: list[str], header: list[str]) -> Array:
     """The place of each sample in the header. It raises unless the two have the same names, once each."""
     if samples == header:
         return np.arange(len(header))
+    if unnamed := [row for row, label in enumerate(samples) if label in ("", "nan", "None", "<NA>", "NaT")]:
+        raise ValueError(f"the sample in row {unnamed[0]} of data (counting from 0) has no name: name it, or drop it")
     for names, where in (samples, "the samples in data"), (header, f"the columns of {name}"):
         if twice := [label for label, count in Counter(names).items() if count > 1]:
             raise ValueError(f"{twice[0]!r} occurs twice among {where}, so they cannot be matched: rename or drop one")
@@ -121,6 +123,8 @@ def _refuse_shape(name: str, shape: tuple[int, ...], rows: int, mend: str = "") 
 
 def _from_frame(frame: pd.DataFrame, name: str, table: FrameReader) -> tuple[pd.DataFrame, bool]:
     """The numbers, with a column for each of the table's rows in turn; and whether that changed their order."""
+    if len(frame.columns) and NAMELESS.fullmatch(str(frame.columns[-1])) and frame.iloc[:, -1].isna().all():
+        frame = frame.iloc[:, :-1]  # each line of its file ended with a separator
     index, header = _row_labels(table), _as_text(frame.columns)
     odd = {j: frame.iloc[:, j].rename(None) for j, dtype in enumerate(frame.dtypes) if dtype.kind not in "biuf"}
 
