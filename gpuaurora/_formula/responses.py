@@ -1,6 +1,7 @@
 """Matches the columns of a table of responses, weights, offsets or scanned values with the rows of a frame."""
 
 import difflib
+import re
 from collections import Counter
 from collections.abc import Iterable
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 import pandas as pd
 
 from gpuaurora._batch.axes import are_equal, is_default, kind_of, places
+from gpuaurora._formula.factor import NUMBERS
 from gpuaurora._formula.grammar import NAMELESS
 from gpuaurora._formula.storage import decode_column
 from gpuaurora._formula.table import Column, FrameReader, is_frame, read_column
@@ -32,6 +34,13 @@ def _row_labels(table: FrameReader) -> pd.Index:
     return pd.RangeIndex(table.length) if index is None else index
 
 
+def _are_misplaced(names: list[str], header: list[str]) -> bool:
+    """Whether pairing by position would be wrong, since a name is part of another's label, as s1 is of ``S1.bam``."""
+    names, header = ([re.sub(r"[\W_]+", " ", f" {each.lower()} ") for each in words] for words in (names, header))
+    whole = "|".join(header)
+    return any(name not in label and name in whole for name, label in zip(names, header, strict=False))
+
+
 def _sample_names(table: FrameReader, labels: pd.Index) -> list[str] | None:
     """The names by which the frame's rows are sought among `labels`, or None if they pair by position.
 
@@ -52,10 +61,10 @@ def _sample_names(table: FrameReader, labels: pd.Index) -> list[str] | None:
                 "orders: make the right one the index, or drop the others"
             )
         return list(next(iter(whole)))
-    # Numbers may coincide with some of the labels by chance, and text does not.
-    text = [name for name in columns if 2 * shared[name] > table.length and not table.frame[name].dtype.is_numeric()]
-    if text and header.isdisjoint(own):
-        return columns[max(text, key=shared.__getitem__)]
+    for name, values in columns.items() if header.isdisjoint(own) else ():
+        is_name = len(set(values)) > 0.75 * table.length and not table.frame[name].dtype.is_numeric()
+        if is_name and _are_misplaced(values, _as_text(labels)):
+            return values
     return own if set(own) <= header or not is_default(index) else None
 
 
@@ -63,11 +72,13 @@ def _order(name: str, samples: list[str], header: list[str]) -> Array:
     """The place of each sample in the header. It raises unless the two have the same names, once each."""
     if samples == header:
         return np.arange(len(header))
+    if unnamed := [row for row, label in enumerate(samples) if label in ("", "nan", "None", "<NA>", "NaT")]:
+        raise ValueError(f"the sample in row {unnamed[0]} of data (counting from 0) has no name: name it, or drop it")
     for names, where in (samples, "the samples in data"), (header, f"the columns of {name}"):
         if twice := [label for label, count in Counter(names).items() if count > 1]:
             raise ValueError(f"{twice[0]!r} occurs twice among {where}, so they cannot be matched: rename or drop one")
-    known = set(samples)
-    lacking, extra = sorted(known.difference(header)), [label for label in header if label not in known]
+    known, present = set(samples), set(header)
+    lacking, extra = [each for each in samples if each not in present], [each for each in header if each not in known]
     if lacking:
         close = difflib.get_close_matches(lacking[0], extra, n=1, cutoff=0.3)
         others = f", and has {_listed([*close, *(label for label in extra if label not in close)])}" * bool(extra)
@@ -87,7 +98,11 @@ def _order(name: str, samples: list[str], header: list[str]) -> Array:
 def _as_pandas(value: Any, name: str) -> pd.DataFrame:
     if isinstance(frame := nw.from_native(value), nw.LazyFrame):
         raise TypeError(f"{name} is a lazy frame: collect it first")
-    return pd.DataFrame({each.name: decode_column(each)[0].to_numpy() for each in frame.iter_columns()}, copy=False)
+    columns = {
+        name: value[name] if dtype.is_integer() or dtype.is_float() else decode_column(frame[name])[0]
+        for name, dtype in frame.schema.items()
+    }
+    return pd.DataFrame({name: column.to_numpy() for name, column in columns.items()}, copy=False)
 
 
 def _model_labels(frame: pd.DataFrame, text: list[int]) -> pd.Index:
@@ -108,21 +123,30 @@ def _refuse_shape(name: str, shape: tuple[int, ...], rows: int, mend: str = "") 
 
 def _from_frame(frame: pd.DataFrame, name: str, table: FrameReader) -> tuple[pd.DataFrame, bool]:
     """The numbers, with a column for each of the table's rows in turn; and whether that changed their order."""
-    index, header, dtypes = _row_labels(table), _as_text(frame.columns), frame.dtypes.tolist()
-    odd: dict[int, Column] = {
-        j: read_column(header[j], nw.from_native(frame.iloc[:, j].rename(None), series_only=True))
-        for j, dtype in enumerate(dtypes)
-        if dtype.kind not in "biuf"
-    }
+    if len(frame.columns) and NAMELESS.fullmatch(str(frame.columns[-1])) and frame.iloc[:, -1].isna().all():
+        frame = frame.iloc[:, :-1]  # each line of its file ended with a separator
+    index, header = _row_labels(table), _as_text(frame.columns)
+    odd = {j: frame.iloc[:, j].rename(None) for j, dtype in enumerate(frame.dtypes) if dtype.kind not in "biuf"}
+
+    def read(j: int) -> Column:
+        return read_column(header[j], nw.from_native(odd[j], series_only=True))
+
     samples = header if are_equal(index, frame.columns) else _sample_names(table, frame.columns)
     known = set(samples or ())
     # Text says what a row is, unless it is a sample's column, which one stray word is enough to turn into text.
-    text = [j for j, column in odd.items() if column.kind != "numbers" and header[j] not in known]
-    text = [j for j in text if samples or not j or not odd[j].misread_as_text()]
+    text = [
+        j for j, values in odd.items() if header[j] not in known and pd.api.types.infer_dtype(values) not in NUMBERS
+    ]
+    text = [j for j in text if samples or not j or not read(j).misread_as_text()]
     models, kept = _model_labels(frame, text), [j for j in range(len(header)) if j not in text]
     could_be_samples = len(models) == table.length and not is_default(models) and known.isdisjoint(header)
     if could_be_samples and set(_sample_names(table, models) or ()) == set(_as_text(models)):
         raise ValueError(f"{name} has a row for each sample in data, but needs a column for each: transpose it")
+    if not kept and table.length:
+        raise ValueError(
+            f"{name} has no column of numbers among {header!r:.200}: if it came from a file, check the separator, the "
+            "decimal mark and which line is the header"
+        )
     if samples is None:
         order = np.arange(len(kept))
         mend = f", with numbers in the columns {_listed([header[j] for j in kept])}"
@@ -131,8 +155,8 @@ def _from_frame(frame: pd.DataFrame, name: str, table: FrameReader) -> tuple[pd.
         order = _order(name, samples, [header[j] for j in kept])
     frame = frame.copy(deep=False)
     for j in odd.keys() - text:
-        odd[j].require("numbers", name)
-        frame.isetitem(j, odd[j].as_floats())
+        (column := read(j)).require("numbers", name)
+        frame.isetitem(j, column.as_floats())
     is_moved = bool((order != np.arange(len(order))).any())
     frame = frame.iloc[:, np.array(kept, int)[order]] if text or is_moved else frame
     is_plain = len(kinds := set(frame.dtypes)) == 1 and isinstance(*kinds, np.dtype)
