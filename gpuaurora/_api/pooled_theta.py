@@ -18,6 +18,7 @@ from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._execution.plan import FitChunk, Plan
 from gpuaurora._interop.boundary import any_library
+from gpuaurora._interop.labelled import Axes
 from gpuaurora._least_squares.records import packed_places
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._results.profiles import ALPHAS, LEAST_COUNT, Profiles, trended_theta
@@ -128,7 +129,7 @@ def pooled_theta(
     except (TypeError, ValueError) as error:  # the checks of `glm` know the counts as y
         error.args = tuple(re.sub(r"\by\b", "counts", each) if isinstance(each, str) else each for each in error.args)
         raise
-    theta, axes = _pooled(fit), fit._axes
+    theta, axes = _pooled(fit), fit._axes or Axes({})
     if kind_of(counts) == "xarray" and len(axes.dims) == len(fit.shape):
         coords = {dim: axes.labels[dim] for dim in axes.dims if dim in axes.labels}
         return type(counts)(theta, coords, axes.dims, name="theta")

@@ -20,8 +20,8 @@ from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.row_matching import ByColumn, ByGroup, ByWindow, RowMatching, own_argument
 from gpuaurora._results import moderation
 from gpuaurora._results.fit import Fit
-from gpuaurora._results.wald import from_names
 from gpuaurora._results.prior import estimate_prior
+from gpuaurora._results.wald import from_names
 from gpuaurora._types import Array
 
 METHODS = ("predict", "residuals", "leverage", "stderr", "conf_int", "wald_test")

@@ -384,8 +384,8 @@ class Fit(Batch):
         >>> fit.dispersion, fit.moderate().dispersion
         (array([2., 8., 8., 2.]), array([5., 5., 5., 5.]))
         """
-        if kind_of(trend) == "pandas" and np.ndim(trend) == len(self.shape) == 1:
-            trend = (self._wrapping.plain if self._wrapping else self)._in_own_order(trend)  # type: ignore[attr-defined]
+        if kind_of(trend) == "pandas" and len(getattr(trend, "shape", ())) == len(self.shape) == 1:
+            trend = moderation.in_models_order(self._wrapping.plain if self._wrapping else self, trend)
         return self._moderate(trend)
 
     @in_own_library

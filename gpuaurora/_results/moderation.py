@@ -6,6 +6,8 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.arguments import as_array
+from gpuaurora._batch.axes import is_default
+from gpuaurora._device.host import to_host
 from gpuaurora._linalg.stacks import norm
 from gpuaurora._status import Status
 from gpuaurora._types import Array, ArrayLike, Shape
@@ -44,6 +46,18 @@ def check(fit: Any) -> None:
         )
 
 
+def in_models_order(fit: Any, trend: Any) -> Any:
+    """A Series, aligned with the labels of the fit's groups or windows. `by_labels` aligns those of a stack."""
+    if hasattr(fit, "groups") and not is_default(trend.index):
+        groups = to_host(fit.groups)
+        if (lacking := trend.index.unique().get_indexer(list(groups)) < 0).any():
+            raise ValueError(
+                f"the models of trend are not labelled as those of the fit: it lacks {groups[lacking].tolist()[0]!r}. "
+                "Give it the groups' labels, or pass np.asarray(trend) to pair them by position"
+            )
+    return fit._in_own_order(trend)
+
+
 def as_trend(trend: ArrayLike, shape: Shape) -> Array:
     values = as_array(trend, "trend")
     if values.shape != shape or not shape:
@@ -71,7 +85,7 @@ def evidence(fit: Any) -> Array:
 
 def _stderr_at_one(fit: Any) -> Array:
     """The standard errors at dispersion 1, from the factor. It serves where the fit's own are 0, or do not exist."""
-    return fit._xp.where(fit._undefined | fit._inestimable, np.nan, norm(fit._xp, fit._root, axis=-1))
+    return fit._xp.where(fit.aliased | fit._undefined | fit._inestimable, np.nan, norm(fit._xp, fit._root, axis=-1))
 
 
 def with_prior(fit: Any, prior: Array) -> Any:
@@ -97,8 +111,8 @@ def with_prior(fit: Any, prior: Array) -> Any:
             stored["cov"] = fit.cov * (stretch**2)[..., None]
         if "statistic" in fit._stored:
             stored["statistic"] = fit.statistic / stretch
-        if fit._kept is None and bool((unscaled := (own == 0) & ~failed).any()):
-            stored["stderr"][unscaled] = _stderr_at_one(fit._take(unscaled)) * xp.sqrt(shrunk[unscaled])[:, None]
+        if fit._kept is None and len((at := xp.nonzero((own == 0) & ~failed))[0]):
+            stored["stderr"][at] = _stderr_at_one(fit._take(*at)) * xp.sqrt(shrunk[at])[:, None]
     moderated = copy.copy(fit)
     moderated._stored, moderated._moderated = stored, True
     if fit._kept is not None:

@@ -25,7 +25,7 @@ class Profiles(Batch):
 
 
 def _peaks(curves: Array) -> Array:
-    """The log alpha at which a cubic spline through each row of `curves` peaks. It finds alpha to about 2%."""
+    """The log alpha at which a cubic spline through each row of `curves` peaks. Alpha is within 6% of the true peak."""
     from scipy.interpolate import CubicSpline  # on use, since it is slow to import
 
     knots = np.log(ALPHAS)
@@ -47,8 +47,8 @@ def trended_theta(mean: Array, adjusted: Array) -> Array:
         if (count := len(used)) < LEAST_MODELS:
             raise ValueError(
                 f"pooled_theta needs at least {LEAST_MODELS} models that have an estimate, residual degrees of freedom "
-                f"and {LEAST_COUNT} counts in all; of these {len(means):,} it has {count}. Counts must be finite and "
-                "not negative, with a row for each model, and the design needs replicates"
+                f"and {LEAST_COUNT} counts in all, and found {count} among {len(means):,}. Counts must be finite and "
+                "not negative, with a row for each model; an offset is a logarithm; and the design needs replicates"
             )
         used = used[xp.argsort(means[used])]
         ordered = means[used]

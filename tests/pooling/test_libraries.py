@@ -56,15 +56,15 @@ def test_xarray_dimensions_are_matched_and_kept(lazy):
     xr.testing.assert_allclose(ga.fdr(pvalues.T, "gene").T, pvalues.copy(data=want[2]))
 
 
-def test_the_recipe_is_lazy_and_ignores_the_blocks(backend):
+def test_the_recipe_is_lazy_and_ignores_the_blocks(gpu):
     counts = np.vstack([without_estimates(), COUNTS])
     trend = np.append(np.ones(5), TREND)
-    want = recipe(*map(backend.put, (X, counts, OFFSET, trend)))
+    want = recipe(*map(gpu.put, (X, counts, OFFSET, trend)))
     with NothingRuns():
-        lazy = cut(counts, (1, 40, 24), backend=backend), cut(trend, 50, backend=backend)
-        theta, fit, adjusted = recipe(backend.put(X), lazy[0], backend.put(OFFSET), lazy[1])
-    assert_lazy(theta, want[0], backend)
-    assert_lazy(adjusted, want[2], backend)
+        lazy = cut(counts, (1, 40, 24), backend=gpu), cut(trend, 50, backend=gpu)
+        theta, fit, adjusted = recipe(gpu.put(X), lazy[0], gpu.put(OFFSET), lazy[1])
+    assert_lazy(theta, want[0], gpu)
+    assert_lazy(adjusted, want[2], gpu)
     assert_same(fit.compute(), want[1])
 
 

@@ -30,16 +30,16 @@ def test_the_stored_studies_have_unequal_and_infinite_degrees_of_freedom():
     assert load("limma_8").flat_prior_df[0] == load("limma_5").trend_prior_df[0] == np.inf
 
 
-def test_intervals_and_tests_follow(backend):
-    fit = linear(LIMMA, backend.put).moderate()
-    assert_close(backend.get(fit.conf_int())[:, 2, 0], LIMMA.lower, 1e-8)
-    assert_close(backend.get(fit.wald_test([0, 0, 1]).pvalue), LIMMA.flat_pvalue, 1e-9)
-    assert_close(backend.get(fit.cov)[:, 2, 2], backend.get(fit.stderr)[:, 2] ** 2)
-    assert_close(backend.get(fit.log10_pvalue)[:, 2], np.log10(LIMMA.flat_pvalue), 1e-9, 1e-12)
-    assert_close(backend.get(ga.fdr(fit.pvalue))[:, 2], LIMMA.fdr, 1e-9)
+def test_intervals_and_tests_follow(gpu):
+    fit = linear(LIMMA, gpu.put).moderate()
+    assert_close(gpu.get(fit.conf_int())[:, 2, 0], LIMMA.lower, 1e-8)
+    assert_close(gpu.get(fit.wald_test([0, 0, 1]).pvalue), LIMMA.flat_pvalue, 1e-9)
+    assert_close(gpu.get(fit.cov)[:, 2, 2], gpu.get(fit.stderr)[:, 2] ** 2)
+    assert_close(gpu.get(fit.log10_pvalue)[:, 2], np.log10(LIMMA.flat_pvalue), 1e-9, 1e-12)
+    assert_close(gpu.get(ga.fdr(fit.pvalue))[:, 2], LIMMA.fdr, 1e-9)
 
 
-def test_joint_tests_are_limmas_moderated_f(host):
+def test_joint_tests_are_limmas_moderated_f():
     fit, whole = linear(LIMMA).moderate(), np.isfinite(LIMMA.y).all(axis=1)  # for gaps, limma's F is an approximation
     joint = fit.wald_test(np.eye(3)[1:]).pvalue
     assert_close(joint[whole], LIMMA.joint_pvalue[whole], 1e-9)
@@ -60,7 +60,7 @@ def test_the_fit_that_it_came_from_is_unchanged_and_what_the_caller_changed_is_n
     assert np.isnan(fit.prior_dispersion).all()
 
 
-def test_parts_and_pickles_keep_the_whole_batchs_prior(host):
+def test_parts_and_pickles_keep_the_whole_batchs_prior():
     fit = linear(LIMMA).moderate(LIMMA.trend)
     for index in (7, slice(3, 9), [8, 0, 2], LIMMA.trend > 9):
         part = pickle.loads(pickle.dumps(fit[index]))
@@ -94,10 +94,10 @@ def test_summaries_and_frames_show_the_prior():
         ("dispersion", "df_resid"),
     ],
 )
-def test_a_fit_with_keep(backend, keep):
-    whole, slim = (linear(LIMMA, backend.put, keep=names).moderate() for names in (None, keep))
+def test_a_fit_with_keep(keep):
+    whole, slim = (linear(LIMMA, keep=names).moderate() for names in (None, keep))
     for name in {*keep, "dispersion", "prior_df", *["log10_pvalue"] * (len(keep) > 2)}:
-        assert_close(*(backend.get(getattr(fit, name))[3:] for fit in (slim, whole)), 1e-11)
+        assert_close(*(getattr(fit, name)[3:] for fit in (slim, whole)), 1e-11)
 
 
 @pytest.mark.parametrize(
@@ -168,6 +168,15 @@ def test_genes_without_an_estimate_have_a_status_and_do_not_move_the_prior():
     assert fit.dispersion[2] >= fit.prior_dispersion[2]
 
 
+@pytest.mark.parametrize("method", ["qr", "svd"])
+def test_an_exact_fit_gets_standard_errors_for_the_same_terms_as_the_others(method):
+    y = LIMMA.y[np.isfinite(LIMMA.y).all(axis=1)]
+    fit = ga.lstsq(LIMMA.X[:, [0, 1, 1, 2]], y, method=method, on_status="ignore")
+    assert fit.dispersion[0] == 0 < fit.dispersion[1]
+    fit = fit.moderate()
+    assert_close(*(fit.stderr[:2] / np.sqrt(fit.dispersion[:2, None])))
+
+
 def test_a_constant_trend_is_none_and_an_infinite_one_is_the_nearest_finite():
     fit, trend = linear(LIMMA), LIMMA.trend.copy()
     assert_same_fit(fit.moderate(np.ones(300)), fit.moderate(), FOLLOWING)
@@ -188,10 +197,10 @@ def test_what_has_no_meaning_is_refused():
         (fit, True, "a number for each model, .* but is True"),
         (fit, LIMMA.y, r"in the shape \(300,\); but has shape \(300, 8\)"),
         (fit, LIMMA.y[:, 3], "trend is NaN"),
-        (linear(LIMMA, cov_type="HC1", device="numpy"), None, "HC1 standard errors make no use of the dispersion"),
-        (ga.glm(X, counts, **poisson, device="numpy"), None, 'fit with dispersion="estimate"'),
-        (ga.glm(X, counts, **poisson, dispersion=2, device="numpy"), None, "these are fixed"),
-        (ga.glm(X, counts, "negative_binomial", device="numpy"), None, "pooled_theta"),
+        (linear(LIMMA, cov_type="HC1"), None, "HC1 standard errors make no use of the dispersion"),
+        (ga.glm(X, counts, **poisson), None, 'fit with dispersion="estimate"'),
+        (ga.glm(X, counts, **poisson, dispersion=2), None, "these are fixed"),
+        (ga.glm(X, counts, "negative_binomial"), None, "pooled_theta"),
     ]:
         with pytest.raises(ValueError, match=message):
             other.moderate(trend)

@@ -55,15 +55,15 @@ def test_nesting_within_groups_and_rows_in_another_order():
     assert ga.lr_test(ga.fit("y ~ b + c", data), ga.fit("y ~ c", data[::-1])).pvalue < 1e-6
 
 
-def test_many_responses_show_whether_two_designs_are_nested(backend):
+def test_many_responses_show_whether_two_designs_are_nested(gpu):
     rng = np.random.default_rng(1)
     X = np.column_stack([np.ones(30), rng.normal(size=(30, 3))])
-    y = backend.put(1e4 + 5 * X[:, 1] + rng.normal(size=(8, 30)))
-    full = ga.lstsq(backend.put(X[:, :3]), y)
+    y = gpu.put(1e4 + 5 * X[:, 1] + rng.normal(size=(8, 30)))
+    full = ga.lstsq(gpu.put(X[:, :3]), y)
     mixed = X[:, :3] @ [[1, 7], [0, 0.01], [0, 2]]
-    assert np.isfinite(backend.get(ga.lr_test(full, ga.lstsq(backend.put(mixed), y)).pvalue)).all()
+    assert np.isfinite(gpu.get(ga.lr_test(full, ga.lstsq(gpu.put(mixed), y)).pvalue)).all()
     with pytest.warns(ga.FitWarning, match="8 are not nested"):
-        assert np.isnan(backend.get(ga.lr_test(full, ga.lstsq(backend.put(X[:, [0, 3]]), y)).pvalue)).all()
+        assert np.isnan(gpu.get(ga.lr_test(full, ga.lstsq(gpu.put(X[:, [0, 3]]), y)).pvalue)).all()
 
 
 @pytest.mark.parametrize("fit", [ga.lstsq, ga.glm])

@@ -43,7 +43,7 @@ def main():
     store("limma_5", expression(np.random.default_rng(5), 5, 1e6, gaps=False))
     for per_arm in (3, 6, 12):
         study = simulate(np.random.default_rng(per_arm), 2000, per_arm)
-        tables = {"X": study.X, "counts": study.counts.astype(np.int32), "offset": study.offset}
+        tables = {"X": study.X, "counts": study.counts, "offset": study.offset}
         store(f"edger_{per_arm}", tables, true=study.effect != 0)
 
 
