@@ -27,6 +27,7 @@ from gpuaurora._layouts.labels import warn_of_lookalikes
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.scan import Scan
 from gpuaurora._results.fit import Fit
+from gpuaurora._results.nesting import sample_design
 from gpuaurora._types import Array
 from gpuaurora.families import NegativeBinomial
 
@@ -172,6 +173,9 @@ def fit_frame(
         fit = by_labels(_solve, _solve, (), arguments, None)
     else:
         fit = _solve(**arguments)
+
+    if groups is not None or not (by or isinstance(over, Scan)):
+        fit._design_sample = sample_design(arrays, numbers if by else None)
 
     caption = formula.strip()
     for role, words in (("by", "by"), ("order_by", "in order of")):
