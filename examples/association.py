@@ -1,8 +1,9 @@
-"""Test every genetic variant against a trait, given the covariates, and draw the Manhattan plot.
+"""Test every genetic variant against a disease, given the covariates, and draw the Manhattan plot.
 
     python examples/association.py [variants] [--plot manhattan.png]
 
-The genotypes are simulated, so the causal variants are known. They stay in int8, with -1 for a failed call.
+The genotypes are simulated, so the causal variants are known. They stay in int8, with -1 for a failed call. Some
+are so rare that only cases or only controls carry them, and Firth's penalty gives those an estimate and a test.
 """
 
 import argparse
@@ -10,6 +11,7 @@ import time
 
 import matplotlib.pyplot as plt
 import numpy as np
+import pandas as pd
 from scipy.stats import chi2
 
 import gpuaurora as ga
@@ -20,19 +22,24 @@ GENOME_WIDE = 5e-8
 
 
 def simulate(variants, rng):
-    """Return covariates [1, age, sex, ancestry], the trait, genotypes (variants, people) and the causal variants."""
+    """Return the people, their genotypes (variants, people), and the places of the causal variants."""
     ancestry = rng.integers(2, size=PEOPLE)
-    X = np.column_stack([np.ones(PEOPLE), rng.uniform(40, 70, PEOPLE), rng.integers(2, size=PEOPLE), ancestry])
+    people = pd.DataFrame({"age": rng.uniform(40, 70, PEOPLE), "sex": rng.choice(["f", "m"], PEOPLE)})
+    people = people.assign(ancestry=ancestry).rename("person{}".format)
+    is_rare = rng.random(variants) < 0.2
+    frequencies = rng.uniform(0.2, 0.4, (variants, 2)) * np.where(is_rare, 0.004, 1)[:, None]
     genotypes = np.empty((variants, PEOPLE), np.int8)
     draws = rng.random((2, PEOPLE))  # one for each of a person's two copies
-    for row, frequency in zip(genotypes, rng.uniform(0.2, 0.4, (variants, 2)), strict=True):
+    for row, frequency in zip(genotypes, frequencies, strict=True):
         fresh = rng.random((2, PEOPLE)) < 0.06  # the others carry over, which links a variant to its neighbours
         draws[fresh] = rng.random(fresh.sum())
         row[:] = (draws < frequency[ancestry]).sum(axis=0)
-    causal = rng.choice(variants, CAUSAL, replace=False)
-    trait = X @ [0, 0.02, 0.3, 0.5] + rng.uniform(0.25, 0.4, CAUSAL) @ genotypes[causal] + rng.standard_normal(PEOPLE)
+    causal = rng.choice(np.flatnonzero(~is_rare), CAUSAL, replace=False)
+    risk = 0.03 * people.age + 0.5 * ancestry + rng.uniform(0.5, 0.8, CAUSAL) @ genotypes[causal]
+    people["case"] = rng.logistic(size=PEOPLE) < risk - risk.mean() - 1
     genotypes.flat[rng.integers(genotypes.size, size=genotypes.size // 200)] = MISSING
-    return X, trait, genotypes, causal
+    names = pd.Index([f"rs{number}" for number in range(variants)], name="variant")
+    return people, pd.DataFrame(genotypes, names, people.index), causal
 
 
 def manhattan(height, causal, path):
@@ -57,19 +64,23 @@ def main():
     parser.add_argument("variants", nargs="?", type=int, default=5_000, help="how many variants to simulate")
     parser.add_argument("--plot", default="manhattan.png", help="where to save the plot")
     arguments = parser.parse_args()
-    X, trait, genotypes, causal = simulate(arguments.variants, np.random.default_rng(0))
+    people, genotypes, causal = simulate(arguments.variants, np.random.default_rng(0))
 
-    # Each variant drops its own failed calls; none is imputed.
+    # Each variant drops its own failed calls; none is imputed. One that nobody carries has a status and no test.
     start = time.perf_counter()
-    fit = ga.lstsq(X, trait, over=ga.Scan(genotypes, missing=MISSING), nan_policy="omit")
+    over = ga.Scan(genotypes, missing=MISSING, terms="scanned")
+    fit = ga.fit(
+        "case ~ age + sex + ancestry", people, over=over, family="binomial", firth="fallback", on_status="ignore"
+    )
     height = -fit.log10_pvalue[:, -1]
     seconds = time.perf_counter() - start
-    print(fit.summary(["Intercept", "age", "sex", "ancestry", "variant"]))
-    print(f"\n{len(fit):,} variants took {seconds:.2f} s on {fit.device}.")
+    table = fit.to_frame().set_index("variant")
+    print(table.nsmallest(10, "log10_pvalue")[["coef", "stderr", "pvalue", "nobs"]])
+    print(f"\n{len(fit):,} variants took {seconds:.2f} s on {fit.device}; {fit.firth.sum():,} needed Firth's penalty.")
 
     found = height > -np.log10(GENOME_WIDE)
     print(f"{found.sum()} pass p = {GENOME_WIDE:g}, among them {found[causal].sum()} of the {CAUSAL} causal ones.")
-    print(f"The genomic inflation factor is {np.median(fit.statistic[:, -1] ** 2) / chi2.median(1):.2f}.")
+    print(f"The genomic inflation factor is {(table.statistic**2).median() / chi2.median(1):.2f}.")
 
     manhattan(height, causal, arguments.plot)
     print(f"Saved the plot to {arguments.plot}")

@@ -1,9 +1,9 @@
-"""Find the genes that respond to a treatment: a negative binomial model for each, and a likelihood-ratio test.
+"""Find the genes that respond to a drug, from three samples an arm, and draw the volcano plot.
 
     python examples/genes.py [genes] [--plot volcano.png]
 
-The counts are simulated, so the truth is known and the discoveries can be checked against it. Each gene's theta is
-estimated, so the test is an F test, which keeps its level with as few as two samples in an arm.
+The counts are simulated, so the discoveries can be checked against the truth. Six samples say little about one gene's
+variance, so theta is pooled over the genes and the dispersions are moderated. docs/genes.md explains each step.
 """
 
 import argparse
@@ -11,26 +11,32 @@ import time
 
 import matplotlib.pyplot as plt
 import numpy as np
-from scipy.stats import false_discovery_control
+import pandas as pd
 
 import gpuaurora as ga
 
-SAMPLES = 100
 FALSE_DISCOVERY_RATE = 0.05
 
 
 def simulate(genes, rng):
-    """Return the design [1, batch, age, treated], log library sizes, counts (genes, samples) and the true effects."""
-    sample = np.arange(SAMPLES)
-    X = np.column_stack([np.ones(SAMPLES), sample % 2, rng.standard_normal(SAMPLES), sample >= SAMPLES // 2])
-    log_library_size = rng.normal(np.log(2e7), 0.3, SAMPLES)
+    """Return the samples, the counts (genes, samples) and each gene's true effect. Most effects are rises."""
+    samples = pd.DataFrame({"donor": list("abcabc"), "arm": ["control"] * 3 + ["drug"] * 3})
+    samples.index = samples.arm + "_" + samples.donor
+    names = pd.Index([f"gene{number}" for number in range(genes)], name="gene")
+    effect = np.where(rng.random(genes) < 0.1, rng.normal(0.5, 1.2, genes), 0)
+    level, depth = rng.normal(4.5, 1.8, (genes, 1)), rng.normal(0, 0.3, 6)
+    mu = np.exp(level + depth + np.tile(rng.normal(0, 0.2, (genes, 3)), 2) + np.outer(effect, samples.arm == "drug"))
+    theta = rng.lognormal(0, 0.4, (genes, 1)) / (0.03 + np.exp(-level))  # genes with few reads vary most
+    counts = pd.DataFrame(rng.negative_binomial(theta, theta / (theta + mu)), names, samples.index)
+    return samples, counts, pd.Series(effect, names)
 
-    effect = np.where(rng.random(genes) < 0.1, rng.normal(0, 0.6, genes), 0)
-    log_share = rng.normal(np.log(3e-6), 1.3, genes)
-    coef = np.column_stack([log_share, rng.normal(0, 0.2, genes), rng.normal(0, 0.1, genes), effect])
-    mu = np.exp(coef @ X.T + log_library_size)
-    theta = rng.lognormal(np.log(5), 0.5, (genes, 1))
-    return X, log_library_size, rng.negative_binomial(theta, theta / (theta + mu)), effect
+
+def log_size_factors(counts):
+    """The median of ratios, over the half of the genes that vary least. Column totals would follow the effects."""
+    logs = np.log(counts[(counts > 0).all(axis=1)])
+    ratios = logs.sub(logs.mean(axis=1), axis=0)
+    spread = (ratios - ratios.median()).std(axis=1)
+    return ratios[spread <= spread.median()].median()
 
 
 def volcano(log2_fold_change, pvalue, found, path):
@@ -43,8 +49,8 @@ def volcano(log2_fold_change, pvalue, found, path):
     ]:
         label = f"{name} ({chosen.sum():,})"
         axes.scatter(log2_fold_change[chosen], height[chosen], s=7, color=colour, alpha=0.6, linewidths=0, label=label)
-    axes.set(xlabel="log₂ fold change, treated over control", ylabel="-log₁₀ p, likelihood-ratio test")
-    axes.set_title(f"{len(pvalue):,} genes in {SAMPLES} samples (simulated data)", loc="left")
+    axes.set(xlabel="log₂ fold change, drug over control", ylabel="-log₁₀ p, likelihood-ratio test")
+    axes.set_title(f"{len(pvalue):,} genes in 3 samples an arm (simulated data)", loc="left")
     axes.legend(
         title=f"False discovery rate {FALSE_DISCOVERY_RATE:.0%}", frameon=False, markerscale=2.5, loc="upper center"
     )
@@ -57,26 +63,27 @@ def main():
     parser.add_argument("genes", nargs="?", type=int, default=20_000, help="how many genes to simulate")
     parser.add_argument("--plot", default="volcano.png", help="where to save the plot")
     arguments = parser.parse_args()
-    X, offset, counts, effect = simulate(arguments.genes, np.random.default_rng(0))
+    samples, counts, effect = simulate(arguments.genes, np.random.default_rng(0))
+    counts = counts[(counts >= 10).sum(axis=1) >= 3]
+    samples["log_size"] = log_size_factors(counts)
 
-    # A gene with almost no reads may have no finite estimate, so we read `status` in place of the warning.
+    # A gene with no reads in one arm has no finite estimate. That is expected, and `lr_test` still tests it.
     start = time.perf_counter()
-    full = ga.glm(X, counts, "negative_binomial", offset=offset, on_status="ignore")
-    reduced = ga.glm(X[:, :-1], counts, "negative_binomial", offset=offset, on_status="ignore")
-    pvalue = ga.lr_test(full, reduced).pvalue
+    model = {"response": counts, "family": "negative_binomial", "offset": "log_size", "on_status": "ignore"}
+    fit = ga.fit("~ donor + arm", samples, theta="pooled", **model).moderate()
+    pvalue = ga.lr_test(fit, ga.fit("~ donor", samples, theta=fit.theta, **model)).pvalue
     seconds = time.perf_counter() - start
-    print(full.summary())
-    print(f"\nTwo fits and a test for each of {len(counts):,} simulated genes took {seconds:.2f} s on {full.device}.")
 
-    usable = ~np.isnan(pvalue)  # the test holds for a gene that is silent in one arm, too
-    found = false_discovery_control(pvalue[usable]) < FALSE_DISCOVERY_RATE
-    print(
-        f"{found.sum():,} of {usable.sum():,} tested genes pass a false discovery rate of {FALSE_DISCOVERY_RATE:.0%}."
-    )
-    print(f"{(effect[usable][found] == 0).sum():,} of them have no true effect.")
+    table = fit.to_frame().query("term == 'arm[T.drug]'").set_index("gene")
+    table = table.assign(log2_fold_change=table.coef / np.log(2), pvalue=pvalue, fdr=ga.fdr(pvalue))
+    hits = table[table.fdr < FALSE_DISCOVERY_RATE]
+    print(hits.nsmallest(10, "pvalue")[["log2_fold_change", "pvalue", "fdr"]])
+    print(f"\nTesting {len(counts):,} simulated genes took {seconds:.2f} s on {fit.device}.")
+    print(f"{len(hits):,} pass a false discovery rate of {FALSE_DISCOVERY_RATE:.0%}.")
+    print(f"{(effect[hits.index] == 0).sum():,} of them have no true effect.")
 
-    finite = full.status[usable] == ga.Status.OK
-    volcano(full.coef[usable, -1][finite] / np.log(2), pvalue[usable][finite], found[finite], arguments.plot)
+    finite = table[table.status == "OK"]
+    volcano(finite.log2_fold_change, finite.pvalue, finite.fdr < FALSE_DISCOVERY_RATE, arguments.plot)
     print(f"Saved the plot to {arguments.plot}")
 
 

@@ -64,6 +64,19 @@ def test_a_page_runs_from_top_to_bottom(page, reader):
     assert len(run(page.name, blocks(page))) > 1
 
 
+def test_the_page_on_genes_finds_what_it_simulated(tmp_path):
+    page = run("genes.md", blocks(ROOT / "docs" / "genes.md"))
+    hits, changed = set(page["hits"].index), set(page["genes"][:31]) & set(page["counts"].index)
+    assert len(hits - changed) <= 3  # with column totals as sizes, most of the other genes would be hits
+    assert len(hits & changed) >= 0.9 * len(changed)
+    assert page["hits"].status["g30"] == "SEPARATED"
+    results = page["results"]
+    assert results.index[results.pvalue < 5e-8].tolist() == ["rs40"]
+    assert page["scan"].firth.any()
+    assert (results.pvalue.notna() == (page["genotypes"] > 0).any(axis=1)).all()
+    assert (tmp_path / "manhattan.png").exists()
+
+
 if GPU.name == "emulated":
 
     def test_a_page_gets_device_arrays_that_refuse_what_cupy_does(gpu, monkeypatch):
