@@ -24,8 +24,7 @@ GENOME_WIDE = 5e-8
 def simulate(variants, rng):
     """Return the people, their genotypes (variants, people), and the places of the causal variants."""
     ancestry = rng.integers(2, size=PEOPLE)
-    people = pd.DataFrame({"age": rng.uniform(40, 70, PEOPLE), "sex": rng.choice(["f", "m"], PEOPLE)})
-    people = people.assign(ancestry=ancestry).rename("person{}".format)
+    people = pd.DataFrame({"age": rng.uniform(40, 70, PEOPLE), "ancestry": ancestry}).rename("person{}".format)
     is_rare = rng.random(variants) < 0.2
     frequencies = rng.uniform(0.2, 0.4, (variants, 2)) * np.where(is_rare, 0.004, 1)[:, None]
     genotypes = np.empty((variants, PEOPLE), np.int8)
@@ -69,9 +68,7 @@ def main():
     # Each variant drops its own failed calls; none is imputed. One that nobody carries has a status and no test.
     start = time.perf_counter()
     over = ga.Scan(genotypes, missing=MISSING, terms="scanned")
-    fit = ga.fit(
-        "case ~ age + sex + ancestry", people, over=over, family="binomial", firth="fallback", on_status="ignore"
-    )
+    fit = ga.fit("case ~ age + ancestry", people, over=over, family="binomial", firth="fallback", on_status="ignore")
     height = -fit.log10_pvalue[:, -1]
     seconds = time.perf_counter() - start
     table = fit.to_frame().set_index("variant")

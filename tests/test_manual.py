@@ -67,7 +67,7 @@ def test_a_page_runs_from_top_to_bottom(page, reader):
 def test_the_page_on_genes_finds_what_it_simulated(tmp_path):
     page = run("genes.md", blocks(ROOT / "docs" / "genes.md"))
     hits, changed = set(page["hits"].index), set(page["genes"][:31]) & set(page["counts"].index)
-    assert len(hits - changed) <= 3  # with column totals as sizes, most of the other genes would be hits
+    assert len(hits - changed) <= 6  # 1.5 are expected, and column totals as sizes would give dozens
     assert len(hits & changed) >= 0.9 * len(changed)
     assert page["hits"].status["g30"] == "SEPARATED"
     results = page["results"]
