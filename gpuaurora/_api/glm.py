@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora import families, links
+from gpuaurora._api.dependence import check_dependence
 from gpuaurora._api.fitting_call import fitting_call
 from gpuaurora._batch.arguments import as_array, as_rows, broadcast_batch, one_of, tolerance, whole_number
 from gpuaurora._batch.rows import Rows
@@ -98,6 +99,8 @@ def glm(
     dispersion: float | str | None = None,
     firth: bool | str = False,
     cov_type: str = "nonrobust",
+    cluster: ArrayLike | None = None,
+    lags: int | None = None,
     nan_policy: str = "propagate",
     min_rows: int | None = None,
     keep: Iterable[str] | None = None,
@@ -136,7 +139,7 @@ def glm(
         Whether to penalise the likelihood by Jeffreys' prior, which keeps the estimates finite under separation. It
         serves the binomial's logit link and Poisson's log link. ``"fallback"`` penalises only the models that would be
         ``SEPARATED``. `GLMFit.firth` marks the penalised models.
-    over, cov_type, nan_policy, min_rows, keep, on_status, device, progress
+    over, cov_type, cluster, lags, nan_policy, min_rows, keep, on_status, device, progress
         As in `lstsq`.
 
     Returns
@@ -164,7 +167,8 @@ def glm(
         raise ValueError("y has two columns: pass the proportion of successes as y, and the trials as weights")
     rows = as_rows(X, y, weights, nan_policy == "omit", offset)
     most_steps = whole_number("max_iter", max_iter, 1)
-    tol, min_rows = tolerance(tol), check_min_rows(min_rows, over, rows.p)
+    lags = check_dependence(rows, over, cov_type, cluster, lags)
+    tol, min_rows = tolerance(tol), max(check_min_rows(min_rows, over, rows.p), lags + 1)
     limits = IrlsControl(most_steps, tol, min_rows, start is not None, given)
     if start is not None:
         rows.start = as_array(start, "start")
@@ -185,7 +189,7 @@ def glm(
         chosen._distribution, mean, offset is not None, estimates_theta, chosen_dispersion=rule, firth=penalises
     )
     wants_null = common.keep is None or "null_deviance" in common.keep
-    options = GeneralisedOptions(scheme, limits, cov_type, wants_null, falls_back)
+    options = GeneralisedOptions(scheme, limits, cov_type, lags, wants_null, falls_back)
     effort = 40.0 if estimates_theta else 20.0 if penalises else 6.0  # rough costs, for choosing a device
     facts = {"cov_type": cov_type, "family": chosen.name, "_scheme": scheme, "_weighted": weights is not None}
     facts |= {"_given_dispersion": given, "_may_penalise": bool(firth)}

@@ -5,10 +5,12 @@ from functools import partial
 
 import numpy as np
 
+from gpuaurora._api.dependence import check_dependence
 from gpuaurora._api.fitting_call import fitting_call
 from gpuaurora._api.many_traits import by_products, takes_products
 from gpuaurora._batch.arguments import as_rows, one_of, tolerance
 from gpuaurora._batch.rows import Rows
+from gpuaurora._covariance.ar1 import with_ar1_errors
 from gpuaurora._covariance.sandwich import COV_TYPES, linear_covariance
 from gpuaurora._device.backend import Backend
 from gpuaurora._execution.plan import FitChunk, Plan, check_common_options, check_min_rows, for_layout
@@ -18,6 +20,8 @@ from gpuaurora._least_squares.fit import LinearOptions
 from gpuaurora._least_squares.routes import prepare_linear
 from gpuaurora._results.linear import LinearFit
 from gpuaurora._types import ArrayLike
+
+_ERRORS = {"independent": None, "ar1": with_ar1_errors}
 
 
 @any_library
@@ -33,6 +37,9 @@ def lstsq(
     tol: float | None = None,
     refine: bool = True,
     cov_type: str = "nonrobust",
+    cluster: ArrayLike | None = None,
+    lags: int | None = None,
+    errors: str = "independent",
     nan_policy: str = "propagate",
     min_rows: int | None = None,
     keep: Iterable[str] | None = None,
@@ -63,9 +70,17 @@ def lstsq(
         With ``"svd"``, a given `tol` instead drops singular values of `X` under `tol` times the largest.
     refine : bool
         Iterate with exact residuals until `coef` is the exact solution of the data as stored, rounded.
-    cov_type : {"nonrobust", "HC0", "HC1", "HC2", "HC3"}
+    cov_type : {"nonrobust", "HC0", "HC1", "HC2", "HC3", "cluster", "HAC"}
         The covariance behind `cov`, `stderr` and the Wald tests: the usual one, or a sandwich that allows each row
-        its own variance.
+        its own variance. ``"cluster"`` also allows any correlation within a `cluster`, and ``"HAC"``, Newey and West's,
+        between rows up to `lags` apart.
+    cluster : (n,) array, optional
+        Each row's label, of any sortable type and in any order. Tests have ``n_clusters - 1`` degrees of freedom.
+    lags : int, optional
+        The rows are in the order of time, and an omitted one keeps its place. A model needs more rows than lags.
+    errors : {"independent", "ar1"}
+        ``"ar1"`` is generalised least squares for errors whose correlation is ``rho ** d`` at a distance of d rows,
+        with `LinearFit.rho` chosen for each model by REML. An omitted row keeps its place.
     nan_policy : {"propagate", "omit", "raise"}
         What a NaN does: make its model ``INVALID_DATA``, drop its row from that model, or raise `ValueError`.
     min_rows : int, optional
@@ -97,22 +112,29 @@ def lstsq(
     one_of("method", method, ("auto", "qr", "cholesky", "svd"))
     one_of("pivoting", pivoting, ("order", "norm"))
     one_of("cov_type", cov_type, COV_TYPES)
+    one_of("errors", errors, _ERRORS)
+    if errors == "ar1" and cov_type != "nonrobust":
+        raise ValueError(f'errors="ar1" models the correlation that cov_type={cov_type!r} leaves unknown: choose one')
+    if errors == "ar1" and method == "svd" and tol is not None:
+        raise ValueError('errors="ar1" cannot drop singular values, which would change with rho: leave out tol')
     if not isinstance(refine, bool | np.bool_):
         raise ValueError(f"refine must be True or False, not {refine!r}")
     common = check_common_options(LinearFit, nan_policy, keep, on_status, device, progress)
-    common = for_layout(common, LinearFit, over)
+    common = for_layout(common, LinearFit, over, *["rho"] * (errors == "ar1"))
     tol = None if tol is None else tolerance(tol)
     rows = as_rows(X, y, weights, nan_policy == "omit")
-    covariance = None if cov_type == "nonrobust" else partial(linear_covariance, cov_type=cov_type)
-    min_rows = check_min_rows(min_rows, over, rows.p)
-    options = LinearOptions(method, pivoting, tol, bool(refine), covariance, min_rows)
+    lags = check_dependence(rows, over, cov_type, cluster, lags)
+    covariance = None if cov_type == "nonrobust" else partial(linear_covariance, cov_type=cov_type, lags=lags)
+    min_rows = max(check_min_rows(min_rows, over, rows.p), lags + 1)
+    options = LinearOptions(method, pivoting, tol, bool(refine), covariance, min_rows, _ERRORS[errors])
     shares_design = over is None and rows.shares_design
     # Rough costs, for choosing a device: a shared design is factored once, and a sandwich reads the rows again.
     effort = (over.unshared(rows) if over else 0.2 if shares_design else 1.0) + (cov_type != "nonrobust")
+    effort += 3 * (errors == "ar1")
 
     def prepare(backend: Backend, rows: Rows, shares_design: bool) -> FitChunk:
         return prepare_linear(backend, rows, options, shares_design, over is not None and over.overlapping)
 
-    facts = {"cov_type": cov_type, "_weighted": weights is not None}
+    facts = {"cov_type": cov_type, "errors": errors, "_weighted": weights is not None}
     plan = Plan(LinearFit, rows, common, prepare, facts, effort, over, min_rows, shares_design, tol, projects=True)
     return by_products(plan, options) if over and takes_products(plan, options) else plan

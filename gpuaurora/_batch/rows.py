@@ -47,6 +47,7 @@ class Rows:
 
     With a `height`, the models are ragged (groups or windows): each takes the rows ``order[begin:end]``, or
     ``begin:end`` if there is no `order`. With a `column` (a scan), each model's design is ``[X, column]``.
+    Rows that are not ragged have an `order` only while a clustered sandwich reads them.
     """
 
     X: Array
@@ -63,6 +64,7 @@ class Rows:
     reader: Any = None  # a `row_chunks.ChunkReader`, if the rows are read a row chunk at a time
     whole: int | None = None  # in a row chunk, `n` of the whole model, which fixes the length of its segments
     deferred: Deferred | None = None
+    cluster: Array = None  # (n,): a positive integer for each row, where the errors are clustered
     # Per-model inputs, which have no row axis. They are ``(..., 1)`` unless a shape is given.
     begin: Array = None
     end: Array = None
@@ -121,7 +123,7 @@ class Rows:
 
     def arrays(self) -> list[tuple[Array, int]]:
         """Each array, with the number of its axes after the batch."""
-        vectors = (self.y, self.weights, self.offset, self.order, self.column, *_get_inputs(self))
+        vectors = (self.y, self.weights, self.offset, self.order, self.column, self.cluster, *_get_inputs(self))
         return [(self.X, 2), *[(vector, 1) for vector in vectors if vector is not None]]
 
     def inputs(self) -> dict[str, Array]:
@@ -141,13 +143,13 @@ class Rows:
 
     def apply(self, change: Callable[[Array, int], Array], batch: Shape) -> "Rows":
         """New rows from ``change(array, inner)``, where `inner` counts the array's axes after the batch."""
-        weights, offset, order, column = (
+        weights, offset, order, column, cluster = (
             None if array is None else change(array, 1)
-            for array in (self.weights, self.offset, self.order, self.column)
+            for array in (self.weights, self.offset, self.order, self.column, self.cluster)
         )
         inputs = {name: change(array, 1) for name, array in self.inputs().items()}
         X, y = change(self.X, 2), change(self.y, 1)
-        structure = self.height, order, column, self.missing, self.reader, self.whole, self.deferred
+        structure = self.height, order, column, self.missing, self.reader, self.whole, self.deferred, cluster
         return Rows(X, y, weights, batch, self.omit, None, offset, *structure, **inputs)
 
     def within(self, chunk: BatchChunk) -> "Rows":
@@ -160,10 +162,12 @@ class Rows:
         return replace(first, y=xp.broadcast_to(xp.zeros(1), (self.n,)))
 
     def between(self, start: int, stop: int) -> "Rows":
-        """A view of rows ``start:stop`` of each model."""
+        """Rows ``start:stop`` of each model. They are a view, unless they are in an `order` and not ragged."""
         if self.height is not None:
             return replace(self, begin=self.begin + start, height=min(stop, self.height) - start)
-        rows = self.apply(lambda array, inner: array[(..., slice(start, stop), slice(None))[: inner + 1]], self.batch)
+        index = slice(start, stop) if self.order is None else self.order.reshape(-1)[start:stop]
+        table = replace(self.without_inputs(), order=None)
+        rows = table.apply(lambda array, inner: array[(..., index, slice(None))[: inner + 1]], self.batch)
         return replace(rows, models=self.models, **self.inputs())
 
     def per_model(self, xp: Any, array: Array, inner: int = 1) -> Array:
@@ -187,13 +191,14 @@ class Rows:
             return Rows(xp.zeros((*live.shape, self.p)), live, live, (self.count,))
         places = xp.where(live, places, 0)
         places = places if self.order is None else self.order.take(places)
-        y, weights, offset = (
+        y, weights, offset, cluster = (
             None if array is None else self.at_places(xp, array, places)
-            for array in (self.y, self.weights, self.offset)
+            for array in (self.y, self.weights, self.offset, self.cluster)
         )
         if not live.all():
             weights = live.astype(float) if weights is None else xp.where(live, weights, 0.0)
-        return Rows(self.at_places(xp, self.X, places, 2), y, weights, (self.count,), self.omit, offset=offset)
+        X = self.at_places(xp, self.X, places, 2)
+        return Rows(X, y, weights, (self.count,), self.omit, offset=offset, cluster=cluster)
 
     def chosen(self, xp: Any) -> "Rows":
         """The selected models along one batch axis, which has length 1 in an array that they share. May copy."""
@@ -210,7 +215,7 @@ class Rows:
         if self.height is not None:
             places = self.per_model(xp, self.begin) + xp.arange(self.height)
             return self.gather(xp, places, places < self.per_model(xp, self.end))
-        rows = self.chosen(xp)
+        rows = (self if self.order is None else self.between(0, self.n)).chosen(xp)
         if rows.column is not None:
             X, column = xp.empty((self.count, self.n, self.p)), as_float64(rows.column)
             X[..., :-1], X[..., -1] = as_float64(rows.X), xp.where(column == self.missing, math.nan, column)

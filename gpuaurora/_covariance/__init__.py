@@ -1,1 +1,1 @@
-"""Robust covariances."""
+"""Robust covariances, and errors that are not independent."""

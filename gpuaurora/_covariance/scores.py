@@ -1,12 +1,13 @@
 """What a sandwich covariance needs of a fit, and the traced formulas that NumPy and the kernels share."""
 
 from collections.abc import Callable
+from functools import cache
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuaurora._batch.row_chunks import select_state
-from gpuaurora._least_squares.records import unpack_triangle
+from gpuaurora._least_squares.records import Schema, unpack_triangle
 from gpuaurora._linalg.stacks import norm
 from gpuaurora._trace.tracer import Value, branch
 from gpuaurora._types import Array
@@ -41,11 +42,12 @@ class Fitted(NamedTuple):
 class Covariance(NamedTuple):
     cov_root: Array  # (models, p, p): S, with ``S S'`` the covariance
     stderr: Array
+    clusters: Array  # the number that have a row that was used. It is written only for clustered errors
     needs_qr: Array  # flags the models whose meat is too ill-conditioned to be summed, or is not finite
 
     @classmethod
     def allocate(cls, xp: Any, count: int, p: int) -> "Covariance":
-        return cls(xp.empty((count, p, p)), xp.empty((count, p)), xp.empty(count, bool))
+        return cls(xp.empty((count, p, p)), xp.empty((count, p)), xp.empty(count), xp.empty(count, bool))
 
     def store(self, xp: Any, models: Array | slice, cov_root: Array, ordinary_stderr: Array) -> None:
         self.cov_root[models] = cov_root
@@ -70,15 +72,37 @@ class Estimator(NamedTuple):
 
     row_score: Callable[[FittedRow, Value, Value], RowScore]  # traced, of a row, `unit` and `parameter`
     cov_type: str
+    lags: int = 0
 
     @property
     def power(self) -> float:
         """A row's squared score is divided by ``(1 - leverage)^power``."""
-        return {"HC0": 0.0, "HC1": 0.0, "HC2": 1.0, "HC3": 2.0}[self.cov_type]
+        return {"HC2": 1.0, "HC3": 2.0}.get(self.cov_type, 0.0)
 
     @property
     def adjusts_df(self) -> float:
-        return float(self.cov_type == "HC1")
+        """Whether the covariance is inflated for the degrees of freedom: see `root_scale`."""
+        return float(self.cov_type in ("HC1", "cluster", "HAC"))
+
+    @property
+    def is_clustered(self) -> bool:
+        return self.cov_type == "cluster"
+
+    @property
+    def reach(self) -> int:
+        """The totals that are open at each end of a segment (see totals.py); 0 if the errors are independent."""
+        return 1 if self.is_clustered else self.lags
+
+
+@cache
+def ar1_schema(p: int) -> Schema:
+    """What AR(1) errors change in a fit.
+
+    `change` is added to the coefficients. It is in units of the ordinary residuals' norm, as are the sums of the new
+    residuals' `squares`, whitened and `plain`. `log_determinant` is that of the errors' correlation matrix.
+    """
+    vectors = {"inverse": p * (p + 1) // 2, "unscaled_stderr": p, "change": p}
+    return Schema("Update", vectors, "rho squares plain_squares log_determinant")
 
 
 def least_squares_score(row: FittedRow, unit: Value, parameter: Value) -> RowScore:
@@ -97,7 +121,13 @@ def discounted(score: Value, leverage: Value, power: Value, root_error: Value) -
     return np.where(power > 0, np.where(complement < np.fmax(root_error, 1e-10), np.inf, quotient), score)
 
 
-def root_scale(unit: Value, first_coef: Value, nobs: Value, rank: Value, adjusts_df: Value) -> Value:
-    """What multiplies ``B U'``, where ``U'U`` is the meat. NaN for a model with no fit, or no residuals."""
-    inflation = np.where(adjusts_df > 0, np.sqrt(nobs / (nobs - rank)), 1.0)
-    return np.where((nobs > rank) & ~np.isnan(first_coef), unit * inflation, np.nan)
+def root_scale(
+    unit: Value, first_coef: Value, nobs: Value, rank: Value, clusters: Value, adjusts_df: Value, lags: Value
+) -> Value:
+    """What multiplies ``B U'``, where ``U'U`` is the meat. NaN for a model with no fit, no residuals or one cluster.
+
+    Where the errors are not clustered, `clusters` is `nobs`, which makes the adjustment ``nobs / (nobs - rank)``.
+    """
+    inflation = np.where(adjusts_df > 0, (nobs - 1) * clusters / ((nobs - rank) * (clusters - 1)), 1.0)
+    is_known = (nobs > rank) & (clusters > 1) & ~np.isnan(first_coef)
+    return np.where(is_known, unit * np.sqrt(inflation / (lags + 1)), np.nan)

@@ -53,7 +53,8 @@ class RowPass:
 
     def rows(self, block: dict[str, Array], batch: Shape) -> Rows:
         y = block["y"] if self.has_response else np.broadcast_to(0.0, block["y"].shape[-1:])
-        return Rows(block["X"], y, block.get("weights"), batch, self.omit, offset=block.get("offset"))
+        optional: dict[str, Any] = {name: block.get(name) for name in ("offset", "cluster")}
+        return Rows(block["X"], y, block.get("weights"), batch, self.omit, **optional)
 
     def read(self, backend: Backend, places: Array, chunks: Iterator[tuple[Array, Rows]], state: State) -> Records:
         """The records of one block. `chunks` gives its batch chunks, each with its models' positions in `places`."""
@@ -190,16 +191,27 @@ def _gather(count: int, results: list[Records]) -> Array:
 
 
 class BlocksOfStack(_BlockReader):
-    """Reads a stack of models, which may be cut along the batch as well as along the rows."""
+    """Reads a stack of models, which may be cut along the batch as well as along the rows.
+
+    It takes the rows in `order`, which sorts them by any clusters.
+    """
 
     read = staticmethod(_read_stack)
 
     def __init__(self, call: DaskCall, device: str) -> None:
         batch = common_grid(call.series, [each.chunks for each in call.along_rows.values()])
-        self.device, self.grid, arrays = device, (*batch, call.row_blocks), {}
-        for name, each in call.along_rows.items():
+        # A block of no rows would part a cluster.
+        self.device, self.grid, arrays = device, (*batch, tuple(filter(None, call.row_blocks)) or (0,)), {}
+        self.order: Array | slice = slice(None)
+        operands = call.along_rows
+        if (cluster := call.plan.rows.cluster) is not None:
+            operands = operands | {"cluster": Operand(cluster := to_host(cluster), 1)}
+            if (order := sort_rows(destination_of(()), Labels(cluster, None)).order) is not None:
+                self.order = order
+        for name, each in operands.items():
             # The rows are now one more axis of the grid. What all models share must stay one array.
             array = each.array if each.lazy else collapse(each.array, each.inner)
+            array = array[(..., self.order, slice(None))[: each.inner + 1]]
             placed = Operand(array, each.inner - 1).on_grid(self.grid, for_later=False)
             arrays[name] = placed if each.lazy else placed.persist(), each.inner - 1  # sent once, not in every pass
         self.blocks = from_arrays("rows", _bundle, (" ".join(arrays),), list(arrays.values()), self.grid)
@@ -230,7 +242,7 @@ class BlocksOfGroups(_BlockReader):
 
     def __init__(self, table: BlocksOfStack, group_of_row: Array) -> None:
         self.device, self.blocks = table.device, table.blocks
-        host = destination_of((), table.device)
+        host, group_of_row = destination_of((), table.device), group_of_row[table.order]
         sortings = [sort_rows(host, Labels(group_of_row[chunk], None)) for _, chunk in blocks_of(table.grid)]
         self.held = [sorting.distinct for sorting in sortings]
         self.sortings = dask.persist(*(dask.delayed(sorting, traverse=False) for sorting in sortings))

@@ -164,14 +164,15 @@ class DaskCall:
     def prototype(self) -> Any:
         """An ordinary fit of no models, which has the fields, dtypes and attributes of the real one."""
         rows = self.plan.rows
-        n, p = (rows.n, 1) if "x" in self.operands else (1, rows.p + isinstance(self.over, Scan))
+        p = 1 if "x" in self.operands else rows.p + isinstance(self.over, Scan)
+        n = rows.n if "x" in self.operands or self.plan.facts["cov_type"] in ("cluster", "HAC") else 1
         tails = {"X": (n, p), "start": (p,), "family": (), "lam": ()}
         arrays = {name: np.ones((0, *tails.get(name, (n,)))) for name in self.operands if name != "over"}
         with inside_worker():
             if not (self.over and self.over.last_term_only):
                 return run(self.partial_call.plan(arrays, device="cpu", **({"over": None} if self.over else {})))
-            arrays |= {name: np.ones((1, rows.p) if name == "X" else 1) for name in self.along_rows}
-            return run(self.partial_call.plan(arrays | {"over": np.ones((0, 1))}, device="cpu"))
+            arrays |= {name: np.ones((n, rows.p) if name == "X" else n) for name in self.along_rows}
+            return run(self.partial_call.plan(arrays | {"over": np.ones((0, n))}, device="cpu"))
 
     def blocks(self) -> BlockGrid:
         """A fit of each block of the batch, with all of its rows."""

@@ -29,14 +29,19 @@ from gpuaurora._layouts.labels import group_of_rows
 from gpuaurora._least_squares.records import schemas
 
 
+def _takes_whole_series(call: DaskCall) -> bool:
+    return call.plan.facts.get("errors") == "ar1"
+
+
 def stays_lazy(call: DaskCall) -> bool:
     """Whether each block can be fitted alone, so that the result is a lazy fit.
 
-    Splines, windows and scans are rechunked to whole series. A stack must have a batch, and its rows in one block.
+    Splines, windows, scans and AR(1) errors are rechunked to whole series. A stack must have a batch, and
+    otherwise its rows in one block.
     """
     if call.over is not None:
         return not isinstance(call.over, Groups)
-    return "x" in call.operands or (bool(call.shape) and len(call.row_blocks) == 1)
+    return "x" in call.operands or (bool(call.shape) and (len(call.row_blocks) == 1 or _takes_whole_series(call)))
 
 
 def _rows_are_smaller_than_factors(call: DaskCall) -> bool:
@@ -97,10 +102,13 @@ def fit_eagerly(call: DaskCall) -> Any:
     """An ordinary fit, whose statuses are reported as for a call in memory."""
     if stays_lazy(call):
         return _in_whole_series(call)
-    if call.over and not any(each.lazy for each in call.along_rows.values()):
+    if call.over and (_takes_whole_series(call) or not any(each.lazy for each in call.along_rows.values())):
         return run(call.partial_call.plan({name: computed(each.array) for name, each in call.operands.items()}))
     if call.over is None and (
-        len(call.row_blocks) == 1 or not call.plan.rows.count or _rows_are_smaller_than_factors(call)
+        len(call.row_blocks) == 1
+        or not call.plan.rows.count
+        or _takes_whole_series(call)
+        or _rows_are_smaller_than_factors(call)
     ):
         return _in_whole_series(call)
     backend, destination = _backend(call), call.destination

@@ -25,7 +25,7 @@ from gpuaurora._results.fields import Batch
 from gpuaurora._results.summary import count_models
 from gpuaurora._types import Array, Shape
 
-_FACTS = ("names", "cov_type", "family", "link", "degree", "order")  # the same for every model
+_FACTS = ("names", "cov_type", "errors", "family", "link", "degree", "order")  # the same for every model
 _OWN_METHODS = ("moderate", "summary", "to_frame")
 
 

@@ -26,6 +26,7 @@ class GeneralisedOptions:
     scheme: Scheme
     control: IrlsControl
     cov_type: str
+    lags: int
     wants_null: bool  # whether the null deviance is to be kept
     falls_back: bool  # whether separated models are refitted by Firth's method
 
@@ -114,7 +115,7 @@ def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -
         _null_deviance(backend, rows, scheme, solution)
     own |= {name: getattr(solution, name) for name in ("coef", "stderr", "status", "estimate", "factor")}
     if options.cov_type != "nonrobust":
-        own |= glm_covariance(backend, rows, solution, scheme, options.cov_type)
+        own |= glm_covariance(backend, rows, solution, scheme, options.cov_type, options.lags)
     return Outcome(own, {}, flagged)
 
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from gpuaurora._batch.rows import Rows
-from gpuaurora._covariance.sandwich import redo_by_qr, rows_in_basis, sandwich_by_cholesky
+from gpuaurora._covariance.sandwich import covariance_fields, redo_by_qr, rows_in_basis, sandwich_by_cholesky
 from gpuaurora._covariance.scores import Covariance, Estimator, Fitted, FittedRow, RowScore
 from gpuaurora._device.backend import Backend
 from gpuaurora._glm.distributions import Distribution
@@ -54,8 +54,10 @@ def _with_qr_roots(backend: Backend, rows: Rows, fitted: Fitted, estimator: Esti
     return fitted._replace(root=root, root_error=error)
 
 
-def glm_covariance(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, cov_type: str) -> dict[str, Array]:
-    """`cov_root` and `stderr`, at the coefficients that IRLS has left in `solution`."""
+def glm_covariance(
+    backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, cov_type: str, lags: int
+) -> dict[str, Array]:
+    """The `covariance_fields` at the coefficients that IRLS has left in `solution`."""
     xp, factor, iterate = backend.xp, solution.factor, solution.estimate
     F, V = schemas(rows.p).factor, irls_schemas(rows.p).iterate
     fitted = Fitted(
@@ -69,7 +71,7 @@ def glm_covariance(backend: Backend, rows: Rows, solution: Solution, scheme: Sch
         rank=factor[:, F.rank],
         stderr=solution.stderr,
     )
-    estimator = Estimator(_GlmScore(scheme.distribution, scheme.link), cov_type)
+    estimator = Estimator(_GlmScore(scheme.distribution, scheme.link), cov_type, lags)
     result = Covariance.allocate(xp, rows.count, rows.p)
     sandwich_by_cholesky(backend, rows, fitted, estimator, result)
     if estimator.power:
@@ -80,4 +82,4 @@ def glm_covariance(backend: Backend, rows: Rows, solution: Solution, scheme: Sch
             fitted = _with_qr_roots(backend, rows.only(models), fitted, estimator, factor[:, F.scale] == 0)
             sandwich_by_cholesky(backend, rows.only(models), fitted, estimator, result)
     redo_by_qr(backend, rows, fitted, estimator, result)
-    return {"cov_root": result.cov_root, "stderr": result.stderr}
+    return covariance_fields(xp, fitted, estimator, result)

@@ -29,7 +29,7 @@ from gpuaurora._types import Array, Shape
 _INNER: dict[str, tuple[Axis, ...]] = {
     **dict.fromkeys(("X", "X_new"), (Axis.ROWS, Axis.TERMS)),
     **dict.fromkeys(("x", "x_new", "y", "counts", "weights", "offset"), (Axis.ROWS,)),
-    **dict.fromkeys(("labels", "groups", "times", "columns"), (Axis.ROWS,)),
+    **dict.fromkeys(("labels", "groups", "times", "cluster", "columns"), (Axis.ROWS,)),
     **dict.fromkeys(("start", "L"), (Axis.TERMS,)),
     **dict.fromkeys(("lam", "theta", "trend"), ()),
 }

@@ -10,6 +10,7 @@ from gpuaurora._batch.arguments import is_cupy
 from gpuaurora._batch.axes import kind_of
 from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.lazy import computed
+from gpuaurora._batch.sorting import stable_order
 from gpuaurora._device.backend import Backend
 from gpuaurora._status import callers_level
 from gpuaurora._types import Array, ArrayLike
@@ -135,31 +136,6 @@ def as_group_keys(values: ArrayLike, name: str) -> Labels:
     return labels
 
 
-def _stable_order(keys: Array) -> tuple[Array, Array]:
-    """The stable argsort of `keys`, and the sorted keys.
-
-    NumPy's stable argsort is much slower than its sort of integers. So each key's rank goes in the high bits of an
-    integer and its position in the low bits, and those integers are sorted.
-    """
-    n, bits = len(keys), len(keys).bit_length()
-    sorted_keys = None
-    if keys.dtype.kind in "iu" and (span := int(keys.max()) - int(least := keys.min())) < 2 ** (63 - bits):
-        kind = np.uint32 if span < 2 ** (32 - bits) else np.int64
-        ranks, places = np.subtract(keys, least, dtype=kind, casting="unsafe"), np.arange(n, dtype=kind)
-    else:
-        places = np.argsort(keys)
-        sorted_keys = keys.take(places)
-        ranks = np.concatenate(
-            [[0], np.cumsum((sorted_keys[1:] != sorted_keys[:-1]) & (sorted_keys[:-1] == sorted_keys[:-1]))]
-        )
-    ranks <<= bits
-    ranks |= places
-    ranks.sort()
-    order = np.bitwise_and(ranks, 2**bits - 1, dtype=np.int64)
-    ranks >>= bits
-    return order, np.add(ranks, least, dtype=keys.dtype, casting="unsafe") if sorted_keys is None else sorted_keys
-
-
 def _comparable(keys: Array) -> Array:
     """Widen float32 keys on a GPU, where CuPy would compare subnormal ones as zero."""
     return as_float64(keys) if is_cupy(keys) and keys.dtype == np.float32 else keys
@@ -170,7 +146,7 @@ def sort_rows(backend: Backend, labels: Labels) -> Sorted:
     keys = _comparable(given)
     if not (keys[1:] >= keys[:-1]).all():
         if xp is np and len(keys) < 2**31:
-            order, keys = _stable_order(keys)
+            order, keys = stable_order(keys)
         else:
             wide = keys.dtype.kind in "iu" and keys.itemsize > 4
             narrows = wide and int(keys.max()) - int(least := keys.min()) < 2**31  # a radix sort takes half as long

@@ -24,6 +24,8 @@ class LinearOptions:
     # Gives the fields of a robust covariance, from the rows, their solution and any root of ``(X'WX)^+`` from the SVD.
     covariance: Callable[[Backend, Rows, Solution, Array | None], dict[str, Array]] | None
     min_rows: int
+    # Changes the solution to suit correlated errors, and gives the further fields of the fit.
+    generalise: Callable[[Backend, Rows, Solution], dict[str, Array]] | None = None
 
 
 def _settings(backend: Backend, rows: Rows, options: LinearOptions) -> tuple[Settings, dict[str, Array]]:
@@ -64,6 +66,7 @@ def fit_linear(
         if settings.dropped is not None:
             settings = replace(settings, dropped=xp.repeat(settings.dropped, rows.count, axis=0))
         solution, flagged = solve_exactly(backend, rows, settings, first_pass, shared.factor)
+    further = {} if options.generalise is None else options.generalise(backend, rows, solution)
     still_shared = shared is not None and solution.factor is shared.factor
     if shared is not None and not still_shared:
         by_design = {name: xp.repeat(values, rows.count, axis=0) for name, values in by_design.items()}
@@ -72,6 +75,7 @@ def fit_linear(
         by_design |= minimum_norm(backend, rows, solution, options.tol)
         flagged |= options.tol is not None
     own = {"coef": solution.coef, "stderr": solution.stderr, "status": solution.status, "estimate": solution.estimate}
+    own |= further
     if options.covariance is not None:
         own |= options.covariance(backend, rows, solution, by_design.get("root"))
     by_design["factor"] = solution.factor

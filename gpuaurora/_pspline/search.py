@@ -11,10 +11,10 @@ import numpy as np
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._linalg.rules import EPS
-from gpuaurora._pspline.brent import BrentState, brent_start, brent_update
 from gpuaurora._pspline.criteria import gcv_score, noise_floor, overrule_for_cycles, reml_score
 from gpuaurora._pspline.kernels import add_penalty
 from gpuaurora._pspline.records import ALIASED, NOBS, PEAK, WEIGHT, BandedR, Basis, PenalisedStats
+from gpuaurora._trace.brent import BrentState, brent_start, brent_update
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 

@@ -2,7 +2,7 @@
 
 import math
 import numbers
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any, Self
 
 import numpy as np
@@ -55,10 +55,13 @@ class Fit(Batch):
     ----------
     cov_type : str
         The kind of covariance that the call asked for.
+    errors : str
+        ``"independent"``, or ``"ar1"`` if `lstsq` was asked for that.
     """
 
     cov_type: str
-    _known_dispersion = False  # tests are then normal and chi-squared, not t and F
+    errors = "independent"
+    _known_dispersion = False
     _weighted: bool
     _title: str
     _likelihood: str  # names the family and link, which nested fits must share
@@ -87,18 +90,28 @@ class Fit(Batch):
 
     @property
     def _shown_measures(self) -> tuple[str, ...]:
-        return (*self._measures, "prior_df", "prior_dispersion") if self._moderated else self._measures
+        own = ["n_clusters"] * (self.cov_type == "cluster") + ["rho"] * (self.errors == "ar1")
+        return *self._measures, *own, *["prior_df", "prior_dispersion"] * self._moderated
+
+    @property
+    def _normal_tests(self) -> bool:
+        """Whether Wald tests are normal and chi-squared, and not t and F."""
+        return self._known_dispersion and self.cov_type not in ("cluster", "HAC")
 
     @property
     def _df_tests(self) -> Array:
-        """The degrees of freedom of the dispersion, and so of t and F tests."""
+        """The degrees of freedom of Wald's t and F tests."""
+        return self._xp.maximum(self.n_clusters - 1, 0) if self.cov_type == "cluster" else self._df_dispersion
+
+    @property
+    def _df_dispersion(self) -> Array:
         if self._moderated:
             return self._whole(self._stored["total df"])
         return self.df_resid if self._has("df_resid") else self.nobs - self.rank
 
     def _has(self, name: str) -> bool:
         is_derived = self._covariates > 0 and name in _DERIVED and all(map(self._has, _DERIVED[name]))
-        return is_derived or super()._has(name)
+        return is_derived or super()._has(name) or (name == "n_clusters" and self.cov_type == "cluster")
 
     def _need(self, what: str) -> None:
         if self._covariates and what in self.field_names():
@@ -112,6 +125,9 @@ class Fit(Batch):
     def _need_all_terms(self, what: str) -> None:
         if self._covariates:
             raise AttributeError(f'{what} needs every term, and this scan was made with terms="scanned"')
+
+    def _kept_arrays(self, names: Iterable[str]) -> dict[str, Array]:
+        return super()._kept_arrays([*names, *["n_clusters"] * (self.cov_type == "cluster")])
 
     def _fingerprint(self) -> dict[str, Array]:
         """A statistic or two of each model's response and weights."""
@@ -219,11 +235,11 @@ class Fit(Batch):
 
     @field
     def statistic(self) -> Array:
-        """``(..., p)``: ``coef / stderr``. It is z where the dispersion is known, and else t on `df_resid`."""
+        """``(..., p)``: ``coef / stderr``. It is t, or z with a known dispersion and independent errors."""
         return self.coef / self.stderr
 
     def _log_pvalue(self) -> Array:
-        if self._known_dispersion:
+        if self._normal_tests:
             return elementwise(self._backend, log_normal_tails, self.statistic)
         return elementwise(self._backend, log_t_tails, self.statistic, self._df_tests[..., None])
 
@@ -272,6 +288,11 @@ class Fit(Batch):
     def df_resid(self) -> Array:
         """The residual degrees of freedom, ``nobs - rank``."""
         return self.nobs - self.rank
+
+    @field
+    def n_clusters(self) -> Array:
+        """The clusters that have a row that was used; `nobs` unless `cov_type` is ``"cluster"``."""
+        return self.nobs
 
     @field
     def prior_df(self) -> Array:
@@ -328,7 +349,7 @@ class Fit(Batch):
             raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level!r}")
         backend, xp = self._backend, self._xp
         with backend.activate():
-            if self._known_dispersion:
+            if self._normal_tests:
                 half_width = self.stderr * -special.ndtri((1 - level) / 2)
             else:  # a batch has few distinct degrees of freedom, so SciPy finds their quantiles
                 dfs = xp.unique(df := xp.asarray(self._df_tests))

@@ -134,6 +134,8 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     """
     if not isinstance(full, Fit) or not isinstance(reduced, Fit):
         raise TypeError(f"lr_test compares two fits, not {type(full).__name__} and {type(reduced).__name__}")
+    if "ar1" in (full.errors, reduced.errors):
+        raise ValueError('lr_test cannot compare fits with errors="ar1", as each has its own rho: use wald_test')
     if full._likelihood != reduced._likelihood:
         raise ValueError(f"the fits are not nested: one is {full._likelihood} and the other {reduced._likelihood}")
     more, fewer = (fit._p + fit._covariates for fit in (full, reduced))
@@ -162,7 +164,7 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
             same_data.agree(backend, full, reduced, testable & (drop < -tolerance)) & testable & (drop > -tolerance)
         )
         drop = xp.where(comparable, xp.maximum(drop, 0), np.nan)
-        df_tests = KNOWN_DISPERSION if full._known_dispersion else backend.put(full._df_tests)
+        df_tests = KNOWN_DISPERSION if full._known_dispersion else backend.put(full._df_dispersion)
         log_p = elementwise(backend, log_f_tail, drop / df, df, df_tests)
         statistic = drop if full._known_dispersion else drop / df
         return LikelihoodRatioTest(*(x[()] for x in (statistic, xp.exp(log_p), log_p / math.log(10), df)))

@@ -87,8 +87,13 @@ class LinearFit(Fit):
 
     @field
     def aic(self) -> Array:
-        """Akaike's criterion, ``2 (rank + 1) - 2 loglik``: the variance counts as a parameter, as in R."""
-        return 2 * (self.rank + 1) - 2 * self.loglik
+        """Akaike's criterion, ``2 (rank + 1) - 2 loglik``: the variance counts as a parameter, as does any `rho`."""
+        return 2 * (self.rank + 1 + (self.errors == "ar1")) - 2 * self.loglik
+
+    @field
+    def rho(self) -> Array:
+        """The correlation of adjacent rows' errors, by REML, if `errors` is ``"ar1"``; otherwise 0."""
+        return self._xp.zeros(self.shape)
 
     @matches_rows
     def predict(
@@ -160,6 +165,10 @@ class LinearFit(Fit):
             As for `LinearFit.predict`.
         """
         self._need("leverage")
+        if self.errors == "ar1":
+            raise ValueError(
+                'with errors="ar1" a fitted value depends on a row\'s neighbours too, so it has no leverage'
+            )
         self._need_weights(weights, "leverage")
         with self._backend.activate():
             X = self._design(X)

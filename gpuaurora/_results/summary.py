@@ -48,7 +48,7 @@ def _measure_names(fit: Any) -> dict[str, str]:
 
 
 def _one_model(fit: Any, terms: list[str]) -> SummaryParts:
-    letter = "z" if fit._known_dispersion else "t"
+    letter = "z" if fit._normal_tests else "t"
     titles = {"coef": "Estimate", "stderr": "Std. Error", "statistic": f"{letter} value", "pvalue": f"Pr(>|{letter}|)"}
     columns = {name: fit._on_host(name) for name in titles if fit._has(name)}
     aliased = fit._on_host("aliased") if fit._has("aliased") else np.zeros(len(terms), bool)
@@ -61,7 +61,7 @@ def _one_model(fit: Any, terms: list[str]) -> SummaryParts:
         rows[-1][-1] = mark.ljust(max(3, *map(len, notes)))
     lines: SummaryParts = ["Coefficients:", rows, "---", "Signif. codes: '***' 0.001, '**' 0.01, '*' 0.05, '.' 0.1", ""]
     if fit._has("dispersion") and fit._has("df_resid") and fit._has("rss"):
-        sigma, df = math.sqrt(fit._on_host("dispersion")), float(fit._on_host("_df_tests"))
+        sigma, df = math.sqrt(fit._on_host("dispersion")), float(fit._on_host("_df_dispersion"))
         lines.append(f"Residual standard error: {_number(sigma)} on {_number(df)} degrees of freedom")
     shown = _measure_names(fit).items()
     return [*lines, ", ".join(f"{label} {_number(float(fit._on_host(name)))}" for name, label in shown)]
@@ -98,7 +98,7 @@ def _digest(fit: Any, terms: list[str]) -> SummaryParts:
 def _parts(fit: Any, terms: list[str]) -> SummaryParts:
     size = f"{math.prod(fit.shape):,} models" if fit.shape else "1 model"
     errors = "" if fit.cov_type == "nonrobust" else f", {fit.cov_type} standard errors"
-    errors += ", moderated" * fit._moderated
+    errors += ", AR(1) errors" * (fit.errors == "ar1") + ", moderated" * fit._moderated
     head = [
         f"{fit._title}: {size}, {len(terms) + fit._covariates} columns{errors}, on {fit.device}",
         *([f"Formula: {fit._caption}"] if fit._caption else []),

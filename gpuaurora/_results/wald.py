@@ -9,6 +9,7 @@ import numpy as np
 
 from gpuaurora._batch.arguments import as_array, broadcast_batch
 from gpuaurora._batch.dtypes import as_float64
+from gpuaurora._covariance.sandwich import LEAST_CLUSTERED_RATIO
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._least_squares.estimable import is_estimable
 from gpuaurora._least_squares.rank import aliased_in_order, default_tol, factor_columns
@@ -111,6 +112,11 @@ def _contrast_cov_root(fit: Any, L: Array) -> Array:
     return xp.where(_involves(L, unknown)[..., None], np.nan, L @ xp.where(unknown[..., None], 0.0, root))
 
 
+def _is_degenerate(fit: Any, ordinary_root: Array, clustered_stderr: Array | float) -> Array:
+    """Whether a clustered standard error is 0 but for rounding, as when contrasts outnumber the clusters."""
+    return clustered_stderr < LEAST_CLUSTERED_RATIO * norm(fit._xp, ordinary_root, axis=-1) * fit._sigma[..., None]
+
+
 def _redundant(fit: Any, L: Array) -> Array:
     """A mask of the rows of L that depend linearly on earlier rows, after its columns are scaled to unit norm."""
     units = norm(fit._xp, as_float64(L), axis=-2)[..., None, :]
@@ -134,8 +140,11 @@ def _joint(fit: Any, L: Array, value: Array, cov_root: Array, difference: Array)
     df = (~redundant).sum(axis=-1)
     settings = Settings(1e-14, dropped=xp.ascontiguousarray(redundant.reshape(-1, q)))
     factor = factor_columns(backend, transposed(cov_root), settings).reshape(*batch, schemas(q).factor.size)
-    whitened = (difference[..., None, :] @ inverse_factor(xp, factor, q))[..., 0, :]
-    square = xp.where(factor[..., schemas(q).factor.rank] == df, (whitened**2).sum(axis=-1), np.nan)
+    inverse, is_regular = inverse_factor(xp, factor, q), factor[..., schemas(q).factor.rank] == df
+    if fit.cov_type == "cluster":  # these combinations of the contrasts have clustered standard errors of 1
+        ordinary_root = transposed(inverse) @ (as_float64(L) @ fit._root)
+        is_regular &= (df < fit.n_clusters) & ~_is_degenerate(fit, ordinary_root, 1.0).any(axis=-1)
+    square = xp.where(is_regular, ((difference[..., None, :] @ inverse)[..., 0, :] ** 2).sum(axis=-1), np.nan)
     # In an exact fit the covariance is 0, so any non-zero difference gives an infinite statistic.
     certain = (cov_root == 0).all(axis=(-2, -1)) & (difference != 0).any(axis=-1)
     return xp.where(xp.isnan(cov_root).any(axis=(-2, -1)), np.nan, xp.where(certain, np.inf, square)), df
@@ -155,14 +164,14 @@ def test(fit: Any, L: Any, value: ArrayLike) -> WaldTest:
         raise ValueError(f"value must be a number, or have an entry for each contrast; it has shape {value.shape}")
     cov_root = xp.where(estimable[..., None], _contrast_cov_root(fit, L), np.nan)
     stderr = norm(xp, cov_root, axis=-1)
+    if fit.cov_type == "cluster":
+        stderr = xp.where(_is_degenerate(fit, L @ fit._root, stderr), np.nan, stderr)
     if single:
         statistic = ((estimate - value) / stderr)[..., 0]
         square, df = statistic**2, xp.ones(statistic.shape, np.int64)
         estimate, stderr = estimate[..., 0], stderr[..., 0]
     else:
         square, df = _joint(fit, given, value, cov_root, estimate - value)
-        statistic = square if fit._known_dispersion else square / df
-    log_p = elementwise(
-        backend, log_f_tail, square / df, df, KNOWN_DISPERSION if fit._known_dispersion else fit._df_tests
-    )
+        statistic = square if fit._normal_tests else square / df
+    log_p = elementwise(backend, log_f_tail, square / df, df, KNOWN_DISPERSION if fit._normal_tests else fit._df_tests)
     return WaldTest(*(x[()] for x in (estimate, stderr, statistic, xp.exp(log_p), log_p / math.log(10), df)))

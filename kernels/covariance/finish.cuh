@@ -6,21 +6,24 @@
 // The results, by model number. A `cov_root` is P records, one for each row.
 struct Covariance {
     Records<Vector> cov_root, standard_error;
+    double* clusters;
     bool* needs_qr;
 };
 
-// M is the leading P x P block of `sum`, whose other entries are zero.
+// M is the leading P x P block of `sum`, whose other entries are zero. `sum.nobs` counts any clusters.
 struct Meat {
     Triangle sum, shifted;
 
     // Destroys M. The whole team calls, after it has synchronised.
     template <class Team>
     __device__ void finish(const BreadRoot& root, const Fitted& fitted, Index model, const Covariance& result, bool stores) {
-        const Flag conditioned = is_well_conditioned<Team>(root);
+        const Flag conditioned = fitted.is_dependent ? true : is_well_conditioned<Team>(root);
         cholesky<Team, false>(sum.entries);
         if (!stores) return;
-        const Real scale = root_scale(fitted.unit.at(model), fitted.coef.at(model), fitted.nobs.at(model),
-                                      fitted.rank.at(model), fitted.adjusts_df);
+        const Real nobs = fitted.nobs.at(model), clusters = fitted.is_clustered ? sum.nobs : nobs;
+        const Real scale = root_scale(fitted.unit.at(model), fitted.coef.at(model), nobs, fitted.rank.at(model), clusters,
+                                      fitted.adjusts_df, fitted.lags);
+        if (fitted.is_clustered && Team::lane() == 0) Doubles(result.clusters, model).put(0, clusters);
         auto&& errors = output(result.standard_error[model]);
         for (int j = Team::lane(); j < P; j += Team::SIZE) {
             auto&& row = output(result.cov_root[model * P + j]);

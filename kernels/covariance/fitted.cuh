@@ -17,11 +17,10 @@ struct PerModel {
     }
 };
 
-// `Fitted` in _covariance/scores.py describes the arrays. A row's squared score is divided by (1 - leverage)^power,
-// and if `adjusts_df`, the covariance is multiplied by nobs / (nobs - rank).
+// `Fitted` in _covariance/scores.py describes the arrays, and `Estimator` the numbers.
 struct Fitted {
     PerModel root, root_error, coef, low, unit, parameter, nobs, rank, standard_error;
-    double power, adjusts_df;
+    double power, adjusts_df, lags, is_clustered, is_dependent;
 };
 
 // B: the packed upper triangle R^-1 if TRIANGULAR, or else a full matrix by rows.

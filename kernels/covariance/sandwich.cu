@@ -1,48 +1,43 @@
-// The meat of each segment: the sum of the outer products of its rows' score vectors. If the launch `finishes`, each
-// segment is a whole model, whose covariance goes to `result`. If not, the meats go to `meats`.
-#include "covariance/scores.cuh"
+// The meat of each segment: the sum of the outer products of its rows' score vectors, or if the errors are DEPENDENT,
+// of totals of them. If the launch `finishes`, each segment is a whole model, whose covariance goes to `result`. If not,
+// the meats go to `meats`.
+#include "covariance/totals.cuh"
+#include "covariance/outer_products.cuh"
 #include "covariance/finish.cuh"
 #include "common/scratch.cuh"
-
-// Adds the outer product of `factor[t] * vectors[t]` to the packed triangle M, for each t. A lane holds one column of
-// the vectors. Alone, it walks along that row of M, which vectorises. In a team it walks down that column of M, so
-// that the lanes touch adjacent entries.
-template <class Team, int T, int WIDTH>
-__device__ __forceinline__ void add_outer_products(Real* __restrict__ M, const Real (&vectors)[T][WIDTH],
-                                                   const Real (&factor)[T], const Segment& segment) {
-    for (int j = Team::lane(); j < P; j += Team::SIZE) {
-        segment.prefetch(T / 8);
-        Real held[T];
-#pragma unroll
-        for (int t = 0; t < T; ++t) held[t] = factor[t] * vectors[t][j] * factor[t];  // factor^2 may be out of range
-        const int begin = Team::ALONE ? j : 0, end = Team::ALONE ? P : j + 1;
-        IN_VECTORS
-        for (int k = begin; k < end; ++k) {
-            Real parts[2] = {};  // two independent chains of additions
-#pragma unroll
-            for (int t = 0; t < T; ++t) parts[t % 2] += held[t] * vectors[t][k];
-            M[Team::ALONE ? row_start(Q, j) + k : row_start(Q, k) + j] += parts[0] + parts[1];
-        }
-    }
-}
 
 struct Workspace {
     ScoreTile<SandwichTeam> scores;
     Meat meat;
+    TotalsScratch sums;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS, 1)
     sandwich(const __grid_constant__ Rows rows, const __grid_constant__ Fitted fitted, const Covariance result,
-             Records<Triangle> meats, long long finishes, double* overflow) {
+             Records<Triangle> meats, long long finishes, const __grid_constant__ Dependence dependence, double* overflow) {
     const Job<SandwichTeam> job(blockIdx.x, rows.count * rows.segments);
-    const Index item = finishes ? job.index : job.index / rows.segments;
-    const Segment segment = Segment::of(rows, item, job.index - item * rows.segments, shared);
-    auto& [scores, meat] = scratch<SandwichTeam, Workspace>(shared, overflow, blockIdx.x);
+    const Index item = finishes ? job.index : job.index / rows.segments, part = job.index - item * rows.segments;
+    const Segment segment = Segment::of(rows, item, part, shared);
+    auto& [scores, meat, sums] = scratch<SandwichTeam, Workspace>(shared, overflow, blockIdx.x);
     scores.start(fitted, segment.model);
     SandwichTeam::clear(meat.sum);
-    for (int first = 0, end = segment.longest(); first < end; first += TILE_ROWS) {
-        scores.take(segment, first, fitted.power);
-        add_outer_products<SandwichTeam>(meat.sum.entries, scores.z, scores.score, segment);
+    const int end = segment.longest();
+    if constexpr (DEPENDENT) {
+        Totals<SandwichTeam> totals(dependence, segment, sums, job, part);
+        for (int first = 0; first < end + dependence.reach; first += TILE_ROWS) {
+            if (first < end) scores.take(segment, first, 0);
+            else SandwichTeam::sync();
+            Real factor[TILE_ROWS];
+            totals.take(scores, first, first < end, factor);
+            add_outer_products<SandwichTeam, P, Q>(meat.sum.entries, scores.z, factor, segment);
+        }
+        totals.finish();
+        if (SandwichTeam::lane() == 0) meat.sum.nobs = totals.clusters;
+    } else {
+        for (int first = 0; first < end; first += TILE_ROWS) {
+            scores.take(segment, first, fitted.power);
+            add_outer_products<SandwichTeam, P, Q>(meat.sum.entries, scores.z, scores.score, segment);
+        }
     }
     SandwichTeam::sync();
     if (finishes) meat.finish<SandwichTeam>(scores.root, fitted, segment.model, result, job.stores);

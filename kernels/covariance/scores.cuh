@@ -5,14 +5,14 @@
 #include "traced.h"
 
 // A team's scratch. After `take`, row t of the tile has the score vector `score[t] * z[t]`, where z = B'x, and the
-// working weight `weight[t]`. A row that is omitted, has weight 0 or is past the end has zeros in all three.
+// working weight `weight[t]`, and `used[t]` is 1. A row that is omitted, has weight 0 or is past the end has zeros.
 template <class Team>
 struct ScoreTile {
     static constexpr int T = TILE_ROWS;
     BreadRoot root;
     Real coef[P], low[P], unit, parameter, root_error;
     Real columns[P][T + 1], z[T][P | 1];  // odd widths spread a GPU's lanes over the banks of shared memory
-    Real score[T], weight[T];
+    Real score[T], weight[T], used[T];
 
     // The whole team calls `start`, and then `take` for each tile in turn.
     __device__ void start(const Fitted& fitted, Index model) {
@@ -59,9 +59,10 @@ struct ScoreTile {
                 row.y = segment.response(i), row.prior = segment.weight(i), row.offset = segment.known(i);
             const RowScore own = row_score(row, unit, parameter);
             Real leverage = 0;
-            for (int j = 0; j < P; ++j) leverage += own.weight * z[t][j] * z[t][j];
-            score[t] = tile.is_live(t) && unit != 0 ? discounted(own.score, leverage, power, root_error) : 0;
-            weight[t] = tile.is_live(t) ? own.weight : 0;
+            for (int j = 0; power > 0 && j < P; ++j) leverage += own.weight * z[t][j] * z[t][j];
+            const Real value = power > 0 ? discounted(own.score, leverage, power, root_error) : own.score;
+            score[t] = tile.is_live(t) && unit != 0 ? value : 0;
+            weight[t] = tile.is_live(t) ? own.weight : 0, used[t] = one_if(tile.is_live(t));
         }
         Team::sync();
     }

@@ -93,13 +93,16 @@ class Form(NamedTuple):
         return self.backend.teams.gradient_team(self.height, self.p, min(self.tsqr_team.size, 32), fine)
 
 
-def bind(backend: KernelBackend, rows: Rows) -> tuple[Form, Array, int]:
-    """The `Form` of these rows, the kernels' Rows struct for them, and the number of segments in a model."""
+def bind(backend: KernelBackend, rows: Rows, length: int | None = None) -> tuple[Form, Array, int]:
+    """The `Form` of these rows, the kernels' Rows struct for them, and the number of segments in a model.
+
+    `length` is the rows of a segment, if that is not the usual number.
+    """
     X, n, p, ragged = rows.X, rows.n, rows.p, rows.height is not None
     vectors = rows.y, rows.weights, rows.offset, rows.column
     spans = (rows.begin, rows.end) if ragged else (None, None)
-    length, parts = segments(rows.whole or n)
-    parts = parts if rows.whole is None else max(-(-n // length), 1)
+    length = length or segments(rows.whole or n)[0]
+    parts = -(-n // length) if n else 1
     axes, fields = operand_fields(backend, rows.batch, [(X, 2), *[(vector, 1) for vector in vectors + spans]])
     size = X.itemsize
     dense = backend.teams.COMPILES_STRIDES and X.strides[-2:] == (X.shape[-1] * size, size)
