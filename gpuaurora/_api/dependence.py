@@ -13,7 +13,7 @@ MOST_LAGS = 4095
 
 
 def _numbered(cluster: ArrayLike, rows: Rows) -> Array:
-    """Each row's cluster as a number from 1. If every cluster's rows are adjacent, the numbers never fall."""
+    """Each row's cluster as a whole number, which is not negative, and is exact as a double."""
     keys, names = labels = as_group_keys(cluster, "cluster")
     if len(keys) != rows.n:
         raise ValueError(f"cluster has {len(keys):,} labels, but X has shape {rows.X.shape}: give one for each row")
@@ -25,14 +25,11 @@ def _numbered(cluster: ArrayLike, rows: Rows) -> Array:
                 f"cluster has no label for row {int(missing.argmax())} (counting from 0): drop such rows, or give "
                 "each a label of its own"
             )
-        starts = xp.concatenate([xp.ones(min(rows.n, 1), bool), keys[1:] != keys[:-1]])
-        runs = sort_rows(holder, labels._replace(keys=keys[starts]))
-        if len(runs.distinct if names is None else runs.bounds[1:]) == 1:
+        if not rows.n or (least := keys.min()) == (most := keys.max()):
             raise ValueError("every row is in the same cluster, and clustered errors need at least two clusters")
-        run_of_row, count = xp.cumsum(starts, dtype=np.int64), int(runs.bounds[-1])
-        if len(runs.bounds) > count:
-            return run_of_row
-        return (group_of_rows(xp, count, runs.order, runs.bounds) + 1)[run_of_row - 1]
+        if keys.dtype.kind in "iu" and least >= 0 and most < 2**31:
+            return keys.astype(np.int64, copy=False)
+        return group_of_rows(xp, rows.n, *sort_rows(holder, labels)[1:])
 
 
 def check_dependence(rows: Rows, over: Layout | None, cov_type: str, cluster: ArrayLike | None, lags: object) -> int:

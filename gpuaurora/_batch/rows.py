@@ -64,7 +64,7 @@ class Rows:
     reader: Any = None  # a `row_chunks.ChunkReader`, if the rows are read a row chunk at a time
     whole: int | None = None  # in a row chunk, `n` of the whole model, which fixes the length of its segments
     deferred: Deferred | None = None
-    cluster: Array = None  # (n,): a positive integer for each row, where the errors are clustered
+    cluster: Array = None  # (n,): a number from 0 up for each row, where the errors are clustered
     # Per-model inputs, which have no row axis. They are ``(..., 1)`` unless a shape is given.
     begin: Array = None
     end: Array = None

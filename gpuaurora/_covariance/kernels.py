@@ -8,6 +8,7 @@ from gpuaurora._batch.rows import Rows
 from gpuaurora._covariance import reml, twins
 from gpuaurora._covariance.scores import (
     LEAST_EIGENVALUE,
+    MOST_CANCELLED,
     Covariance,
     Estimator,
     Fitted,
@@ -33,7 +34,9 @@ _LONGEST_UNCUT = 8192  # rows. Cutting a shorter model costs more in joining ope
 @cache
 def _traced(row_score: Callable | None) -> str:
     own = [device_function(row_score, "row_score"), device_function(discounted)] if row_score else []
-    return "".join([constants(LEAST_EIGENVALUE=LEAST_EIGENVALUE), device_function(root_scale), *own])
+    return "".join(
+        [constants(LEAST_EIGENVALUE=LEAST_EIGENVALUE, MOST_CANCELLED=MOST_CANCELLED), device_function(root_scale), *own]
+    )
 
 
 def _root_doubles(p: int, triangular: bool) -> int:
@@ -45,7 +48,7 @@ def _score_tile(form: Form, triangular: bool) -> tuple[dict[str, object], int, i
     p, team = form.p, form.backend.teams.solve_team(form.p)
     depth = 8 if p <= max(form.backend.widest_pack, 16) else 16
     config = form.config | {"SandwichTeam": team.spelled, "TILE_ROWS": depth, "TRIANGULAR": triangular}
-    return config, depth, _root_doubles(p, triangular) + 3 + p * (depth + 3) + depth * ((p | 1) + 3)
+    return config, depth, _root_doubles(p, triangular) + 4 + p * (depth + 3) + depth * ((p | 1) + 3)
 
 
 @cache
@@ -68,7 +71,7 @@ def _finish_kernel(backend: KernelBackend, p: int, triangular: bool) -> Kernel:
 
 def _fitted_struct(backend: KernelBackend, fitted: Fitted, estimator: Estimator) -> Array:
     fields = [word for array in fitted for word in (backend.address(array), array.strides[0] * (len(array) > 1))]
-    numbers = estimator.power, estimator.adjusts_df, estimator.lags, estimator.is_clustered, estimator.reach > 0
+    numbers = estimator.power, estimator.adjusts_df, estimator.lags, estimator.is_clustered, estimator.is_dependent
     return by_value(f"{len(fields)}q5d", *fields, *numbers)
 
 
@@ -165,7 +168,7 @@ def ar1_updates(backend: KernelBackend, rows: Rows, fitted: Fitted) -> Array:
     gaps = max(power_of_two(8 + isqrt(2 * rows.n)), 64) if rows.omit or rows.weights is not None else 1
     kernel = _ar1_kernel(form._replace(height=0, pairs_aligned=False), gaps)
     updates = backend.xp.empty((rows.count, ar1_schema(rows.p).size))
-    fitted_struct = _fitted_struct(backend, fitted, Estimator(least_squares_score, "nonrobust"))
+    fitted_struct = _fitted_struct(backend, fitted, Estimator(least_squares_score, "ar1"))
     size = _ROW_COST * (2 * rows.mean_rows + 40 * rows.p)
     kernel(rows.count, argument, fitted_struct, updates, kernel.overflow(rows.count), size=size)
     return updates

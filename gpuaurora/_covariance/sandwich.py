@@ -52,7 +52,7 @@ def sandwich_by_cholesky(
 ) -> None:
     """Fill in `result` for the selected models, in one pass over their rows. `redo_by_qr` must follow."""
     condense = partial(joined, p=rows.p, estimator=estimator) if estimator.reach else added
-    for alike in by_cluster(rows) if rows.count else ():
+    for alike in by_cluster(backend, rows) if rows.count else ():
         for part in by_size(backend, alike, copies=estimator.reach > 0):
             if sandwich_at_once(backend, part, fitted, estimator, result):
                 continue
@@ -138,6 +138,7 @@ def least_squares_fitted(xp: Any, solution: Solution, root: Array | None) -> Fit
         parameter=xp.zeros(1),
         nobs=factor[:, F.nobs],
         rank=factor[:, F.rank],
+        scale=factor[:, F.scale],
         stderr=xp.ascontiguousarray(solution.stderr),
     )
 

@@ -16,6 +16,9 @@ from gpuaurora._types import Array
 # has a relative error of about EPS over the least eigenvalue of M scaled to a unit diagonal. Down to this eigenvalue,
 # a standard error loses about two digits at most.
 LEAST_EIGENVALUE = 2.0**-8
+# With dependent errors, x'coef is summed in one double if its terms are at most this many times the residuals, in norm.
+# That leaves the residuals about 13 digits.
+MOST_CANCELLED = 1e3
 
 
 class Fitted(NamedTuple):
@@ -29,6 +32,7 @@ class Fitted(NamedTuple):
     parameter: Array  # for the score function, such as the negative binomial's alpha
     nobs: Array
     rank: Array
+    scale: Array  # the norms of the weighted columns
     stderr: Array  # the ordinary one. Where it is NaN, so is the robust one
 
     def of(self, models: Array | None) -> "Fitted":
@@ -87,6 +91,10 @@ class Estimator(NamedTuple):
     @property
     def is_clustered(self) -> bool:
         return self.cov_type == "cluster"
+
+    @property
+    def is_dependent(self) -> bool:
+        return self.reach > 0 or self.cov_type == "ar1"
 
     @property
     def reach(self) -> int:

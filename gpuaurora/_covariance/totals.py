@@ -34,7 +34,7 @@ def _sorting(backend: Backend, keys: Array) -> Array | None:
     return stable_order(keys)[0] if backend.on_host else backend.xp.argsort(keys, kind="stable")
 
 
-def by_cluster(rows: Rows) -> Iterator[Rows]:
+def by_cluster(backend: Backend, rows: Rows) -> Iterator[Rows]:
     """The selected models, some at a time, with the rows of each in the order of their clusters."""
     if rows.cluster is None or not (rows.reader is None or isinstance(rows.reader, ViewReader)):
         yield rows  # Dask's rows have been sorted
@@ -42,7 +42,11 @@ def by_cluster(rows: Rows) -> Iterator[Rows]:
     holder, clusters = destination_of([rows.cluster]), rows.cluster.reshape(-1)
     xp = holder.xp
     if rows.height is None:
-        yield replace(rows, order=_sorting(holder, clusters))
+        order = _sorting(holder, clusters)
+        in_place = (
+            order is not None and not backend.copies_rows and all(backend.holds(each) for each, _ in rows.arrays())
+        )
+        yield replace(rows, order=order, reader=None if in_place else rows.reader)  # a row chunk would be a copy
         return
     models, begin = rows.numbers(xp), rows.per_model(xp, rows.begin)[:, 0]
     lengths = rows.per_model(xp, rows.end)[:, 0] - begin

@@ -95,7 +95,7 @@ def finish_sandwich(
 def ar1_updates(rows: Rows, fitted: Fitted) -> Array:
     """Whitens the rows anew for each trial of rho."""
     tile, fitted, p, places = load(rows), fitted.of(rows.models), rows.p, np.arange(rows.n)
-    z, score, weight = _scores(tile, fitted, Estimator(least_squares_score, "nonrobust"))
+    z, score, weight = _scores(tile, fitted, Estimator(least_squares_score, "ar1"))
     used, roots = tile.weights != 0, np.sqrt(weight)[:, None]
     vectors = np.where(used[:, None], np.concatenate([z * roots, score[:, None] / roots, 0 * roots], axis=1), 0.0)
     latest = np.maximum.accumulate(np.where(used, places, -1), axis=1)

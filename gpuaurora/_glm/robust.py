@@ -69,6 +69,7 @@ def glm_covariance(
         parameter=iterate[:, V.alpha],
         nobs=factor[:, F.nobs],
         rank=factor[:, F.rank],
+        scale=factor[:, F.scale],
         stderr=solution.stderr,
     )
     estimator = Estimator(_GlmScore(scheme.distribution, scheme.link), cov_type, lags)

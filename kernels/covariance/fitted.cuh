@@ -19,7 +19,7 @@ struct PerModel {
 
 // `Fitted` in _covariance/scores.py describes the arrays, and `Estimator` the numbers.
 struct Fitted {
-    PerModel root, root_error, coef, low, unit, parameter, nobs, rank, standard_error;
+    PerModel root, root_error, coef, low, unit, parameter, nobs, rank, scale, standard_error;
     double power, adjusts_df, lags, is_clustered, is_dependent;
 };
 

@@ -2,7 +2,6 @@
 // of totals of them. If the launch `finishes`, each segment is a whole model, whose covariance goes to `result`. If not,
 // the meats go to `meats`.
 #include "covariance/totals.cuh"
-#include "covariance/outer_products.cuh"
 #include "covariance/finish.cuh"
 #include "common/scratch.cuh"
 
@@ -24,13 +23,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     const int end = segment.longest();
     if constexpr (DEPENDENT) {
         Totals<SandwichTeam> totals(dependence, segment, sums, job, part);
-        for (int first = 0; first < end + dependence.reach; first += TILE_ROWS) {
-            if (first < end) scores.take(segment, first, 0);
-            else SandwichTeam::sync();
-            Real factor[TILE_ROWS];
-            totals.take(scores, first, first < end, factor);
-            add_outer_products<SandwichTeam, P, Q>(meat.sum.entries, scores.z, factor, segment);
-        }
+        for (int first = 0; first < end + dependence.reach; first += TILE_ROWS)
+            totals.add(scores, first, first < end, meat.sum.entries);
         totals.finish();
         if (SandwichTeam::lane() == 0) meat.sum.nobs = totals.clusters;
     } else {

@@ -1,6 +1,7 @@
 // Turns the rows' score vectors into the totals whose outer products make a meat for dependent errors: that of each
 // cluster, or with a RING, each moving total of lags + 1 rows. _covariance/totals.py describes the totals that are open.
 #include "covariance/scores.cuh"
+#include "covariance/outer_products.cuh"
 
 struct Dependence {
     const long long* clusters;  // each row's, if there is no RING. The rows of a cluster are read one after another
@@ -8,7 +9,7 @@ struct Dependence {
     double* open;               // for each job: start, stop, the heads, the tails and a spare. Null if jobs are whole
 };
 
-// A team's scratch. A total has P entries, and then the number of its rows that were used, if it is a cluster's.
+// A team's scratch. The ring holds the latest rows' terms of a moving total, or else one cluster's total.
 struct TotalsScratch {
     Real running[P], ring[RING + !RING][P];
 };
@@ -36,53 +37,77 @@ struct Totals {
         put_bound(0, cluster);
     }
 
-    // Replaces the tile's z by the totals that its rows end, and gives each the factor 1 if it is complete, and else 0.
-    // A tile past the segment's rows, for which `has_rows` is false, only ends totals. The whole team calls.
-    __device__ __forceinline__ void take(ScoreTile<Team>& scores, int first, bool has_rows, Real (&factor)[T]) {
-        const int reach = dependence.reach;
-        Flag ends[T], is_head[T];
-        Real sizes[T];
-#pragma unroll
-        for (int t = 0; t < T; ++t) {
-            const int i = first + t;
-            if constexpr (RING > 0) {
-                ends[t] = i - reach < segment.length, is_head[t] = i < reach, sizes[t] = 0;
-            } else {
-                const Real next = cluster_of(i);
-                ends[t] = next != cluster || i == segment.length, is_head[t] = !has_closed, sizes[t] = members;
-                cluster = next, has_closed |= ends[t];
-                members = (ends[t] ? 0 : members) + (has_rows ? scores.used[t] : 0);
-            }
-        }
-        for (int j = Team::lane(); j < P; j += Team::SIZE) {
-            Real running = sums.running[j];
-#pragma unroll
-            for (int t = 0; t < T; ++t) {
-                const Real term = has_rows ? scores.score[t] * scores.z[t][j] : 0;
-                if constexpr (RING > 0) {
-                    const int i = first + t;
-                    running += i > reach ? term - sums.ring[(i - reach - 1) & (RING - 1)][j] : term;
-                    sums.ring[i & (RING - 1)][j] = term, scores.z[t][j] = running;
-                } else {
-                    scores.z[t][j] = running, running = ends[t] ? term : running + term;
-                }
-            }
-            sums.running[j] = running;
-        }
-#pragma unroll
-        for (int t = 0; t < T; ++t) {
-            const Flag is_tail = first + t >= segment.length;
-            const Flag is_open = dependence.open ? ends[t] && (is_head[t] || is_tail) : false;
-            const Index tail = first + t + reach - segment.length, head = RING ? first + t : 0;
-            if (any(is_open)) put_open(is_open ? (is_tail ? tail : head) : Index(2 * reach), scores.z[t], sizes[t]);
-            factor[t] = one_if(ends[t] && !is_open), clusters += factor[t] * one_if(sizes[t] > 0);
-        }
-        Team::sync();
+    // Adds to the meat M the complete totals that the tile from row `first` on ends. A tile past the segment's rows, for
+    // which `has_rows` is false, only ends totals. The whole team calls.
+    __device__ __forceinline__ void add(ScoreTile<Team>& scores, int first, bool has_rows, Real* M) {
+        if (has_rows) scores.template take<(RING > 0)>(segment, first, 0);
+        else Team::sync();
+        if constexpr (RING > 0) add_moving(scores, first, has_rows, M);
+        else add_clusters(scores, first, has_rows, M);
     }
 
     __device__ void finish() const { put_bound(1, RING ? real(segment.length) : cluster); }
 
   private:
+    __device__ __forceinline__ void add_moving(ScoreTile<Team>& scores, int first, bool has_rows, Real* M) {
+        const int lags = dependence.reach;
+        for (int j = Team::lane(); j < P; j += Team::SIZE) {
+            Real running = sums.running[j];
+#pragma unroll
+            for (int t = 0; t < T; ++t) {
+                const int i = first + t;
+                const Real term = has_rows ? scores.score[t] * scores.z[t][j] : 0;
+                running += i > lags ? term - sums.ring[(i - lags - 1) & (RING - 1)][j] : term;
+                sums.ring[i & (RING - 1)][j] = term, scores.z[t][j] = running;
+            }
+            sums.running[j] = running;
+        }
+        Real factor[T];
+#pragma unroll
+        for (int t = 0; t < T; ++t) {
+            const int i = first + t;
+            factor[t] = one_if(close(i - lags < segment.length, Flag(i < lags), i, i, scores.z[t]));
+        }
+        Team::sync();
+        add_outer_products<Team, P, Q>(M, scores.z, factor, segment);
+    }
+
+    // A cluster's total is summed from the rows of X, and only then turned into the basis of R.
+    __device__ __forceinline__ void add_clusters(const ScoreTile<Team>& scores, int first, bool has_rows, Real* M) {
+        auto& total = (Real(&)[1][P])sums.ring;
+        for (int t = 0, i = first; t < T; ++t, ++i) {
+            const Real next = cluster_of(i);
+            const Flag ends = next != cluster || i == segment.length;
+            if (Team::anyone(ends)) {
+                Team::sync();
+                for (int j = Team::lane(); j < P; j += Team::SIZE) {
+                    Real sum = 0;
+                    for (int k = 0; k <= scores.root.last_row(j); ++k) sum += sums.running[k] * scores.root.row(k)[j];
+                    total[0][j] = sum;
+                }
+                const Real factor[] = {one_if(close(ends, !has_closed, 0, i, total[0]))};
+                clusters += factor[0] * one_if(members > 0), has_closed |= ends, cluster = next;
+                Team::sync();
+                add_outer_products<Team, P, Q>(M, total, factor, segment);
+                for (int j = Team::lane(); j < P; j += Team::SIZE) set(ends, sums.running[j], 0);
+                set(ends, members, 0);
+            }
+            if (!has_rows) continue;
+            segment.prefetch(ceil_div(P, 8));
+            for (int j = Team::lane(); j < P; j += Team::SIZE) sums.running[j] += scores.score[t] * scores.z[t][j];
+            members += scores.used[t];
+        }
+    }
+
+    // Stores a total that `ends` at row i if it is open, as head number `head` or as a tail. Returns whether it is complete.
+    __device__ __forceinline__ Flag close(Flag ends, Flag is_head, int head, int i, const Real* total) const {
+        if (!dependence.open) return ends;
+        const Flag is_tail = i >= segment.length, is_open = ends && (is_head || is_tail);
+        const Index reach = dependence.reach;
+        if (any(is_open)) put_open(is_open ? (is_tail ? i + reach - segment.length : Index(head)) : 2 * reach, total, members);
+        return ends && !is_open;
+    }
+
     // That of row i of the segment, or of its last row if it has fewer. It is 0 if the segment is empty.
     __device__ __forceinline__ Real cluster_of(int i) const {
         const Rows& rows = segment.rows;

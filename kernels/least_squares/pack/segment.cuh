@@ -146,6 +146,21 @@ struct Segment {
             stage_vector<ColumnType>(source.column, rows.column.row, first, count, staged.X[at] + COLUMNS - 1, COLUMNS);
     }
 
+    // Stages rows that every job has, and takes in one and the same order.
+    void stage_in_order(int first, int stop) const {
+        for (int i = first, at = first - origin; i < stop; ++i, ++at) {
+            const long long row = __ldg((const long long*)source.order.of(0) + i);
+            const Address X = source.X + row * rows.X.row;
+            if (STORED_COLUMNS >= PACK) read_run<XType>(X, rows.X.column, STORED_COLUMNS, staged.X[at], 1, X_ahead);
+            else for (int j = 0; j < STORED_COLUMNS; ++j) staged.X[at][j] = read<XType>(X + j * rows.X.column);
+            staged.y[at] = read<YType>(source.y + row * rows.y.row);
+            __builtin_prefetch(source.y.of(i % PACK) + ahead(source.y, rows.y.row) + i / PACK * PACK * rows.y.row);
+            if (WEIGHTED) staged.weights[at] = read<WeightType>(source.weights + row * rows.weights.row);
+            if (HAS_OFFSET) staged.offset[at] = read<OffsetType>(source.offset + row * rows.offset.row);
+            if (HAS_COLUMN) staged.X[at][COLUMNS - 1] = read<ColumnType>(source.column + row * rows.column.row);
+        }
+    }
+
     // Stages any rows, a job at a time. With ORDERED they are scattered in memory, so they are prefetched a block
     // ahead.
     void stage_by_job(int first, int stop) const {
@@ -178,8 +193,9 @@ struct Segment {
     __noinline__ void stage_block(int first) const {
         if (most > STAGED_ROWS || !KEEPS_ROWS) origin = first;
         end = first + BLOCK_ROWS;
-        const int stop = min(end, most), common = ORDERED ? first : max(first, min(end, shortest));
-        if (common > first) stage_runs(first, common - first);
+        const int stop = min(end, most), common = ORDERED && source.order.apart ? first : max(first, min(end, shortest));
+        if constexpr (ORDERED) stage_in_order(first, common);
+        else if (common > first) stage_runs(first, common - first);
         const int cleared = max(common, min(end, shortest)), padded = min(end, ceil_div(most, TILE_ROWS) * TILE_ROWS);
         for (int at = cleared - origin; at < padded - origin; ++at) {
             for (int j = 0; j < COLUMNS; ++j) staged.X[at][j] = 0;
