@@ -87,6 +87,10 @@ struct Segment {
     Real target(int i) const { return HAS_OFFSET ? response(i) - known(i) : response(i); }
     Real entry(int i, int j) const { return staged.X[i - origin][j]; }
 
+    // The T staged rows of X from row i on, in place.
+    template <int T>
+    const auto& tile(int i) const { return *(const Real(*)[T][COLUMNS])staged.X[i - origin]; }
+
     template <int RUN>
     __forceinline__ void load_run(Real* to, int i, int j) const {
         for (int k = 0; k < RUN; ++k) to[k] = entry(i, j + k);
@@ -128,6 +132,10 @@ struct Segment {
         const long long down = rows.X.row, across = rows.X.column;
         const Address X = source.X + first * down;
         if (has_design) {
+        } else if (X.apart == 0) {  // the jobs share their rows
+            Real* to = staged.X[at];
+            for (const char* from = X.of(0); to < staged.X[at + count]; to += COLUMNS, from += down)
+                for (int j = 0; j < STORED_COLUMNS; ++j) to[j] = widen(__ldg((const XType*)(from + j * across)));
         } else if (across == sizeof(XType) && down == COLUMNS * across && !HAS_COLUMN) {
             prefetch(-1);
             read_run<XType>(X, across, count * COLUMNS, staged.X[at], 1, 0);
