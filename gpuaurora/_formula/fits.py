@@ -25,13 +25,17 @@ from gpuaurora._results.linear import LinearFit
 from gpuaurora._types import Array
 
 
+def _as_operand(values: Any) -> Array:
+    return as_array(values, "the response or its offset") if (lazy := dask_array(values)) is None else lazy
+
+
 def plus_offset(values: Any, offset: Any, sign: int = 1) -> Array:
     """``values + sign * offset``, in float64, where either of them lives."""
     if is_sparse(values):
         raise ValueError(
             'less its offset, a sparse response would be dense: pass family="gaussian", which needs no copy'
         )
-    pair = [as_array(each, "offset") if dask_array(each) is None else each for each in (values, offset)]
+    pair = _as_operand(values), _as_operand(offset)
     broadcast_batch(response=(pair[0], 1), offset=(pair[1], 1))
     backend = destination_of([getattr(each, "_meta", each) for each in pair])
     with backend.activate():
@@ -116,12 +120,16 @@ class FormulaFit(Fit):
         model = self._origin.model
         if model.response is not None:
             return {}
-        roles = ["response" if role == "y" else role for role in wanted if role == "y" or role in model.beside]
-        for role in roles:
-            if options.get(role) is None and model.beside.get(role) is None:
+        given = {}
+        for role in ("response", *model.beside):
+            values = options.pop(role, None)
+            if ("y" if role == "response" else role) not in wanted:
+                continue
+            if values is not None:
+                given[role] = values
+            elif model.beside.get(role) is None:
                 raise ValueError(f"the fit's {role} did not come from the frame, so {method} needs {role}= too")
-        names = [role for role in ("response", "weights", "offset") if role in roles and role in options]
-        return {role: values for role in names if (values := options.pop(role)) is not None}
+        return given
 
     @any_library
     def _on_rows(self, method: str, data: Any, wanted: tuple[str, ...], *args: Any, **options: Any) -> Array:
@@ -154,8 +162,7 @@ class FormulaFit(Fit):
         result = on_arrays(arrays.pop("X"), **arrays, **options)
         if offset is None or method != "predict":
             return result
-        offset = offset.to_numpy() if isinstance(offset, pd.DataFrame) else offset
-        return plus_offset(result, ByColumn.by_trait(self.shape, offset))
+        return plus_offset(result, ByColumn.by_trait(self.shape, _as_operand(offset)))
 
     def predict(self, X_new: Any, *args: Any, **options: Any) -> Array:
         """For each row of a frame, by its own model. NaN where it has a missing value, or a key that was not fitted."""
@@ -183,7 +190,7 @@ class FormulaFit(Fit):
             plain = {name: v.to_native().array if isinstance(v, nw.Series) else v for name, v in columns.items()}
             # With the caller's index, a column of a wide frame can be assigned to theirs.
             return pd.DataFrame(plain, index=origin.index[numbers] if origin.per_row and wide else None)
-        series = {name: _series(name, values, origin.library).to_native() for name, values in columns.items()}
+        series = {str(name): _series(str(name), values, origin.library).to_native() for name, values in columns.items()}
         return nw.from_dict(series, backend=origin.library).to_native()  # type: ignore[arg-type]
 
 

@@ -40,7 +40,7 @@ class FormulaModel:
 
     def canonical_response(self) -> str | None:
         """The response's expression, as text that is equal for equal expressions."""
-        return self.response and next(iter(self.response.factors.values())).expression.canonical()
+        return next(iter(self.response.factors.values())).expression.canonical() if self.response else None
 
     def _columns(self, table: FrameReader, wanted: tuple[str, ...]) -> tuple[list[Column], dict[str, Column]]:
         columns = self.terms.columns(table)
@@ -106,7 +106,7 @@ def _solve(*, over: Any, theta: Any = None, **arguments: Any) -> Fit:
             arguments["y"] = plus_offset(arguments["y"], offset, -1)
         return fit_now(lstsq, over=over, **arguments)
     if theta is not None:
-        beside = {name: arguments.get(name) for name in ("weights", "offset", "nan_policy", "device", "progress")}
+        beside: Any = {name: arguments.get(name) for name in ("weights", "offset", "nan_policy", "device", "progress")}
         theta = pooled_theta(arguments["X"], arguments["y"], **beside)
         theta = theta.values if kind_of(theta) else theta
         arguments["family"] = NegativeBinomial(theta if over is None else theta[..., None])

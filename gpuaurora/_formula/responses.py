@@ -10,6 +10,7 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
+from gpuaurora._batch.arguments import as_array
 from gpuaurora._batch.axes import are_equal, is_default, kind_of, places
 from gpuaurora._formula.factor import NUMBERS
 from gpuaurora._formula.grammar import NAMELESS
@@ -159,7 +160,7 @@ def _from_frame(frame: pd.DataFrame, name: str, table: FrameReader) -> tuple[pd.
         frame.isetitem(j, column.as_floats())
     is_moved = bool((order != np.arange(len(order))).any())
     frame = frame.iloc[:, np.array(kept, int)[order]] if text or is_moved else frame
-    is_plain = len(kinds := set(frame.dtypes)) == 1 and isinstance(*kinds, np.dtype)
+    is_plain = len(kinds := set(frame.dtypes)) == 1 and isinstance(kinds.pop(), np.dtype)
     values = frame.to_numpy() if is_plain else frame.to_numpy(float, na_value=np.nan)
     return pd.DataFrame(values, models, index, copy=False), is_moved
 
@@ -173,7 +174,8 @@ def _matched(value: Any, name: str, table: FrameReader) -> tuple[Any, bool]:
         return _from_frame(_as_pandas(value, name), name, table)
     if isinstance(value, str | dict):
         raise TypeError(f"{name} must be a table or an array, not {type(value).__name__}")
-    if kind_of(value) is None and hasattr(value, "shape") and not np.isnan(value.shape).any():
+    value = value if hasattr(value, "shape") else as_array(value, name)
+    if kind_of(value) is None and not np.isnan(value.shape).any():
         _refuse_shape(name, tuple(value.shape), table.length)
     return value, False
 

@@ -197,7 +197,7 @@ def test_weights_and_offsets(family, weights, plain):
     assert_close(fit.coef, want.coef, 1e-9)
     again = {} if isinstance(weights, str) else {"offset": weights}
     assert_close(fit.predict(SAMPLES, **again), want.predict(X, plain), 1e-9)
-    assert_close(fit.residuals(SAMPLES, response=TABLE[::-1], **again), Y - want.predict(X, plain), 0, 1e-7)
+    assert_close(fit.residuals(SAMPLES, response=TABLE[::-1], weights=W, **again), Y - want.predict(X, plain), 0, 1e-7)
     hats = fit.leverage(SAMPLES, **again, **{"weights": weights} if again else {})
     assert_close(hats, want.leverage(X, plain, offset=plain), 1e-7)
     with pytest.raises(ValueError, match="so residuals needs response= too"):
