@@ -30,7 +30,7 @@ def _peaks(curves: Array) -> Array:
 
     knots = np.log(ALPHAS)
     fine = np.linspace(knots[0], knots[-1], 2401)
-    return fine[(curves @ CubicSpline(knots, np.eye(len(knots)))(fine).T).argmax(axis=1)]
+    return fine[CubicSpline(knots, curves, axis=1)(fine).argmax(axis=1)]
 
 
 def trended_theta(mean: Array, adjusted: Array) -> Array:

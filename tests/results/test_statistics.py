@@ -45,7 +45,7 @@ def assert_fields_match(fit, X, y, weights, cov_type="nonrobust"):
     X = np.broadcast_to(X, (*y.shape, 3))
     weights = np.broadcast_to(1.0 if weights is None else weights, y.shape)
     want = [fields_of(peer(*model, cov_type)) for model in zip(X, y, weights, strict=True)]
-    assert {*want[0], "condition"} == set(FIELDS)
+    assert {*want[0], "condition", "prior_df", "prior_dispersion"} == set(FIELDS)
     for name in want[0]:
         assert_close(getattr(fit, name), [model[name] for model in want], 1e-10)
 
