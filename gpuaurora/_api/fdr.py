@@ -25,7 +25,6 @@ def _running_minimum(backend: Backend, values: Array) -> Array:
     return values
 
 
-@any_library
 def _adjusted(pvalue: ArrayLike, axis: int | None) -> Array:
     if (lazy := dask_array(pvalue)) is not None:
         whole = lazy.rechunk(-1 if axis is None else {axis: -1})
@@ -47,6 +46,7 @@ def _adjusted(pvalue: ArrayLike, axis: int | None) -> Array:
         return adjusted.reshape(given.shape)[()] if axis is None else xp.moveaxis(adjusted, -1, axis)
 
 
+@any_library
 def fdr(pvalue: ArrayLike, axis: int | str | None = 0) -> Any:
     """Adjust p-values for the false discovery rate, by Benjamini and Hochberg's method.
 

@@ -76,7 +76,6 @@ def profiles(
     return replace(plan, fit_type=Profiles, options=common, prepare=prepare, facts={}, effort=effort)
 
 
-@any_library
 def _pooled(fit: Any) -> Array:
     if not is_lazy(fit):
         return trended_theta(fit.mean, fit.adjusted)
@@ -85,6 +84,7 @@ def _pooled(fit: Any) -> Array:
     return at_once(trended_theta, [fit.mean, fit.adjusted], fit.shape).rechunk(fit.chunks)
 
 
+@any_library
 def pooled_theta(
     X: ArrayLike,
     counts: ArrayLike,

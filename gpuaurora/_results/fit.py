@@ -9,7 +9,6 @@ import numpy as np
 from scipy import special
 
 from gpuaurora._batch.arguments import as_array, as_matrix, as_vector, broadcast_batch
-from gpuaurora._batch.axes import kind_of
 from gpuaurora._batch.broadcasting import is_shared
 from gpuaurora._batch.lazy import computed
 from gpuaurora._device.elementwise import elementwise
@@ -360,6 +359,7 @@ class Fit(Batch):
         with self._backend.activate():
             return wald.test(self, L, value)
 
+    @in_own_library
     def moderate(self, trend: ArrayLike | None = None) -> Self:
         """Shrink each model's dispersion towards a prior that is estimated from the whole batch, as limma does.
 
@@ -384,16 +384,12 @@ class Fit(Batch):
         >>> fit.dispersion, fit.moderate().dispersion
         (array([2., 8., 8., 2.]), array([5., 5., 5., 5.]))
         """
-        if kind_of(trend) == "pandas" and len(getattr(trend, "shape", ())) == len(self.shape) == 1:
-            trend = moderation.in_models_order(self._wrapping.plain if self._wrapping else self, trend)
-        return self._moderate(trend)
-
-    @in_own_library
-    def _moderate(self, trend: ArrayLike | None) -> Self:
         moderation.check(self)
         with self._backend.activate():
             if trend is not None:
-                trend = self._backend.put(moderation.as_trend(computed(trend), self.shape))
+                trend = self._backend.put(
+                    moderation.as_trend(computed(moderation.in_models_order(self, trend)), self.shape)
+                )
             return moderation.with_prior(self, estimate_prior(moderation.evidence(self), trend))
 
     @any_library

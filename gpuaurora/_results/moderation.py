@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.arguments import as_array
-from gpuaurora._batch.axes import is_default
+from gpuaurora._batch.axes import is_default, kind_of
 from gpuaurora._device.host import to_host
 from gpuaurora._linalg.stacks import norm
 from gpuaurora._status import Status
@@ -47,7 +47,9 @@ def check(fit: Any) -> None:
 
 
 def in_models_order(fit: Any, trend: Any) -> Any:
-    """A Series, aligned with the labels of the fit's groups or windows. `by_labels` aligns those of a stack."""
+    """`trend`, aligned with the fit's groups or windows if it is a Series. `by_labels` aligns those of a stack."""
+    if kind_of(trend) != "pandas" or not trend.ndim == len(fit.shape) == 1:
+        return trend
     if hasattr(fit, "groups") and not is_default(trend.index):
         groups = to_host(fit.groups)
         if (lacking := trend.index.unique().get_indexer(list(groups)) < 0).any():
