@@ -6,11 +6,11 @@ A module has functions that build a `Case` at any shape, and yields rows of them
 
 from dataclasses import replace
 
-from bench.catalogue import frames, genes, genetics, layouts, linalg, minimise, overheads, splines, stacks
+from bench.catalogue import dependence, frames, genes, genetics, layouts, linalg, minimise, overheads, splines, stacks
 
 
 def fixed(plan):
-    modules = stacks, linalg, overheads, layouts, genetics, genes, frames, splines, minimise
+    modules = stacks, linalg, overheads, dependence, layouts, genetics, genes, frames, splines, minimise
     rows = [row for module in modules for row in module.fixed(plan)]
     return rows if plan.gpu else [replace(row, name=f"CPU {row.name}") for row in rows]
 

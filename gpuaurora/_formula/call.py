@@ -15,6 +15,7 @@ def fit(
     response: Any = None,
     by: str | Sequence[str] | None = None,
     order_by: str | Sequence[str] | None = None,
+    cluster: str | None = None,
     family: str | families.Family | None = None,
     link: str | links.Link | None = None,
     theta: Any = None,
@@ -38,7 +39,10 @@ def fit(
     by : column name, or a list of them, optional
         One model for each key, in sorted order or that of its categories. Every group gets the same columns.
     order_by : column name, or a list of them, optional
-        With ``over=ga.Rolling(...)``, what the windows follow within each `by`. Ties keep the order of the rows.
+        The order in time within each `by`, for windows, ``cov_type="HAC"`` and ``errors="ar1"``. In windows, ties keep
+        the order of the rows; the other two refuse them.
+    cluster : column name, optional
+        The clusters of ``cov_type="cluster"``.
     family, link : str or object, optional
         As in `glm`. With neither, the fit is by least squares.
     theta : number, array or "pooled", optional
@@ -77,5 +81,5 @@ def fit(
     options.setdefault("nan_policy", "omit")
     if family is not None or link is not None:
         options |= {"family": "gaussian" if family is None else family, "link": link}
-    roles = {"by": by, "order_by": order_by, "weights": weights, "offset": offset}
+    roles = {"by": by, "order_by": order_by, "cluster": cluster, "weights": weights, "offset": offset}
     return fit_frame(formula, data, response, roles, context or {}, options | {"theta": theta})

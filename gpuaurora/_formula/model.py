@@ -18,9 +18,10 @@ from gpuaurora._formula.fits import FormulaFit, Origin, plus_offset, with_formul
 from gpuaurora._formula.grammar import parse
 from gpuaurora._formula.keys import GroupKeys, OrderedRolling, as_group_labels, key_series, number_rows
 from gpuaurora._formula.responses import labelled
+from gpuaurora._formula.series import in_order, time_order
 from gpuaurora._formula.syntax import ROLE, quoted
 from gpuaurora._formula.table import Column, FrameReader
-from gpuaurora._interop.labelled import by_labels
+from gpuaurora._interop.labelled import by_labels, is_serial, warn_unless_in_time_order
 from gpuaurora._interop.precision import at_own_precision
 from gpuaurora._layouts.groups import Groups
 from gpuaurora._layouts.labels import warn_of_lookalikes
@@ -99,8 +100,10 @@ def _names(value: Any, role: str, several: bool) -> list[Any]:
     return list(dict.fromkeys(names))
 
 
-def _solve(*, over: Any, theta: Any = None, **arguments: Any) -> Fit:
-    """`lstsq` or `glm`, on arguments that have been aligned. `theta` is None or ``"pooled"``."""
+def _solve(*, over: Any, theta: Any = None, order: Array | None = None, **arguments: Any) -> Fit:
+    """`lstsq` or `glm`, on arguments that have been aligned, with any `order` of rows. `theta` may be ``"pooled"``."""
+    if order is not None:
+        return _solve(theta=theta, **in_order(arguments | {"over": over}, order))
     if "family" not in arguments:
         if (offset := arguments.pop("offset", None)) is not None:
             arguments["y"] = plus_offset(arguments["y"], offset, -1)
@@ -140,6 +143,8 @@ def fit_frame(
             )
         values = {role: roles[role] for role in ("weights", "offset") if not isinstance(roles[role], str | int | None)}
         given = {"response": response, **values}
+    if isinstance(roles["cluster"], list | tuple) and len(roles["cluster"]) == 2:
+        raise ValueError("errors cannot be clustered two ways: cluster names one column")
     named = {role: _names(None if role in given else value, role, role.endswith("by")) for role, value in roles.items()}
     taken = {name for names in named.values() for name in names}
     if isinstance(data, str) and not isinstance(formula, str):
@@ -147,7 +152,16 @@ def fit_frame(
     table = FrameReader(data)
     beside = {role: None if role in given else roles[role] for role in ("weights", "offset") if roles[role] is not None}
     model = FormulaModel(*parse(formula, table, taken, context, has_table), beside)
-    by, order_by = ([table.column(name, role) for name in named[role]] for role in ("by", "order_by"))
+    by, order_by, cluster = (
+        [table.column(name, role) for name in named[role]] for role in ("by", "order_by", "cluster")
+    )
+    if cluster and roles["cluster"] in named["by"]:
+        raise ValueError("cluster is also in by, which leaves each model one cluster: it needs at least two")
+    if cluster:  # a row without a cluster is dropped, so its number does not matter
+        options["cluster"] = np.maximum(number_rows(table, cluster)[0], 0)
+    order = time_order(table, by, order_by) if order_by and is_serial(options) else None
+    if is_serial(options) and not (order_by or by or isinstance(over, Rolling)):
+        warn_unless_in_time_order(nw.maybe_get_index(table.frame), "pass order_by=")
 
     groups, index = None, None
     if isinstance(over, Rolling):
@@ -155,19 +169,20 @@ def fit_frame(
         index = nw.maybe_get_index(table.frame)
         if index is not None and not order_by:
             over._warn_of_disorder(index, "Sort the rows or pass order_by=, and give several series by=")
-    elif order_by:
-        raise ValueError("order_by orders the rows of windows, so it needs over=ga.Rolling(...)")
+        order = None
+    elif order_by and order is None:
+        raise ValueError('order_by gives the order in time, for over=ga.Rolling(...), cov_type="HAC" or errors="ar1"')
     elif isinstance(over, Groups) or (by and over is not None):
         raise ValueError("with a frame, name the groups' column in by=; beside it, over can only be ga.Rolling(...)")
     elif by:
         numbers, shown = number_rows(table, by)
-        over, groups = Groups(as_group_labels(numbers)), GroupKeys.at(by, shown)
+        over, groups = Groups(as_group_labels(numbers if order is None else numbers[order])), GroupKeys.at(by, shown)
 
-    arrays = model.read(table, ("y", "weights", "offset"), (*by, *order_by), options["nan_policy"] == "raise")
+    arrays = model.read(table, ("y", "weights", "offset"), (*by, *order_by, *cluster), options["nan_policy"] == "raise")
     if not model.terms.names:
         raise ValueError(f"the formula {formula!r} gives no columns; for an intercept alone, write ~ 1")
     arrays["X"] = model.at_input_precision(table, arrays["X"])
-    arguments = {"over": over} | arrays | _with_theta(options, has_table)
+    arguments = {"over": over, "order": order} | arrays | _with_theta(options, has_table)
     if has_table or isinstance(over, Scan):
         arguments |= labelled(arrays, given | {"over": over}, table, model.terms.names)
         fit = by_labels(_solve, _solve, (), arguments, None)
@@ -180,7 +195,7 @@ def fit_frame(
     caption = formula.strip()
     for role, words in (("by", "by"), ("order_by", "in order of")):
         caption += f", {words} {' and '.join(map(str, named[role]))}" if named[role] else ""
-    keys = {column.name: key_series(table, column, shown) for column in (*by, *order_by)}
+    keys = {column.name: key_series(table, column, shown) for column in (*by, *order_by * isinstance(over, Rolling))}
     names = (*model.terms.names, *(["(scanned)"] if isinstance(over, Scan) else []))
     origin = Origin(
         model, groups, keys, table.frame.implementation, isinstance(over, Rolling), index, tuple(named["by"])

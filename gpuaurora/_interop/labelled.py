@@ -2,6 +2,7 @@
 
 import inspect
 import itertools
+import warnings
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field, replace
 from functools import wraps
@@ -20,9 +21,11 @@ from gpuaurora._batch.axes import (
     labels_of,
     places,
     take_labelled,
+    times_of,
 )
 from gpuaurora._batch.broadcasting import collapse
 from gpuaurora._interop.precision import as_design
+from gpuaurora._status import callers_level
 from gpuaurora._types import Array, Shape
 
 # The axes after the batch, for each name that a parameter has. The first argument with labels sets their order.
@@ -347,6 +350,21 @@ def _keep_labels(fit: Any, labels: dict[Hashable, Any], dims: tuple[Hashable, ..
         each._axes = Axes(labels, dims, over is not None and not ragged, keys)
 
 
+def is_serial(options: dict[str, Any]) -> bool:
+    """Whether a call's options make its errors depend on the order of the rows."""
+    return options.get("cov_type") == "HAC" or options.get("errors") == "ar1"
+
+
+def warn_unless_in_time_order(index: Any, mend: str) -> None:
+    """Warn if `index` has dates, and none of its levels of them steadily rises or falls."""
+    steps = [np.diff(times[times >= 0]) for times in (() if index is None else times_of(index))]
+    if steps and not any((each > 0).all() or (each < 0).all() for each in steps):
+        message = "the rows are taken as one series in time, but the index has dates out of order, or repeats them"
+        warnings.warn(
+            f"{message}: {mend}, or reset the index if this is meant", UserWarning, stacklevel=callers_level()
+        )
+
+
 def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple, kwargs: dict, fit: Any) -> Any:
     """Align the arguments of `function`, with each other and with `fit` for a method, and call `run` on them."""
     positions = _parameters(function)[: len(args)]
@@ -391,4 +409,6 @@ def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple
         _keep_labels(result, own, dims, given.get("over"))
         if getattr(given.get("over"), "overlapping", False) and Axis.ROWS in labels:
             given["over"]._warn_of_disorder(labels[Axis.ROWS])
+        elif is_serial(given) and not ragged and "order" not in given:
+            warn_unless_in_time_order(labels.get(Axis.ROWS), "sort the rows")
     return result if order is None else result[..., np.argsort(order)]

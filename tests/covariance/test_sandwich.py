@@ -96,7 +96,9 @@ def kernels_for(p, triangular):
     form = Form(choice.gpu(), p, 0, 1, FLOAT64, FLOAT64, FLOAT64, None, True, True, False)
     names, build = ("sandwich", "row_scores"), kernels._rows_kernel.__wrapped__
     finish = kernels._finish_kernel.__wrapped__(form.backend, p, triangular)
-    return [*(build(name, form, least_squares_score, triangular) for name in names), finish]
+    dependent = [build("sandwich", form, least_squares_score, triangular, ring) for ring in (0, 16, 4096)]
+    plain = [build(name, form, least_squares_score, triangular, None) for name in names]
+    return [*plain, finish, *dependent, kernels._ar1_kernel.__wrapped__(form, 64)]
 
 
 @pytest.mark.parametrize("arch", ["sm_75", "sm_86"])

@@ -47,6 +47,13 @@ def sandwich(gpu, n=37, p=4, **options):
     assert np.argwhere(np.isnan(stderr)).tolist() == [[2, p - 1]]
 
 
+def dependent(gpu, n=37, p=4, **options):
+    X, y, _ = problem((3,), n, p)
+    y[:, 5:30:4] = np.nan
+    clusters = {"cluster": np.arange(n) % 11} if options.get("cov_type") == "cluster" else {}
+    assert np.isfinite(fit_on(gpu, X, y, nan_policy="omit", **clusters, **options).stderr).all()
+
+
 def residuals(gpu):
     X, y, _ = problem((3,), 37, 4)
     fit = fit_on(gpu, X, y)
@@ -97,7 +104,7 @@ def glm(gpu, n=37, p=3, separated=True, **options):
     if separated:
         y[2] = X[2, :, 1] > 0
     status = generalised.glm_on(gpu, X, y, "binomial", **options).status
-    assert status.tolist() == [0, 0, ga.Status.SEPARATED if separated else 0]
+    assert status.tolist() == [0, 0, ga.Status.SEPARATED if separated and "firth" not in options else 0]
 
 
 def smoothing(gpu, n=45, **options):
@@ -120,6 +127,7 @@ ROUTES = [
     (shared_design, {}),
     (leverage, {}),
     (sandwich, {"n": 1030}),
+    (dependent, {"errors": "ar1"}),
     (residuals, {}),
     (qr, {}),
     (scan, {}),
@@ -139,6 +147,12 @@ OTHER_SHAPES = [
     *[(least_squares, options) for options in ({"method": "svd"}, {"cov_type": "HC3"})],
     *[(sandwich, {"n": 2 * p + 5, "p": p}) for p in (17, 23, 39, 65)],
     (sandwich, {"method": "svd"}),
+    *[
+        (dependent, {"n": n, "p": p, **options})
+        for n, p in ((37, 4), (8200, 4), (95, 39))
+        for options in ({"cov_type": "cluster"}, {"cov_type": "HAC", "lags": 9}, {"errors": "ar1"})
+    ],
+    (glm, {"firth": "fallback"}),
     *[(shared_design, {"n": 2 * p + 29, "p": p}) for p in (13, 39)],
     *[(converted_rows, {"n": 2 * p + 29, "p": p}) for p in (5, 18)],
     *[(qr, {"n": n, "p": p}) for n, p in ((3, 5), (70, 9), (300, 17), (40, 33), (1100, 3), (20, 530))],

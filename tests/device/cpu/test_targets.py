@@ -44,6 +44,7 @@ def results():
     short, labels = (X[:, :37], y[:, :37]), rng.integers(0, 13, 1100)
     fits = [
         ga.lstsq(*short, cov_type="HC3"),
+        ga.lstsq(*short, errors="ar1"),
         ga.lstsq(X, y),
         ga.lstsq(X[0], y),
         ga.lstsq(np.where([0, 0, 1], np.arange(1100)[:, None] == 5, X), y, cov_type="HC3"),  # a row of leverage 1
