@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.arguments import broadcast_batch, is_cupy
+from gpuaurora._batch.axes import Axis, are_equal, places
 from gpuaurora._batch.lazy import accepts_dask
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.choice import destination_of
@@ -57,6 +58,15 @@ def _check_groups(full: Fit, reduced: Fit) -> None:
         )
 
 
+def _check_order(full: Fit, reduced: Fit) -> None:
+    """Labelled models, too, must be in the same order."""
+    one, other = (fit._axes.labels if fit._axes else {} for fit in (full, reduced))
+    for axis in one.keys() & other.keys() - {Axis.ROWS, Axis.TERMS}:
+        ours, theirs = one[axis], other[axis]
+        if len(ours) == len(theirs) and not are_equal(ours, theirs) and places(ours, theirs) is not None:
+            raise ValueError("the fits have the same models in different orders: fit both to the same table")
+
+
 def _estimates_theta(fit: Fit) -> bool:
     return isinstance(fit, GLMFit) and fit._scheme.estimates_theta
 
@@ -85,7 +95,10 @@ def _scaled_deviance_drop(backend: Backend, full: Fit, reduced: Fit, df_resid: A
 
 
 def _dispersion_is_undefined(backend: Backend, full: Fit, reduced: Fit) -> Array:
-    """A mask of the separated fits with zero deviance, whose Pearson dispersion only reflects where IRLS stopped."""
+    """A mask of the separated fits with zero deviance, whose Pearson dispersion only reflects where IRLS stopped.
+
+    A moderated fit has the prior's dispersion, which serves unless the reduced model has zero deviance too.
+    """
     if not isinstance(full, GLMFit) or full._scheme.dispersion != Dispersion.PEARSON:
         return np.False_
     if _estimates_theta(full) and _estimates_theta(reduced):
@@ -93,7 +106,8 @@ def _dispersion_is_undefined(backend: Backend, full: Fit, reduced: Fit) -> Array
     fits: tuple[Any, Any] = full, reduced
     less, more = (backend.put(fit._root_deviance) ** 2 for fit in fits)
     separated, both = (backend.put(fit.status) == Status.SEPARATED.value for fit in fits)
-    return separated & ((less <= _ZERO_DEVIANCE * more) | (both & (more <= _ZERO_DEVIANCE)))
+    is_exact = (less <= _ZERO_DEVIANCE * more) & (not full._moderated)
+    return separated & (is_exact | (both & (more <= _ZERO_DEVIANCE)))
 
 
 @any_library
@@ -145,6 +159,7 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
         raise ValueError("a scan of several traits has those on its first axis, so pass reduced[:, None]")
     broadcast_batch(full=(full.status, 0), reduced=(reduced.status, 0))
     _check_groups(full, reduced)
+    _check_order(full, reduced)
     same_data.check_responses(full, reduced)
     same_data.check_errors(full)
     backend = destination_of([full.status, reduced.status])

@@ -163,7 +163,8 @@ def test_genes_without_an_estimate_have_a_status_and_do_not_move_the_prior():
     assert np.isnan(fit.pvalue[:5, 2]).all()
     assert_same_fit(fit[5:], alone, FOLLOWING, 1e-12)
     test = ga.lr_test(fit, quasi(X[:, :2], every, offset, 10))
-    assert np.isnan(test.pvalue[[0, 1, 3, 4]]).all()
+    assert np.isnan(test.pvalue[[0, 3, 4]]).all()
+    assert test.pvalue[1] > 0.1
     assert test.pvalue[2] < 1e-3
     assert fit.dispersion[2] >= fit.prior_dispersion[2]
 
@@ -175,6 +176,15 @@ def test_an_exact_fit_gets_standard_errors_for_the_same_terms_as_the_others(meth
     assert fit.dispersion[0] == 0 < fit.dispersion[1]
     fit = fit.moderate()
     assert_close(*(fit.stderr[:2] / np.sqrt(fit.dispersion[:2, None])))
+
+
+def test_a_gene_that_is_silent_in_one_arm_of_a_paired_design_is_tested_at_the_prior():
+    _, counts, offset = few_counts()
+    X = np.column_stack([np.tile(np.eye(3), (2, 1)), np.arange(6) // 3])
+    counts[0] = without_estimates()[2]
+    fit, reduced = quasi(X, counts, offset, 10).moderate(), quasi(X[:, :3], counts, offset, 10)
+    assert fit.deviance[0] < 1e-9
+    assert_close(ga.lr_test(fit, reduced).statistic[0], reduced.deviance[0] / fit.prior_dispersion[0], 1e-9)
 
 
 def test_a_constant_trend_is_none_and_an_infinite_one_is_the_nearest_finite():

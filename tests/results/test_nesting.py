@@ -66,6 +66,12 @@ def test_many_responses_show_whether_two_designs_are_nested(gpu):
         assert np.isnan(gpu.get(ga.lr_test(full, ga.lstsq(gpu.put(X[:, [0, 3]]), y)).pvalue)).all()
 
 
+def test_labelled_models_in_another_order():
+    X, y = table(20)[["a", "b"]].to_numpy(), pd.DataFrame(np.cos(np.arange(60)).reshape(3, 20), list("xyz"))
+    with pytest.raises(ValueError, match="same models in different orders"):
+        ga.lr_test(ga.lstsq(X, y), ga.lstsq(X[:, :1], y[::-1]))
+
+
 @pytest.mark.parametrize("fit", [ga.lstsq, ga.glm])
 def test_a_constant_in_the_reduced_model_alone(fit):
     X = table(20)[["a", "b"]].to_numpy()
