@@ -119,6 +119,7 @@ def pooled_theta(
 
     Examples
     --------
+    >>> import numpy as np
     >>> import gpuaurora as ga
     >>> counts = np.random.default_rng(0).negative_binomial(5, 0.05, (1000, 8))
     >>> print(np.median(ga.pooled_theta(np.ones((8, 1)), counts)).round())
