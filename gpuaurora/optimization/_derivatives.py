@@ -38,6 +38,10 @@ class Derivatives:
             value = value.copy()  # the loss may return the same buffer every time
         return value, self.gradient(x)
 
+    def value(self, x: Array) -> Array:
+        """The loss. JAX has compiled it with its gradient, and would have to compile it again without."""
+        return (self.evaluate(x)[0] if self.automatic else self.objective.value(x)).copy()
+
     def gradient(self, x: Array) -> Array:
         if self.automatic:
             return self.evaluate(x)[1]

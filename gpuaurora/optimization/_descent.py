@@ -4,8 +4,10 @@ A problem that stops is then checked: for error in its gradient, for a saddle po
 minimum that was taken for one at 0. The thresholds are empirical margins.
 """
 
+import copy
 import math
 from abc import ABC, abstractmethod
+from typing import Self
 
 import numpy as np
 
@@ -17,6 +19,7 @@ from gpuaurora.optimization._escape import find_lower_point
 from gpuaurora.optimization._kernels import line_search
 from gpuaurora.optimization._objective import Objective, UserFunction
 from gpuaurora.optimization._rules import Problems, Search, SearchOptions, TrialRule
+from gpuaurora.optimization._units import pattern
 from gpuaurora.optimization.result import OptimizationResult
 
 ROUNDS_AHEAD = 6  # rounds that the host queues on a GPU before it checks whether any problem is still running
@@ -24,7 +27,7 @@ LONG_SEARCH = 5 * ROUNDS_AHEAD
 MOST_GRADIENT_CHECKS, MOST_RESTARTS = 12, 8
 # A parameter under this share of its largest magnitude, or a loss under this share of its decrease, is near 0.
 VANISHED = 1e-3
-NOTHING = 1e-30  # of that decrease: about (4 eps)^2, where a sum of squares is only the rounding of its first residuals
+CANCELLING = 1e6
 
 MESSAGES = {
     rules.CONVERGED: "Converged: the gradient norm is below tol, and the minimum is near",
@@ -37,6 +40,10 @@ MESSAGES = {
     rules.UNBOUNDED: "The loss falls without bound",
     rules.SINGULAR: "The Hessian is singular: try modified_newton",
     rules.SADDLE: "Stopped at a saddle point or a maximum: try another start",
+    rules.PLATEAU: "The loss levels off as a parameter grows, so x is no distinct minimum: try a start at the scale of "
+    "the data, and check that the data determine every parameter",
+    rules.VALLEY: "Stopped in a flat valley, where large parameters cancel and may run off to infinity: try a start at "
+    "the scale of the data, or a model with fewer parameters",
 }
 _MESSAGES = np.array([MESSAGES.get(stage) for stage in range(int(max(MESSAGES)) + 1)], object)
 
@@ -60,13 +67,16 @@ class Descent(ABC):
         # Waiting for the device costs nothing beside a round of differences, and a callback must wait anyway.
         self.ahead = 1 if self.backend.on_host or callback or derivatives.differences else ROUNDS_AHEAD
 
-        xp, batch, x = self.xp, objective.batch, objective.start()
+        x = objective.start()
+        self._begin(x, self.xp.zeros((*objective.batch, memory, 2, x.shape[-1])))
+
+    def _begin(self, x: Array, history: Array) -> None:
+        xp, batch = self.xp, self.objective.batch
         table = xp.empty((len(Search._fields), *batch))
         table.T[...] = xp.asarray(np.array(Search()))
-        history = xp.zeros((*batch, memory, 2, x.shape[-1]))
         gradient, direction = xp.full(x.shape, np.nan), xp.zeros(x.shape)
         self.problems = Problems(table, x, gradient, direction, abs(x), xp.ones(x.shape), history)
-        self.scalars = self.problems.scalars
+        self.scalars, self.stiffness = self.problems.scalars, xp.zeros(x.shape)
         self.scalars.stage[...] = xp.where(xp.isfinite(x).all(-1), rules.STARTING, rules.BAD_START)
 
     @abstractmethod
@@ -181,11 +191,13 @@ class Descent(ABC):
     def _escape(self, wanted: Array, may_restart: bool) -> Array:
         """Restart from a lower point the `wanted` problems that have stopped at no minimum. Returns which restarted."""
         xp, s, problems = self.xp, self.scalars, self.problems
-        unproven = (s.stage == rules.CONVERGED) & (s.certain == 0)
-        doubtful = wanted & (unproven | (s.stage == rules.SADDLE) | (s.stage == rules.STALLED))
+        doubtful = wanted & ((s.stage == rules.CONVERGED) | (s.stage == rules.SADDLE) | (s.stage == rules.STALLED))
         if not doubtful.any():
             return doubtful
-        found, x, value, metric = find_lower_point(self.derivatives, problems, self.options, doubtful)
+        found, x, value, metric, plateau, stiffness = find_lower_point(self.derivatives, problems, self.options, doubtful)
+        self.stiffness = xp.where(doubtful[..., None], stiffness, self.stiffness)
+        if plateau.any():
+            s.stage[...] = xp.where(plateau & (abs(s.value) > self._resolution()), rules.PLATEAU, s.stage)
         if not found.any():
             return found
         nit = s.nit.copy()
@@ -207,51 +219,90 @@ class Descent(ABC):
                 break
             self._descend(wanted)
 
-    def _recheck_near_zero(self) -> Array:
-        """Resume, at their present scale, the problems that converged with a parameter and the loss near 0.
+    def _resolution(self) -> Array:
+        """A change in the loss that is too small to matter: about that of moving the parameters by a millionth."""
+        xp, x = self.xp, self.problems.x
+        rise = self.derivatives.value(x * xp.asarray(1 + 1e-3 * pattern(x.shape[-1]))) - self.scalars.value
+        return xp.where((rise > 0) & (rise < np.inf), 1e-6 * rise, 0)
 
-        From a distant start, a small minimum looks like one at 0. Returns which problems went back to their first stop.
-        """
+    def adopt(self, other: Self, wanted: Array) -> None:
+        """Take the `wanted` problems' stops from another search, as one update."""
+        xp, mine, theirs, nit = self.xp, self.problems, other.problems, self.scalars.nit.copy()
+        for name in ("x", "gradient", "extent", "metric"):
+            getattr(mine, name)[...] = xp.where(wanted[..., None], getattr(theirs, name), getattr(mine, name))
+        other.scalars.nit[...], other.scalars.halvings[...] = nit + 1, self.scalars.halvings
+        mine.table[...] = xp.where(wanted, theirs.table, mine.table)
+        self.stiffness = xp.where(wanted[..., None], other.stiffness, self.stiffness)
+        if self.callback:
+            self._report(self.callback, nit)
+
+    def _search_again(self, start: Array, wanted: Array, resolution: Array) -> tuple[Self, Array]:
+        """A second search, which knows nothing of the first, and the problems that take its stop as clearly lower."""
+        xp, s, other = self.xp, self.scalars, copy.copy(self)
+        size, other.callback = abs(s.value), None
+        other._begin(xp.where(wanted[..., None], start, self.problems.x), self.problems.history)
+        t = other.scalars
+        t.stage[...] = xp.where(wanted, t.stage, rules.BAD_START)
+        t.highest[...], t.damping[...] = s.value + size, s.damping
+        other._solve(wanted)
+        gain = s.value - t.value - 1e-9 * xp.minimum(size, s.highest - s.value) - rules.LOSS_ROUNDING * size
+        spent = s.nit >= self.max_iter
+        lower = wanted & (gain > xp.where((t.stage == rules.CONVERGED) & ~spent, 0, resolution))
+        s.stage[...] = xp.where(lower & spent, rules.LIMIT, s.stage)
+        self.adopt(other, lower & ~spent)
+        return other, lower
+
+    def _leave_zero(self, wanted: Array) -> Array:
         xp, s, problems = self.xp, self.scalars, self.problems
-        vanished = abs(problems.x) < VANISHED * problems.extent
-        size, fall = abs(s.value), s.highest - s.value
-        due = (s.stage == rules.CONVERGED) & (s.norm > 0) & vanished.any(-1)
-        due &= (size > NOTHING * fall) & (size < VANISHED * fall)
+        x, size, vanished = problems.x, abs(s.value), abs(problems.x) < VANISHED * problems.extent
+        due = wanted & (vanished.any(-1) | (s.noise > 1e-6 * size)) & (size < VANISHED * (s.highest - s.value))
         if not due.any():
             return due
-        at_zero, slopes = self.derivatives.evaluate(xp.where(due[..., None] & vanished, 0, problems.x))
-        is_zero = at_zero == 0
-        due &= ~(is_zero & (slopes == 0).all(-1))
-        if not due.any():
+        at_zero, slopes = self.derivatives.evaluate(xp.where(abs(x) < 0.1 * problems.extent, 0, x))
+        is_zero = due & (at_zero == 0) & (slopes == 0).all(-1) & (s.value >= 0)
+        s.stage[...] = xp.where(is_zero, rules.CONVERGED, s.stage)
+        self.stiffness = xp.where(is_zero[..., None], 0, self.stiffness)
+        if not (due := due & ~is_zero).any():
             return due
+        zero = xp.where(vanished, 0, x)
+        start = xp.where((self.derivatives.value(zero) <= s.value)[..., None], zero, x)
+        return self._search_again(start, due, self._resolution() + xp.where(at_zero == 0, rules.LOSS_ROUNDING * (s.highest - s.value), 0))[1]
 
-        x, gradient, before = problems.x.copy(), problems.gradient.copy(), Search._make(problems.table.copy())
-        problems.extent[...] = xp.where(due[..., None], abs(x), problems.extent)
-        highest = s.value + xp.maximum(size, NOTHING / rules.EXHAUSTED * fall)
-        self._restart(due)
-        for field, new in ((s.highest, highest), (s.noise, 0), (s.pairs, before.pairs)):
-            field[...] = xp.where(due, new, field)
-        self._solve(due)
-
-        # Towards a minimum that is at 0, a search shrinks the loss for ever, or stalls in its rounding.
-        shrinks = abs(s.value) <= size * xp.maximum(VANISHED, 0.7 ** (s.nit - before.nit))
-        stays = (vanished | (abs(problems.x - x) <= VANISHED * abs(x))).all(-1)
-        # That rounding can also spoil the differences, and then the first stop is the better one.
-        spoilt = ~(s.norm < self.options.tol)
-        is_futile = is_zero | shrinks | (s.stage == rules.STALLED) | (spoilt & (s.value > before.value - size / 2))
-        upheld = due & (s.stage != rules.CONVERGED) & ((stays & is_futile) | (abs(s.value) <= NOTHING * fall))
-        back = upheld & spoilt
-        for vector, old in ((problems.x, x), (problems.gradient, gradient)):
-            vector[...] = xp.where(back[..., None], old, vector)
-        for field, old in ((s.value, before.value), (s.norm, before.norm)):
-            field[...] = xp.where(back, old, field)
-        s.stage[...] = xp.where(upheld, rules.CONVERGED, s.stage)
-        return back
+    def _leave_valley(self, wanted: Array) -> Array:
+        xp, s, x, stiffness = self.xp, self.scalars, self.problems.x, self.stiffness
+        if not (due := wanted & (stiffness > 0).any(-1)).any():
+            return due
+        size, stiffest, moved = abs(s.value), stiffness.max(-1), xp.zeros(due.shape, bool)
+        shrunk = x * xp.fmin(xp.sqrt(size[..., None] / stiffness), 0.5)
+        signal = xp.fmin(size + abs(self.derivatives.value(shrunk) - s.value), stiffest)
+        resolution, most, level = 1e-12 * signal, CANCELLING * signal, s.value + 1e-8 * size
+        due, cancels, endless = due & (size > resolution), stiffest > most, moved
+        endless, returns = (abs(x) > 1e20 * xp.maximum(abs(self.objective.start()), 1)).any(-1), 0
+        for start in (shrunk, -1e-3 * shrunk, 1e3 * x):
+            if not due.any():
+                break
+            other, lower = self._search_again(start, due, resolution)
+            way = other.problems.x - x
+            same = due & (other.scalars.value <= level)
+            returned = same & (stiffness * way**2 <= 1e-8 * stiffest[..., None] * x**2).all(-1)
+            cancels &= ~(same & (other.stiffness.max(-1) <= most) & (other.scalars.stage == rules.CONVERGED))
+            returns = returns + returned
+            moved, due = moved | lower, due & ~lower & (returns <= cancels)
+            if (same := same & due & ~returned).any():
+                back = 0.9 * way * xp.fmin(abs(x).max(-1) / abs(way).max(-1), 1)[..., None]
+                endless = endless | (same & (self.derivatives.value(x + way / 2) <= level) & (self.derivatives.value(x - back) > level + 1e-6 * size))
+        s.stage[...] = xp.where(due & (cancels | endless), rules.VALLEY, s.stage)
+        return moved
 
     def run(self) -> OptimizationResult:
         xp, s, objective = self.xp, self.scalars, self.objective
         self._solve(xp.ones(objective.batch, bool), objective.first_value)
-        self._recheck_near_zero()
+        wanted = (s.stage == rules.CONVERGED) | (s.stage == rules.PLATEAU)
+        for _ in range(MOST_RESTARTS):
+            moved = self._leave_zero(wanted)
+            if not (wanted := (moved | self._leave_valley(wanted & ~moved)) & ((s.stage == rules.CONVERGED) | (s.stage == rules.PLATEAU))).any():
+                break
+        s.stage[...] = xp.where(wanted, rules.VALLEY, s.stage)
 
         success = s.stage == rules.CONVERGED
         stage = xp.where(success & (s.norm >= self.options.tol), rules.AT_ROUNDING, s.stage)

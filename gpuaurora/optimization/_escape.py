@@ -6,7 +6,6 @@ conjugate gradients from a fixed pseudo-random vector, and if need be again afte
 taken as proof. The thresholds are empirical margins.
 """
 
-from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -23,7 +22,8 @@ SOLVED = 1e-6  # the fall in the squared residual at which CG stops; it cannot r
 LEVEL = 1e-10  # of the first curvature: less is that of a plateau
 VALLEY = 1e-5  # of the first curvature: less is too near the error in the products for Newton's step to be trusted
 INSENSITIVE = 1e-5  # of the Hessian's largest row: a parameter with a smaller row may have run off along a plateau
-PLATEAU_PROBES = 20  # factors of 4, which make 1e12
+PLATEAU_PROBES, MOST_ALONE = 21, 8  # factors of 4, which make 1e12, and a change of sign; parameters probed one by one
+FLAT = 1e-4  # of the first curvature: less may be that of a valley with no minimum
 NEAR = 0.01  # the distance of the single probe where the curvature is positive, relative to the size of x
 LEEWAY = 10.0  # times the search's own tolerance, so that a point that it accepts is not rejected here by a hair
 
@@ -33,6 +33,8 @@ class LowerPoint(NamedTuple):
     x: Array
     value: Array
     metric: Array  # for the search that starts from x
+    plateau: Array
+    stiffness: Array  # in a flat valley, the Hessian's row sizes for relative changes of x; elsewhere 0
 
 
 class _Sample(NamedTuple):
@@ -54,6 +56,7 @@ class _Escape:
         self.xp, self.s = derivatives.objective.xp, problems.scalars
         self.x, self.lowest = problems.x, self.s.value
         s, size = self.s, abs(self.s.value)
+        self.plateau, self.flat = self.xp.zeros(size.shape, bool), self.xp.zeros(size.shape, bool)
         # A sum of small residuals is rounded by far more than its own last digits.
         self.loss_error = s.noise + rules.LOSS_ROUNDING * size + 1e-11 * self.xp.minimum(size, s.highest - s.value)
 
@@ -97,10 +100,8 @@ class _Escape:
 
     def _fall(self, move: Array, probing: Array) -> tuple[Array, Array]:
         """The loss after a `move`, and its decrease beyond rounding error."""
-        xp, derivatives, x = self.xp, self.derivatives, self.problems.x
-        points = xp.where(probing[..., None], x + move, x)
-        # JAX has compiled the loss with its gradient, and would have to compile it again without.
-        value = derivatives.evaluate(points)[0] if derivatives.automatic else derivatives.objective.value(points)
+        xp, x = self.xp, self.problems.x
+        value = self.derivatives.value(xp.where(probing[..., None], x + move, x))
         return value, xp.where(probing & (value > -np.inf), self.s.value - self.loss_error - value, -np.inf)
 
     def _keep(self, move: Array, value: Array, lower: Array) -> None:
@@ -122,33 +123,32 @@ class _Escape:
             move *= -0.4 if count else -1
         return found
 
-    def _walk(self, way: Array, shares: Iterable[float], probing: Array) -> Array:
-        """Probe at these `shares` of `way`, until the loss has clearly risen. Returns which problems were lower."""
-        found, probing = self.xp.zeros(probing.shape, bool), probing & (way != 0).any(-1)
-        for share in shares:
-            if not probing.any():
-                break
-            value, fall = self._fall(share * way, probing)
-            self._keep(share * way, value, fall > 0)
-            found, probing = found | (fall > 0), probing & ~(fall < -0.1 * abs(self.s.value))
-        return found
-
     def leave_plateau(self, insensitive: Array, probing: Array) -> Array:
-        """Probe the `insensitive` parameters, which the loss hardly depends on. Returns which problems are lower.
+        """Scale the `insensitive` parameters down and up: each alone, and then together. Returns which are lower.
 
-        A parameter that has grown far beyond its start is moved back towards it. Another may have started on the
-        plateau, and is scaled down, and then up, by powers of 4.
+        A problem is on a plateau if the loss stays level as a parameter grows, and yet depends on it further away.
         """
-        xp, x = self.xp, self.problems.x
-        if not (probing & insensitive.any(-1)).any():
-            return xp.zeros(probing.shape, bool)
-        start = self.derivatives.objective.start()
-        ran_off = abs(x) > 2 * abs(start)
-        back = (1 - 0.3**count for count in range(1, MOST_SHORTENINGS + 1))
-        found = self._walk(xp.where(insensitive & ran_off, start - x, 0), back, probing)
-        for ratio in (0.25, 4.0):
-            shares = (ratio**count - 1 for count in range(1, PLATEAU_PROBES + 1))
-            found |= self._walk(xp.where(insensitive & ~ran_off, x, 0), shares, probing & ~found)
+        xp, x, error = self.xp, self.problems.x, self.loss_error
+        found, number = xp.zeros(probing.shape, bool), xp.cumsum(insensitive, -1) - 1
+        count = int(xp.where(probing, number[..., -1] + 1, 0).max())
+        ways = [number % MOST_ALONE == each for each in range(min(count, MOST_ALONE))]
+        ways += [1, 1 - 2 * (number % 2), 1 - 2 * (number // 2 % 2)][: count * (count > 1)]
+        for index, way in enumerate(ways):
+            powers = way * insensitive
+            wanted = probing & ~found & ((powers != 0).sum(-1) > (index >= min(count, MOST_ALONE)))
+            rise = -self._fall(abs(powers) * (x + xp.copysign(1.0, x)), wanted)[1] - error
+            level, changes = wanted & (rise <= error), xp.zeros(probing.shape, bool)
+            for ratio in (0.25, 4.0):
+                going = wanted & ~found
+                for step in range(1, PLATEAU_PROBES + 1):
+                    if not going.any():
+                        break
+                    move = x * (ratio ** (step * powers) - 1 if step < PLATEAU_PROBES else -2 * abs(powers))
+                    value, fall = self._fall(move, going)
+                    self._keep(move, value, fall > 0)
+                    changes |= going & (fall < -10 * error) & (value < np.inf)
+                    found, going = found | (fall > 0), going & ~(fall < -0.1 * abs(self.s.value))
+            self.plateau |= level & changes
         return found
 
     def _gain(self, move: Array) -> Array:
@@ -183,9 +183,10 @@ class _Escape:
         # Downhill first. Where it is level, the side whose curvature was not sampled, which differs at an inflection.
         along = self.xp.where(_dot(self.problems.gradient, units * flattest) < 0, units, -units) * flattest
         at_saddle = self.leave_saddle(along, curvature > LEVEL, wanted)
-        at_saddle |= self.leave_plateau(
-            row_sizes <= INSENSITIVE * row_sizes.max(-1, keepdims=True), wanted & ~at_saddle
-        )
+        size = abs(self.s.value)[..., None]
+        insensitive = row_sizes <= INSENSITIVE * self.xp.maximum(row_sizes.max(-1, keepdims=True), size)
+        at_saddle |= self.leave_plateau(insensitive, wanted & ~at_saddle)
+        self.flat |= wanted & ~(curvature > FLAT)
         step *= units
         short = self.follow(step, wanted & ~at_saddle)
         # Along a ridge of minima, a long move can pick up the little that a short step across it has left.
@@ -205,4 +206,8 @@ def find_lower_point(derivatives: Derivatives, problems: Problems, options: Sear
         units = balanced_units(derivatives, problems, rescaled)
         short = short | escape.look(units, rescaled & unbalanced)[1]
         metric = xp.where((rescaled & short)[..., None], units * units, metric)
-    return LowerPoint(escape.lowest < escape.s.value, escape.x, escape.lowest, metric)
+    found, stiffness = escape.lowest < escape.s.value, xp.zeros(metric.shape)
+    if (flat := escape.flat & ~found).any():  # which may be only the fault of the units
+        sample = escape.sample(abs(problems.x) + (problems.x == 0), flat)
+        stiffness = xp.where((flat & ~(sample.curvature > 10 * FLAT))[..., None], sample.row_sizes, 0)
+    return LowerPoint(found, escape.x, escape.lowest, metric, escape.plateau, stiffness)

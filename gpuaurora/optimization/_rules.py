@@ -22,7 +22,7 @@ where: Callable[..., Value] = np.where
 # after NEEDS_DIRECTION are the reasons to stop.
 STARTING, SEARCHING, PROBING, NEEDS_DIRECTION = 0.0, 1.0, 2.0, 3.0
 CONVERGED, AT_ROUNDING, LIMIT, STALLED, BAD_START = 4.0, 5.0, 6.0, 7.0, 8.0
-BAD_DERIVATIVE, UNBOUNDED, SINGULAR, SADDLE = 9.0, 10.0, 11.0, 12.0
+BAD_DERIVATIVE, UNBOUNDED, SINGULAR, SADDLE, PLATEAU, VALLEY = 9.0, 10.0, 11.0, 12.0, 13.0, 14.0
 
 INF = math.inf
 DECREASE, CURVATURE = 1e-4, 0.9  # c1 and c2 of the Wolfe conditions
@@ -62,7 +62,6 @@ class Search(NamedTuple):
     damping: Value = 0.0  # Levenberg and Marquardt's lambda
     final_stage: Value = CONVERGED  # the stage to end in, if PROBING finds nothing lower
     close: Value = 0.0  # whether the step from x to the minimum is short in every parameter
-    certain: Value = 0.0  # whether a clearly positive definite Hessian shows x to be a minimum
     slope: Value = 0.0  # the directional derivative at x
     step: Value = 0.0  # the trial point is x + step * direction
     trials: Value = 0.0  # rejected in this search
@@ -382,7 +381,6 @@ def newton_next_search(
         stage=where(length < INF, stage, BAD_DERIVATIVE),
         damping=where(stationary, s.damping, shift.damping),
         final_stage=where(convex > 0, CONVERGED, SADDLE),
-        certain=where((strictly_convex > 0) & (s.at_rounding == 0), 1.0, 0.0),
         slope=where(stationary, -s.norm * length, slope),
         step=step,
         trials=where(stationary & (strictly_convex > 0), MOST_PROBES - 1, 0.0),

@@ -1,6 +1,6 @@
 """Newton's method, plain and with Levenberg-Marquardt damping."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -49,11 +49,9 @@ class _Newton(Descent):
                 self.condition = worst_condition(self.condition, self.backend.get(hessian))
         return newton_step(self.backend, self.problems, self.options, self.hessian)
 
-    def _recheck_near_zero(self) -> Array:
-        hessian = self.hessian.copy()
-        if (back := super()._recheck_near_zero()).any():
-            self.hessian = self.xp.where(back[..., None, None], hessian, self.hessian)
-        return back
+    def adopt(self, other: Self, wanted: Array) -> None:
+        super().adopt(other, wanted)
+        self.hessian = self.xp.where(wanted[..., None, None], other.hessian, self.hessian)
 
     def run(self) -> OptimizationResult:
         result = super().run()
