@@ -1,13 +1,11 @@
 """The loop that L-BFGS and Newton's methods share: evaluate, test the trial point, choose a direction.
 
-A problem that stops is then checked: for error in its gradient, for a saddle point or a plateau, and for a small
-minimum that was taken for one at 0. The thresholds are empirical margins.
+A problem that stops is then checked: for error in its gradient, and for a saddle point or a plateau. The thresholds
+are empirical margins.
 """
 
-import copy
 import math
 from abc import ABC, abstractmethod
-from typing import Self
 
 import numpy as np
 
@@ -20,36 +18,14 @@ from gpuaurora.optimization._kernels import line_search
 from gpuaurora.optimization._objective import Objective, UserFunction
 from gpuaurora.optimization._rules import Problems, Search, SearchOptions, TrialRule
 from gpuaurora.optimization._units import pattern
-from gpuaurora.optimization.result import OptimizationResult
 
 ROUNDS_AHEAD = 6  # rounds that the host queues on a GPU before it checks whether any problem is still running
 LONG_SEARCH = 5 * ROUNDS_AHEAD
 MOST_GRADIENT_CHECKS, MOST_RESTARTS = 12, 8
-# A parameter under this share of its largest magnitude, or a loss under this share of its decrease, is near 0.
-VANISHED = 1e-3
-CANCELLING = 1e6
-
-MESSAGES = {
-    rules.CONVERGED: "Converged: the gradient norm is below tol, and the minimum is near",
-    rules.AT_ROUNDING: "Converged: the gradient is down to rounding error",
-    rules.LIMIT: "Maximum iterations reached: raise max_iter, or start again from x",
-    rules.STALLED: "No further progress, though x is not shown to be a minimum: check that the loss is smooth and "
-    "in float64, that grad_fn is its gradient, and that the minimum is not on the edge of its domain",
-    rules.BAD_START: "The start, or the loss there, is not finite",
-    rules.BAD_DERIVATIVE: "The gradient or the Hessian at x is not finite, or too large to square",
-    rules.UNBOUNDED: "The loss falls without bound",
-    rules.SINGULAR: "The Hessian is singular: try modified_newton",
-    rules.SADDLE: "Stopped at a saddle point or a maximum: try another start",
-    rules.PLATEAU: "The loss levels off as a parameter grows, so x is no distinct minimum: try a start at the scale of "
-    "the data, and check that the data determine every parameter",
-    rules.VALLEY: "Stopped in a flat valley, where large parameters cancel and may run off to infinity: try a start at "
-    "the scale of the data, or a model with fewer parameters",
-}
-_MESSAGES = np.array([MESSAGES.get(stage) for stage in range(int(max(MESSAGES)) + 1)], object)
 
 
 class Descent(ABC):
-    """One call of a minimiser, made and run within its objective's context. A subclass gives the search direction."""
+    """A search, made and run within its objective's context. A subclass gives the search direction."""
 
     def __init__(
         self,
@@ -104,10 +80,10 @@ class Descent(ABC):
         stage = self.scalars.stage
         return bool((stage <= rules.NEEDS_DIRECTION).any()) if stage.ndim else float(stage) <= rules.NEEDS_DIRECTION
 
-    def _report(self, callback: UserFunction, nit: Array) -> None:
-        if (self.scalars.nit > nit).any():
+    def _report(self, nit: Array) -> None:
+        if self.callback and (self.scalars.nit > nit).any():
             deliver = self.objective.deliver
-            callback(self.reported, deliver(self.problems.x), deliver(self.scalars.value))
+            self.callback(self.reported, deliver(self.problems.x), deliver(self.scalars.value))
             self.reported += 1
 
     def _search(self, trials: Array, value: Value = None) -> None:
@@ -122,8 +98,7 @@ class Descent(ABC):
                 # The last round's arrays live until this round's exist, since its kernels may still be reading them.
                 found = self.derivatives.evaluate(trials, value)
                 line_search(self.backend, self.problems, self.rule, self.options, *found)
-                if self.callback:
-                    self._report(self.callback, nit)
+                self._report(nit)
                 trials, value = self.choose_direction(), None
 
     def _check_gradient(self, checked_at: Array) -> bool:
@@ -194,7 +169,9 @@ class Descent(ABC):
         doubtful = wanted & ((s.stage == rules.CONVERGED) | (s.stage == rules.SADDLE) | (s.stage == rules.STALLED))
         if not doubtful.any():
             return doubtful
-        found, x, value, metric, plateau, stiffness = find_lower_point(self.derivatives, problems, self.options, doubtful)
+        found, x, value, metric, plateau, stiffness = find_lower_point(
+            self.derivatives, problems, self.options, doubtful
+        )
         self.stiffness = xp.where(doubtful[..., None], stiffness, self.stiffness)
         if plateau.any():
             s.stage[...] = xp.where(plateau & (abs(s.value) > self._resolution()), rules.PLATEAU, s.stage)
@@ -207,8 +184,7 @@ class Descent(ABC):
         s.stage[...] = xp.where(found, xp.where(nit < self.max_iter, rules.STALLED, rules.LIMIT), s.stage)
         s.nit[...], s.value[...] = nit + moves, xp.where(moves, value, s.value)
         self._restart(moves)
-        if self.callback:
-            self._report(self.callback, nit)
+        self._report(nit)
         return moves
 
     def _solve(self, wanted: Array, value: Value = None) -> None:
@@ -224,97 +200,3 @@ class Descent(ABC):
         xp, x = self.xp, self.problems.x
         rise = self.derivatives.value(x * xp.asarray(1 + 1e-3 * pattern(x.shape[-1]))) - self.scalars.value
         return xp.where((rise > 0) & (rise < np.inf), 1e-6 * rise, 0)
-
-    def adopt(self, other: Self, wanted: Array) -> None:
-        """Take the `wanted` problems' stops from another search, as one update."""
-        xp, mine, theirs, nit = self.xp, self.problems, other.problems, self.scalars.nit.copy()
-        for name in ("x", "gradient", "extent", "metric"):
-            getattr(mine, name)[...] = xp.where(wanted[..., None], getattr(theirs, name), getattr(mine, name))
-        other.scalars.nit[...], other.scalars.halvings[...] = nit + 1, self.scalars.halvings
-        mine.table[...] = xp.where(wanted, theirs.table, mine.table)
-        self.stiffness = xp.where(wanted[..., None], other.stiffness, self.stiffness)
-        if self.callback:
-            self._report(self.callback, nit)
-
-    def _search_again(self, start: Array, wanted: Array, resolution: Array) -> tuple[Self, Array]:
-        """A second search, which knows nothing of the first, and the problems that take its stop as clearly lower."""
-        xp, s, other = self.xp, self.scalars, copy.copy(self)
-        size, other.callback = abs(s.value), None
-        other._begin(xp.where(wanted[..., None], start, self.problems.x), self.problems.history)
-        t = other.scalars
-        t.stage[...] = xp.where(wanted, t.stage, rules.BAD_START)
-        t.highest[...], t.damping[...] = s.value + size, s.damping
-        other._solve(wanted)
-        gain = s.value - t.value - 1e-9 * xp.minimum(size, s.highest - s.value) - rules.LOSS_ROUNDING * size
-        spent = s.nit >= self.max_iter
-        lower = wanted & (gain > xp.where((t.stage == rules.CONVERGED) & ~spent, 0, resolution))
-        s.stage[...] = xp.where(lower & spent, rules.LIMIT, s.stage)
-        self.adopt(other, lower & ~spent)
-        return other, lower
-
-    def _leave_zero(self, wanted: Array) -> Array:
-        xp, s, problems = self.xp, self.scalars, self.problems
-        x, size, vanished = problems.x, abs(s.value), abs(problems.x) < VANISHED * problems.extent
-        due = wanted & (vanished.any(-1) | (s.noise > 1e-6 * size)) & (size < VANISHED * (s.highest - s.value))
-        if not due.any():
-            return due
-        at_zero, slopes = self.derivatives.evaluate(xp.where(abs(x) < 0.1 * problems.extent, 0, x))
-        is_zero = due & (at_zero == 0) & (slopes == 0).all(-1) & (s.value >= 0)
-        s.stage[...] = xp.where(is_zero, rules.CONVERGED, s.stage)
-        self.stiffness = xp.where(is_zero[..., None], 0, self.stiffness)
-        if not (due := due & ~is_zero).any():
-            return due
-        zero = xp.where(vanished, 0, x)
-        start = xp.where((self.derivatives.value(zero) <= s.value)[..., None], zero, x)
-        return self._search_again(start, due, self._resolution() + xp.where(at_zero == 0, rules.LOSS_ROUNDING * (s.highest - s.value), 0))[1]
-
-    def _leave_valley(self, wanted: Array) -> Array:
-        xp, s, x, stiffness = self.xp, self.scalars, self.problems.x, self.stiffness
-        if not (due := wanted & (stiffness > 0).any(-1)).any():
-            return due
-        size, stiffest, moved = abs(s.value), stiffness.max(-1), xp.zeros(due.shape, bool)
-        shrunk = x * xp.fmin(xp.sqrt(size[..., None] / stiffness), 0.5)
-        signal = xp.fmin(size + abs(self.derivatives.value(shrunk) - s.value), stiffest)
-        resolution, most, level = 1e-12 * signal, CANCELLING * signal, s.value + 1e-8 * size
-        due, cancels, endless = due & (size > resolution), stiffest > most, moved
-        endless, returns = (abs(x) > 1e20 * xp.maximum(abs(self.objective.start()), 1)).any(-1), 0
-        for start in (shrunk, -1e-3 * shrunk, 1e3 * x):
-            if not due.any():
-                break
-            other, lower = self._search_again(start, due, resolution)
-            way = other.problems.x - x
-            same = due & (other.scalars.value <= level)
-            returned = same & (stiffness * way**2 <= 1e-8 * stiffest[..., None] * x**2).all(-1)
-            cancels &= ~(same & (other.stiffness.max(-1) <= most) & (other.scalars.stage == rules.CONVERGED))
-            returns = returns + returned
-            moved, due = moved | lower, due & ~lower & (returns <= cancels)
-            if (same := same & due & ~returned).any():
-                back = 0.9 * way * xp.fmin(abs(x).max(-1) / abs(way).max(-1), 1)[..., None]
-                endless = endless | (same & (self.derivatives.value(x + way / 2) <= level) & (self.derivatives.value(x - back) > level + 1e-6 * size))
-        s.stage[...] = xp.where(due & (cancels | endless), rules.VALLEY, s.stage)
-        return moved
-
-    def run(self) -> OptimizationResult:
-        xp, s, objective = self.xp, self.scalars, self.objective
-        self._solve(xp.ones(objective.batch, bool), objective.first_value)
-        wanted = (s.stage == rules.CONVERGED) | (s.stage == rules.PLATEAU)
-        for _ in range(MOST_RESTARTS):
-            moved = self._leave_zero(wanted)
-            if not (wanted := (moved | self._leave_valley(wanted & ~moved)) & ((s.stage == rules.CONVERGED) | (s.stage == rules.PLATEAU))).any():
-                break
-        s.stage[...] = xp.where(wanted, rules.VALLEY, s.stage)
-
-        success = s.stage == rules.CONVERGED
-        stage = xp.where(success & (s.norm >= self.options.tol), rules.AT_ROUNDING, s.stage)
-        return OptimizationResult(
-            x=objective.deliver(self.problems.x),
-            fun=objective.deliver(s.value),
-            grad=objective.deliver(self.problems.gradient),
-            success=objective.deliver(success),
-            message=_MESSAGES[self.backend.get(stage.astype(np.int8))],
-            nit=objective.deliver(s.nit.astype(np.int32)),
-            nfev=objective.nfev,
-            njev=self.derivatives.njev,
-            nhev=self.derivatives.nhev,
-            backtrack_iterations=int(s.halvings.sum()),
-        )

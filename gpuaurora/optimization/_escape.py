@@ -17,7 +17,7 @@ from gpuaurora.optimization._derivatives import Derivatives
 from gpuaurora.optimization._rules import Problems, SearchOptions
 from gpuaurora.optimization._units import balanced_units, hessian_times, is_unbalanced, pattern
 
-FEW_DIRECTIONS, MOST_DIRECTIONS, MOST_SHORTENINGS = 8, 200, 12
+FEW_DIRECTIONS, MOST_DIRECTIONS, MOST_SHORTENINGS, MOST_PROBES = 8, 200, 12, 16
 SOLVED = 1e-6  # the fall in the squared residual at which CG stops; it cannot reduce a component of negative curvature
 LEVEL = 1e-10  # of the first curvature: less is that of a plateau
 VALLEY = 1e-5  # of the first curvature: less is too near the error in the products for Newton's step to be trusted
@@ -113,7 +113,7 @@ class _Escape:
         """Probe on both sides along `move`, at decreasing distances. Returns which problems are lower there."""
         move = move * self.xp.where(upwards, NEAR, 1)[..., None]
         found = self.xp.zeros(probing.shape, bool)
-        for count in range(int(rules.MOST_PROBES)):
+        for count in range(MOST_PROBES):
             value, fall = self._fall(move, probing)
             lower = fall > abs(self._gain(move))  # no convex loss falls faster than its gradient says
             self._keep(move, value, lower)

@@ -18,16 +18,14 @@ from gpuaurora._types import Array
 
 where: Callable[..., Value] = np.where
 
-# A problem's stage. SEARCHING is a line search, and PROBING a test for lower points around a stationary one. The stages
-# after NEEDS_DIRECTION are the reasons to stop.
-STARTING, SEARCHING, PROBING, NEEDS_DIRECTION = 0.0, 1.0, 2.0, 3.0
-CONVERGED, AT_ROUNDING, LIMIT, STALLED, BAD_START = 4.0, 5.0, 6.0, 7.0, 8.0
-BAD_DERIVATIVE, UNBOUNDED, SINGULAR, SADDLE, PLATEAU, VALLEY = 9.0, 10.0, 11.0, 12.0, 13.0, 14.0
+# A problem's stage. SEARCHING is a line search. The stages after NEEDS_DIRECTION are the reasons to stop.
+STARTING, SEARCHING, NEEDS_DIRECTION, CONVERGED, AT_ROUNDING, FLAT, LIMIT, STALLED = map(float, range(8))
+BAD_START, BAD_DERIVATIVE, UNBOUNDED, SINGULAR, SADDLE, PLATEAU, VALLEY = map(float, range(8, 15))
 
 INF = math.inf
 DECREASE, CURVATURE = 1e-4, 0.9  # c1 and c2 of the Wolfe conditions
 LOSS_ROUNDING = 2.0**-46  # relative: 64 ulps
-MOST_TRIALS, MOST_HALVINGS, MOST_PROBES, MOST_SHIFTS = 50.0, 100.0, 16.0, 400
+MOST_TRIALS, MOST_HALVINGS, MOST_SHIFTS = 50.0, 100.0, 400
 # A search has stalled after this many updates that improve neither the loss nor the gradient. A failed line search
 # counts for half of them.
 MOST_IDLE = 12.0
@@ -60,7 +58,6 @@ class Search(NamedTuple):
     steepest: Value = 0.0  # the largest gradient norm so far
     first_step: Value = 1.0  # the first step of the next backtracking search
     damping: Value = 0.0  # Levenberg and Marquardt's lambda
-    final_stage: Value = CONVERGED  # the stage to end in, if PROBING finds nothing lower
     close: Value = 0.0  # whether the step from x to the minimum is short in every parameter
     slope: Value = 0.0  # the directional derivative at x
     step: Value = 0.0  # the trial point is x + step * direction
@@ -217,25 +214,20 @@ def wolfe_trial(s: Search, options: SearchOptions, t: Trial) -> Search:
 
 
 def halving_trial(s: Search, options: SearchOptions, t: Trial) -> Search:
-    """One trial of a backtracking search, or of a probe around a stationary point."""
+    """One trial of a backtracking search."""
     fell, noise, loss_error = _decrease(s, t)
-    searching, probing = s.stage == SEARCHING, s.stage == PROBING
-    # No convex loss falls faster than its gradient says, so such a fall shows that x is no minimum.
-    lower = probing & (t.value < s.value + abs(s.step) * s.slope - loss_error) & (t.value > -INF) & (t.square < INF)
+    searching = s.stage == SEARCHING
     vanished = (s.trials > 0) & (t.value == s.value) & (t.change == 0)
-    taken = (searching & fell & ~vanished) | (lower & (s.nit < options.max_iter))
+    taken = searching & fell & ~vanished
     failed = searching & ~taken & (vanished | (s.trials >= MOST_HALVINGS))
-    probed = where(lower, LIMIT, where(s.trials + 1 < MOST_PROBES, PROBING, s.final_stage))
-    concluded = _conclude(
-        s, t, taken, failed, where(searching, noise, s.noise), loss_error, where(probing, probed, s.stage)
-    )
+    concluded = _conclude(s, t, taken, failed, where(searching, noise, s.noise), loss_error, s.stage)
     # Halving never lengthens a step, so one that ends as steep as it began makes the next search start further out.
-    steep = searching & taken & (s.trials == 0) & (t.slope < CURVATURE * s.slope)
+    steep = taken & (s.trials == 0) & (t.slope < CURVATURE * s.slope)
     return concluded._replace(
         halvings=where(searching & ~(taken | failed), s.halvings + 1, s.halvings),
         first_step=where(steep, 4 * s.step, 1.0),
-        step=s.step * where(probing, -0.4, 0.5),
-        trials=where(searching & ~taken | probing, s.trials + 1, s.trials),
+        step=s.step * 0.5,
+        trials=where(searching & ~taken, s.trials + 1, s.trials),
     )
 
 
@@ -360,28 +352,19 @@ def newton_next_search(
     square: Value,
     x_square: Value,
 ) -> Search:
-    """Stop, search along the Newton direction, or probe a stationary point. `square` is the direction's squared norm.
-
-    Where the Hessian is strictly convex (see `margin`), one long Newton step tells a minimum from an inflection.
-    Elsewhere the direction has little or negative curvature, and is probed on both sides at decreasing distances.
-    """
+    """Stop, or search along the Newton direction. `square` is its squared norm. See `margin` for the convexities."""
     stationary, length = is_stationary(s, options), np.sqrt(square)
     singular = (
         (options.lambda_max == 0) & (strictly_convex == 0) & (convex > 0) & (s.norm > SMALL_GRADIENT * s.steepest)
     )
     stage = _reason_to_stop(s, options)
     stage = where(stage == SEARCHING, where(singular, SINGULAR, where(slope < 0, SEARCHING, STALLED)), stage)
-    stage = where(stationary, where(length == 0, CONVERGED, PROBING), stage)
-    # Limit the step to 1e3 times the size of x: a nearly flat Hessian says nothing of the loss that far away.
-    size = 1 + np.sqrt(x_square)
-    step = where(
-        stationary, where(strictly_convex > 0, 32.0, size / length), clip((1e3 * size) / length, 0.0, s.first_step)
-    )
+    stage = where(stationary, where(convex > 0, CONVERGED, SADDLE), stage)
     return s._replace(
         stage=where(length < INF, stage, BAD_DERIVATIVE),
         damping=where(stationary, s.damping, shift.damping),
-        final_stage=where(convex > 0, CONVERGED, SADDLE),
-        slope=where(stationary, -s.norm * length, slope),
-        step=step,
-        trials=where(stationary & (strictly_convex > 0), MOST_PROBES - 1, 0.0),
+        slope=slope,
+        # At most 1e3 times the size of x: a nearly flat Hessian says nothing of the loss that far away.
+        step=clip(1e3 * (1 + np.sqrt(x_square)) / length, 0.0, s.first_step),
+        trials=0.0,
     )

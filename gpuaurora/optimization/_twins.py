@@ -122,13 +122,12 @@ def _newton_direction(part: Problems, options: SearchOptions, hessian: Array) ->
 
     step, definite = solve(rules.least_shift(options))
     s.close[...] = definite & _is_close(part, options, step)
-    flattest, strictly_convex = solve(Shift(-rules.margin(s, options), 0.0))
+    strictly_convex = solve(Shift(-rules.margin(s, options), 0.0))[1]
     curved, convex = solve(Shift(rules.margin(s, options), 0.0))
-    probes = ~strictly_convex & rules.is_stationary(s, options)
 
     shift = rules.first_shift(s, options, least)
     direction, definite = solve(shift)
-    raised = failing = ~definite & finite & ~probes
+    raised = failing = ~definite & finite
     for _ in range(rules.MOST_SHIFTS):
         if not failing.any():
             break
@@ -144,8 +143,7 @@ def _newton_direction(part: Problems, options: SearchOptions, hessian: Array) ->
         np.vecdot(diagonal * curved, curved),
     )
     direction[~convex] += (rules.negative_curvature_share(*measures)[:, None] * curved)[~convex]
-    direction[probes] = flattest[probes]
-    direction[~(finite & (probes | definite))] = np.nan
+    direction[~(finite & definite)] = np.nan
     part.direction[...] = direction
     sums = np.vecdot(gradient, direction), np.vecdot(direction, direction), np.vecdot(part.x, part.x)
     _store(part, rules.newton_next_search(s, options, shift, strictly_convex, convex, *sums))

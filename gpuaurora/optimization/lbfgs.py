@@ -6,8 +6,8 @@ from gpuaurora._batch.arguments import one_of, whole_number
 from gpuaurora._types import Array, ArrayLike
 from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._derivatives import Derivatives
-from gpuaurora.optimization._descent import Descent
 from gpuaurora.optimization._kernels import two_loop
+from gpuaurora.optimization._minimiser import Minimiser
 from gpuaurora.optimization._objective import Objective, UserFunction, check_functions, number
 from gpuaurora.optimization._units import balanced_units
 from gpuaurora.optimization.result import OptimizationResult
@@ -17,7 +17,7 @@ ILL_SUITED = 1e4  # restart if equilibration changes the metric's entries by fac
 _LINE_SEARCHES = {"strong-wolfe": rules.wolfe_trial, "backtracking": rules.halving_trial}
 
 
-class _LimitedMemory(Descent):
+class _LimitedMemory(Minimiser):
     def choose_direction(self) -> Array:
         return two_loop(self.backend, self.problems, self.options)
 

@@ -8,15 +8,15 @@ from gpuaurora._batch.arguments import whole_number
 from gpuaurora._types import Array, ArrayLike
 from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._derivatives import Derivatives
-from gpuaurora.optimization._descent import Descent
 from gpuaurora.optimization._kernels import newton_step
+from gpuaurora.optimization._minimiser import Minimiser
 from gpuaurora.optimization._objective import Objective, UserFunction, check_functions, number
 from gpuaurora.optimization.result import OptimizationResult, worst_condition
 
 MOST_PARAMETERS = 2048
 
 
-class _Newton(Descent):
+class _Newton(Minimiser):
     def __init__(
         self,
         objective: Objective,

@@ -101,19 +101,18 @@ __device__ Search choose_direction(const Search& s, const SearchOptions& options
 
     const Shift weakened = {-margin(s, options), 0}, strengthened = {margin(s, options), 0};
     const bool strictly_convex = system.factor(weakened) == WIDTH;
-    const bool probes = !strictly_convex && is_stationary(s, options);
     int good = strictly_convex ? WIDTH : system.factor(strengthened);
-    const bool convex = good == WIDTH, bends = !convex && !probes;
+    const bool convex = good == WIDTH;
     Measures curved = {};
-    if (bends) {  // `direction` holds one of negative curvature for now
+    if (!convex) {  // `direction` holds one of negative curvature for now
         system.substitute(good);
         curved = system.measure();
         for (int i = VectorTeam::lane(); i < WIDTH; i += SIZE) direction[i] = system.L.solution[i];
     }
 
     Shift shift = first_shift(s, options, least);
-    good = system.factor(probes ? weakened : shift);
-    if (good < WIDTH && finite && !probes) {
+    good = system.factor(shift);
+    if (good < WIDTH && finite) {
         for (int tries = 0; tries < MOST_SHIFTS && good < WIDTH; ++tries)
             good = system.factor(shift = next_shift(shift, options, least));
         good = system.factor(safe_shift(shift));
@@ -121,11 +120,11 @@ __device__ Search choose_direction(const Search& s, const SearchOptions& options
     system.substitute(good);
     const double share = negative_curvature_share(system.measure().weight, curved.slope, curved.weight);
 
-    const bool solved = finite && (probes || good == WIDTH);
+    const bool solved = finite && good == WIDTH;
     double slope = 0, square = 0, x_square = 0;
     for (int i = VectorTeam::lane(); i < WIDTH; i += SIZE) {
         double entry = solved ? system.L.solution[i] : not_a_number();
-        if (bends) entry += share * direction[i];
+        if (!convex) entry += share * direction[i];
         direction[i] = entry;
         slope += system.gradient[i] * entry;
         square += entry * entry;
