@@ -10,7 +10,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._derivatives import Derivatives
@@ -20,7 +19,6 @@ from gpuaurora.optimization._units import balanced_units, hessian_times, is_unba
 FEW_DIRECTIONS, MOST_DIRECTIONS, MOST_SHORTENINGS, MOST_PROBES = 8, 200, 12, 16
 SOLVED = 1e-6  # the fall in the squared residual at which CG stops; it cannot reduce a component of negative curvature
 LEVEL = 1e-10  # of the first curvature: less is that of a plateau
-VALLEY = 1e-5  # of the first curvature: less is too near the error in the products for Newton's step to be trusted
 INSENSITIVE = 1e-5  # of the Hessian's largest row: a parameter with a smaller row may have run off along a plateau
 PLATEAU_PROBES, MOST_ALONE = 21, 8  # factors of 4, which make 1e12, and a change of sign; parameters probed one by one
 FLAT = 1e-4  # of the first curvature: less may be that of a valley with no minimum
@@ -159,18 +157,18 @@ class _Escape:
         entries = problems.x.T, move.T / LEEWAY, problems.extent.T
         return (gain > 0) & rules.is_far(self.s, self.options, gain / LEEWAY**2, *entries).any(0)
 
-    def follow(self, move: Array, probing: Array, excused: Value = 0.0) -> Array:
+    def follow(self, move: Array, probing: Array) -> Array:
         """Try a downhill `move` and shorter ones, as long as they exceed the tolerance of convergence.
 
-        Returns which problems are lower by more than `excused`.
+        Returns which problems are lower.
         """
         found = self.xp.zeros(probing.shape, bool)
         for _ in range(MOST_SHORTENINGS):
-            probing = probing & self._is_far(move, self._gain(move) - self.loss_error - excused)
+            probing = probing & self._is_far(move, self._gain(move) - self.loss_error)
             if not probing.any():
                 break
             value, fall = self._fall(move, probing)
-            lower = self._is_far(move, fall - excused)
+            lower = self._is_far(move, fall)
             self._keep(move, value, lower)
             found, probing, move = found | lower, probing & ~lower, move / 4
         return found
@@ -189,9 +187,6 @@ class _Escape:
         self.flat |= wanted & ~(curvature > FLAT)
         step *= units
         short = self.follow(step, wanted & ~at_saddle)
-        # Along a ridge of minima, a long move can pick up the little that a short step across it has left.
-        excused = self.xp.where(self._is_far(step, self._gain(step)), 0, abs(self._gain(step)))
-        short |= self.follow(along, wanted & ~(at_saddle | short | (curvature > VALLEY)), excused)
         span = abs(self.s.value) + self.s.highest - self.s.value
         too_large = ((row_sizes > 1e6 * span[..., None]) & (units > 1e3 * self.problems.extent)).any(-1)
         return at_saddle, short, wanted & (too_large | is_unbalanced(self.problems, row_sizes))

@@ -86,21 +86,28 @@ class Minimiser(Descent):
         start = xp.where((self.derivatives.value(zero) <= s.value)[..., None], zero, x)
         return self._search_again(start, due, self._resolution() + rounding)[1]
 
+    def _levels_off(self, way: Array, level: Array, wanted: Array) -> Array:
+        """Whether the loss keeps its `level` far along `way`, but not back: redundant parameters are flat both ways."""
+        x, loss = self.problems.x, self.derivatives.value
+        way = self.xp.where(wanted[..., None], way * (abs(x).max(-1) / abs(way).max(-1))[..., None], 0)
+        return wanted & (loss(x + 0.9 * way) <= level) & (loss(x - 0.9 * way) > level + 1e-6 * abs(level))
+
     def _leave_valley(self, wanted: Array) -> Array:
         """Search again, from far off, the problems that have stopped in a flat valley. Returns which are lower.
 
         The first start shrinks each parameter until it matters no more than the loss does. The second is on the other
         side of 0, where a valley that runs off to infinity comes back. The third is far out.
         """
-        xp, s, x, stiffness, loss = self.xp, self.scalars, self.problems.x, self.stiffness, self.derivatives.value
+        xp, s, x, stiffness = self.xp, self.scalars, self.problems.x, self.stiffness
         if not (due := wanted & (stiffness > 0).any(-1)).any():
             return due
         size, stiffest, moved = abs(s.value), stiffness.max(-1), xp.zeros(due.shape, bool)
         shrunk = x * xp.fmin(xp.sqrt(size[..., None] / stiffness), 0.5)
-        signal = xp.fmin(size + abs(loss(shrunk) - s.value), stiffest)
+        signal = xp.fmin(size + abs(self.derivatives.value(shrunk) - s.value), stiffest)
         resolution, level, returns = 1e-12 * signal, s.value + 1e-8 * size, 0
         due, cancels = due & (size > resolution), stiffest > CANCELLING * signal
         endless = (abs(x) > RAN_OFF * xp.maximum(abs(self.objective.start()), 1)).any(-1)
+        endless |= self._levels_off(self.problems.direction, level, due)
         for start in (shrunk, -1e-3 * shrunk, 1e3 * x):
             if not due.any():
                 break
@@ -111,9 +118,7 @@ class Minimiser(Descent):
             cancels &= ~(same & (other.stiffness.max(-1) <= 100 * signal) & (other.scalars.stage == rules.CONVERGED))
             returns = returns + returned
             moved, due = moved | lower, due & ~lower & (returns <= cancels)
-            if (same := same & ~returned).any():  # redundant parameters are level both ways, and an asymptote is not
-                back = 0.9 * way * xp.fmin(abs(x).max(-1) / abs(way).max(-1), 1)[..., None]
-                endless |= same & (loss(x + way / 2) <= level) & (loss(x - back) > level + 1e-6 * size)
+            endless |= self._levels_off(way, level, same & ~returned)
         s.stage[...] = xp.where(due & (cancels | endless), rules.VALLEY, s.stage)
         return moved
 
