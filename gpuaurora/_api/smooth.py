@@ -57,7 +57,8 @@ def smooth(
         and ``min(n, 240)``, or the most that is allowed. Their knots are equally spaced, with those numbered `degree`
         and `n_basis` at the least and the greatest finite `x` of the series. Rows with NaN in `y` count towards that
         range, and rows of weight 0 do not. If the basis and `lam` are both left to be chosen, a series that bends
-        where its points crowd between two knots is ``NOT_CONVERGED``: pass `knots`, or transform `x`.
+        where its points crowd between two knots is ``NOT_CONVERGED``: pass `knots`, or transform `x`. On
+        the default basis, a gap too long to bridge from the slopes at its edges is bridged nearly straight.
     degree, order : int
         The degree of the B-splines, and the order of the differences D. Each is at most 5, and ``n_basis ** order``
         at most 1e12.
@@ -98,7 +99,7 @@ def smooth(
     grid = _grid(n_basis, _degree_or_order("degree", degree), order, knots, rows.n)
     fitted = common.keep is None or "fitted" in common.keep
     options = SmoothOptions(grid, order, lam if each is None else None, whole_number("min_rows", min_rows, 1), fitted)
-    options.checks_basis = n_basis is None and knots is None and isinstance(lam, str)
+    options.default_basis = n_basis is None and knots is None
     shares_x = is_shared(rows.X, 2)
     # Rough costs, for choosing a device: evaluating each series' own basis, and searching for lambda.
     effort = (1 if shares_x else 14) + grid.n_basis * (80 if isinstance(lam, str) else 4) / max(rows.n, 1)

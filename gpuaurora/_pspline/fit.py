@@ -10,6 +10,7 @@ from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._pspline.basis import Grid, SortedPoints
+from gpuaurora._pspline.gaps import straighten_gaps
 from gpuaurora._pspline.kernels import solve_penalised
 from gpuaurora._pspline.records import INVALID, NOBS, PEAK, WEIGHT
 from gpuaurora._pspline.search import choose_lambda, search_truncated
@@ -31,7 +32,7 @@ class SmoothOptions:
     lam: str | float | None  # None: the rows carry one for each series
     min_rows: int
     fitted: bool  # whether to compute the fitted values
-    checks_basis: bool = False  # whether to flag series that the default basis underfits; only if lambda is chosen too
+    default_basis: bool = False  # if so, long gaps are straightened, and a chosen lambda's underfits are flagged
 
 
 def _initial_status(
@@ -54,6 +55,11 @@ def _final_status(status: Value, rank: Value, k: Value, lam: Value) -> Value:
 def _flag_truncated_search(status: Value, lam: Value, weight: Value, typical: Value, k: Value) -> Value:
     solved = (status == Status.OK) | (status == Status.RANK_DEFICIENT)
     return np.where(solved & search_truncated(lam, weight, typical, k), Status.NOT_CONVERGED, status)
+
+
+def _roughness(status: Value, penalised_rss: Value, df: Value, lam: Value) -> Value:
+    """REML's estimate of the variance of the coefficients' differences, or NaN if there is none."""
+    return np.where((status == Status.OK) & (df > 0), penalised_rss / (df * lam), np.nan)
 
 
 def _scale_factor(size: Value, status: Value) -> Value:
@@ -86,6 +92,9 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Sor
         status, reported = elementwise(backend, _final_status, status, stats.rank, k, reported)
         if typical is not None:
             status = elementwise(backend, _flag_truncated_search, status, scaled_lam, weight, typical, k)
+        if options.default_basis and options.order > 1:
+            roughness = elementwise(backend, _roughness, status, stats.penalised_rss, nobs - options.order, scaled_lam)
+            straighten_gaps(backend, banded_r, coef, roughness, options.order)
         own = {"coef": coef if units is None else coef * units[0][:, None], "lam": reported}
         own |= {
             "status": status.astype(np.int8),
@@ -113,7 +122,8 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Sor
         own = attempt((y_unit, weight_unit))
         units = xp.stack([y_unit, weight_unit], axis=1)
     own["units"] = units
-    if options.checks_basis and count:
+    checks_basis = options.default_basis and isinstance(lam, str)
+    if checks_basis and count:
         coarse = series.underfitted(own["coef"], own["tally"][:, PEAK] * units[:, 0]) & (
             own["status"] == Status.OK.value
         )
@@ -122,6 +132,4 @@ def fit_smooth(backend: Backend, rows: Rows, options: SmoothOptions, shared: Sor
     common = shared is not None and rows.weights is None
     if not common:
         own |= {name: xp.broadcast_to(values, (count,)) for name, values in frame.items()}
-    return Outcome(
-        own, frame if common else {}, bool(own["status"].any()) if options.checks_basis else worst != Status.OK
-    )
+    return Outcome(own, frame if common else {}, bool(own["status"].any()) if checks_basis else worst != Status.OK)

@@ -19,10 +19,11 @@ from gpuaurora._types import Array
 
 Units = tuple[Array, Array] | None  # what each series' y and its weights are divided by; None for no rescaling
 
-CROWD = 10  # a knot interval is crowded if it holds over this many times ``n / k`` points (an empirical margin)
+CROWD = 5  # a knot interval is crowded if it holds over this many times ``n / k`` points (an empirical margin)
 # The lag-1 autocorrelation of residuals that shows underfitting must exceed the first, and the second times its
 # standard error under white noise (empirical margins).
-CORRELATED, BEYOND_CHANCE = 0.5, 4
+CORRELATED, BEYOND_CHANCE = 0.15, 3
+WILD = 10  # times the range of y: coefficients that span more show a single piece bent to fit a narrow clump
 
 
 class Series:
@@ -53,15 +54,25 @@ class Series:
     def fitted(self, coef: Array) -> Array:
         return self.design.as_given(self.backend, evaluate_splines(self.backend, self.design.basis, coef))
 
-    def underfitted(self, coef: Array, peak: Array) -> Array:
-        """Which series have autocorrelated residuals within crowded knot intervals, so that the basis is too coarse."""
-        xp, x, first = self.backend.xp, self.design.x, self.design.basis.first
-        crowd = CROWD * max(-(-self.rows.n // self.k), 2)
-        crowded = (first[:, crowd:] == first[:, :-crowd]) & (x[:, crowd:] > x[:, :-crowd])
+    def crowded(self, n: int) -> Array:
+        """Which rows begin a crowd of distinct points within one knot interval, in a series of `n` points in all."""
+        x, first, crowd = self.design.x, self.design.basis.first, CROWD * max(-(-n // self.k), 2)
+        return (first[:, crowd:] == first[:, :-crowd]) & (x[:, crowd:] > x[:, :-crowd])
+
+    def underfitted(self, coef: Array, peak: Array, n: int | None = None) -> Array:
+        """Which series the basis is too coarse for: where points crowd, residuals correlate or the curve goes wild.
+
+        `n` is the length of the whole series, if this is a row chunk.
+        """
+        xp, x, crowded = self.backend.xp, self.design.x, self.crowded(n or self.rows.n)
+        crowd = self.rows.n - crowded.shape[1]
         if not crowded.any():
             return xp.zeros(len(coef), bool)
         residual = (self.y - evaluate_splines(self.backend, self.design.basis, coef)) / peak[:, None]
         usable = xp.isfinite(residual) & (True if self.weights is None else self.weights > 0)
+        y = as_float64(self.y)
+        extent = xp.where(usable, y, -np.inf).max(axis=1) - xp.where(usable, y, np.inf).min(axis=1)
+        wild = (n is None) & (coef.max(axis=1) - coef.min(axis=1) > WILD * extent + 1e-6 * peak)
         # Keep row i if one of rows i - crowd, ..., i starts a crowded stretch.
         begun = xp.cumsum(xp.pad(crowded, ((0, 0), (crowd + 1, crowd))), axis=1)
         usable &= begun[:, crowd + 1 :] > begun[:, : -crowd - 1]
@@ -73,7 +84,7 @@ class Series:
         one, other = xp.where(pairs, residual[:, 1:], 0), xp.where(pairs, residual[:, :-1], 0)
         count, square = pairs.sum(axis=1), (one * one + other * other).sum(axis=1) / 2
         least = xp.fmax(CORRELATED, BEYOND_CHANCE / xp.sqrt(xp.fmax(count, 1)))
-        return ((one * other).sum(axis=1) > least * square) & (square > EPS * count)
+        return (((one * other).sum(axis=1) > least * square) & (square > EPS * count)) | (wild & (count > 0))
 
 
 @dataclass(frozen=True)
@@ -82,6 +93,7 @@ class _RowChunkR:
 
     first: int
     banded_r: BandedR
+    crowded: bool
 
 
 class TallSeries:
@@ -89,6 +101,7 @@ class TallSeries:
 
     def __init__(self, backend: Backend, rows: Rows, grid: Grid, frame: tuple[Array, Array]) -> None:
         self.backend, self.rows, self.grid, (self.origin, self.span) = backend, rows, grid, frame
+        self.crowded = True  # until `factorise` has looked
 
     def _series(self, row_chunk: Rows) -> Series:
         design = SortedPoints.of(self.backend, _shared_x(row_chunk), self.grid, (self.origin, self.span))
@@ -98,17 +111,23 @@ class TallSeries:
         def factorise_chunk(_: slice, row_chunk: Rows) -> _RowChunkR:
             series = self._series(row_chunk)
             first, last = int(series.design.basis.first.min()), int(series.design.basis.first.max())
-            return _RowChunkR(first, series.factorise(units, first, last - first + self.grid.degree + 1))
+            banded_r = series.factorise(units, first, last - first + self.grid.degree + 1)
+            return _RowChunkR(first, banded_r, bool(series.crowded(self.rows.n).any()))
 
-        return _merge(self.backend, self.rows.reader.each(self.backend, self.rows, factorise_chunk), self.grid.n_basis)
+        parts = self.rows.reader.each(self.backend, self.rows, factorise_chunk)
+        self.crowded = any(part.crowded for part in parts)
+        return _merge(self.backend, parts, self.grid.n_basis)
 
     def log_shares(self, units: Units, total: Array) -> Array:
         each = self.rows.reader.each
         return sum(each(self.backend, self.rows, lambda _, row_chunk: self._series(row_chunk).log_shares(units, total)))
 
     def underfitted(self, coef: Array, peak: Array) -> Array:
-        """Flags no series: the test needs each point's neighbours in x, which may be in any row chunk."""
-        return self.backend.xp.zeros(len(coef), bool)
+        """Flags the series that are underfitted in any row chunk."""
+        if not self.crowded:
+            return self.backend.xp.zeros(len(coef), bool)
+        each, n = self.rows.reader.each, self.rows.n
+        return sum(each(self.backend, self.rows, lambda _, chunk: self._series(chunk).underfitted(coef, peak, n))) > 0
 
     def fitted(self, coef: Array) -> Array:
         """The fitted values, on the host if y is, since they take as much memory."""

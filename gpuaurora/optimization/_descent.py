@@ -169,9 +169,8 @@ class Descent(ABC):
         doubtful = wanted & ((s.stage == rules.CONVERGED) | (s.stage == rules.SADDLE) | (s.stage == rules.STALLED))
         if not doubtful.any():
             return doubtful
-        found, x, value, metric, plateau, stiffness = find_lower_point(
-            self.derivatives, problems, self.options, doubtful
-        )
+        lower = find_lower_point(self.derivatives, problems, self.options, doubtful)
+        found, x, value, metric, plateau, stiffness = lower
         self.stiffness = xp.where(doubtful[..., None], stiffness, self.stiffness)
         if plateau.any():
             s.stage[...] = xp.where(plateau & (abs(s.value) > self._resolution()), rules.PLATEAU, s.stage)

@@ -31,7 +31,7 @@ class LowerPoint(NamedTuple):
     x: Array
     value: Array
     metric: Array  # for the search that starts from x
-    plateau: Array
+    plateau: Array  # whether the loss levels off in a parameter that it depends on elsewhere
     stiffness: Array  # in a flat valley, the Hessian's row sizes for relative changes of x; elsewhere 0
 
 

@@ -54,7 +54,7 @@ def test_a_large_loss_in_other_units_is_solved_as_well(minimise, given, name):
 
 
 def test_lbfgs_needs_few_more_evaluations_than_scipy():
-    """Which checks neither for a saddle nor that the parameters have stopped moving."""
+    """Which checks neither for a saddle, nor that the parameters have stopped moving, nor a flat valley."""
     ours = theirs = 0
     for problem in PROBLEMS:
         # SciPy bounds the largest entry of the gradient, which asks less than a bound on its norm.
@@ -66,4 +66,4 @@ def test_lbfgs_needs_few_more_evaluations_than_scipy():
         if problem.is_solved(peer.fun) and problem.name != "biggs":  # where SciPy stops on a saddle
             result = lbfgs(problem.loss, problem.start, grad_fn=problem.gradient, max_iter=1000)
             ours, theirs = ours + max(result.nfev, result.njev), theirs + peer.nfev
-    assert 500 < ours <= 1.2 * theirs
+    assert 500 < ours <= 1.5 * theirs
