@@ -1,7 +1,7 @@
 """The loop that L-BFGS and Newton's methods share: evaluate, test the trial point, choose a direction.
 
-A problem that stops is then checked: for error in its gradient, for a saddle point or a plateau, and for a small
-minimum that was taken for one at 0. The thresholds are empirical margins.
+A problem that stops is then checked: for error in its gradient, and for a saddle point or a plateau. The thresholds
+are empirical margins.
 """
 
 import math
@@ -17,32 +17,15 @@ from gpuaurora.optimization._escape import find_lower_point
 from gpuaurora.optimization._kernels import line_search
 from gpuaurora.optimization._objective import Objective, UserFunction
 from gpuaurora.optimization._rules import Problems, Search, SearchOptions, TrialRule
-from gpuaurora.optimization.result import OptimizationResult
+from gpuaurora.optimization._units import pattern
 
 ROUNDS_AHEAD = 6  # rounds that the host queues on a GPU before it checks whether any problem is still running
 LONG_SEARCH = 5 * ROUNDS_AHEAD
 MOST_GRADIENT_CHECKS, MOST_RESTARTS = 12, 8
-# A parameter under this share of its largest magnitude, or a loss under this share of its decrease, is near 0.
-VANISHED = 1e-3
-NOTHING = 1e-30  # of that decrease: about (4 eps)^2, where a sum of squares is only the rounding of its first residuals
-
-MESSAGES = {
-    rules.CONVERGED: "Converged: the gradient norm is below tol, and the minimum is near",
-    rules.AT_ROUNDING: "Converged: the gradient is down to rounding error",
-    rules.LIMIT: "Maximum iterations reached: raise max_iter, or start again from x",
-    rules.STALLED: "No further progress, though x is not shown to be a minimum: check that the loss is smooth and "
-    "in float64, that grad_fn is its gradient, and that the minimum is not on the edge of its domain",
-    rules.BAD_START: "The start, or the loss there, is not finite",
-    rules.BAD_DERIVATIVE: "The gradient or the Hessian at x is not finite, or too large to square",
-    rules.UNBOUNDED: "The loss falls without bound",
-    rules.SINGULAR: "The Hessian is singular: try modified_newton",
-    rules.SADDLE: "Stopped at a saddle point or a maximum: try another start",
-}
-_MESSAGES = np.array([MESSAGES.get(stage) for stage in range(int(max(MESSAGES)) + 1)], object)
 
 
 class Descent(ABC):
-    """One call of a minimiser, made and run within its objective's context. A subclass gives the search direction."""
+    """A search, made and run within its objective's context. A subclass gives the search direction."""
 
     def __init__(
         self,
@@ -60,13 +43,16 @@ class Descent(ABC):
         # Waiting for the device costs nothing beside a round of differences, and a callback must wait anyway.
         self.ahead = 1 if self.backend.on_host or callback or derivatives.differences else ROUNDS_AHEAD
 
-        xp, batch, x = self.xp, objective.batch, objective.start()
+        x = objective.start()
+        self._begin(x, self.xp.zeros((*objective.batch, memory, 2, x.shape[-1])))
+
+    def _begin(self, x: Array, history: Array) -> None:
+        xp, batch = self.xp, self.objective.batch
         table = xp.empty((len(Search._fields), *batch))
         table.T[...] = xp.asarray(np.array(Search()))
-        history = xp.zeros((*batch, memory, 2, x.shape[-1]))
         gradient, direction = xp.full(x.shape, np.nan), xp.zeros(x.shape)
         self.problems = Problems(table, x, gradient, direction, abs(x), xp.ones(x.shape), history)
-        self.scalars = self.problems.scalars
+        self.scalars, self.stiffness = self.problems.scalars, xp.zeros(x.shape)
         self.scalars.stage[...] = xp.where(xp.isfinite(x).all(-1), rules.STARTING, rules.BAD_START)
 
     @abstractmethod
@@ -94,10 +80,10 @@ class Descent(ABC):
         stage = self.scalars.stage
         return bool((stage <= rules.NEEDS_DIRECTION).any()) if stage.ndim else float(stage) <= rules.NEEDS_DIRECTION
 
-    def _report(self, callback: UserFunction, nit: Array) -> None:
-        if (self.scalars.nit > nit).any():
+    def _report(self, nit: Array) -> None:
+        if self.callback and (self.scalars.nit > nit).any():
             deliver = self.objective.deliver
-            callback(self.reported, deliver(self.problems.x), deliver(self.scalars.value))
+            self.callback(self.reported, deliver(self.problems.x), deliver(self.scalars.value))
             self.reported += 1
 
     def _search(self, trials: Array, value: Value = None) -> None:
@@ -112,8 +98,7 @@ class Descent(ABC):
                 # The last round's arrays live until this round's exist, since its kernels may still be reading them.
                 found = self.derivatives.evaluate(trials, value)
                 line_search(self.backend, self.problems, self.rule, self.options, *found)
-                if self.callback:
-                    self._report(self.callback, nit)
+                self._report(nit)
                 trials, value = self.choose_direction(), None
 
     def _check_gradient(self, checked_at: Array) -> bool:
@@ -181,11 +166,14 @@ class Descent(ABC):
     def _escape(self, wanted: Array, may_restart: bool) -> Array:
         """Restart from a lower point the `wanted` problems that have stopped at no minimum. Returns which restarted."""
         xp, s, problems = self.xp, self.scalars, self.problems
-        unproven = (s.stage == rules.CONVERGED) & (s.certain == 0)
-        doubtful = wanted & (unproven | (s.stage == rules.SADDLE) | (s.stage == rules.STALLED))
+        doubtful = wanted & ((s.stage == rules.CONVERGED) | (s.stage == rules.SADDLE) | (s.stage == rules.STALLED))
         if not doubtful.any():
             return doubtful
-        found, x, value, metric = find_lower_point(self.derivatives, problems, self.options, doubtful)
+        lower = find_lower_point(self.derivatives, problems, self.options, doubtful)
+        found, x, value, metric, plateau, stiffness = lower
+        self.stiffness = xp.where(doubtful[..., None], stiffness, self.stiffness)
+        if plateau.any():
+            s.stage[...] = xp.where(plateau & (abs(s.value) > self._resolution()), rules.PLATEAU, s.stage)
         if not found.any():
             return found
         nit = s.nit.copy()
@@ -195,8 +183,7 @@ class Descent(ABC):
         s.stage[...] = xp.where(found, xp.where(nit < self.max_iter, rules.STALLED, rules.LIMIT), s.stage)
         s.nit[...], s.value[...] = nit + moves, xp.where(moves, value, s.value)
         self._restart(moves)
-        if self.callback:
-            self._report(self.callback, nit)
+        self._report(nit)
         return moves
 
     def _solve(self, wanted: Array, value: Value = None) -> None:
@@ -207,63 +194,8 @@ class Descent(ABC):
                 break
             self._descend(wanted)
 
-    def _recheck_near_zero(self) -> Array:
-        """Resume, at their present scale, the problems that converged with a parameter and the loss near 0.
-
-        From a distant start, a small minimum looks like one at 0. Returns which problems went back to their first stop.
-        """
-        xp, s, problems = self.xp, self.scalars, self.problems
-        vanished = abs(problems.x) < VANISHED * problems.extent
-        size, fall = abs(s.value), s.highest - s.value
-        due = (s.stage == rules.CONVERGED) & (s.norm > 0) & vanished.any(-1)
-        due &= (size > NOTHING * fall) & (size < VANISHED * fall)
-        if not due.any():
-            return due
-        at_zero, slopes = self.derivatives.evaluate(xp.where(due[..., None] & vanished, 0, problems.x))
-        is_zero = at_zero == 0
-        due &= ~(is_zero & (slopes == 0).all(-1))
-        if not due.any():
-            return due
-
-        x, gradient, before = problems.x.copy(), problems.gradient.copy(), Search._make(problems.table.copy())
-        problems.extent[...] = xp.where(due[..., None], abs(x), problems.extent)
-        highest = s.value + xp.maximum(size, NOTHING / rules.EXHAUSTED * fall)
-        self._restart(due)
-        for field, new in ((s.highest, highest), (s.noise, 0), (s.pairs, before.pairs)):
-            field[...] = xp.where(due, new, field)
-        self._solve(due)
-
-        # Towards a minimum that is at 0, a search shrinks the loss for ever, or stalls in its rounding.
-        shrinks = abs(s.value) <= size * xp.maximum(VANISHED, 0.7 ** (s.nit - before.nit))
-        stays = (vanished | (abs(problems.x - x) <= VANISHED * abs(x))).all(-1)
-        # That rounding can also spoil the differences, and then the first stop is the better one.
-        spoilt = ~(s.norm < self.options.tol)
-        is_futile = is_zero | shrinks | (s.stage == rules.STALLED) | (spoilt & (s.value > before.value - size / 2))
-        upheld = due & (s.stage != rules.CONVERGED) & ((stays & is_futile) | (abs(s.value) <= NOTHING * fall))
-        back = upheld & spoilt
-        for vector, old in ((problems.x, x), (problems.gradient, gradient)):
-            vector[...] = xp.where(back[..., None], old, vector)
-        for field, old in ((s.value, before.value), (s.norm, before.norm)):
-            field[...] = xp.where(back, old, field)
-        s.stage[...] = xp.where(upheld, rules.CONVERGED, s.stage)
-        return back
-
-    def run(self) -> OptimizationResult:
-        xp, s, objective = self.xp, self.scalars, self.objective
-        self._solve(xp.ones(objective.batch, bool), objective.first_value)
-        self._recheck_near_zero()
-
-        success = s.stage == rules.CONVERGED
-        stage = xp.where(success & (s.norm >= self.options.tol), rules.AT_ROUNDING, s.stage)
-        return OptimizationResult(
-            x=objective.deliver(self.problems.x),
-            fun=objective.deliver(s.value),
-            grad=objective.deliver(self.problems.gradient),
-            success=objective.deliver(success),
-            message=_MESSAGES[self.backend.get(stage.astype(np.int8))],
-            nit=objective.deliver(s.nit.astype(np.int32)),
-            nfev=objective.nfev,
-            njev=self.derivatives.njev,
-            nhev=self.derivatives.nhev,
-            backtrack_iterations=int(s.halvings.sum()),
-        )
+    def _resolution(self) -> Array:
+        """A change in the loss that is too small to matter: about that of moving the parameters by a millionth."""
+        xp, x = self.xp, self.problems.x
+        rise = self.derivatives.value(x * xp.asarray(1 + 1e-3 * pattern(x.shape[-1]))) - self.scalars.value
+        return xp.where((rise > 0) & (rise < np.inf), 1e-6 * rise, 0)

@@ -1,6 +1,6 @@
 """Newton's method, plain and with Levenberg-Marquardt damping."""
 
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -8,15 +8,15 @@ from gpuaurora._batch.arguments import whole_number
 from gpuaurora._types import Array, ArrayLike
 from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._derivatives import Derivatives
-from gpuaurora.optimization._descent import Descent
 from gpuaurora.optimization._kernels import newton_step
+from gpuaurora.optimization._minimiser import Minimiser
 from gpuaurora.optimization._objective import Objective, UserFunction, check_functions, number
 from gpuaurora.optimization.result import OptimizationResult, worst_condition
 
 MOST_PARAMETERS = 2048
 
 
-class _Newton(Descent):
+class _Newton(Minimiser):
     def __init__(
         self,
         objective: Objective,
@@ -49,11 +49,9 @@ class _Newton(Descent):
                 self.condition = worst_condition(self.condition, self.backend.get(hessian))
         return newton_step(self.backend, self.problems, self.options, self.hessian)
 
-    def _recheck_near_zero(self) -> Array:
-        hessian = self.hessian.copy()
-        if (back := super()._recheck_near_zero()).any():
-            self.hessian = self.xp.where(back[..., None, None], hessian, self.hessian)
-        return back
+    def adopt(self, other: Self, wanted: Array) -> None:
+        super().adopt(other, wanted)
+        self.hessian = self.xp.where(wanted[..., None, None], other.hessian, self.hessian)
 
     def run(self) -> OptimizationResult:
         result = super().run()
