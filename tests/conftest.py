@@ -14,7 +14,7 @@ import numpy as np
 import pytest
 
 from gpuaurora._device import choice
-from tests import emulator
+from tests import emulator, unoptimised
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,11 @@ if os.environ.get("GPUAURORA_TEST_EMULATE") != "1" and real_gpu_usable():
 else:
     GPU = Backend("emulated", emulator.cupy)
     emulator.install()
+
+
+def pytest_configure():
+    if not EVERY_CASE:
+        unoptimised.install()
 
 
 def pytest_report_header():

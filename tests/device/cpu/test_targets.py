@@ -90,6 +90,7 @@ def test_the_kernels_compile_for_other_machines(recipes, tmp_path, target, magic
 
 @pytest.mark.skipif(NATIVE.level != "x86_64_v4", reason="needs AVX-512, to compare with")
 def test_avx2_gives_the_bits_of_avx512(tmp_path, monkeypatch):
+    """The other process optimises every kernel, which this one may not."""
     program = """
 import sys, numpy as np
 from tests.device.cpu.test_targets import NATIVE, results
