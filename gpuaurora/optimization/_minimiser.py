@@ -104,7 +104,8 @@ class Minimiser(Descent):
         size, stiffest, moved = abs(s.value), stiffness.max(-1), xp.zeros(due.shape, bool)
         shrunk = x * xp.fmin(xp.sqrt(size[..., None] / stiffness), 0.5)
         signal = xp.fmin(size + abs(self.derivatives.value(shrunk) - s.value), stiffest)
-        resolution, level, returns = 1e-12 * signal, s.value + 1e-8 * size, 0
+        resolution, level = 1e-12 * signal, s.value + 1e-8 * size
+        returns, confirmed, slopes = 0, moved, moved
         due, cancels = due & (size > resolution), stiffest > CANCELLING * signal
         endless = (abs(x) > RAN_OFF * xp.maximum(abs(self.objective.start()), 1)).any(-1)
         endless |= self._levels_off(self.problems.direction, level, due)
@@ -116,10 +117,13 @@ class Minimiser(Descent):
             returned = same & (stiffness * way**2 <= 1e-8 * stiffest[..., None] * x**2).all(-1)
             # Parameters that cancel are a minimum if two searches return to them, or one does as well without.
             cancels &= ~(same & (other.stiffness.max(-1) <= 100 * signal) & (other.scalars.stage == rules.CONVERGED))
-            returns = returns + returned
+            returns, confirmed = returns + returned, confirmed | same
+            # A search that ends only a little higher suggests that the valley slopes, or leads to a plateau.
+            little = xp.where(other.scalars.stage == rules.PLATEAU, 0.25, 1e-4) * size
+            slopes = slopes | (other.scalars.value <= s.value + little)
             moved, due = moved | lower, due & ~lower & (returns <= cancels)
             endless |= self._levels_off(way, level, same & ~returned)
-        s.stage[...] = xp.where(due & (cancels | endless), rules.VALLEY, s.stage)
+        s.stage[...] = xp.where(due & (cancels | endless | (slopes & ~confirmed)), rules.VALLEY, s.stage)
         return moved
 
     def run(self) -> OptimizationResult:

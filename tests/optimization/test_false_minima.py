@@ -102,11 +102,11 @@ def test_a_tiny_minimum_is_not_taken_for_zero(method, size):
             assert_close(result.x / size, np.linalg.lstsq(X, y / size)[0], atol=1e-3)
 
 
-@pytest.mark.parametrize(("coded", "cause"), [(0, "levels off"), (2, "run off")])
-def test_partly_separated_data_are_a_failure(minimise, given, coded, cause):
+@pytest.mark.parametrize("coded", [0, 2])
+def test_partly_separated_data_are_a_failure(minimise, given, coded):
     rng, group = np.random.default_rng(0), np.arange(60) % 3
     X, y = np.column_stack([group >= 0, group == coded, group == 1]) * 1.0, (rng.random(60) < 0.5) | (group == 0)
     gradient = given(lambda b: (scipy.special.expit(X @ b) - y) @ X)
     result = minimise(lambda b: (np.logaddexp(0, X @ b) - y * (X @ b)).sum(), np.zeros(3), grad_fn=gradient)
     assert not result.success
-    assert cause in result.message
+    assert "levels off" in result.message or "run off" in result.message
