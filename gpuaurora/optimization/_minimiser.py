@@ -17,7 +17,7 @@ from gpuaurora.optimization.result import OptimizationResult
 
 # A parameter under this share of its largest magnitude, or a loss under this share of its decrease, is near 0.
 VANISHED = 1e-3
-CANCELLING = 1e6  # parameters cancel if each alone moves the loss this many times more than shrinking all does
+CANCELLING = 1e4  # parameters cancel if each alone moves the loss this many times more than shrinking all does
 RAN_OFF = 1e20  # times the start
 
 MESSAGES = {
@@ -96,7 +96,7 @@ class Minimiser(Descent):
         """Search again, from far off, the problems that have stopped in a flat valley. Returns which are lower.
 
         The first start shrinks each parameter until it matters no more than the loss does. The second is on the other
-        side of 0, where a valley that runs off to infinity comes back. The third is far out.
+        side of 0, where a valley that runs off to infinity comes back. The third is far out, and the last is 0.
         """
         xp, s, x, stiffness = self.xp, self.scalars, self.problems.x, self.stiffness
         if not (due := wanted & (stiffness > 0).any(-1)).any():
@@ -104,24 +104,26 @@ class Minimiser(Descent):
         size, stiffest, moved = abs(s.value), stiffness.max(-1), xp.zeros(due.shape, bool)
         shrunk = x * xp.fmin(xp.sqrt(size[..., None] / stiffness), 0.5)
         signal = xp.fmin(size + abs(self.derivatives.value(shrunk) - s.value), stiffest)
-        resolution, level = 1e-12 * signal, s.value + 1e-8 * size
-        returns, confirmed, slopes = 0, moved, moved
+        resolution = 1e-12 * signal
+        level = s.value + 1e-8 * size + resolution
+        lines, confirmed, slopes = 0, moved, moved
         due, cancels = due & (size > resolution), stiffest > CANCELLING * signal
         endless = (abs(x) > RAN_OFF * xp.maximum(abs(self.objective.start()), 1)).any(-1)
         endless |= self._levels_off(self.problems.direction, level, due)
-        for start in (shrunk, -1e-3 * shrunk, 1e3 * x):
+        for start in (shrunk, -1e-3 * shrunk, 1e3 * x, 0 * x):
             if not due.any():
                 break
             other, lower = self._search_again(start, due, resolution)
             way, same = other.problems.x - x, due & ~lower & (other.scalars.value <= level)
             returned = same & (stiffness * way**2 <= 1e-8 * stiffest[..., None] * x**2).all(-1)
-            # Parameters that cancel are a minimum if two searches return to them, or one does as well without.
-            cancels &= ~(same & (other.stiffness.max(-1) <= 100 * signal) & (other.scalars.stage == rules.CONVERGED))
-            returns, confirmed = returns + returned, confirmed | same
+            # Parameters that cancel are a minimum if one search does as well without, or two end on a level line to x.
+            lines = lines + (same & (self.derivatives.value(x + way / 2) <= level))
+            plain = same & (other.stiffness.max(-1) <= 100 * signal) & (other.scalars.stage == rules.CONVERGED)
+            cancels, confirmed = cancels & ~plain & (lines < 2), confirmed | same
             # A search that ends only a little higher suggests that the valley slopes, or leads to a plateau.
             little = xp.where(other.scalars.stage == rules.PLATEAU, 0.25, 1e-4) * size
             slopes = slopes | (other.scalars.value <= s.value + little)
-            moved, due = moved | lower, due & ~lower & (returns <= cancels)
+            moved, due = moved | lower, due & ~lower & (cancels | ~returned)
             endless |= self._levels_off(way, level, same & ~returned)
         s.stage[...] = xp.where(due & (cancels | endless | (slopes & ~confirmed)), rules.VALLEY, s.stage)
         return moved
