@@ -14,7 +14,16 @@ import numpy as np
 
 from gpuaurora._glm.means import Mean
 from gpuaurora._glm.scoring import score_and_weight
-from gpuaurora._trace.special import LOG_ROOT_TWO_PI, digamma_error, divergence, log1p_remainder, stirling_error, times
+from gpuaurora._trace.special import (
+    LOG_ROOT_TWO_PI,
+    digamma_error,
+    divergence,
+    log1p_remainder,
+    log_unless_zero,
+    stirling_error,
+    stirling_error_of_count,
+    times,
+)
 from gpuaurora._trace.tracer import Value, branch
 
 
@@ -219,7 +228,7 @@ class PoissonDistribution(Distribution):
         return 2 * divergence(y, mean.mu, y - mean.mu, mean.log_mu)
 
     def constant(self, y: Value, weight: Value, alpha: Value) -> Value:
-        return branch(y > 0, lambda: -weight * (stirling_error(y) + np.log(y) / 2 + LOG_ROOT_TWO_PI), lambda: 0.0)
+        return np.where(y > 0, -weight * (stirling_error_of_count(y) + log_unless_zero(y) / 2 + LOG_ROOT_TWO_PI), 0.0)
 
 
 def _theta(alpha: Value) -> Value:
@@ -258,12 +267,9 @@ class NegativeBinomialDistribution(PoissonDistribution):
         return 2 * (first + theta * divergence(1.0, ratio, -residual / theta, log_ratio))
 
     def constant(self, y: Value, weight: Value, alpha: Value) -> Value:
-        def saturated() -> Value:
-            theta = _theta(alpha)
-            errors = stirling_error(y + theta) - stirling_error(theta) - stirling_error(y)
-            return weight * (errors - np.log(y * (1 + alpha * y)) / 2 - LOG_ROOT_TWO_PI)
-
-        return branch(y > 0, saturated, lambda: 0.0)
+        theta = _theta(alpha)
+        errors = stirling_error(y + theta) - stirling_error(theta) - stirling_error_of_count(y)
+        return np.where(y > 0, weight * (errors - log_unless_zero(y * (1 + alpha * y)) / 2 - LOG_ROOT_TWO_PI), 0.0)
 
     def alpha_score(self, y: Value, mean: Mean, alpha: Value) -> Value:
         """d loglik / d alpha, which tends to ``((y - mu)^2 - y) / 2`` as alpha tends to 0."""

@@ -102,7 +102,7 @@ def after_step(
     of_leverages = np.sqrt(sums.cancellation) if scheme.preconditioned else solved.frobenius * solved.frobenius
     floor = steps.floors(sums, solved)[1] + 8 * EPS * of_leverages
     # The slower the convergence, the more the remaining error exceeds the next step.
-    tolerance = control.tol * model.unit / (2 * np.fmax(stretch, model.steps))
+    tolerance = control.tol * model.unit / np.fmax(2 * stretch, model.steps)
     solvable = (solved.rank == model.rank) & np.isfinite(decrement)
     near = solvable & (decrement <= np.fmax(tolerance, floor))
     converged = near if scheme.preconditioned else near & (decrement + floor <= tolerance)

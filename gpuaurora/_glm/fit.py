@@ -49,13 +49,10 @@ def _allocate(backend: Backend, rows: Rows, p: int, alpha: Array | None) -> Solu
     return Solution.allocate(xp, rows.count, p, xp.zeros((rows.count, schemas(p).factor.size)), iterate)
 
 
-def _iterate(
-    backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, control: IrlsControl, limits: bool = True
-) -> bool:
+def _iterate(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, control: IrlsControl) -> bool:
     """Run IRLS from a state of zeros: by the normal equations, and then preconditioned for the models that need it.
 
-    Unless their `limits` are wanted, separated models stop as soon as that is proved. Returns whether any model may
-    have ended with a fault.
+    Returns whether any model may have ended with a fault.
     """
     xp, iterate, schema = backend.xp, solution.estimate, irls_schemas(solution.coef.shape[1]).iterate
     if control.has_start:
@@ -73,13 +70,26 @@ def _iterate(
         elif len(unstarted):
             _decide_aliasing(backend, rows, unstarted, solution)
         while True:
-            check_separation(backend, rows, solution, scheme, control, limits)
+            check_separation(backend, rows, solution, scheme, control)
             if not len(left := xp.flatnonzero(solution.status == Pending.RETRY.value)):
                 break
             for part in by_size(backend, rows.only(left)):
                 run_irls(backend, part, solution, replace(scheme, preconditioned=True), control)
+        # Extrapolation can overshoot, and leave too few rows with any weight. The few such models start again.
+        lost = (solution.status == Status.NOT_CONVERGED.value) & (iterate[:, schema.suspicions] > 0)
+        if len(lost := xp.flatnonzero(lost)):
+            _refit(backend, rows.only(lost), solution, scheme, control._replace(hurries=False))
         seen = backend.get(solution.seen).tobytes()
     return any(seen[NOT_OK_CODES])
+
+
+def _refit(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, control: IrlsControl) -> bool:
+    """`_iterate` afresh, for some of a solution's models."""
+    models, at = rows.models, irls_schemas(solution.coef.shape[1]).iterate.alpha
+    alpha = 0.0 if scheme.estimates_theta else solution.estimate[models, at]
+    solution.estimate[models], solution.factor[models] = 0.0, 0.0
+    solution.estimate[models, at] = alpha
+    return _iterate(backend, rows, solution, scheme, control)
 
 
 def _null_deviance(backend: Backend, rows: Rows, scheme: Scheme, solution: Solution) -> None:
@@ -102,14 +112,13 @@ def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -
     if own:
         own["theta"] = xp.where(own["theta"] > 0, own["theta"], xp.nan)
     solution = _allocate(backend, rows, rows.p, alpha)
-    flagged = _iterate(backend, rows, solution, scheme, options.control, limits=not options.falls_back)
+    flagged = _iterate(backend, rows, solution, scheme, options.control._replace(wants_limits=not options.falls_back))
     if scheme.firth:
         own["firth"] = (solution.status != Status.TOO_FEW_ROWS.value) & (solution.status != Status.INVALID_DATA.value)
     elif options.falls_back:
         own["firth"] = solution.status == Status.SEPARATED.value
         if len(separated := xp.flatnonzero(own["firth"])):
-            solution.estimate[separated], solution.factor[separated] = 0.0, 0.0
-            flagged = _iterate(backend, rows.only(separated), solution, replace(scheme, firth=True), options.control)
+            flagged = _refit(backend, rows.only(separated), solution, replace(scheme, firth=True), options.control)
     if scheme.has_offset and options.wants_null:
         _null_deviance(backend, rows, scheme, solution)
     own |= {name: getattr(solution, name) for name in ("coef", "stderr", "status", "estimate", "factor")}

@@ -9,16 +9,18 @@ from gpuaurora._device.backend import primitive, unfused
 from gpuaurora._device.kernel import Kernel, KernelBackend
 from gpuaurora._device.structs import by_value
 from gpuaurora._device.teams import Team
-from gpuaurora._glm import steps
+from gpuaurora._glm import directions, steps
 from gpuaurora._glm.phases import passes
 from gpuaurora._glm.state import MOST_TOTALS, IrlsControl, IrlsState, Observation, Phase, Scheme, irls_schemas
 from gpuaurora._glm.twins import accumulate as twin_accumulate
 from gpuaurora._glm.twins import advance as twin_advance
+from gpuaurora._glm.twins import tally as twin_tally
 from gpuaurora._least_squares.kernels.binding import Form, bind, lanes_with_room, solution_struct, team_kernel
 from gpuaurora._least_squares.kernels.qr import model_doubles
 from gpuaurora._least_squares.records import Solution, schemas
 from gpuaurora._least_squares.rules import GRAM_NOISE, spans_constant
-from gpuaurora._trace.tracer import Symbol, device_function, spell, trace
+from gpuaurora._trace.tiled import tile_function
+from gpuaurora._trace.tracer import Symbol, constants, device_function, trace
 from gpuaurora._types import Array
 
 _ROW_COST = 4  # of accumulating a row, relative to reading it. This and the next only estimate a launch's work
@@ -36,20 +38,23 @@ def _sums_used(scheme: Scheme, phase: Phase) -> int:
 
 
 @cache
-def _traced(scheme: Scheme) -> str:
-    """The header "traced.h": the constants, the row formulas and the decisions of this scheme, as C++."""
-    constants = {phase.name: phase.value for phase in Phase} | {
+def _traced(scheme: Scheme, depth: int = 1) -> str:
+    """The header "traced.h": the constants, the row formulas and the decisions of this scheme, as C++.
+
+    `depth` is the number of rows that a lane takes at a time.
+    """
+    row_function = partial(tile_function, rows=depth) if depth > 1 else device_function
+    whole = {phase.name: phase.value for phase in Phase} | {
         "MOST_TOTALS": MOST_TOTALS,
         "PRECONDITIONED": scheme.preconditioned,
         "FIRTH": scheme.firth,
     }
-    constants |= {f"{phase.name}_USED": _sums_used(scheme, phase) for phase in passes(scheme)}
-    numbers = {"CHOLESKY_SHIFT": steps.CHOLESKY_SHIFT, "GRAM_NOISE": GRAM_NOISE}
+    whole |= {f"{phase.name}_USED": _sums_used(scheme, phase) for phase in passes(scheme)}
     return "".join(
         [
-            *(f"constexpr int {name} = {int(value)};\n" for name, value in constants.items()),
-            *(f"constexpr double {name} = {spell(value)};\n" for name, value in numbers.items()),
-            *(device_function(partial(f, scheme), f.__name__) for both in passes(scheme).values() for f in both),
+            constants(**whole, CHOLESKY_SHIFT=steps.CHOLESKY_SHIFT, GRAM_NOISE=GRAM_NOISE),
+            *(row_function(partial(row, scheme), row.__name__) for row, _ in passes(scheme).values()),
+            *(device_function(partial(decide, scheme), decide.__name__) for _, decide in passes(scheme).values()),
             *map(device_function, _SMALL_RULES),
         ]
     )
@@ -85,7 +90,9 @@ def _state_doubles(p: int) -> tuple[int, int]:
 @cache
 def _accumulate_kernel(form: Form, team: Team, scheme: Scheme, phase: Phase) -> Kernel:
     config, _, tile = _accumulate_config(form, team, scheme)
-    return team_kernel("glm/accumulate", config | {"PHASE": phase}, form.backend, team, tile, _traced(scheme))
+    return team_kernel(
+        "glm/accumulate", config | {"PHASE": phase}, form.backend, team, tile, _traced(scheme, team.depth)
+    )
 
 
 @primitive(twin_accumulate.accumulate_segments)
@@ -149,7 +156,7 @@ def _irls_kernel(form: Form, team: Team, scheme: Scheme) -> Kernel | None:
     if p > backend.teams.FUSED or lanes_with_room(form.backend, team, doubles) < 32:
         return None
     config["BLOCKS"] = backend.teams.irls_blocks(p, scheme.preconditioned)
-    return team_kernel("glm/irls", config, form.backend, team, doubles, _traced(scheme), rereads=True)
+    return team_kernel("glm/irls", config, form.backend, team, doubles, _traced(scheme, team.depth), rereads=True)
 
 
 @primitive(unfused)
@@ -171,3 +178,23 @@ def iterate_at_once(
             size=_USUAL_PASSES * _ROW_COST * (rows.mean_rows + rows.p),
         )
     return kernel is not None
+
+
+@cache
+def _tally_kernel(form: Form, team: Team, scheme: Scheme) -> Kernel:
+    effects = {name: getattr(directions, name) for name in ("UNMOVED", "SEPARATING", "OPPOSING")}
+    traced = constants(**effects) + device_function(partial(directions.effect_on_row, scheme), "effect_on_row")
+    traced += device_function(directions.is_lost) + device_function(directions.faintness)
+    return team_kernel("glm/tally", form.config | {"TallyTeam": team.spelled}, form.backend, team, 1, traced)
+
+
+@primitive(twin_tally.tally)
+def tally(backend: KernelBackend, rows: Rows, along: Array, scheme: Scheme) -> Array:
+    """Counts of rows along each model's direction, ``along (models, p)``, as ``(models, segments, 2 + 2 p)`` records.
+
+    They are: the separating rows; the opposing rows; each column's sum of `is_lost`; and its sum of `faintness`.
+    """
+    form, team, argument, segments = _bind(backend, rows, scheme)
+    tallies, along = backend.xp.empty((rows.count, segments, 2 + 2 * rows.p)), backend.xp.ascontiguousarray(along)
+    _tally_kernel(form, team, scheme)(rows.count * segments, argument, along, tallies, size=rows.n / segments)
+    return tallies

@@ -80,6 +80,11 @@ class Scheme:
         return self.dispersion == Dispersion.PEARSON or not self.distribution.known_dispersion
 
     @property
+    def separates_steadily(self) -> bool:
+        """Whether separated rows' weights fall exponentially in eta, so that Newton's steps keep one length."""
+        return self.distribution.allows_zero and self.link.name in ("logit", "log")
+
+    @property
     def canonical(self) -> bool:
         return self.distribution.canonical == self.link.name
 
@@ -92,6 +97,8 @@ class IrlsControl(NamedTuple):
     min_rows: Value
     has_start: Value
     dispersion: Value = 1.0  # if it is given
+    hurries: Value = 1.0  # whether to act on early signs of separation
+    wants_limits: Value = 1.0  # whether a separated model goes on to its fields' limits, or stops once it is proved
 
 
 class IrlsState(NamedTuple):
@@ -117,6 +124,8 @@ class IrlsState(NamedTuple):
     mean: Value  # the weighted mean of y
     null_eta: Value  # the null model's eta, less the offset
     unit: Value  # the square root of a typical row's information: the scale for the decrement
+    suspected: Value  # whether the last step looked like separation, though the weights have not yet decayed
+    suspicions: Value  # the number of such steps that were noted
     negligible_signal: Value  # under separation, the weighted signal-to-noise ratio below which a row is held fixed
     alpha: Value  # the negative binomial's 1 / theta
     rounds: Value  # of the search for alpha; negative once it has chosen alpha = 0

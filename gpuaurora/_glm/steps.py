@@ -164,6 +164,10 @@ def after_step(
     information = np.where(far, Information.FLOORED, Information.OBSERVED)
     predicted = newton & (decrement <= 1e-3 * scale) & (decrement * ratio * ratio <= 0.25 * tolerance)
     near = well_conditioned & ((decrement <= np.fmax(tolerance, floor)) | predicted) & (model.wait <= 0)
+    was_separated = model.outcome == Status.SEPARATED
+    after_plain = model.slope < 2 * model.decrement * model.decrement  # the last step was not extrapolated
+    if scheme.preconditioned:
+        near = near & ((model.suspicions == 0) | was_separated | after_plain)
 
     # Separation. Its sign is a step that moves some rows towards a perfect fit at infinite eta, and hardly moves the
     # others.
@@ -173,7 +177,6 @@ def after_step(
     linear_rate = (decrement <= 1e-2 * model.unit) & (ratio > 0.3)
     losing_digits = linear_rate & (sums.cancellation > MOST_CANCELLATION)
     decayed = decrement <= np.fmax(1e-6 * model.unit, floor)
-    was_separated = model.outcome == Status.SEPARATED
     tolerated = np.where(
         losing_digits, 1e-3, np.where(decayed & linear_rate, 1e-6, np.where(exhausted | decayed, 1e-12, -1.0))
     )
@@ -191,6 +194,12 @@ def after_step(
     finishes = accepts & ((near & ~unresolved) | maybe_separated | (was_separated & decayed))
     gives_up = stuck | (accepts & (exhausted | unresolved) & ~finishes)
     takes = accepts & ~exhausted
+    # Long before that, each step divides the squared decrement by e. That is grounds to suspect separation.
+    steady = (ratio > 0.5) & (ratio < 0.8) & same_information & scheme.separates_steadily
+    due = (decrement * (1 + 3 * model.suspicions * model.suspicions) <= 4 * model.unit) & (
+        model.suspicions < 4 * control.hurries
+    )
+    suspected = takes & steady & due & ~was_separated & ~decayed & ~finishes & ~gives_up
     # Where the mean is exponential in eta, a long step can lower the loss and yet land where the way back is slow.
     share = (
         np.fmin(LONGEST_STEP * np.sqrt(sums.signal_to_noise) / decrement, 1) if scheme.link.asymptotes[0] < 0 else 1.0
@@ -198,18 +207,26 @@ def after_step(
     if scheme.preconditioned:
         # A Newton step divides the weight of a far outlier by only e, and the outlier limits the steps until its weight
         # is tiny. So extrapolate. That disturbs the other coefficients, so a plain step comes between.
-        after_plain = model.slope < 2 * model.decrement * model.decrement
         has_digits = sums.cancellation < 1e-7 * MOST_CANCELLATION
         share = np.where(extrapolating & separates & after_plain & has_digits, EXTRAPOLATION, share)
+        # Where separation is suspected, hurry to where the weights have decayed.
+        hurries = (model.suspicions > 0) & ~was_separated & (sums.opposing < 0.05 * sums.separating)
+        to_decay = np.fmin(2 * np.log(decrement / (1e-6 * model.unit)), EXTRAPOLATION)
+        share = np.where(hurries & after_plain & has_digits, np.fmax(to_decay, share), share)
 
     keep = np.where(repeats, 1.0, np.where(stuck, 0.0, share_after_cut(model)))
 
     outcome = np.where(gives_up, Status.NOT_CONVERGED, model.outcome)
-    switches = ((repeats & (usable | ~observed)) | (accepts & ~near & linear_rate)) & (not scheme.preconditioned)
+    switches = ((repeats & (usable | ~observed)) | (accepts & ~near & linear_rate) | suspected) & (
+        not scheme.preconditioned
+    )
+    waits = maybe_separated | (suspected & (control.wants_limits == 0))
     state = model._replace(
-        phase=np.where(maybe_separated, Phase.DONE, np.where(finishes | gives_up, Phase.FINAL, Phase.STEP)),
+        phase=np.where(waits, Phase.DONE, np.where(finishes | gives_up, Phase.FINAL, Phase.STEP)),
         preconditioned=np.where(switches, 1.0, model.preconditioned),
-        outcome=np.where(maybe_separated, MAYBE_SEPARATED, outcome),
+        outcome=np.where(waits, MAYBE_SEPARATED, outcome),
+        suspected=suspected,
+        suspicions=model.suspicions + np.where(suspected, 1.0, 0.0),
         n_iter=model.n_iter + np.where(takes, 1.0, 0.0),
         steps=model.steps + np.where(takes, 1.0, 0.0),
         halvings=np.where(accepts | stuck, 0.0, model.halvings + 1),
@@ -227,7 +244,7 @@ def after_step(
         ),
         wait=np.where(accepts, model.wait - 1, model.wait),
     )
-    restart, take = cuts & (model.is_start > 0), np.where(takes | maybe_separated, share, 0.0)
+    restart, take = cuts & (model.is_start > 0), np.where(takes | waits, share, 0.0)
     return Decision(state, Action(accepts, restart, keep, take, accepts, maybe_separated, 0.0))
 
 

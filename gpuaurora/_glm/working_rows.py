@@ -103,7 +103,7 @@ def final_row(scheme: Scheme, row: Observation, model: IrlsState) -> FinalSums:
     family, y, prior, alpha = scheme.distribution, row.y, row.prior, model.alpha
     mean = mean_at(scheme, row, row.linear)
     slopes, signal_to_noise = family.slopes(y, mean, alpha), family.signal_to_noise(mean, alpha)
-    expected = prior * slopes.expected
+    expected, deviance = prior * slopes.expected, family.deviance(y, mean, alpha)
 
     def of_intercept() -> Value:
         if not scheme.has_offset:
@@ -129,7 +129,7 @@ def final_row(scheme: Scheme, row: Observation, model: IrlsState) -> FinalSums:
     return FinalSums(
         expected,
         prior * slopes.score,
-        deviance=np.where(family.admits(mean), prior * family.deviance(y, mean, alpha), np.nan),
+        deviance=np.where(family.admits(mean), prior * deviance, np.nan),
         null_deviance=prior * null_deviance,
         constant=0.0 if scheme.intercept_only else family.constant(y, prior, alpha),
         **_rounding(scheme, row, mean, slopes, alpha),

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from gpuaurora._trace.tracer import Value, branch
+from gpuaurora._trace.tracer import Value, branch, multiply_add
 
 LOG_ROOT_TWO_PI = 0.9189385332046728
 
@@ -16,25 +16,44 @@ def polynomial(x: Value, coefficients: list[float]) -> Value:
     """Horner's rule, with the coefficients in ascending order of power."""
     total: Value = coefficients[-1]
     for coefficient in coefficients[-2::-1]:
-        total = total * x + coefficient
+        total = multiply_add(total, x, coefficient)
     return total
+
+
+def _stirling_series(x: Value) -> Value:
+    return polynomial((1 / x) * (1 / x), [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360]) * (1 / x)
+
+
+def _stirling_shifted(x: Value) -> Value:
+    """From ``x + 14`` by ``Gamma(x + 1) = x Gamma(x)``, with factors paired so that no term far exceeds 14."""
+    far, inner = x + 14, x * (x + 14)
+    power, product = far, x + 7
+    for k in range(1, 7):
+        power, product = power * (far * far), product * (inner + k * (14 - k))
+    return _stirling_series(far) + ((x + 0.5) * np.log1p(14 / x) - 14 + np.log(power / product))
 
 
 def stirling_error(x: Value) -> Value:
     """``lgamma(x)`` less Stirling's formula, ``(x - 1/2) log x - x + log sqrt(2 pi)``."""
+    return branch(x < 14, lambda: _stirling_shifted(x), lambda: _stirling_series(x))
 
-    def series(x: Value) -> Value:
-        return polynomial((1 / x) * (1 / x), [1 / 12, -1 / 360, 1 / 1260, -1 / 1680, 1 / 1188, -691 / 360360]) * (1 / x)
 
-    def shifted() -> Value:
-        """From ``x + 14`` by ``Gamma(x + 1) = x Gamma(x)``, with factors paired so that no term far exceeds 14."""
-        far, inner = x + 14, x * (x + 14)
-        power, product = far, x + 7
-        for k in range(1, 7):
-            power, product = power * (far * far), product * (inner + k * (14 - k))
-        return series(far) + ((x + 0.5) * np.log1p(14 / x) - 14 + np.log(power / product))
+def stirling_error_of_count(x: Value) -> Value:
+    """The same, but quicker for whole numbers, of which the small ones are looked up. It is not defined at 0."""
 
-    return branch(x < 14, shifted, lambda: series(x))
+    def whole_or_large() -> Value:
+        error = _stirling_series(x)
+        for count in range(1, 14):
+            error = np.where(x == count, _stirling_shifted(float(count)), error)
+        return error
+
+    has_fraction = (x + 2.0**52) - 2.0**52 != x
+    return branch((x < 14) & has_fraction, lambda: _stirling_shifted(x), whole_or_large)
+
+
+def log_unless_zero(x: Value) -> Value:
+    """``log(x)``, or 0 at 0, where the vector logarithm would take its slow path."""
+    return np.log(np.where(x == 0, 1.0, x))
 
 
 def digamma_error(x: Value) -> Value:
@@ -72,8 +91,6 @@ def log1p_remainder(z: Value, one_plus_z: Value) -> Value:
 def divergence(x: Value, m: Value, difference: Value, log_m: Value) -> Value:
     """``x log(x / m) - (x - m)``, given ``x - m`` and ``log m`` to their own precision (Loader's bd0)."""
 
-    def close() -> Value:
-        v = difference / (x + m)
-        return v * (difference + 2 * x * v * v * _odd_series(v))
-
-    return branch(abs(difference) < 0.1 * (x + m), close, lambda: times(x, np.log(x) - log_m) - difference)
+    v = difference / (x + m)
+    close = v * (difference + 2 * x * v * v * _odd_series(v))
+    return np.where(abs(v) < 0.1, close, times(x, log_unless_zero(x) - log_m) - difference)

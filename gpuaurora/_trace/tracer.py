@@ -149,6 +149,12 @@ def branch(condition: Value, then: Callable[[], Value], otherwise: Callable[[], 
     return np.where(condition, then(), otherwise()) if np.any(condition) else otherwise()
 
 
+def multiply_add(a: Value, b: Value, c: Value) -> Value:
+    """``a * b + c``, printed as one expression, which the CPU's compiler then fuses as a GPU's does."""
+    symbol = next((value for value in (a, b, c) if isinstance(value, Symbol)), None)
+    return a * b + c if symbol is None else symbol.define(f"{spell(a)} * {spell(b)} + {spell(c)}")
+
+
 def iterate(step: Callable[..., Sequence[Value]], state: Sequence[Value], limit: int) -> Sequence[Value]:
     """Repeat ``done, *state = step(k, *state)`` for k = 1, 2, ..., each entry until it is done or k is `limit`.
 
@@ -201,8 +207,8 @@ def _initialiser(value: Value) -> str:
     return f"{{{', '.join(map(_initialiser, value))}}}" if isinstance(value, tuple) else f"Real({spell(value)})"
 
 
-def device_function(function: Callable[..., Any], name: str | None = None) -> str:
-    """`function` as a device function of Reals. Named tuples, as results or as annotated parameters, are structs."""
+def traced_parts(function: Callable[..., Any]) -> tuple[str, list[str], list[str], str, str]:
+    """The C++ of `function`: its structs, its parameters, its statements, and the type and the value of its result."""
     body, declarations, parameters, arguments = Body(), [], [], []
     for parameter in inspect.signature(function).parameters.values():
         kind = parameter.annotation
@@ -220,5 +226,11 @@ def device_function(function: Callable[..., Any], name: str | None = None) -> st
     else:
         returns = getattr(result, "kind", "Real")
         value = _spell_flag(result) if returns == "Flag" else spell(result)
+    return "".join(declarations), parameters, body, returns, value
+
+
+def device_function(function: Callable[..., Any], name: str | None = None) -> str:
+    """`function` as a device function of Reals. Named tuples, as results or as annotated parameters, are structs."""
+    declarations, parameters, body, returns, value = traced_parts(function)
     head = f"__device__ __forceinline__ {returns} {name or function.__name__}({', '.join(parameters)}) {{"
-    return "".join(declarations) + "\n    ".join([head, *body, f"return {value};"]) + "\n}\n"
+    return declarations + "\n    ".join([head, *body, f"return {value};"]) + "\n}\n"

@@ -18,8 +18,14 @@ template <int PHASE>
 struct RowPass : WorkingRows<PHASE> {
     using Sums = typename PhaseOf<PHASE>::Sums;
     using WorkingRows<PHASE>::iterate;
-    using WorkingRows<PHASE>::work;
     using WorkingRows<PHASE>::add_score;
+
+    // Adds row x to the totals, and returns its working values.
+    __device__ __forceinline__ Sums work(const Real* x, Real* q, const Response& response, const IrlsState& model) {
+        const Sums sums = PhaseOf<PHASE>::row(this->observe(x, q, response), model);
+        this->add_to_totals(sums);
+        return sums;
+    }
 
     template <class Team>
     __device__ void sum_in_registers(const Segment& segment, Accumulator& accumulator, bool stores) {

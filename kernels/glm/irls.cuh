@@ -21,19 +21,19 @@ template <int PHASE> struct PhaseOf;
 template <> struct PhaseOf<START> {
     using Sums = StartSums;
     static constexpr unsigned USED = START_USED;
-    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return start_row(a...); }
+    template <class... A> __device__ __forceinline__ static auto row(const A&... a) { return start_row(a...); }
     template <class... A> __device__ static Decision decide(const A&... a) { return after_start(a...); }
 };
 template <> struct PhaseOf<STEP> {
     using Sums = StepSums;
     static constexpr unsigned USED = STEP_USED;
-    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return step_row(a...); }
+    template <class... A> __device__ __forceinline__ static auto row(const A&... a) { return step_row(a...); }
     template <class... A> __device__ static Decision decide(const A&... a) { return after_step(a...); }
 };
 template <> struct PhaseOf<FINAL> {
     using Sums = FinalSums;
     static constexpr unsigned USED = FINAL_USED;
-    template <class... A> __device__ __forceinline__ static Sums row(const A&... a) { return final_row(a...); }
+    template <class... A> __device__ __forceinline__ static auto row(const A&... a) { return final_row(a...); }
     template <class... A> __device__ static Decision decide(const A&... a) { return after_final(a...); }
 };
 

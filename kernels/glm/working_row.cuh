@@ -29,10 +29,8 @@ struct WorkingRows {
     const Factor& factor;
     Real totals[Fields<Sums>::COUNT] = {};
 
-    // Adds row x to the totals, if it `counts`, and returns its working values. If PRECONDITIONED, also sets q = x
-    // R^-1.
-    __device__ __forceinline__ Sums work(const Real* x, Real* q, const Response& response, const IrlsState& model,
-                                         Flag counts = true) {
+    // The products of row x with the model's vectors. If PRECONDITIONED, also sets q = x R^-1.
+    __device__ __forceinline__ Observation observe(const Real* x, Real* q, const Response& response) const {
         Observation row = {response.y, response.prior, response.offset};
         if constexpr (PHASE == START || !PRECONDITIONED) {
 #pragma unroll UNROLL
@@ -57,12 +55,14 @@ struct WorkingRows {
                 row.eta_variance += entry * entry;
             }
         }
-        const Sums sums = PhaseOf<PHASE>::row(row, model);
+        return row;
+    }
+
+    __device__ __forceinline__ void add_to_totals(const Sums& sums, Flag counts = true) {
         const auto fields = Fields<Sums>::of(sums);
 #pragma unroll
         for (int k = 2; k < fields.COUNT; ++k)
             if (PhaseOf<PHASE>::USED >> k & 1) set(counts, totals[k], totals[k] + fields.at[k]);
-        return sums;
     }
 
     __device__ static void add_score(TwoDoubleSum& sum, Real x, Real score) {

@@ -24,38 +24,68 @@ struct RowTile {
     Real x[IRLS_ROWS][P], in_basis[PRECONDITIONED ? IRLS_ROWS : 1][P];
 };
 
+// Whether the products read X where it is staged. Otherwise they read a copy, with zeros for the rows that do not count.
+constexpr bool IN_PLACE = PACK > 1 && !(WEIGHTED || OMIT || INTERCEPT_ONLY);
+
 template <int PHASE>
 struct RowPass : WorkingRows<PHASE> {
+    static constexpr int T = IRLS_ROWS;
+
+    template <class Staging>
+    static __forceinline__ const auto& design(const Staging& segment, int first, const RowTile& tile) {
+        if constexpr (IN_PLACE) return segment.template tile<T>(first);
+        else return tile.x;
+    }
+
+    // The attribute keeps short loops from becoming calls of the C library.
     template <class Team>
-    void sum(const Segment& segment, Accumulator& accumulator, RowTile& __restrict__ tile, bool) {
-        constexpr int T = IRLS_ROWS;
+    __attribute__((no_builtin("memcpy", "memset")))
+    void sum(const Segment& segment, Accumulator& __restrict__ accumulator, RowTile& __restrict__ tile, bool) const {
         Team::clear(accumulator);
         Real* G = accumulator.triangle.entries;
-        const auto& basis = *(Real(*)[T][P])(PRECONDITIONED ? tile.in_basis : tile.x);
-        const IrlsState model = this->iterate.state;
-        for (int first = 0; first < greatest_of(segment.length); first += T) {
+        WorkingRows<PHASE> work = *this;  // a local, whose totals can stay in registers
+        const IrlsState model = work.iterate.state;
+        const Whole length = segment.length;
+        for (int first = 0, longest = greatest_of(length); first < longest; first += T) {
             segment.stage(first);
-            Real weight[T], score[T];
-            for (int t = 0; t < T; ++t) {
-                const int i = segment.can_read(first + t) ? first + t : first;
+            const int count = min(T, longest - first);
+            const auto& x = design(segment, first, tile);
+            // An array for each field, so that the compiler drops those which the formulas do not read.
+            Real y[T], prior[T], offset[T], linear[T], change[T], variance[T], bound[T], weight[T], score[T];
+            Flag counts[T];
+            for (int t = 0; t < count; ++t) {
                 Response response;
-                response.load(segment, i);
-                Real* x = tile.x[t];
-                for (int j = 0; j < P; ++j) x[j] = INTERCEPT_ONLY ? 1 : segment.entry(i, j);
-                const Flag counts = first + t < segment.length && response.counts(x);
-                for (int j = 0; (WEIGHTED || OMIT || INTERCEPT_ONLY || PACK == 1) && j < P; ++j) set(!counts, x[j], 0);
-                const auto row = this->work(x, tile.in_basis[PRECONDITIONED ? t : 0], response, model, counts);
-                weight[t] = counts ? row.weight : 0, score[t] = counts ? row.score : 0;
+                response.load(segment, first + t);
+                for (int j = 0; !IN_PLACE && j < P; ++j) tile.x[t][j] = INTERCEPT_ONLY ? 1 : segment.entry(first + t, j);
+                counts[t] = first + t < length && response.counts(x[t]);
+                for (int j = 0; (WEIGHTED || OMIT) && j < P; ++j) set(!counts[t], tile.x[t][j], 0);
+                const Observation row = work.observe(x[t], tile.in_basis[PRECONDITIONED ? t : 0], response);
+                y[t] = row.y, prior[t] = row.prior, offset[t] = row.offset, linear[t] = row.linear;
+                change[t] = row.change, variance[t] = row.eta_variance, bound[t] = row.eta_bound;
             }
+            for (int t = count; t < T; ++t) {
+                weight[t] = score[t] = 0;
+                for (int j = 0; !IN_PLACE && j < P; ++j) tile.x[t][j] = 0;
+                for (int j = 0; PRECONDITIONED && j < P; ++j) tile.in_basis[t][j] = 0;
+            }
+            const auto row = [&](int t) __attribute__((always_inline)) {
+                return Observation{y[t], WEIGHTED ? prior[t] : Real(1), HAS_OFFSET ? offset[t] : Real(0),
+                                   linear[t], change[t], variance[t], bound[t]};
+            };
+            PhaseOf<PHASE>::row(row, count, model, [&](int t, const auto& sums) __attribute__((always_inline)) {
+                work.add_to_totals(sums, counts[t]);
+                weight[t] = counts[t] ? sums.weight : 0, score[t] = counts[t] ? sums.score : 0;
+            });
+            const auto& basis = *(const Real(*)[T][P])(PRECONDITIONED ? tile.in_basis : x);
             add_products(G, basis, weight, segment);
             for (int j = 0; j < P; ++j) {
                 TwoDoubleSum sum = {G[row_start(Q, j) + P], accumulator.low[j]};
 #pragma unroll
-                for (int t = 0; t < T; ++t) this->add_score(sum, tile.x[t][j], score[t]);
+                for (int t = 0; t < T; ++t) work.add_score(sum, x[t][j], score[t]);
                 G[row_start(Q, j) + P] = sum.hi, accumulator.low[j] = sum.lo;
                 for (int t = 0; PHASE == START && t < T; ++t) G[row_start(Q, j) + P + 1] += weight[t] * basis[t][j];
             }
         }
-        this->template store_totals<Team>(accumulator, true);
+        work.template store_totals<Team>(accumulator, true);
     }
 };
