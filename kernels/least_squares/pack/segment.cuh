@@ -77,7 +77,7 @@ struct Segment {
     __forceinline__ void prefetch(int lines) const {
         for (; lines && wanted < wanted_end; --lines, wanted += 64) {
 #pragma clang loop unroll(full)
-            for (int lane = 0; lane < PACK; ++lane) __builtin_prefetch((const char*)source.X.starts[lane] + wanted, 0, 2);
+            for (int lane = 0; lane < PACK; ++lane) __builtin_prefetch((const char*)source.X.starts[lane] + wanted);
         }
     }
 
@@ -86,6 +86,10 @@ struct Segment {
     Real known(int i) const { return HAS_OFFSET ? staged.offset[i - origin] : 0; }
     Real target(int i) const { return HAS_OFFSET ? response(i) - known(i) : response(i); }
     Real entry(int i, int j) const { return staged.X[i - origin][j]; }
+
+    // The T staged rows of X from row i on, in place.
+    template <int T>
+    const auto& tile(int i) const { return *(const Real(*)[T][COLUMNS])staged.X[i - origin]; }
 
     template <int RUN>
     __forceinline__ void load_run(Real* to, int i, int j) const {
@@ -128,6 +132,10 @@ struct Segment {
         const long long down = rows.X.row, across = rows.X.column;
         const Address X = source.X + first * down;
         if (has_design) {
+        } else if (X.apart == 0) {  // the jobs share their rows
+            Real* to = staged.X[at];
+            for (const char* from = X.of(0); to < staged.X[at + count]; to += COLUMNS, from += down)
+                for (int j = 0; j < STORED_COLUMNS; ++j) to[j] = widen(__ldg((const XType*)(from + j * across)));
         } else if (across == sizeof(XType) && down == COLUMNS * across && !HAS_COLUMN) {
             prefetch(-1);
             read_run<XType>(X, across, count * COLUMNS, staged.X[at], 1, 0);
