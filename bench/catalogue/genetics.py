@@ -4,11 +4,12 @@ import shutil
 from functools import partial
 
 import numpy as np
+import scipy.special
 
 import gpuaurora as ga
 from bench import reference
 from bench.case import Case, Peer, Task
-from bench.catalogue.common import our_fit, stack
+from bench.catalogue.common import designs, our_fit, stack
 from bench.peers import scans
 from bench.peers.libraries import peer_in
 
@@ -65,8 +66,53 @@ def many_traits(plan, rng, shape):
     return Case(len(Y) * len(genotypes), answer, ours, peers, arrays, note, fields=by_pair)
 
 
+def _firth(X, y, augmented):
+    """Firth's logistic regression, as maximum likelihood with h / 2 more cases and controls in a row of leverage h.
+
+    PLINK's standard errors are those of the `augmented` data, and brglm2's and ours those of the real rows.
+    """
+    coef = np.zeros(X.shape[1])
+    for _ in range(500):
+        mu = scipy.special.expit(X @ coef)
+        weight = mu * (1 - mu)
+        leverage = (np.linalg.qr(X * np.sqrt(weight)[:, None])[0] ** 2).sum(axis=1)
+        step = np.linalg.solve(X.T * weight * (1 + leverage) @ X, (y - mu + leverage * (0.5 - mu)) @ X)
+        coef += step / max(abs(step).max(), 1)
+        if abs(step).max() < 1e-10:
+            break
+    return coef, np.sqrt(np.linalg.inv(X.T * weight * (1 + augmented * leverage) @ X).diagonal())
+
+
+def cases_and_controls(plan, rng, shape):
+    variants, people, covariates = shape
+    X = designs(rng, (people, covariates), "centred")
+    y = 1.0 * (rng.random(people) < scipy.special.expit(X @ np.r_[-2.3, rng.normal(0, 0.2, covariates - 1)]))
+    frequencies = np.geomspace(1 / people, 0.5, variants)[rng.permutation(variants)]
+    genotypes = np.stack([rng.binomial(2, frequency, people).astype(np.int8) for frequency in frequencies])
+    genotypes[~genotypes.any(axis=1), 0] = 1
+    separated = ~genotypes[:, y == 1].any(axis=1) | ~genotypes[:, y == 0].any(axis=1)
+
+    def answer(variant, augmented=False):
+        design = np.column_stack([X, genotypes[variant]])
+        found = _firth(design, y, augmented) if separated[variant] else reference.regression(task, design, y)
+        return tuple(field[-1:] for field in found)
+
+    task, peers = Task("logit"), []
+    arrays = design, response, columns = [plan.place(array) for array in (X, y, genotypes)]
+    note = f"one in ten is a case, and {separated.mean():.0%} of the variants are separated and take Firth's penalty."
+    if shutil.which("plink2"):
+        run, as_plink = partial(scans.plink2, X, y, genotypes, logistic=True), partial(answer, augmented=True)
+        peers.append(Peer("plink2 --glm", run, tolerance=1e-2, reference=as_plink))
+        note += " PLINK works in float32, and starts from .bed files."
+    over = partial(ga.Scan, terms="scanned"), columns
+    return Case(
+        variants, answer, [our_fit(plan, task, design, response, over=over, firth="fallback")], peers, arrays, note
+    )
+
+
 def fixed(plan):
     for name, gaps in [("scan of int8", 0), ("scan of int8, 1% missing", 0.01)]:
         yield plan.row(name, one_trait, (200_000 if plan.gpu else 20_000, 5000, 10), gaps)
+    yield plan.row("logistic scan, Firth fallback", cases_and_controls, (20_000 if plan.gpu else 2000, 10_000, 10))
     shape = (1000, 20_000, 2000, 10) if plan.gpu else (300, 5000, 2000, 10)
     yield plan.row("scan of traits", many_traits, shape, shrink=lambda _: (5, 32, 200, 10))

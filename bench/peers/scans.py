@@ -97,16 +97,18 @@ def _write_plink(folder, X, y, genotypes):
         np.savetxt(folder / name, np.column_stack([people, people, values]), "%.17g")
 
 
-def plink2(X, y, genotypes):
+def plink2(X, y, genotypes, logistic=False):
     """Write the files, and return the call that runs ``plink2 --glm`` on them and reads its table."""
     folder = Path(tempfile.mkdtemp())
     command = ["plink2", "--bfile", "data", "--pheno", "pheno", "--covar", "covar", "--out", "scan", "--silent"]
     command += ["--glm", "hide-covar", "omit-ref", "cols=beta,se", "--threads", str(os.cpu_count()), "--memory", "2000"]
 
+    table = folder / f"scan.PHENO1.glm.{'logistic.hybrid' if logistic else 'linear'}"
+
     def call():
         subprocess.run(command, cwd=folder, check=True, capture_output=True)
-        return np.hsplit(np.loadtxt(folder / "scan.PHENO1.glm.linear", usecols=(-2, -1), ndmin=2), 2)
+        return np.hsplit(np.loadtxt(table, usecols=(-2, -1), ndmin=2), 2)
 
     weakref.finalize(call, shutil.rmtree, folder)
-    _write_plink(folder, X, y, genotypes)
+    _write_plink(folder, X, y + logistic, genotypes)  # controls are 1, and cases 2
     return call

@@ -27,7 +27,7 @@ from gpuaurora._glm.state import (
 from gpuaurora._linalg.rules import EPS
 from gpuaurora._status import Status
 
-MOST_STRETCH = 32.0  # the longest multiple of a scoring step
+MOST_STRETCH = 1e4  # the longest multiple of a scoring step
 
 
 def step_row(scheme: Scheme, row: Observation, model: IrlsState) -> StepSums:
@@ -68,7 +68,7 @@ def after_final(
 
     # An ill-conditioned pass is repeated, with the newest factor that can be trusted as its preconditioner.
     nowhere_else = (model.is_start == 0) & (model.loss == np.inf)
-    repeats = ~keeps & (better | (nowhere_else & (not scheme.preconditioned)))
+    repeats = ~keeps & (better | ((nowhere_else | (~factored & np.isfinite(deviance))) & (not scheme.preconditioned)))
     stuck = ~keeps & ((nowhere_else & ~repeats) | (model.halvings >= steps.MOST_STEP_CUTS))
     state = model._replace(
         phase=np.where(model.outcome == Status.NOT_CONVERGED, Phase.DONE, np.where(keeps, Phase.STEP, Phase.FINAL)),

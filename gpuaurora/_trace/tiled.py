@@ -35,7 +35,7 @@ def tile_function(function: Callable[..., Any], name: str, rows: int) -> str:
                 needed.update(_VARIABLE.findall(definition))
                 statements.insert(0, definition)
         text = _VARIABLE.sub(lambda found: found[0] + "[t]" * (found[0] in arrays), " ".join(statements))
-        return f"for (int t = 0; t < count; ++t) {{ {text.replace('row.', 'row(t).')} }}"
+        return f'_Pragma("nounroll") for (int t = 0; t < count; ++t) {{ {text.replace("row.", "row(t).")} }}'
 
     for line in body:
         if defined := _DEFINITION.fullmatch(line):
