@@ -66,11 +66,8 @@ def many_traits(plan, rng, shape):
     return Case(len(Y) * len(genotypes), answer, ours, peers, arrays, note, fields=by_pair)
 
 
-def _firth(X, y, augmented):
-    """Firth's logistic regression, as maximum likelihood with h / 2 more cases and controls in a row of leverage h.
-
-    PLINK's standard errors are those of the `augmented` data, and brglm2's and ours those of the real rows.
-    """
+def _firth(X, y):
+    """Firth's logistic regression, as maximum likelihood with h / 2 more cases and controls in a row of leverage h."""
     coef = np.zeros(X.shape[1])
     for _ in range(500):
         mu = scipy.special.expit(X @ coef)
@@ -80,7 +77,7 @@ def _firth(X, y, augmented):
         coef += step / max(abs(step).max(), 1)
         if abs(step).max() < 1e-10:
             break
-    return coef, np.sqrt(np.linalg.inv(X.T * weight * (1 + augmented * leverage) @ X).diagonal())
+    return coef, np.sqrt(np.linalg.inv(X.T * weight @ X).diagonal())
 
 
 def cases_and_controls(plan, rng, shape):
@@ -92,17 +89,16 @@ def cases_and_controls(plan, rng, shape):
     genotypes[~genotypes.any(axis=1), 0] = 1
     separated = ~genotypes[:, y == 1].any(axis=1) | ~genotypes[:, y == 0].any(axis=1)
 
-    def answer(variant, augmented=False):
+    def answer(variant):
         design = np.column_stack([X, genotypes[variant]])
-        found = _firth(design, y, augmented) if separated[variant] else reference.regression(task, design, y)
+        found = _firth(design, y) if separated[variant] else reference.regression(task, design, y)
         return tuple(field[-1:] for field in found)
 
     task, peers = Task("logit"), []
     arrays = design, response, columns = [plan.place(array) for array in (X, y, genotypes)]
     note = f"one in ten is a case, and {separated.mean():.0%} of the variants are separated and take Firth's penalty."
     if shutil.which("plink2"):
-        run, as_plink = partial(scans.plink2, X, y, genotypes, logistic=True), partial(answer, augmented=True)
-        peers.append(Peer("plink2 --glm", run, tolerance=1e-2, reference=as_plink))
+        peers.append(Peer("plink2 --glm", partial(scans.plink2, X, y, genotypes, logistic=True), tolerance=1e-2))
         note += " PLINK works in float32, and starts from .bed files."
     over = partial(ga.Scan, terms="scanned"), columns
     return Case(
