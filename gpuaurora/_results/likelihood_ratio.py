@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.arguments import broadcast_batch, is_cupy
+from gpuaurora._batch.axes import Axis, are_equal, places
 from gpuaurora._batch.lazy import accepts_dask
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.choice import destination_of
@@ -33,7 +34,7 @@ class LikelihoodRatioTest:
     Attributes
     ----------
     statistic : array
-        Chi-squared where the dispersion is known, and otherwise F on `df` and the full model's `df_resid`.
+        Chi-squared where the dispersion is known, and otherwise F on `df` and those of the full model's t tests.
     pvalue, log10_pvalue : array
         The p-value, and its logarithm to base 10.
     df : array
@@ -55,6 +56,15 @@ def _check_groups(full: Fit, reduced: Fit) -> None:
         raise ValueError(
             f"the fits are of different groups: full has {one[differs][0]} where reduced has {other[differs][0]}"
         )
+
+
+def _check_order(full: Fit, reduced: Fit) -> None:
+    """Labelled models, too, must be in the same order."""
+    one, other = (fit._axes.labels if fit._axes else {} for fit in (full, reduced))
+    for axis in one.keys() & other.keys() - {Axis.ROWS, Axis.TERMS}:
+        ours, theirs = one[axis], other[axis]
+        if len(ours) == len(theirs) and not are_equal(ours, theirs) and places(ours, theirs) is not None:
+            raise ValueError("the fits have the same models in different orders: fit both to the same table")
 
 
 def _estimates_theta(fit: Fit) -> bool:
@@ -85,7 +95,10 @@ def _scaled_deviance_drop(backend: Backend, full: Fit, reduced: Fit, df_resid: A
 
 
 def _dispersion_is_undefined(backend: Backend, full: Fit, reduced: Fit) -> Array:
-    """A mask of the separated fits with zero deviance, whose Pearson dispersion only reflects where IRLS stopped."""
+    """A mask of the separated fits with zero deviance, whose Pearson dispersion only reflects where IRLS stopped.
+
+    A moderated fit has the prior's dispersion, which serves unless the reduced model has zero deviance too.
+    """
     if not isinstance(full, GLMFit) or full._scheme.dispersion != Dispersion.PEARSON:
         return np.False_
     if _estimates_theta(full) and _estimates_theta(reduced):
@@ -93,7 +106,8 @@ def _dispersion_is_undefined(backend: Backend, full: Fit, reduced: Fit) -> Array
     fits: tuple[Any, Any] = full, reduced
     less, more = (backend.put(fit._root_deviance) ** 2 for fit in fits)
     separated, both = (backend.put(fit.status) == Status.SEPARATED.value for fit in fits)
-    return separated & ((less <= _ZERO_DEVIANCE * more) | (both & (more <= _ZERO_DEVIANCE)))
+    is_exact = (less <= _ZERO_DEVIANCE * more) & (not full._moderated)
+    return separated & (is_exact | (both & (more <= _ZERO_DEVIANCE)))
 
 
 @any_library
@@ -106,11 +120,13 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     theta, LR, which is twice the gain in `loglik`, takes the place of the fall, and F is
     ``(exp(LR / nobs) - 1) * df_resid / q``.
 
-    The result is NaN where either has no fit or did not converge; where their ranks are equal; and where separation
-    leaves no residual to estimate the dispersion from. It is NaN, with a `FitWarning`, where the two are seen to differ
-    in their rows, weights, response or fixed theta; where only the full GLM has an offset; and where the reduced model
-    fits better, which shows that it is not nested in the full one. Formulas with different responses raise. The test
-    makes no use of a robust `cov_type`, and warns of one.
+    The result is NaN where either has no fit, did not converge or used Firth's penalty; where their ranks are equal;
+    and where separation leaves no residual to estimate the dispersion from. It is NaN, with a `FitWarning`, where the
+    two are seen to differ in their rows, weights, response or fixed theta; where only the full GLM has an offset; and
+    where they are seen not to be nested. That shows when the reduced model fits better, or alone spans a constant; in
+    a sample of the rows of two formulas; and in the coefficients of many least-squares fits on one design. Otherwise
+    nesting is for the caller to ensure. Formulas with different responses raise. The test makes no use of a robust
+    `cov_type`, and warns of one. If `full` was moderated, the test has its dispersion and degrees of freedom.
 
     Parameters
     ----------
@@ -137,10 +153,13 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     more, fewer = (fit._p + fit._covariates for fit in (full, reduced))
     if more < fewer:
         raise ValueError(f"full has {more} columns and reduced has {fewer}: pass the larger model first")
+    if reduced._moderated and not full._moderated:
+        raise ValueError("the test takes its dispersion from the full model, so moderate that fit, not the reduced one")
     if isinstance(full._matching, ByColumn) and len(full.shape) == 2 and len(reduced.shape) == 1:
         raise ValueError("a scan of several traits has those on its first axis, so pass reduced[:, None]")
     broadcast_batch(full=(full.status, 0), reduced=(reduced.status, 0))
     _check_groups(full, reduced)
+    _check_order(full, reduced)
     same_data.check_responses(full, reduced)
     same_data.check_errors(full)
     backend = destination_of([full.status, reduced.status])
@@ -151,12 +170,14 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
         drop, tolerance = _scaled_deviance_drop(backend, full, reduced, df_resid)
         converged = (status != Status.NOT_CONVERGED.value) & (other_status != Status.NOT_CONVERGED.value)
         testable = (df > 0) & converged & ~_dispersion_is_undefined(backend, full, reduced)
+        for fit in (full, reduced):  # a penalised estimate does not maximise the likelihood
+            if isinstance(fit, GLMFit) and fit._may_penalise:
+                testable = testable & ~backend.put(fit.firth)
         comparable = (
             same_data.agree(backend, full, reduced, testable & (drop < -tolerance)) & testable & (drop > -tolerance)
         )
         drop = xp.where(comparable, xp.maximum(drop, 0), np.nan)
-        log_p = elementwise(
-            backend, log_f_tail, drop / df, df, KNOWN_DISPERSION if full._known_dispersion else df_resid
-        )
+        df_tests = KNOWN_DISPERSION if full._known_dispersion else backend.put(full._df_tests)
+        log_p = elementwise(backend, log_f_tail, drop / df, df, df_tests)
         statistic = drop if full._known_dispersion else drop / df
         return LikelihoodRatioTest(*(x[()] for x in (statistic, xp.exp(log_p), log_p / math.log(10), df)))
