@@ -44,6 +44,7 @@ def results():
     short, labels = (X[:, :37], y[:, :37]), rng.integers(0, 13, 1100)
     fits = [
         ga.lstsq(*short, cov_type="HC3"),
+        ga.lstsq(*short, errors="ar1"),
         ga.lstsq(X, y),
         ga.lstsq(X[0], y),
         ga.lstsq(np.where([0, 0, 1], np.arange(1100)[:, None] == 5, X), y, cov_type="HC3"),  # a row of leverage 1
@@ -89,6 +90,7 @@ def test_the_kernels_compile_for_other_machines(recipes, tmp_path, target, magic
 
 @pytest.mark.skipif(NATIVE.level != "x86_64_v4", reason="needs AVX-512, to compare with")
 def test_avx2_gives_the_bits_of_avx512(tmp_path, monkeypatch):
+    """The other process optimises every kernel, which this one may not."""
     program = """
 import sys, numpy as np
 from tests.device.cpu.test_targets import NATIVE, results
