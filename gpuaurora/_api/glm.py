@@ -161,8 +161,6 @@ def glm(
     penalises, falls_back = _firth(firth, chosen, mean.name, rule, cov_type)
     common = check_common_options(GLMFit, nan_policy, keep, on_status, device, progress)
     common = for_layout(common, GLMFit, over, *["theta"] * isinstance(chosen, families.NegativeBinomial))
-    if firth and common.keep is not None and "firth" not in common.keep:
-        common = common._replace(keep=(*common.keep, "firth"))
     if isinstance(chosen._distribution, BinomialDistribution) and np.shape(y)[-1:] == (2,) != np.shape(X)[-2:-1]:
         raise ValueError("y has two columns: pass the proportion of successes as y, and the trials as weights")
     rows = as_rows(X, y, weights, nan_policy == "omit", offset)
@@ -188,6 +186,9 @@ def glm(
     scheme = Scheme(
         chosen._distribution, mean, offset is not None, estimates_theta, chosen_dispersion=rule, firth=penalises
     )
+    if common.keep is not None:  # `lr_test` would be wrong without these
+        needed = ["firth"] * bool(firth) + ["df_resid"] * (scheme.counts_repeats and weights is not None)
+        common = common._replace(keep=tuple(dict.fromkeys([*common.keep, *needed])))
     wants_null = common.keep is None or "null_deviance" in common.keep
     options = GeneralisedOptions(scheme, limits, cov_type, lags, wants_null, falls_back)
     effort = 40.0 if estimates_theta else 20.0 if penalises else 6.0  # rough costs, for choosing a device
