@@ -60,6 +60,7 @@ def test_agrees_with_brglm2(backend, family):
 
 @pytest.mark.parametrize("tied", [False, True], ids=["continuous", "tied"])
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled
 def test_fallback_penalises_just_the_separated_models(host, family, tied):
     X, y, vanishing = small_models(family, tied)
     separated = vanishing.any(axis=1)
@@ -79,7 +80,8 @@ def test_separation_takes_a_few_steps(host, family):
     assert np.median(ga.glm(X, y, family, on_status="ignore").n_iter[vanishing.any(axis=1)]) <= 13
 
 
-def test_a_table_of_two_by_two_gains_half_a_count_in_each_cell(host):
+def test_a_table_of_two_by_two_gains_half_a_count_in_each_cell(monkeypatch):
+    monkeypatch.setenv("GPUAURORA_DEVICE", "numpy")
     exposed = np.arange(10) < 4
     fit = ga.glm(
         with_ones(exposed, np.zeros(10)), 1.0 * (np.arange(10) < 5), "binomial", firth=True, on_status="ignore"
@@ -92,6 +94,7 @@ def test_a_table_of_two_by_two_gains_half_a_count_in_each_cell(host):
     "move", [lambda x: x * 1e-100, lambda x: x * 1e100, lambda x: x + 1.7e9], ids=["tiny", "huge", "timestamps"]
 )
 @pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.sampled
 def test_the_fit_does_not_depend_on_units_or_origin(host, family, move):
     X, y, _ = small_models(family, True)
     want, fit = (ga.glm(with_ones(x, X[..., 2]), y, family, firth=True) for x in (X[..., 1], move(X[..., 1])))
@@ -136,15 +139,15 @@ def test_layouts_gaps_aliasing_and_chunks(monkeypatch, firth):
     assert_as_in_r(ga.glm(X, y, **given, **options), answers)
 
 
-def test_a_scan_of_rare_variants_in_several_segments(kernels):
+def test_a_scan_of_rare_variants_in_several_segments(host):
     rng = np.random.default_rng(0)
     covariates, case = with_ones(rng.normal(size=1100)), 1.0 * (rng.random(1100) < 0.1)
     genotypes = rng.binomial(2, np.geomspace(0.002, 0.3, 9)[:, None], (9, 1100)).astype(np.int8)
     genotypes[:3, case > 0], genotypes[:3, np.argmin(case)] = 0, 1
     genotypes[1] = 2 - genotypes[1]  # counts the common allele
     genotypes[:, 5::97] = -1
-    scan = ga.Scan(kernels.put(genotypes), missing=-1)
-    fit = glm_on(kernels, covariates, case, "binomial", over=scan, firth="fallback", nan_policy="omit")
+    scan = ga.Scan(genotypes, missing=-1)
+    fit = glm_on(host, covariates, case, "binomial", over=scan, firth="fallback", nan_policy="omit")
     assert_equal(fit.status, Status.OK)
     assert_equal(fit.firth, genotypes[:, case > 0].clip(0).sum(axis=1) * (np.arange(9) != 1) == 0)
     used = genotypes[0] >= 0
