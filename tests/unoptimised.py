@@ -1,7 +1,8 @@
 """Compiles the CPU's most varied kernels without optimisation, in a third of the time.
 
-They exist in hundreds of variants, one for each family, link and model, and most tests give each a few rows. Optimisation
-changes no bit of a result, which tests/device/cpu/test_targets.py checks. Subprocesses compile as users do.
+They exist in hundreds of variants, one for each family, link and model, and most tests give each a few rows.
+Optimisation changes no bit of a result, which tests/device/cpu/test_targets.py checks.
+Subprocesses compile as users do.
 """
 
 from contextvars import ContextVar
