@@ -186,9 +186,8 @@ def glm(
     scheme = Scheme(
         chosen._distribution, mean, offset is not None, estimates_theta, chosen_dispersion=rule, firth=penalises
     )
-    if common.keep is not None:  # `lr_test` would be wrong without these
-        needed = ["firth"] * bool(firth) + ["df_resid"] * (scheme.counts_repeats and weights is not None)
-        common = common._replace(keep=tuple(dict.fromkeys([*common.keep, *needed])))
+    if firth and common.keep is not None and "firth" not in common.keep:  # `lr_test` would be wrong without it
+        common = common._replace(keep=(*common.keep, "firth"))
     wants_null = common.keep is None or "null_deviance" in common.keep
     options = GeneralisedOptions(scheme, limits, cov_type, lags, wants_null, falls_back)
     effort = 40.0 if estimates_theta else 20.0 if penalises else 6.0  # rough costs, for choosing a device

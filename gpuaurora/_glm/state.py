@@ -75,11 +75,6 @@ class Scheme:
         return Dispersion.ONE if self.distribution.known_dispersion else Dispersion.PEARSON
 
     @property
-    def counts_repeats(self) -> bool:
-        """Whether the weights count towards the degrees of freedom, as they do in the likelihood that gives theta."""
-        return self.dispersion == Dispersion.AT_LEAST_ONE
-
-    @property
     def scales_by_pearson(self) -> bool:
         """Whether the tolerance, which is in standard errors, scales with Pearson's estimate of the dispersion."""
         return self.dispersion == Dispersion.PEARSON or not self.distribution.known_dispersion

@@ -78,7 +78,7 @@ def _dispersion(scheme: Scheme, model: IrlsState, pearson: Value, control: IrlsC
     """The dispersion that scales the standard errors."""
     if scheme.dispersion in (Dispersion.ONE, Dispersion.GIVEN):
         return 1.0 if scheme.dispersion == Dispersion.ONE else control.dispersion
-    df = (np.fmax(model.weight, model.nobs) if scheme.counts_repeats else model.nobs) - model.rank
+    df = model.nobs - model.rank
     estimate = np.where(df > 0, pearson / df, np.nan)
     return estimate if scheme.dispersion == Dispersion.PEARSON else np.where(estimate < 1, 1.0, estimate)
 

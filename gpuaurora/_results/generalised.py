@@ -110,12 +110,6 @@ class GLMFit(Fit):
         return super()._must_match(other) + (() if both_free else ("theta",))
 
     @field
-    def df_resid(self) -> Array:
-        """``nobs - rank``. In the default tests with an estimated theta, a larger sum of weights replaces `nobs`."""
-        repeats = self._weighted and self._scheme.counts_repeats
-        return (self._xp.fmax(self._total_weight, self.nobs) if repeats else self.nobs) - self.rank
-
-    @field
     def deviance(self) -> Array:
         """Twice the log-likelihood that a perfect fit would gain, at dispersion 1."""
         return self._of_iterate("deviance")

@@ -135,16 +135,3 @@ def test_three_against_three_with_a_batch_term_discovers_nothing_unless_the_disp
         rate, discoveries = calibration.errors(pvalue)
         assert 0.04 < rate < 0.06 and discoveries == 0
     assert calibration.errors(calibration.pvalues(cell, 2000, device="cpu", dispersion=1)[0])[1] > 100
-
-
-@pytest.mark.parametrize("keep", [None, ("coef", "pvalue", "loglik", "nobs", "rank")])
-def test_weights_count_repeated_rows_where_theta_is_estimated(monkeypatch, keep):
-    monkeypatch.setenv("GPUAURORA_DEVICE", "numpy")
-    X, y, weights = problem(NB, batch=(), n=12)
-    again = np.repeat(np.arange(12), weights.astype(int))
-    weighted = [ga.glm(X[:, :p], y, NB, weights=weights, keep=keep) for p in (3, 2)]
-    repeated = [ga.glm(X[again, :p], y[again], NB) for p in (3, 2)]
-    assert_same_fit(weighted[0], repeated[0], ["coef", "pvalue", "df_resid"], 1e-5)
-    assert_close(ga.lr_test(*weighted).pvalue, ga.lr_test(*repeated).pvalue, 1e-5)
-    assert ga.glm(X, y, NB, weights=weights / 100).df_resid == 9
-    assert ga.glm(X, y, NB, weights=weights, dispersion=1).df_resid == 9
