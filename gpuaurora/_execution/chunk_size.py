@@ -46,7 +46,7 @@ def _for_copied_rows(backend: Backend, rows: Rows, over: Layout | None, doubles:
 
 
 def _for_host_kernels(
-    backend: Backend, rows: Rows, over: Layout | None, doubles: int, only_results: bool, projects: bool
+    backend: Backend, rows: Rows, over: Layout | None, doubles: int, only_results: bool, projects: bool, sums_windows: bool
 ) -> ChunkSize:
     """The kernels read rows in place, so a chunk is bounded only by scratch, casts and the time between reports.
 
@@ -62,7 +62,7 @@ def _for_host_kernels(
     else:
         projects = False
         from_products = rows.p > backend.widest_pack and over is not None and over.overlapping
-        read = int(rows.mean_rows) * (rows.p + 2)
+        read = 0 if sums_windows else int(rows.mean_rows) * (rows.p + 2)
     scratch = 0 if only_results and parts == 1 and not from_products else parts * doubles
     if projects and row_chunk is None:  # a projection bounds its own sums
         scratch = 0 if only_results else doubles
@@ -70,24 +70,26 @@ def _for_host_kernels(
         scratch = doubles + parts * 4 * (rows.p + 2)
     copies = 0 if all(backend.holds(array) for array, _ in rows.arrays()) else read
     copies = max(copies, _deferred_doubles(backend, rows))
-    most_models = cores * BETWEEN_REPORTS // (read + doubles)
+    # To gather the chunks of such windows would take as long as to fit them, so their reports are further apart.
+    most_models = cores * BETWEEN_REPORTS * (4 if sums_windows else 1) // (read + doubles)
     if scratch + copies:
         most_models = min(most_models, cores * backend.scratch_size // (scratch + copies))
     return ChunkSize(doubles, max(most_models, -(-backend.least_jobs(rows.p) // parts)), row_chunk)
 
 
 def regression_chunk_size(
-    backend: Backend, rows: Rows, over: Layout | None, keeps_all: bool, projects: bool
+    backend: Backend, rows: Rows, over: Layout | None, keeps_all: bool, projects: bool, sums_windows: bool
 ) -> ChunkSize:
     """For `lstsq` and `glm`, whose scratch is about two matrices of order ``p + 2`` a model.
 
     That scratch is mostly the result itself, so smaller chunks save no memory if the call `keeps_all` its fields.
+    `sums_windows` says that a window costs the same at any length.
     """
     doubles = 2 * (rows.p + 2) ** 2
     if backend.copies_rows:
         return _for_copied_rows(backend, rows, over, doubles)
     if backend.on_host:
-        return _for_host_kernels(backend, rows, over, doubles, keeps_all, projects)
+        return _for_host_kernels(backend, rows, over, doubles, keeps_all, projects, sums_windows)
     doubles += _deferred_doubles(backend, rows)
     most_models = (
         rows.count if keeps_all and over is None and rows.deferred is None else 4 * backend.scratch_size // doubles

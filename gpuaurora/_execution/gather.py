@@ -28,7 +28,7 @@ class Gatherer:
         self.backend, self.destination, self.count = backend, destination, count
         self.own: dict[str, Array] = {}
         self.common: dict[str, Array] = {}
-        self.using_common: list[slice] = []
+        self.using_common: list[slice | Array] = []
         self.flagged = False
         self.lock = threading.Lock()
 
@@ -42,7 +42,7 @@ class Gatherer:
                     raise
             return self.own[name]
 
-    def add(self, flat: slice, outcome: Outcome) -> list[Callable[[], None]]:
+    def add(self, flat: slice | Array, outcome: Outcome) -> list[Callable[[], None]]:
         """Store the results of the models in `flat`. Returns the downloads from a GPU, which the caller must run."""
         backend, destination, copies = self.backend, self.destination, []
         with self.lock:
@@ -53,11 +53,12 @@ class Gatherer:
         for name, values in outcome.own.items():
             if destination.on_host and not is_on_host(values):
                 copies += cast(Gpu, backend).download(values, self._array_for(name, values)[flat])
-            elif flat.stop - flat.start == self.count:
+            elif isinstance(flat, slice) and flat.stop - flat.start == self.count:
                 self.own[name] = move(values, backend, destination)
             else:
                 with destination.activate():
-                    self._array_for(name, values)[flat] = move(values, backend, destination)
+                    places = flat if isinstance(flat, slice) else destination.put(flat)
+                    self._array_for(name, values)[places] = move(values, backend, destination)
         return copies
 
     def finish(self) -> Outcome:

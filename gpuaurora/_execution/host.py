@@ -1,6 +1,9 @@
 """Runs a job on the host, one batch chunk at a time. The kernels share each chunk among the cores."""
 
-from gpuaurora._batch.broadcasting import batch_chunks, is_shared
+from collections.abc import Iterator
+from functools import partial
+
+from gpuaurora._batch.broadcasting import batch_chunks, chunk_shape, cut, is_shared
 from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.row_chunks import HostReader
 from gpuaurora._batch.rows import Rows
@@ -11,6 +14,8 @@ from gpuaurora._execution.job import Job
 from gpuaurora._execution.progress import ProgressBar
 from gpuaurora._execution.row_range import gathered, to_row_range
 from gpuaurora._layouts.base import Arrangement
+from gpuaurora._least_squares.window_trees import LARGEST_LEAF
+from gpuaurora._types import Array
 
 
 def _is_placed(backend: Backend, rows: Rows) -> bool:
@@ -36,6 +41,21 @@ def _arranged(job: Job) -> Arrangement:
     return job.arrange(backend, rows)
 
 
+def _chunks(rows: Rows, most: int) -> Iterator[tuple[slice | Array, Rows]]:
+    return ((flat, rows.within(chunk)) for flat, chunk in batch_chunks(rows.batch, most))
+
+
+def _runs_of_windows(rows: Rows, most: int) -> Iterator[tuple[slice | Array, Rows]]:
+    """Chunks of windows that follow each other in time, and so share their rows. Each starts a leaf of the tree."""
+    for flat, chunk in batch_chunks(rows.batch, max(most // LARGEST_LEAF, 1) * LARGEST_LEAF):
+        if rows.order is None or chunk_shape(chunk)[-1] == rows.batch[-1]:
+            yield flat, rows.within(chunk)
+        else:
+            numbers = rows.order[chunk[-1]]
+            own = partial(cut, chunk=(*chunk[:-1], numbers))
+            yield numbers + (flat.start - chunk[-1].start), rows.apply(own, chunk_shape(chunk))
+
+
 def run_on_host(job: Job) -> tuple[Outcome, Arrangement]:
     backend = job.backend
     with backend.activate():
@@ -56,7 +76,8 @@ def run_on_host(job: Job) -> tuple[Outcome, Arrangement]:
                 progress.advance(rows.count)
                 return outcome, arranged
             gatherer = Gatherer(backend, job.destination, rows.count)
-            for flat, chunk in batch_chunks(rows.batch, most_models):
-                gatherer.add(flat, fit_run(_placed(backend, rows.within(chunk))))
-                progress.advance(flat.stop - flat.start)
+            cuts_series = job.over is not None and job.over.overlapping and rows.batch[-1] > most_models
+            for flat, chunk in (_runs_of_windows if cuts_series else _chunks)(rows, most_models):
+                gatherer.add(flat, fit_run(_placed(backend, chunk)))
+                progress.advance(chunk.count)
     return gatherer.finish(), arranged

@@ -48,7 +48,8 @@ class Job:
         plan = self.plan
         if plan.chunk_size is not None:
             return plan.chunk_size(self.backend, rows)
-        return regression_chunk_size(self.backend, rows, plan.over, plan.options.keep is None, plan.projects)
+        sums_windows = plan.over is not None and plan.over.overlapping and plan.effort < 1
+        return regression_chunk_size(self.backend, rows, plan.over, plan.options.keep is None, plan.projects, sums_windows)
 
     def prepare(self, rows: Rows) -> FitChunk:
         """Do the work that these models share. Returns a function that gives the final results of a batch chunk."""

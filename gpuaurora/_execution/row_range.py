@@ -53,7 +53,7 @@ def stored_bytes(rows: Rows) -> int:
     def size(*arrays: Array | None) -> int:
         return sum(collapse(array).nbytes for array in arrays if isinstance(array, np.ndarray))
 
-    table = size(rows.X, rows.y, rows.weights, rows.offset, rows.column)
+    table = size(rows.X, rows.y, rows.weights, rows.offset, rows.column, rows.times)
     if isinstance(rows.order, np.ndarray):
         table = table * len(rows.order) // rows.X.shape[-2]
     return table + size(*rows.inputs().values())

@@ -22,6 +22,11 @@ class Layout(Carrier, ABC):
     overlapping = False  # whether models share rows
     last_term_only = False  # whether the fit drops the results of all terms but the last
 
+    @property
+    def discounts(self) -> bool:
+        """Whether it weights rows by their age."""
+        return False
+
     @abstractmethod
     def check(self, rows: Rows) -> None:
         """Raise if the inputs do not have the shapes that this layout takes."""

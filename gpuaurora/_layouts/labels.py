@@ -32,9 +32,9 @@ class Sorted(NamedTuple):
     bounds: Array  # group g is order[bounds[g]:bounds[g + 1]]; rows without a label are in no group
 
 
-def _is_missing(label: Any) -> bool:
+def is_missing(label: Any) -> bool:
     if isinstance(label, tuple):
-        return any(map(_is_missing, label))
+        return any(map(is_missing, label))
     if isinstance(label, str):  # some readers make blank text of an empty cell
         return not label.strip()
     return label is None or type(label).__name__ == "NAType" or label != label
@@ -75,9 +75,9 @@ def _factorize(labels: Array) -> Labels:
     places: dict[Any, int] = {}
     first_seen = np.fromiter((places.setdefault(label, len(places)) for label in labels), np.int64, len(labels))
     try:
-        present = sorted(label for label in places if not _is_missing(label))
+        present = sorted(label for label in places if not is_missing(label))
     except TypeError:
-        kinds = sorted({type(label).__name__ for label in places if not _is_missing(label)})
+        kinds = sorted({type(label).__name__ for label in places if not is_missing(label)})
         raise TypeError(f"the labels cannot be sorted, as they mix {' and '.join(kinds)}") from None
     trimmed = list(map(_trimmed, present))
     names = np.fromiter(trimmed, object, len(trimmed))
@@ -209,8 +209,11 @@ def find(backend: Backend, distinct: Array, labels: Labels) -> Array:
 
 def group_of_rows(xp: Any, rows: int, order: Array | None, bounds: Array) -> Array:
     """The index of each row's group, or -1, from the `order` and `bounds` of `Sorted`."""
-    numbers = xp.searchsorted(bounds, xp.arange(rows), side="right") - 1
-    numbers = xp.where(numbers < len(bounds) - 1, numbers, -1)
+    if xp is np:
+        numbers = np.repeat(np.r_[-1 : len(bounds) - 1, -1], np.diff(bounds, prepend=0, append=rows))
+    else:
+        numbers = xp.searchsorted(bounds, xp.arange(rows), side="right") - 1
+        numbers = xp.where(numbers < len(bounds) - 1, numbers, -1)
     if order is None:
         return numbers
     unsorted = xp.empty_like(numbers)

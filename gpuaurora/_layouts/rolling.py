@@ -1,7 +1,11 @@
 """A model for the window that ends at each row."""
 
+import math
+import numbers
 import warnings
 from dataclasses import replace
+from datetime import timedelta
+from fractions import Fraction
 from typing import Any
 
 import numpy as np
@@ -15,10 +19,16 @@ from gpuaurora._device.host import NUMPY
 from gpuaurora._interop.boundary import built_from_any_library
 from gpuaurora._layouts.base import Arrangement, Layout
 from gpuaurora._layouts.groups import check_labels
-from gpuaurora._layouts.labels import as_group_keys, group_of_rows, sort_rows
-from gpuaurora._layouts.row_matching import ByWindow, Timeline
+from gpuaurora._layouts.labels import as_group_keys
+from gpuaurora._layouts.row_matching import ByWindow
+from gpuaurora._layouts.timeline import Timeline, sort_series, window_bounds
+from gpuaurora._layouts.times import as_seconds, as_times
 from gpuaurora._status import Status, callers_level
 from gpuaurora._types import Array, ArrayLike
+
+HORIZON = 500  # half-lives. An older row is left out, since the square of its weight would soon underflow
+_LEAST_HEIGHT = 512  # of windows in time: more than any backend's `short_window`
+_FOREVER = 2**63 - 1
 
 
 @built_from_any_library
@@ -29,63 +39,116 @@ class Rolling(Layout):
 
     Parameters
     ----------
-    window : int or None
-        The rows that a window spans, whether or not they are usable. None expands from the first row.
+    window : int, length of time or None
+        The rows that a window spans, whether or not they are usable. With a timedelta, or text such as ``"365D"``, it
+        has the rows with a time in ``(t - window, t]``, up to its own. None expands from the first row.
     min_rows : int, optional
-        The usable rows that a window needs. The default is `window`, or `p` when expanding.
+        The usable rows that a window needs. The default is a `window` of rows, and otherwise `p`.
     groups : (n,) array, optional
-        Labels, as for `Groups`. A window then holds only rows of its own label, in the order that they have.
+        Labels, as for `Groups`. A window then holds only rows of its own label.
+    times : (n,) array of dates or durations, optional
+        In any order. Windows follow them, and ties keep the order of the rows. A row with no time is in no window.
+    halflife : number of rows, or length of time, optional
+        In place of `window`: each window expands, and its row of age ``a`` has the weight ``0.5 ** (a / halflife)``.
+        `cov` allows for these weights not being precisions.
 
     Examples
     --------
     >>> import gpuaurora as ga
-    >>> ga.lstsq([[1], [1], [1], [1]], [1, 3, 5, 9], over=ga.Rolling(2)).coef[:, 0]
+    >>> X, y = [[1], [1], [1], [1]], [1, 3, 5, 9]
+    >>> ga.lstsq(X, y, over=ga.Rolling(2)).coef[:, 0]
     array([nan,  2.,  4.,  7.])
+    >>> dates = ["2025-03-06", "2025-03-07", "2025-03-10", "2025-03-11"]
+    >>> ga.lstsq(X, y, over=ga.Rolling("3D", times=dates)).coef[:, 0]
+    array([1., 2., 5., 7.])
     """
 
     ragged = overlapping = True
 
-    def __init__(self, window: int | None, min_rows: int | None = None, groups: ArrayLike | None = None) -> None:
-        self.window = None if window is None else whole_number("window", window, 1)
+    def __init__(
+        self,
+        window: int | str | timedelta | np.timedelta64 | None = None,
+        min_rows: int | None = None,
+        groups: ArrayLike | None = None,
+        *,
+        times: ArrayLike | None = None,
+        halflife: float | str | timedelta | np.timedelta64 | None = None,
+    ) -> None:
+        if window is not None and halflife is not None:
+            raise ValueError("a window with a halflife expands from the first row: give Rolling only one of the two")
+        length: Any
+        name, length = ("window", window) if halflife is None else ("halflife", halflife)
+        self._seconds = as_seconds(length, name)
+        if self._seconds is None and window is not None:
+            window = whole_number("window", window, 1)
+        elif self._seconds is None and halflife is not None:
+            if not isinstance(length, numbers.Real) or isinstance(length, bool) or not 0 < float(length) < math.inf:
+                raise ValueError(f"halflife must be a positive number of rows, or a length of time; not {halflife!r}")
+            if times is not None:
+                raise ValueError(
+                    f"with times, halflife needs a unit, as in '{halflife}D'; to count in rows, sort them and give no times"
+                )
+        self.window, self.halflife = window, halflife
         self.min_rows = None if min_rows is None else whole_number("min_rows", min_rows, 1)
         self._labels = None if groups is None else as_group_keys(groups, "groups")
+        self._times = None if times is None else as_times(times, "times")
+
+    @property
+    def discounts(self) -> bool:
+        return self.halflife is not None
+
+    @property
+    def follows_rows(self) -> bool:
+        return self._times is None
+
+    @property
+    def _rows(self) -> int | None:
+        """The length of a window, if it is a number of rows."""
+        return self.window if isinstance(self.window, int) else None
 
     def check(self, rows: Rows) -> None:
         if self._labels is not None:
             check_labels(self._labels, rows)
+        if self._times is None and self._seconds is not None:
+            raise ValueError("a length of time needs each row's time: give Rolling times=, or give ga.fit order_by=")
+        if self._times is not None and len(self._times.ticks) != rows.n:
+            raise ValueError(
+                f"there are {len(self._times.ticks):,} times, but X has shape {rows.X.shape}: give one for each row"
+            )
 
     def arrays(self) -> list[Array]:
         return [] if self._labels is None else [self._labels.keys]
 
     def work(self, rows: Rows) -> int:
         # A rough cost model: a window counts as its length, capped at 256 rows, plus a fixed 32.
-        return rows.count * rows.n * (min(self.window or rows.n, 256) + 32) * rows.p
+        return rows.count * rows.n * (min(self._rows or rows.n, 256) + 32) * rows.p
 
     def unshared(self, rows: Rows) -> float:
-        # A rough estimate: a window that is summed from a tree costs about what 36 rows do.
-        return 36 / (min(self.window or rows.n, 256) + 32)
+        # A rough estimate: a window that is summed from a tree costs about what 24 rows do.
+        return 24 / (min(self._rows or rows.n, 256) + 32)
 
     def least_rows(self, given: int | None, p: int) -> int:
         if given is not None and self.min_rows is not None:
             raise ValueError("min_rows was given to both Rolling and the call: give it once")
-        least = given or self.min_rows or self.window or p
-        if self.window is not None and least > self.window:
+        least = given or self.min_rows or self._rows or p
+        if self._rows is not None and least > self._rows:
             raise ValueError(f"min_rows is {least}, which a window of {self.window} rows can never reach")
         return least
 
     def advice(self, min_rows: int) -> dict[Status, str]:
-        needs = f"a window of Rolling({self.window}) needs min_rows={min_rows} usable rows, and one for each column"
+        length = f"halflife={self.halflife!r}" if self.discounts else repr(self.window)
+        needs = f"a window of Rolling({length}) needs min_rows={min_rows} usable rows, and one for each column"
         return {Status.TOO_FEW_ROWS: f"{needs}; fit.nobs has those that it found"}
 
     def _matching_of(self, n: int) -> ByWindow:
         """The row matching of a fit of `n` rows that does not go through `arrange`."""
-        return ByWindow(Timeline(n, *(self._series(NUMPY) or ())))
+        return ByWindow(self._timeline(NUMPY, n))
 
     def _warn_of_disorder(self, index: Any, mend: str = "Sort the rows, and give several series groups=") -> None:
         """Warn if every date level of `index` decreases somewhere within a series: windows then hold later dates."""
         decreases = []
-        for times in times_of(index):
-            before = Timeline(len(times), *(self._series(NUMPY) or ())).shifted(NUMPY, -1)
+        for times in times_of(index) if self.follows_rows else ():
+            before = self._timeline(NUMPY, len(times)).shifted(NUMPY, -1)
             rows = np.flatnonzero((before >= 0) & (times >= 0) & (times < times[before]))
             if not len(rows):
                 return
@@ -98,30 +161,35 @@ class Rolling(Layout):
             )
             warnings.warn(message, UserWarning, stacklevel=callers_level())
 
-    def _series(self, backend: Backend) -> tuple[Array | None, Array] | None:
-        """The `order` and `bounds` of the rows sorted by group, or None if they form a single series."""
-        return None if self._labels is None else sort_rows(backend, self._labels)[1:]
+    def _timeline(self, backend: Backend, n: int) -> Timeline:
+        return sort_series(backend, n, self._labels, None if self._times is None else self._times.ticks)
+
+    def _scale(self, backend: Backend) -> tuple[Array | None, Fraction | None]:
+        """The ticks that ages are counted in, or None for rows; and the window or the half-life in that unit."""
+        if self._seconds is not None and self._times is not None:
+            return backend.put(self._times.ticks), self._seconds / self._times.tick
+        length: Any = self._rows or self.halflife
+        return None, length and Fraction(length if self._rows else float(length))
 
     def arrange(self, backend: Backend, destination: Backend, rows: Rows, min_rows: int) -> Arrangement:
         rows = in_memory(backend, rows)  # the results are larger than a dense y
-        xp, n, order = backend.xp, rows.n, None
-        end, earliest = xp.arange(1, n + 1), 0
-        if series := self._series(backend):
-            order, bounds = series
-            if order is not None:
-                end[order] = end.copy()
-            numbers = group_of_rows(xp, n, order, bounds)
-            earliest = xp.where(numbers < 0, end, bounds[numbers])
-        height = min(self.window or n, n)
-        begin = xp.maximum(end - height, earliest)
+        xp, n = backend.xp, rows.n
+        timeline, (ticks, length) = self._timeline(backend, n), self._scale(backend)
+        oldest = _FOREVER if length is None else min(math.ceil(length * HORIZON**self.discounts) - 1, _FOREVER)
+        begin, end = window_bounds(backend, timeline, ticks, oldest)
+        sizes = end - begin
+        # A power of two is the top of a size class, so that no window's arithmetic depends on the others' lengths.
+        height = oldest + 1 if ticks is None or not n else max(1 << (int(sizes.max()) - 1).bit_length(), _LEAST_HEIGHT)
         broadcast = rows.without_inputs().apply(
             lambda array, inner: array[(..., None, *[slice(None)] * inner)], (*rows.batch, n)
         )
-        enough = max(min_rows, min(rows.p, self.window or rows.p))  # a shorter window fails whatever its data are
-        quiet = end - begin < enough
         spans = {"begin": begin[:, None], "end": end[:, None]}
-        windows = replace(broadcast, height=height, order=order, **rows.inputs(), **spans)
+        windows = replace(broadcast, height=min(height, n), order=timeline.order, **rows.inputs(), **spans)
+        if length and self.discounts:
+            windows.times, windows.halflife = end if ticks is None else ticks, float(length)
+            windows.weights = xp.broadcast_to(xp.ones(1), (1, n)) if rows.weights is None else windows.weights
+        quiet = sizes < max(min_rows, min(rows.p, self._rows or rows.p))  # such a window fails whatever its data are
         with destination.activate():
-            timeline = Timeline(n, *(part if part is None else destination.put(part) for part in series or ()))
+            matching = ByWindow(timeline.on(destination))
         # The incomplete windows at the start of a series raise no warning, unless every window is incomplete.
-        return Arrangement(windows, ByWindow(timeline), None if quiet.all() else quiet)
+        return Arrangement(windows, matching, None if quiet.all() else quiet)

@@ -4,7 +4,7 @@ import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
-from typing import Any, NamedTuple, ParamSpec, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import numpy as np
 
@@ -12,9 +12,9 @@ from gpuaurora._batch.arguments import as_matrix, as_vector, broadcast_batch, wh
 from gpuaurora._batch.broadcasting import batch_chunks, cut
 from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.lazy import accepts_dask
-from gpuaurora._device.backend import Backend
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.labels import as_labels, find, group_of_rows
+from gpuaurora._layouts.timeline import Timeline
 from gpuaurora._types import Array
 
 MethodParams = ParamSpec("MethodParams")
@@ -42,28 +42,6 @@ class RowMatching:
 def _one_row_each(fit: Any, method: Method, X: Array, vectors: dict[str, Array]) -> Array:
     """Evaluate `method` with row i of X given to model i along the last batch axis."""
     return method(fit, X[..., None, :], {name: values[..., None] for name, values in vectors.items()})[..., 0]
-
-
-class Timeline(NamedTuple):
-    """The series that windows run along. `order` and `bounds` are as in `labels.Sorted`; None for a single series."""
-
-    rows: int
-    order: Array | None = None
-    bounds: Array | None = None
-
-    def shifted(self, backend: Backend, steps: int) -> Array:
-        """For each row, the index of the row `steps` later in the same series, or -1 if there is none."""
-        xp, order = backend.xp, None if self.order is None else backend.put(self.order)
-        places, bounds = (
-            xp.arange(self.rows),
-            backend.put(np.array([0, self.rows]) if self.bounds is None else self.bounds),
-        )
-        series = group_of_rows(xp, self.rows, None, bounds)
-        others = places + max(min(steps, self.rows), -self.rows)
-        others = xp.where((series >= 0) & (others >= bounds[series]) & (others < bounds[series + 1]), others, -1)
-        if order is not None:
-            others[order] = xp.where(others < 0, -1, order[others])
-        return others
 
 
 @dataclass(frozen=True)

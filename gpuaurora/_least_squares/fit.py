@@ -7,6 +7,7 @@ from typing import NamedTuple
 from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
+from gpuaurora._least_squares.discounts import discounted_fields
 from gpuaurora._least_squares.exact import FirstPass, solve_exactly
 from gpuaurora._least_squares.minimum_norm import minimum_norm
 from gpuaurora._least_squares.rank import default_tol, pivot_by_norm
@@ -72,6 +73,8 @@ def fit_linear(
         by_design |= minimum_norm(backend, rows, solution, options.tol)
         flagged |= options.tol is not None
     own = {"coef": solution.coef, "stderr": solution.stderr, "status": solution.status, "estimate": solution.estimate}
+    if rows.times is not None:
+        own |= discounted_fields(backend, rows, solution, by_design.get("root"))
     if options.covariance is not None:
         own |= options.covariance(backend, rows, solution, by_design.get("root"))
     by_design["factor"] = solution.factor

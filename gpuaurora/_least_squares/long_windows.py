@@ -9,7 +9,7 @@ from dataclasses import replace
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._least_squares import rules
-from gpuaurora._least_squares.kernels.cross import factor_cross, fit_cross, fit_windows_at_once, span_cross
+from gpuaurora._least_squares.kernels.cross import factor_cross, fit_cross, span_cross, walk_windows
 from gpuaurora._least_squares.kernels.qr import correct, solve_from_r
 from gpuaurora._least_squares.records import Settings, Solution, cross_words, packed_places, schemas
 from gpuaurora._least_squares.rules import Level
@@ -75,7 +75,8 @@ def _retry(backend: Backend, rows: Rows, solution: Solution, settings: Settings)
 
 def fit_windows(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
     """Fit windows from the tree of their series' cross products."""
-    if not fit_windows_at_once(backend, rows, solution, settings, *shape_of_tree(rows)):
-        fit_cross(backend, span_cross(backend, rows, *shape_of_tree(rows)), solution, settings, True)
+    tree = shape_of_tree(backend, rows)
+    if rows.models is not None or not walk_windows(backend, rows, solution, settings, tree):
+        fit_cross(backend, span_cross(backend, rows, tree), solution, settings, True)
     if rows.fine_tree is not None and backend.get(solution.seen)[Pending.RETRY]:
         _retry(backend, rows, solution, settings)

@@ -2,14 +2,21 @@
 
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from gpuaurora._status import STATUS_CODES
 from gpuaurora._types import Array
 
-LEAF_ROWS = 8  # in a leaf of a tree of partial Gram matrices
+
+class Tree(NamedTuple):
+    """The shape of a tree of partial Gram matrices."""
+
+    leaf: int  # the rows of a leaf
+    fan: int  # the children of any other node
+    levels: int
+    words: int = 2  # the doubles of an entry, 2 or 3
 
 
 class Schema:
@@ -42,7 +49,7 @@ class Schemas:
         is not finite or a weight is negative, and `tiny` if a non-zero one is under `rules.TINY_VALUE`.
     cross
         A Gram matrix in two doubles: a triangle record of the high parts, then the low parts. One in three doubles
-        has the lowest parts after these.
+        has the lowest parts after these. For discounted rows, `log_weights` sums the discounts instead.
     factor
         What depends on the design alone. `inverse` is the packed ``R^-1``, and `scale` the columns' norms, both 0 for
         aliased columns. `unscaled_stderr` is the root of the diagonal of ``(X'WX)^-1``. `ones` is ``sqrt(sum(w))``,
@@ -111,6 +118,19 @@ def inverse_factor(xp: Any, factor: Array, p: int) -> Array:
     return unpack_triangle(xp, factor[..., schemas(p).factor.inverse], p)
 
 
+class Spread(NamedTuple):
+    """The covariance of discounted windows. `rules.Discounting` explains `divisor` and `df`."""
+
+    cov_root: Array
+    divisor: Array
+    df: Array
+    redo: Array  # flags the windows that are still to be worked out
+
+    @classmethod
+    def allocate(cls, xp: Any, count: int, p: int) -> "Spread":
+        return cls(xp.empty((count, p, p)), xp.empty(count), xp.empty(count), xp.ones(count, bool))
+
+
 @dataclass(slots=True)
 class Solution:
     """A flat batch of fits. `factor` has one row while all models share a design."""
@@ -121,6 +141,7 @@ class Solution:
     estimate: Array
     factor: Array
     seen: Array  # seen[code] is set by the primitive that gives any model that status
+    spread: Spread | None = None  # if the kernel that fitted discounted windows also found it
 
     @classmethod
     def allocate(

@@ -99,7 +99,7 @@ def r_factors(backend: Backend, rows: Rows, if_invalid: float = 0.0) -> Array:
     """The R factor of each model's weighted ``[X | y | 1]`` as a square matrix, with rescaling where needed."""
     xp, schema, width = backend.xp, schemas(rows.p).triangle, rows.p + 2
     if rows.tree is not None:
-        records = factor_cross(backend, span_cross(backend, rows, *shape_of_tree(rows)), rows.p)
+        records = factor_cross(backend, span_cross(backend, rows, shape_of_tree(backend, rows)), rows.p)
     else:
         records = collect(backend, rows, schema.size, tsqr)
     invalid = records[:, schema.invalid]

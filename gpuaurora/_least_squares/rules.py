@@ -44,6 +44,7 @@ CHOLESKY_LIMIT = 1e4  # of `frobenius`. The normal equations have a relative err
 # that is accurate enough for all but about one model in a thousand. Beyond, a second correction costs less.
 ONE_STEP_LIMIT = 4096.0
 LEAST_KEPT = 0.25  # of a column's sum of squares after a downdate, which then costs at most two bits
+LEAST_RESOLVED = 1e4 * EPS  # of the terms that cancel in a number, if it is to keep about four digits
 LONG_WINDOW = 1024  # rows. A compromise: a shorter window may be refitted from its rows, at a cost linear in its length
 
 
@@ -104,6 +105,13 @@ class Assessment(NamedTuple):
     sigma: Value  # sqrt(rss / df)
     step: Value  # the norm of the change in the fitted values; infinite unless the level was FINE or CROSS
     noise: Value  # the error in the fitted values, if refinement ended at the limit of its precision; else 0
+
+
+class Discounting(NamedTuple):
+    """What takes the place of ``nobs - rank`` when row i is discounted by d_i, and has the leverage h_i."""
+
+    divisor: Value  # sum(d (1 - h)), the expectation of `rss` in units of the errors' variance
+    df: Value  # the degrees of freedom of tests
 
 
 def is_aliased(squared_norm: Value, tol: Value) -> Value:
@@ -318,6 +326,17 @@ def sum_about_mean(shifted_squares: Value, shifted: Value, ones: Value, constant
     return total_norm(shifted_squares - shifted * mean_of(shifted, ones, constant), shifted_squares, 1e-11)
 
 
+def discounting(discounts: Value, squares: Value, trace: Value, size: Value, df: Value) -> Discounting:
+    """From ``sum(d)``, ``sum(d^2)``, ``sum(d h)``, the `size` of the terms of that, and ``nobs - rank``.
+
+    `Discounting.df` is Satterthwaite's, with the residuals taken to be discounted as the rows are. Both results are
+    NaN where rounding hides the divisor, as when the few rows after a long gap are fitted exactly.
+    """
+    divisor = discounts - trace
+    divisor = np.where((df > 0) & (divisor > LEAST_RESOLVED * size), divisor, np.nan)
+    return Discounting(divisor, divisor * discounts / squares)
+
+
 KERNEL_RULES: tuple[Callable[..., Value], ...] = (
     is_aliased,
     data_status,
@@ -333,12 +352,15 @@ KERNEL_RULES: tuple[Callable[..., Value], ...] = (
     mean_of,
     total_norm,
     sum_about_mean,
+    discounting,
 )
 KERNEL_CONSTANTS = {
     "CROSS_PRECISION": CROSS_PRECISION,
     "CROSS_ROUNDING": CROSS_ROUNDING,
     "ONE_STEP_LIMIT": ONE_STEP_LIMIT,
     "LEAST_KEPT": LEAST_KEPT,
+    "LEAST_RESOLVED": LEAST_RESOLVED,
+    "LOWEST_NORM": LOWEST_NORM,
     "TINY_VALUE": TINY_VALUE,
     "NEGLIGIBLE_SQUARE": NEGLIGIBLE_SQUARE,
     "COARSE_PRECISION": COARSE_PRECISION,

@@ -6,15 +6,15 @@
 struct CrossFactor {
     Cross R;
 
-    // The whole team calls, and may read the result on return.
-    template <class Team>
+    // The whole team calls, and may read the result on return. Only the first WIDTH columns are factored.
+    template <class Team, int WIDTH = Q>
     __device__ Triangle& of(const Cross& cross) {
         const auto store = [&](int i, int j, Pair value) {
             R.hi[row_start(Q, i) + j] = value.hi, R.lo[row_start(Q, i) + j] = value.lo;
         };
 #pragma unroll 1
-        for (int k = 0; k < Q; ++k) {
-            const int end = k < P ? Q : k + 1;  // of y and the ones, only the residual norms are kept
+        for (int k = 0; k < WIDTH; ++k) {
+            const int end = k < P ? WIDTH : k + 1;  // of y and the ones, only the residual norms are kept
             for (int j = k + Team::lane(); j < end; j += Team::SIZE) {
                 const Pair own = entry_of(cross, k, j);
                 TwoDoubleSum left = {own.hi, own.lo};

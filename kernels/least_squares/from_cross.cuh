@@ -12,12 +12,10 @@ struct CrossFit {
     Model model;
     Sums sums;
 
-    // Fits the model whose Gram matrix is in `cross`, and stores it. If the error bounds are not met, or the matrix is
-    // `doubtful`, its status is RETRY. The whole team calls.
+    // Fits the model whose Gram matrix is in `cross`. If the error bounds are not met, or the matrix is `doubtful`, its
+    // status is RETRY. The whole team calls.
     template <class Team>
-    __device__ void fit(const Solution& solution, Index index, const Settings& settings, double overlapping, bool stores,
-                        Flag doubtful = false) {
-        solution.reserve(index);
+    __device__ void solve(Index index, const Settings& settings, double overlapping, Flag doubtful = false) {
         Solver<Team>{cholesky.of<Team>(cross), factor, model}.solve(settings, index, false);
         const Real size = size_of_terms<Team>(factor, model.coef, model.estimate.response);
         cross_gradient<Team>([&](int i, int j) { return entry_of(cross, i, j); }, model, size, sums);
@@ -27,8 +25,19 @@ struct CrossFit {
             set(doubtful, model.status, RETRY);
         }
         Team::sync();
-        if (!stores) return;
+    }
+
+    template <class Team>
+    __device__ void store(const Solution& solution, Index index) const {
         Team::copy(solution.factor(index), factor);
         solution.store<Team>(index, model);
+    }
+
+    template <class Team>
+    __device__ void fit(const Solution& solution, Index index, const Settings& settings, double overlapping, bool stores,
+                        Flag doubtful = false) {
+        solution.reserve(index);
+        solve<Team>(index, settings, overlapping, doubtful);
+        if (stores) store<Team>(solution, index);
     }
 };

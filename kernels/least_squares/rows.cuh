@@ -41,14 +41,6 @@ struct Tile {
         }
     }
 
-    // Leaves only the rows from `begin` up to `end`, in a team of one lane.
-    __device__ void keep(Whole begin, Whole end) {
-        Bits others = 0;
-#pragma unroll
-        for (int t = 0; t < T; ++t) others |= bit_if(t < begin || t >= end, t);
-        clear(others);
-    }
-
   private:
     // On the CPU, contiguous rows that every job of a pack has need no staging.
     template <class Pack>

@@ -12,11 +12,22 @@ struct Rows {
     long long n, segment_rows, segments, count;
     const long long* models;  // their numbers in the batch, or null for all of it
     const long long* order;
-    double missing;
+    const long long* times;  // if DISCOUNTED, of each row. Its weight halves with each `halflife` before a model's last
+    double missing, halflife;
 
     __device__ Index model(Index item) const { return models ? whole_at(models, item) : item; }
     __device__ Index place(const Operand& operand, Index model) const {
         return read_index(batch.locate(operand, model));
+    }
+    __device__ Index row_at(Index place) const { return ORDERED ? whole_at(order, place) : place; }
+
+    // The time of the last row of a span that ends at `end`, and the discount at the time `now` of that row.
+    __device__ Index time_before(Index end) const {
+        return DISCOUNTED ? whole_at(times, row_at(max(end - 1, Index(0)))) : 0;
+    }
+    __device__ Real discount(Index now, Index end) const { return decay(now - time_before(end)); }
+    __device__ Real decay(Index age) const {
+        return DISCOUNTED ? exp(real(max(age, Index(0))) / halflife * -0.6931471805599453) : 1;
     }
 };
 
@@ -25,10 +36,12 @@ struct Source {
     Index model;
     Whole length;
     Address X, y, weights, offset, column, order;
+    Index start, now = 0;
 
     // Up to `most` rows of a model, from position `first` on.
     __device__ Source(const Rows& rows, Index model, Index first, Index most)
-        : rows(rows), model(model), length(max(most, Index(0))), order(address(rows.order, 8 * first)) {
+        : rows(rows), model(model), length(max(most, Index(0))), order(address(rows.order, 8 * first)), start(first) {
+        if (DISCOUNTED && any(length > 0)) now = rows.time_before(rows.place(rows.end, model));
         if constexpr (ORDERED) first = 0;
         X = rows.batch.locate(rows.X, model, first * rows.X.row);
         y = rows.batch.locate(rows.y, model, first * rows.y.row);
@@ -63,7 +76,11 @@ struct Source {
 
     __device__ Index row(int i) const { return ORDERED ? read_index(order + 8ll * i) : i; }
     __device__ Real response(int i) const { return read<YType>(y + row(i) * rows.y.row); }
-    __device__ Real weight(int i) const { return WEIGHTED ? read<WeightType>(weights + row(i) * rows.weights.row) : 1; }
+    __device__ Real given_weight(int i) const {
+        return WEIGHTED ? read<WeightType>(weights + row(i) * rows.weights.row) : 1;
+    }
+    __device__ Real discount(int i) const { return rows.discount(now, i < length ? start + (i + 1) : 0); }
+    __device__ Real weight(int i) const { return DISCOUNTED ? given_weight(i) * discount(i) : given_weight(i); }
     __device__ Real known(int i) const { return HAS_OFFSET ? read<OffsetType>(offset + row(i) * rows.offset.row) : 0; }
     __device__ Real target(int i) const { return HAS_OFFSET ? response(i) - known(i) : response(i); }
 

@@ -2,7 +2,7 @@
 // entry and for each tally. A CPU thread takes a whole model, and vectorises over its entries.
 //
 // Only the rows at the ends of a span are read. The rest come from a tree of partial sums (tree.cuh), which
-// `rows.column` locates, and which has `levels` levels over `length` rows.
+// `rows.column` locates.
 #include "least_squares/source.cuh"
 #include "least_squares/cross.cuh"
 #include "least_squares/tree.cuh"
@@ -33,16 +33,20 @@ struct FieldSums {
         }
     }
 
-    __device__ __forceinline__ void add_product(int field, Pair a, double b) {
+    __device__ __forceinline__ void add_product(int field, Pair a, double b, double smallest = -0.0) {
         const Pair product = two_product(a.hi, b), rest = two_product(a.lo, b), small = two_sum(product.lo, rest.hi);
-        if constexpr (WEIGHTED) add(field, product.hi, small.hi, small.lo + rest.lo);
+        if constexpr (WEIGHTED) add(field, product.hi, small.hi, small.lo + rest.lo + smallest);
         else add(field, product.hi, product.lo);
     }
 
-    __device__ void add_node(const Node& node) {
-        for (int field = first; field < min(first + OWN_FIELDS, ENTRIES); ++field)
-            add(field, node.hi[field], node.lower[0][field], node.lower[WORDS - 2][field]);
-        for (int field = max(first, ENTRIES); field < first + OWN_FIELDS; ++field) add(field, node.hi[field]);
+    __device__ void add_node(const Node& node, double discount) {
+        for (int field = first; field < min(first + OWN_FIELDS, ENTRIES); ++field) {
+            const double hi = node.hi[field], lo = node.lower[0][field], lowest = node.lower[WORDS - 2][field];
+            if constexpr (DISCOUNTED) add_product(field, {hi, lo}, discount, lowest * discount);
+            else add(field, hi, lo, lowest);
+        }
+        for (int field = max(first, ENTRIES); field < first + OWN_FIELDS; ++field)
+            add(field, DISCOUNTED && field == ENTRIES + 1 ? node.hi[field] * discount : node.hi[field]);
     }
 
     __device__ void store(Node& node) const {
@@ -64,7 +68,7 @@ struct FieldSums {
             for (int j = 0; ON_HOST && j < Q; ++j) held[j] = read_column(j);
             const auto augmented = [&](int j) { return ON_HOST ? held[j] : read_column(j); };
 
-            const double w = source.weight(i);
+            const double w = source.given_weight(i), discount = source.discount(i);
             bool missing = w != w, invalid = !(w >= 0) || !isfinite(w), tiny = w < TINY_VALUE;
             for (int j = 0; (OMIT || first + OWN_FIELDS > ENTRIES + 2) && j <= P; ++j) {
                 const double value = augmented(j);
@@ -72,19 +76,19 @@ struct FieldSums {
             }
             if (w == 0 || (OMIT && missing)) continue;
             for (int left = top; first < ENTRIES && left < (ON_HOST ? Q : top + 1); ++left) {
-                const Pair x = WEIGHTED ? two_product(w, augmented(left)) : Pair{augmented(left), 0};
+                const Pair x = WEIGHTED ? two_product(w * discount, augmented(left)) : Pair{augmented(left), 0};
                 for (int j = max(left, right); j < (ON_HOST ? Q : right + 1); ++j)
                     add_product(ON_HOST ? row_start(Q, left) + j : first, x, augmented(j));
             }
             // In the order of Triangle's fields.
             for (int k = max(first - ENTRIES, 0); k < first + OWN_FIELDS - ENTRIES; ++k)
-                add(ENTRIES + k, k == 0 ? 1 : k == 1 ? (WEIGHTED ? log(w) : 0) : k == 2 ? invalid : tiny);
+                add(ENTRIES + k, k == 0 ? 1 : k == 1 ? (DISCOUNTED ? discount : WEIGHTED ? log(w) : 0) : k == 2 ? invalid : tiny);
         }
     }
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    span_cross(const __grid_constant__ Rows rows, long long length, long long levels, Node* crosses) {
+    span_cross(const __grid_constant__ Rows rows, const Tree tree, Node* crosses) {
     const long long index = Team<1, 1>::in_grid(blockIdx.x) * OWN_FIELDS, item = index / FIELDS;
     if (item >= rows.count) return;
     const long long model = rows.model(item);
@@ -93,12 +97,14 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     double held[WORDS];
     FieldSums sums = {int(index % FIELDS), ON_HOST ? shared : held};
     for (int k = 0; k < WORDS * OWN_FIELDS; ++k) sums.words[k] = 0;
-    const Split split = Split::of<LEAF_ROWS>(begin, end, levels > 0);
+    const Split split = Split::of<LEAF_ROWS>(begin, end, tree.levels > 0);
 #pragma unroll 1
     for (int side = 0; side < 2; ++side) {
         const long long first = side ? split.tail_begin : begin;
         sums.add_rows(Source(rows, model, first, (side ? end : split.head_end) - first));
     }
-    for_each_node(split.first, split.stop, length, levels, [&](long long node, bool) { sums.add_node(nodes[node]); });
+    for_each_node(split.first, split.stop, tree, [&](long long node, long long node_end, bool) {
+        sums.add_node(nodes[node], rows.discount(rows.time_before(end), node_end));
+    });
     sums.store(crosses[item]);
 }

@@ -1,11 +1,9 @@
 // The Gram matrix of [X | y | 1] for each segment, in two doubles, from one read of its rows. For the CPU only. If
 // FITS, a segment is a whole model, which is then fitted from the matrix; otherwise the matrix is stored.
 //
-// Unlike Householder QR, the sums wait for no square root or division, and refinement needs no second read. With a TREE
-// of partial sums (tree.cuh), which `rows.column` locates, only the rows at the ends of a span are read.
+// Unlike Householder QR, the sums wait for no square root or division, and refinement needs no second read.
 #include "least_squares/rows.cuh"
 #include "least_squares/from_cross.cuh"
-#include "least_squares/tree.cuh"
 #include "common/scratch.cuh"
 
 using Lane = Team<1, 1>;
@@ -23,12 +21,10 @@ struct CrossAccumulator {
 
     explicit CrossAccumulator(Cross& cross) : cross(cross) {}
 
-    // Takes the rows of a segment from `begin` up to `end`.
-    void take(const Segment& segment, Whole begin, Whole end) {
+    void take(const Segment& segment) {
         for (int first = 0; first < segment.longest(); first += T) {
             auto& tile = tiles[held];
             tile.load(segment, first);
-            if constexpr (TREE) tile.keep(begin - first, end - first);
             tally.count(tile);
             for (int j = 0; j < Q; ++j) {
                 Real square = 0;
@@ -38,14 +34,8 @@ struct CrossAccumulator {
             }
             if (++held == TILES) add_held(segment);
         }
-    }
-
-    void finish(const Segment& segment) {
         if (held) add_held(segment);
-        Triangle& triangle = (Triangle&)cross.hi;
-        const Real before[] = {triangle.nobs, triangle.log_weights, triangle.invalid, triangle.tiny};
-        tally.store<Lane>(triangle, true);
-        for (int k = 0; k < TALLIES; ++k) cross.hi[ENTRIES + k] += before[k];
+        tally.store<Lane>((Triangle&)cross.hi, true);
     }
 
   private:
@@ -120,59 +110,13 @@ struct CrossAccumulator {
     }
 };
 
-// The sum of the tree nodes that lie inside each job's span. It is cached until the range of leaves changes.
-struct InteriorSum {
-    Cross sum;
-    Index tree, first, stop;
-
-    void find(const Address& nodes, const Split& split, long long length, long long levels, Cross& node) {
-        if (all(nodes.starts == tree && split.first == first && split.stop == stop)) return;
-        tree = nodes.starts, first = split.first, stop = split.stop;
-        Lane::clear(sum);
-        for_each_node(first, stop, length, levels, [&](Index place, Flag when) {
-            Remote<Cross>{nodes + (place & when) * (8 * FIELDS_OF<Cross>)}.load(node);
-            add_cross<Lane>(sum, node, when);
-        });
-    }
-};
-
-struct Workspace : CrossFit {
-    InteriorSum interior;
-};
-
-// With a TREE of `levels` levels over `length` rows, a lane takes LEAF_ROWS consecutive windows in turn: those that end
-// in one leaf have only two distinct interior sums.
 extern "C" __global__ void __launch_bounds__(THREADS)
-    sum_cross(const Rows rows, long long length, long long levels, Records<Cross> crosses, const Solution solution,
-              const Settings settings) {
-    constexpr int TURNS = TREE ? LEAF_ROWS : 1;
-    const long long count = rows.count * rows.segments;
-    Workspace& work = scratch<Lane, Workspace>(shared);
-    work.interior.tree = 0;
-    for (int turn = 0; turn < TURNS && blockIdx.x * PACK * TURNS + turn < count; ++turn) {
-        const Index job = min((blockIdx.x * PACK + places()) * TURNS + turn, Index(count - 1));
-        const Index item = FITS || TREE ? job : job / rows.segments, model = rows.model(item);
-        CrossAccumulator accumulator(work.cross);
-        if constexpr (TREE) {
-            const Index begin = rows.place(rows.begin, model), end = rows.place(rows.end, model);
-            const Split split = Split::of<LEAF_ROWS>(begin, end, levels > 0);
-            work.interior.find(rows.batch.locate(rows.column, model), split, length, levels, work.cholesky.R);
-            work.cross = work.interior.sum;
-            // Each end is read as LEAF_ROWS rows and then masked, since a pack is fastest when its jobs have equal
-            // lengths.
-            const Flag has_leaves = split.first < split.stop;
-            const Segment head(Source(rows, model, begin, has_leaves ? LEAF_ROWS : end - begin), shared);
-            if (any(begin < split.head_end)) accumulator.take(head, 0, split.head_end - begin);
-            const Segment tail(Source(rows, model, end - LEAF_ROWS, has_leaves & LEAF_ROWS), shared);
-            if (any(split.tail_begin < end)) accumulator.take(tail, split.tail_begin - (end - LEAF_ROWS), LEAF_ROWS);
-            accumulator.finish(tail);
-        } else {
-            const Segment segment = Segment::of(rows, item, job - item * rows.segments, shared);
-            Lane::clear(work.cross);
-            accumulator.take(segment, 0, 0);
-            accumulator.finish(segment);
-        }
-        if constexpr (FITS) work.fit<Lane>(solution, model, settings, TREE, true);
-        else Lane::copy(crosses[job], work.cross);
-    }
+    sum_cross(const Rows rows, Records<Cross> crosses, const Solution solution, const Settings settings) {
+    CrossFit& work = scratch<Lane, CrossFit>(shared);
+    const Index job = Job<Lane>(blockIdx.x, rows.count * rows.segments).index, item = FITS ? job : job / rows.segments;
+    const Segment segment = Segment::of(rows, item, job - item * rows.segments, shared);
+    Lane::clear(work.cross);
+    CrossAccumulator(work.cross).take(segment);
+    if constexpr (FITS) work.fit<Lane>(solution, segment.model, settings, false, true);
+    else Lane::copy(crosses[job], work.cross);
 }

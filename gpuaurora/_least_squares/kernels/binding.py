@@ -62,6 +62,7 @@ class Form(NamedTuple):
     column: np.dtype | None = None
     ragged: bool = False
     ordered: bool = False
+    discounted: bool = False
 
     @property
     def config(self) -> dict[str, object]:
@@ -80,6 +81,7 @@ class Form(NamedTuple):
             "STORED_COLUMNS": self.p - (self.column is not None),
             "RAGGED": self.ragged,
             "ORDERED": self.ordered,
+            "DISCOUNTED": self.discounted,
             "OMIT": self.omit,
             "DENSE": self.dense,
             "PAIRS_ALIGNED": self.pairs_aligned,
@@ -107,7 +109,7 @@ def bind(backend: KernelBackend, rows: Rows) -> tuple[Form, Array, int]:
     aligned = aligned and not any(step % (2 * size) for step in fields[axes : 2 * axes + 1])
     weights, offset, column = [None if vector is None else vector.dtype for vector in vectors[1:]]
     height = backend.teams.height(length)
-    layout = column, ragged, rows.order is not None
+    layout = column, ragged, rows.order is not None, rows.times is not None
     form = Form(
         backend,
         p,
@@ -122,8 +124,8 @@ def bind(backend: KernelBackend, rows: Rows) -> tuple[Form, Array, int]:
         aligned,
         *layout,
     )
-    fields += n, length, parts, rows.count, backend.address(rows.models), backend.address(rows.order)
-    return form, by_value(f"{len(fields)}qd", *fields, rows.missing), parts
+    fields += n, length, parts, rows.count, *map(backend.address, (rows.models, rows.order, rows.times))
+    return form, by_value(f"{len(fields)}q2d", *fields, rows.missing, rows.halflife), parts
 
 
 def solution_struct(backend: KernelBackend, solution: Solution) -> Array:

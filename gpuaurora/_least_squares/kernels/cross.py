@@ -11,10 +11,11 @@ from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import primitive, unfused
 from gpuaurora._device.cpu.compiler import CompileError
 from gpuaurora._device.kernel import Kernel, KernelBackend
+from gpuaurora._device.structs import integers
 from gpuaurora._device.teams import segments
 from gpuaurora._least_squares.kernels.binding import Form, bind, model_kernel, solution_struct, team_kernel
 from gpuaurora._least_squares.kernels.qr import model_doubles, settings_struct
-from gpuaurora._least_squares.records import LEAF_ROWS, Settings, Solution, schemas
+from gpuaurora._least_squares.records import Settings, Solution, Spread, Tree, schemas
 from gpuaurora._least_squares.twins import cross as twins
 from gpuaurora._linalg.products import added
 from gpuaurora._types import Array
@@ -22,57 +23,57 @@ from gpuaurora._types import Array
 _NOWHERE = Solution.allocate(np, 0, 1), Settings(0.0)
 
 
+def _fitting(backend: KernelBackend, state: tuple[Solution, Settings] | None) -> tuple[Array, Array]:
+    solution, settings = state or _NOWHERE
+    return solution_struct(backend, solution), settings_struct(backend, settings, True)
+
+
 @cache
-def _sum_kernel(form: Form, fan: int, fits: bool) -> Kernel:
-    config = form.config | {"TREE": fan > 0, "FAN": fan or 2, "LEAF_ROWS": LEAF_ROWS, "FITS": fits, "TILE_ROWS": 8}
-    doubles = cross_fit_doubles(form.p) + schemas(form.p).cross.size + 3
-    return model_kernel(form.backend, "least_squares/sum_cross", config, 1, 1, doubles, packs=True)
+def _sum_kernel(form: Form, fits: bool) -> Kernel:
+    config = form.config | {"FITS": fits, "TILE_ROWS": 8}
+    return model_kernel(form.backend, "least_squares/sum_cross", config, 1, 1, cross_fit_doubles(form.p), packs=True)
 
 
-def sum_cross(
-    backend: KernelBackend, rows: Rows, state: tuple[Solution, Settings] | None = None, fan: int = 0, levels: int = 0
-) -> Array:
-    """Sum Gram matrices in two doubles, on the CPU. With a `fan`, whole blocks of rows come from ``rows.tree``.
+def sum_cross(backend: KernelBackend, rows: Rows, state: tuple[Solution, Settings] | None = None) -> Array:
+    """Sum Gram matrices in two doubles, on the CPU.
 
     Given `state`, it fits the models into that. Otherwise it returns their ``(models, parts, size)`` cross records.
     """
-    if fan:  # the tree is passed in the slot of a scanned column, and a span is one segment
-        form, argument, parts = bind(backend, replace(rows, column=rows.tree, height=1))
-        form, size = form._replace(p=rows.p, column=None), 2 * LEAF_ROWS + fan * levels
-    else:
-        form, argument, parts = bind(backend, rows)
-        size = int(rows.mean_rows) // parts
+    form, argument, parts = bind(backend, rows)
     cross = None if state else np.empty((rows.count, parts, schemas(rows.p).cross.size))
-    solution, settings = state or _NOWHERE
-    fitting = solution_struct(backend, solution), settings_struct(backend, settings, True)
-    kernel, size = _sum_kernel(form, fan, cross is None), size // 2 + (5 * rows.p + 10 if state else 0)
-    turns = LEAF_ROWS if fan else 1
-    kernel(-(-rows.count * parts // turns), argument, rows.X.shape[-2], levels, cross, *fitting, size=turns * size)
+    size = int(rows.mean_rows) // parts // 2 + (5 * rows.p + 10 if state else 0)
+    _sum_kernel(form, cross is None)(rows.count * parts, argument, cross, *_fitting(backend, state), size=size)
     return cross
 
 
 @cache
-def _span_kernel(form: Form, fan: int, words: int) -> Kernel:
-    config = form.config | {"LEAF_ROWS": LEAF_ROWS, "FAN": fan, "WORDS": words}
-    doubles = words * schemas(form.p).triangle.size if form.backend.teams.lanes(2) == 1 else 0
-    return model_kernel(form.backend, "least_squares/span_cross", config, 1, 128, doubles)
+def _tree_kernel(form: Form, leaf: int, fan: int, words: int) -> Kernel:
+    backend, schema = form.backend, schemas(form.p)
+    config = form.config | {"LEAF_ROWS": leaf, "FAN": fan, "WORDS": words}
+    if form.p <= backend.widest_pack and words == 2:
+        doubles = cross_fit_doubles(form.p) + (leaf + 2) * (1 + form.discounted) * schema.cross.size + form.p**2
+        return model_kernel(backend, "least_squares/walk_windows", config, 1, 1, doubles, packs=True)
+    doubles = words * schema.triangle.size if backend.teams.lanes(2) == 1 else 0
+    return model_kernel(backend, "least_squares/span_cross", config, 1, 128, doubles)
+
+
+def _bind_tree(backend: KernelBackend, rows: Rows, tree: Tree, squared: int = 0) -> tuple[Kernel, Array, Array]:
+    """The kernel that reads this tree, and its structs Rows and Tree."""
+    # The tree is passed in the slot of a scanned column, so that it is located as the model's other arrays are.
+    form, argument, _ = bind(backend, replace(rows, column=rows.tree))
+    kernel = _tree_kernel(form._replace(p=rows.p, column=None, height=0), tree.leaf, tree.fan, tree.words)
+    return kernel, argument, integers(rows.X.shape[-2], tree.levels, squared)
 
 
 @primitive(twins.span_cross)
-def span_cross(backend: KernelBackend, rows: Rows, fan: int, levels: int, words: int = 2) -> Array:
-    """The Gram matrix of each ragged model, from the rows at its ends and `levels` levels of ``rows.tree``.
-
-    A leaf sums `LEAF_ROWS` rows, and a higher node `fan` nodes. Each entry has `words` doubles, 2 or 3.
-    """
-    if rows.p <= backend.widest_pack and words == 2:
-        return sum_cross(backend, rows, None, fan, levels)[:, 0]
-    # The tree is passed in the slot of a scanned column, so that it is located as the model's other arrays are.
-    form, argument, _ = bind(backend, replace(rows, column=rows.tree))
-    schema = schemas(rows.p)
-    cross = backend.xp.empty((rows.count, schema.cross_size(words)))
-    kernel = _span_kernel(form._replace(p=rows.p, column=None, height=0), fan, words)
-    jobs = rows.count * backend.teams.lanes(schema.triangle.size)
-    kernel(jobs, argument, rows.X.shape[-2], levels, cross, size=8 * (LEAF_ROWS + fan))
+def span_cross(backend: KernelBackend, rows: Rows, tree: Tree) -> Array:
+    """The Gram matrix of each ragged model, from the rows at its ends and the nodes of ``rows.tree``."""
+    schema, (kernel, *structs) = schemas(rows.p), _bind_tree(backend, rows, tree)
+    cross, size = backend.xp.empty((rows.count, schema.cross_size(tree.words))), tree.leaf + tree.fan
+    if rows.p <= backend.widest_pack and tree.words == 2:
+        kernel(rows.count, *structs, 0, 0, None, cross, *_fitting(backend, None), integers(0, 0, 0, 0), size=size)
+    else:
+        kernel(rows.count * backend.teams.lanes(schema.triangle.size), *structs, cross, size=8 * size)
     return cross
 
 
@@ -143,10 +144,20 @@ def fit_in_one_pass(backend: KernelBackend, rows: Rows, solution: Solution, sett
 
 
 @primitive(unfused)
-def fit_windows_at_once(
-    backend: KernelBackend, rows: Rows, solution: Solution, settings: Settings, fan: int, levels: int
-) -> bool:
-    """`span_cross` and `fit_cross` in one launch, for up to `Backend.widest_pack` columns. Returns whether it ran."""
-    if rows.p <= backend.widest_pack:
-        sum_cross(backend, backend.in_launch_order(rows, True), (solution, settings), fan, levels)
-    return rows.p <= backend.widest_pack
+def walk_windows(backend: KernelBackend, rows: Rows, solution: Solution, settings: Settings, tree: Tree) -> bool:
+    """`span_cross`, `fit_cross` and any `Spread` in one launch, for up to `Backend.widest_pack` columns.
+
+    The last batch axis has all the windows of a series, or consecutive ones from the start of a leaf. Returns whether
+    it ran.
+    """
+    if rows.p > backend.widest_pack:
+        return False
+    windows, spread = rows.batch[-1], (None,) * 4
+    if rows.times is not None:
+        solution.spread = spread = Spread.allocate(np, rows.count, rows.p)
+    kernel, *structs = _bind_tree(backend, rows, tree, rows.tree.shape[-1] * 4 * (rows.times is not None))
+    first, numbers = (0, rows.order) if windows == rows.X.shape[-2] else (int(rows.end.flat[0]) - 1, None)
+    results = *_fitting(backend, (solution, settings)), integers(*map(backend.address, spread))
+    jobs, size = rows.count // windows * -(-windows // tree.leaf), tree.leaf * (5 * rows.p + 15)
+    kernel(jobs, *structs, first, windows, numbers, None, *results, size=size)
+    return True

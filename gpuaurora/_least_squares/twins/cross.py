@@ -1,5 +1,6 @@
 """Cross products in two doubles, and the factor and the gradient that follow from them."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import pairwise
 
@@ -8,9 +9,9 @@ import numpy as np
 from gpuaurora._batch.rows import Rows
 from gpuaurora._least_squares import rules
 from gpuaurora._least_squares.records import (
-    LEAF_ROWS,
     Settings,
     Solution,
+    Tree,
     cross_words,
     packed_places,
     schemas,
@@ -58,29 +59,46 @@ def _add_into(words: list[Array], *terms: Array) -> None:
         words[-1] += term
 
 
-def span_cross(rows: Rows, fan: int, levels: int, words: int = 2) -> Array:
-    p, size = rows.p, schemas(rows.p).cross_size(words)
+def _add_product(words: list[Array], parts: Iterable[Array], factor: Array) -> None:
+    """Add the product of `factor` and a number in several doubles."""
+    for order, part in enumerate(parts):
+        _add_into(words[order:], *two_product(part, factor))
+
+
+def span_cross(rows: Rows, tree: Tree) -> Array:
+    p, size, logs = rows.p, schemas(rows.p).cross_size(tree.words), schemas(rows.p).triangle.log_weights
     cross = np.zeros((rows.count, size))
-    sums = cross_words(cross, p)
+    sums, undiscounted = cross_words(cross, p), replace(rows, times=None)
     begin, end = rows.per_model(np, rows.begin), rows.per_model(np, rows.end)
-    places, live, begin, end = _odd_ends(begin, end, LEAF_ROWS, levels == 0)
+    places, live, begin, end = _odd_ends(begin, end, tree.leaf, tree.levels == 0)
     left, right = np.divmod(upper_places(p + 2), p + 2)
     for k in range(places.shape[1]):
-        row = load(rows.gather(np, places[:, k, None], live[:, k, None]))
+        place, before = np.where(live[:, k], places[:, k], 0)[:, None], cross[:, logs].copy()
+        row = load(undiscounted.gather(np, place, live[:, k, None]))
         tally(row, cross)
-        for order, part in enumerate(two_product(row.weights, row.columns[..., 0])):
-            _add_into(sums[order:], *two_product(part[:, left], row.columns[:, right, 0]))
+        if rows.times is not None:
+            discount = rows.discount(np, place)
+            cross[:, logs] = before + (discount * (row.weights != 0))[:, 0]
+            row.weights[...] *= discount
+        weighed = two_product(row.weights, row.columns[..., 0])
+        _add_product(sums, (part[:, left] for part in weighed), row.columns[:, right, 0])
 
-    tree, done = rows.tree, 0
-    tree = tree.reshape(*tree.shape[:-1], -1, size)
-    for level in range(levels):
-        places, live, begin, end = _odd_ends(begin, end, fan, level == levels - 1)
+    stored, done = rows.tree.reshape(*rows.tree.shape[:-1], -1, size), 0
+    for level in range(tree.levels):
+        places, live, begin, end = _odd_ends(begin, end, tree.fan, level == tree.levels - 1)
+        length = tree.leaf * tree.fan**level
         for k in range(places.shape[1]):
-            nodes = rows.at_places(np, tree, done + np.where(live[:, k, None], places[:, k, None], 0), 2)[:, 0]
+            place = np.where(live[:, k], places[:, k], 0)[:, None]
+            nodes = rows.at_places(np, stored, done + place, 2)[:, 0]
             nodes[~live[:, k]] = 0
-            _add_into(sums, *cross_words(nodes, p))
+            if rows.times is None:
+                _add_into(sums, *cross_words(nodes, p))
+            else:
+                discount = rows.discount(np, (place + 1) * length - 1)
+                _add_product(sums, cross_words(nodes, p), discount)
+                nodes[:, logs] *= discount[:, 0]
             cross[:, _tallies(p)] += nodes[:, _tallies(p)]
-        done += rows.X.shape[-2] // (LEAF_ROWS * fan**level)
+        done += rows.X.shape[-2] // length
     for upper, lower in pairwise(sums):
         upper[...], lower[...] = two_sum(upper, lower)
     return cross

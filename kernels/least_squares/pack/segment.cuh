@@ -43,7 +43,7 @@ struct Segment {
     // must be contiguous, and every job must have them.
     template <int T, int SLOTS>
     __forceinline__ bool load_whole(int first, Real (&x)[T][SLOTS], Real (&y)[T], Real (&w)[T]) const {
-        if constexpr (KEEPS_ROWS || ORDERED || HAS_COLUMN || HAS_OFFSET || T % PACK) return false;
+        if constexpr (KEEPS_ROWS || ORDERED || HAS_COLUMN || HAS_OFFSET || DISCOUNTED || T % PACK) return false;
         if (!back_to_back || first + T > shortest) return false;
         const Address X = source.X + first * rows.X.row;
         if (wanted + 32 * rows.X.row < wanted_end) prefetch(-1);
@@ -186,6 +186,7 @@ struct Segment {
             staged.y[at] = staged.weights[WEIGHTED ? at : 0] = staged.offset[HAS_OFFSET ? at : 0] = 0;
         }
         if (common < stop) stage_by_job(common, stop);
+        for (int i = first; DISCOUNTED && i < stop; ++i) staged.weights[i - origin] *= source.discount(i);
         for (int i = first; HAS_COLUMN && i < stop; ++i) {
             Real& value = staged.X[i - origin][COLUMNS - 1];
             value = i < length ? source.unless_missing(value) : 0;
