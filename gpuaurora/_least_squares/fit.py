@@ -25,6 +25,8 @@ class LinearOptions:
     # Gives the fields of a robust covariance, from the rows, their solution and any root of ``(X'WX)^+`` from the SVD.
     covariance: Callable[[Backend, Rows, Solution, Array | None], dict[str, Array]] | None
     min_rows: int
+    # Changes the solution to suit correlated errors, and gives the further fields of the fit.
+    generalise: Callable[[Backend, Rows, Solution], dict[str, Array]] | None = None
 
 
 def _settings(backend: Backend, rows: Rows, options: LinearOptions) -> tuple[Settings, dict[str, Array]]:
@@ -65,6 +67,7 @@ def fit_linear(
         if settings.dropped is not None:
             settings = replace(settings, dropped=xp.repeat(settings.dropped, rows.count, axis=0))
         solution, flagged = solve_exactly(backend, rows, settings, first_pass, shared.factor)
+    further = {} if options.generalise is None else options.generalise(backend, rows, solution)
     still_shared = shared is not None and solution.factor is shared.factor
     if shared is not None and not still_shared:
         by_design = {name: xp.repeat(values, rows.count, axis=0) for name, values in by_design.items()}
@@ -73,6 +76,7 @@ def fit_linear(
         by_design |= minimum_norm(backend, rows, solution, options.tol)
         flagged |= options.tol is not None
     own = {"coef": solution.coef, "stderr": solution.stderr, "status": solution.status, "estimate": solution.estimate}
+    own |= further
     if rows.times is not None:
         own |= discounted_fields(backend, rows, solution, by_design.get("root"))
     if options.covariance is not None:

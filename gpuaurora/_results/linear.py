@@ -35,6 +35,8 @@ class LinearFit(Fit):
 
     @property
     def _sigma(self) -> Array:
+        if self._moderated:
+            return self._xp.sqrt(self.dispersion)
         df = self.nobs - self.rank
         return self._xp.where(df > 0, self._root_deviance / self._xp.sqrt(df), np.nan)
 
@@ -67,7 +69,7 @@ class LinearFit(Fit):
 
     @field
     def dispersion(self) -> Array:
-        """The estimate of the error variance, ``rss / df_resid``."""
+        """The estimate of the error variance, ``rss / df_resid``, unless `moderate` has shrunk it."""
         return self._given_df(self.rss / self.df_resid)
 
     @field
@@ -85,8 +87,13 @@ class LinearFit(Fit):
 
     @field
     def aic(self) -> Array:
-        """Akaike's criterion, ``2 (rank + 1) - 2 loglik``: the variance counts as a parameter, as in R."""
-        return 2 * (self.rank + 1) - 2 * self.loglik
+        """Akaike's criterion, ``2 (rank + 1) - 2 loglik``: the variance counts as a parameter, as does any `rho`."""
+        return 2 * (self.rank + 1 + (self.errors == "ar1")) - 2 * self.loglik
+
+    @field
+    def rho(self) -> Array:
+        """The correlation of adjacent rows' errors, by REML, if `errors` is ``"ar1"``; otherwise 0."""
+        return self._xp.zeros(self.shape)
 
     @matches_rows
     def predict(
@@ -158,6 +165,10 @@ class LinearFit(Fit):
             As for `LinearFit.predict`.
         """
         self._need("leverage")
+        if self.errors == "ar1":
+            raise ValueError(
+                'with errors="ar1" a fitted value depends on a row\'s neighbours too, so it has no leverage'
+            )
         self._need_weights(weights, "leverage")
         with self._backend.activate():
             X = self._design(X)

@@ -1,5 +1,6 @@
 """Wald tests of linear hypotheses ``L coef = value``."""
 
+import difflib
 import math
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 
 from gpuaurora._batch.arguments import as_array, broadcast_batch
 from gpuaurora._batch.dtypes import as_float64
+from gpuaurora._covariance.sandwich import LEAST_CLUSTERED_RATIO
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._least_squares.estimable import is_estimable
 from gpuaurora._least_squares.rank import aliased_in_order, default_tol, factor_columns
@@ -41,6 +43,34 @@ class WaldTest:
     pvalue: Array
     log10_pvalue: Array
     df: Array
+
+
+def _spelling(name: str) -> str:
+    return "".join(name.split()).replace('"', "'")
+
+
+def from_names(fit: Any, L: Any) -> Any:
+    """The contrasts that pick the columns of a name, or of a list of names. Any other `L` is returned as it is.
+
+    One name of one column gives a vector, and so a t test. A column's name comes before a term's.
+    """
+    names = [L] if (is_one := isinstance(L, str)) else L
+    is_list = isinstance(names, list | tuple | set) or getattr(getattr(L, "dtype", None), "kind", "f") in "OUT"
+    if not is_list or not any(isinstance(name, str) for name in names):
+        return L
+    terms: dict[str, list[int]] = getattr(fit, "_term_columns", {})
+    known = terms | {name: [j] for j, name in enumerate(fit.names)}
+    spelt = {_spelling(name): own for name, own in known.items()}
+    columns: list[int] = []
+    for name in map(str, names):
+        if not (own := known.get(name) or spelt.get(_spelling(name))):
+            close = [term for term in terms if name in term] or difflib.get_close_matches(name, known, n=1)
+            choices = f"terms are {list(terms)!r:.300}, and its " * bool(terms) + f"columns are {fit.names!r:.300}"
+            guess = f"; did you mean {close[0]!r}?" if close else "."
+            raise ValueError(f"the fit has nothing named {name!r}{guess} Its {choices}")
+        columns += own
+    L = np.eye(fit._p)[list(dict.fromkeys(columns))]
+    return L[0] if len(L) == 1 and is_one else L
 
 
 def _contrasts(L: ArrayLike, p: int) -> Array:
@@ -82,6 +112,11 @@ def _contrast_cov_root(fit: Any, L: Array) -> Array:
     return xp.where(_involves(L, unknown)[..., None], np.nan, L @ xp.where(unknown[..., None], 0.0, root))
 
 
+def _is_degenerate(fit: Any, ordinary_root: Array, clustered_stderr: Array | float) -> Array:
+    """Whether a clustered standard error is 0 but for rounding, as when contrasts outnumber the clusters."""
+    return clustered_stderr < LEAST_CLUSTERED_RATIO * norm(fit._xp, ordinary_root, axis=-1) * fit._sigma[..., None]
+
+
 def _redundant(fit: Any, L: Array) -> Array:
     """A mask of the rows of L that depend linearly on earlier rows, after its columns are scaled to unit norm."""
     units = norm(fit._xp, as_float64(L), axis=-2)[..., None, :]
@@ -105,16 +140,19 @@ def _joint(fit: Any, L: Array, value: Array, cov_root: Array, difference: Array)
     df = (~redundant).sum(axis=-1)
     settings = Settings(1e-14, dropped=xp.ascontiguousarray(redundant.reshape(-1, q)))
     factor = factor_columns(backend, transposed(cov_root), settings).reshape(*batch, schemas(q).factor.size)
-    whitened = (difference[..., None, :] @ inverse_factor(xp, factor, q))[..., 0, :]
-    square = xp.where(factor[..., schemas(q).factor.rank] == df, (whitened**2).sum(axis=-1), np.nan)
+    inverse, is_regular = inverse_factor(xp, factor, q), factor[..., schemas(q).factor.rank] == df
+    if fit.cov_type == "cluster":  # these combinations of the contrasts have clustered standard errors of 1
+        ordinary_root = transposed(inverse) @ (as_float64(L) @ fit._root)
+        is_regular &= (df < fit.n_clusters) & ~_is_degenerate(fit, ordinary_root, 1.0).any(axis=-1)
+    square = xp.where(is_regular, ((difference[..., None, :] @ inverse)[..., 0, :] ** 2).sum(axis=-1), np.nan)
     # In an exact fit the covariance is 0, so any non-zero difference gives an infinite statistic.
     certain = (cov_root == 0).all(axis=(-2, -1)) & (difference != 0).any(axis=-1)
     return xp.where(xp.isnan(cov_root).any(axis=(-2, -1)), np.nan, xp.where(certain, np.inf, square)), df
 
 
-def test(fit: Any, L: ArrayLike, value: ArrayLike) -> WaldTest:
+def test(fit: Any, L: Any, value: ArrayLike) -> WaldTest:
     backend, xp = fit._backend, fit._xp
-    given = backend.put(_contrasts(L, fit._p))
+    given = backend.put(_contrasts(from_names(fit, L), fit._p))
     given = given[None] if (single := given.ndim == 1) else given
     L = as_float64(given)
     broadcast_batch(L=(L, 2), coef=(fit.coef, 1))
@@ -126,14 +164,14 @@ def test(fit: Any, L: ArrayLike, value: ArrayLike) -> WaldTest:
         raise ValueError(f"value must be a number, or have an entry for each contrast; it has shape {value.shape}")
     cov_root = xp.where(estimable[..., None], _contrast_cov_root(fit, L), np.nan)
     stderr = norm(xp, cov_root, axis=-1)
+    if fit.cov_type == "cluster":
+        stderr = xp.where(_is_degenerate(fit, L @ fit._root, stderr), np.nan, stderr)
     if single:
         statistic = ((estimate - value) / stderr)[..., 0]
         square, df = statistic**2, xp.ones(statistic.shape, np.int64)
         estimate, stderr = estimate[..., 0], stderr[..., 0]
     else:
         square, df = _joint(fit, given, value, cov_root, estimate - value)
-        statistic = square if fit._known_dispersion else square / df
-    log_p = elementwise(
-        backend, log_f_tail, square / df, df, KNOWN_DISPERSION if fit._known_dispersion else fit.df_resid
-    )
+        statistic = square if fit._normal_tests else square / df
+    log_p = elementwise(backend, log_f_tail, square / df, df, KNOWN_DISPERSION if fit._normal_tests else fit._df_tests)
     return WaldTest(*(x[()] for x in (estimate, stderr, statistic, xp.exp(log_p), log_p / math.log(10), df)))
