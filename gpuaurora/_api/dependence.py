@@ -42,11 +42,15 @@ def check_dependence(rows: Rows, over: Layout | None, cov_type: str, cluster: Ar
             raise ValueError(f"{name}= needs cov_type={kind!r}, but cov_type is {cov_type!r}")
         if value is None and cov_type == kind:
             raise ValueError(f"cov_type={kind!r} needs {name}=")
+    if cluster is not None and over is not None and over.discounts:
+        raise ValueError(
+            "clustered errors count every cluster alike, where a halflife leaves the old ones no weight: use a window"
+        )
     if cluster is not None:
         rows.cluster = _numbered(cluster, rows)
     if lags is None:
         return 0
-    lags, span = whole_number("lags", lags, 0), min(rows.n, getattr(over, "window", None) or rows.n)
+    lags, span = whole_number("lags", lags, 0), min(rows.n, (over and over.window_rows) or rows.n)
     if lags >= span > 0:
         raise ValueError(f"lags is {lags:,}, but a model has at most {span:,} rows: take far fewer lags than rows")
     if lags > MOST_LAGS:

@@ -161,6 +161,8 @@ def glm(
     penalises, falls_back = _firth(firth, chosen, mean.name, rule, cov_type)
     common = check_common_options(GLMFit, nan_policy, keep, on_status, device, progress)
     common = for_layout(common, GLMFit, over, *["theta"] * isinstance(chosen, families.NegativeBinomial))
+    if firth and over is not None and over.discounts:
+        raise ValueError("Firth's penalty takes weights for numbers of trials, which those of a halflife are not")
     if firth and common.keep is not None and "firth" not in common.keep:
         common = common._replace(keep=(*common.keep, "firth"))
     if isinstance(chosen._distribution, BinomialDistribution) and np.shape(y)[-1:] == (2,) != np.shape(X)[-2:-1]:

@@ -121,6 +121,8 @@ def lstsq(
         raise ValueError(f"refine must be True or False, not {refine!r}")
     common = check_common_options(LinearFit, nan_policy, keep, on_status, device, progress)
     common = for_layout(common, LinearFit, over, *["rho"] * (errors == "ar1"))
+    if errors == "ar1" and over is not None and over.discounts:
+        raise ValueError('errors="ar1" takes weights for precisions, which those of a halflife are not: use a window')
     tol = None if tol is None else tolerance(tol)
     rows = as_rows(X, y, weights, nan_policy == "omit")
     lags = check_dependence(rows, over, cov_type, cluster, lags)

@@ -65,6 +65,8 @@ class Rows:
     whole: int | None = None  # in a row chunk, `n` of the whole model, which fixes the length of its segments
     deferred: Deferred | None = None
     cluster: Array = None  # (n,): a positive integer for each row, where the errors are clustered
+    times: Array = None  # (n,) int64. With them, a ragged model's weights halve with each `halflife` of age
+    halflife: float = math.inf
     # Per-model inputs, which have no row axis. They are ``(..., 1)`` unless a shape is given.
     begin: Array = None
     end: Array = None
@@ -89,7 +91,7 @@ class Rows:
         if self.height is None or not self.count:
             return self.n
         begin, end = self.begin, self.end
-        return min(float((end - begin).mean()), self.n) if isinstance(begin, np.ndarray) else self.n
+        return min(float((end.sum() - begin.sum()) / end.size), self.n) if isinstance(begin, np.ndarray) else self.n
 
     @property
     def p(self) -> int:
@@ -123,8 +125,8 @@ class Rows:
 
     def arrays(self) -> list[tuple[Array, int]]:
         """Each array, with the number of its axes after the batch."""
-        vectors = (self.y, self.weights, self.offset, self.order, self.column, self.cluster, *_get_inputs(self))
-        return [(self.X, 2), *[(vector, 1) for vector in vectors if vector is not None]]
+        along_rows = self.y, self.weights, self.offset, self.order, self.column, self.cluster, self.times
+        return [(self.X, 2), *[(vector, 1) for vector in along_rows + _get_inputs(self) if vector is not None]]
 
     def inputs(self) -> dict[str, Array]:
         """The per-model inputs that are present, by name."""
@@ -143,14 +145,14 @@ class Rows:
 
     def apply(self, change: Callable[[Array, int], Array], batch: Shape) -> "Rows":
         """New rows from ``change(array, inner)``, where `inner` counts the array's axes after the batch."""
-        weights, offset, order, column, cluster = (
+        weights, offset, order, column, cluster, times = (
             None if array is None else change(array, 1)
-            for array in (self.weights, self.offset, self.order, self.column, self.cluster)
+            for array in (self.weights, self.offset, self.order, self.column, self.cluster, self.times)
         )
         inputs = {name: change(array, 1) for name, array in self.inputs().items()}
         X, y = change(self.X, 2), change(self.y, 1)
         structure = self.height, order, column, self.missing, self.reader, self.whole, self.deferred, cluster
-        return Rows(X, y, weights, batch, self.omit, None, offset, *structure, **inputs)
+        return Rows(X, y, weights, batch, self.omit, None, offset, *structure, times, self.halflife, **inputs)
 
     def within(self, chunk: BatchChunk) -> "Rows":
         """A view of the models in `chunk`."""
@@ -185,16 +187,24 @@ class Rows:
         whole = xp.broadcast_to(array, self.batch + array.shape[array.ndim - inner :])
         return whole[(*xp.unravel_index(self.numbers(xp)[:, None], self.batch), places)]
 
+    def discount(self, xp: Any, places: Array) -> Array:
+        """The factors by which ragged models discount their rows at ``places (models, k)``."""
+        last = xp.maximum(self.per_model(xp, self.end) - 1, 0)
+        now, then = (self.times.ravel().take(at if self.order is None else self.order.take(at)) for at in (last, places))
+        return xp.exp2(xp.minimum(then - now, 0) / self.halflife)
+
     def gather(self, xp: Any, places: Array, live: Array) -> "Rows":
         """Copy the rows of ragged models at ``places (models, k)`` into a stack. Rows not `live` get weight 0."""
         if not self.X.shape[-2]:
             return Rows(xp.zeros((*live.shape, self.p)), live, live, (self.count,))
         places = xp.where(live, places, 0)
+        discount = None if self.times is None else self.discount(xp, places)
         places = places if self.order is None else self.order.take(places)
         y, weights, offset, cluster = (
             None if array is None else self.at_places(xp, array, places)
             for array in (self.y, self.weights, self.offset, self.cluster)
         )
+        weights = weights if discount is None else as_float64(weights) * discount
         if not live.all():
             weights = live.astype(float) if weights is None else xp.where(live, weights, 0.0)
         X = self.at_places(xp, self.X, places, 2)

@@ -77,7 +77,7 @@ class Backend(ABC):
         """`name` without a GPU's number. As a `device` option, it lets another process use its own current GPU."""
         return self.name.partition(":")[0]
 
-    def in_launch_order(self, rows: Rows, are_windows: bool = False) -> Rows:
+    def in_launch_order(self, rows: Rows) -> Rows:
         """The same models, reordered to run fastest. Only for kernels that store results by model index."""
         return rows
 

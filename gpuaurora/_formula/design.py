@@ -41,8 +41,10 @@ def _check_levels(name: Any, found: pd.Index, known: list[Any]) -> None:
 
 def _column_stack(columns: list[Column | None], rows: Array) -> Array:
     """A matrix of numeric columns, with ones for None, and NaN outside the mask `rows`."""
-    values = np.empty((len(rows), len(columns)))
     filled = [None if column is None else column.as_floats() for column in columns]
+    if len(filled) == 1 and filled[0] is not None and (rows == columns[0].present).all():  # type: ignore[union-attr]
+        return filled[0][:, None]
+    values = np.empty((len(rows), len(columns)))
     step = 2**16 // max(len(columns), 1) + 1  # rows that stay in cache until all their columns are written
     for first in range(0, len(rows), step):
         for j, column in enumerate(filled):

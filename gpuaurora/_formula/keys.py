@@ -1,6 +1,6 @@
 """The columns that say which model a row belongs to, and where it comes in a series."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import narwhals.stable.v2 as nw
@@ -9,9 +9,13 @@ import pandas as pd
 
 from gpuaurora._batch.axes import ISO_DATE
 from gpuaurora._device.backend import Backend
+from gpuaurora._device.host import NUMPY
 from gpuaurora._formula.storage import take_native
 from gpuaurora._formula.table import Column, FrameReader
+from gpuaurora._layouts.labels import Labels
 from gpuaurora._layouts.rolling import Rolling
+from gpuaurora._layouts.timeline import Timeline, sort_series
+from gpuaurora._layouts.times import MISSING, Times, as_times
 from gpuaurora._types import Array
 
 
@@ -105,21 +109,48 @@ def key_series(table: FrameReader, column: Column, rows: Array) -> Any:
     return nw.new_series(column.name, text, nw.String, backend=table.frame.implementation).to_native()
 
 
+def _ranks(table: FrameReader, columns: list[Column], missing: int) -> Array:
+    """Whole numbers that sort as the keys do, with `missing` for a row that lacks one."""
+    if len(columns) == 1 and columns[0].complete:
+        values = columns[0].values.codes if columns[0].kind == "labels" else columns[0].values
+        if values.dtype.kind in "iMm" and values.dtype.isnative:
+            ranks = values if values.dtype.kind == "i" else values.view(np.int64)
+            if ranks.min(initial=0) > missing:
+                return ranks
+    numbers = number_rows(table, columns)[0]
+    return np.where(numbers < 0, missing, numbers)
+
+
+def _times(column: Column) -> Times:
+    """The times of every row. Those of rows that have none are never read."""
+    what = f"column {column.name!r}, the first of order_by,"
+    if column.kind == "labels":
+        ticks, tick = as_times(column.values.categories, what)
+        ticks = ticks[column.values.codes]
+    else:
+        ticks, tick = as_times(column.values, what)
+    if column.complete or not len(ticks):
+        return Times(ticks if column.complete else np.zeros(len(column.present), np.int64), tick)
+    return Times(ticks[np.cumsum(column.present) - 1], tick)
+
+
 class OrderedRolling(Rolling):
     """Windows that follow `order_by` within each `by`. The rows stay where they are, and so do their models."""
 
     def __init__(self, rolling: Rolling, table: FrameReader, by: list[Column], order_by: list[Column]) -> None:
         if rolling.arrays():
             raise ValueError("with a frame, name the groups' column in by=, and give Rolling no groups")
+        if not rolling.follows_rows:
+            raise ValueError("with a frame, name the times' column in order_by=, and give Rolling no times")
         for column in order_by:
             _require_order(column)
-        super().__init__(rolling.window, rolling.min_rows)
-        groups, examples = number_rows(table, by)
-        times, moments = number_rows(table, order_by)
-        groups[times < 0] = -1  # such rows sort first, and lie outside every group's bounds
-        self._order = np.argsort(groups * (len(moments) + 1) + np.maximum(times, 0), kind="stable")
-        self._bounds = np.searchsorted(groups[self._order], np.arange(len(examples) + 1))
+        super().__init__(rolling.window, rolling.min_rows, halflife=rolling.halflife)
+        if self._seconds is not None and order_by:
+            self._times = _times(order_by[0])
+            if order_by[0].kind == "labels":  # a declared order need not be that of the dates
+                order_by = [replace(order_by[0], values=self._times.ticks[order_by[0].present]), *order_by[1:]]
+        groups = Labels(_ranks(table, by, -1), np.empty(0)) if by else None
+        self._sorted = sort_series(NUMPY, table.length, groups, _ranks(table, order_by, MISSING) if order_by else None)
 
-    def _series(self, backend: Backend) -> tuple[Array | None, Array] | None:
-        in_order = (self._order[1:] > self._order[:-1]).all()
-        return None if in_order else backend.put(self._order), backend.put(self._bounds)
+    def _timeline(self, backend: Backend, n: int) -> Timeline:
+        return self._sorted.on(backend)

@@ -8,9 +8,9 @@ from gpuaurora._batch.outcome import Outcome
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
 from gpuaurora._glm.iteration import run_irls
-from gpuaurora._glm.robust import glm_covariance
+from gpuaurora._glm.robust import discounted_covariance, glm_covariance
 from gpuaurora._glm.separation import check_separation
-from gpuaurora._glm.state import MAYBE_SEPARATED, IrlsControl, Phase, Scheme, irls_schemas
+from gpuaurora._glm.state import Dispersion, MAYBE_SEPARATED, IrlsControl, Phase, Scheme, irls_schemas
 from gpuaurora._least_squares.exact import solve_exactly
 from gpuaurora._least_squares.kernels.qr import solve_from_r
 from gpuaurora._least_squares.passes import tsqr
@@ -98,6 +98,8 @@ def _null_deviance(backend: Backend, rows: Rows, scheme: Scheme, solution: Solut
 
 def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -> Outcome:
     xp, scheme = backend.xp, options.scheme
+    if rows.times is not None and not scheme.knows_dispersion:  # any floor under it must follow the discounts
+        scheme = replace(scheme, chosen_dispersion=Dispersion.PEARSON)
     own = {"theta": as_float64(rows.per_model(xp, rows.theta)[:, 0])} if rows.theta is not None else {}
     alpha = 1 / own["theta"] if own else None
     if own:
@@ -114,6 +116,8 @@ def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -
     if scheme.has_offset and options.wants_null:
         _null_deviance(backend, rows, scheme, solution)
     own |= {name: getattr(solution, name) for name in ("coef", "stderr", "status", "estimate", "factor")}
+    if rows.times is not None:
+        own |= discounted_covariance(backend, rows, solution, options.scheme)
     if options.cov_type != "nonrobust":
         own |= glm_covariance(backend, rows, solution, scheme, options.cov_type, options.lags)
     return Outcome(own, {}, flagged)

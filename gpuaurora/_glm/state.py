@@ -75,6 +75,10 @@ class Scheme:
         return Dispersion.ONE if self.distribution.known_dispersion else Dispersion.PEARSON
 
     @property
+    def knows_dispersion(self) -> bool:
+        return self.dispersion in (Dispersion.ONE, Dispersion.GIVEN)
+
+    @property
     def scales_by_pearson(self) -> bool:
         """Whether the tolerance, which is in standard errors, scales with Pearson's estimate of the dispersion."""
         return self.dispersion == Dispersion.PEARSON or not self.distribution.known_dispersion

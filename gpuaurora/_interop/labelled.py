@@ -235,7 +235,7 @@ def _unlabelled(given: dict[str, Any]) -> list[str]:
     """The names of the arguments that have a value for each row, and no row labels."""
     names = [name for name, value in given.items() if Axis.ROWS in _INNER.get(name, ()) and _has_axes(value)]
     over = given.get("over")
-    names += ["over"] * (over is not None and (not over.overlapping or over._labels is not None))
+    names += ["over"] * (over is not None and (not over.overlapping or over._labels is not None or not over.follows_rows))
     return [name for name in names if not is_labelled(given[name]) or kind_of(given[name]) == "table"]
 
 

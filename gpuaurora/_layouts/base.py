@@ -27,6 +27,11 @@ class Layout(Carrier, ABC):
         """Whether it weights rows by their age."""
         return False
 
+    @property
+    def window_rows(self) -> int | None:
+        """The rows of a window, if the models are windows of a fixed number."""
+        return None
+
     @abstractmethod
     def check(self, rows: Rows) -> None:
         """Raise if the inputs do not have the shapes that this layout takes."""

@@ -102,8 +102,7 @@ class Rolling(Layout):
         return self._times is None
 
     @property
-    def _rows(self) -> int | None:
-        """The length of a window, if it is a number of rows."""
+    def window_rows(self) -> int | None:
         return self.window if isinstance(self.window, int) else None
 
     def check(self, rows: Rows) -> None:
@@ -121,17 +120,17 @@ class Rolling(Layout):
 
     def work(self, rows: Rows) -> int:
         # A rough cost model: a window counts as its length, capped at 256 rows, plus a fixed 32.
-        return rows.count * rows.n * (min(self._rows or rows.n, 256) + 32) * rows.p
+        return rows.count * rows.n * (min(self.window_rows or rows.n, 256) + 32) * rows.p
 
     def unshared(self, rows: Rows) -> float:
         # A rough estimate: a window that is summed from a tree costs about what 24 rows do.
-        return 24 / (min(self._rows or rows.n, 256) + 32)
+        return 24 / (min(self.window_rows or rows.n, 256) + 32)
 
     def least_rows(self, given: int | None, p: int) -> int:
         if given is not None and self.min_rows is not None:
             raise ValueError("min_rows was given to both Rolling and the call: give it once")
-        least = given or self.min_rows or self._rows or p
-        if self._rows is not None and least > self._rows:
+        least = given or self.min_rows or self.window_rows or p
+        if self.window_rows is not None and least > self.window_rows:
             raise ValueError(f"min_rows is {least}, which a window of {self.window} rows can never reach")
         return least
 
@@ -168,8 +167,8 @@ class Rolling(Layout):
         """The ticks that ages are counted in, or None for rows; and the window or the half-life in that unit."""
         if self._seconds is not None and self._times is not None:
             return backend.put(self._times.ticks), self._seconds / self._times.tick
-        length: Any = self._rows or self.halflife
-        return None, length and Fraction(length if self._rows else float(length))
+        length: Any = self.window_rows or self.halflife
+        return None, length and Fraction(length if self.window_rows else float(length))
 
     def arrange(self, backend: Backend, destination: Backend, rows: Rows, min_rows: int) -> Arrangement:
         rows = in_memory(backend, rows)  # the results are larger than a dense y
@@ -188,7 +187,7 @@ class Rolling(Layout):
         if length and self.discounts:
             windows.times, windows.halflife = end if ticks is None else ticks, float(length)
             windows.weights = xp.broadcast_to(xp.ones(1), (1, n)) if rows.weights is None else windows.weights
-        quiet = sizes < max(min_rows, min(rows.p, self._rows or rows.p))  # such a window fails whatever its data are
+        quiet = sizes < max(min_rows, min(rows.p, self.window_rows or rows.p))  # such a window fails whatever its data are
         with destination.activate():
             matching = ByWindow(timeline.on(destination))
         # The incomplete windows at the start of a series raise no warning, unless every window is incomplete.

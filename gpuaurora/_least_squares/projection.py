@@ -17,7 +17,7 @@ from gpuaurora._least_squares.basis import Basis, own_place
 from gpuaurora._least_squares.exact import FirstPass
 from gpuaurora._least_squares.kernels.cross import span_cross
 from gpuaurora._least_squares.kernels.projection import find_gaps, fit_bordered, fit_projected, project
-from gpuaurora._least_squares.records import Settings, Solution, schemas, upper_places
+from gpuaurora._least_squares.records import NO_TREE, Settings, Solution, schemas, upper_places
 from gpuaurora._least_squares.size_classes import by_size
 from gpuaurora._linalg.products import added
 from gpuaurora._status import Pending
@@ -119,7 +119,7 @@ def _omitted(backend: Backend, rows: Rows, basis: Basis, gaps: Array) -> Array:
         "order": find_gaps(backend, rows, basis, bounds),
         "tree": xp.zeros((1, schemas(rows.p).cross.size)),
     }
-    return span_cross(backend, basis.as_rows((rows.count,), height=rows.n, **spans), 3, 0)
+    return span_cross(backend, basis.as_rows((rows.count,), height=rows.n, **spans), NO_TREE)
 
 
 def scan_pass(backend: Backend, rows: Rows, own_rows: FirstPass) -> FirstPass:

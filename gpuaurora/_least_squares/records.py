@@ -9,6 +9,8 @@ import numpy as np
 from gpuaurora._status import STATUS_CODES
 from gpuaurora._types import Array
 
+EFFECTIVE_DF = "effective df"  # the key under which a fit of discounted windows stores `Spread.df`
+
 
 class Tree(NamedTuple):
     """The shape of a tree of partial Gram matrices."""
@@ -17,6 +19,9 @@ class Tree(NamedTuple):
     fan: int  # the children of any other node
     levels: int
     words: int = 2  # the doubles of an entry, 2 or 3
+
+
+NO_TREE = Tree(8, 3, 0)  # for spans whose rows are all read
 
 
 class Schema:

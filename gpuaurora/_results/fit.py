@@ -16,7 +16,7 @@ from gpuaurora._device.elementwise import elementwise
 from gpuaurora._interop.boundary import any_library, in_own_library
 from gpuaurora._layouts.row_matching import ByGroup
 from gpuaurora._least_squares.estimable import COEF, cannot_estimate, is_estimable
-from gpuaurora._least_squares.records import inverse_factor, schemas
+from gpuaurora._least_squares.records import EFFECTIVE_DF, inverse_factor, schemas
 from gpuaurora._linalg.products import leverage, rows_times_coef
 from gpuaurora._linalg.stacks import diagonal, kept_first, transposed
 from gpuaurora._results import frames, moderation, summary, wald
@@ -94,6 +94,11 @@ class Fit(Batch):
         return *self._measures, *own, *["prior_df", "prior_dispersion"] * self._moderated
 
     @property
+    def _discounted(self) -> bool:
+        """Whether the models are windows with a half-life. Their weights are not those of a likelihood."""
+        return EFFECTIVE_DF in self._stored
+
+    @property
     def _normal_tests(self) -> bool:
         """Whether Wald tests are normal and chi-squared, and not t and F."""
         return self._known_dispersion and self.cov_type not in ("cluster", "HAC")
@@ -107,6 +112,8 @@ class Fit(Batch):
     def _df_dispersion(self) -> Array:
         if self._moderated:
             return self._whole(self._stored["total df"])
+        if self._discounted:  # rounded, so that `conf_int` has few quantiles to find
+            return self._whole(self._stored[EFFECTIVE_DF]).round(2)
         return self.df_resid if self._has("df_resid") else self.nobs - self.rank
 
     def _has(self, name: str) -> bool:
@@ -127,7 +134,8 @@ class Fit(Batch):
             raise AttributeError(f'{what} needs every term, and this scan was made with terms="scanned"')
 
     def _kept_arrays(self, names: Iterable[str]) -> dict[str, Array]:
-        return super()._kept_arrays([*names, *["n_clusters"] * (self.cov_type == "cluster")])
+        kept = super()._kept_arrays([*names, *["n_clusters"] * (self.cov_type == "cluster")])
+        return kept | {EFFECTIVE_DF: self._stored[EFFECTIVE_DF]} if self._discounted else kept
 
     def _fingerprint(self) -> dict[str, Array]:
         """A statistic or two of each model's response and weights."""

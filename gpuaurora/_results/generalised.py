@@ -10,7 +10,7 @@ from gpuaurora._batch.arguments import one_of
 from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._glm.distributions import NegativeBinomialDistribution
-from gpuaurora._glm.state import Dispersion, Scheme, irls_schemas
+from gpuaurora._glm.state import Scheme, irls_schemas
 from gpuaurora._layouts.row_matching import matches_rows
 from gpuaurora._results.fields import field
 from gpuaurora._results.fit import Fit
@@ -59,7 +59,7 @@ class GLMFit(Fit):
 
     @property
     def _known_dispersion(self) -> bool:  # type: ignore[override]
-        return self._scheme.dispersion in (Dispersion.ONE, Dispersion.GIVEN)
+        return self._scheme.knows_dispersion
 
     @property
     def _likelihood(self) -> str:  # type: ignore[override]
@@ -126,9 +126,9 @@ class GLMFit(Fit):
 
     @field
     def loglik(self) -> Array:
-        """The log-likelihood, with all its constants. NaN for the quasi families and Tweedie's."""
+        """The log-likelihood, with all its constants. NaN for the quasi families, Tweedie's, and with a `halflife`."""
         exists = (self.nobs > self.rank) | self._scheme.distribution.known_dispersion
-        return self._xp.where(exists, self._of_iterate("loglik"), np.nan)
+        return self._xp.where(exists & (not self._discounted), self._of_iterate("loglik"), np.nan)
 
     @field
     def aic(self) -> Array:

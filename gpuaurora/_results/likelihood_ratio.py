@@ -136,6 +136,8 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
         raise TypeError(f"lr_test compares two fits, not {type(full).__name__} and {type(reduced).__name__}")
     if "ar1" in (full.errors, reduced.errors):
         raise ValueError('lr_test cannot compare fits with errors="ar1", as each has its own rho: use wald_test')
+    if full._discounted or reduced._discounted:
+        raise ValueError("lr_test cannot compare windows with a halflife, which have no likelihood: use wald_test")
     if full._likelihood != reduced._likelihood:
         raise ValueError(f"the fits are not nested: one is {full._likelihood} and the other {reduced._likelihood}")
     more, fewer = (fit._p + fit._covariates for fit in (full, reduced))

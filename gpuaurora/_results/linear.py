@@ -69,8 +69,8 @@ class LinearFit(Fit):
 
     @field
     def dispersion(self) -> Array:
-        """The estimate of the error variance, ``rss / df_resid``, unless `moderate` has shrunk it."""
-        return self._given_df(self.rss / self.df_resid)
+        """The estimate of the error variance, ``rss / df_resid``, unless `moderate` or a `halflife` changes it."""
+        return self._given_df(self.rss / (self._stored["divisor"] if self._discounted else self.df_resid))
 
     @field
     def r2(self) -> Array:
@@ -80,10 +80,11 @@ class LinearFit(Fit):
 
     @field
     def loglik(self) -> Array:
-        """The Gaussian log-likelihood at its maximum, as R's ``logLik``."""
+        """The Gaussian log-likelihood at its maximum, as R's ``logLik``. NaN with a `halflife`."""
         xp, nobs = self._xp, self._of_factor("nobs")
         per_row = 2 * xp.log(self._of_estimate("residual")) - xp.log(nobs) + math.log(2 * math.pi) + 1
-        return self._given_df((self._of_factor("log_weights") - nobs * per_row) / 2)
+        logs = np.nan if self._discounted else self._of_factor("log_weights")
+        return self._given_df((logs - nobs * per_row) / 2)
 
     @field
     def aic(self) -> Array:

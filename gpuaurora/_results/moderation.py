@@ -35,6 +35,8 @@ def check(fit: Any) -> None:
             f"{fit.cov_type} standard errors make no use of the dispersion, so they cannot be moderated: "
             'fit with cov_type="nonrobust"'
         )
+    if fit._discounted:
+        raise ValueError("the dispersion of a window with a halflife is not chi-squared, so it cannot be moderated")
     lacking = [] if fit._has("dispersion") or fit._has("rss") else ["dispersion"]
     lacking += [] if fit._has("df_resid") or (fit._has("nobs") and fit._has("rank")) else ["df_resid"]
     if any(map(fit._has, _TESTS)) and not _has_statistic(fit):

@@ -81,22 +81,14 @@ class CpuBackend(Host, KernelBackend):
         """By the columns alone, so that a result does not depend on the batch. The crossover was chosen by timing."""
         return p >= 480
 
-    def in_launch_order(self, rows: Rows, are_windows: bool = False) -> Rows:
-        """Reorder ragged models so that those in one SIMD pack are alike.
-
-        A pack takes as long as its longest model, so groups are sorted by length. Windows are sorted by their last row,
-        so that those which share rows are adjacent.
-        """
-        if rows.height is None or rows.count <= NATIVE.pack or (are_windows and rows.order is None):
+    def in_launch_order(self, rows: Rows) -> Rows:
+        """Sort ragged models by length, since a SIMD pack takes as long as its longest model."""
+        if rows.height is None or rows.count <= NATIVE.pack:
             return rows
-        end = rows.per_model(np, rows.end)[:, 0]
-        lengths = end - rows.per_model(np, rows.begin)[:, 0]
-        if are_windows:
-            order = np.argsort(end + rows.numbers(np) // rows.batch[-1] * (end.max() + 1))
-        elif lengths.mean() < 0.9 * lengths.max():
-            order = np.argsort(lengths.astype(np.uint16), kind="stable")  # NumPy sorts 16 bits by radix
-        else:
+        lengths = (rows.per_model(np, rows.end) - rows.per_model(np, rows.begin))[:, 0]
+        if lengths.mean() >= 0.9 * lengths.max():
             return rows
+        order = np.argsort(lengths.astype(np.uint16), kind="stable")  # NumPy sorts 16 bits by radix
         return rows.only(order if rows.models is None else rows.models[order])
 
 

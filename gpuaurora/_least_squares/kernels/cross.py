@@ -15,7 +15,7 @@ from gpuaurora._device.structs import integers
 from gpuaurora._device.teams import segments
 from gpuaurora._least_squares.kernels.binding import Form, bind, model_kernel, solution_struct, team_kernel
 from gpuaurora._least_squares.kernels.qr import model_doubles, settings_struct
-from gpuaurora._least_squares.records import Settings, Solution, Spread, Tree, schemas
+from gpuaurora._least_squares.records import NO_TREE, Settings, Solution, Spread, Tree, schemas
 from gpuaurora._least_squares.twins import cross as twins
 from gpuaurora._linalg.products import added
 from gpuaurora._types import Array
@@ -34,12 +34,12 @@ def _sum_kernel(form: Form, fits: bool) -> Kernel:
     return model_kernel(form.backend, "least_squares/sum_cross", config, 1, 1, cross_fit_doubles(form.p), packs=True)
 
 
-def sum_cross(backend: KernelBackend, rows: Rows, state: tuple[Solution, Settings] | None = None) -> Array:
-    """Sum Gram matrices in two doubles, on the CPU.
+def sum_cross(backend: KernelBackend, rows: Rows, state: tuple[Solution, Settings] | None = None, length: int | None = None) -> Array:
+    """Sum Gram matrices in two doubles, on the CPU. `length` is as for `bind`.
 
     Given `state`, it fits the models into that. Otherwise it returns their ``(models, parts, size)`` cross records.
     """
-    form, argument, parts = bind(backend, rows)
+    form, argument, parts = bind(backend, rows, length)
     cross = None if state else np.empty((rows.count, parts, schemas(rows.p).cross.size))
     size = int(rows.mean_rows) // parts // 2 + (5 * rows.p + 10 if state else 0)
     _sum_kernel(form, cross is None)(rows.count * parts, argument, cross, *_fitting(backend, state), size=size)
@@ -68,6 +68,8 @@ def _bind_tree(backend: KernelBackend, rows: Rows, tree: Tree, squared: int = 0)
 @primitive(twins.span_cross)
 def span_cross(backend: KernelBackend, rows: Rows, tree: Tree) -> Array:
     """The Gram matrix of each ragged model, from the rows at its ends and the nodes of ``rows.tree``."""
+    if tree is NO_TREE and rows.p <= backend.widest_pack:
+        return sum_cross(backend, rows, length=rows.n)[:, 0]
     schema, (kernel, *structs) = schemas(rows.p), _bind_tree(backend, rows, tree)
     cross, size = backend.xp.empty((rows.count, schema.cross_size(tree.words))), tree.leaf + tree.fan
     if rows.p <= backend.widest_pack and tree.words == 2:
