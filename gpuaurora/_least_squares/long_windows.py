@@ -64,8 +64,8 @@ def _refined(backend: Backend, cross: Array, p: int, settings: Settings) -> Solu
 def _retry(backend: Backend, rows: Rows, solution: Solution, settings: Settings) -> None:
     """Fit the long windows whose status is RETRY. One that cannot be refined, or is out of range, keeps that status."""
     xp, p = backend.xp, rows.p
-    is_long = solution.factor[:, schemas(p).factor.nobs] > rules.LONG_WINDOW
-    waiting = xp.flatnonzero(is_long & (solution.status == Pending.RETRY.value))
+    waiting = xp.flatnonzero(solution.status == Pending.RETRY.value)
+    waiting = waiting[solution.factor[waiting, schemas(p).factor.nobs] > rules.LONG_WINDOW]
     chunk_size = max(backend.scratch_size // (16 * (p + 2) ** 2), 1)
     for first in range(0, len(waiting), chunk_size):
         models = waiting[first : first + chunk_size]

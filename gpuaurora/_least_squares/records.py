@@ -132,8 +132,10 @@ class Spread(NamedTuple):
     redo: Array  # flags the windows that are still to be worked out
 
     @classmethod
-    def allocate(cls, xp: Any, count: int, p: int) -> "Spread":
-        return cls(xp.empty((count, p, p)), xp.empty(count), xp.empty(count), xp.ones(count, bool))
+    def allocate(cls, xp: Any, count: int, p: int, redo: bool = True) -> "Spread":
+        """The first three are views of one array of records."""
+        records = xp.empty((count, p * p + 2))
+        return cls(records[:, :-2].reshape(count, p, p), records[:, -2], records[:, -1], xp.full(count, redo))
 
 
 @dataclass(slots=True)

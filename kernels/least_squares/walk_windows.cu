@@ -117,18 +117,12 @@ struct Grams {
     }
 };
 
-struct Square { Real at[P][P]; };
-
-// What `discounts.py` works out for other devices, and for the windows that are flagged in `redo`.
-struct Spread {
-    Records<Square> cov_root;
-    double *divisor, *df;
-    bool* redo;
-};
+// The covariance of a discounted window. `discounts.py` finds it on other devices, and for windows flagged in `redo`.
+struct Spread { Real cov_root[P][P], divisor, df; };
 
 struct Workspace : CrossFit {
     Grams tail, heads[LEAF_ROWS + 1];
-    Square product;
+    Real product[P][P];
 
     // Puts the sums of the rows from `begin` up to `end` in the last head, discounted to the time `now`.
     __noinline__ void sum_span(const Series& series, Index model, Index begin, Index end, Index now, const Tree& tree) {
@@ -139,7 +133,9 @@ struct Workspace : CrossFit {
 #pragma clang loop unroll(disable)
         for (int side = 0; side < 2; ++side) {
             const Index last = side ? end : split.head_end;
-            for (Index place = side ? split.tail_begin : begin; any(place < last); place += 1)
+            const Index first = side ? split.tail_begin : begin;
+            for (Index place = first; ORDERED && any(place < last); place += 1) series.prefetch(place & (place < last));
+            for (Index place = first; any(place < last); place += 1)
                 sum.add_row(sum, 1, series.row(place, place < last), rows.discount(now, min(place + 1, last)));
         }
         const Address nodes = rows.batch.locate(rows.column, model);
@@ -156,7 +152,7 @@ struct Workspace : CrossFit {
     }
 
     // Gives the model the covariance of discounted weights. `cross` holds the sums with their squares.
-    __forceinline__ void discount(const Spread& spread, Index index) {
+    __forceinline__ void discount(Spread& spread, bool* redo, Index index) {
         const Real* R = cholesky.of<Lane, P>(cross).entries;
         Real trace = 0, size = 0, *sizes = model.spare, *norms = sums.gradient;
         Flag doubtful = false;
@@ -169,29 +165,28 @@ struct Workspace : CrossFit {
             for (int j = i; j < P; ++j) {
                 Real sum = 0;
                 for (int k = i; k <= j; ++k) sum += R[row_start(Q, i) + k] * factor.inverse[row_start(P, k) + j];
-                product.at[i][j] = sum, trace += sum * sum, size += fabs(sum) * sizes[j];
+                product[i][j] = sum, trace += sum * sum, size += fabs(sum) * sizes[j];
             }
         }
         const Discounting found =
             discounting(factor.log_weights, cross.hi[ENTRIES + 1], trace, size, factor.nobs - factor.rank);
         const Real sigma = model.estimate.residual * rsqrt(found.divisor);
-        auto&& root = output(spread.cov_root[index]);
+        spread.divisor = found.divisor, spread.df = found.df;
         for (int j = 0; j < P; ++j) {
             Real square = 0, terms = 0;
             for (int k = j; k < P; ++k) terms += fabs(factor.inverse[row_start(P, j) + k]) * sizes[k];
             for (int i = 0; i < P; ++i) {
                 Real sum = 0;
-                for (int k = max(i, j); k < P; ++k) sum += factor.inverse[row_start(P, j) + k] * product.at[i][k];
-                root.at[j][i] = sigma * sum, square += sum * sum;
+                for (int k = max(i, j); k < P; ++k) sum += factor.inverse[row_start(P, j) + k] * product[i][k];
+                spread.cov_root[j][i] = sigma * sum, square += sum * sum;
             }
             const Real length = sqrt(square);
             doubtful |= length < LEAST_RESOLVED * terms;
             model.standard_error[j] = factor.scale[j] > 0 ? sigma * length : not_a_number();
         }
-        for (int lane = 0; lane < PACK; ++lane) {
-            spread.divisor[index[lane]] = found.divisor[lane], spread.df[index[lane]] = found.df[lane];
-            spread.redo[index[lane]] = model.status[lane] == RETRY || (doubtful[lane] && model.status[lane] <= RANK_DEFICIENT);
-        }
+        doubtful = model.status == RETRY || (doubtful && model.status <= RANK_DEFICIENT);
+        for (int lane = 0; any(doubtful) && lane < PACK; ++lane)
+            if (doubtful[lane]) redo[index[lane]] = true;
     }
 };
 
@@ -201,7 +196,8 @@ struct Workspace : CrossFit {
 // With `crosses`, a job is instead one span of any rows, whose sums are stored there.
 extern "C" __global__ void __launch_bounds__(THREADS)
     walk_windows(const Rows rows, const Tree tree, long long first, long long windows, const long long* numbers,
-                 Records<Cross> crosses, const Solution solution, const Settings settings, const Spread spread) {
+                 Records<Cross> crosses, const Solution solution, const Settings settings, Records<Spread> spreads,
+                 bool* redo) {
     Workspace& work = scratch<Lane, Workspace>(shared);
     if (crosses.array) {
         const Index job = Job<Lane>(blockIdx.x, rows.count).index, model = rows.model(job);
@@ -238,6 +234,7 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     for (int t = 0; t < LEAF_ROWS; ++t) {
         const Index end = first + min(own + t + 1, Index(windows)), model = models[t];
         solution.reserve(model);
+        if (DISCOUNTED && P <= 8) spreads[model].reserve();
         if (const Flag restarts = begins[t] > start; any(restarts))
             work.tail.clear(restarts), set(restarts, start, begins[t]), set(restarts, reach, begins[t]);
         for (Flag grows; any(grows = reach < end); reach += grows & 1) {
@@ -251,7 +248,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
         work.solve<Lane>(model, settings, true);
         if constexpr (DISCOUNTED) {
             Columns<P>::join(work.cross, heads[t]->of[DISCOUNTED], factor * factor, work.tail.of[DISCOUNTED], has_head);
-            work.discount(spread, model);
+            auto&& spread = output(spreads[model]);
+            work.discount(spread, redo, model);
         }
         work.store<Lane>(solution, model);
     }

@@ -73,7 +73,7 @@ def span_cross(backend: KernelBackend, rows: Rows, tree: Tree) -> Array:
     schema, (kernel, *structs) = schemas(rows.p), _bind_tree(backend, rows, tree)
     cross, size = backend.xp.empty((rows.count, schema.cross_size(tree.words))), tree.leaf + tree.fan
     if rows.p <= backend.widest_pack and tree.words == 2:
-        kernel(rows.count, *structs, 0, 0, None, cross, *_fitting(backend, None), integers(0, 0, 0, 0), size=size)
+        kernel(rows.count, *structs, 0, 0, None, cross, *_fitting(backend, None), None, None, size=size)
     else:
         kernel(rows.count * backend.teams.lanes(schema.triangle.size), *structs, cross, size=8 * size)
     return cross
@@ -154,12 +154,12 @@ def walk_windows(backend: KernelBackend, rows: Rows, solution: Solution, setting
     """
     if rows.p > backend.widest_pack:
         return False
-    windows, spread = rows.batch[-1], (None,) * 4
+    windows, spread = rows.batch[-1], Spread(None, None, None, None)
     if rows.times is not None:
-        solution.spread = spread = Spread.allocate(np, rows.count, rows.p)
+        solution.spread = spread = Spread.allocate(np, rows.count, rows.p, redo=False)
     kernel, *structs = _bind_tree(backend, rows, tree, rows.tree.shape[-1] * 4 * (rows.times is not None))
     first, numbers = (0, rows.order) if windows == rows.X.shape[-2] else (int(rows.end.flat[0]) - 1, None)
-    results = *_fitting(backend, (solution, settings)), integers(*map(backend.address, spread))
+    results = *_fitting(backend, (solution, settings)), spread.cov_root, spread.redo
     jobs, size = rows.count // windows * -(-windows // tree.leaf), tree.leaf * (5 * rows.p + 15)
     kernel(jobs, *structs, first, windows, numbers, None, *results, size=size)
     return True
