@@ -3,10 +3,10 @@
     python examples/rolling_betas.py [stocks] [--plot betas.png]
 
 The returns are simulated, so the estimates can be drawn beside the truth. The table is shuffled and has gaps.
+A window of one year is compared with exponential weights, which follow a jump sooner.
 """
 
 import argparse
-import time
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -14,7 +14,8 @@ import pandas as pd
 
 import gpuaurora as ga
 
-DAYS, WINDOW, LEAST_DAYS = 1260, 120, 90
+DAYS, LEAST_DAYS = 1260, 60
+WINDOW, HALFLIFE = "365D", "60D"
 
 
 def simulate(stocks, rng):
@@ -41,10 +42,11 @@ def plot(table, path):
     for axes, stock in zip(panels.flat, shown, strict=True):
         rows = table[table.stock == stock].sort_values("date")
         axes.fill_between(rows.date, rows.low, rows.high, color="#c6dbef", label="95% interval")
-        axes.plot(rows.date, rows.beta, color="#2166ac", label=f"Estimate from the last {WINDOW} days")
+        axes.plot(rows.date, rows.weighted, color="#2166ac", label=f"Half-life of {HALFLIFE}")
+        axes.plot(rows.date, rows.yearly, color="#d95f02", label=f"Window of {WINDOW}")
         axes.plot(rows.date, rows.true_beta, color="0.2", linewidth=0.8, label="Truth")
         axes.set(title=stock, ylabel="Beta")
-    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=3, frameon=False)
+    figure.legend(*axes.get_legend_handles_labels(), loc="outside lower center", ncols=4, frameon=False)
     figure.suptitle("Rolling betas (simulated data)")
     figure.savefig(path, dpi=150)
 
@@ -56,19 +58,20 @@ def main():
     arguments = parser.parse_args()
     table = simulate(arguments.stocks, np.random.default_rng(0))
 
-    start = time.perf_counter()
-    fit = ga.fit("excess ~ market", table, by="stock", order_by="date", over=ga.Rolling(WINDOW, min_rows=LEAST_DAYS))
-    seconds = time.perf_counter() - start
-    print(fit.summary())
-    print(f"\n{len(fit):,} windows took {seconds:.2f} s on {fit.device}.")
+    # Each fit has a model for each row of the table, in the table's order. A stock's first days have too few rows.
+    panel = {"by": "stock", "order_by": "date", "min_rows": LEAST_DAYS, "on_status": "ignore"}
+    yearly = ga.fit("excess ~ market", table, over=ga.Rolling(WINDOW), **panel)
+    weighted = ga.fit("excess ~ market", table, over=ga.Rolling(halflife=HALFLIFE), **panel)
+    print(weighted.summary(), end="\n\n")
 
-    # There is a model for each row of the table, in the table's order.
-    low, high = fit.conf_int()[:, 1].T
-    table = table.assign(beta=fit.coef[:, 1], low=low, high=high)
-    print(f"The median error of a beta is {(table.beta - table.true_beta).abs().median():.2f}.")
-    hedged = fit.residuals(table, lag=1)  # each day by the window that ended the day before
-    print(f"Hedging with yesterday's beta removes {1 - np.nanvar(hedged) / table.excess.var():.0%} of the variance.")
+    for name, fit in ((f"Window of {WINDOW}", yearly), (f"Half-life of {HALFLIFE}", weighted)):
+        hedged = fit.residuals(table, lag=1)  # each day by the window that ended the day before
+        error = (table.true_beta - fit.coef[:, 1]).abs().median()
+        removed = 1 - np.nanvar(hedged) / table.excess.var()
+        print(f"{name}: a beta's median error is {error:.2f}, and hedging removes {removed:.0%} of the variance.")
 
+    low, high = weighted.conf_int()[:, 1].T
+    table = table.assign(yearly=yearly.coef[:, 1], weighted=weighted.coef[:, 1], low=low, high=high)
     plot(table, arguments.plot)
     print(f"Saved the plot to {arguments.plot}")
 

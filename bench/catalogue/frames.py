@@ -3,6 +3,8 @@
 from dataclasses import replace
 from functools import partial
 from importlib import import_module
+from importlib.util import find_spec
+from itertools import product
 
 import numpy as np
 import pandas as pd
@@ -71,8 +73,52 @@ def by_group(plan, rng, shape, library, kind):
     return Case(models, lambda model: layouts.on_rows(task, rows_of(model), X, y), [ours], peers)
 
 
+def betas(plan, rng, shape, weighted, order):
+    """Each stock's slope on the market, for every day. The second half of the days is compared."""
+    stocks, days, _ = shape
+    window, halflife = (None, days / 40) if weighted else (days // 10, None)
+    market = rng.standard_normal(days)
+    returns = market[:, None] * rng.normal(1, 0.3, stocks) + rng.standard_normal((days, stocks))
+    places = np.arange(days * stocks)
+    places = {"by date": places, "by stock": places.reshape(days, stocks).T.ravel(), "shuffled": rng.permutation(places)}
+    day, stock = np.divmod(places[order], stocks)
+    keys = {
+        "stock": pd.Index([f"S{number:04}" for number in range(stocks)])[stock],
+        "date": pd.bdate_range("2015-01-01", periods=days)[day],
+    }
+    frame, late = pd.DataFrame(keys | {"market": market[day], "y": returns[day, stock]}), np.flatnonzero(day >= days // 2)
+
+    def answer(model):
+        end, own = day[late[model]] + 1, stock[late[model]]
+        rows = slice(end - (window or end), end)
+        X, y = np.c_[np.ones(days), market][rows], returns[rows, own]
+        discounts = 0.5 ** (np.arange(len(y))[::-1] / (halflife or np.inf))
+        influence = np.linalg.solve(X.T * discounts @ X, X.T * discounts)
+        divisor = discounts @ (1 - np.vecdot(X, influence.T))
+        variance = discounts @ (y - X @ (influence @ y)) ** 2 / divisor
+        return influence[1:] @ y, np.sqrt(variance) * np.linalg.norm(influence[1:], axis=1)
+
+    def call():
+        over = ga.Rolling(window, halflife=halflife)
+        fit = ga.fit("y ~ market", frame, by="stock", order_by="date", over=over, device=plan.device)
+        return fit.coef[:, 1], fit.stderr[:, 1]
+
+    def compared(fields):
+        return tuple((each[late] if each.ndim == 1 else each[day[late], stock[late]])[:, None] for each in fields)
+
+    peers = [Peer.calling("pandas covariance", frames.pandas_betas, frame, window, halflife)]
+    if find_spec("polars_ols"):
+        peers.append(Peer("polars-ols", partial(frames.polars_ols_betas, frame, window, halflife, order != "shuffled")))
+    return Case(len(late), answer, [our_call(call, 1e-10)], peers, fields=compared)
+
+
 def fixed(plan):
-    return [plan.row("fit by group", by_group, (10_000, n, 4), "pandas", "") for n in (30, 100) if not plan.gpu]
+    if plan.gpu:
+        return
+    for n in (30, 100):
+        yield plan.row("fit by group", by_group, (10_000, n, 4), "pandas", "")
+    for name, order in product(("rolling", "weighted"), ("by stock", "by date", "shuffled")):
+        yield plan.row(f"{name} betas, {order}", betas, (2000, 2500, 2), name == "weighted", order)
 
 
 def drawn(plan):

@@ -50,3 +50,25 @@ def polars_sums(frame, terms):
     sums = [total.alias(str(place)) for place, total in enumerate([pl.len().cast(float), *sums])]
     found = frame.lazy().group_by("key").agg(sums).sort("key").drop("key").collect().to_numpy().T
     return layouts.from_sums(NUMPY, np.concatenate([found, found[:1]]), len(terms) + 1)
+
+
+def pandas_betas(frame, window, halflife):
+    """Slopes on the market, as a table of dates by stocks. To pivot is far faster than to roll by group."""
+    returns = frame.pivot(index="date", columns="stock", values="y")
+    market = frame.drop_duplicates("date").set_index("date")["market"].sort_index()
+    moving = [each.rolling(window) if window else each.ewm(halflife=halflife) for each in (returns, market)]
+    return (moving[0].cov(market).div(moving[1].var(), axis=0).to_numpy(),)
+
+
+def polars_ols_betas(frame, window, halflife, in_order):
+    """Return the call of the polars-ols plugin, on a frame that is converted beforehand."""
+    import polars as pl
+    import polars_ols  # noqa: F401
+
+    data, fits, options = pl.from_pandas(frame), pl.col("y").least_squares, {"add_intercept": True, "mode": "coefficients"}
+    if window:
+        fit = fits.rolling_ols("market", window_size=window, min_periods=window, **options)
+    else:
+        fit = fits.rls("market", half_life=halflife, initial_state_covariance=1e6, **options)
+    fit = fit.over("stock", order_by=None if in_order else "date").struct.field("market")
+    return lambda: (data.select(fit).to_series().to_numpy(),)
