@@ -65,8 +65,8 @@ class Rows:
     whole: int | None = None  # in a row chunk, `n` of the whole model, which fixes the length of its segments
     deferred: Deferred | None = None
     cluster: Array = None  # (n,): a positive integer for each row, where the errors are clustered
-    times: Array = None  # (n,) int64. With them, a ragged model's weights halve with each `halflife` of age
-    halflife: float = math.inf
+    times: Array = None  # (n,) int64: what ages are counted in, if not in rows
+    halflife: float = math.inf  # if it is finite, a ragged model's `weights` halve with each such age before its last row
     # Per-model inputs, which have no row axis. They are ``(..., 1)`` unless a shape is given.
     begin: Array = None
     end: Array = None
@@ -96,6 +96,10 @@ class Rows:
     @property
     def p(self) -> int:
         return self.X.shape[-1] + (self.column is not None)
+
+    @property
+    def is_discounted(self) -> bool:
+        return self.halflife < math.inf
 
     @property
     def plain(self) -> bool:
@@ -189,8 +193,9 @@ class Rows:
 
     def discount(self, xp: Any, places: Array) -> Array:
         """The factors by which ragged models discount their rows at ``places (models, k)``."""
-        last = xp.maximum(self.per_model(xp, self.end) - 1, 0)
-        now, then = (self.times.ravel().take(at if self.order is None else self.order.take(at)) for at in (last, places))
+        now, then = xp.maximum(self.per_model(xp, self.end) - 1, 0), places
+        if self.times is not None:
+            now, then = (self.times.take(at if self.order is None else self.order.take(at)) for at in (now, then))
         return xp.exp2(xp.minimum(then - now, 0) / self.halflife)
 
     def gather(self, xp: Any, places: Array, live: Array) -> "Rows":
@@ -198,7 +203,7 @@ class Rows:
         if not self.X.shape[-2]:
             return Rows(xp.zeros((*live.shape, self.p)), live, live, (self.count,))
         places = xp.where(live, places, 0)
-        discount = None if self.times is None else self.discount(xp, places)
+        discount = self.discount(xp, places) if self.is_discounted else None
         places = places if self.order is None else self.order.take(places)
         y, weights, offset, cluster = (
             None if array is None else self.at_places(xp, array, places)

@@ -14,7 +14,7 @@ from gpuaurora._execution.job import Job
 from gpuaurora._execution.progress import ProgressBar
 from gpuaurora._execution.row_range import gathered, to_row_range
 from gpuaurora._layouts.base import Arrangement
-from gpuaurora._least_squares.window_trees import LARGEST_LEAF
+from gpuaurora._least_squares.window_trees import LONGEST_RUN
 from gpuaurora._types import Array
 
 
@@ -46,8 +46,8 @@ def _chunks(rows: Rows, most: int) -> Iterator[tuple[slice | Array, Rows]]:
 
 
 def _runs_of_windows(rows: Rows, most: int) -> Iterator[tuple[slice | Array, Rows]]:
-    """Chunks of windows that follow each other in time, and so share their rows. Each starts a leaf of the tree."""
-    for flat, chunk in batch_chunks(rows.batch, max(most // LARGEST_LEAF, 1) * LARGEST_LEAF):
+    """Chunks of windows that follow each other in time, and so share their rows. No walk's run is cut."""
+    for flat, chunk in batch_chunks(rows.batch, max(most // LONGEST_RUN, 1) * LONGEST_RUN):
         if rows.order is None or chunk_shape(chunk)[-1] == rows.batch[-1]:
             yield flat, rows.within(chunk)
         else:

@@ -98,7 +98,7 @@ def _null_deviance(backend: Backend, rows: Rows, scheme: Scheme, solution: Solut
 
 def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -> Outcome:
     xp, scheme = backend.xp, options.scheme
-    if rows.times is not None and not scheme.knows_dispersion:  # any floor under it must follow the discounts
+    if rows.is_discounted and not scheme.knows_dispersion:  # any floor under it must follow the discounts
         scheme = replace(scheme, chosen_dispersion=Dispersion.PEARSON)
     own = {"theta": as_float64(rows.per_model(xp, rows.theta)[:, 0])} if rows.theta is not None else {}
     alpha = 1 / own["theta"] if own else None
@@ -116,7 +116,7 @@ def fit_generalised(backend: Backend, rows: Rows, options: GeneralisedOptions) -
     if scheme.has_offset and options.wants_null:
         _null_deviance(backend, rows, scheme, solution)
     own |= {name: getattr(solution, name) for name in ("coef", "stderr", "status", "estimate", "factor")}
-    if rows.times is not None:
+    if rows.is_discounted:
         own |= discounted_covariance(backend, rows, solution, options.scheme)
     if options.cov_type != "nonrobust":
         own |= glm_covariance(backend, rows, solution, scheme, options.cov_type, options.lags)

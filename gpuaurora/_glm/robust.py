@@ -87,7 +87,7 @@ def discounted_covariance(backend: Backend, windows: Rows, solution: Solution, s
     unchanged_basis, estimator = _in_own_basis(xp, fitted), Estimator(_GlmScore(scheme.distribution, scheme.link), "HC0")
     for part in in_copies(backend, windows) if windows.count else ():
         models, places = part.numbers(xp), part.per_model(xp, part.begin) + xp.arange(part.n)
-        is_used = load(replace(part, times=None), xp).weights != 0
+        is_used = load(replace(part, halflife=xp.inf), xp).weights != 0
         discounts = xp.where(is_used, part.discount(xp, xp.where(is_used, places, 0)), 0.0)
         totals = [dot(backend, discounts, each) for each in (xp.ones(part.n), discounts)]
         weighted = rows_in_basis(backend, squared_discounts(part), unchanged_basis, estimator, _root_of_weight)

@@ -185,7 +185,7 @@ class Rolling(Layout):
         spans = {"begin": begin[:, None], "end": end[:, None]}
         windows = replace(broadcast, height=min(height, n), order=timeline.order, **rows.inputs(), **spans)
         if length and self.discounts:
-            windows.times, windows.halflife = end if ticks is None else ticks, float(length)
+            windows.times, windows.halflife = ticks, float(min(length, _FOREVER**2))
             windows.weights = xp.broadcast_to(xp.ones(1), (1, n)) if rows.weights is None else windows.weights
         quiet = sizes < max(min_rows, min(rows.p, self.window_rows or rows.p))  # such a window fails whatever its data are
         with destination.activate():

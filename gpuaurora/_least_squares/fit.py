@@ -77,7 +77,7 @@ def fit_linear(
         flagged |= options.tol is not None
     own = {"coef": solution.coef, "stderr": solution.stderr, "status": solution.status, "estimate": solution.estimate}
     own |= further
-    if rows.times is not None:
+    if rows.is_discounted:
         own |= discounted_fields(backend, rows, solution, by_design.get("root"))
     if options.covariance is not None:
         own |= options.covariance(backend, rows, solution, by_design.get("root"))

@@ -18,6 +18,7 @@ class Tree(NamedTuple):
     leaf: int  # the rows of a leaf
     fan: int  # the children of any other node
     levels: int
+    run: int = 0  # the windows that the CPU walks through in one job
     words: int = 2  # the doubles of an entry, 2 or 3
 
 

@@ -35,7 +35,7 @@ def choose_routes(
             Route.SCAN,
             has_rows and rows.column is not None and rows.shares_trait and rows.batch[-1] >= min(rows.count, 128),
         ),
-        (Route.WINDOWS, has_rows and overlapping and (n > backend.short_window or rows.times is not None)),
+        (Route.WINDOWS, has_rows and overlapping and (n > backend.short_window or rows.is_discounted)),
         # With norm pivoting, a model's own gaps can change which of the shared columns it keeps.
         (Route.SHARED_DESIGN, has_rows and shares_design and not (rows.omit and options.pivoting == "norm")),
         (Route.NORMAL_EQUATIONS, method == "cholesky" and p <= backend.widest_gram),

@@ -12,7 +12,7 @@ struct Rows {
     long long n, segment_rows, segments, count;
     const long long* models;  // their numbers in the batch, or null for all of it
     const long long* order;
-    const long long* times;  // if DISCOUNTED, of each row. Its weight halves with each `halflife` before a model's last
+    const long long* times;  // of each row, or null for its place. If DISCOUNTED, weights halve each `halflife` of age
     double missing, halflife;
 
     __device__ Index model(Index item) const { return models ? whole_at(models, item) : item; }
@@ -23,7 +23,7 @@ struct Rows {
 
     // The time of the last row of a span that ends at `end`, and the discount at the time `now` of that row.
     __device__ Index time_before(Index end) const {
-        return DISCOUNTED ? whole_at(times, row_at(max(end - 1, Index(0)))) : 0;
+        return DISCOUNTED && times ? whole_at(times, row_at(max(end - 1, Index(0)))) : end;
     }
     __device__ Real discount(Index now, Index end) const { return decay(now - time_before(end)); }
     __device__ Real decay(Index age) const {

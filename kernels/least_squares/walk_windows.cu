@@ -1,12 +1,14 @@
-// Fits rolling windows from Gram matrices in two doubles, on the CPU. A job is the LEAF_ROWS windows that end in one
-// leaf of the tree (tree.cuh), which `rows.column` locates. Each window is a head, before that leaf, and a tail in it.
-// Heads grow backwards from the shortest, and tails forwards, so a window costs two rows and nothing is subtracted.
+// Fits rolling windows from Gram matrices in two doubles, on the CPU. A job is a run of RUN consecutive windows, and each
+// window is a head, before the run's first row, and a tail. The shortest head comes from the tree (tree.cuh), which
+// `rows.column` locates. Heads then grow backwards and tails forwards, so a window costs two rows and none is subtracted.
 #include "least_squares/source.cuh"
 #include "least_squares/from_cross.cuh"
 #include "least_squares/tree.cuh"
 #include "common/scratch.cuh"
 
 using Lane = Team<1, 1>;
+constexpr int AHEAD = 4;  // the turns by which scattered rows are prefetched
+constexpr long long CROSS_BYTES = 8 * FIELDS_OF<Cross>;
 
 // A row of [X | y | 1] in each job. One that is unused holds zeros.
 struct Row {
@@ -17,6 +19,7 @@ struct Row {
 struct Series {
     const Rows& rows;
     Index X, y, weights;
+    Real common_weight = WEIGHTED ? at<WeightType>(weights) : 1;  // of all the rows, if it is broadcast
 
     Series(const Rows& rows, Index model)
         : rows(rows), X(rows.batch.locate(rows.X, model).starts), y(rows.batch.locate(rows.y, model).starts),
@@ -32,7 +35,7 @@ struct Series {
         Row own;
         for (int j = 0; j < P; ++j) own.z[j] = at<XType>(start, j * rows.X.column);
         own.z[P] = at<YType>(y + row * rows.y.row), own.z[P + 1] = 1;
-        const Real w = WEIGHTED ? at<WeightType>(weights + row * rows.weights.row) : 1;
+        const Real w = !WEIGHTED ? 1 : rows.weights.row ? at<WeightType>(weights + row * rows.weights.row) : common_weight;
         Flag missing = w != w, valid = w >= 0 && isfinite(w), tiny = w < TINY_VALUE;
         for (int j = 0; j <= P; ++j) {
             const Real size = fabs(own.z[j]);
@@ -51,7 +54,7 @@ struct Series {
         const Index row = rows.row_at(place), first = X + row * rows.X.row, response = y + row * rows.y.row;
         for (int lane = 0; lane < PACK; ++lane) {
             __builtin_prefetch((const char*)first[lane], 0, 2), __builtin_prefetch((const char*)response[lane], 0, 2);
-            if (DISCOUNTED) __builtin_prefetch(rows.times + row[lane], 0, 2);
+            if (DISCOUNTED && rows.times) __builtin_prefetch(rows.times + row[lane], 0, 2);
         }
     }
 };
@@ -121,13 +124,13 @@ struct Grams {
 struct Spread { Real cov_root[P][P], divisor, df; };
 
 struct Workspace : CrossFit {
-    Grams tail, heads[LEAF_ROWS + 1];
+    Grams tail, heads[RUN + 1];
     Real product[P][P];
 
     // Puts the sums of the rows from `begin` up to `end` in the last head, discounted to the time `now`.
     __noinline__ void sum_span(const Series& series, Index model, Index begin, Index end, Index now, const Tree& tree) {
         const Rows& rows = series.rows;
-        Grams& sum = heads[LEAF_ROWS];
+        Grams& sum = heads[RUN];
         Lane::clear(sum);
         const Split split = Split::of<LEAF_ROWS>(begin, end, tree.levels > 0);
 #pragma clang loop unroll(disable)
@@ -141,7 +144,7 @@ struct Workspace : CrossFit {
         const Address nodes = rows.batch.locate(rows.column, model);
         for_each_node(split.first, split.stop, tree, [&](Index node, Index node_end, Flag when) {
             const Real factor = rows.discount(now, node_end & when);
-            const Address at = nodes + (node & when) * (8 * FIELDS_OF<Cross>);
+            const Address at = nodes + (node & when) * CROSS_BYTES;
 #pragma clang loop unroll(disable)
             for (int k = 0; k <= (DISCOUNTED && tree.squared); ++k) {
                 Remote<Cross>{at + k * tree.squared}.load(cross);
@@ -191,39 +194,45 @@ struct Workspace : CrossFit {
 };
 
 // Each series has `windows` windows, which end at consecutive places from `first` + 1 on. `first` is a multiple of
-// LEAF_ROWS, and `numbers` gives their numbers along the batch's last axis, unless they are in order.
+// RUN, and `numbers` gives their numbers along the batch's last axis, unless they are in order.
 //
-// With `crosses`, a job is instead one span of any rows, whose sums are stored there.
+// If `windows` is 0, a job is instead a span of any rows, whose sums go to `crosses`. Without those, the spans are the
+// nodes of a level of the tree, from its node `first` on.
 extern "C" __global__ void __launch_bounds__(THREADS)
     walk_windows(const Rows rows, const Tree tree, long long first, long long windows, const long long* numbers,
                  Records<Cross> crosses, const Solution solution, const Settings settings, Records<Spread> spreads,
                  bool* redo) {
     Workspace& work = scratch<Lane, Workspace>(shared);
-    if (crosses.array) {
+    if (!windows) {
         const Index job = Job<Lane>(blockIdx.x, rows.count).index, model = rows.model(job);
-        const Index end = rows.place(rows.end, model);
-        work.sum_span(Series(rows, model), model, rows.place(rows.begin, model), end, rows.time_before(end), tree);
-        Lane::clear(work.cross);
-        Columns<Q>::join(work.cross, work.cross, 1, work.heads[LEAF_ROWS].of[0], false);
-        return Lane::copy(crosses[job], work.cross);
+        const Index begin = rows.place(rows.begin, model), end = rows.place(rows.end, model);
+        work.sum_span(Series(rows, model), model, begin, end, rows.time_before(end), tree);
+        const Index node = first + truncated(real(begin) / real(max(end - begin, Index(1))));
+        const Address to = crosses.array ? crosses[job].start : rows.batch.locate(rows.column, model, node * CROSS_BYTES);
+#pragma clang loop unroll(disable)
+        for (int k = 0; k <= (DISCOUNTED && tree.squared); ++k) {
+            Columns<Q>::join(work.cross, work.cross, 1, work.heads[RUN].of[k], false);
+            Remote<Cross>{to + k * tree.squared}.store(work.cross);
+        }
+        return;
     }
-    const long long leaves = (windows + LEAF_ROWS - 1) / LEAF_ROWS;
-    const Index job = Job<Lane>(blockIdx.x, rows.count / windows * leaves).index;
-    const Index outer = truncated(real(job) / double(leaves)), own = (job - outer * leaves) * LEAF_ROWS;
+    const long long runs = (windows + RUN - 1) / RUN;
+    const Index job = Job<Lane>(blockIdx.x, rows.count / windows * runs).index;
+    const Index outer = truncated(real(job) / double(runs)), own = (job - outer * runs) * RUN;
     const Index pivot = first + own, now = rows.time_before(pivot);
     const Series series(rows, outer * windows);
-    Index models[LEAF_ROWS], begins[LEAF_ROWS], reach = 0;
-    for (int t = 0; t < LEAF_ROWS; ++t) {
+    Index models[RUN], begins[RUN], reach = 0;
+    for (int t = 0; t < RUN; ++t) {
         const Index window = min(own + t, Index(windows - 1));  // turns past the last window repeat it
         const Index number = numbers ? whole_at(numbers, window) : window;
         models[t] = outer * windows + number, begins[t] = whole_at((const long long*)rows.begin.base, number);
-        if (ORDERED) series.prefetch(first + window);
+        if (ORDERED && t < AHEAD) series.prefetch(first + window);
     }
-    for (int t = 0; t < LEAF_ROWS; ++t) set(t ? begins[t] <= pivot : Flag(-1), reach, min(begins[t], pivot));
+    for (int t = 0; t < RUN; ++t) set(t ? begins[t] <= pivot : Flag(-1), reach, min(begins[t], pivot));
 
     work.sum_span(series, models[0], reach, pivot, now, tree);
-    const Grams *heads[LEAF_ROWS], *head = work.heads + LEAF_ROWS;
-    for (int t = LEAF_ROWS - 1; t >= 0; heads[t--] = head) {
+    const Grams *heads[RUN], *head = work.heads + RUN;
+    for (int t = RUN - 1; t >= 0; heads[t--] = head) {
         for (Flag grows; any(grows = reach > begins[t]); reach -= grows & 1, head = work.heads + t)
             work.heads[t].add_row(*head, 1, series.row(reach - 1, grows), rows.discount(now, reach));
     }
@@ -231,9 +240,10 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Index start = pivot, latest = now;
     Lane::clear(work.tail), reach = pivot;
 #pragma clang loop unroll(disable)
-    for (int t = 0; t < LEAF_ROWS; ++t) {
+    for (int t = 0; t < RUN; ++t) {
         const Index end = first + min(own + t + 1, Index(windows)), model = models[t];
         solution.reserve(model);
+        if (ORDERED && t + AHEAD < RUN) series.prefetch(first + min(own + t + AHEAD, Index(windows - 1)));
         if (DISCOUNTED && P <= 8) spreads[model].reserve();
         if (const Flag restarts = begins[t] > start; any(restarts))
             work.tail.clear(restarts), set(restarts, start, begins[t]), set(restarts, reach, begins[t]);

@@ -112,7 +112,7 @@ def bind(backend: KernelBackend, rows: Rows, length: int | None = None) -> tuple
     aligned = aligned and not any(step % (2 * size) for step in fields[axes : 2 * axes + 1])
     weights, offset, column = [None if vector is None else vector.dtype for vector in vectors[1:]]
     height = backend.teams.height(length)
-    layout = column, ragged, rows.order is not None, rows.times is not None
+    layout = column, ragged, rows.order is not None, rows.is_discounted
     form = Form(
         backend,
         p,

@@ -46,23 +46,37 @@ def sum_cross(backend: KernelBackend, rows: Rows, state: tuple[Solution, Setting
     return cross
 
 
+def _walks(backend: KernelBackend, p: int, tree: Tree) -> bool:
+    return p <= backend.widest_pack and tree.words == 2
+
+
 @cache
-def _tree_kernel(form: Form, leaf: int, fan: int, words: int) -> Kernel:
+def _tree_kernel(form: Form, tree: Tree) -> Kernel:
     backend, schema = form.backend, schemas(form.p)
-    config = form.config | {"LEAF_ROWS": leaf, "FAN": fan, "WORDS": words}
-    if form.p <= backend.widest_pack and words == 2:
-        doubles = cross_fit_doubles(form.p) + (leaf + 2) * (1 + form.discounted) * schema.cross.size + form.p**2
-        return model_kernel(backend, "least_squares/walk_windows", config, 1, 1, doubles, packs=True)
-    doubles = words * schema.triangle.size if backend.teams.lanes(2) == 1 else 0
+    config = form.config | {"LEAF_ROWS": tree.leaf, "FAN": tree.fan, "WORDS": tree.words}
+    if _walks(backend, form.p, tree):
+        doubles = cross_fit_doubles(form.p) + (tree.run + 2) * (1 + form.discounted) * schema.cross.size + form.p**2
+        return model_kernel(backend, "least_squares/walk_windows", config | {"RUN": tree.run}, 1, 1, doubles, packs=True)
+    doubles = tree.words * schema.triangle.size if backend.teams.lanes(2) == 1 else 0
     return model_kernel(backend, "least_squares/span_cross", config, 1, 128, doubles)
 
 
-def _bind_tree(backend: KernelBackend, rows: Rows, tree: Tree, squared: int = 0) -> tuple[Kernel, Array, Array]:
-    """The kernel that reads this tree, and its structs Rows and Tree."""
+def _bind_tree(backend: KernelBackend, rows: Rows, tree: Tree, both: bool = False) -> tuple[Kernel, Array, Array]:
+    """The kernel that reads this tree, and its structs Rows and Tree. `both` includes any tree of squared discounts."""
     # The tree is passed in the slot of a scanned column, so that it is located as the model's other arrays are.
     form, argument, _ = bind(backend, replace(rows, column=rows.tree))
-    kernel = _tree_kernel(form._replace(p=rows.p, column=None, height=0), tree.leaf, tree.fan, tree.words)
+    kernel = _tree_kernel(form._replace(p=rows.p, column=None, height=0), tree._replace(levels=0))
+    squared = 8 * (rows.tree.shape[-1] // 2) if both and rows.is_discounted else 0
     return kernel, argument, integers(rows.X.shape[-2], tree.levels, squared)
+
+
+@primitive(unfused)
+def sum_nodes(backend: KernelBackend, spans: Rows, tree: Tree, first: int) -> bool:
+    """`span_cross` of the next level of any trees, straight into their nodes from `first` on. Returns whether it ran."""
+    if _walks(backend, spans.p, tree):
+        kernel, *structs = _bind_tree(backend, spans, tree, both=True)
+        kernel(spans.count, *structs, first, 0, None, None, *_fitting(backend, None), None, None, size=2 * tree.leaf)
+    return _walks(backend, spans.p, tree)
 
 
 @primitive(twins.span_cross)
@@ -72,7 +86,7 @@ def span_cross(backend: KernelBackend, rows: Rows, tree: Tree) -> Array:
         return sum_cross(backend, rows, length=rows.n)[:, 0]
     schema, (kernel, *structs) = schemas(rows.p), _bind_tree(backend, rows, tree)
     cross, size = backend.xp.empty((rows.count, schema.cross_size(tree.words))), tree.leaf + tree.fan
-    if rows.p <= backend.widest_pack and tree.words == 2:
+    if _walks(backend, rows.p, tree):
         kernel(rows.count, *structs, 0, 0, None, cross, *_fitting(backend, None), None, None, size=size)
     else:
         kernel(rows.count * backend.teams.lanes(schema.triangle.size), *structs, cross, size=8 * size)
@@ -149,17 +163,17 @@ def fit_in_one_pass(backend: KernelBackend, rows: Rows, solution: Solution, sett
 def walk_windows(backend: KernelBackend, rows: Rows, solution: Solution, settings: Settings, tree: Tree) -> bool:
     """`span_cross`, `fit_cross` and any `Spread` in one launch, for up to `Backend.widest_pack` columns.
 
-    The last batch axis has all the windows of a series, or consecutive ones from the start of a leaf. Returns whether
+    The last batch axis has all the windows of a series, or consecutive ones from the start of a run. Returns whether
     it ran.
     """
-    if rows.p > backend.widest_pack:
+    if not _walks(backend, rows.p, tree):
         return False
     windows, spread = rows.batch[-1], Spread(None, None, None, None)
-    if rows.times is not None:
+    if rows.is_discounted:
         solution.spread = spread = Spread.allocate(np, rows.count, rows.p, redo=False)
-    kernel, *structs = _bind_tree(backend, rows, tree, rows.tree.shape[-1] * 4 * (rows.times is not None))
+    kernel, *structs = _bind_tree(backend, rows, tree, both=True)
     first, numbers = (0, rows.order) if windows == rows.X.shape[-2] else (int(rows.end.flat[0]) - 1, None)
     results = *_fitting(backend, (solution, settings)), spread.cov_root, spread.redo
-    jobs, size = rows.count // windows * -(-windows // tree.leaf), tree.leaf * (5 * rows.p + 15)
+    jobs, size = rows.count // windows * -(-windows // tree.run), tree.run * (5 * rows.p + 15)
     kernel(jobs, *structs, first, windows, numbers, None, *results, size=size)
     return True

@@ -68,7 +68,7 @@ def _add_product(words: list[Array], parts: Iterable[Array], factor: Array) -> N
 def span_cross(rows: Rows, tree: Tree) -> Array:
     p, size, logs = rows.p, schemas(rows.p).cross_size(tree.words), schemas(rows.p).triangle.log_weights
     cross = np.zeros((rows.count, size))
-    sums, undiscounted = cross_words(cross, p), replace(rows, times=None)
+    sums, undiscounted = cross_words(cross, p), replace(rows, halflife=np.inf)
     begin, end = rows.per_model(np, rows.begin), rows.per_model(np, rows.end)
     places, live, begin, end = _odd_ends(begin, end, tree.leaf, tree.levels == 0)
     left, right = np.divmod(upper_places(p + 2), p + 2)
@@ -76,7 +76,7 @@ def span_cross(rows: Rows, tree: Tree) -> Array:
         place, before = np.where(live[:, k], places[:, k], 0)[:, None], cross[:, logs].copy()
         row = load(undiscounted.gather(np, place, live[:, k, None]))
         tally(row, cross)
-        if rows.times is not None:
+        if rows.is_discounted:
             discount = rows.discount(np, place)
             cross[:, logs] = before + (discount * (row.weights != 0))[:, 0]
             row.weights[...] *= discount
@@ -91,7 +91,7 @@ def span_cross(rows: Rows, tree: Tree) -> Array:
             place = np.where(live[:, k], places[:, k], 0)[:, None]
             nodes = rows.at_places(np, stored, done + place, 2)[:, 0]
             nodes[~live[:, k]] = 0
-            if rows.times is None:
+            if not rows.is_discounted:
                 _add_into(sums, *cross_words(nodes, p))
             else:
                 discount = rows.discount(np, (place + 1) * length - 1)
