@@ -67,11 +67,13 @@ __forceinline__ Pair times(Pair sum, Real factor) {
 // The operations on a Cross, for its first WIDTH columns. Sums are normalised only by `join`.
 template <int WIDTH>
 struct Columns {
+    static constexpr int TIMES = Q <= 6 ? Q : 1;  // wider loops would take long to compile unrolled
+
     template <class Take>
     static __forceinline__ void each(Take take) {
-#pragma clang loop unroll_count(UNROLL)
+#pragma clang loop unroll_count(TIMES)
         for (int i = 0; i < WIDTH; ++i)
-#pragma clang loop unroll_count(UNROLL)
+#pragma clang loop unroll_count(TIMES)
             for (int j = i; j < WIDTH; ++j) take(i, j, row_start(Q, i) + j);
     }
 
