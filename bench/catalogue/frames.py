@@ -80,13 +80,20 @@ def betas(plan, rng, shape, weighted, order):
     market = rng.standard_normal(days)
     returns = market[:, None] * rng.normal(1, 0.3, stocks) + rng.standard_normal((days, stocks))
     places = np.arange(days * stocks)
-    places = {"by date": places, "by stock": places.reshape(days, stocks).T.ravel(), "shuffled": rng.permutation(places)}
+    places = {
+        "by date": places,
+        "by stock": places.reshape(days, stocks).T.ravel(),
+        "shuffled": rng.permutation(places),
+    }
     day, stock = np.divmod(places[order], stocks)
     keys = {
         "stock": pd.Index([f"S{number:04}" for number in range(stocks)])[stock],
         "date": pd.bdate_range("2015-01-01", periods=days)[day],
     }
-    frame, late = pd.DataFrame(keys | {"market": market[day], "y": returns[day, stock]}), np.flatnonzero(day >= days // 2)
+    frame, late = (
+        pd.DataFrame(keys | {"market": market[day], "y": returns[day, stock]}),
+        np.flatnonzero(day >= days // 2),
+    )
 
     def answer(model):
         end, own = day[late[model]] + 1, stock[late[model]]

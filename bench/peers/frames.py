@@ -65,7 +65,8 @@ def polars_ols_betas(frame, window, halflife, in_order):
     import polars as pl
     import polars_ols  # noqa: F401
 
-    data, fits, options = pl.from_pandas(frame), pl.col("y").least_squares, {"add_intercept": True, "mode": "coefficients"}
+    data, fits = pl.from_pandas(frame), pl.col("y").least_squares
+    options = {"add_intercept": True, "mode": "coefficients"}
     if window:
         fit = fits.rolling_ols("market", window_size=window, min_periods=window, **options)
     else:

@@ -64,9 +64,9 @@ class Rows:
     reader: Any = None  # a `row_chunks.ChunkReader`, if the rows are read a row chunk at a time
     whole: int | None = None  # in a row chunk, `n` of the whole model, which fixes the length of its segments
     deferred: Deferred | None = None
-    cluster: Array = None  # (n,): a positive integer for each row, where the errors are clustered
+    cluster: Array = None  # (n,): a number from 0 up for each row, where the errors are clustered
     times: Array = None  # (n,) int64: what ages are counted in, if not in rows
-    halflife: float = math.inf  # if it is finite, a ragged model's `weights` halve with each such age before its last row
+    halflife: float = math.inf  # if finite, a ragged model's `weights` halve with each such age before its last row
     # Per-model inputs, which have no row axis. They are ``(..., 1)`` unless a shape is given.
     begin: Array = None
     end: Array = None

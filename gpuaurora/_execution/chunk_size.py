@@ -46,7 +46,13 @@ def _for_copied_rows(backend: Backend, rows: Rows, over: Layout | None, doubles:
 
 
 def _for_host_kernels(
-    backend: Backend, rows: Rows, over: Layout | None, doubles: int, only_results: bool, projects: bool, sums_windows: bool
+    backend: Backend,
+    rows: Rows,
+    over: Layout | None,
+    doubles: int,
+    only_results: bool,
+    projects: bool,
+    sums_windows: bool,
 ) -> ChunkSize:
     """The kernels read rows in place, so a chunk is bounded only by scratch, casts and the time between reports.
 

@@ -76,6 +76,7 @@ def _fitted(xp: Any, solution: Solution) -> Fitted:
         parameter=iterate[:, V.alpha],
         nobs=factor[:, F.nobs],
         rank=factor[:, F.rank],
+        scale=factor[:, F.scale],
         stderr=solution.stderr,
     )
 
@@ -84,7 +85,10 @@ def discounted_covariance(backend: Backend, windows: Rows, solution: Solution, s
     """The covariance and the dispersion of windows with a half-life: see _least_squares/discounts.py."""
     xp, p, V = backend.xp, windows.p, irls_schemas(windows.p).iterate
     fitted, spread = _fitted(xp, solution), Spread.allocate(xp, windows.count, p)
-    unchanged_basis, estimator = _in_own_basis(xp, fitted), Estimator(_GlmScore(scheme.distribution, scheme.link), "HC0")
+    unchanged_basis, estimator = (
+        _in_own_basis(xp, fitted),
+        Estimator(_GlmScore(scheme.distribution, scheme.link), "HC0"),
+    )
     for part in in_copies(backend, windows) if windows.count else ():
         models, places = part.numbers(xp), part.per_model(xp, part.begin) + xp.arange(part.n)
         is_used = load(replace(part, halflife=xp.inf), xp).weights != 0

@@ -187,7 +187,9 @@ class Rolling(Layout):
         if length and self.discounts:
             windows.times, windows.halflife = ticks, float(min(length, _FOREVER**2))
             windows.weights = xp.broadcast_to(xp.ones(1), (1, n)) if rows.weights is None else windows.weights
-        quiet = sizes < max(min_rows, min(rows.p, self.window_rows or rows.p))  # such a window fails whatever its data are
+        quiet = sizes < max(
+            min_rows, min(rows.p, self.window_rows or rows.p)
+        )  # such a window fails whatever its data are
         with destination.activate():
             matching = ByWindow(timeline.on(destination))
         # The incomplete windows at the start of a series raise no warning, unless every window is incomplete.

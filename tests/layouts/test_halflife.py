@@ -82,7 +82,9 @@ def test_a_column_that_falls_silent_keeps_its_estimate_for_500_halflives(host):
     fit = fit_over(host, ga.lstsq, X, y, ga.Rolling(halflife=1), nan_policy="omit")
     for row in (120, 450):
         with mpmath.workdps(200):
-            want = by_definition(X[: row + 1] * [1, 2.0 ** (row // 2)], y[: row + 1], np.ones(row + 1), np.arange(row, -1, -1), 1)
+            want = by_definition(
+                X[: row + 1] * [1, 2.0 ** (row // 2)], y[: row + 1], np.ones(row + 1), np.arange(row, -1, -1), 1
+            )
         assert_close(fit.coef[row] / [1, 2.0 ** (row // 2)], want[0], 1e-11)
         assert_close(fit.stderr[row] / [1, 2.0 ** (row // 2)], np.sqrt(np.diag(want[1])), 1e-11)
     assert_equal(fit.nobs[499:], 500)
@@ -134,15 +136,17 @@ def test_other_options(backend, options):
     fit = fit_over(backend, ga.lstsq, X, y, ga.Rolling(halflife=9), nan_policy="omit", **options)[-1]
     ages = np.arange(79, -1, -1)
     robust = sm.WLS(y, X, 0.5 ** (ages / 9)).fit(cov_type="HC3").cov_params()
-    assert_close(backend.get(fit.cov), robust if "cov_type" in options else by_definition(X, y, ages * 0 + 1, ages, 9)[1])
+    assert_close(
+        backend.get(fit.cov), robust if "cov_type" in options else by_definition(X, y, ages * 0 + 1, ages, 9)[1]
+    )
 
 
-@pytest.mark.parametrize(("family", "dispersion"), [("poisson", None), ("poisson", "estimate")])
+@pytest.mark.parametrize("dispersion", ["estimate", None])
 @pytest.mark.sampled
-def test_generalised_models(backend, family, dispersion):
+def test_generalised_models(backend, dispersion):
     X, _, y, weights = table(70)
     weights[weights == 0], y[50] = 1, np.nan
-    options = {"family": family, "dispersion": dispersion, "weights": weights, "nan_policy": "omit"}
+    options = {"family": "poisson", "dispersion": dispersion, "weights": weights, "nan_policy": "omit"}
     fit = fit_over(backend, ga.glm, X, y, ga.Rolling(halflife=25, min_rows=60), **options)[-1]
     used = ~np.isnan(y)
     X, d = X[used], 0.5 ** (np.arange(69, -1, -1)[used] / 25)

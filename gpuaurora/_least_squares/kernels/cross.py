@@ -34,7 +34,9 @@ def _sum_kernel(form: Form, fits: bool) -> Kernel:
     return model_kernel(form.backend, "least_squares/sum_cross", config, 1, 1, cross_fit_doubles(form.p), packs=True)
 
 
-def sum_cross(backend: KernelBackend, rows: Rows, state: tuple[Solution, Settings] | None = None, length: int | None = None) -> Array:
+def sum_cross(
+    backend: KernelBackend, rows: Rows, state: tuple[Solution, Settings] | None = None, length: int | None = None
+) -> Array:
     """Sum Gram matrices in two doubles, on the CPU. `length` is as for `bind`.
 
     Given `state`, it fits the models into that. Otherwise it returns their ``(models, parts, size)`` cross records.
@@ -56,7 +58,9 @@ def _tree_kernel(form: Form, tree: Tree) -> Kernel:
     config = form.config | {"LEAF_ROWS": tree.leaf, "FAN": tree.fan, "WORDS": tree.words}
     if _walks(backend, form.p, tree):
         doubles = cross_fit_doubles(form.p) + (tree.run + 2) * (1 + form.discounted) * schema.cross.size + form.p**2
-        return model_kernel(backend, "least_squares/walk_windows", config | {"RUN": tree.run}, 1, 1, doubles, packs=True)
+        return model_kernel(
+            backend, "least_squares/walk_windows", config | {"RUN": tree.run}, 1, 1, doubles, packs=True
+        )
     doubles = tree.words * schema.triangle.size if backend.teams.lanes(2) == 1 else 0
     return model_kernel(backend, "least_squares/span_cross", config, 1, 128, doubles)
 

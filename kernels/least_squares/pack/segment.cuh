@@ -87,6 +87,10 @@ struct Segment {
     Real target(int i) const { return HAS_OFFSET ? response(i) - known(i) : response(i); }
     Real entry(int i, int j) const { return staged.X[i - origin][j]; }
 
+    // The T staged rows of X from row i on, in place.
+    template <int T>
+    const auto& tile(int i) const { return *(const Real(*)[T][COLUMNS])staged.X[i - origin]; }
+
     template <int RUN>
     __forceinline__ void load_run(Real* to, int i, int j) const {
         for (int k = 0; k < RUN; ++k) to[k] = entry(i, j + k);
@@ -128,6 +132,10 @@ struct Segment {
         const long long down = rows.X.row, across = rows.X.column;
         const Address X = source.X + first * down;
         if (has_design) {
+        } else if (X.apart == 0) {  // the jobs share their rows
+            Real* to = staged.X[at];
+            for (const char* from = X.of(0); to < staged.X[at + count]; to += COLUMNS, from += down)
+                for (int j = 0; j < STORED_COLUMNS; ++j) to[j] = widen(__ldg((const XType*)(from + j * across)));
         } else if (across == sizeof(XType) && down == COLUMNS * across && !HAS_COLUMN) {
             prefetch(-1);
             read_run<XType>(X, across, count * COLUMNS, staged.X[at], 1, 0);
@@ -144,6 +152,21 @@ struct Segment {
         if (HAS_OFFSET) stage_vector<OffsetType>(source.offset, rows.offset.row, first, count, staged.offset + at);
         if (HAS_COLUMN)
             stage_vector<ColumnType>(source.column, rows.column.row, first, count, staged.X[at] + COLUMNS - 1, COLUMNS);
+    }
+
+    // Stages rows that every job has, and takes in one and the same order.
+    void stage_in_order(int first, int stop) const {
+        for (int i = first, at = first - origin; i < stop; ++i, ++at) {
+            const long long row = __ldg((const long long*)source.order.of(0) + i);
+            const Address X = source.X + row * rows.X.row;
+            if (STORED_COLUMNS >= PACK) read_run<XType>(X, rows.X.column, STORED_COLUMNS, staged.X[at], 1, X_ahead);
+            else for (int j = 0; j < STORED_COLUMNS; ++j) staged.X[at][j] = read<XType>(X + j * rows.X.column);
+            staged.y[at] = read<YType>(source.y + row * rows.y.row);
+            __builtin_prefetch(source.y.of(i % PACK) + ahead(source.y, rows.y.row) + i / PACK * PACK * rows.y.row);
+            if (WEIGHTED) staged.weights[at] = read<WeightType>(source.weights + row * rows.weights.row);
+            if (HAS_OFFSET) staged.offset[at] = read<OffsetType>(source.offset + row * rows.offset.row);
+            if (HAS_COLUMN) staged.X[at][COLUMNS - 1] = read<ColumnType>(source.column + row * rows.column.row);
+        }
     }
 
     // Stages any rows, a job at a time. With ORDERED they are scattered in memory, so they are prefetched a block
@@ -178,8 +201,9 @@ struct Segment {
     __noinline__ void stage_block(int first) const {
         if (most > STAGED_ROWS || !KEEPS_ROWS) origin = first;
         end = first + BLOCK_ROWS;
-        const int stop = min(end, most), common = ORDERED ? first : max(first, min(end, shortest));
-        if (common > first) stage_runs(first, common - first);
+        const int stop = min(end, most), common = ORDERED && source.order.apart ? first : max(first, min(end, shortest));
+        if constexpr (ORDERED) stage_in_order(first, common);
+        else if (common > first) stage_runs(first, common - first);
         const int cleared = max(common, min(end, shortest)), padded = min(end, ceil_div(most, TILE_ROWS) * TILE_ROWS);
         for (int at = cleared - origin; at < padded - origin; ++at) {
             for (int j = 0; j < COLUMNS; ++j) staged.X[at][j] = 0;

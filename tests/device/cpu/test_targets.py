@@ -44,6 +44,7 @@ def results():
     short, labels = (X[:, :37], y[:, :37]), rng.integers(0, 13, 1100)
     fits = [
         ga.lstsq(*short, cov_type="HC3"),
+        ga.lstsq(*short, errors="ar1"),
         ga.lstsq(X, y),
         ga.lstsq(X[0], y),
         ga.lstsq(np.where([0, 0, 1], np.arange(1100)[:, None] == 5, X), y, cov_type="HC3"),  # a row of leverage 1
@@ -51,7 +52,7 @@ def results():
         ga.lstsq(X[0] + [0, 1e9, 1e9], y[0] + 1e12, over=ga.Rolling(None), on_status="ignore"),
         ga.lstsq(*short, method="qr"),
         ga.lstsq(X[0], y[0], weights=weights[0], over=ga.Groups(labels)),
-        ga.lstsq(X[0], y[0], over=ga.Rolling(300), on_status="ignore"),
+        ga.lstsq(X[0], y[0], over=ga.Rolling(halflife=30, groups=labels % 2), on_status="ignore"),
         ga.lstsq(X[0], y[0], over=ga.Scan(labels[None] * y[1:])),
         ga.lstsq(X[0], y[0], over=ga.Scan(labels[None].astype(np.int8), missing=0), nan_policy="omit"),
         ga.glm(short[0], short[1] > 0, "binomial", "cauchit", cov_type="HC0"),
@@ -89,6 +90,7 @@ def test_the_kernels_compile_for_other_machines(recipes, tmp_path, target, magic
 
 @pytest.mark.skipif(NATIVE.level != "x86_64_v4", reason="needs AVX-512, to compare with")
 def test_avx2_gives_the_bits_of_avx512(tmp_path, monkeypatch):
+    """The other process optimises every kernel, which this one may not."""
     program = """
 import sys, numpy as np
 from tests.device.cpu.test_targets import NATIVE, results
