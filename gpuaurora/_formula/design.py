@@ -41,10 +41,10 @@ def _check_levels(name: Any, found: pd.Index, known: list[Any]) -> None:
 
 def _column_stack(columns: list[Column | None], rows: Array) -> Array:
     """A matrix of numeric columns, with ones for None, and NaN outside the mask `rows`."""
-    filled = [None if column is None else column.as_floats() for column in columns]
     if len(columns) == 1 and (only := columns[0]) is not None and (rows == only.present).all():
-        return np.reshape(filled[0], (-1, 1))  # a response needs no copy
+        return only.as_floats()[:, None]  # a response needs no copy
     values = np.empty((len(rows), len(columns)))
+    filled = [None if column is None else column.as_floats() for column in columns]
     step = 2**16 // max(len(columns), 1) + 1  # rows that stay in cache until all their columns are written
     for first in range(0, len(rows), step):
         for j, column in enumerate(filled):

@@ -86,7 +86,8 @@ class Rolling(Layout):
                 raise ValueError(f"halflife must be a positive number of rows, or a length of time; not {halflife!r}")
             if times is not None:
                 raise ValueError(
-                    f"with times, halflife needs a unit, as in '{halflife}D'; to count in rows, sort them and give no times"
+                    f"with times, halflife needs a unit, as in '{halflife}D'. To count in rows, sort them, and give "
+                    "no times"
                 )
         self.window, self.halflife = window, halflife
         self.min_rows = None if min_rows is None else whole_number("min_rows", min_rows, 1)
@@ -185,7 +186,7 @@ class Rolling(Layout):
         spans = {"begin": begin[:, None], "end": end[:, None]}
         windows = replace(broadcast, height=min(height, n), order=timeline.order, **rows.inputs(), **spans)
         if length and self.discounts:
-            windows.times, windows.halflife = ticks, float(min(length, _FOREVER**2))
+            windows.times, windows.halflife = ticks, float(min(length, Fraction(_FOREVER**2)))
             windows.weights = xp.broadcast_to(xp.ones(1), (1, n)) if rows.weights is None else windows.weights
         quiet = sizes < max(
             min_rows, min(rows.p, self.window_rows or rows.p)

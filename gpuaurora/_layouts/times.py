@@ -31,6 +31,7 @@ _CALENDAR = re.compile(r"(b|c|bd|mo|months?|years?|yrs?|quarters?|[bcs]?[mqya][e
 _UNEVEN = (
     "months, quarters, years and business days have no fixed length: count in days, as in '30D' or '365D', or in rows"
 )
+_MOMENTS: Any = (datetime.date, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 class Times(NamedTuple):
@@ -92,10 +93,10 @@ def _in_utc(moment: Any, name: str) -> Any:
             moment = np.datetime64(moment) if len(moment) == 10 else datetime.datetime.fromisoformat(moment)
         except ValueError as error:
             raise ValueError(f"{name} holds {moment!r}, which is not a date: {error}") from None
-    if not isinstance(moment, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):
+    if not isinstance(moment, _MOMENTS):
         mend = "call its .to_timestamp()" if hasattr(moment, "to_timestamp") else "convert it"
         raise TypeError(f"{name} must hold dates or durations, but holds {moment!r:.60}: {mend}")
-    offset = moment.utcoffset() if isinstance(moment, datetime.datetime) else None
+    offset = moment.utcoffset() if hasattr(moment, "utcoffset") else None
     if hasattr(moment, "to_numpy"):  # those of pandas, which have nanoseconds
         return moment.to_numpy(), offset is not None
     if offset is not None:

@@ -11,7 +11,7 @@ from dataclasses import replace
 from gpuaurora._batch.broadcasting import batch_chunks, batch_of, chunk_shape
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
-from gpuaurora._least_squares.kernels.cross import span_cross, sum_nodes
+from gpuaurora._least_squares.kernels.cross import span_cross, span_cross_in_place
 from gpuaurora._least_squares.records import Tree, schemas
 from gpuaurora._least_squares.rules import LONG_WINDOW
 from gpuaurora._types import Array
@@ -68,7 +68,7 @@ def _fill(backend: Backend, rows: Rows, shape: Tree) -> None:
         )
         below, trees = shape._replace(levels=level), [spans]
         trees += [squared_discounts(spans)] if rows.is_discounted and shape.words == 2 else []
-        for own in () if sum_nodes(backend, spans, below, done) else trees:
+        for own in () if span_cross_in_place(backend, spans, below, done) else trees:
             for _, chunk in batch_chunks(own.batch, backend.scratch_size // (2 * size)):
                 sums = span_cross(backend, own.within(chunk), below)
                 nodes = slice((done + chunk[-1].start) * size, (done + chunk[-1].stop) * size)

@@ -75,8 +75,8 @@ def _bind_tree(backend: KernelBackend, rows: Rows, tree: Tree, both: bool = Fals
 
 
 @primitive(unfused)
-def sum_nodes(backend: KernelBackend, spans: Rows, tree: Tree, first: int) -> bool:
-    """`span_cross` of the next level of any trees, straight into their nodes from `first` on. Returns whether it ran."""
+def span_cross_in_place(backend: KernelBackend, spans: Rows, tree: Tree, first: int) -> bool:
+    """`span_cross` of the next level of any trees, into their nodes from `first` on. Returns whether it ran."""
     if _walks(backend, spans.p, tree):
         kernel, *structs = _bind_tree(backend, spans, tree, both=True)
         kernel(spans.count, *structs, first, 0, None, None, *_fitting(backend, None), None, None, size=2 * tree.leaf)
