@@ -26,7 +26,7 @@ from gpuaurora._layouts.times import as_seconds, as_times
 from gpuaurora._status import Status, callers_level
 from gpuaurora._types import Array, ArrayLike
 
-HORIZON = 500  # half-lives. An older row is left out, since the square of its weight would soon underflow
+HORIZON = 300  # half-lives. An older row, whose weight is under 1e-90, is left out, to keep squared weights in range
 _LEAST_HEIGHT = 512  # of windows in time: more than any backend's `short_window`
 _FOREVER = 2**63 - 1
 

@@ -18,7 +18,7 @@ from tests.work import watch_passes
 def by_definition(X, y, weights, ages, halflife):
     """The coefficients, their covariance and the dispersion."""
     used = ~np.isnan(X.sum(axis=1) + y + weights) & (weights > 0)
-    with mpmath.workdps(70):
+    with mpmath.workdps(120):
         X, y, w, ages = (np.vectorize(mpmath.mpf, "O")(values[used].astype(float)) for values in (X, y, weights, ages))
         d = mpmath.mpf(0.5) ** (ages / halflife)
         inverse = np.array(mpmath.inverse(mpmath.matrix((X.T * w * d) @ X)).tolist())
@@ -76,20 +76,18 @@ def test_long_windows_do_not_go_back_to_their_rows(host, monkeypatch, case):
     assert_as_defined(host, fit, 1199, want, 1e-8 if case == "epoch seconds" else 1e-13)
 
 
-def test_a_column_that_falls_silent_keeps_its_estimate_for_500_halflives(host):
-    X, y = line(600)
+def test_a_column_that_falls_silent_keeps_its_estimate_for_300_halflives(host):
+    X, y = line(400)
     X[20:, 1] = 0
     fit = fit_over(host, ga.lstsq, X, y, ga.Rolling(halflife=1), nan_policy="omit")
-    for row in (120, 450):
-        with mpmath.workdps(200):
-            want = by_definition(
-                X[: row + 1] * [1, 2.0 ** (row // 2)], y[: row + 1], np.ones(row + 1), np.arange(row, -1, -1), 1
-            )
+    for row in (120, 290):
+        rescaled, ages = X[: row + 1] * [1, 2.0 ** (row // 2)], np.arange(row, -1, -1)
+        want = by_definition(rescaled, y[: row + 1], np.ones(row + 1), ages, 1)
         assert_close(fit.coef[row] / [1, 2.0 ** (row // 2)], want[0], 1e-11)
         assert_close(fit.stderr[row] / [1, 2.0 ** (row // 2)], np.sqrt(np.diag(want[1])), 1e-11)
-    assert_equal(fit.nobs[499:], 500)
-    assert_equal(fit.status[518:520], [ga.Status.OK, ga.Status.RANK_DEFICIENT])
-    assert_equal(np.isnan(fit.coef[599]), [False, True])
+    assert_equal(fit.nobs[299:], 300)
+    assert_equal(fit.status[318:320], [ga.Status.OK, ga.Status.RANK_DEFICIENT])
+    assert_equal(np.isnan(fit.coef[399]), [False, True])
 
 
 def test_after_a_long_gap_a_standard_error_is_right_or_missing(host):
