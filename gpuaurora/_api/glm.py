@@ -161,6 +161,8 @@ def glm(
     penalises, falls_back = _firth(firth, chosen, mean.name, rule, cov_type)
     common = check_common_options(GLMFit, nan_policy, keep, on_status, device, progress)
     common = for_layout(common, GLMFit, over, *["theta"] * isinstance(chosen, families.NegativeBinomial))
+    if firth and over is not None and over.discounts:
+        raise ValueError("Firth's penalty takes weights for numbers of trials, which those of a halflife are not")
     if isinstance(chosen._distribution, BinomialDistribution) and np.shape(y)[-1:] == (2,) != np.shape(X)[-2:-1]:
         raise ValueError("y has two columns: pass the proportion of successes as y, and the trials as weights")
     rows = as_rows(X, y, weights, nan_policy == "omit", offset)

@@ -66,6 +66,10 @@ class Scheme:
     firth: bool = False  # penalise the likelihood by Jeffreys' prior
 
     @property
+    def knows_dispersion(self) -> bool:
+        return self.dispersion in (Dispersion.ONE, Dispersion.GIVEN)
+
+    @property
     def dispersion(self) -> Dispersion:
         if self.chosen_dispersion is not None:
             return self.chosen_dispersion

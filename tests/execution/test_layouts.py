@@ -8,8 +8,9 @@ import pytest
 import gpuaurora as ga
 from gpuaurora._batch.broadcasting import batch_chunks
 from gpuaurora._batch.rows import Rows
+from gpuaurora._device.cpu.backend import CPU
 from gpuaurora._execution.row_range import gathered, to_row_range
-from tests.checks import assert_equal
+from tests.checks import assert_equal, assert_same_fit
 from tests.execution.helpers import assert_same_bits, capped, poisson, resident
 from tests.fitting import problem
 
@@ -55,6 +56,27 @@ def test_windows(gpu, call, window, batch, series):
     n = 3000 if call is ga.lstsq and not batch else 1200
     over = ga.Rolling(window, 5, np.arange(n) % series if series else None)
     assert_streams(gpu, call, *table(n, batch), over, 250_000 if window > 256 else 100_000)
+
+
+@pytest.mark.parametrize("length", [{"window": "600h"}, {"halflife": "40min"}, {"halflife": 0.7}], ids=str)
+@pytest.mark.sampled
+def test_windows_in_time(gpu, length):
+    times = np.random.default_rng(0).integers(0, 3, 2400).cumsum() * np.timedelta64(1, "h")
+    over = ga.Rolling(**length, groups=np.arange(2400) % 2, times=None if 0.7 in length.values() else times)
+    assert_streams(gpu, ga.lstsq, *table(2400), over, 400_000)
+
+
+@pytest.mark.parametrize("length", [{"window": "600h"}, {"halflife": "30h"}, {"halflife": "20min"}], ids=str)
+@pytest.mark.parametrize("shuffled", [False, True])
+def test_windows_keep_their_bits_however_the_cpu_cuts_them(monkeypatch, length, shuffled):
+    rng, (X, y) = np.random.default_rng(0), table(1000, (2,))
+    times = rng.integers(0, 3, 1000).cumsum() * np.timedelta64(1, "h")
+    over = ga.Rolling(**length, groups=np.arange(1000) // 700, times=rng.permutation(times) if shuffled else times)
+    options = {"over": over, "weights": np.ones(1000), "nan_policy": "omit", "on_status": "ignore", "device": "cpu"}
+    want = ga.lstsq(X, y, **options)
+    monkeypatch.setattr(CPU, "scratch_size", 4000)
+    fields = "coef", "stderr", "rss", "nobs", "pvalue"
+    assert_same_fit(ga.lstsq(X, y, keep=fields, **options), want, fields)
 
 
 def test_expanding_windows_take_a_series_at_a_time(gpu):

@@ -91,6 +91,8 @@ def windows(gpu):
     X, y, _ = problem((), 301)
     for window in 9, 280:
         assert not fit_on(gpu, X, y, over=ga.Rolling(window)).status[window:].any()
+    times = np.arange(301)[::-1] * np.timedelta64(1, "D")
+    assert not fit_on(gpu, X, y, over=ga.Rolling(halflife="9D", times=times)).status[:-3].any()
 
 
 def long_windows(gpu):

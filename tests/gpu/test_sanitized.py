@@ -15,7 +15,7 @@ def test_the_routes_launch_every_kernel_and_none_is_at_fault(gpu):
     with emulator.configured(sanitized=True):
         launched = kernels_launched_by(lambda: [route(gpu, **options) for route, options in ROUTES])
     written = {path.stem for path in (Path(__file__).parents[2] / "kernels").rglob("*.cu")}
-    assert {name for _, name, _ in launched} == written - {"sum_cross"}  # which is for packs of models, on the CPU
+    assert {name for _, name, _ in launched} == written - {"sum_cross", "walk_windows"}  # which are for the CPU
 
 
 @pytest.mark.parametrize(

@@ -52,7 +52,7 @@ def results():
         ga.lstsq(X[0] + [0, 1e9, 1e9], y[0] + 1e12, over=ga.Rolling(None), on_status="ignore"),
         ga.lstsq(*short, method="qr"),
         ga.lstsq(X[0], y[0], weights=weights[0], over=ga.Groups(labels)),
-        ga.lstsq(X[0], y[0], over=ga.Rolling(300), on_status="ignore"),
+        ga.lstsq(X[0], y[0], over=ga.Rolling(halflife=30, groups=labels % 2), on_status="ignore"),
         ga.lstsq(X[0], y[0], over=ga.Scan(labels[None] * y[1:])),
         ga.lstsq(X[0], y[0], over=ga.Scan(labels[None].astype(np.int8), missing=0), nan_policy="omit"),
         ga.glm(short[0], short[1] > 0, "binomial", "cauchit", cov_type="HC0"),
