@@ -1,6 +1,6 @@
 """The public least-squares call."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from functools import partial
 
 import numpy as np
@@ -40,6 +40,7 @@ def lstsq(
     cluster: ArrayLike | None = None,
     lags: int | None = None,
     errors: str = "independent",
+    dim: Hashable | None = None,
     nan_policy: str = "propagate",
     min_rows: int | None = None,
     keep: Iterable[str] | None = None,
@@ -81,6 +82,9 @@ def lstsq(
     errors : {"independent", "ar1"}
         ``"ar1"`` is generalised least squares for errors whose correlation is ``rho ** d`` at a distance of d rows,
         with `LinearFit.rho` chosen for each model by REML. An omitted row keeps its place.
+    dim : str, optional
+        The dimension of xarray inputs that is the rows, such as ``"time"``. They may then be in any order. The terms
+        are the other dimension of `X`, or the variables of a Dataset.
     nan_policy : {"propagate", "omit", "raise"}
         What a NaN does: make its model ``INVALID_DATA``, drop its row from that model, or raise `ValueError`.
     min_rows : int, optional

@@ -3,6 +3,7 @@
 import inspect
 import re
 import sys
+from collections.abc import Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -91,6 +92,7 @@ def pooled_theta(
     *,
     offset: ArrayLike | None = None,
     weights: ArrayLike | None = None,
+    dim: Hashable | None = None,
     nan_policy: str = "propagate",
     device: str | None = None,
     progress: bool | None = None,
@@ -108,7 +110,7 @@ def pooled_theta(
         The responses, such as a row for each gene and a column for each sample.
     offset, weights : (..., n) arrays, optional
         As in `glm`. The offset is usually the log of each sample's library size.
-    nan_policy, device, progress
+    dim, nan_policy, device, progress
         As in `lstsq`.
 
     Returns
@@ -126,14 +128,13 @@ def pooled_theta(
     5.0
     """
     try:
-        fit = profiles(X, counts, offset, weights, nan_policy=nan_policy, device=device, progress=progress)
+        fit = profiles(X, counts, offset, weights, nan_policy=nan_policy, device=device, progress=progress, dim=dim)
     except (TypeError, ValueError) as error:  # the checks of `glm` know the counts as y
         error.args = tuple(re.sub(r"\by\b", "counts", each) if isinstance(each, str) else each for each in error.args)
         raise
     theta, axes = _pooled(fit), fit._axes or Axes({})
     if kind_of(counts) == "xarray" and len(axes.dims) == len(fit.shape):
-        coords = {dim: axes.labels[dim] for dim in axes.dims if dim in axes.labels}
-        return type(counts)(theta, coords, axes.dims, name="theta")
+        return type(counts)(theta, axes.coords.coords, axes.dims, name="theta")
     if kind_of(counts) == "pandas" and isinstance(theta, np.ndarray) and theta.shape == (len(counts),):
         return sys.modules["pandas"].Series(theta, axes.labels[Axis.MODELS], name="theta")
     return theta

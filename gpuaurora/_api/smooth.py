@@ -1,6 +1,6 @@
 """The public smoothing call."""
 
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 
 from gpuaurora._api.fitting_call import fitting_call
 from gpuaurora._batch.arguments import as_array, broadcast_batch, one_of, whole_number
@@ -35,6 +35,7 @@ def smooth(
     order: int = 2,
     lam: str | ArrayLike = "auto",
     knots: ArrayLike | None = None,
+    dim: Hashable | None = None,
     nan_policy: str = "omit",
     min_rows: int = 1,
     keep: Iterable[str] | None = None,
@@ -70,7 +71,7 @@ def smooth(
         All the knots, for every series. `n_basis` then follows from them.
     nan_policy : {"omit", "propagate", "raise"}
         What a NaN does: drop its row from that series, make the series ``INVALID_DATA``, or raise `ValueError`.
-    min_rows, keep, on_status, device, progress
+    dim, min_rows, keep, on_status, device, progress
         As for `lstsq`.
 
     Returns

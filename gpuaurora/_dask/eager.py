@@ -8,6 +8,7 @@ from typing import Any
 
 import dask
 import numpy as np
+from dask.utils import parse_bytes
 
 from gpuaurora._batch.lazy import computed
 from gpuaurora._batch.row_chunks import ChunkReader
@@ -30,14 +31,19 @@ from gpuaurora._least_squares.records import schemas
 
 
 def _takes_whole_series(call: DaskCall) -> bool:
-    return call.plan.facts.get("errors") == "ar1"
+    if call.plan.facts.get("errors") == "ar1":
+        return True
+    series = 8 * call.plan.rows.n * (call.plan.rows.p + len(call.along_rows))
+    return call.partial_call.options.get("dim") is not None and series <= parse_bytes(
+        dask.config.get("array.chunk-size")
+    )
 
 
 def stays_lazy(call: DaskCall) -> bool:
     """Whether each block can be fitted alone, so that the result is a lazy fit.
 
-    Splines, windows, scans and AR(1) errors are rechunked to whole series. A stack must have a batch, and
-    otherwise its rows in one block.
+    Splines, windows, scans and AR(1) errors are rechunked to whole series, as is a cube with `dim` if a series fits
+    in a chunk. A stack must have a batch, and otherwise its rows in one block.
     """
     if call.over is not None:
         return not isinstance(call.over, Groups)

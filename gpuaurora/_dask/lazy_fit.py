@@ -9,6 +9,7 @@ from operator import attrgetter
 from typing import Any
 
 import dask.array as da
+import numpy as np
 from dask.base import DaskMethodsMixin, tokenize
 from dask.highlevelgraph import HighLevelGraph
 from dask.task_spec import DataNode
@@ -21,12 +22,13 @@ from gpuaurora._dask.indexing import as_key, select
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._interop.labelled import Axes, by_labels
 from gpuaurora._layouts.row_matching import RowMatching
+from gpuaurora._results import datasets
 from gpuaurora._results.fields import Batch
 from gpuaurora._results.summary import count_models
 from gpuaurora._types import Array, Shape
 
-_FACTS = ("names", "cov_type", "errors", "family", "link", "degree", "order")  # the same for every model
-_OWN_METHODS = ("moderate", "summary", "to_frame")
+_FACTS = ("names", "cov_type", "errors", "family", "link", "degree", "order", "origin")  # the same for every model
+_OWN_METHODS = ("moderate", "summary", "to_frame", "to_dataset")
 
 
 def _gather(fits: Sequence[Batch], chunks: Chunks, matching: RowMatching, axes: Axes | None) -> Batch:
@@ -38,7 +40,8 @@ def _gather(fits: Sequence[Batch], chunks: Chunks, matching: RowMatching, axes: 
 class LazyFit(DaskMethodsMixin):
     """A `LinearFit`, `GLMFit` or `SmoothFit` whose fields, and the results of whose methods, are Dask arrays.
 
-    It has the fields and methods of the fit that it stands for. `summary` and `to_frame` compute the whole fit.
+    It has the fields and methods of the fit that it stands for. `summary` and `to_frame` compute the whole fit,
+    and `to_dataset` computes nothing.
 
     It is a Dask collection: ``compute()`` gives the ordinary fit, and ``persist()`` a lazy one that keeps each block's
     fit on the worker that made it.
@@ -89,15 +92,27 @@ class LazyFit(DaskMethodsMixin):
             raise AttributeError(name)
         sample = getattr(self._prototype, name)  # or the error that names `keep`
         if name in self._prototype.field_names():
-            tail = sample.shape[len(self._prototype.shape) :]
-            blocks = map_blocks(name, attrgetter(name), [self._blocks], padding=len(tail))
-            return self.__dict__.setdefault(name, blocks.as_array(tail, sample.dtype, [self._sample]))
+            return self.__dict__.setdefault(name, self._field(name, attrgetter(name), self._sample))
         if name in methods.METHODS:
             method = methods.bound(self, name)
             return wraps(method)(lambda *args, **kwargs: by_labels(method, method, args, kwargs, self))
         if name in _OWN_METHODS:
-            return self._moderate if name == "moderate" else partial(self._once_computed, name)
+            own: dict[str, Any] = {"moderate": self._moderate, "to_dataset": self._to_dataset}
+            return own.get(name, partial(self._once_computed, name))
         return sample
+
+    def _field(self, name: str, read: Callable[[Any], Array], library: Array) -> da.Array:
+        """A field, which `read` takes from each block as an array like `library`."""
+        sample = getattr(self._prototype, name)
+        tail = sample.shape[len(self._prototype.shape) :]
+        return map_blocks(name, read, [self._blocks], padding=len(tail)).as_array(tail, sample.dtype, [library])
+
+    def _to_dataset(self, *args: Any, **kwargs: Any) -> Any:
+        def read(name: str) -> da.Array:
+            values = self._field(name, partial(datasets.on_host, name=name), np.empty(0))
+            return values.rechunk(tuple(max(*sizes, 1) for sizes in values.chunks))  # Zarr needs equal chunks
+
+        return datasets.to_dataset(self, self._prototype, self._prototype._dataset_terms(*args, **kwargs), read)
 
     def _moderate(self, trend: Any = None) -> "LazyFit":
         @any_library

@@ -219,11 +219,12 @@ def _dispatching(
         if compiler and hasattr(compiler, "is_dynamo_compiling") and compiler.is_dynamo_compiling():
             return compiler.disable(call)(*args, **kwargs)  # or torch.compile would rewrite the NumPy calls inside
         values = (*args, *kwargs.values())
-        if _PLAIN.issuperset(map(type, values)):
+        names_rows = kwargs.get("dim") is not None
+        if _PLAIN.issuperset(map(type, values)) and not names_rows:
             return function(*args, **kwargs)
         fits = [value for value in values if isinstance(value, Carrier) and value._has_fields]
         run = partial(with_own_fields, by_position) if fits else by_position
-        if any(map(is_labelled, values)):
+        if names_rows or any(map(is_labelled, values)):
             return by_labels(function, run, args, kwargs, fits[0] if fits else None)
         return run(*args, **kwargs)
 

@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +20,7 @@ from gpuaurora._pspline.criteria import noise_floor
 from gpuaurora._pspline.kernels import add_penalty, evaluate_splines, solve_penalised
 from gpuaurora._pspline.records import NOBS, PEAK, BandedR, Basis
 from gpuaurora._pspline.variance import unscaled_stderr
+from gpuaurora._results import datasets
 from gpuaurora._results.fields import Batch, field
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array, ArrayLike
@@ -53,6 +56,7 @@ class SmoothFit(Batch):
 
     order: int
     _grid: Grid
+    _dataset_fields = ("fitted", "coef", "knots", "lam", "edf", "nobs", "rss", "dispersion")
 
     @property
     def degree(self) -> int:
@@ -148,6 +152,17 @@ class SmoothFit(Batch):
         return self._evaluate_in_chunks(
             x_new, 0, compute, (stored["rows"], 2), (stored["tally"], 1), (stored["scaled_lam"], 0), (sigma, 0)
         )
+
+    @any_library
+    def to_dataset(self) -> Any:
+        """An xarray Dataset of the fields, with the inputs' dimensions and coordinates."""
+        return datasets.to_dataset(self, self, None, partial(datasets.on_host, self))
+
+    def _dataset_terms(self) -> None:
+        """The B-splines have no names."""
+
+    def _key_columns(self) -> dict[str, Any]:
+        return {}
 
     def __repr__(self) -> str:
         basis = f"{self._grid.n_basis} B-splines of degree {self.degree}"
