@@ -1,7 +1,8 @@
-"""What clustered, Newey-West and AR(1) errors cost, beside our own plain fit."""
+"""What clustered, Newey-West and AR(1) errors cost, beside our own plain fit; and what a labelled cube costs."""
 
 import numpy as np
 import statsmodels.api as sm
+import xarray as xr
 from scipy.signal import lfilter
 
 import gpuaurora as ga
@@ -9,6 +10,7 @@ from bench.case import Case, Peer, our_call
 from bench.catalogue.common import designs
 
 LAGS, CLUSTER_ROWS = 6, 10
+TILE = 150  # pixels along each side of a Dask chunk
 
 
 def _whitened(X, y, rho):
@@ -58,9 +60,44 @@ def dependent(plan, rng, shape, kind, cube=False):
     return Case(models, reference, [our_call(lambda: call(kind), 1e-9)], [plain], inputs, note)
 
 
+def labelled_cube(plan, rng, shape, lazy):
+    """A trend for each pixel of a cube in the order (time, y, x), of which 30% is missing."""
+    n, height, width = shape
+    X = np.column_stack([np.ones(n), np.arange(n)])
+    values = np.where(rng.random(shape) < 0.3, np.nan, rng.standard_normal(shape))
+    pixels = np.ascontiguousarray(values.reshape(n, -1).T)
+    cube = xr.DataArray(values, {"time": X[:, 1]}, ("time", "y", "x"))
+    cube = cube.chunk(y=TILE, x=TILE).persist() if lazy else cube
+    options = {"nan_policy": "omit", "device": plan.device}
+
+    def ours():
+        maps = ga.lstsq(X, cube, dim="time", keep=("coef", "stderr"), **options).to_dataset().compute()
+        return maps.coef.values.reshape(-1, 2), maps.stderr.values.reshape(-1, 2)
+
+    def on_arrays():
+        return (fit := ga.lstsq(X, pixels, keep=("coef", "stderr"), **options)).coef, fit.stderr
+
+    def polyfit():
+        return (cube.polyfit("time", 1, skipna=True).polyfit_coefficients.values[::-1].reshape(2, -1).T,)
+
+    def reference(model):
+        found = sm.OLS(pixels[model], X, missing="drop").fit()
+        return found.params, found.bse
+
+    peers = [Peer.calling("our call on (pixels, time)", on_arrays), Peer.calling("DataArray.polyfit", polyfit)]
+    note = "the ratio is to our own call on an array whose rows are last. polyfit gives no standard errors."
+    return Case(height * width, reference, [our_call(ours, 1e-9)], peers, (pixels,), note)
+
+
+def _small_cube(shape):
+    return min(shape[0], 40), 6, 5
+
+
 def fixed(plan):
     scale = 10 if plan.gpu else 1
     for kind in ("clustered", "Newey-West", "AR(1)"):
         yield plan.row(f"{kind}, cube with gaps", dependent, (50_000 * scale, 200, 2), kind, True)
         yield plan.row(kind, dependent, (2_000 * scale, 2500, 4), kind)
         yield plan.row(kind, dependent, (50_000 * scale, 64, 8), kind)
+    for name, lazy in ("xarray cube", False), ("xarray cube in Dask", True):
+        yield plan.row(name, labelled_cube, (200, 300, 300), lazy, shrink=_small_cube)

@@ -12,6 +12,7 @@ from gpuaurora._execution.plan import FitChunk, Plan, check_common_options
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._pspline.basis import Grid, SortedPoints, checked_knots
 from gpuaurora._pspline.fit import SmoothOptions, fit_smooth
+from gpuaurora._results.dates import counts_days
 from gpuaurora._results.smooth import SmoothFit
 from gpuaurora._types import Array, ArrayLike
 
@@ -24,6 +25,7 @@ _WORST_PENALTY_CONDITION = 1e12
 
 
 @any_library
+@counts_days
 @fitting_call
 def smooth(
     x: ArrayLike,
@@ -48,7 +50,8 @@ def smooth(
     Parameters
     ----------
     x : (n,) or (..., n) array
-        The points, in any order. Leading axes of `x`, `y`, `weights` and `lam` broadcast to the batch shape.
+        The points, in any order: numbers, or dates or durations, which count in days. Leading axes of `x`, `y`,
+        `weights` and `lam` broadcast to the batch shape.
     y : (..., n) array
         The series, with NaN for gaps.
     weights : (..., n) array, optional
@@ -68,7 +71,8 @@ def smooth(
         ``"auto"`` is REML, unless GCV shows that a rougher curve predicts far better, as when REML takes a short
         cycle for noise.
     knots : (n_basis + degree + 1,) array, optional
-        All the knots, for every series. `n_basis` then follows from them.
+        All the knots, for every series. `n_basis` then follows from them. Beside dates they are dates too, or days
+        since `SmoothFit.origin`.
     nan_policy : {"omit", "propagate", "raise"}
         What a NaN does: drop its row from that series, make the series ``INVALID_DATA``, or raise `ValueError`.
     dim, min_rows, keep, on_status, device, progress

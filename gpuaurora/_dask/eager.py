@@ -34,9 +34,8 @@ def _takes_whole_series(call: DaskCall) -> bool:
     if call.plan.facts.get("errors") == "ar1":
         return True
     series = 8 * call.plan.rows.n * (call.plan.rows.p + len(call.along_rows))
-    return call.partial_call.options.get("dim") is not None and series <= parse_bytes(
-        dask.config.get("array.chunk-size")
-    )
+    is_cube = call.over is None and call.partial_call.options.get("dim") is not None
+    return is_cube and series <= parse_bytes(dask.config.get("array.chunk-size"))
 
 
 def stays_lazy(call: DaskCall) -> bool:

@@ -19,6 +19,7 @@ from gpuaurora._dask.blocks import BlockGrid, map_blocks
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.row_matching import ByColumn, ByGroup, ByWindow, RowMatching, own_argument
 from gpuaurora._results import moderation
+from gpuaurora._results.dates import in_units_of_x
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.prior import estimate_prior
 from gpuaurora._results.wald import from_names
@@ -111,8 +112,8 @@ def _by_group(fit: Any, name: str, options: dict[str, Any], operands: dict[str, 
 
 def _at_points(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
     """`predict` or `stderr` of a spline."""
-    x = Operand.of(given.pop("x_new"), "x_new")
-    getattr(fit._prototype, name)(0.0, **given)
+    x = Operand.of(in_units_of_x(fit, given.pop("x_new")), "x_new")
+    getattr(fit._prototype, name)(np.empty(0), **given)
     points = x.array if x.stand_in("x_new").ndim else x.array[None]
     broadcast_batch(x_new=(points, 1), fit=_models(fit))
     values = _along_rows(fit, name, given, {"x_new": Operand(points)}, RowMatching())

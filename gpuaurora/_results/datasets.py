@@ -116,7 +116,7 @@ def to_dataset(fit: Any, like: Any, terms: Sequence[str] | None, read: Callable[
     tails: dict[str, list[Hashable]] = {"knots": ["knot"]}
     if "fitted" in fields:
         tails["fitted"] = [_name(axes.dimensions.rows, axes.row_labels, "row", {*taken, *dims})]
-        coords = _with_labels(coords, *tails["fitted"], axes.row_labels)
+        coords = _with_labels(coords, tails["fitted"][0], axes.row_labels)
     elif axes.dimensions.rows in coords.dims and axes.dimensions.rows not in dims:
         coords = coords.drop_dims(axes.dimensions.rows)
     if terms is not None and any(values.ndim > len(dims) for values in fields.values()):
@@ -130,4 +130,6 @@ def to_dataset(fit: Any, like: Any, terms: Sequence[str] | None, read: Callable[
         )
         for name, values in fields.items()
     }
+    if axes.calendar and "knots" in variables:
+        variables["knots"].attrs["long_name"] = f"days after {axes.calendar.origin}"
     return xr.Dataset(variables, coords.coords)

@@ -21,6 +21,7 @@ from gpuaurora._pspline.kernels import add_penalty, evaluate_splines, solve_pena
 from gpuaurora._pspline.records import NOBS, PEAK, BandedR, Basis
 from gpuaurora._pspline.variance import unscaled_stderr
 from gpuaurora._results import datasets
+from gpuaurora._results.dates import takes_dates
 from gpuaurora._results.fields import Batch, field
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array, ArrayLike
@@ -61,6 +62,11 @@ class SmoothFit(Batch):
     @property
     def degree(self) -> int:
         return self._grid.degree
+
+    @property
+    def origin(self) -> Any:
+        """For dates as `x`, the one in UTC from which `knots` count days; None for numbers."""
+        return self._axes.calendar.origin if self._axes and self._axes.calendar else None
 
     @field
     def coef(self) -> Array:
@@ -111,6 +117,7 @@ class SmoothFit(Batch):
         return self._in_units(self._scaled_variance())
 
     @any_library
+    @takes_dates
     @accepts_dask
     def predict(self, x_new: ArrayLike, derivative: int = 0) -> Array:
         """The splines, or a derivative of them. Beyond the ends they go on as straight lines.
@@ -118,9 +125,9 @@ class SmoothFit(Batch):
         Parameters
         ----------
         x_new : number, or (..., m) array
-            Leading axes broadcast with the batch shape.
+            Leading axes broadcast with the batch shape. They are dates if `x` was.
         derivative : int
-            0 for the values, 1 for the slopes, and so on.
+            0 for the values, 1 for the slopes, and so on. Slopes along dates are per day.
 
         Returns
         -------
@@ -134,6 +141,7 @@ class SmoothFit(Batch):
         return self._evaluate_in_chunks(x_new, derivative, evaluate_splines, (coef, 1))
 
     @any_library
+    @takes_dates
     @accepts_dask
     def stderr(self, x_new: ArrayLike) -> Array:
         """The standard error of ``predict(x_new)``, from the covariance ``dispersion (B'WB + lam D'D)^-1``.

@@ -43,6 +43,12 @@ CALLS = {
 }
 
 
+@pytest.fixture(autouse=True)
+def without_compiling(monkeypatch, request):
+    if not {"backend", "gpu"} & set(request.fixturenames):
+        monkeypatch.setenv("GPUAURORA_DEVICE", "numpy")
+
+
 @pytest.mark.parametrize("call", CALLS.values(), ids=CALLS)
 def test_transposing_changes_no_result(call):
     want = call(A, Y, W, CUBE.orbit.values)
@@ -59,7 +65,7 @@ def test_transposing_changes_no_result(call):
 
 
 def test_every_backend_reads_a_cube_in_place(backend):
-    found = ga.lstsq(X, CUBE.copy(data=np.ascontiguousarray(CUBE)), dim="time", device=backend.device).to_dataset()
+    found = ga.lstsq(X, CUBE.copy(data=np.ascontiguousarray(CUBE)), dim="time").to_dataset()
     assert_close(found.coef.values, Y @ np.linalg.pinv(A).T, 1e-11)
 
 

@@ -37,7 +37,7 @@ def _last_as_rows(first: Argument, dims: list[Hashable], given: dict[str, Any]) 
     """The last of `dims`, which is where an array has its rows; unless the names or the lengths say otherwise."""
     value, rows, rivals = first.value, dims[-1], dims[:-1]
     for name in ("X", "X_new", "x"):
-        if name != first.name and rivals and len(shape := np.shape(given.get(name))) >= len(INNER[name]):
+        if name != first.name and rivals and len(shape := np.shape(given.get(name, 0))) >= len(INNER[name]):
             n = shape[-len(INNER[name])]
             rivals = [dim for dim in rivals if value.sizes[dim] == n]
             if rivals and value.sizes[rows] != n:
