@@ -1,7 +1,7 @@
 """The public call for generalised linear models."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -101,6 +101,7 @@ def glm(
     cov_type: str = "nonrobust",
     cluster: ArrayLike | None = None,
     lags: int | None = None,
+    dim: Hashable | None = None,
     nan_policy: str = "propagate",
     min_rows: int | None = None,
     keep: Iterable[str] | None = None,
@@ -139,7 +140,7 @@ def glm(
         Whether to penalise the likelihood by Jeffreys' prior, which keeps the estimates finite under separation. It
         serves the binomial's logit link and Poisson's log link. ``"fallback"`` penalises only the models that would be
         ``SEPARATED``. `GLMFit.firth` marks the penalised models.
-    over, cov_type, cluster, lags, nan_policy, min_rows, keep, on_status, device, progress
+    over, cov_type, cluster, lags, dim, nan_policy, min_rows, keep, on_status, device, progress
         As in `lstsq`.
 
     Returns

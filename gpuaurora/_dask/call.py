@@ -165,7 +165,7 @@ class DaskCall:
         """An ordinary fit of no models, which has the fields, dtypes and attributes of the real one."""
         rows = self.plan.rows
         p = 1 if "x" in self.operands else rows.p + isinstance(self.over, Scan)
-        n = rows.n if "x" in self.operands or self.plan.facts["cov_type"] in ("cluster", "HAC") else 1
+        n = rows.n if "x" in self.operands or self.plan.facts.get("cov_type") in ("cluster", "HAC") else 1
         tails = {"X": (n, p), "start": (p,), "family": (), "lam": ()}
         arrays = {name: np.ones((0, *tails.get(name, (n,)))) for name in self.operands if name != "over"}
         with inside_worker():

@@ -177,6 +177,16 @@ class FormulaFit(Fit):
         """For each row of a frame, which also gives the weights and offset."""
         return self._on_rows("leverage", X, ("weights", "offset"), *args, **options)
 
+    def _key_columns(self) -> dict[str, Any]:
+        if "number" not in self._stored:
+            return {}
+        numbers, keys = self._stored["number"].ravel(), self._origin.keys
+        columns = {str(name): nw.from_native(key, series_only=True)[numbers].to_numpy() for name, key in keys.items()}
+        index = self._origin.index
+        if columns or index is None or is_default(index):
+            return columns or {"row": numbers}
+        return {str(index.name or "row"): index[numbers]}
+
     def _frame(self, terms: list[str], wide: bool) -> Any:
         origin, columns = self._origin, frames.results(self, terms, wide)
         if "number" in self._stored:

@@ -33,9 +33,9 @@ class Sorted(NamedTuple):
     bounds: Array  # group g is order[bounds[g]:bounds[g + 1]]; rows without a label are in no group
 
 
-def _is_missing(label: Any) -> bool:
+def is_missing(label: Any) -> bool:
     if isinstance(label, tuple):
-        return any(map(_is_missing, label))
+        return any(map(is_missing, label))
     if isinstance(label, str):  # some readers make blank text of an empty cell
         return not label.strip()
     return label is None or type(label).__name__ == "NAType" or label != label
@@ -76,9 +76,9 @@ def _factorize(labels: Array) -> Labels:
     places: dict[Any, int] = {}
     first_seen = np.fromiter((places.setdefault(label, len(places)) for label in labels), np.int64, len(labels))
     try:
-        present = sorted(label for label in places if not _is_missing(label))
+        present = sorted(label for label in places if not is_missing(label))
     except TypeError:
-        kinds = sorted({type(label).__name__ for label in places if not _is_missing(label)})
+        kinds = sorted({type(label).__name__ for label in places if not is_missing(label)})
         raise TypeError(f"the labels cannot be sorted, as they mix {' and '.join(kinds)}") from None
     trimmed = list(map(_trimmed, present))
     names = np.fromiter(trimmed, object, len(trimmed))

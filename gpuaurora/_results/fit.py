@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -18,7 +19,7 @@ from gpuaurora._least_squares.estimable import COEF, cannot_estimate, is_estimab
 from gpuaurora._least_squares.records import inverse_factor, schemas
 from gpuaurora._linalg.products import leverage, rows_times_coef
 from gpuaurora._linalg.stacks import diagonal, kept_first, transposed
-from gpuaurora._results import frames, moderation, summary, wald
+from gpuaurora._results import datasets, frames, moderation, summary, wald
 from gpuaurora._results.fields import RECORD, Batch, field
 from gpuaurora._results.prior import estimate_prior
 from gpuaurora._status import Status
@@ -422,6 +423,25 @@ class Fit(Batch):
     def to_frame(self, terms: Sequence[str] | None = None, wide: bool = False) -> Any:
         """A frame with a row for each model and term, or if `wide` for each model. `terms` names the columns."""
         return self._frame(frames.term_names(terms, self.names), wide)
+
+    @any_library
+    def to_dataset(self, terms: Sequence[str] | None = None) -> Any:
+        """An xarray Dataset of the fields of `to_frame`, or those in `keep`. `terms` names the columns.
+
+        It has the inputs' dimensions and coordinates, and one named ``term``.
+        """
+        return datasets.to_dataset(self, self, self._dataset_terms(terms), partial(datasets.on_host, self))
+
+    @property
+    def _dataset_fields(self) -> tuple[str, ...]:
+        return *frames.PER_TERM, *self._shown_measures
+
+    def _dataset_terms(self, terms: Sequence[str] | None = None) -> list[str]:
+        return frames.term_names(terms, self.names)
+
+    def _key_columns(self) -> dict[str, Any]:
+        """The columns of a formula's frame that name the models."""
+        return {}
 
     def _frame(self, terms: list[str], wide: bool) -> Any:
         return frames.to_frame(self, terms, wide)

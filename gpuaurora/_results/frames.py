@@ -11,7 +11,7 @@ from gpuaurora._layouts.row_matching import ByGroup
 from gpuaurora._status import Status
 from gpuaurora._types import Array
 
-_PER_TERM = ("coef", "stderr", "statistic", "pvalue", "log10_pvalue", "aliased")
+PER_TERM = ("coef", "stderr", "statistic", "pvalue", "log10_pvalue", "aliased")
 
 
 def term_names(terms: Sequence[str] | None, own: list[str]) -> list[str]:
@@ -65,7 +65,7 @@ def results(fit: Any, terms: list[str], wide: bool) -> dict[str, Any]:
     """The columns of estimates, fit statistics and status: a row per model if `wide`, else per model and term."""
     labelled = _pandas().Categorical.from_codes
     count, p = math.prod(fit.shape), len(terms)
-    per_term = {name: fit._on_host(name).reshape(count, p) for name in _PER_TERM if fit._has(name)}
+    per_term = {name: fit._on_host(name).reshape(count, p) for name in PER_TERM if fit._has(name)}
     per_model = {name: fit._on_host(name).reshape(count) for name in fit._shown_measures if fit._has(name)}
     status = fit._on_host("status").reshape(count)
     if wide:

@@ -60,6 +60,12 @@ def _check_groups(full: Fit, reduced: Fit) -> None:
 
 def _check_order(full: Fit, reduced: Fit) -> None:
     """Labelled models, too, must be in the same order."""
+    dims = [fit._axes.dims[::-1] if fit._axes else () for fit in (full, reduced)]
+    if any(dim in dims[1] and dims[1].index(dim) != place for place, dim in enumerate(dims[0])):
+        raise ValueError(
+            f"the models of full lie along {dims[0][::-1]}, and those of reduced along {dims[1][::-1]}: transpose the "
+            "inputs of both fits to one order"
+        )
     one, other = (fit._axes.labels if fit._axes else {} for fit in (full, reduced))
     for axis in one.keys() & other.keys() - {Axis.ROWS, Axis.TERMS}:
         ours, theirs = one[axis], other[axis]

@@ -156,6 +156,9 @@ def test_methods_take_and_give_dimensions(lazy):
     assert_close(fit.predict(A), want.predict(A))
     mask = CUBE.lat > 0
     assert_equal(fit[mask.T[::-1]].coef, want.coef[mask.values])
+    assert_equal(fit[CUBE.x[::-1] > 30].coef, want.coef[:, 4:])
+    with pytest.raises(ValueError, match="transpose"):
+        ga.lr_test(fit[:, :3], ga.lstsq(X[:, :2], CUBE[..., :3].T, dim="time"))
     with pytest.raises(ValueError, match="the fit has 3 entries along 'y', and y has 1"):
         fit.residuals(X, CUBE[:, :1])
 
@@ -232,6 +235,7 @@ def other_fits():
     yield ga.fit("y ~ dose + age", pl.from_pandas(table), by="arm"), ("arm",), {"arm": ["a", "b"]}
     windows = ga.fit("y ~ dose + age", table, by="arm", order_by="when", over=ga.Rolling(5))
     yield windows, ("window",), {"arm": arms, "when": DATES.values}
+    yield ga.fit("y ~ dose + age", table.set_index("when"), over=ga.Rolling(5)), ("window",), {"when": DATES.values}
     yield ga.fit("~ dose + age", frame, response=genes), ("gene",), {"gene": list("pqr")}
 
 

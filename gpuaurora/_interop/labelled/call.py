@@ -25,20 +25,20 @@ from gpuaurora._interop.labelled.time_order import check_coordinate, is_serial, 
 from gpuaurora._interop.precision import as_design
 
 
-def _mask_in_order(fit: Any, mask: Any) -> Any:
-    """A boolean DataArray that indexes a fit, with its dimensions and coordinates in the order of the fit's."""
+def _index_of_mask(fit: Any, mask: Any) -> tuple[Any, ...]:
+    """The index that puts a boolean DataArray on the fit's dimensions of the same names, aligned with them."""
     axes = getattr(fit, "_axes", None)
     if not (axes and has_names(mask) and mask.dtype == bool):
-        return mask
-    keys = sorted((key for key in axes.all_keys if key.axis is not None), key=lambda key: key.axis)
-    dims = [key.dim for key in keys]
-    if None in dims or len(dims) != len(fit.shape):
-        return mask
-    if set(mask.dims) != set(dims[: mask.ndim]):
-        return mask
-    each = Argument("the mask", mask, mask.transpose(*dims[: mask.ndim]), dims[: mask.ndim])
+        return (mask,)
+    dims = {key.axis: key.dim for key in axes.all_keys if key.axis is not None and key.dim in mask.dims}
+    if len(dims) != mask.ndim:
+        return (mask,)
+    own = [dims[axis] for axis in sorted(dims)]
+    if max(dims) - min(dims) >= len(dims):
+        raise ValueError(f"the mask's dimensions {mask.dims} are not adjacent in the fit: broadcast it to those between")
+    each = Argument("the mask", mask, mask.transpose(*own), own)
     align([each], axes.labels, {})
-    return each.value
+    return *[slice(None)] * min(dims), each.value
 
 
 def _keep_labels(fit: Any, labels: dict[Hashable, Any], dims: Dimensions, given: dict[str, Any], coords: Any) -> None:
@@ -66,7 +66,7 @@ def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple
     held = {name: labelled_arguments(value._made_from) for name, value in given.items() if is_holder(value)}
     arguments = sorted(itertools.chain(direct, *held.values()), key=lambda each: RANK[each.name])
     if function.__name__ == "_select" and len(args) == 2:
-        return run(args[0], _mask_in_order(*args))
+        return run(args[0], *_index_of_mask(*args))
     dim = given.get("dim")
     if (not arguments and dim is None) or ("self" in given and fit is None):
         return run(*args, **kwargs)

@@ -136,7 +136,8 @@ class Axes:
         for key in models if all(shape) else ():
             if key.labels is not None:
                 labels[key.dim] = key.labels.take(key.places_along([key.axis], shape))
-        dims = self.dimensions._replace(models=tuple(key.dim for key in models[::-1]))
+        traits = by_axis[0].dim if self.scanned and len(shape) == 2 and 0 in by_axis else None
+        dims = self.dimensions._replace(models=tuple(key.dim for key in models[::-1]), traits=traits)
         return replace(self, labels=labels, dimensions=dims, all_keys=keys)
 
     def names(self, p: int) -> list[str]:

@@ -1,0 +1,147 @@
+"""Reads dates and lengths of time, as any library holds them or as people write them, into whole numbers."""
+
+import datetime
+import re
+from fractions import Fraction
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from gpuaurora._batch.arguments import is_cupy
+from gpuaurora._batch.axes import ISO_DATE
+from gpuaurora._batch.lazy import computed
+from gpuaurora._layouts.labels import is_missing
+from gpuaurora._types import Array, ArrayLike
+
+MISSING = np.iinfo(np.int64).min  # NaT
+
+_SECONDS = {
+    **dict.fromkeys(("w", "week"), Fraction(7 * 86400)),
+    **dict.fromkeys(("d", "day"), Fraction(86400)),
+    **dict.fromkeys(("h", "hr", "hour"), Fraction(3600)),
+    **dict.fromkeys(("min", "minute"), Fraction(60)),
+    **dict.fromkeys(("s", "sec", "second"), Fraction(1)),
+    **dict.fromkeys(("ms", "millisecond"), Fraction(1, 10**3)),
+    **dict.fromkeys(("us", "µs", "microsecond"), Fraction(1, 10**6)),
+    **dict.fromkeys(("ns", "nanosecond"), Fraction(1, 10**9)),
+    **{unit: Fraction(1, 1000**power) for power, unit in enumerate(("ps", "fs", "as"), 4)},
+}
+_PART = r"\s*(\d+\.?\d*|\.\d+|)\s*([^\W\d_]+)(?![^\W\d_])\s*"
+_CALENDAR = re.compile(r"(b|c|bd|mo|months?|years?|yrs?|quarters?|[bcs]?[mqya][es]?)")
+_UNEVEN = (
+    "months, quarters, years and business days have no fixed length: count in days, as in '30D' or '365D', or in rows"
+)
+
+
+class Times(NamedTuple):
+    ticks: Array  # int64, with `MISSING` for no time
+    tick: Fraction  # in seconds
+
+
+def _tick(dtype: np.dtype) -> Fraction:
+    unit, count = np.datetime_data(dtype)
+    return count * _SECONDS["min" if unit == "m" else unit.lower()]
+
+
+def _spelled(text: str, name: str) -> Fraction:
+    if not re.fullmatch(f"({_PART})+", text):
+        raise ValueError(f"{name} is {text!r}, but a length of time is a positive number and a unit, such as '365D'")
+    total = Fraction()
+    for count, written in re.findall(_PART, text):
+        unit = written.lower()
+        seconds = None if written == "MS" else _SECONDS.get(unit, _SECONDS.get(unit.removesuffix("s")))
+        if written == "m":
+            raise ValueError(f"{name} is {text!r}, which could mean minutes or months. Write 'min'; {_UNEVEN}")
+        if seconds is None:
+            cause = _UNEVEN if _CALENDAR.fullmatch(unit) else "its unit must be W, D, h, min, s, ms, us or ns"
+            raise ValueError(f"{name} is {text!r}, but {cause}")
+        total += Fraction(count or 1) * seconds
+    return total
+
+
+def as_seconds(value: Any, name: str) -> Fraction | None:
+    """A length of time, from text, a timedelta of any library or an offset of pandas. None for anything else."""
+    given = value
+    if hasattr(value, "kwds"):  # an offset
+        parts = value.kwds if type(value).__name__ == "DateOffset" and value.kwds else {type(value).__name__: 1}
+        units = {"milli": "ms", "micro": "us", "nano": "ns"}
+        lengths = {units.get(unit.lower(), unit.lower().removesuffix("s")): count for unit, count in parts.items()}
+        if not lengths.keys() <= _SECONDS.keys() or not all(unit.endswith("s") or unit.istitle() for unit in parts):
+            raise ValueError(f"{name} is {given!r}, but {_UNEVEN}")
+        seconds = value.n * sum(Fraction(count) * _SECONDS[unit] for unit, count in lengths.items())
+    elif isinstance(value, str):
+        seconds = _spelled(value, name)
+    else:
+        value = value.as_py() if hasattr(value, "as_py") else value
+        value = value.to_timedelta64() if hasattr(value, "to_timedelta64") else value
+        if not isinstance(value, datetime.timedelta | np.timedelta64):
+            return None
+        value = np.timedelta64(value)
+        if (unit := np.datetime_data(value.dtype)[0]) in ("Y", "M", "generic"):
+            raise ValueError(f"{name} is {given!r}, but {'it has no unit' if unit == 'generic' else _UNEVEN}")
+        seconds = int(value.astype(np.int64)) * _tick(value.dtype)
+    if seconds <= 0:
+        raise ValueError(f"{name} must be a positive length of time, not {given!r}")
+    return seconds
+
+
+def _in_utc(moment: Any, name: str) -> Any:
+    """A date, a duration or ISO text as NumPy's, and whether it had a time zone."""
+    if isinstance(moment, str) and re.match(ISO_DATE, moment):
+        try:
+            moment = np.datetime64(moment) if len(moment) == 10 else datetime.datetime.fromisoformat(moment)
+        except ValueError as error:
+            raise ValueError(f"{name} holds {moment!r}, which is not a date: {error}") from None
+    if not isinstance(moment, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64):
+        mend = "call its .to_timestamp()" if hasattr(moment, "to_timestamp") else "convert it"
+        raise TypeError(f"{name} must hold dates or durations, but holds {moment!r:.60}: {mend}")
+    offset = moment.utcoffset() if isinstance(moment, datetime.datetime) else None
+    if hasattr(moment, "to_numpy"):  # those of pandas, which have nanoseconds
+        return moment.to_numpy(), offset is not None
+    if offset is not None:
+        return np.datetime64(moment.replace(tzinfo=None) - offset), True
+    return (np.timedelta64 if isinstance(moment, datetime.timedelta | np.timedelta64) else np.datetime64)(moment), False
+
+
+def _from_objects(values: Array, name: str) -> Array:
+    # Two local times that daylight saving repeats are equal in Python, so they are told apart before any are merged.
+    known: dict[Any, int] = {}
+    places = [known.setdefault((each, getattr(each, "fold", 0)), len(known)) for each in values.tolist()]
+    distinct = [each.strip() if isinstance(each, str) else each for each, _ in known]
+    read = [None if is_missing(each) or each == "NaT" else _in_utc(each, name) for each in distinct]
+    if len({(each[0].dtype.kind, each[1]) for each in read if each}) > 1:
+        raise TypeError(f"{name} mixes dates that have a time zone with others, or dates with durations")
+    kind = next((each[0].dtype.kind for each in read if each), "M")
+    gap = np.array("NaT", f"{kind}8[D]")
+    return np.array([each[0] if each else gap for each in read] + [gap])[places]
+
+
+def as_times(values: ArrayLike, name: str) -> Times:
+    """Dates or durations. Those with a time zone count in UTC."""
+    given: Any = computed(values)
+    dtype: Any = getattr(given, "dtype", None)
+    if getattr(dtype, "tz", None) is not None:  # pandas would give an object for each row
+        given = np.asarray(given, f"M8[{dtype.unit}]")
+    elif hasattr(dtype, "pyarrow_dtype"):
+        given = given.array.__arrow_array__()
+    array = given.get() if is_cupy(given) else np.asarray(given)
+    if array.ndim != 1:
+        raise ValueError(f"{name} must have one time for each row, but has shape {array.shape}")
+    if array.dtype.kind in "OUT" or not len(array):
+        array = _from_objects(array, name)
+    if array.dtype.kind not in "mM":
+        raise TypeError(
+            f"{name} must hold dates or durations, but holds {array.dtype}, which has no unit: for numbers of days, "
+            'pass them times np.timedelta64(1, "D")'
+        )
+    if np.datetime_data(array.dtype)[0] in ("Y", "M", "generic"):
+        if array.dtype.kind == "m":
+            raise ValueError(f"{name} holds {array.dtype}, but {_UNEVEN}")
+        array = array.astype("M8[D]")
+    ticks = array.astype(array.dtype.newbyteorder("="), order="C", copy=False).view(np.int64)
+    if np.ma.isMaskedArray(given):
+        ticks = np.where(np.ma.getmaskarray(given), MISSING, ticks)
+    latest = int(ticks.max(initial=MISSING))
+    if latest - int(ticks.min(initial=latest)) >= 2**63 and latest - int(ticks[ticks != MISSING].min()) >= 2**63:
+        raise ValueError(f"{name} spans too long a time for its dtype, {array.dtype}: convert it to a coarser unit")
+    return Times(ticks, _tick(array.dtype))
