@@ -2,6 +2,8 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -18,6 +20,8 @@ from gpuaurora._pspline.criteria import noise_floor
 from gpuaurora._pspline.kernels import add_penalty, evaluate_splines, solve_penalised
 from gpuaurora._pspline.records import NOBS, PEAK, BandedR, Basis
 from gpuaurora._pspline.variance import unscaled_stderr
+from gpuaurora._results import datasets
+from gpuaurora._results.dates import takes_dates
 from gpuaurora._results.fields import Batch, field
 from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array, ArrayLike
@@ -53,10 +57,16 @@ class SmoothFit(Batch):
 
     order: int
     _grid: Grid
+    _dataset_fields = ("fitted", "coef", "knots", "lam", "edf", "nobs", "rss", "dispersion")
 
     @property
     def degree(self) -> int:
         return self._grid.degree
+
+    @property
+    def origin(self) -> Any:
+        """For dates as `x`, the one in UTC from which `knots` count days; None for numbers."""
+        return self._axes.calendar.origin if self._axes and self._axes.calendar else None
 
     @field
     def coef(self) -> Array:
@@ -107,6 +117,7 @@ class SmoothFit(Batch):
         return self._in_units(self._scaled_variance())
 
     @any_library
+    @takes_dates
     @accepts_dask
     def predict(self, x_new: ArrayLike, derivative: int = 0) -> Array:
         """The splines, or a derivative of them. Beyond the ends they go on as straight lines.
@@ -114,9 +125,9 @@ class SmoothFit(Batch):
         Parameters
         ----------
         x_new : number, or (..., m) array
-            Leading axes broadcast with the batch shape.
+            Leading axes broadcast with the batch shape. They are dates if `x` was.
         derivative : int
-            0 for the values, 1 for the slopes, and so on.
+            0 for the values, 1 for the slopes, and so on. Slopes along dates are per day.
 
         Returns
         -------
@@ -130,6 +141,7 @@ class SmoothFit(Batch):
         return self._evaluate_in_chunks(x_new, derivative, evaluate_splines, (coef, 1))
 
     @any_library
+    @takes_dates
     @accepts_dask
     def stderr(self, x_new: ArrayLike) -> Array:
         """The standard error of ``predict(x_new)``, from the covariance ``dispersion (B'WB + lam D'D)^-1``.
@@ -148,6 +160,17 @@ class SmoothFit(Batch):
         return self._evaluate_in_chunks(
             x_new, 0, compute, (stored["rows"], 2), (stored["tally"], 1), (stored["scaled_lam"], 0), (sigma, 0)
         )
+
+    @any_library
+    def to_dataset(self) -> Any:
+        """An xarray Dataset of the fields, with the inputs' dimensions and coordinates."""
+        return datasets.to_dataset(self, self, None, partial(datasets.on_host, self))
+
+    def _dataset_terms(self) -> None:
+        """The B-splines have no names."""
+
+    def _key_columns(self) -> dict[str, Any]:
+        return {}
 
     def __repr__(self) -> str:
         basis = f"{self._grid.n_basis} B-splines of degree {self.degree}"

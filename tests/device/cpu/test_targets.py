@@ -57,6 +57,7 @@ def results():
         ga.lstsq(X[0], y[0], over=ga.Scan(labels[None].astype(np.int8), missing=0), nan_policy="omit"),
         ga.glm(short[0], short[1] > 0, "binomial", "cauchit", cov_type="HC0"),
         ga.glm(X, abs(y), "poisson"),
+        ga.glm(short[0], short[0][..., 1] > 0, "binomial", firth="fallback"),
     ]
     exact = [np.stack([fit.coef, fit.stderr]) for fit in fits] + [ga.smooth(np.arange(37), short[1]).fitted]
     exact += [fits[0].predict(X), fits[0].residuals(*short)]
