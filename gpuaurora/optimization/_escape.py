@@ -21,7 +21,7 @@ SOLVED = 1e-6  # the fall in the squared residual at which CG stops; it cannot r
 LEVEL = 1e-10  # of the first curvature: less is that of a plateau
 INSENSITIVE = 1e-5  # of the Hessian's largest row: a parameter with a smaller row may have run off along a plateau
 PLATEAU_PROBES, MOST_ALONE = 21, 8  # factors of 4, which make 1e12, and a change of sign; parameters probed one by one
-FLAT = 1e-4  # of the first curvature: less may be that of a valley with no minimum
+FLAT = 1e-3  # of the first curvature: less may be that of a valley with no minimum
 NEAR = 0.01  # the distance of the single probe where the curvature is positive, relative to the size of x
 LEEWAY = 10.0  # times the search's own tolerance, so that a point that it accepts is not rejected here by a hair
 
@@ -58,7 +58,7 @@ class _Escape:
         # A sum of small residuals is rounded by far more than its own last digits.
         self.loss_error = s.noise + rules.LOSS_ROUNDING * size + 1e-11 * self.xp.minimum(size, s.highest - s.value)
 
-    def sample(self, units: Array, wanted: Array) -> _Sample:
+    def sample(self, units: Array, wanted: Array, central: bool = False) -> _Sample:
         """Run conjugate gradients, which on an indefinite Hessian meet negative curvature before they converge."""
         xp, problems, p = self.xp, self.problems, units.shape[-1]
         going, on_host = wanted[..., None], self.derivatives.objective.backend.on_host
@@ -76,7 +76,7 @@ class _Escape:
             direction = xp.where(going, direction, 0)
             norm = xp.sqrt(_dot(direction, direction))
             direction /= xp.where(going, norm, 1)
-            change = xp.where(going, hessian_times(self.derivatives, problems, units, direction), 0)
+            change = xp.where(going, hessian_times(self.derivatives, problems, units, direction, central), 0)
             row_sizes = xp.maximum(row_sizes, abs(change) / xp.where(going, abs(direction).max(-1, keepdims=True), 1))
             curvature = _dot(direction, change)
             if not count:
@@ -184,7 +184,7 @@ class _Escape:
         size = abs(self.s.value)[..., None]
         insensitive = row_sizes <= INSENSITIVE * self.xp.maximum(row_sizes.max(-1, keepdims=True), size)
         at_saddle |= self.leave_plateau(insensitive, wanted & ~at_saddle)
-        self.flat |= wanted & ~(curvature > FLAT)
+        self.flat |= wanted & ~(curvature > 10 * FLAT)
         step *= units
         short = self.follow(step, wanted & ~at_saddle)
         span = abs(self.s.value) + self.s.highest - self.s.value
@@ -202,7 +202,8 @@ def find_lower_point(derivatives: Derivatives, problems: Problems, options: Sear
         short = short | escape.look(units, rescaled & unbalanced)[1]
         metric = xp.where((rescaled & short)[..., None], units * units, metric)
     found, stiffness = escape.lowest < escape.s.value, xp.zeros(metric.shape)
-    if (flat := escape.flat & ~found).any():  # which may be only the fault of the units
-        sample = escape.sample(abs(problems.x) + (problems.x == 0), flat)
-        stiffness = xp.where((flat & ~(sample.curvature > 10 * FLAT))[..., None], sample.row_sizes, 0)
+    if (flat := escape.flat & ~found).any():  # which may be only the fault of the units, or of forward differences
+        sample = escape.sample(abs(problems.x) + (problems.x == 0), flat, central=True)
+        sizes = xp.where(sample.row_sizes.any(-1, keepdims=True), sample.row_sizes, abs(escape.s.value)[..., None])
+        stiffness = xp.where((flat & ~(sample.curvature > FLAT))[..., None], sizes, 0)
     return LowerPoint(found, escape.x, escape.lowest, metric, escape.plateau, stiffness)

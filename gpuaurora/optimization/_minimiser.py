@@ -13,12 +13,13 @@ import numpy as np
 from gpuaurora._types import Array
 from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._descent import MOST_RESTARTS, Descent
+from gpuaurora.optimization._units import pattern
 from gpuaurora.optimization.result import OptimizationResult
 
 # A parameter under this share of its largest magnitude, or a loss under this share of its decrease, is near 0.
 VANISHED = 1e-3
 CANCELLING = 1e4  # parameters cancel if each alone moves the loss this many times more than shrinking all does
-RAN_OFF = 1e20  # times the start
+RAN_OFF = 1e6  # times the start
 
 MESSAGES = {
     rules.CONVERGED: "Converged: the gradient norm is below tol, and the minimum is near",
@@ -90,42 +91,59 @@ class Minimiser(Descent):
         """Whether the loss keeps its `level` far along `way`, but not back: redundant parameters are flat both ways."""
         x, loss = self.problems.x, self.derivatives.value
         way = self.xp.where(wanted[..., None], way * (abs(x).max(-1) / abs(way).max(-1))[..., None], 0)
-        return wanted & (loss(x + 0.9 * way) <= level) & (loss(x - 0.9 * way) > level + 1e-6 * abs(level))
+        ahead, back = (loss(x + share * way) - self.scalars.value for share in (0.9, -0.9))
+        return wanted & (ahead <= level - self.scalars.value) & (back > self.xp.maximum(1e-6 * abs(level), 1e4 * ahead))
+
+    def _is_redundant(self, way: Array, wanted: Array) -> Array:
+        """Whether the loss is level along `way` far outside the valley too, as with collinear columns or a softmax."""
+        xp, x = self.xp, self.problems.x
+        for scale in (0.1, 1e3):
+            if wanted.any():
+                terms = way * self.derivatives.gradient(scale * x * xp.asarray(abs(pattern(x.shape[-1]))))
+                overflows = (scale > 1) & ~xp.isfinite(terms).all(-1)
+                wanted = wanted & (overflows | (abs(terms.sum(-1)) < 1e-3 * abs(terms).max(-1)))
+        return wanted
 
     def _leave_valley(self, wanted: Array) -> Array:
-        """Search again, from far off, the problems that have stopped in a flat valley. Returns which are lower.
+        """Search again the problems that have stopped in a flat valley. Returns which are lower.
 
         The first start shrinks each parameter until it matters no more than the loss does. The second is on the other
-        side of 0, where a valley that runs off to infinity comes back. The third is far out, and the last is 0.
+        side of 0, where a valley that runs off to infinity comes back. Then come one far out, 0, and two near x. The
+        last is the point of the valley where the parameters cancel least.
         """
         xp, s, x, stiffness = self.xp, self.scalars, self.problems.x, self.stiffness
         if not (due := wanted & (stiffness > 0).any(-1)).any():
             return due
         size, stiffest, moved = abs(s.value), stiffness.max(-1), xp.zeros(due.shape, bool)
-        shrunk = x * xp.fmin(xp.sqrt(size[..., None] / stiffness), 0.5)
+        jolt = xp.asarray(1.3 ** pattern(x.shape[-1], 1))  # a search would keep any symmetry of its start
+        shrunk = x * jolt * xp.fmin(xp.sqrt(size[..., None] / stiffness), 0.5)
         signal = xp.fmin(size + abs(self.derivatives.value(shrunk) - s.value), stiffest)
         resolution = 1e-12 * signal
         level = s.value + 1e-8 * size + resolution
-        lines, confirmed, slopes = 0, moved, moved
         due, cancels = due & (size > resolution), stiffest > CANCELLING * signal
         endless = (abs(x) > RAN_OFF * xp.maximum(abs(self.objective.start()), 1)).any(-1)
         endless |= self._levels_off(self.problems.direction, level, due)
-        for start in (shrunk, -1e-3 * shrunk, 1e3 * x, 0 * x):
-            if not due.any():
-                break
-            other, lower = self._search_again(start, due, resolution)
-            way, same = other.problems.x - x, due & ~lower & (other.scalars.value <= level)
+        ties, lines, middle = 0, 0, x.copy()
+        for count, start in enumerate((shrunk, -1e-3 * shrunk, 1e3 * x, 0 * x, x * jolt, x / jolt, middle)):
+            needed = due & ((middle != x).any(-1) if start is middle else (count < 4) | (ties < 2))
+            if not needed.any():
+                continue
+            other, lower = self._search_again(start, needed, resolution)
+            way, same = other.problems.x - x, needed & ~lower & (other.scalars.value <= level)
             returned = same & (stiffness * way**2 <= 1e-8 * stiffest[..., None] * x**2).all(-1)
+            straight = same & ~returned & (self.derivatives.value(x + way / 2) <= level)
+            weighted = xp.where(x == 0, 0, stiffness * way / x**2)
+            share = (weighted * x).sum(-1) / (weighted * way).sum(-1)
+            middle[...] = xp.where(straight[..., None], x - share[..., None] * way, middle)
+            redundant = self._is_redundant(way, straight)
             # Parameters that cancel are a minimum if one search does as well without, or two end on a level line to x.
-            lines = lines + (same & (self.derivatives.value(x + way / 2) <= level))
+            lines, ties = lines + (straight | returned), ties + (same & (start is not middle))
             plain = same & (other.stiffness.max(-1) <= 100 * signal) & (other.scalars.stage == rules.CONVERGED)
-            cancels, confirmed = cancels & ~plain & (lines < 2), confirmed | same
-            # A search that ends only a little higher suggests that the valley slopes, or leads to a plateau.
-            little = xp.where(other.scalars.stage == rules.PLATEAU, 0.25, 1e-4) * size
-            slopes = slopes | (other.scalars.value <= s.value + little)
-            moved, due = moved | lower, due & ~lower & (cancels | ~returned)
-            endless |= self._levels_off(way, level, same & ~returned)
-        s.stage[...] = xp.where(due & (cancels | endless | (slopes & ~confirmed)), rules.VALLEY, s.stage)
+            cancels = cancels & ~plain & (lines < 2)
+            levels_off = self._levels_off(way, level, same & ~returned)
+            settled = ~cancels & (returned | (redundant & ~levels_off))
+            moved, due, endless = moved | lower, due & ~lower & ~settled, endless | levels_off
+        s.stage[...] = xp.where(due & (cancels | endless | (ties < 2)), rules.VALLEY, s.stage)
         return moved
 
     def run(self) -> OptimizationResult:
