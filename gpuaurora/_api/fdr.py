@@ -29,7 +29,8 @@ def _adjusted(pvalue: ArrayLike, axis: int | None) -> Array:
     if (lazy := dask_array(pvalue)) is not None:
         whole = lazy.rechunk(-1 if axis is None else {axis: -1})
         return whole.map_blocks(_adjusted, axis, meta=lazy._meta.astype(float))
-    given = as_array(pvalue, "pvalue")
+    if (given := as_array(pvalue, "pvalue")).dtype == bool:
+        raise TypeError("pvalue must hold numbers, but holds true and false; for hits, write ga.fdr(pvalue) < 0.05")
     backend = destination_of([given])
     xp = backend.xp
     with backend.activate():

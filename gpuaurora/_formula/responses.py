@@ -35,9 +35,14 @@ def _row_labels(table: FrameReader) -> pd.Index:
     return pd.RangeIndex(table.length) if index is None else index
 
 
+def _words(label: str) -> list[str]:
+    """Its runs of letters and of digits, without what a program changes: case, punctuation and leading zeros."""
+    return [word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\W\d_]+", label.lower())]
+
+
 def _are_misplaced(names: list[str], header: list[str]) -> bool:
     """Whether pairing by position would be wrong, since a name is part of another's label, as s1 is of ``S1.bam``."""
-    names, header = ([re.sub(r"[\W_]+", " ", f" {each.lower()} ") for each in words] for words in (names, header))
+    names, header = ([f" {' '.join(_words(each))} " for each in labels] for labels in (names, header))
     whole = "|".join(header)
     return any(name not in label and name in whole for name, label in zip(names, header, strict=False))
 
@@ -62,11 +67,16 @@ def _sample_names(table: FrameReader, labels: pd.Index) -> list[str] | None:
                 "orders: make the right one the index, or drop the others"
             )
         return list(next(iter(whole)))
-    for name, values in columns.items() if header.isdisjoint(own) else ():
-        is_name = len(set(values)) > 0.75 * table.length and not table.frame[name].dtype.is_numeric()
+    if set(own) <= header or not (is_default(index) or header.isdisjoint(own)):
+        return own
+    words = {word for label in header for word in _words(label)}
+    for name, values in columns.items():
+        is_name = len(set(values)) > 0.75 * table.length and values != own
+        if table.frame[name].dtype.is_numeric():  # it may be a covariate, unless the header spells its numbers
+            is_name &= shared[name] > 0.75 * table.length or len(words.intersection(values)) == table.length
         if is_name and _are_misplaced(values, _as_text(labels)):
             return values
-    return own if set(own) <= header or not is_default(index) else None
+    return None if is_default(index) else own
 
 
 def _order(name: str, samples: list[str], header: list[str]) -> Array:

@@ -82,7 +82,10 @@ def evidence(fit: Any) -> Array:
     """What `estimate_prior` takes."""
     with fit._backend.activate():
         dispersion, df = _own_estimate(fit)
-        return fit._xp.stack([dispersion, df * (fit.status <= Status.RANK_DEFICIENT.value)], axis=-1)
+        count = fit._xp.full_like(dispersion, np.inf)
+        if getattr(fit, "_has_theta", False):
+            count[...] = fit._stored["response mean"] if fit._kept else fit._of_iterate("mean")
+        return fit._xp.stack([dispersion, df * (fit.status <= Status.RANK_DEFICIENT.value), count], axis=-1)
 
 
 def _stderr_at_one(fit: Any) -> Array:

@@ -2,6 +2,9 @@
 
 Each estimate is its model's true dispersion times ``chi2(df) / df``, and the true dispersions are drawn from
 ``scale * prior_df / chi2(prior_df)``. Both parameters follow from the mean and the variance of the estimates' logs.
+
+Pearson's dispersion of a few small counts is bounded, so it varies less than that, and hides how much the true ones vary.
+The variance is therefore taken from the models with larger counts alone, if that makes it greater.
 """
 
 import math
@@ -16,6 +19,7 @@ from gpuaurora._types import Array
 
 LEAST_MODELS = 3
 _FLOOR = 1e-5  # times the median: where a smaller dispersion counts in the prior, as in limma. An exact fit has no log
+_LARGE_COUNT = 50.0  # an empirical margin. The batch's median takes its place if that is less
 
 
 def _log_bias(df: Array) -> Array:
@@ -54,14 +58,15 @@ def _natural_splines(xp: Any, trend: Array, used: Array) -> Array:
 def estimate_prior(evidence: Array, trend: Array | None = None) -> Array:
     """For each model ``(..., 3)``: the prior's dispersion, its degrees of freedom, and the batch's total of them.
 
-    `evidence` ``(..., 2)`` has each model's dispersion and its degrees of freedom, which are 0 if it takes no part.
+    `evidence` ``(..., 3)`` has each model's dispersion; its degrees of freedom, which are 0 if it takes no part; and
+    its mean count, which is infinite unless it is a negative binomial.
     """
     backend = destination_of([evidence])
     xp = backend.xp
     with backend.activate():
-        dispersion, df = evidence.reshape(-1, 2).T
-        used = df > 0
-        dispersion, df = dispersion[used], df[used]
+        evidence_of_models = evidence.reshape(-1, 3)
+        used = evidence_of_models[:, 1] > 0
+        dispersion, df, count = evidence_of_models[used].T
         if len(df) < LEAST_MODELS:
             raise ValueError(
                 f"moderate estimates a prior from the batch, and needs at least {LEAST_MODELS} models that have an "
@@ -81,8 +86,10 @@ def estimate_prior(evidence: Array, trend: Array | None = None) -> Array:
             centre, terms = xp.full(len(used), float(logs.mean())), 1
         else:
             centre, terms = basis @ xp.linalg.lstsq(basis[used], logs, rcond=None)[0], basis.shape[1]
-        sampling = float(backend.put(special.polygamma(1, on_host / 2))[places].mean())
-        excess = float(((logs - centre[used]) ** 2).sum()) / (len(df) - terms) - sampling
+        sampling = backend.put(special.polygamma(1, on_host / 2))[places]
+        excesses = (logs - centre[used]) ** 2 * (len(df) / (len(df) - terms)) - sampling
+        is_large = count >= xp.median(xp.minimum(count, _LARGE_COUNT))
+        excess = max(float(excesses.mean()), float(excesses[is_large].mean()))
         prior = xp.empty((len(used), 3))
         if excess > 0:
             prior_df = _df_of_log_variance(excess)

@@ -49,6 +49,14 @@ def _spelling(name: str) -> str:
     return "".join(name.split()).replace('"', "'")
 
 
+def _holds_intercept(fit: Any, columns: list[int]) -> bool:
+    """Whether these columns of a formula add up to 1, as the levels of ``arm`` do in ``0 + arm``."""
+    sample = getattr(fit, "_design_sample", None)
+    if sample is None or not len(sample.X) or len(columns) < 2 or "Intercept" in fit.names:
+        return False
+    return np.allclose(sample.X[:, columns].sum(axis=1), 1)
+
+
 def from_names(fit: Any, L: Any) -> Any:
     """The contrasts that pick the columns of a name, or of a list of names. Any other `L` is returned as it is.
 
@@ -68,6 +76,12 @@ def from_names(fit: Any, L: Any) -> Any:
             choices = f"terms are {list(terms)!r:.300}, and its " * bool(terms) + f"columns are {fit.names!r:.300}"
             guess = f"; did you mean {close[0]!r}?" if close else "."
             raise ValueError(f"the fit has nothing named {name!r}{guess} Its {choices}")
+        if _holds_intercept(fit, own):
+            raise ValueError(
+                f"the columns of {name!r} take the place of the intercept, so its test would be that all are 0, and "
+                "not that they are equal. To compare them, fit with an intercept, or pass contrasts. To test that all "
+                f"are 0, pass {[fit.names[j] for j in own]!r:.300}"
+            )
         columns += own
     L = np.eye(fit._p)[list(dict.fromkeys(columns))]
     return L[0] if len(L) == 1 and is_one else L
