@@ -35,7 +35,9 @@ def _index_of_mask(fit: Any, mask: Any) -> tuple[Any, ...]:
         return (mask,)
     own = [dims[axis] for axis in sorted(dims)]
     if max(dims) - min(dims) >= len(dims):
-        raise ValueError(f"the mask's dimensions {mask.dims} are not adjacent in the fit: broadcast it to those between")
+        raise ValueError(
+            f"the mask's dimensions {mask.dims} are not adjacent in the fit: broadcast it to those between"
+        )
     each = Argument("the mask", mask, mask.transpose(*own), own)
     align([each], axes.labels, {})
     return *[slice(None)] * min(dims), each.value
