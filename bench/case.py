@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 
 MOST_ROWS = MOST_MODELS = 10**7
+LAGS, CLUSTER_ROWS = 6, 10  # of Newey and West's covariance, and the consecutive rows that make a cluster
 
 
 @dataclass
@@ -135,6 +136,8 @@ class Task:
     offset: bool = False
     omit: bool = False  # 30% of the rows are missing
     cov_type: str = "nonrobust"
+    ar1: bool = False  # the errors are autoregressive, and rho is chosen by REML
+    firth: bool = False
     pvalue: bool = False
     library: str | None = None  # of our inputs, if not the device's own
     upload: bool = False  # the inputs are on the host, and the results must return there
@@ -147,9 +150,9 @@ class Task:
     @property
     def peer_tolerance(self):
         """IRLS takes its standard errors from the last iterate but one."""
-        return 1e-2 if self.dtype == np.float32 else 3e-3 if self.family else 1e-5
+        return 1e-2 if self.dtype == np.float32 else 3e-3 if self.family or self.ar1 else 1e-5
 
     @property
     def summable(self):
         """Whether sums of products give the whole answer."""
-        return self.family is None and self.cov_type == "nonrobust"
+        return self.family is None and self.cov_type == "nonrobust" and not self.ar1

@@ -4,6 +4,7 @@ import numpy as np
 import scipy.optimize
 import scipy.special
 
+from bench.case import CLUSTER_ROWS, LAGS
 from bench.peers import irls
 from bench.peers.libraries import Library
 
@@ -20,6 +21,8 @@ def regression(task, X, y, weights=None, offset=None, least_norm=False):
     weights = np.ones(used.sum()) if weights is None else weights[used].astype(float)
     offset = 0 if offset is None else offset[used]
     X, y = X[used].astype(float, copy=False), y[used].astype(float, copy=False)
+    if task.ar1:
+        X, y = _whitened(X, y, np.flatnonzero(used))
     if dropped := task.aliased and not least_norm:
         X = np.delete(X, column, axis=1)
     norms = np.ones(X.shape[1]) if least_norm else np.linalg.norm(X, axis=0)
@@ -31,10 +34,39 @@ def regression(task, X, y, weights=None, offset=None, least_norm=False):
         known = task.family and irls.FAMILIES[task.family][2]
         stderr = np.sqrt((1 if known else (score**2 / w).sum() / df) * w @ influence**2)
     else:
-        stderr = np.sqrt((score / (1 - leverage) if task.cov_type == "HC3" else score) ** 2 @ influence**2)
+        terms = influence * (score / (1 - leverage) if task.cov_type == "HC3" else score)[:, None]
+        stderr = np.sqrt(_summed_squares(task.cov_type, terms, np.flatnonzero(used), df))
     if dropped:
         return np.insert(coef, column, 0), np.ma.array(np.insert(stderr, column, 0), mask=np.arange(p) == column)
     return (coef, stderr, 2 * scipy.special.stdtr(df, -abs(coef / stderr))) if task.pvalue else (coef, stderr)
+
+
+def _summed_squares(cov_type, terms, places, df):
+    """The variances, from each row's contribution to the coefficients."""
+    n, squares = len(terms), (terms**2).sum(axis=0)
+    if cov_type == "cluster":
+        totals = np.add.reduceat(terms, np.unique(places // CLUSTER_ROWS, return_index=True)[1])
+        return (totals**2).sum(axis=0) * len(totals) / (len(totals) - 1) * (n - 1) / df
+    for k in range(1, LAGS + 1) if cov_type == "HAC" else ():
+        squares += 2 * np.maximum(1 - (places[k:] - places[:-k]) / (LAGS + 1), 0) @ (terms[k:] * terms[:-k])
+    return squares * (n / df if cov_type == "HAC" else 1)
+
+
+def _whitened(X, y, places):
+    """Prais and Winsten's transformation, at the rho that maximises the restricted likelihood."""
+    both = np.column_stack([X, y])
+
+    def transformed(rho):
+        phi = np.append(0, rho ** np.diff(places))[:, None]
+        return (both - phi * np.roll(both, 1, axis=0)) / np.sqrt(1 - phi**2), np.log(1 - phi**2).sum()
+
+    def score(rho):
+        rows, log_determinant = transformed(rho)
+        logs = 2 * np.log(abs(np.linalg.qr(rows, "r").diagonal()))
+        return log_determinant + logs[:-1].sum() + (len(y) - X.shape[1]) * logs[-1]
+
+    rows = transformed(scipy.optimize.fminbound(score, -0.9999, 0.9999, xtol=1e-9))[0]
+    return rows[:, :-1], rows[:, -1]
 
 
 def _influence(X, w, norms):
@@ -57,7 +89,10 @@ def _glm(task, X, y, weights, offset, norms):
     eta, theta = start(np, y), np.full(1, irls.THETA)
     for _ in range(500):
         w, score, _ = (weights * value for value in row(library, y, eta, theta))
-        coef = (w * (eta - offset) + score) @ (influence := _influence(X, w, norms))
+        influence = _influence(X, w, norms)
+        if task.firth:  # of the logit
+            score = score + w * np.vecdot(influence, X) * (0.5 - scipy.special.expit(eta))
+        coef = (w * (eta - offset) + score) @ influence
         last, eta = np.append(eta, np.log(theta)), X @ coef + offset
         if task.family == "negative binomial":
             theta = irls.next_theta(library, y, np.exp(eta), theta)

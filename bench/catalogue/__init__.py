@@ -16,4 +16,4 @@ def fixed(plan):
 
 
 def drawn(plan):
-    return [row for module in (stacks, linalg, layouts, frames, splines, minimise) for row in module.drawn(plan)]
+    return [row for module in (stacks, dependence, linalg, layouts, frames, splines, minimise) for row in module.drawn(plan)]

@@ -3,11 +3,12 @@
 from functools import partial
 
 import numpy as np
+import scipy.signal
 import scipy.special
 
 import gpuaurora as ga
 from bench import reference
-from bench.case import our_call
+from bench.case import CLUSTER_ROWS, LAGS, our_call
 from bench.peers import irls
 from bench.peers.libraries import library_named
 from bench.peers.regression import viewed
@@ -77,7 +78,8 @@ def stack(rng, shape, task):
     if task.family:
         y = responses(rng, X, (models, n), task.family)
     else:
-        y = X @ (rng.standard_normal(p) / np.sqrt(p * (X[0] ** 2).mean(axis=0))) + rng.standard_normal((models, n))
+        errors = scipy.signal.lfilter([1], [1, -0.6 * task.ar1], rng.standard_normal((models, n)))
+        y = X @ (rng.standard_normal(p) / np.sqrt(p * (X[0] ** 2).mean(axis=0))) + errors
     return X, *spoiled(rng, y, task), rng.normal(0, 0.2, (len(X), n)) if task.offset else None
 
 
@@ -103,6 +105,11 @@ def our_fit(plan, task, X, y, weights=None, offset=None, *, over=None, pick=None
     if task.family == "negative binomial":
         options["dispersion"] = 1  # as the peers have it
     design = viewed(X, task.layout)
+    if task.cov_type == "cluster":
+        options["cluster"] = library.view(plan.place(np.arange(design.shape[-2]) // CLUSTER_ROWS))
+    options |= {"lags": LAGS} if task.cov_type == "HAC" else {"firth": True} if task.firth else {}
+    if task.ar1:
+        options["errors"], tolerance = "ar1", GLM_TOLERANCE
     names = ["coef"] if design.shape[-2] == design.shape[-1] else ["coef", "stderr", *["pvalue"] * task.pvalue]
 
     def call():

@@ -8,7 +8,7 @@ import pandas as pd
 
 import gpuaurora as ga
 from bench import reference
-from bench.case import MOST_MODELS, MOST_ROWS, Case, Peer, Task, log_uniform, our_call
+from bench.case import CLUSTER_ROWS, MOST_MODELS, MOST_ROWS, Case, Peer, Task, log_uniform, our_call
 from bench.catalogue.common import designs, each_model, our_fit, stack
 from bench.peers import irls, regression
 from bench.peers.libraries import CHUNKS, library_named, peer_in
@@ -29,6 +29,9 @@ LEAST_SQUARES = {
     "aliased": Task(design="aliased"),
     "HC0": replace(PLAIN, cov_type="HC0"),
     "HC3": replace(PLAIN, cov_type="HC3"),
+    "clustered": replace(PLAIN, cov_type="cluster"),
+    "Newey-West": replace(PLAIN, cov_type="HAC"),
+    "AR(1)": replace(PLAIN, ar1=True),
     "float32": replace(PLAIN, dtype=np.float32),
     "transposed": replace(PLAIN, layout="transposed"),
     "Fortran": replace(PLAIN, layout="Fortran"),
@@ -48,6 +51,9 @@ GLMS = {
     "poisson, aliased": Task("poisson", "aliased"),
     "logit, HC0": Task("logit", cov_type="HC0"),
     "poisson, HC3": Task("poisson", cov_type="HC3"),
+    "poisson, clustered": Task("poisson", cov_type="cluster"),
+    "logit, Newey-West": Task("logit", cov_type="HAC"),
+    "logit, Firth": Task("logit", firth=True),
     "logit, float32": Task("logit", "random", dtype=np.float32),
     "poisson, Fortran": Task("poisson", layout="Fortran"),
     "poisson, shared": Task("poisson", shared=True),
@@ -70,6 +76,8 @@ def _least_squares_peers(plan, task, host, arrays):
         inputs = [array if array is None or count == models else array[:count] for array in arrays[:3]]
         return peer_in(library, name, partial(regression.fit, method, task), inputs, stable=stable, models=count)
 
+    if task.ar1:
+        return [peer(name, "REML from sums", regression.ar1) for name in libraries[:2]]
     # On the CPU, JAX calls the LAPACK that NumPy does; but it fuses the residuals of a shared design.
     skipped = [] if task.shared and not task.omit else ["CuPy"] if plan.gpu else ["JAX"]
     factorising = [name for name in libraries if name not in skipped]
@@ -77,6 +85,8 @@ def _least_squares_peers(plan, task, host, arrays):
     found = [peer(name, "normal equations", normal, count=part if task.aliased else models) for name in libraries]
     if "JAX" in libraries and p <= 8 and not (task.shared or task.aliased):
         found.append(peer("JAX", "fused normal equations", partial(normal, fused=True)))
+    if task.shared and task.omit:
+        found += [peer_in(name, "masked products", regression.masked_products, arrays[:2]) for name in libraries]
     if task.bare:
         found += [peer(name, "lstsq", regression.torch_gels, True, part) for name in libraries if "PyTorch" in name]
     else:
@@ -94,7 +104,7 @@ def _glm_peers(plan, task, host, arrays):
     if "PyTorch" in libraries and not (plan.gpu or plain == LOGIT or task.shared):
         libraries.remove("PyTorch")  # on the CPU it trails NumPy on the same code
     found = [peer_in(name, "IRLS", partial(irls.fit, task), arrays) for name in libraries]
-    usual = task.cov_type == "nonrobust" and not (task.weights or task.omit or task.aliased)
+    usual = task.cov_type == "nonrobust" and not (task.weights or task.omit or task.aliased or task.firth)
     if task.family in ("logit", "poisson") and usual and not plan.gpu:
         X, y = host[:2]
         part = min(len(y), max(LOOP_ENTRIES // X[0].size, 1))
@@ -104,6 +114,8 @@ def _glm_peers(plan, task, host, arrays):
 
 
 def stacked(plan, rng, shape, task, unrefined_too=False):
+    if task.cov_type == "cluster":  # whole clusters, and at least three
+        shape = shape[0], CLUSTER_ROWS * max(-(-shape[1] // CLUSTER_ROWS), 3), shape[2]
     host = X, *others = stack(rng, shape, task)
     stored = X[0] if task.shared else np.ascontiguousarray(X.transpose(regression.LAYOUTS[task.layout]))
     arrays = [array if task.upload else plan.place(array) for array in (stored, *others)]

@@ -102,8 +102,11 @@ def fit(task, library, X, y, weights=None, offset=None):
         return w, w * (eta if offset is None else eta - offset) + score, loss.sum(-1)
 
     def step(state):
-        _, count, w, working, previous, theta, *_ = state
+        _, count, w, working, previous, eta, theta, *_ = state
         gram = (X * w[..., None]).swapaxes(-1, -2) @ X if pairs is None else (w @ pairs).reshape(-1, p, p)
+        if task.firth:  # of the logit
+            leverage = w * ((X @ library.invert(gram)) * X).sum(-1)
+            working = working + leverage * (0.5 - 1 / (1 + xp.exp(-eta)))
         moment = working @ X if X.ndim == 2 else (working[..., None, :] @ X)[..., 0, :]
         coef = (invert(gram) @ moment[..., None])[..., 0] if task.aliased else library.solve(gram, moment)
         eta, last = predictor(coef), theta
@@ -113,20 +116,20 @@ def fit(task, library, X, y, weights=None, offset=None):
         moving = abs(loss - previous) > precision * (abs(loss) + 0.1)
         if task.family == "negative binomial":
             moving = (abs(theta - last) > 1e-4 * theta)[:, 0] & (theta[:, 0] < 1e4)
-        return moving.any() & (count < MOST_STEPS), count + 1, w, working, loss, theta, coef, gram
+        return moving.any() & (count < MOST_STEPS), count + 1, w, working, loss, eta, theta, coef, gram
 
     def predictor(coef):
         eta = coef @ X.T if X.ndim == 2 else (X @ coef[..., None])[..., 0]
         return eta if offset is None else eta + offset
 
-    theta = xp.zeros_like(y[:, :1]) + THETA
-    *_, theta, coef, gram = library.repeat(step, step((True, 1, *evaluate(start(xp, y), theta), theta)))
+    eta, theta = start(xp, y), xp.zeros_like(y[:, :1]) + THETA
+    *_, theta, coef, gram = library.repeat(step, step((True, 1, *evaluate(eta, theta), eta, theta)))
     inverse = invert(gram)
     variance = xp.einsum("...jj->...j", inverse)
     if task.cov_type != "nonrobust" or not known_dispersion:
         (w, score, _), prior = row(library, y, predictor(coef), theta), 1 if weights is None else weights
         if task.cov_type != "nonrobust":
-            variance = regression.sandwich(xp, task, X, inverse, prior * score, prior * w)
+            variance = regression.sandwich(xp, task, X, inverse, prior * score, nobs, prior * w)
         else:
             variance = variance * ((prior * score * score / w).sum(-1) / (nobs - p + task.aliased))[..., None]
     return coef, xp.sqrt(variance)

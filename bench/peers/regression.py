@@ -10,6 +10,7 @@ from functools import cache
 import numpy as np
 import scipy.linalg
 
+from bench.case import CLUSTER_ROWS, LAGS
 from bench.peers.libraries import thread_pools
 
 # The order in which the axes of ``(models, n, p)`` lie in memory. Each is its own inverse.
@@ -36,7 +37,7 @@ def fit(method, task, library, X, y, weights=None):
         return (coef,)
     inverse, rss = more
     if task.cov_type != "nonrobust":
-        return coef, xp.sqrt(sandwich(xp, task, X, inverse, y - (X @ coef[..., None])[..., 0]))
+        return coef, xp.sqrt(sandwich(xp, task, X, inverse, y - (X @ coef[..., None])[..., 0], nobs))
     df = nobs - X.shape[-1] + task.aliased
     stderr = xp.sqrt(xp.einsum("...jj->...j", inverse) * (rss / df)[..., None])
     if task.pvalue:
@@ -44,12 +45,54 @@ def fit(method, task, library, X, y, weights=None):
     return coef, stderr
 
 
-def sandwich(xp, task, X, inverse, score, weights=1):
-    """The variances of HC0 or HC3."""
+def sandwich(xp, task, X, inverse, score, nobs, weights=1):
+    """The variances of a robust covariance. Every cluster has a row."""
+    if task.cov_type in ("cluster", "HAC"):
+        meat, scale = (_clustered if task.cov_type == "cluster" else _newey_west)(X * score[..., None], nobs)
+        return ((inverse @ meat) * inverse).sum(-1) * xp.asarray(scale / (nobs - X.shape[-1]))[..., None]
     influence = X @ inverse
     if task.cov_type == "HC3":
         score = score / (1 - weights * xp.einsum("...nj,...nj->...n", influence, X))
     return ((score * score)[..., None, :] @ (influence * influence))[..., 0, :]
+
+
+def _clustered(scores, nobs):
+    """There is a whole number of clusters."""
+    totals = scores.reshape(len(scores), -1, CLUSTER_ROWS, scores.shape[-1]).sum(-2)
+    return totals.swapaxes(-1, -2) @ totals, (nobs - 1) * totals.shape[1] / (totals.shape[1] - 1)
+
+
+def _newey_west(scores, nobs):
+    half = scores.swapaxes(-1, -2) @ scores / 2
+    for k in range(1, LAGS + 1):
+        half = half + (1 - k / (LAGS + 1)) * (scores[:, k:].swapaxes(-1, -2) @ scores[:, :-k])
+    return half + half.swapaxes(-1, -2), nobs
+
+
+def ar1(library, X, y):
+    """REML without gaps. The whitened Gram matrix is a quadratic in rho, which a golden-section search chooses."""
+    xp, (n, p), ratio = library.xp, X.shape[-2:], (5**0.5 - 1) / 2
+    both = xp.concatenate([X, y[..., None]], axis=-1)
+    gram, lagged = both.swapaxes(1, 2) @ both, both[:, 1:].swapaxes(1, 2) @ both[:, :-1]
+    ends = both[:, :: n - 1]
+    linear, square = lagged + lagged.swapaxes(1, 2), gram - ends.swapaxes(1, 2) @ ends
+
+    def whitened(rho):
+        return gram + rho[:, None, None] * (rho[:, None, None] * square - linear)
+
+    def score(rho):
+        logs = 2 * xp.log(xp.einsum("bjj->bj", xp.linalg.cholesky(whitened(rho))))
+        return logs[:, :p].sum(-1) + (n - p) * logs[:, p] - xp.log(1 - rho * rho)
+
+    near, far = 0 * y[:, 0] - 1, 0 * y[:, 0] + 1
+    least = score(best := far - ratio * (far - near))
+    for _ in range(20):
+        better = (value := score(trial := far - ratio * (far - best))) < least
+        near, far = xp.where(better, best, trial), xp.where(better, far, near)
+        best, least = xp.where(better, trial, best), xp.where(better, value, least)
+    gram = whitened(best)
+    coef = ((inverse := library.invert(gram[:, :p, :p])) @ gram[:, :p, p:])[..., 0]
+    return coef, inverse, gram[:, p, p] - (coef * gram[:, :p, p]).sum(-1)
 
 
 def pseudo_inverse(xp, gram, cutoff):
@@ -69,6 +112,16 @@ def normal(library, X, y, aliased=False, fused=False, bare=False):
     inverse = pseudo_inverse(library.xp, gram, 1e-13) if aliased else library.invert(gram)
     coef = moment @ inverse if X.ndim == 2 else (inverse @ moment[..., None])[..., 0]
     return coef, inverse, library.squares(y) - library.xp.einsum("...j,...j->...", coef, moment)
+
+
+def masked_products(library, X, y):
+    """For a shared design with gaps: every model's X'X comes from one large matrix product."""
+    xp, (n, p), present = library.xp, X.shape, ~library.xp.isnan(y)
+    y, pairs = xp.where(present, y, 0), (X[:, :, None] * X[:, None, :]).reshape(n, -1)
+    inverse, moment = library.invert((xp.asarray(present, dtype=X.dtype) @ pairs).reshape(-1, p, p)), y @ X
+    coef = (inverse @ moment[..., None])[..., 0]
+    variance = (library.squares(y) - (coef * moment).sum(-1)) / (present.sum(-1) - p)
+    return coef, xp.sqrt(xp.einsum("...jj->...j", inverse) * variance[..., None])
 
 
 def qr(library, X, y, aliased=False):
