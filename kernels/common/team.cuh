@@ -16,7 +16,7 @@ __device__ inline double infinity() { return __longlong_as_double(0x7ff000000000
 
 template <class T, class Value>
 __device__ __forceinline__ void set(Flag when, T& place, Value value) {
-    if constexpr (PACK > 1) place = when ? T(value) : place;
+    if constexpr (PACK > 1) place = blended(when, T(value), place);
     else if (any(when)) place = value;
 }
 

@@ -14,6 +14,18 @@ __forceinline__ To same_bits(From from) { return __builtin_bit_cast(To, from); }
 typedef bool Mask __attribute__((ext_vector_type(PACK)));
 __forceinline__ bool any(Flag flag) { return __builtin_reduce_or(__builtin_convertvector(flag < 0, Mask)); }
 __forceinline__ bool all(Flag flag) { return __builtin_reduce_and(__builtin_convertvector(flag < 0, Mask)); }
+
+// With AVX2, clang would merge a selection and its store into a masked store, which takes AMD's processors ten times as
+// long. The empty statement keeps them apart.
+template <class Vector>
+__forceinline__ Vector blended(Flag when, Vector chosen, Vector otherwise) {
+    Vector result = when ? chosen : otherwise;
+#if defined(__AVX2__) && !defined(__AVX512F__)
+    asm("" : "+x"(result));
+#endif
+    return result;
+}
+
 __forceinline__ Real one_if(Flag flag) { return flag ? 1.0 : 0.0; }
 __forceinline__ Bits bit_if(Flag flag, int place) { return same_bits<Bits>(flag) & (1ull << place); }
 __forceinline__ Real real(Whole whole) { return __builtin_convertvector(whole, Real); }
@@ -58,7 +70,7 @@ __forceinline__ void only_for(Flag when, State& state, Change change) {
     const State before = state;
     change();
 #pragma clang loop unroll(full)
-    for (int k = 0; k < FIELDS; ++k) ((Real*)&state)[k] = when ? ((Real*)&state)[k] : ((const Real*)&before)[k];
+    for (int k = 0; k < FIELDS; ++k) ((Real*)&state)[k] = blended(when, ((Real*)&state)[k], ((const Real*)&before)[k]);
 }
 
 #include "common/pack/functions.h"
