@@ -59,6 +59,7 @@ class Row:
     name: str
     build: Callable[[], Case]
     gpu: bool
+    shape: tuple[int, ...] = ()
 
 
 def log_uniform(rng, low, high):
@@ -80,6 +81,7 @@ class Plan:
     gpu: bool
     size: int  # about the most numbers in the inputs of a drawn shape
     small: bool = False  # rows keep their names, and shrink to a size that serves only to check them
+    grown: int | None = None  # rows keep their names, and this axis of their shapes is ten times as long
 
     def rng(self, *names):
         """A generator for the thing so named, which no other row's draws disturb."""
@@ -99,7 +101,9 @@ class Plan:
         """The row ``build(plan, rng, shape, *options)``, named after its shape or else after `shown`."""
         name = f"{name} {'x'.join(map(str, shown or shape))}"
         used = shrink(shape) if self.small else shape
-        return Row(name, lambda: build(self, self.rng(name), used, *options), self.gpu)
+        if self.grown is not None:
+            used = tuple(size * (10 if axis == self.grown else 1) for axis, size in enumerate(used))
+        return Row(name, lambda: build(self, self.rng(name), used, *options), self.gpu, used)
 
     def place(self, array):
         """A NumPy array, on the plan's device."""

@@ -14,6 +14,10 @@ from bench.case import Plan
 CPU_SIZE, GPU_SIZE = 4_000_000, 200_000_000
 
 
+def matching(rows, patterns):
+    return [row for row in rows if any(fnmatch(row.name, f"*{pattern}*") for pattern in patterns or [""])]
+
+
 def make_parser(program, description, drawn):
     parser = argparse.ArgumentParser(prog=program, description=description)
     parser.add_argument("pattern", nargs="*", help="run only the rows whose name contains one of these (* is wild)")
@@ -55,8 +59,7 @@ def main(program, description, drawn):
     size, small = getattr(arguments, "size", None), arguments.check and not arguments.full_size
     plans = [Plan(arguments.seed, on, int(size or (GPU_SIZE if on else CPU_SIZE)), small) for on in devices]
     rows = [row for plan in plans for row in (catalogue.drawn if drawn else catalogue.fixed)(plan)]
-    rows = [row for row in rows if any(fnmatch(row.name, f"*{pattern}*") for pattern in arguments.pattern or [""])]
-    if not rows:
+    if not (rows := matching(rows, arguments.pattern)):
         parser.error("no row matches; --list names them")
     if arguments.list:
         print("\n".join(row.name for row in rows))

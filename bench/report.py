@@ -15,14 +15,14 @@ STABLE = "Stable peers leave out the normal equations and plain sums."
 ERRORS = "Nothing was timed. An error is the worst in a sample of the models, relative to the field's largest entry."
 
 
-def _line(cells):
+def line(cells):
     return f"| {' | '.join(cells)} |"
 
 
-def _heading(columns):
+def heading(columns):
     """The first column and those of peers hold words, and the others figures."""
     rules = ["---" if not place or name.startswith("Best") else "--:" for place, name in enumerate(columns)]
-    return f"{_line(columns)}\n|{'|'.join(rules)}|"
+    return f"{line(columns)}\n|{'|'.join(rules)}|"
 
 
 def duration(seconds):
@@ -68,12 +68,12 @@ class Table:
         columns = ["Ours", *["Bandwidth"] * bool(machine["bandwidth"]), "Best peer", "Its time", "Ratio"]
         columns += ["Best stable peer", "Ratio"] * self.ranked
         columns = columns if self.timed else ["Our error", "Peers that are right"]
-        return "\n".join([*lines, "", _heading(["Job (models x n x p)", *columns])])
+        return "\n".join([*lines, "", heading(["Job (models x n x p)", *columns])])
 
     def line(self, cell):
         if not self.timed:
             right = sum(not peer["failure"] for peer in cell["peers"])
-            return _line([cell["name"], _time(cell) or f"{cell['error']:.0e}", f"{right} of {len(cell['peers'])}"])
+            return line([cell["name"], _time(cell) or f"{cell['error']:.0e}", f"{right} of {len(cell['peers'])}"])
         threads, best, stable = not cell["gpu"], cell["best"], cell["stable"]
         found = [cell["name"], _time(cell, threads)]
         if self.machine["bandwidth"]:
@@ -82,7 +82,7 @@ class Table:
         found += [_peer_name(best), _time(best, threads), _times(ratio(cell))] if best else [""] * 3
         if self.ranked:
             found += [_peer_name(stable) if stable else "", _times(ratio(cell, "stable"))]
-        return _line(found)
+        return line(found)
 
     def footer(self, cells, seed, elapsed):
         legend = [TIMES, *[BANDWIDTH] * bool(self.machine["bandwidth"]), *[STABLE] * self.ranked]
@@ -101,12 +101,12 @@ def _means(title, cells):
     best, stable = ([value for cell in cells if (value := ratio(cell, key))] for key in ("best", "stable"))
     against = [_times(geometric_mean(best)), _times(min(best)), str(sum(r < 1 for r in best))] if best else [""] * 3
     steady = f"{_times(geometric_mean(stable))} ({len(stable)})" if stable else ""
-    return _line([title, str(len(cells)), *against, steady])
+    return line([title, str(len(cells)), *against, steady])
 
 
 def _table_of_means(title, groups):
     columns = [title, "Cells", "Against the best peer", "Worst", "Cells under 1x", "Against the best stable peer"]
-    return "\n".join([_heading(columns), *(_means(*group) for group in groups.items())])
+    return "\n".join([heading(columns), *(_means(*group) for group in groups.items())])
 
 
 def summary(cells):
@@ -125,10 +125,10 @@ def comparison(before, after):
         new = later[old["name"]]
         for key in ("best", "stable"):
             old[key], new[key] = old[key] or new[key], new[key] or old[key]
-    lines = [_heading(["Job", "Before", "After", "Ratio before", "After", "Stable ratio before", "After"])]
+    lines = [heading(["Job", "Before", "After", "Ratio before", "After", "Stable ratio before", "After"])]
     for old in worst_first(before):
         both = old, later[old["name"]]
         ratios = [_times(ratio(cell, key)) for key in ("best", "stable") for cell in both]
-        lines.append(_line([old["name"], *map(_time, both), *ratios]))
+        lines.append(line([old["name"], *map(_time, both), *ratios]))
     runs = {"before": before, "after": [later[cell["name"]] for cell in before]}
     return "\n".join([*lines, "", _table_of_means("Run", runs)])

@@ -11,7 +11,7 @@ from bench.peers.libraries import peer_in
 
 LOOP_ENTRIES = 2**18  # in the part of a batch that a loop in Python is timed on
 
-# For each function: which of X, y and b it takes, the plain way, and the way with long doubles.
+# For each function: which of X, y and b it takes, the plain way, which is all that a GPU has, and the way with long doubles.
 _long = partial(np.einsum, dtype=np.longdouble)
 SUMS = {
     "fsum": ("y", lambda y: y.sum(-1), lambda y: y.sum(-1, dtype=np.longdouble)),
@@ -65,9 +65,8 @@ def exact(plan, rng, shape, name):
     sizes = {"X": shape, "y": (models, n), "b": (models, p)}
     host = [rng.standard_normal(sizes[letter]) for letter in letters]
     arrays = [plan.place(array) for array in host]
-    peers = [Peer.calling(f"{plan.native} plain", lambda: (plain(*arrays),))]
-    if not plan.gpu:
-        peers.append(Peer.calling("NumPy long double", lambda: (long(*host).astype(float),), stable=True))
+    peer = Peer.calling("NumPy long double", lambda: (long(*host).astype(float),), stable=True)
+    peers = [Peer.calling("CuPy plain", lambda: (plain(*arrays),)) if plan.gpu else peer]
 
     def reference(model):
         return (long(*(array[model] for array in host)).astype(float),)

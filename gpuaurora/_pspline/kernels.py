@@ -14,7 +14,8 @@ from gpuaurora._pspline.records import PEAK, RSS, BandedR, Basis, PenalisedSolut
 from gpuaurora._types import Array
 
 SEGMENT = 128  # the rows that one thread factorises, of a series that is split
-_LONGEST_WHOLE = 1024  # a series is not split if it has at most this many rows, or twice its number of B-splines
+# A series is not split if it has at most this many rows, or twice its number of B-splines. Only whole ones are packed.
+_LONGEST_WHOLE, _LONGEST_PACKED = 1024, 4096
 _SPAN = 512  # the points that one warp evaluates
 _CONSTANTS = "".join(
     f"constexpr {'double' if isinstance(value, float) else 'int'} {name} = {value!r};\n"
@@ -43,7 +44,7 @@ def band_qr(
     With `omit`, a NaN drops its row. A long series is split into segments, whose R factors are merged, as in TSQR.
     """
     width, _, n = basis.values.shape
-    whole = n <= max(_LONGEST_WHOLE, 2 * k)
+    whole = n <= max(_LONGEST_PACKED if backend.widest_pack else _LONGEST_WHOLE, 2 * k)
     length, segments = (n, 1) if whole else (SEGMENT, -(-n // SEGMENT))
     places = k + (segments - 1) * width
     out = backend.xp.empty((places, width + 1 + (not whole), count))

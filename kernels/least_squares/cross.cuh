@@ -20,10 +20,10 @@ __device__ inline Pair entry_of(const Cross& cross, int i, int j) {
     return {cross.hi[place], cross.lo[place]};
 }
 
+// The small terms are added together first, so that successive calls wait for one addition.
 __device__ inline void add_pair_product(TwoDoubleSum& sum, Pair a, Pair b) {
-    sum.add_product(a.hi, b.hi);
-    sum.add_small_product(a.hi, b.lo);
-    sum.add_small_product(a.lo, b.hi);
+    const Pair product = two_product(a.hi, b.hi), total = two_sum(sum.hi, product.hi);
+    sum.hi = total.hi, sum.lo += total.lo + fma(a.hi, b.lo, fma(a.lo, b.hi, product.lo));
 }
 
 __device__ inline Pair pair_product(Pair a, Pair b) {
@@ -34,7 +34,7 @@ __device__ inline Pair pair_product(Pair a, Pair b) {
 
 __device__ inline void add_to_entry(Cross& cross, int place, Pair term) {
     const Pair sum = two_sum(cross.hi[place], term.hi);
-    const Pair total = two_sum(sum.hi, sum.lo + (cross.lo[place] + term.lo));
+    const Pair total = fast_two_sum(sum.hi, sum.lo + (cross.lo[place] + term.lo));
     cross.hi[place] = total.hi, cross.lo[place] = total.lo;
 }
 

@@ -64,7 +64,7 @@ struct CrossAccumulator {
     // rows.
     template <int FIRST>
     __forceinline__ void add_from(const Segment& segment) {
-        constexpr int WIDTH = ceil_div(ENTRIES - FIRST, ceil_div(ENTRIES - FIRST, MOST + 1));
+        constexpr int WIDTH = ceil_div(ENTRIES - FIRST, ceil_div(ENTRIES - FIRST, PACK < 8 ? MOST : MOST + 1));
         add_run<WIDTH>(FIRST, [](int k) __attribute__((always_inline)) { return row_of(FIRST + k); }, segment);
         if constexpr (FIRST + WIDTH < ENTRIES) add_from<FIRST + WIDTH>(segment);
     }

@@ -45,22 +45,24 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_co
     };
     // In registers, only a lane's first TOP rows can be on or above a diagonal. The others need no tests.
     constexpr int TOP = HELD ? ceil_div(GC + 1, GR) : 0;
+    // In memory, loops skip the rows above row k, and so a team of one lane needs no tests at all.
     const auto is_below = [&](Row t, int k) { return (HELD && t >= TOP) || t * GR + r > k; };
+    const auto from = [&](int k) { return HELD ? 0 : k / GR; };
     // The sum of products down a column, in four parts, so that the additions need not wait for one another.
-    const auto sum_down = [&](int j, auto factor) {
+    const auto sum_down = [&](int j, int k, auto factor) {
         ANY_ORDER
         double parts[4] = {};
 #pragma unroll UNROLL
-        for (Row t = 0; t < depth; ++t) parts[HELD ? t % 4 : 0] += factor(t) * a(t, j);
+        for (Row t = from(k); t < depth; ++t) parts[HELD ? t % 4 : 0] += factor(t) * a(t, j);
         return (parts[0] + parts[1]) + (parts[2] + parts[3]);
     };
     // Records column j's sum of squares below row k + 1, for its Householder vector, and its norm below row k, for
     // pivoting.
     const auto measure = [&](int j, int k, bool waiting) {
-        const double next = sum_down(j, [&](Row t) { return is_below(t, k + 1) ? a(t, j) : 0; });
+        const double next = sum_down(j, k + 2, [&](Row t) { return QrTeam::ALONE || is_below(t, k + 1) ? a(t, j) : 0; });
         double first = 0;
 #pragma unroll UNROLL
-        for (Row t = 0; t < (HELD ? min(TOP, HELD) : min(depth, Row((k + 1) / GR + 1))); ++t)
+        for (Row t = from(k + 1); t < (HELD ? min(TOP, HELD) : min(depth, Row((k + 1) / GR + 1))); ++t)
             if (t * GR + r == k + 1) first = a(t, j) * a(t, j);
         const double below = QrTeam::sum_rows(next), square = BY_NORM ? below + QrTeam::sum_rows(first) : 0;
         if (r == 0 && waiting) columns[j].below = below, columns[j].remaining = columns[j].unit * sqrt(square);
@@ -121,16 +123,19 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS) qr(const __grid_co
         const double beta = skip ? alpha : -copysign(square * inverse_norm, alpha), head = alpha - beta;
         const double inverse_head = skip ? 0 : __drcp_rn(head), scale = -inverse_norm * fabs(inverse_head);
         if (job.stores && QrTeam::lane() == 0) taus[job.index * steps + k] = fabs(head) * inverse_norm;
+        if constexpr (QrTeam::ALONE) v[k] = head;
         for (int j = c; j < width; j += GC) {
             const bool waiting = columns[j].place < 0;
             if (!HELD && !waiting && j != pivot) continue;  // a column is a whole warp here
-            const auto reflector = [&](Row t) { return is_below(t, k) ? v[t * GR + r] : t * GR + r == k ? head : 0; };
-            const double dot = QrTeam::sum_rows(sum_down(j, reflector));
+            const auto reflector = [&](Row t) {
+                return QrTeam::ALONE || is_below(t, k) ? v[t * GR + r] : t * GR + r == k ? head : 0;
+            };
+            const double dot = QrTeam::sum_rows(sum_down(j, k, reflector));
             if (waiting) {
 #pragma unroll UNROLL
-                for (Row t = 0; t < depth; ++t) a(t, j) += dot * scale * reflector(t);
+                for (Row t = from(k); t < depth; ++t) a(t, j) += dot * scale * reflector(t);
             }
-            measure(j, k, waiting);
+            if (HELD || BY_NORM || task.order || j == k + 1) measure(j, k, waiting);
             if (r == 0 && j == pivot) columns[j].diagonal = beta, columns[j].remaining = inverse_head;
         }
         QrTeam::sync();

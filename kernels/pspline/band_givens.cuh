@@ -20,6 +20,9 @@ __device__ inline Real value_of(Dual a) { return a.value; }
 __device__ inline Real derivative_of(Real) { return 0; }
 __device__ inline Real derivative_of(Dual a) { return a.derivative; }
 
+__device__ inline Real one_where(Flag flag, Real a) { return flag ? 1 : a; }
+__device__ inline Dual one_where(Flag flag, Dual a) { return {one_where(flag, a.value), a.derivative}; }
+
 // Divides by one number several times. The quotient rule uses the logarithmic derivative, since 1 / EMPTY^2 overflows.
 template <class Number>
 struct Divisor {
@@ -50,13 +53,14 @@ struct ActiveRows {
     }
 
     // Rotates in the row sqrt(weight) [x | y], and overwrites `x`. It and the active rows must be zero from COLUMNS on.
+    // A job of a pack that `rests` must pass zeros, and keeps every bit of its rows.
     template <int COLUMNS>
-    __device__ void insert(Number weight, Number (&x)[SIZE], Number y) {
+    __device__ void insert(Number weight, Number (&x)[SIZE], Number y, Flag rests = false) {
 #pragma unroll
         for (int i = 0; i < COLUMNS; ++i) {
             const Number weighted = weight * x[i], sum = d[i] + weighted * x[i];
             const Divisor<Number> over_sum(sum);
-            const Number kept = over_sum(d[i]), taken = over_sum(weighted);
+            const Number kept = one_where(rests, over_sum(d[i])), taken = over_sum(weighted);
             d[i] = sum, weight = weight * kept;
             // Updating R from the rotated x would save a product, but is unstable where the row outweighs the pivot.
             const auto rotate = [&](Number& ours, Number& theirs) {

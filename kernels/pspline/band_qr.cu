@@ -58,7 +58,9 @@ extern "C" __global__ void __launch_bounds__(THREADS, WIDTH <= 4 ? 4 : 2)
         if (!any(counts)) continue;
         invalid |= counts && !(isfinite(y) && isfinite(x[0]) && isfinite(weight) && weight > 0);
         set(counts, nobs, nobs + 1), set(counts, total, total + weight), set(counts, peak, fmax(peak, fabs(y)));
-        only_for(counts, active, [&] { active.insert<WIDTH>(weight, x, y); });
+#pragma unroll
+        for (int m = 0; m < WIDTH; ++m) set(!counts, x[m], 0);
+        active.insert<WIDTH>(counts ? weight : 0, x, counts ? y : 0, !counts);
     }
     for (const int last = end < rows.n ? first_of(end) : rows.k - WIDTH; column < last; ++column) release(0);
     for (int late = 0; late < WIDTH; ++late) release(late);

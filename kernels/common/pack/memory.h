@@ -108,7 +108,10 @@ __noinline__ void read_run(const Address& from, long long step, int count, Real*
     const Address start = from;
     if (step != sizeof(Stored) || count < PACK || start.apart == 0 || start.apart == step) {
 #pragma clang loop unroll(disable)
-        for (int k = 0; k < count; ++k) to[k * stride] = read<Stored>(start + k * step);
+        for (int k = 0; k < count; ++k) {
+            to[k * stride] = read<Stored>(start + k * step);
+            __builtin_prefetch(start.of(0) + k * step + 128, 0, 2);  // for later packs, if the jobs are adjacent
+        }
         return;
     }
     for (int k = 0; k < count; k += PACK) {

@@ -109,7 +109,7 @@ struct Segment {
 
     // The prefetch distance in bytes: to the same entries of the next pack, unless they would be evicted before use.
     long long ahead(const Address& at, long long step) const {
-        const bool small = at.apart > 0 && at.apart * PACK <= 1 << 17;
+        const bool small = at.apart > 0 && most * (COLUMNS + 1) * sizeof(Real) <= 1 << 17;
         return small ? at.apart * PACK : max(2 * BLOCK_ROWS * step, 512ll);
     }
 
@@ -169,31 +169,31 @@ struct Segment {
         }
     }
 
-    // Stages any rows, a job at a time. With ORDERED they are scattered in memory, so they are prefetched a block
-    // ahead.
+    // Stages any rows, a job at a time. With ORDERED they are scattered in memory, so each is prefetched a block ahead.
     void stage_by_job(int first, int stop) const {
-        const auto row_of = [&](int lane, int i) { return ORDERED ? __ldg((const long long*)source.order.of(lane) + i) : i; };
-        for (int lane = 0; ORDERED && lane < PACK; ++lane) {
-            for (int i = first ? stop : 0; i < min(stop + BLOCK_ROWS, int(length[lane])); ++i) {
-                const char* X = source.X.of(lane) + row_of(lane, i) * rows.X.row;
-                __builtin_prefetch(X, 0, 2), __builtin_prefetch(X + (STORED_COLUMNS - 1) * rows.X.column, 0, 2);
-                __builtin_prefetch(source.y.of(lane) + row_of(lane, i) * rows.y.row, 0, 2);
-            }
-        }
-        const long long across = rows.X.column;
+        // These are copies, which a store cannot be suspected of changing.
+        const long long down = rows.X.row, across = rows.X.column, y_step = rows.y.row, weight_step = rows.weights.row;
+        const long long offset_step = rows.offset.row, column_step = rows.column.row;
+        Staged& to = staged;
         for (int lane = 0; lane < PACK; ++lane) {
-            const auto put = [&](Real& to, double value) { ((double*)&to)[lane] = value; };
-            for (int i = first, last = min(stop, int(length[lane])); i < last; ++i) {
-                const long long row = row_of(lane, i), at = i - origin;
-                const char* X = source.X.of(lane) + row * rows.X.row;
-                for (int j = 0; j < STORED_COLUMNS; ++j) put(staged.X[at][j], __ldg((const XType*)(X + j * across)));
-                put(staged.y[at], __ldg((const YType*)(source.y.of(lane) + row * rows.y.row)));
-                if (WEIGHTED)
-                    put(staged.weights[at], __ldg((const WeightType*)(source.weights.of(lane) + row * rows.weights.row)));
-                if (HAS_OFFSET)
-                    put(staged.offset[at], __ldg((const OffsetType*)(source.offset.of(lane) + row * rows.offset.row)));
-                if (HAS_COLUMN)
-                    put(staged.X[at][COLUMNS - 1], __ldg((const ColumnType*)(source.column.of(lane) + row * rows.column.row)));
+            const char *X = source.X.of(lane), *y = source.y.of(lane), *weights = source.weights.of(lane);
+            const char *offset = source.offset.of(lane), *column = source.column.of(lane);
+            const long long* order = (const long long*)source.order.of(lane);
+            const int own = int(length[lane]), last = min(stop, own);
+            const auto put = [&](Real& place, double value) { ((double*)&place)[lane] = value; };
+            for (int i = first, at = first - origin; i < last; ++i, ++at) {
+                if (ORDERED && i + BLOCK_ROWS < own) {
+                    const long long later = __ldg(order + i + BLOCK_ROWS);
+                    __builtin_prefetch(X + later * down), __builtin_prefetch(y + later * y_step);
+                    __builtin_prefetch(X + later * down + (STORED_COLUMNS - 1) * across);
+                    if (WEIGHTED) __builtin_prefetch(weights + later * weight_step);
+                }
+                const long long row = ORDERED ? __ldg(order + i) : i;
+                for (int j = 0; j < STORED_COLUMNS; ++j) put(to.X[at][j], __ldg((const XType*)(X + row * down + j * across)));
+                put(to.y[at], __ldg((const YType*)(y + row * y_step)));
+                if (WEIGHTED) put(to.weights[at], __ldg((const WeightType*)(weights + row * weight_step)));
+                if (HAS_OFFSET) put(to.offset[at], __ldg((const OffsetType*)(offset + row * offset_step)));
+                if (HAS_COLUMN) put(to.X[at][COLUMNS - 1], __ldg((const ColumnType*)(column + row * column_step)));
             }
         }
     }
