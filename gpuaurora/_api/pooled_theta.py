@@ -59,21 +59,26 @@ def profiles(
     y: ArrayLike,
     offset: ArrayLike,
     weights: ArrayLike,
+    dim: Hashable | None,
     nan_policy: str,
     device: Any,
     progress: Any,
-    **options: Any,
+    keep: None = None,
+    on_status: str = "ignore",
 ) -> Plan[Profiles]:
-    """The plan of `glm`, with each batch chunk fitted along the whole grid while it is on the device."""
-    options |= {"nan_policy": nan_policy, "device": device, "progress": progress}
-    options |= {"on_status": "ignore", "keep": "loglik", "start": np.full(as_matrix(X).shape[-1], np.nan)}
+    """The plan of `glm`, with each batch chunk fitted along the whole grid while it is on the device.
+
+    Dask passes `keep` and `on_status` to every planner.
+    """
+    options = {"dim": dim, "nan_policy": nan_policy, "device": device, "progress": progress}
+    options |= {"on_status": on_status, "keep": "loglik", "start": np.full(as_matrix(X).shape[-1], np.nan)}
     plan = inspect.unwrap(glm)(X, y, NegativeBinomial(1.0), offset=offset, weights=weights, tol=_TOL, **options)
 
     def prepare(backend: Backend, rows: Rows, shares_design: bool) -> FitChunk:
         fit_chunk = plan.prepare(backend, rows, shares_design)
         return lambda chunk: _along_grid(backend, chunk, fit_chunk, plan.facts)
 
-    common, effort = plan.options._replace(keep=None), plan.effort * len(ALPHAS)
+    common, effort = plan.options._replace(keep=keep), plan.effort * len(ALPHAS)
     return replace(plan, fit_type=Profiles, options=common, prepare=prepare, facts={}, effort=effort)
 
 
