@@ -21,16 +21,16 @@ class Study(NamedTuple):
     alpha: np.ndarray  # the true 1 / theta
 
 
-def simulate(rng, genes, per_arm, trend=(0.04, 1.0), scatter=0.35):
-    """Genes with 10 reads in `per_arm` samples. Log alpha is normal about the log of ``trend[0] + trend[1] / mean``."""
+def simulate(rng, genes, per_arm, trend=(0.04, 1.0), scatter=0.35, level=4.5, least=10):
+    """Genes with `least` reads in `per_arm` samples. Alpha is log-normal about ``trend[0] + trend[1] / mean``."""
     arm, batch = np.repeat([0, 1], per_arm), np.tile(np.arange(per_arm) % 2, 2)
     X, drawn = np.column_stack([np.ones(2 * per_arm), batch, arm]), 2 * genes
-    offset, mean = rng.normal(16, 0.25, 2 * per_arm), rng.lognormal(4.5, 1.6, drawn)
+    offset, mean = rng.normal(16, 0.25, 2 * per_arm), rng.lognormal(level, 1.6, drawn)
     alpha = (trend[0] + trend[1] / mean) * rng.lognormal(0, scatter, drawn)
     effect = (rng.random(drawn) < 0.1) * rng.choice([-1, 1], drawn) * rng.uniform(0.5, 1.6, drawn)
     eta = offset - 16 + np.outer(effect, arm - 0.5) + np.outer(rng.normal(0, 0.4, drawn), batch - 0.5)
     counts = rng.poisson(rng.gamma(1 / alpha[:, None], (alpha * mean)[:, None] * np.exp(eta)))
-    kept = np.flatnonzero((counts >= 10).sum(axis=1) >= per_arm)[:genes]
+    kept = np.flatnonzero((counts >= least).sum(axis=1) >= per_arm)[:genes]
     return Study(X, counts[kept], offset, effect[kept], alpha[kept])
 
 

@@ -3,8 +3,8 @@
 Each estimate is its model's true dispersion times ``chi2(df) / df``, and the true dispersions are drawn from
 ``scale * prior_df / chi2(prior_df)``. Both parameters follow from the mean and the variance of the estimates' logs.
 
-Pearson's dispersion of a few small counts is bounded, so it varies less than that, and hides how much the true ones vary.
-The variance is therefore taken from the models with larger counts alone, if that makes it greater.
+Pearson's dispersion of a few small counts is bounded, so it varies less than that, and hides how much the true ones
+vary. The moments are therefore those of the models with large counts. Only a trend is fitted to all.
 """
 
 import math
@@ -19,7 +19,8 @@ from gpuaurora._types import Array
 
 LEAST_MODELS = 3
 _FLOOR = 1e-5  # times the median: where a smaller dispersion counts in the prior, as in limma. An exact fit has no log
-_LARGE_COUNT = 50.0  # an empirical margin. The batch's median takes its place if that is less
+_LARGE_COUNT = 50.0  # an empirical margin
+_LEAST_SHARE, _LEAST_LARGE = 0.25, 200  # so many of the models count as large, however small their counts
 
 
 def _log_bias(df: Array) -> Array:
@@ -55,6 +56,12 @@ def _natural_splines(xp: Any, trend: Array, used: Array) -> Array:
     return xp.stack([xp.ones(len(x)), x, *(cubic - last for cubic in cubics)], axis=1)
 
 
+def _has_large_counts(xp: Any, count: Array) -> Array:
+    least = max(math.ceil(_LEAST_SHARE * len(count)), min(_LEAST_LARGE, len(count)))
+    is_large = count >= _LARGE_COUNT
+    return is_large if int(is_large.sum()) >= least else count >= xp.sort(count)[-least]
+
+
 def estimate_prior(evidence: Array, trend: Array | None = None) -> Array:
     """For each model ``(..., 3)``: the prior's dispersion, its degrees of freedom, and the batch's total of them.
 
@@ -81,21 +88,21 @@ def estimate_prior(evidence: Array, trend: Array | None = None) -> Array:
         dfs = xp.unique(df)  # a batch has few, so SciPy evaluates their special functions
         places, on_host = xp.searchsorted(dfs, df), backend.get(dfs)
         logs = xp.log(dispersion) - backend.put(_log_bias(on_host))[places]
+        large = _has_large_counts(xp, count)
         basis = None if trend is None else _natural_splines(xp, as_float64(backend.put(trend)).ravel(), used)
         if is_flat := basis is None or basis.shape[1] == 1:
-            centre, terms = xp.full(len(used), float(logs.mean())), 1
+            centre, terms = xp.full(len(used), float(logs[large].mean())), 1
         else:
             centre, terms = basis @ xp.linalg.lstsq(basis[used], logs, rcond=None)[0], basis.shape[1]
         sampling = backend.put(special.polygamma(1, on_host / 2))[places]
-        excesses = (logs - centre[used]) ** 2 * (len(df) / (len(df) - terms)) - sampling
-        is_large = count >= xp.median(xp.minimum(count, _LARGE_COUNT))
-        excess = max(float(excesses.mean()), float(excesses[is_large].mean()))
+        squares = ((logs - centre[used]) ** 2)[large]
+        excess = float(squares.sum() / (len(squares) - terms) - sampling[large].mean())
         prior = xp.empty((len(used), 3))
         if excess > 0:
             prior_df = _df_of_log_variance(excess)
             prior[:, 0] = xp.exp(centre + _log_bias(prior_df))
         else:  # the estimates vary no more than if all models had the same dispersion
             prior_df = math.inf
-            prior[:, 0] = dispersion.mean() if is_flat else xp.exp(centre)
+            prior[:, 0] = dispersion[large].mean() if is_flat else xp.exp(centre)
         prior[:, 1], prior[:, 2] = prior_df, df.sum()
         return prior.reshape(*evidence.shape[:-1], 3)

@@ -35,5 +35,7 @@ def test_what_is_no_p_value_or_no_axis_is_refused():
             ga.fdr([0.5, bad])
     with pytest.raises(TypeError, match=r"write ga.fdr\(pvalue\) < 0.05"):
         ga.fdr([0.5], 0.05)
+    with pytest.raises(TypeError, match="holds true and false"):
+        ga.fdr(np.array([0.5, 0.01]) < 0.05)
     with pytest.raises(ValueError, match="axis 1 is out of bounds"):
         ga.fdr([0.5], 1)

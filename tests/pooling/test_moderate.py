@@ -153,6 +153,17 @@ def test_a_glms_tests_are_t_and_f_on_the_shrunk_pearson_dispersion():
     assert_close(ga.lr_test(fit, reduced).pvalue, stats.f.sf(F, 1, df), 1e-7)
 
 
+@pytest.mark.parametrize(("genes", "large", "taken"), [(1000, 400, 400), (1000, 10, 250), (300, 0, 200), (50, 9, 50)])
+def test_the_prior_of_counts_is_that_of_the_genes_with_large_counts(genes, large, taken):
+    rng, means = np.random.default_rng(0), np.r_[np.linspace(900, 60, large), np.linspace(45, 5, genes - large)]
+    shares = rng.gamma(shape := rng.uniform(2, 30, (genes, 1)), 1 / shape, (genes, 4))
+    fit = quasi(np.ones((4, 1)), means[:, None] * shares / shares.mean(axis=1, keepdims=True), None, 10)
+    # Least squares, which agrees with limma, of responses that have the same dispersions
+    want = ga.lstsq(np.ones((4, 1)), np.sqrt(0.75 * fit.dispersion[:taken, None]) * [1, -1, 1, -1]).moderate()
+    assert_close(1 / fit.moderate().prior_df, 1 / want.prior_df[0], 1e-9)
+    assert_close(fit.moderate().prior_dispersion, want.prior_dispersion[0], 1e-9)
+
+
 def test_genes_without_an_estimate_have_a_status_and_do_not_move_the_prior():
     X, counts, offset = few_counts()
     every = np.vstack([without_estimates(), counts])

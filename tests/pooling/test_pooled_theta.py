@@ -29,6 +29,15 @@ def test_the_recipe_holds_its_false_discovery_rate(per_arm):
     assert (study.effect[hits] == 0).mean() <= 0.075
 
 
+@pytest.mark.parametrize("least", [0, 10])
+def test_the_recipe_holds_its_false_discovery_rate_on_noisy_low_counts(least):
+    """A prior from all the genes, as limma takes it, makes 13% and 9% of such discoveries false."""
+    study = genes.simulate(np.random.default_rng(least), 25_000, 3, (0.1, 2), 0.6, level=3, least=least)
+    hits = genes.recipe(*study[:3], "cpu")[1] < 0.05
+    assert hits.sum() > 400
+    assert (study.effect[hits] == 0).mean() <= 0.075
+
+
 @pytest.mark.parametrize(("mean", "theta"), [(8, 0.3), (8, 4), (300, 1), (300, 30), (1e5, 700)])
 def test_genes_of_one_mean_get_the_peak_of_their_adjusted_likelihood(mean, theta):
     """Three groups of two samples, whose means are known in closed form. Equal totals make the genes one bin."""
