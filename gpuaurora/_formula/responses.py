@@ -19,6 +19,8 @@ from gpuaurora._formula.table import Column, FrameReader, is_frame, read_column
 from gpuaurora._layouts.scan import Scan
 from gpuaurora._types import Array
 
+_NUMBERED = re.compile(r"(column_|V)\d+")  # what Polars and R call columns that have no names
+
 
 def _as_text(labels: Iterable[Any]) -> list[str]:
     """Labels as a file's header spells them, since a reader takes the same names for numbers or dates in a column."""
@@ -35,16 +37,67 @@ def _row_labels(table: FrameReader) -> pd.Index:
     return pd.RangeIndex(table.length) if index is None else index
 
 
-def _words(label: str) -> list[str]:
-    """Its runs of letters and of digits, without what a program changes: case, punctuation and leading zeros."""
-    return [word.lstrip("0") or "0" for word in re.findall(r"\d+|[^\W\d_]+", label.lower())]
+def _words(label: str) -> str:
+    """Its runs of letters and of digits, as ``<wt><1>``. A program may change case, punctuation and leading zeros."""
+    return "".join(f"<{word.lstrip('0') or 0}>" for word in re.findall(r"\d+|[^\W\d_]+", label.lower())) or "<>"
+
+
+def _are_in_place(names: list[str], header: list[str]) -> bool:
+    """Whether the header has each name in turn as part of a label, as s1 is of ``S1_L002.bam``."""
+    labels = iter(map(_words, header))
+    return all(any(name in label for label in labels) for name in map(_words, names))
 
 
 def _are_misplaced(names: list[str], header: list[str]) -> bool:
-    """Whether pairing by position would be wrong, since a name is part of another's label, as s1 is of ``S1.bam``."""
-    names, header = ([f" {' '.join(_words(each))} " for each in labels] for labels in (names, header))
-    whole = "|".join(header)
-    return any(name not in label and name in whole for name, label in zip(names, header, strict=False))
+    """Whether one of the first names is part of another's label, so that pairing by position would be wrong."""
+    whole = "|".join(labels := list(map(_words, header)))
+    pairs = zip(map(_words, names[:1000]), labels, strict=False)
+    return any(name not in label and name in whole for name, label in pairs)
+
+
+def _respelt(header: list[str], names: list[str]) -> list[str]:
+    """The header with the names for the labels that a program made of them, all in one way, such as ``bam/WT.1.bam``.
+
+    It is unchanged unless there is just one such way. Bare numbers are sought in no longer label: S1 need not be 1.
+    """
+    if set(names) <= set(header):
+        return header
+    labels, spelt = list(map(_words, header)), dict(zip(map(_words, names), names, strict=True))
+    first, count = _words(names[0]), Counter(labels)
+    is_numbered = not any(letter.isalpha() for name in names for letter in name)
+    patterns = {"*"} if is_numbered else {label.replace(first, "*") for label in labels if first in label}
+    patterns = {pattern for pattern in patterns if all(count[pattern.replace("*", name)] == 1 for name in spelt)}
+    if len(patterns) != 1 or len(spelt) < len(names):
+        return header
+    pattern = patterns.pop()
+    found = {pattern.replace("*", words): name for words, name in spelt.items()}
+    return [found.get(label, given) for label, given in zip(labels, header, strict=True)]
+
+
+def _name_like(table: FrameReader, columns: dict[str, list[str]], header: list[str]) -> dict[str, list[str]]:
+    """The columns that may name the samples: text that hardly repeats, or else numbers that the header spells."""
+    words, text, numbers = set(re.findall("<.*?>", "".join(map(_words, header)))), {}, {}
+    for name, values in columns.items():
+        if len(set(values)) <= 0.75 * table.length or values == _as_text(range(table.length)):
+            continue
+        if not table.frame[name].dtype.is_numeric():
+            text[name] = values
+        elif sum(_words(value) in words for value in values) > 0.75 * table.length:
+            numbers[name] = values
+    return text or numbers
+
+
+def _are_all_in(header: list[str], names: list[str]) -> bool:
+    return set(names) <= set(_respelt(header, names))
+
+
+def _the_one(columns: dict[str, list[str]]) -> list[str]:
+    if len(orders := {tuple(values): name for name, values in columns.items()}) > 1:
+        raise ValueError(
+            f"the columns {_listed(list(orders.values()))} of data could each name the samples, in different "
+            "orders: make the right one the index, or drop the others"
+        )
+    return next(iter(columns.values()))
 
 
 def _sample_names(table: FrameReader, labels: pd.Index) -> list[str] | None:
@@ -52,31 +105,24 @@ def _sample_names(table: FrameReader, labels: pd.Index) -> list[str] | None:
 
     They are its index, or the column that has most of the labels: `read_csv` and Polars leave the names in a column.
     """
-    index, header = _row_labels(table), set(_as_text(labels))
-    own = _as_text(index)
+    index, header = _row_labels(table), _as_text(labels)
+    own, present = _as_text(index), set(header)
     if is_default(labels):
-        return own if set(own) == header else None
-    if not is_default(index) and set(own) <= header:
+        return own if set(own) == present else None
+    if not is_default(index) and _are_all_in(header, own):
         return own
     columns = {name: _as_text(table.frame.get_column(name).to_list()) for name in table.names}
-    shared = {name: len(header.intersection(values)) for name, values in columns.items()}
-    if whole := {tuple(columns[name]): name for name in columns if shared[name] == table.length}:
-        if len(whole) > 1:
-            raise ValueError(
-                f"the columns {_listed(list(whole.values()))} of data could each name the samples, in different "
-                "orders: make the right one the index, or drop the others"
-            )
-        return list(next(iter(whole)))
-    if set(own) <= header or not (is_default(index) or header.isdisjoint(own)):
+    if whole := {name: each for name, each in columns.items() if len(present.intersection(each)) == table.length}:
+        return _the_one(whole)
+    if set(own) <= present or not (is_default(index) or present.isdisjoint(own)):
         return own
-    words = {word for label in header for word in _words(label)}
-    for name, values in columns.items():
-        is_name = len(set(values)) > 0.75 * table.length and values != own
-        if table.frame[name].dtype.is_numeric():  # it may be a covariate, unless the header spells its numbers
-            is_name &= shared[name] > 0.75 * table.length or len(words.intersection(values)) == table.length
-        if is_name and _are_misplaced(values, _as_text(labels)):
-            return values
-    return None if is_default(index) else own
+    columns = _name_like(table, columns, header)
+    if whole := {name: each for name, each in columns.items() if _are_all_in(header, each)}:
+        return _the_one(whole)
+    has_no_names = not columns or all(map(_NUMBERED.fullmatch, header[-table.length :]))
+    if index.dtype.kind != "i" or has_no_names or any(_are_in_place(each, header) for each in columns.values()):
+        return None if is_default(index) else own
+    return max(columns.values(), key=lambda each: (_are_misplaced(each, header), len(set(each))))  # to be refused
 
 
 def _order(name: str, samples: list[str], header: list[str]) -> Array:
@@ -94,10 +140,9 @@ def _order(name: str, samples: list[str], header: list[str]) -> Array:
         close = difflib.get_close_matches(lacking[0], extra, n=1, cutoff=0.3)
         others = f", and has {_listed([*close, *(label for label in extra if label not in close)])}" * bool(extra)
         mend = "Give the two the same names" if extra else "Drop those rows from data"
-        raise ValueError(
-            f"{name} has no column for the samples {_listed(lacking)} in data{others}. {mend}, or pass "
-            f"np.asarray({name}) to pair them by position"
-        )
+        if len(header) == len(samples) and not _are_misplaced(samples, header):
+            mend += f", or pass np.asarray({name}) to pair them by position"
+        raise ValueError(f"{name} has no column for the samples {_listed(lacking)} in data{others}. {mend}")
     if extra:
         raise ValueError(
             f"{name} has the columns {_listed(extra)}, which are not among the samples in data: drop them. One that "
@@ -143,7 +188,7 @@ def _from_frame(frame: pd.DataFrame, name: str, table: FrameReader) -> tuple[pd.
         return read_column(header[j], nw.from_native(odd[j], series_only=True))
 
     samples = header if are_equal(index, frame.columns) else _sample_names(table, frame.columns)
-    known = set(samples or ())
+    header, known = _respelt(header, samples or []), set(samples or ())
     # Text says what a row is, unless it is a sample's column, which one stray word is enough to turn into text.
     text = [
         j for j, values in odd.items() if header[j] not in known and pd.api.types.infer_dtype(values) not in NUMBERS
@@ -151,7 +196,8 @@ def _from_frame(frame: pd.DataFrame, name: str, table: FrameReader) -> tuple[pd.
     text = [j for j in text if samples or not j or not read(j).misread_as_text()]
     models, kept = _model_labels(frame, text), [j for j in range(len(header)) if j not in text]
     could_be_samples = len(models) == table.length and not is_default(models) and known.isdisjoint(header)
-    if could_be_samples and set(_sample_names(table, models) or ()) == set(_as_text(models)):
+    in_rows = could_be_samples and _sample_names(table, models)
+    if in_rows and set(in_rows) == set(_respelt(_as_text(models), in_rows)):
         raise ValueError(f"{name} has a row for each sample in data, but needs a column for each: transpose it")
     if not kept and table.length:
         raise ValueError(

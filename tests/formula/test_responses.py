@@ -42,6 +42,10 @@ def numbered(frame, axis, kind=int):
     return frame.rename(lambda name: kind(100 + int(name[1:])), axis=axis)
 
 
+def r_name(name):
+    return f"WT.{name[1:]}"
+
+
 def dated(frame, axis):
     return frame.rename(lambda name: pd.Timestamp(2024, 1, 1 + int(name[1:])), axis=axis)
 
@@ -79,6 +83,15 @@ CLEAN = {
     "Polars beside pandas": (SAMPLES, to_polars(TABLE[SHUFFLED].reset_index())),
     "samples without names": (to_polars(SAMPLES), saved(TABLE)),
     "file names in the same order": (SHEET, TABLE.add_suffix(".bam")),
+    "file names": (SAMPLES, TABLE[SHUFFLED].rename(columns="run2/{0}/{0}Aligned.out.bam".format)),
+    "file names, and names in a column": (SHEET, saved(TABLE[SHUFFLED].rename(columns="bam/{}.bam".format))),
+    "file names, and filtered rows": (SHEET.set_axis(np.arange(N) * 2), TABLE[SHUFFLED].add_suffix(".bam")),
+    "R's dots": (to_polars(SHEET.replace("^s", "WT-", regex=True)), TABLE[SHUFFLED].rename(columns=r_name)),
+    "one capital": (SHEET, TABLE[SHUFFLED].rename(columns={"s3": "S3"})),
+    "leading zeros": (numbered(SAMPLES, 0), numbered(TABLE[SHUFFLED], 1, "{:05}".format)),
+    "leading zeros of a column": (numbered(SAMPLES, 0).reset_index(), numbered(TABLE[SHUFFLED], 1, "{:05}".format)),
+    "labels that hold the names in turn": (SHEET, TABLE.rename(columns=lambda name: f"{name}_L{len(name)}")),
+    "columns that Polars numbered": (SHEET, pl.DataFrame(Y).insert_column(0, pl.Series("gene", GENES))),
     "columns without names": (SAMPLES, TABLE.set_axis(range(N), axis=1)),
     "row numbers in another order": (SAMPLES.set_axis(range(N)[::-1]), TABLE[NAMES[::-1]].set_axis(range(N), axis=1)),
     "equal names that repeat": (SAMPLES.set_axis(SAMPLES.arm), TABLE.set_axis(SAMPLES.arm, axis=1)),
@@ -102,14 +115,25 @@ REFUSED = {
     "the columns 'entrez', .* must be the index": (SAMPLES, TABLE.reset_index(drop=True).assign(entrez=7157)),
     "the columns 's0', 's1', which are not among the samples in data: drop them": (SHEET[2:], TABLE),
     "no column for the samples 's0' in data. Drop those rows": (SAMPLES, TABLE[NAMES[1:]]),
-    "no column for the samples 's0', .* and 7 more in data, and has 's0.bam'": (SAMPLES, TABLE.add_suffix(".bam")),
-    "no column for the samples 's3' in data, and has 'S3'": (SHEET, TABLE[SHUFFLED].rename(columns={"s3": "S3"})),
-    "and has 'bam/s0.bam'": (SHEET, TABLE[SHUFFLED].rename(columns="bam/{}.bam".format)),
+    "the columns 'Length', which are not": (SHEET, TABLE[SHUFFLED].add_suffix(".bam").assign(Length=1735)),
+    "samples 's3' in data, and has 'z3'. Give the two the same names$": (
+        SHEET,
+        TABLE[SHUFFLED].rename(columns={"s3": "z3"}),
+    ),
+    "and has 's0_R.'": (SAMPLES, TABLE.add_suffix("_R1").join(TABLE.add_suffix("_R2"))),
+    "and has 'WT.0', .* to pair them by position": (SHEET, TABLE.rename(columns=r_name)),
+    "and has 'S100', .* same names$": (numbered(SAMPLES, 0).reset_index(), numbered(TABLE[SHUFFLED], 1, "S{}".format)),
+    r"the samples 'CD4\+', 'CD4-' in data": (
+        SAMPLES.rename({"s0": "CD4+", "s1": "CD4-"}),
+        TABLE.rename(columns={"s1": "CD4.", "s0": "CD4.1"}),
+    ),
     "'s1' occurs twice among the columns of response": (SAMPLES, TABLE.rename(columns={"s2": "s1"})),
     "'s1' occurs twice among the samples": (SHEET.replace("s2", "s1"), TABLE),
     "the sample in row 1 of data .* has no name": (SHEET.reindex([0, -1, *range(1, N)]), TABLE),
     "'sample', 'pair' of data could each name": (SHEET.assign(pair=SHUFFLED), TABLE),
+    "could each name the samples": (SHEET.assign(pair=SHUFFLED), TABLE.add_suffix(".bam")),
     "a row for each sample in data.*transpose": (SAMPLES, TABLE.T),
+    "needs a column for each: transpose": (SAMPLES, TABLE.add_prefix("0_").T),
     "has a row for each sample": (SHEET, saved(TABLE.iloc[np.arange(N) % 9].set_axis(list("abcdefghijkl")).T)),
     r"its shape is \(12, 9\): pass response.T": (SAMPLES, Y.T),
     "each of the 12 rows of data.* numbers in the columns 'Length'": (to_polars(SAMPLES), FEATURE_COUNTS.iloc[:, ::-1]),
@@ -242,6 +266,14 @@ def test_a_scan_of_each_response():
     predicted = fit.predict(SHEET, columns=variants[::-1], offset=WEIGHTS)
     assert_close(predicted, want.predict(X[:, :2], columns=W[:3]) + W[:, None], 1e-11)
     assert fit.to_frame(wide=True).loc[5, ["gene", "variant"]].tolist() == ["g1", "rs3"]
+
+
+def test_a_factor_that_stands_for_the_intercept_is_not_tested_by_its_name():
+    fit = ga.fit("~ 0 + arm + batch", SAMPLES, response=TABLE)
+    with pytest.raises(ValueError, match="take the place of the intercept"):
+        fit.wald_test("arm")
+    assert_close(fit.wald_test(fit.names[:3]).pvalue, fit.wald_test(np.eye(4)[:3]).pvalue, 1e-12)
+    assert_close(fit.wald_test("batch").pvalue, ga.lstsq(X, Y).pvalue[:, 1], 1e-9)
 
 
 def test_a_term_by_its_name_is_the_f_test_of_dropping_it():
