@@ -57,9 +57,8 @@ def _iterate(backend: Backend, rows: Rows, solution: Solution, scheme: Scheme, c
     """
     xp, iterate, schema = backend.xp, solution.estimate, irls_schemas(solution.coef.shape[1]).iterate
     if control.has_start:
-        iterate[slice(None) if rows.models is None else rows.models, schema.base] = as_float64(
-            rows.per_model(xp, rows.start)
-        )
+        at = slice(None) if rows.models is None else rows.models
+        iterate[at, schema.base], iterate[at, schema.is_start] = as_float64(rows.per_model(xp, rows.start)), 1.0
     for part in by_size(backend, rows) if rows.count else ():
         run_irls(backend, part, solution, scheme, control)
     seen = backend.get(solution.seen).tobytes()

@@ -114,7 +114,7 @@ class IrlsState(NamedTuple):
     n_iter: Value
     steps: Value  # taken at the present alpha
     halvings: Value  # the times that the present step has been cut
-    is_start: Value  # whether the trial point is a starting value, which must beat the null model
+    is_start: Value  # whether the trial point is a start, which must beat the null model; at first, a given one
     loss: Value  # at the base point; infinite if the trial point needs no comparison
     slope: Value  # of the log-likelihood along the step, at the base point
     decrement: Value  # at the base point

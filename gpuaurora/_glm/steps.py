@@ -112,7 +112,7 @@ def after_start(
         phase=np.where(failed, Phase.DONE, np.where(retries, Phase.START, Phase.STEP)),
         preconditioned=np.where(retries, 1.0, model.preconditioned),
         outcome=np.where(invalid, Status.INVALID_DATA, np.where(failed, Status.TOO_FEW_ROWS, outcome)),
-        is_start=1.0,
+        is_start=np.where(retries, model.is_start, 1.0),
         loss=np.inf,
         decrement=np.nan,
         nobs=sums.nobs,

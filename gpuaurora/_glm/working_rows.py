@@ -34,10 +34,14 @@ def start_row(scheme: Scheme, row: Observation, model: IrlsState) -> StartSums:
     """The terms of the regression of ``g(initial mean) - offset`` on X, with checks and totals of the data."""
     family, prior = scheme.distribution, row.prior
     initial_mean = family.initial_mean(row.y, prior)
-    eta = scheme.link.link(initial_mean)
-    if isinstance(family, GaussianDistribution):  # the only family whose y can be outside the range of a usual link
-        eta = np.where(np.isfinite(eta), eta, scheme.link.link(abs(initial_mean)))
-    eta = np.where(np.isfinite(eta), eta, 0.0)
+
+    def linked() -> Value:
+        eta = scheme.link.link(initial_mean)
+        if isinstance(family, GaussianDistribution):  # the only family whose y can be outside the range of a usual link
+            eta = np.where(np.isfinite(eta), eta, scheme.link.link(abs(initial_mean)))
+        return np.where(np.isfinite(eta), eta, 0.0)
+
+    eta = branch(model.is_start > 0, lambda: 0.0, linked)  # a start that is given needs no regression
     valid = family.supports(row.y) & (prior > 0) & np.isfinite(prior) & np.isfinite(row.linear + row.offset)
     square = row.offset * row.offset
     return StartSums(

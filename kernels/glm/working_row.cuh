@@ -46,10 +46,13 @@ struct WorkingRows {
             row.linear = linear.hi + linear.lo;
         }
         if constexpr (PRECONDITIONED || (FIRTH && PHASE == STEP)) {
-#pragma unroll (P > HELD_COLUMNS ? 1 : P)
+            // Unless the loops are unrolled, finding an entry of the packed triangle costs more than using it.
+            constexpr bool SMALL = P <= (ON_HOST ? 16 : HELD_COLUMNS);
+            constexpr int PANEL_WIDTH = SMALL ? P : 1, PANEL_HEIGHT = SMALL ? P : 4;
+#pragma unroll PANEL_WIDTH
             for (int j = 0; j < P; ++j) {
                 Real entry = 0;
-#pragma unroll (P > HELD_COLUMNS ? 4 : P)
+#pragma unroll PANEL_HEIGHT
                 for (int i = 0; i <= j; ++i) entry += x[i] * factor.inverse[row_start(P, i) + j];
                 if constexpr (PRECONDITIONED) q[j] = entry;
                 row.eta_variance += entry * entry;
