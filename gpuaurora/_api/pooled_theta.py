@@ -70,7 +70,7 @@ def profiles(
 
     Dask passes `keep` and `on_status` to every planner.
     """
-    options = {"dim": dim, "nan_policy": nan_policy, "device": device, "progress": progress}
+    options: dict[str, Any] = {"dim": dim, "nan_policy": nan_policy, "device": device, "progress": progress}
     options |= {"on_status": on_status, "keep": "loglik", "start": np.full(as_matrix(X).shape[-1], np.nan)}
     plan = inspect.unwrap(glm)(X, y, NegativeBinomial(1.0), offset=offset, weights=weights, tol=_TOL, **options)
 
