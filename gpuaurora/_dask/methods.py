@@ -154,11 +154,11 @@ def _wald_test(fit: Any, given: dict[str, Any]) -> Any:
 
 
 def moderated(fit: Any, trend: Any) -> tuple[BlockGrid, Fit]:
-    """The blocks and the prototype of ``fit.moderate(trend)``. One task gets two numbers a model, for the prior."""
+    """The blocks and the prototype of ``fit.moderate(trend)``. One task gets three numbers a model, for the prior."""
     prototype = fit._prototype
     moderation.check(prototype)
     arrays = [
-        map_blocks("evidence", moderation.evidence, [fit._blocks], padding=1).as_array((2,), float, [fit._sample])
+        map_blocks("evidence", moderation.evidence, [fit._blocks], padding=1).as_array((3,), float, [fit._sample])
     ]
     if trend is not None:
         given = Operand.of(trend, "trend")

@@ -1,6 +1,6 @@
 """The result of `glm`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any
 
@@ -104,6 +104,13 @@ class GLMFit(Fit):
 
     def _fingerprint(self) -> dict[str, Array]:
         return {"response mean": self._of_iterate("mean"), "total weight": self._total_weight}
+
+    def _kept_arrays(self, names: Iterable[str]) -> dict[str, Array]:
+        kept = super()._kept_arrays(names)
+        if not (self._has_theta and "dispersion" in kept):
+            return kept
+        with self._backend.activate():  # for `moderate`
+            return kept | {"response mean": self._of_iterate("mean")}
 
     def _must_match(self, other: Any) -> tuple[str, ...]:
         both_free = not self._has_theta or (self._scheme.estimates_theta and other._scheme.estimates_theta)

@@ -34,6 +34,20 @@ def glm(backend, number):
     return ga.glm(X, abs(y), ga.families.Poisson(), ga.links.Log()).predict(X)
 
 
+def firth(backend, number):
+    X, y, _ = problem((3,), 40 + number % 200, seed=number)
+    X[..., -1] = np.arange(y.shape[-1]) < 3
+    y[0, :3] = 0  # which separates the first model
+    return ga.glm(backend.put(X), backend.put(abs(y)), "poisson", firth="fallback").pvalue
+
+
+def pooling(backend, number):
+    X, y = _rows(backend, number, (8,))
+    family = ga.families.NegativeBinomial(ga.pooled_theta(X, y * y))
+    fit = ga.glm(X, y * y, family, dispersion="estimate")
+    return ga.fdr(fit.moderate(y.mean(axis=1)).pvalue) + fit.moderate().pvalue
+
+
 def groups(backend, number):
     X, y = _rows(backend, number, ())
     return ga.lstsq(X, y, over=ga.Groups(backend.put(np.arange(len(y)) % 3))).residuals(X, y)
@@ -69,3 +83,4 @@ def reweighting(backend, number):
 
 
 CALLS = (lstsq, lstsq_from_the_host, robust_tests, glm, groups, scan, smooth, sparse, minimisers, reweighting)
+CALLS += firth, pooling

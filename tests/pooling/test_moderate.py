@@ -164,6 +164,13 @@ def test_the_prior_of_counts_is_that_of_the_genes_with_large_counts(genes, large
     assert_close(fit.moderate().prior_dispersion, want.prior_dispersion[0], 1e-9)
 
 
+def test_counts_with_keep_get_the_same_prior():
+    study = load("edger_3")
+    keeps = None, ("statistic", "dispersion", "df_resid")
+    whole, slim = (quasi(study.X, study.counts[:500], study.offset, 10, keep=keep).moderate() for keep in keeps)
+    assert_close(slim.pvalue, whole.pvalue, 1e-11)
+
+
 def test_genes_without_an_estimate_have_a_status_and_do_not_move_the_prior():
     X, counts, offset = few_counts()
     every = np.vstack([without_estimates(), counts])
