@@ -1,4 +1,4 @@
-"""Check that time and memory grow no faster than the job: run the sweep's CPU rows with ten times the models or rows."""
+"""Check that time and memory grow no faster than the job: run the sweep on the CPU at ten times the models or rows."""
 
 import argparse
 import tracemalloc

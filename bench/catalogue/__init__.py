@@ -16,4 +16,5 @@ def fixed(plan):
 
 
 def drawn(plan):
-    return [row for module in (stacks, dependence, linalg, layouts, frames, splines, minimise) for row in module.drawn(plan)]
+    modules = stacks, dependence, linalg, layouts, genetics, genes, frames, splines, minimise
+    return [row for module in modules for row in module.drawn(plan)]

@@ -4,16 +4,18 @@ import shutil
 from functools import partial
 
 import numpy as np
+import scipy.sparse
 import scipy.special
 
 import gpuaurora as ga
 from bench import reference
-from bench.case import Case, Peer, Task
-from bench.catalogue.common import designs, our_fit, stack
-from bench.peers import scans
-from bench.peers.libraries import peer_in
+from bench.case import Case, Peer, Task, log_uniform, our_call
+from bench.catalogue.common import designs, each_model, our_fit, stack
+from bench.peers import regression, scans
+from bench.peers.libraries import Library, peer_in
 
 COVARIATES = Task(design="centred", shared=True)
+NEARBY = 20
 CPU_BLOCK, GPU_BLOCK = 2**18, 2**27  # genotypes that a peer turns into floats at a time
 
 
@@ -66,6 +68,37 @@ def many_traits(plan, rng, shape):
     return Case(len(Y) * len(genotypes), answer, ours, peers, arrays, note, fields=by_pair)
 
 
+def pairs(plan, rng, shape):
+    """Each trait goes with the `NEARBY` variants about its place."""
+    X, Y, genotypes = _study(rng, *shape)
+    traits = np.arange(len(Y)).repeat(NEARBY)
+    chosen = (traits * len(genotypes) // len(Y) + np.arange(len(traits)) % NEARBY) % len(genotypes)
+    arrays = [plan.place(array) for array in (X, Y, genotypes, traits, chosen)]
+
+    def layout(columns, *pairs):
+        return ga.Scan(columns, terms="scanned", pairs=pairs)
+
+    def answer(pair):
+        return reference.scanned_term(Task(), X, Y[traits[pair]], genotypes[chosen[pair]])
+
+    peers = [peer_in(name, "residualising both", scans.many_traits, arrays, stable=True) for name in plan.libraries]
+    return Case(len(traits), answer, [our_fit(plan, Task(), *arrays[:2], over=(layout, *arrays[2:]))], peers, arrays)
+
+
+def sparse_responses(plan, rng, shape):
+    """Cells' counts of genes, of which a twentieth are not 0. They are on the host."""
+    genes, n, p = shape
+    X, dense = designs(rng, (n, p), "centred"), np.where(rng.random((genes, n)) < 0.05, rng.integers(1, 9, n), 0.0)
+    Y, library = scipy.sparse.csr_array(dense), Library()
+    library.squares = lambda Y: Y.power(2).sum(axis=1)
+
+    def call():
+        return (fit := ga.lstsq(X, Y, device=plan.device)).coef, fit.stderr
+
+    peer = Peer.calling("SciPy normal equations", regression.fit, regression.normal, Task(), library, X, Y)
+    return Case(genes, each_model(COVARIATES, (X[None], dense)), [our_call(call, 1e-10)], [peer])
+
+
 def _firth(X, y):
     """Firth's logistic regression, as maximum likelihood with h / 2 more cases and controls in a row of leverage h."""
     coef = np.zeros(X.shape[1])
@@ -112,3 +145,20 @@ def fixed(plan):
     yield plan.row("logistic scan, Firth fallback", cases_and_controls, (20_000 if plan.gpu else 2000, 10_000, 10))
     shape = (1000, 20_000, 2000, 10) if plan.gpu else (300, 5000, 2000, 10)
     yield plan.row("scan of traits", many_traits, shape, shrink=lambda _: (5, 32, 200, 10))
+
+
+def drawn(plan):
+    rng = plan.rng("genetics")
+
+    def draw(cost=1):
+        people, covariates = log_uniform(rng, 500, 10_000), log_uniform(rng, 2, 16)
+        most = max(4 * plan.size // (people * cost), 8)
+        return log_uniform(rng, most // 4, most), people, covariates
+
+    for name, gaps in [("", 0), (", 1% missing", 0.01)]:
+        yield plan.row(f"scan, scanned term{name}", one_trait, draw(), gaps)
+    yield plan.row("scan, Firth fallback", cases_and_controls, draw(8))
+    for name, build in ("traits", many_traits), ("pairs", pairs):
+        shape = log_uniform(rng, 20, 200), *draw(4)
+        yield plan.row(f"scan of {name}", build, shape, shrink=lambda shape: (5, 32, 200, shape[-1]))
+    yield plan.row("lstsq, sparse responses", sparse_responses, draw(2))

@@ -11,7 +11,7 @@ from bench.peers.libraries import peer_in
 
 LOOP_ENTRIES = 2**18  # in the part of a batch that a loop in Python is timed on
 
-# For each function: which of X, y and b it takes, the plain way, which is all that a GPU has, and the way with long doubles.
+# For each function: which of X, y and b it takes, the plain way, and that with long doubles, which a GPU lacks.
 _long = partial(np.einsum, dtype=np.longdouble)
 SUMS = {
     "fsum": ("y", lambda y: y.sum(-1), lambda y: y.sum(-1, dtype=np.longdouble)),

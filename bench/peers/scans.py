@@ -51,11 +51,14 @@ def residualised(library, X, y, weights, columns, explicit=False, block=None):
     return _slopes(xp, *_in_blocks(xp, sums, columns, block), y @ y, len(y) - X.shape[1] - 1)
 
 
-def many_traits(library, X, Y, columns):
-    """Residualise the traits and the columns, and multiply. The fields are ``(traits, columns, 1)``."""
+def many_traits(library, X, Y, columns, traits=None, chosen=None):
+    """Residualise the traits and the columns, and multiply. The fields are ``(traits, columns, 1)``, or by pair."""
     xp, Q = library.xp, library.xp.linalg.qr(X)[0]
     Y, columns = (library.less_product(A, A @ Q, Q.T) for A in (Y, xp.asarray(columns, dtype=X.dtype)))
-    return _slopes(xp, Y @ columns.T, library.squares(columns), library.squares(Y)[:, None], len(X) - X.shape[1] - 1)
+    square, rss, df = library.squares(columns), library.squares(Y), len(X) - X.shape[1] - 1
+    if traits is None:
+        return _slopes(xp, Y @ columns.T, square, rss[:, None], df)
+    return _slopes(xp, xp.einsum("kn,kn->k", Y[traits], columns[chosen]), square[chosen], rss[traits], df)
 
 
 def masked_products(library, X, y, columns, rare=False, block=None):
