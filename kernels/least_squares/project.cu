@@ -8,6 +8,8 @@
 
 constexpr int T = PROJECT_ROWS, LANES = ProjectTeam::SIZE, HEIGHT = T * LANES;
 constexpr int OTHERS = Q - 1, STRIDE = ceil_div(OTHERS, PANEL) * PANEL;
+// A panel is as many columns as have room for their sums in registers. The CPU takes several for each read of a tile.
+constexpr int SWEEP = !ON_HOST ? PANEL : STRIDE < 16 * PANEL ? STRIDE : 16 * PANEL;
 
 // SMALL vectors are unweighted bytes, whose squares add up exactly in one double. For them, each entry of `basis` is a
 // head and a tail, and the heads are so short that a tile's products with them add up exactly too. That halves the work.
@@ -18,15 +20,15 @@ __device__ __forceinline__ void add_tile(TwoDoubleSum& total, const OffsetSum& s
     total.lo += sum.lo;
 }
 
-// One lane's running sums of a vector v with itself, and with a panel of the shared columns.
+// One lane's running sums of a vector v with itself, and with SWEEP of the shared columns.
 struct PanelSums {
-    TwoDoubleSum products[PANEL], square;
+    TwoDoubleSum products[SWEEP], square;
     Real gaps, magnitude;
 
     // Adds the lane's rows of a tile, which has `length` rows in all. `value` is v there, and zero after it.
     __device__ OUT_OF_LINE_ON_HOST void add(Real (&value)[T], int length, const double* __restrict__ weights, double missing,
                                             const double* __restrict__ columns, const double* __restrict__ norms,
-                                            const Address& tile, long long step) {
+                                            int width, const Address& tile, long long step) {
         const int depth = ON_HOST ? length + length % 2 : T;
         Real weighted[WEIGHTED ? T : 1], weighted_low[WEIGHTED ? T : 1], squares[2] = {}, sizes[2] = {}, absent = 0;
 #pragma unroll
@@ -50,30 +52,35 @@ struct PanelSums {
         const Real rough = squares[0] + squares[1], bound = 4 * sqrt(rough);
         gaps += absent, magnitude += SMALL ? rough : sizes[0] + sizes[1];
 
-        OffsetSum sums[PANEL], own;
-        const auto offset = [&](int j) { return SMALL ? Real(0.0) : __dmul_rn(bound, norms[j]); };
-        own.start(4 * rough);
+        // The first panel also has v itself.
+        const auto add_panel = [&](const int first, const bool leads) __attribute__((always_inline)) {
+            OffsetSum sums[PANEL], own;
+            const auto offset = [&](int j) { return SMALL ? Real(0.0) : __dmul_rn(bound, norms[first + j]); };
+            own.start(4 * rough);
 #pragma unroll PANEL
-        for (int j = 0; j < PANEL; ++j) sums[j].start(offset(j));
+            for (int j = 0; j < PANEL; ++j) sums[j].start(offset(j));
 #pragma unroll ROWS_AT_ONCE
-        for (long long t = 0; t < depth; ++t) {
-            const auto add_product = [&](OffsetSum& sum, Real other) {
-                sum.add_product(other, WEIGHTED ? weighted[t] : value[t]);
-                if constexpr (WEIGHTED) sum.add_small_product(other, weighted_low[t]);
-            };
-            if constexpr (!SMALL) add_product(own, value[t]);
-            if constexpr (sizeof(ColumnType) > 1) prefetch_next_pack(tile, step, t);
+            for (long long t = 0; t < depth; ++t) {
+                const auto add_product = [&](OffsetSum& sum, Real other) {
+                    sum.add_product(other, WEIGHTED ? weighted[t] : value[t]);
+                    if constexpr (WEIGHTED) sum.add_small_product(other, weighted_low[t]);
+                };
+                if (leads && !SMALL) add_product(own, value[t]);
+                if (leads && sizeof(ColumnType) > 1) prefetch_next_pack(tile, step, t);
 #pragma unroll PANEL
-            for (int j = 0; j < PANEL; ++j) {
-                const double* entry = columns + (j * HEIGHT + t * LANES + ProjectTeam::lane()) * WORDS;
-                if constexpr (!SMALL) add_product(sums[j], *entry);
-                else sums[j].hi = fma(entry[0], value[t], sums[j].hi), sums[j].add_small_product(entry[1], value[t]);
+                for (int j = 0; j < PANEL; ++j) {
+                    const double* entry = columns + ((first + j) * HEIGHT + t * LANES + ProjectTeam::lane()) * WORDS;
+                    if constexpr (!SMALL) add_product(sums[j], *entry);
+                    else sums[j].hi = fma(entry[0], value[t], sums[j].hi), sums[j].add_small_product(entry[1], value[t]);
+                }
             }
-        }
 #pragma unroll PANEL
-        for (int j = 0; j < PANEL; ++j) add_tile(products[j], sums[j], offset(j));
-        if constexpr (SMALL) square.hi += rough;
-        else add_tile(square, own, 4 * rough);
+            for (int j = 0; j < PANEL; ++j) add_tile(products[first + j], sums[j], offset(j));
+            if (leads && SMALL) square.hi += rough;
+            else if (leads) add_tile(square, own, 4 * rough);
+        };
+        add_panel(0, true);
+        for (int first = PANEL; SWEEP > PANEL && first < width; first += PANEL) add_panel(first, false);
     }
 };
 
@@ -94,9 +101,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
         if (stores && j < Q) result.parts[0].products[j] = total.hi, result.parts[1].products[j] = total.lo;
     };
 
-    // A panel is as many columns as have room for their sums in registers.
 #pragma unroll 1
-    for (int panel = 0; panel < STRIDE; panel += PANEL) {
+    for (int panel = 0; panel < STRIDE; panel += SWEEP) {
         PanelSums sums = {};
 #pragma unroll 1
         for (long long first = begin, tile = segment * tiles; first < end; first += HEIGHT, ++tile) {
@@ -109,10 +115,10 @@ extern "C" __global__ void __launch_bounds__(THREADS, BLOCKS)
             prefetch<ProjectTeam, ColumnType>(from + HEIGHT * step, step, ahead);
             const long long place = tile * STRIDE + panel;
             sums.add(value, length, MASKED ? weights + first : nullptr, rows.missing, basis + place * HEIGHT * WORDS,
-                     norms + place, from, step);
+                     norms + place, min(SWEEP, STRIDE - panel), from, step);
         }
 #pragma unroll
-        for (int j = 0; j < PANEL; ++j) store(panel + j + (panel + j >= OWN), sums.products[j]);
+        for (int j = 0; j < SWEEP; ++j) store(panel + j + (panel + j >= OWN), sums.products[j]);
         store(OWN, sums.square);
         const Real gaps = ProjectTeam::sum(sums.gaps), magnitude = ProjectTeam::sum(sums.magnitude);
         if (!stores) continue;
