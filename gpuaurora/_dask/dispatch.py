@@ -23,4 +23,11 @@ def dispatch_method(function: Callable[..., Any], args: tuple[Any, ...], kwargs:
     if "self" in arguments:
         return getattr(as_lazy(args[0]), function.__name__)(*args[1:], **kwargs)
     public = getattr(sys.modules[function.__module__], function.__name__)  # the one that pickle can find
-    return lazy_lr_test(public, *map(as_lazy, arguments.values()))
+    return lazy_lr_test(public, *map(_with_labels, arguments.values()))
+
+
+def _with_labels(fit: Any) -> Any:
+    """`as_lazy`, with the labels by which `lr_test` checks that two fits have their models in one order."""
+    if (lazy := as_lazy(fit)) is not fit:
+        lazy._axes = fit._axes
+    return lazy

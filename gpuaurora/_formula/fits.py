@@ -12,7 +12,7 @@ from gpuaurora._batch.axes import is_default, mask_along
 from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.lazy import dask_array
 from gpuaurora._device.choice import destination_of
-from gpuaurora._formula.keys import GroupKeys
+from gpuaurora._formula.keys import GroupKeys, with_dates_read
 from gpuaurora._formula.responses import labelled
 from gpuaurora._formula.table import FrameReader, is_frame, read_column
 from gpuaurora._interop.boundary import any_library
@@ -98,7 +98,9 @@ class FormulaFit(Fit):
             is_whole = len(fitted) == table.length
             if name not in table.names and is_whole and (numbers == np.arange(table.length)).all():
                 continue
-            signs = read_column(name, fitted[numbers]).compare(table.column(name, "the fit of these windows"))
+            both = read_column(name, fitted[numbers]), table.column(name, "the fit of these windows")
+            own, other = both if name in origin.by else map(with_dates_read, both)
+            signs = own.compare(other)
             if is_whole and signs.any():
                 raise ValueError(
                     f"each row goes with its own window, but {name!r} in row {(signs != 0).argmax()} (counting from 0) "

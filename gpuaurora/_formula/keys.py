@@ -7,7 +7,6 @@ import narwhals.stable.v2 as nw
 import numpy as np
 import pandas as pd
 
-from gpuaurora._batch.axes import ISO_DATE
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.host import NUMPY
 from gpuaurora._formula.storage import take_native
@@ -15,7 +14,7 @@ from gpuaurora._formula.table import Column, FrameReader
 from gpuaurora._layouts.labels import Labels
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.timeline import Timeline, sort_series
-from gpuaurora._layouts.times import MISSING, Times, as_times
+from gpuaurora._layouts.times import MISSING, Times, as_numpy_times, as_times, spells_date
 from gpuaurora._types import Array
 
 
@@ -82,18 +81,29 @@ class GroupKeys:
         return np.append(self.index.get_indexer(_index(columns, examples)), -1)[numbers]
 
 
-def _require_order(column: Column) -> None:
-    """Refuse text as `order_by`, unless it is ISO dates or has a declared order.
+def with_dates_read(column: Column) -> Column:
+    """The column, with ISO 8601 text as the dates that it spells, unless its categories are ordered."""
+    levels = column.values.categories if column.kind == "labels" and not column.values.ordered else ()
+    if not len(levels) or not all(map(spells_date, levels)):
+        return column
+    return Column(column.name, as_numpy_times(levels, f"column {column.name!r}")[column.values.codes], column.present)
+
+
+def as_order(column: Column) -> Column:
+    """A column of `order_by`. Text is refused, unless it is ISO dates or has a declared order.
 
     Text sorts alphabetically. So do the categories that pandas infers from text, so that order is not taken as declared
     if they spell numbers or dates.
     """
-    levels = column.values.categories if column.kind == "labels" else pd.Index([])
-    if levels.inferred_type != "string" or column.values.ordered or levels.str.fullmatch(ISO_DATE).all():
-        return
-    if not column.has_order or (levels.is_monotonic_increasing and column.spelling()):
+    column = with_dates_read(column)
+    levels = column.values.categories if column.kind == "labels" and not column.values.ordered else pd.Index([])
+    is_text = levels.inferred_type == "string" and len(levels)
+    if is_text and (not column.has_order or (levels.is_monotonic_increasing and column.spelling())):
+        if odd := spells_date(levels[len(levels) // 2]) and next(each for each in levels if not spells_date(each)):
+            raise TypeError(f"column {column.name!r} holds {odd!r} among its dates, so order_by cannot sort it")
         cause = column.misread_as_text() or f"column {column.name!r} holds text"
         raise TypeError(f"{cause}, but order_by needs numbers, dates or ordered categories: convert the column")
+    return column
 
 
 def key_series(table: FrameReader, column: Column, rows: Array) -> Any:
@@ -121,6 +131,11 @@ def _ranks(table: FrameReader, columns: list[Column], missing: int) -> Array:
     return np.where(numbers < 0, missing, numbers)
 
 
+def series_of(table: FrameReader, by: list[Column], times: Array | None = None) -> Timeline:
+    """The rows of each key, in the order of `times` or else in their own."""
+    return sort_series(NUMPY, table.length, Labels(_ranks(table, by, -1), np.empty(0)) if by else None, times)
+
+
 def _times(column: Column) -> Times:
     """The times of every row. Those of rows that have none are never read."""
     what = f"column {column.name!r}, the first of order_by,"
@@ -142,15 +157,14 @@ class OrderedRolling(Rolling):
             raise ValueError("with a frame, name the groups' column in by=, and give Rolling no groups")
         if not rolling.follows_rows:
             raise ValueError("with a frame, name the times' column in order_by=, and give Rolling no times")
-        for column in order_by:
-            _require_order(column)
+        order_by = list(map(as_order, order_by))
         super().__init__(rolling.window, rolling.min_rows, halflife=rolling.halflife)
         if self._seconds is not None and order_by:
             self._times = _times(order_by[0])
             if order_by[0].kind == "labels":  # a declared order need not be that of the dates
                 order_by = [replace(order_by[0], values=self._times.ticks[order_by[0].present]), *order_by[1:]]
-        groups = Labels(_ranks(table, by, -1), np.empty(0)) if by else None
-        self._sorted = sort_series(NUMPY, table.length, groups, _ranks(table, order_by, MISSING) if order_by else None)
+        self._sort_keys = _ranks(table, order_by, MISSING) if order_by else None
+        self._sorted = series_of(table, by, self._sort_keys)
 
     def _timeline(self, backend: Backend, n: int) -> Timeline:
         return self._sorted.on(backend)

@@ -18,10 +18,10 @@ from gpuaurora._formula.fits import FormulaFit, Origin, plus_offset, with_formul
 from gpuaurora._formula.grammar import parse
 from gpuaurora._formula.keys import GroupKeys, OrderedRolling, as_group_labels, key_series, number_rows
 from gpuaurora._formula.responses import labelled
-from gpuaurora._formula.series import in_order, time_order
+from gpuaurora._formula.series import in_order, time_order, warn_of_disorder
 from gpuaurora._formula.syntax import ROLE, quoted
 from gpuaurora._formula.table import Column, FrameReader
-from gpuaurora._interop.labelled import by_labels, is_serial, warn_unless_in_time_order
+from gpuaurora._interop.labelled import by_labels, is_serial
 from gpuaurora._interop.precision import at_own_precision
 from gpuaurora._layouts.groups import Groups
 from gpuaurora._layouts.labels import warn_of_lookalikes
@@ -160,18 +160,17 @@ def fit_frame(
     if cluster:  # a row without a cluster is dropped, so its number does not matter
         options["cluster"] = np.maximum(number_rows(table, cluster)[0], 0)
     order = time_order(table, by, order_by) if order_by and is_serial(options) else None
-    if is_serial(options) and not (order_by or by or isinstance(over, Rolling)):
-        warn_unless_in_time_order(nw.maybe_get_index(table.frame), "pass order_by=")
 
     groups, index = None, None
     if isinstance(over, Rolling):
         over, shown = OrderedRolling(over, table, by, order_by), np.arange(table.length)
-        index = nw.maybe_get_index(table.frame)
-        if index is not None and not order_by:
-            over._warn_of_disorder(index, "Sort the rows or pass order_by=, and give several series by=")
-        order = None
+        index, order = nw.maybe_get_index(table.frame), None
     elif order_by and order is None:
-        raise ValueError('order_by gives the order in time, for over=ga.Rolling(...), cov_type="HAC" or errors="ar1"')
+        others = " and ".join(f"{name}={options[name]!r}" for name in ("cov_type", "errors") if name in options)
+        raise ValueError(
+            'order_by gives the order in time, for over=ga.Rolling(...), cov_type="HAC" or errors="ar1", '
+            f"but the call has {others or 'none of them'}"
+        )
     elif isinstance(over, Groups) or (by and over is not None):
         raise ValueError("with a frame, name the groups' column in by=; beside it, over can only be ga.Rolling(...)")
     elif by:
@@ -188,6 +187,8 @@ def fit_frame(
         fit = by_labels(_solve, _solve, (), arguments, None)
     else:
         fit = _solve(**arguments)
+    if not order_by and (is_serial(options) or isinstance(over, Rolling)):
+        warn_of_disorder(table, by, isinstance(over, Rolling))
 
     if groups is not None or not (by or isinstance(over, Scan)):
         fit._design_sample = sample_design(arrays, numbers if by else None)

@@ -93,6 +93,7 @@ class Rolling(Layout):
         self.min_rows = None if min_rows is None else whole_number("min_rows", min_rows, 1)
         self._labels = None if groups is None else as_group_keys(groups, "groups")
         self._times = None if times is None else as_times(times, "times")
+        self._sort_keys = None if self._times is None else self._times.ticks  # what orders the rows of a series
 
     @property
     def discounts(self) -> bool:
@@ -142,9 +143,9 @@ class Rolling(Layout):
 
     def _matching_of(self, n: int) -> ByWindow:
         """The row matching of a fit of `n` rows that does not go through `arrange`."""
-        return ByWindow(self._timeline(NUMPY, n))
+        return ByWindow(self._timeline(NUMPY, n), self._sort_keys)
 
-    def _warn_of_disorder(self, index: Any, mend: str = "Sort the rows, and give several series groups=") -> None:
+    def _warn_of_disorder(self, index: Any) -> None:
         """Warn if every date level of `index` decreases somewhere within a series: windows then hold later dates."""
         decreases = []
         for times in times_of(index) if self.follows_rows else ():
@@ -157,12 +158,13 @@ class Rolling(Layout):
             first, second = (index[row] for row in decreases[0])
             message = (
                 f"windows follow the order of the rows, but the index goes back in time, from {first} to {second}, so "
-                f"some windows hold dates after their own. {mend}; or reset the index if this order is meant"
+                "some windows hold dates after their own. Sort the rows, and give several series groups=; or reset the "
+                "index if this order is meant"
             )
             warnings.warn(message, UserWarning, stacklevel=callers_level())
 
     def _timeline(self, backend: Backend, n: int) -> Timeline:
-        return sort_series(backend, n, self._labels, None if self._times is None else self._times.ticks)
+        return sort_series(backend, n, self._labels, self._sort_keys)
 
     def _scale(self, backend: Backend) -> tuple[Array | None, Fraction | None]:
         """The ticks that ages are counted in, or None for rows; and the window or the half-life in that unit."""
@@ -192,6 +194,6 @@ class Rolling(Layout):
             min_rows, min(rows.p, self.window_rows or rows.p)
         )  # such a window fails whatever its data are
         with destination.activate():
-            matching = ByWindow(timeline.on(destination))
+            matching = ByWindow(timeline.on(destination), self._sort_keys)
         # The incomplete windows at the start of a series raise no warning, unless every window is incomplete.
         return Arrangement(windows, matching, None if quiet.all() else quiet)

@@ -1,6 +1,7 @@
 """Row matching: which model each row goes with in a fit's `predict`, `residuals` and `leverage`, for each layout."""
 
 import inspect
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import wraps
@@ -15,6 +16,7 @@ from gpuaurora._batch.lazy import accepts_dask
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.labels import as_labels, find, group_of_rows
 from gpuaurora._layouts.timeline import Timeline
+from gpuaurora._status import callers_level
 from gpuaurora._types import Array
 
 MethodParams = ParamSpec("MethodParams")
@@ -44,11 +46,22 @@ def _one_row_each(fit: Any, method: Method, X: Array, vectors: dict[str, Array])
     return method(fit, X[..., None, :], {name: values[..., None] for name, values in vectors.items()})[..., 0]
 
 
+def _warn_of_ties(times: Array, earlier: Array) -> None:
+    """Warn if some row's `earlier` row has the same time, since its window is then not from the past."""
+    if tied := int(((earlier >= 0) & (times[earlier] == times)).sum()):
+        message = (
+            f"lag= counts rows, and times are tied, so {tied:,} rows get a window that holds other rows of their own "
+            "time. Give each series its own windows, with groups= or by=, or settle the ties in the times or order_by"
+        )
+        warnings.warn(message, UserWarning, stacklevel=callers_level())
+
+
 @dataclass(frozen=True)
 class ByWindow(RowMatching):
     """Row i goes with window i, or with the window `lag` rows earlier in its series."""
 
     timeline: Timeline | None = None  # None once indexing has dropped or reordered windows
+    times: Array | None = None  # on the host: what the rows of each series were sorted by, if anything
     takes = "lag"
 
     def check(self, fit: Any, X: Array, lag: Any) -> None:
@@ -66,6 +79,8 @@ class ByWindow(RowMatching):
             return _one_row_each(fit, method, X, vectors)
         # Shift the rows and then shift the results back, which moves less data than shifting the fits.
         later, earlier = (self.timeline.shifted(fit._backend, steps) for steps in (int(own), -int(own)))
+        if self.times is not None:
+            _warn_of_ties(fit._backend.put(self.times), earlier)
         ahead = _one_row_each(fit, method, X[..., later, :], {name: each[..., later] for name, each in vectors.items()})
         return fit._xp.concatenate([ahead, ahead[..., :1] * np.nan], axis=-1)[..., earlier]
 

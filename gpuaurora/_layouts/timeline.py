@@ -65,12 +65,34 @@ def _looks_shuffled(keys: Array, times: Array) -> bool:
     return bool((own[1:] < own[:-1]).any())
 
 
+def _in_panel(keys: Array, steps: Array) -> Array | None:
+    """The rows by key and then by step, read off a table with a cell for each pair, which is faster than a sort.
+
+    None if the table would be mostly empty, or if two rows share a cell.
+    """
+    if keys.dtype.kind != "i":
+        return None
+    n, least, first = len(keys), int(keys.min()), int(steps.min())
+    height, width = int(keys.max()) - least + 1, int(steps.max()) - first + 1
+    if height * width > min(4 * n, 2**31):
+        return None
+    cells = np.subtract(keys, least, dtype=np.int64)
+    cells *= width
+    cells += np.subtract(steps, first, dtype=np.int64)
+    table = np.full(height * width, -1, np.int32)
+    table[cells] = np.arange(n, dtype=np.int32)
+    order = table[table >= 0]
+    return order.astype(np.int64) if len(order) == n else None
+
+
 def _by_time(backend: Backend, labels: Labels | None, times: Array) -> Timeline:
     xp, n = backend.xp, len(times)
     # Dates in nanoseconds sort far faster as whole days.
     step = max(int(np.gcd.reduce(backend.get(times[:64]))), 1)
     steps = times // step
-    order = sort_rows(backend, Labels(steps if (steps * step == times).all() else times, None)).order
+    steps = steps if (steps * step == times).all() else times
+    order = _in_panel(backend.put(labels.keys), steps) if labels is not None and xp is np else None
+    order = sort_rows(backend, Labels(steps, None)).order if order is None else order
     if labels is None:
         return Timeline(n, order, xp.asarray([0, n]))
     order = xp.arange(n) if order is None else order

@@ -9,11 +9,12 @@ import numpy as np
 
 from gpuaurora._batch.arguments import is_cupy
 from gpuaurora._batch.axes import ISO_DATE
-from gpuaurora._batch.lazy import computed
+from gpuaurora._batch.lazy import computed, dask_array
 from gpuaurora._layouts.labels import is_missing
 from gpuaurora._types import Array, ArrayLike
 
 MISSING = np.iinfo(np.int64).min  # NaT
+NAIVE, ZONED, DURATIONS = "dates without a time zone", "dates with a time zone", "durations"
 
 _SECONDS = {
     **dict.fromkeys(("w", "week"), Fraction(7 * 86400)),
@@ -86,9 +87,15 @@ def as_seconds(value: Any, name: str) -> Fraction | None:
     return seconds
 
 
+def spells_date(value: Any) -> bool:
+    """Whether this is text that starts as an ISO 8601 date does."""
+    return isinstance(value, str) and re.match(ISO_DATE, value.strip()) is not None
+
+
 def _in_utc(moment: Any, name: str) -> Any:
     """A date, a duration or ISO text as NumPy's, and whether it had a time zone."""
-    if isinstance(moment, str) and re.match(ISO_DATE, moment):
+    if spells_date(moment):
+        moment = moment.strip()
         try:
             moment = np.datetime64(moment) if len(moment) == 10 else datetime.datetime.fromisoformat(moment)
         except ValueError as error:
@@ -104,6 +111,29 @@ def _in_utc(moment: Any, name: str) -> Any:
     return (np.timedelta64 if isinstance(moment, datetime.timedelta | np.timedelta64) else np.datetime64)(moment), False
 
 
+def kind_of_times(values: Any, name: str = "x") -> str | None:
+    """`NAIVE`, `ZONED` or `DURATIONS`, by the dtype or else the first value. None if `values` does not hold times."""
+    dtype: Any = getattr(values, "dtype", getattr(values, "type", None))  # the last is Arrow's
+    dtype = getattr(dtype, "pyarrow_dtype", dtype)
+    if getattr(dtype, "tz", None) or getattr(dtype, "time_zone", None):
+        return ZONED
+    if (kind := getattr(dtype, "kind", "O")) not in "OUT" or dask_array(values) is not None:
+        return {"M": NAIVE, "m": DURATIONS}.get(kind)
+    try:
+        array = np.asarray(values)
+    except ValueError:  # it is ragged, which the checks of arrays report
+        return None
+    if array.dtype.kind not in "OUT":
+        return kind_of_times(array)
+    first = next((each for each in array.flat if not is_missing(each) and str(each) != "NaT"), None)
+    if first is None:
+        return NAIVE if any(str(each) == "NaT" for each in array.flat) else None
+    if not (isinstance(first, _MOMENTS) or hasattr(first, "to_timestamp") or spells_date(first)):
+        return None
+    moment, zoned = _in_utc(first, name)
+    return ZONED if zoned else kind_of_times(moment)
+
+
 def _from_objects(values: Array, name: str) -> Array:
     # Two local times that daylight saving repeats are equal in Python, so they are told apart before any are merged.
     known: dict[Any, int] = {}
@@ -117,8 +147,10 @@ def _from_objects(values: Array, name: str) -> Array:
     return np.array([each[0] if each else gap for each in read] + [gap])[places]
 
 
-def as_times(values: ArrayLike, name: str) -> Times:
-    """Dates or durations. Those with a time zone count in UTC."""
+def as_numpy_times(values: ArrayLike, name: str) -> Array:
+    """Dates or durations as a NumPy vector, in a unit of fixed length. Those with a time zone are in UTC."""
+    if isinstance(values, str) and not spells_date(values):
+        raise TypeError(f"{name} takes the times themselves, and not a name such as {values!r}; ga.fit takes order_by=")
     given: Any = computed(values)
     dtype: Any = getattr(given, "dtype", None)
     if getattr(dtype, "tz", None) is not None:  # pandas would give an object for each row
@@ -132,16 +164,21 @@ def as_times(values: ArrayLike, name: str) -> Times:
         array = _from_objects(array, name)
     if array.dtype.kind not in "mM":
         raise TypeError(
-            f"{name} must hold dates or durations, but holds {array.dtype}, which has no unit: for numbers of days, "
-            'pass them times np.timedelta64(1, "D")'
+            f"{name} must hold dates or durations, but holds {array.dtype}, which has no unit: read dates such as "
+            '20240131 with pandas.to_datetime(..., format="%Y%m%d"), and multiply counts of days by '
+            'np.timedelta64(1, "D")'
         )
     if np.datetime_data(array.dtype)[0] in ("Y", "M", "generic"):
         if array.dtype.kind == "m":
             raise ValueError(f"{name} holds {array.dtype}, but {_UNEVEN}")
         array = array.astype("M8[D]")
-    ticks = array.astype(array.dtype.newbyteorder("="), order="C", copy=False).view(np.int64)
-    if np.ma.isMaskedArray(given):
-        ticks = np.where(np.ma.getmaskarray(given), MISSING, ticks)
+    array = array.astype(array.dtype.newbyteorder("="), order="C", copy=False)
+    return np.where(np.ma.getmaskarray(given), array.dtype.type("NaT"), array) if np.ma.isMaskedArray(given) else array
+
+
+def as_times(values: ArrayLike, name: str) -> Times:
+    array = as_numpy_times(values, name)
+    ticks = array.view(np.int64)
     latest = int(ticks.max(initial=MISSING))
     if latest - int(ticks.min(initial=latest)) >= 2**63 and latest - int(ticks[ticks != MISSING].min()) >= 2**63:
         raise ValueError(f"{name} spans too long a time for its dtype, {array.dtype}: convert it to a coarser unit")

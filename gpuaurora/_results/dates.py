@@ -1,50 +1,21 @@
 """Lets `smooth` and its fit's methods take dates and durations, which they count in days."""
 
-import datetime
 import inspect
-import re
 from collections.abc import Callable
 from functools import wraps
 from typing import Any, NamedTuple, ParamSpec, TypeVar
 
 import numpy as np
 
-from gpuaurora._batch.axes import ISO_DATE
 from gpuaurora._batch.lazy import dask_array
 from gpuaurora._interop.labelled import Axes
-from gpuaurora._layouts.labels import is_missing
-from gpuaurora._layouts.times import MISSING, Times, _in_utc, as_times
+from gpuaurora._layouts.times import DURATIONS, MISSING, NAIVE, ZONED, Times, as_times, kind_of_times
 from gpuaurora._types import Array
 
 Arguments = ParamSpec("Arguments")
 Returned = TypeVar("Returned")
 
 _DAY = 86400  # seconds
-_NAIVE, _ZONED, _DURATIONS = "dates without a time zone", "dates with a time zone", "durations"
-
-
-def _kind(values: Any) -> str | None:
-    """Which of the three kinds of time `values` holds, or None for anything else."""
-    dtype: Any = getattr(values, "dtype", getattr(values, "type", None))  # the last is Arrow's
-    dtype = getattr(dtype, "pyarrow_dtype", dtype)
-    if getattr(dtype, "tz", None) or getattr(dtype, "time_zone", None):
-        return _ZONED
-    if (kind := getattr(dtype, "kind", "O")) not in "OUT" or dask_array(values) is not None:
-        return {"M": _NAIVE, "m": _DURATIONS}.get(kind)
-    try:
-        array = np.asarray(values)
-    except ValueError:  # it is ragged, which the checks of arrays report
-        return None
-    if array.dtype.kind not in "OUT":
-        return _kind(array)
-    first = next((each for each in array.flat if not is_missing(each) and str(each) != "NaT"), None)
-    if first is None:
-        return _NAIVE if any(str(each) == "NaT" for each in array.flat) else None
-    is_time = isinstance(first, datetime.date | datetime.timedelta | np.datetime64 | np.timedelta64)
-    if not (is_time or hasattr(first, "to_timestamp") or (isinstance(first, str) and re.match(ISO_DATE, first))):
-        return None
-    moment, zoned = _in_utc(first, "x")
-    return _ZONED if zoned else _kind(moment)
 
 
 def _times(values: Any, name: str) -> Times:
@@ -74,14 +45,12 @@ class Calendar(NamedTuple):
 
     @property
     def origin(self) -> Any:
-        return np.timedelta64(self.second, "s") if self.kind == _DURATIONS else np.datetime64(self.second, "s")
+        return np.timedelta64(self.second, "s") if self.kind == DURATIONS else np.datetime64(self.second, "s")
 
     def days(self, values: Any, name: str) -> Array:
         """The days since `origin`, with NaN for a missing time."""
-        if (kind := _kind(values)) != self.kind and np.size(values):
-            mend = (
-                "give both a time zone, or neither" if {kind, self.kind} == {_NAIVE, _ZONED} else "pass the same kind"
-            )
+        if (kind := kind_of_times(values, name)) != self.kind and np.size(values):
+            mend = "give both a time zone, or neither" if {kind, self.kind} == {NAIVE, ZONED} else "pass the same kind"
             raise TypeError(f"x holds {self.kind}, but {name} holds {kind or 'no times'}: {mend}")
         if (lazy := dask_array(values)) is not None:
             return lazy.map_blocks(self.days, name, meta=np.empty((0,) * lazy.ndim))
@@ -96,11 +65,13 @@ def counts_days(smooth: Callable[Arguments, Returned]) -> Callable[Arguments, Re
 
     @wraps(smooth)
     def call(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Returned:
-        if (kind := _kind(args[0] if args else kwargs.get("x"))) is None:
+        if (kind := kind_of_times(args[0] if args else kwargs.get("x"))) is None:
             return smooth(*args, **kwargs)
         given: Any = signature.bind(*args, **kwargs).arguments
         calendar = Calendar.of(given["x"], kind)
-        days = {name: calendar.days(given[name], name) for name in ("x", "knots") if _kind(given.get(name))}
+        days = {
+            name: calendar.days(given[name], name) for name in ("x", "knots") if kind_of_times(given.get(name), name)
+        }
         fit: Any = smooth(**given | days)  # type: ignore[call-arg]
         fit._axes = Axes({}, calendar=calendar)
         return fit
@@ -112,7 +83,7 @@ def in_units_of_x(fit: Any, x_new: Any) -> Any:
     """New points as numbers. They must be times if, and only if, the fit's were."""
     if calendar := fit._axes and fit._axes.calendar:
         return calendar.days(x_new, "x_new")
-    if kind := _kind(x_new):
+    if kind := kind_of_times(x_new, "x_new"):
         raise TypeError(f"x holds numbers, but x_new holds {kind}: pass the same kind")
     return x_new
 

@@ -48,6 +48,24 @@ def test_windows_warn_of_dates_that_go_back(index):
         assert caught[0].filename == __file__
 
 
+@pytest.mark.parametrize("options", [{"over": ga.Rolling(5)}, {"cov_type": "HAC", "lags": 1}], ids=["windows", "HAC"])
+def test_a_column_of_dates_out_of_order_warns_in_any_library(options):
+    data = DATA[["g", "x", "y"]].assign(date=DAYS, listed=pd.Timestamp("2000"), note="2024-13-45 or so")
+    options = options | {"by": "g", "device": "numpy"}
+    for dates in DAYS, DAYS.date, DAYS.astype(str), DAYS.tz_localize("Asia/Tokyo").astype(str):
+        for library in pd.DataFrame, pl.from_pandas:
+            frame = data.assign(date=dates)
+            assert_close(
+                ga.fit("y ~ x", library(frame), **options).coef[-1], line(DATA[-5 if "over" in options else 20 :])
+            )
+            with pytest.warns(UserWarning, match="column 'date' goes back in time, from 2024") as caught:
+                ga.fit("y ~ x", library(frame.sample(frac=1, random_state=0)), **options)
+            assert caught[0].filename == __file__
+    ga.fit("y ~ x", data.assign(due=DAYS[::-1]), **options)  # one column in order is enough
+    with pytest.warns(UserWarning, match="the index goes back"):
+        ga.fit("y ~ x", data.sample(frac=1, random_state=0).set_index("date"), **options)
+
+
 def test_each_series_of_a_panel_has_its_own_time():
     panel = DATA.set_axis(pd.MultiIndex.from_frame(DATA[["g", "day"]], names=["key", "time"]))
     for fit in both(panel, 5, "g"):
@@ -84,7 +102,7 @@ def test_a_mask_from_a_fits_own_frame_counts_its_models():
 
 def test_a_mask_finds_windows_and_responses_by_its_index():
     shuffled = DATA.sample(frac=1, random_state=0)
-    for make in both(DATA, 5):
+    for make in both(DATA.drop(columns="day"), 5):
         assert_close(make()[shuffled.x == DATA.x[30]].coef[0], line(DATA[26:31]))
     fit = ga.fit("y ~ x", shuffled, by="g", order_by="day", over=ga.Rolling(5))
     assert_close(fit[DATA.x == DATA.x[30]].coef[0], line(DATA[26:31]))

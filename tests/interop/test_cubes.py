@@ -163,6 +163,11 @@ def test_methods_take_and_give_dimensions(lazy):
         fit.residuals(X, CUBE[:, :1])
 
 
+def test_a_variable_of_dates_is_named():
+    with pytest.raises(TypeError, match="variable 'trend' holds datetime64"):
+        ga.lstsq(xr.Dataset({"level": 1, "trend": CUBE.time}), CUBE, dim="time")
+
+
 def test_inputs_for_each_model_go_by_name():
     theta, family = WEIGHTS.isel(time=0), ga.families.NegativeBinomial
     start = ga.glm(X, CUBE, "poisson", dim="time").to_dataset().coef

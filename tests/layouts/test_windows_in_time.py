@@ -1,6 +1,7 @@
 """Windows of a length of time hold the rows that pandas gives them, however the times are stored or ordered."""
 
 import datetime as dt
+import io
 from zoneinfo import ZoneInfo
 
 import dask.array as da
@@ -131,7 +132,8 @@ def test_bad_lengths_and_times_name_their_cause():
         (dt.timedelta(0), DATES, "positive length"),
         (np.timedelta64("NaT", "D"), DATES, "positive length"),
         (np.timedelta64(3), DATES, "no unit"),
-        ("3D", [20240101, 20240102], "int64, which has no unit"),
+        ("3D", [20240101, 20240102], "int64, which has no unit: read dates such as 20240131 with"),
+        ("3D", "date", "the times themselves, and not a name"),
         ("3D", ["01/02/2024"], "holds '01/02/2024'"),
         ("3D", ["2024-02-30"], "not a date"),
         ("3D", pd.period_range("2024", periods=2, freq="M"), "to_timestamp"),
@@ -193,6 +195,53 @@ def test_the_times_of_a_frame_are_its_first_order_by():
     ):
         with pytest.raises((TypeError, ValueError), match=message):
             nobs(frame, **arguments)
+
+
+@pytest.mark.parametrize("zone", [None, "America/New_York"])
+def test_times_that_a_csv_file_leaves_as_text_are_read(zone):
+    """The zoned ones run through the hour that is repeated, where the order of the text is not that of time."""
+    stamps = pd.date_range("2024-11-02 22:00", periods=24, freq="20min", tz=zone)
+    frame = pd.DataFrame({"time": stamps, "y": np.random.default_rng(0).normal(size=24)})
+    shuffled, options = frame.sample(frac=1, random_state=0), {"order_by": "time", "device": "numpy"}
+    serial = ga.lstsq(np.ones((24, 1)), frame.y, cov_type="HAC", lags=2, device="numpy")
+    saved = shuffled.to_csv(index=False).encode()
+    text = pd.read_csv(io.BytesIO(saved))
+    for read in text, pl.read_csv(saved), text.assign(time=pd.Categorical(text.time, text.time)):
+        for window in "50min", 3:
+            fit = ga.fit("y ~ 1", read, over=ga.Rolling(window), **options)
+            means = frame.rolling(window, on="time").y.mean()
+            assert_close(fit.coef[:, 0], means[shuffled.index], 1e-12)
+        assert_close(fit.predict(read, lag=1), means.shift()[shuffled.index], 1e-12)
+        assert_close(ga.fit("y ~ 1", read, cov_type="HAC", lags=2, **options).stderr, serial.stderr, 1e-12)
+    in_order = np.argsort(shuffled.index)
+    assert_close(fit[in_order[:-1]].predict(text.iloc[in_order[1:]]), means[:-1], 1e-12)
+    with pytest.raises(TypeError, match="'unknown' among its dates"):
+        ga.fit("y ~ 1", text.replace(text.time[0], "unknown"), over=ga.Rolling(3), **options)
+
+
+def test_a_lag_warns_if_ties_leave_a_row_its_own_time():
+    frame, options = panel(2, 30), {"over": ga.Rolling("9D"), "device": "numpy"}
+    pooled = ga.fit("y ~ 1", frame, order_by="date", **options)
+    arrays = ga.lstsq(frame[["x"]], frame.y, over=ga.Rolling("9D", times=frame.date), device="numpy")
+    for fit, rows in (pooled, frame), (arrays, frame[["x"]]):
+        with pytest.warns(UserWarning, match=f"tied, so {frame.date.duplicated().sum()} rows") as caught:
+            fit.predict(rows, lag=1)
+        assert caught[0].filename == __file__
+    settled = ga.fit("y ~ 1", frame.assign(turn=frame.index), order_by=["date", "turn"], **options)
+    assert np.isfinite(settled.predict(frame.assign(turn=frame.index), lag=1)).sum() == len(frame) - 1
+    assert np.isfinite(pooled.predict(frame, lag=2)).sum() == len(frame) - 2
+
+
+@pytest.mark.parametrize("seed", range(30))
+def test_shuffled_panels_are_sorted_as_by_lexsort(seed):
+    """Full and sparse ones, with and without ties, in small and large types."""
+    rng = np.random.default_rng(seed)
+    cells = rng.choice(200 * 5, rng.choice([30, 700, 1000]), replace=seed % 3 == 0)
+    groups, days = (cells // 5 - 100).astype(rng.choice(["i1", "i8", "f8"])), cells % 5 - 2
+    groups[:5], days[:5] = 101, [2, 1, 0, -1, -2]
+    over = ga.Rolling(groups=groups, times=days * np.timedelta64(86400, "s"))
+    fit = ga.lstsq(np.ones((len(cells), 1)), np.zeros(len(cells)), over=over, device="numpy")
+    assert_equal(fit.nobs, pd.Series(days).groupby(groups).rank(method="first"))
 
 
 def test_labelled_times_are_aligned_and_silence_the_warning_of_disorder():

@@ -3,7 +3,7 @@
 from gpuaurora._interop.labelled.arguments import is_labelled, remember_labelled
 from gpuaurora._interop.labelled.call import by_labels
 from gpuaurora._interop.labelled.kept import Axes, ModelKey
-from gpuaurora._interop.labelled.time_order import is_serial, warn_unless_in_time_order
+from gpuaurora._interop.labelled.time_order import is_serial
 
 __all__ = [
     "Axes",
@@ -12,5 +12,4 @@ __all__ = [
     "is_labelled",
     "is_serial",
     "remember_labelled",
-    "warn_unless_in_time_order",
 ]

@@ -83,6 +83,11 @@ def normalise_shapes(given: dict[str, Any], fit: Any) -> dict[str, Any]:
         return given
     X, meant = given[design], dict[str, Any]()
     if _is_dataset(X):
+        for term in (term for term, values in X.data_vars.items() if values.dtype.kind in "mMSUT"):
+            raise TypeError(
+                f"{design} must hold real numbers, but its variable {term!r} holds {X[term].dtype}: convert it. For "
+                'days, subtract an origin from dates, and divide by np.timedelta64(1, "D")'
+            )
         X = meant[design] = X.to_dataarray(TERM).transpose(..., TERM)
     elif kind_of(X) == "xarray" and X.ndim == 1 and getattr(fit, "_p", 1) == 1 and TERM not in X.coords.keys() | X.dims:
         X = meant[design] = X.expand_dims(TERM if X.name is None else {TERM: [X.name]}, -1)

@@ -113,6 +113,6 @@ def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple
         if windows and Axis.ROWS in labels:
             given["over"]._warn_of_disorder(labels[Axis.ROWS])
         elif is_serial(given) and not ragged and "order" not in given:
-            warn_unless_in_time_order(labels.get(Axis.ROWS), "sort the rows")
+            warn_unless_in_time_order(labels.get(Axis.ROWS))
     result = result if order is None else result[..., np.argsort(order)]
     return with_dimensions(result, arguments, dims, axes) if axes.dimensions.stated else result

@@ -16,14 +16,13 @@ def is_serial(options: dict[str, Any]) -> bool:
     return options.get("cov_type") == "HAC" or options.get("errors") == "ar1"
 
 
-def warn_unless_in_time_order(index: Any, mend: str) -> None:
+def warn_unless_in_time_order(index: Any) -> None:
     """Warn if `index` has dates, and none of its levels of them steadily rises or falls."""
     steps = [np.diff(times[times >= 0]) for times in (() if index is None else times_of(index))]
     if steps and not any((each > 0).all() or (each < 0).all() for each in steps):
         message = "the rows are taken as one series in time, but the index has dates out of order, or repeats them"
-        warnings.warn(
-            f"{message}: {mend}, or reset the index if this is meant", UserWarning, stacklevel=callers_level()
-        )
+        mend = "sort the rows, or reset the index if this is meant"
+        warnings.warn(f"{message}: {mend}", UserWarning, stacklevel=callers_level())
 
 
 def check_coordinate(index: Any, dim: Hashable, options: dict[str, Any]) -> None:
