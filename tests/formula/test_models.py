@@ -115,7 +115,7 @@ def test_windows_follow_order_by_within_each_group_and_keep_the_rows_order(backe
 
 
 def test_windows_follow_the_rows_without_order_by_and_among_ties(backend):
-    data = trial(30, gaps=False).assign(one=1)
+    data = trial(30, gaps=False).assign(one=1).drop(columns="day")
     plain = ga.glm(data[["one", "x"]], data["count"], "poisson", over=ga.Rolling(10))
     for order_by in (None, "one"):
         fit = ga.fit("count ~ x", data, family="poisson", order_by=order_by, over=ga.Rolling(10))
