@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from gpuaurora._batch.arguments import as_array, broadcast_batch, is_sparse
-from gpuaurora._batch.axes import is_default, mask_along
+from gpuaurora._batch.axes import is_default, mask_along, places
 from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.lazy import dask_array
 from gpuaurora._device.choice import destination_of
@@ -93,14 +93,23 @@ class FormulaFit(Fit):
         numbers, origin = self._stored["number"], self._origin
         # Lead: the sign of (the window's end - the row's time).
         mismatched, lead = np.zeros(table.length, bool), np.zeros(table.length)
+        index = nw.maybe_get_index(table.frame)
+        has_keys = origin.keys and origin.keys.keys() <= set(table.names)
+        if not (has_keys or index is None or origin.index is None or is_default(index)) and numbers.ndim == 1:
+            own = origin.index[numbers]
+            if len(own) == len(index) and not own.equals(index) and places(own, index) is not None:
+                raise ValueError(
+                    "each row goes with its own window, but the index shows the fitted rows in another order: pass "
+                    "them in the same order"
+                )
         for name, key in origin.keys.items() if numbers.shape == mismatched.shape else ():
             fitted = nw.from_native(key, series_only=True)
             is_whole = len(fitted) == table.length
             if name not in table.names and is_whole and (numbers == np.arange(table.length)).all():
                 continue
             both = read_column(name, fitted[numbers]), table.column(name, "the fit of these windows")
-            own, other = both if name in origin.by else map(with_dates_read, both)
-            signs = own.compare(other)
+            ours, theirs = both if name in origin.by else map(with_dates_read, both)
+            signs = ours.compare(theirs)
             if is_whole and signs.any():
                 raise ValueError(
                     f"each row goes with its own window, but {name!r} in row {(signs != 0).argmax()} (counting from 0) "

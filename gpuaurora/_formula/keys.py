@@ -83,21 +83,21 @@ class GroupKeys:
 
 def with_dates_read(column: Column) -> Column:
     """The column, with ISO 8601 text as the dates that it spells, unless its categories are ordered."""
-    levels = column.values.categories if column.kind == "labels" and not column.values.ordered else ()
-    if not len(levels) or not all(map(spells_date, levels)):
+    levels = column.values.categories if column.kind == "labels" and not column.values.ordered else pd.Index([])
+    if not len(levels) or not all(map(spells_date, levels.tolist())):
         return column
     return Column(column.name, as_numpy_times(levels, f"column {column.name!r}")[column.values.codes], column.present)
 
 
 def as_order(column: Column) -> Column:
-    """A column of `order_by`. Text is refused, unless it is ISO dates or has a declared order.
+    """A column of `order_by`. Text is refused, unless it is ISO dates or months, or has a declared order.
 
     Text sorts alphabetically. So do the categories that pandas infers from text, so that order is not taken as declared
     if they spell numbers or dates.
     """
     column = with_dates_read(column)
     levels = column.values.categories if column.kind == "labels" and not column.values.ordered else pd.Index([])
-    is_text = levels.inferred_type == "string" and len(levels)
+    is_text = levels.inferred_type == "string" and not levels.str.fullmatch(r"\d{4}-\d\d").all()
     if is_text and (not column.has_order or (levels.is_monotonic_increasing and column.spelling())):
         if odd := spells_date(levels[len(levels) // 2]) and next(each for each in levels if not spells_date(each)):
             raise TypeError(f"column {column.name!r} holds {odd!r} among its dates, so order_by cannot sort it")
@@ -131,11 +131,6 @@ def _ranks(table: FrameReader, columns: list[Column], missing: int) -> Array:
     return np.where(numbers < 0, missing, numbers)
 
 
-def series_of(table: FrameReader, by: list[Column], times: Array | None = None) -> Timeline:
-    """The rows of each key, in the order of `times` or else in their own."""
-    return sort_series(NUMPY, table.length, Labels(_ranks(table, by, -1), np.empty(0)) if by else None, times)
-
-
 def _times(column: Column) -> Times:
     """The times of every row. Those of rows that have none are never read."""
     what = f"column {column.name!r}, the first of order_by,"
@@ -164,7 +159,8 @@ class OrderedRolling(Rolling):
             if order_by[0].kind == "labels":  # a declared order need not be that of the dates
                 order_by = [replace(order_by[0], values=self._times.ticks[order_by[0].present]), *order_by[1:]]
         self._sort_keys = _ranks(table, order_by, MISSING) if order_by else None
-        self._sorted = series_of(table, by, self._sort_keys)
+        groups = Labels(_ranks(table, by, -1), np.empty(0)) if by else None
+        self._sorted = sort_series(NUMPY, table.length, groups, self._sort_keys)
 
     def _timeline(self, backend: Backend, n: int) -> Timeline:
         return self._sorted.on(backend)

@@ -3,20 +3,26 @@
 import copy
 import warnings
 from collections.abc import Iterator
+from contextlib import suppress
 from typing import Any
 
 import narwhals.stable.v2 as nw
 import numpy as np
+import pandas as pd
 
 from gpuaurora._batch.arguments import is_sparse
 from gpuaurora._batch.axes import kind_of, take_labelled, times_of
 from gpuaurora._device.host import NUMPY
-from gpuaurora._formula.keys import as_order, number_rows, series_of, with_dates_read
-from gpuaurora._formula.table import Column, FrameReader
+from gpuaurora._formula.keys import as_order, number_rows
+from gpuaurora._formula.storage import take_native
+from gpuaurora._formula.table import Column, FrameReader, read_column
+from gpuaurora._layouts.labels import Labels
 from gpuaurora._layouts.scan import Scan
-from gpuaurora._layouts.times import spells_date
+from gpuaurora._layouts.timeline import sort_series
 from gpuaurora._status import callers_level
 from gpuaurora._types import Array
+
+_SAMPLED = 1000  # a column's order is judged from this many rows at its start, and as many that are spread over it
 
 
 def time_order(table: FrameReader, by: list[Column], order_by: list[Column]) -> Array:
@@ -32,21 +38,31 @@ def time_order(table: FrameReader, by: list[Column], order_by: list[Column]) -> 
     return order
 
 
-def _dates(table: FrameReader) -> Iterator[tuple[str, Any, Array]]:
-    """The dates in the index, or if it has none those in each column: name, values, and ranks with -1 for a gap."""
-    index = nw.maybe_get_index(table.frame)
+def _readings(column: Column) -> list[Any]:
+    """The column's values as dates, if they are such. Text may have the month or the day first, so it is read twice."""
+    if column.spelling() == "dates":
+        text, options = np.asarray(column.values), {"format": "mixed", "errors": "coerce", "utc": True}
+        return [pd.to_datetime(text, dayfirst=first, **options) for first in (False, True)]
+    is_dates = column.kind == "dates" or (column.kind == "labels" and times_of(column.values.categories))
+    return [np.asarray(column.values)] if is_dates else []
+
+
+def _dates(table: FrameReader) -> Iterator[tuple[str, Any, Array, Array]]:
+    """Yield ``(name, values, rows, ranks at those rows)`` for the index's dates, or if it has none for each column's.
+
+    The columns are sampled, since the call may have no other use for them. A missing date has the rank -1.
+    """
+    index, n = nw.maybe_get_index(table.frame), table.length
     if levels := () if index is None else times_of(index):
-        yield from (("the index", index, ranks) for ranks in levels)
+        yield from (("the index", index, np.arange(n), ranks) for ranks in levels)
         return
-    for name, dtype in table.frame.schema.items():
-        is_text = dtype in (nw.String, nw.Categorical, nw.Object)
-        first = table.frame.get_column(name).head(100).to_list() if is_text else []
-        if dtype in (nw.Date, nw.Datetime) or any(spells_date(str(each)) for each in first):
-            try:
-                column = with_dates_read(table.column(name, "order_by"))
-            except (TypeError, ValueError):  # the call does not use this column, so anything may be in it
-                continue
-            yield f"column {name!r}", table.frame.get_column(name), number_rows(table, [column])[0]
+    rows = np.union1d(np.arange(min(n, _SAMPLED)), np.arange(0, n, n // _SAMPLED + 1))
+    for name in (name for name, dtype in table.frame.schema.items() if not dtype.is_numeric()):
+        series = table.frame.get_column(name)
+        with suppress(TypeError, ValueError, NotImplementedError):  # an unused column may hold anything
+            column = read_column(name, nw.from_native(take_native(series, rows), series_only=True))
+            for dates in _readings(column):
+                yield f"column {name!r}", series, rows[column.present], pd.factorize(dates, sort=True)[0]
 
 
 def warn_of_disorder(table: FrameReader, by: list[Column], windows: bool) -> None:
@@ -54,16 +70,18 @@ def warn_of_disorder(table: FrameReader, by: list[Column], windows: bool) -> Non
 
     Serial errors are the same when time runs backwards. Dates that are constant within each series say nothing.
     """
-    before, problems = None, []
-    for what, values, ranks in _dates(table):
-        before = series_of(table, by).shifted(NUMPY, -1) if before is None else before
-        rows = np.flatnonzero((before >= 0) & (ranks >= 0) & (ranks[before] >= 0))
-        steps = ranks[rows] - ranks[before[rows]]
+    groups, problems = None, []
+    for what, values, rows, ranks in _dates(table):
+        groups = number_rows(table, by)[0] if groups is None else groups
+        keys = Labels(np.where(ranks < 0, -1, groups[rows]), np.empty(0))
+        before = sort_series(NUMPY, len(rows), keys, None).shifted(NUMPY, -1)
+        earlier, later = before[before >= 0], np.flatnonzero(before >= 0)
+        steps = ranks[later] - ranks[earlier]
         if (steps < 0).any() and (windows or (steps > 0).any()):
-            row = rows[(steps < 0).argmax()]
-            problems.append(f"{what} goes back in time, from {values[int(before[row])]} to {values[int(row)]}")
+            first, second = (values[int(rows[each[(steps < 0).argmax()]])] for each in (earlier, later))
+            problems.append(f"{what} goes back in time, from {first} to {second}")
         elif what == "the index" and not windows and not steps.all():
-            problems.append(f"the index repeats {values[rows[(steps == 0).argmax()]]}")
+            problems.append(f"the index repeats {values[later[(steps == 0).argmax()]]}")
         elif steps.any():
             return
     if problems:

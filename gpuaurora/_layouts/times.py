@@ -2,6 +2,7 @@
 
 import datetime
 import re
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any, NamedTuple
 
@@ -29,6 +30,8 @@ _SECONDS = {
 }
 _PART = r"\s*(\d+\.?\d*|\.\d+|)\s*([^\W\d_]+)(?![^\W\d_])\s*"
 _CALENDAR = re.compile(r"(b|c|bd|mo|months?|years?|yrs?|quarters?|[bcs]?[mqya][es]?)")
+_DATE = re.compile(rf"\s*{ISO_DATE}")
+_PLAIN_DATES = re.compile(rf"(?:{ISO_DATE}(?:[ T]\d\d:\d\d(?::\d\d(?:\.\d{{1,6}})?)?)?,)++")
 _UNEVEN = (
     "months, quarters, years and business days have no fixed length: count in days, as in '30D' or '365D', or in rows"
 )
@@ -89,7 +92,7 @@ def as_seconds(value: Any, name: str) -> Fraction | None:
 
 def spells_date(value: Any) -> bool:
     """Whether this is text that starts as an ISO 8601 date does."""
-    return isinstance(value, str) and re.match(ISO_DATE, value.strip()) is not None
+    return isinstance(value, str) and _DATE.match(value) is not None
 
 
 def _in_utc(moment: Any, name: str) -> Any:
@@ -135,6 +138,9 @@ def kind_of_times(values: Any, name: str = "x") -> str | None:
 
 
 def _from_objects(values: Array, name: str) -> Array:
+    with suppress(TypeError, ValueError):  # NumPy reads text without gaps or zones some twenty times faster
+        if _PLAIN_DATES.fullmatch(",".join([*values.tolist(), ""])):
+            return np.array(values.tolist(), "M8")
     # Two local times that daylight saving repeats are equal in Python, so they are told apart before any are merged.
     known: dict[Any, int] = {}
     places = [known.setdefault((each, getattr(each, "fold", 0)), len(known)) for each in values.tolist()]

@@ -52,18 +52,35 @@ def test_windows_warn_of_dates_that_go_back(index):
 def test_a_column_of_dates_out_of_order_warns_in_any_library(options):
     data = DATA[["g", "x", "y"]].assign(date=DAYS, listed=pd.Timestamp("2000"), note="2024-13-45 or so")
     options = options | {"by": "g", "device": "numpy"}
-    for dates in DAYS, DAYS.date, DAYS.astype(str), DAYS.tz_localize("Asia/Tokyo").astype(str):
+    texts = map(DAYS.tz_localize("Asia/Tokyo").strftime, ["%F", "%F %T%z", "%m/%d/%Y", "%d.%m.%Y", "%d %b %Y"])
+    for dates in DAYS, DAYS.date, *texts:
         for library in pd.DataFrame, pl.from_pandas:
             frame = data.assign(date=dates)
             assert_close(
                 ga.fit("y ~ x", library(frame), **options).coef[-1], line(DATA[-5 if "over" in options else 20 :])
             )
-            with pytest.warns(UserWarning, match="column 'date' goes back in time, from 2024") as caught:
+            with pytest.warns(UserWarning, match="column 'date' goes back in time, from .*2024") as caught:
                 ga.fit("y ~ x", library(frame.sample(frac=1, random_state=0)), **options)
             assert caught[0].filename == __file__
     ga.fit("y ~ x", data.assign(due=DAYS[::-1]), **options)  # one column in order is enough
     with pytest.warns(UserWarning, match="the index goes back"):
         ga.fit("y ~ x", data.sample(frac=1, random_state=0).set_index("date"), **options)
+
+
+def test_a_long_file_with_the_newest_month_first_warns():
+    months = pd.period_range("1900", periods=1500, freq="M")
+    data = pd.DataFrame({"g": np.tile([1, 2], 1500), "month": months.repeat(2), "y": np.arange(3000.0)})[::-1]
+    with pytest.warns(UserWarning, match="'month' goes back in time, from 2024-12 to 2024-11"):
+        ga.fit("y ~ 1", data, by="g", over=ga.Rolling(2), device="numpy")
+    fit = ga.fit("y ~ 1", data.astype({"month": str}), by="g", order_by="month", over=ga.Rolling(2), device="numpy")
+    assert_close(fit.coef[:-2, 0], data.y[:-2] - 1, 1e-12)
+
+
+def test_windows_refuse_their_rows_in_another_order_without_the_keys():
+    fit = ga.fit("y ~ x", DATA, by="g", order_by="day", over=ga.Rolling(5), device="numpy")
+    assert_close(fit.predict(DATA[["x"]].set_axis(DATA.index + 7), lag=1), fit.predict(DATA, lag=1), 1e-12)
+    with pytest.raises(ValueError, match="the index shows the fitted rows in another order"):
+        fit.predict(DATA[["x"]].sample(frac=1, random_state=0), lag=1)
 
 
 def test_each_series_of_a_panel_has_its_own_time():
