@@ -157,6 +157,7 @@ def test_generalised_models(backend, dispersion):
     assert_close(backend.get(fit.cov), scale * inverse @ middle @ inverse, 1e-6)
 
 
+@pytest.mark.filterwarnings("ignore:lag= counts rows")  # the calendar has ties
 def test_dask_gives_the_same_fit(host):
     X, y, _, weights = table(90)
     dates, labels = calendar(90)
