@@ -64,7 +64,7 @@ class SmoothFit(Batch):
         return self._grid.degree
 
     @property
-    def origin(self) -> Any:
+    def origin(self) -> np.datetime64 | np.timedelta64 | None:
         """For dates as `x`, the one in UTC from which `knots` count days; None for numbers."""
         return self._axes.calendar.origin if self._axes and self._axes.calendar else None
 
