@@ -17,7 +17,7 @@ from gpuaurora._batch.arguments import MOST_COLUMNS, check_width
 from gpuaurora._formula.factor import Factor, columns_of, missing_in
 from gpuaurora._formula.operations import Levels
 from gpuaurora._formula.syntax import ROLE
-from gpuaurora._formula.table import Column, FrameReader
+from gpuaurora._formula.table import Column, FrameReader, without_unused_levels
 from gpuaurora._types import Array
 
 _SYMBOL = re.compile(r"_factor_\d+_")
@@ -113,7 +113,7 @@ class DesignBuilder:
         """A factor's values, as formulaic takes them."""
         if not isinstance(values, Levels):
             return values
-        used = values.values.remove_unused_categories()
+        used = without_unused_levels(values.values)
         known = self._levels.setdefault(symbol, list(used.categories if values.declared is None else values.declared))
         _check_levels(self.factors[symbol].label if values.name is None else values.name, used.categories, known)
         return C(pd.Series(used), values.contrasts, levels=known, spans_intercept=values.spans_intercept)

@@ -64,7 +64,7 @@ class Column:
         if self.is_text:
             values = values.categories.take(values.codes)
         elif self.kind == "labels":
-            values = values.remove_unused_categories()
+            values = without_unused_levels(values)
         elif values.dtype.kind == "f":
             values = values.astype(float, copy=False)
         elif values.dtype.kind == "i" or (values.dtype.kind == "u" and values.max(initial=0) < 2**63):
@@ -222,6 +222,12 @@ def _labels(name: str, values: pd.Categorical, present: Array, declared: bool, h
         filled = (codes := places[values.codes]) >= 0
         present[present], values = filled, pd.Categorical.from_codes(codes[filled], levels, values.ordered)
     return Column(name, values, present, not declared, has_order, is_trimmed)
+
+
+def without_unused_levels(values: pd.Categorical) -> pd.Categorical:
+    """To find that all are used, pandas would sort the rows."""
+    counts = np.bincount(np.add(values.codes, 1, dtype=np.intp), minlength=len(values.categories) + 1)
+    return values if counts[1:].all() else values.remove_unused_categories()
 
 
 def _distinct(series: nw.Series) -> tuple[Array, Array]:

@@ -11,8 +11,6 @@ from gpuaurora._layouts.labels import Labels, group_of_rows, sort_rows
 from gpuaurora._layouts.times import MISSING
 from gpuaurora._types import Array
 
-_RUN = 128  # the places that a thread takes
-
 
 class Timeline(NamedTuple):
     """The series that windows run along. `order` and `bounds` are as in `labels.Sorted`."""
@@ -115,8 +113,8 @@ def _by_bisection(timeline: Timeline, times: Array | None, oldest: int) -> tuple
 
 
 @cache
-def _bounds_kernel(backend: KernelBackend) -> Kernel:
-    return backend.compile(KernelSpec("layouts/window_bounds", {"RUN": _RUN}, 1, 128))
+def _bounds_kernel(backend: KernelBackend, run: int) -> Kernel:
+    return backend.compile(KernelSpec("layouts/window_bounds", {"RUN": run}, 1, 128))
 
 
 @primitive(_by_bisection)
@@ -127,5 +125,7 @@ def window_bounds(backend: KernelBackend, timeline: Timeline, times: Array | Non
     """
     n, order, bounds = timeline
     begin, end = backend.xp.empty(n, np.int64), backend.xp.empty(n, np.int64)
-    _bounds_kernel(backend)(-(-n // _RUN), n, order, bounds, len(bounds) - 1, times, oldest, begin, end, size=4 * _RUN)
+    run = 128 if backend.on_host else 1  # places for a thread. On a GPU, neighbours should write adjacent entries
+    kernel = _bounds_kernel(backend, run)
+    kernel(-(-n // run), n, order, bounds, len(bounds) - 1, times, oldest, begin, end, size=4 * run)
     return begin, end

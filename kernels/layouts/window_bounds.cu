@@ -17,19 +17,19 @@ __device__ long long first_where(long long low, long long high, Test holds) {
 extern "C" __global__ void __launch_bounds__(THREADS)
     window_bounds(long long n, const long long* order, const long long* bounds, long long series, const long long* times,
                   long long oldest, long long* begins, long long* ends) {
-    const long long first = Team<1, 1>::in_grid(blockIdx.x) * RUN, stop = min(first + RUN, n);
+    const long long first = Team<1, 1>::in_grid(blockIdx.x) * RUN;
     if (first >= n) return;
     const auto row = [&](long long place) { return order ? order[place] : place; };
     const auto time = [&](long long place) { return times ? times[row(place)] : place; };
     long long next = first_where(0, series + 1, [&](long long k) { return bounds[k] > first; }), begin = -1;
-    for (long long place = first; place < stop; ++place) {
-        while (next <= series && bounds[next] <= place) begin = bounds[next++];
+    for (long long place = first; place < first + RUN && place < n; ++place) {
+        while (place > first && next <= series && bounds[next] <= place) begin = bounds[next++];
         const bool in_series = next > 0 && next <= series;
         if (in_series) {
             const long long now = time(place);
             const auto is_recent = [&](long long other) { return now - time(other) <= oldest; };
             if (begin < 0) begin = first_where(bounds[next - 1], place, is_recent);
-            while (!is_recent(begin)) ++begin;
+            else while (!is_recent(begin)) ++begin;
         }
         begins[row(place)] = in_series ? begin : place + 1, ends[row(place)] = place + 1;
     }

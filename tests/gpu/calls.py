@@ -82,5 +82,35 @@ def reweighting(backend, number):
     return irls(lambda b: ((y - X @ b) ** 2).sum(), backend.put(np.zeros(3)), **options).x
 
 
+def _dates(n):
+    """Out of order, with a gap."""
+    return np.append(np.datetime64("2020-01-01") + np.arange(n - 1)[::-1] * 2, np.datetime64("NaT"))
+
+
+def clusters(backend, number):
+    X, y = _rows(backend, number)
+    labels = backend.put(np.arange(y.shape[-1]) % 7)
+    return ga.lstsq(X, y, cov_type="cluster", cluster=labels).wald_test(np.eye(3)[1:]).pvalue
+
+
+def newey_west(backend, number):
+    return ga.lstsq(*_rows(backend, number), cov_type="HAC", lags=3).pvalue
+
+
+def ar1(backend, number):
+    return ga.lstsq(*_rows(backend, number), errors="ar1").pvalue
+
+
+def windows_in_time(backend, number):
+    X, y = _rows(backend, number, ())
+    over = ga.Rolling("40D", groups=backend.put(np.arange(len(y)) % 2), times=_dates(len(y)))
+    return ga.lstsq(X, y, over=over).residuals(X, y, lag=1)
+
+
+def half_life(backend, number):
+    X, y = _rows(backend, number, ())
+    return ga.lstsq(X, y, over=ga.Rolling(halflife="20D", times=_dates(len(y)))).pvalue
+
+
 CALLS = (lstsq, lstsq_from_the_host, robust_tests, glm, groups, scan, smooth, sparse, minimisers, reweighting)
-CALLS += firth, pooling
+CALLS += firth, pooling, clusters, newey_west, ar1, windows_in_time, half_life
