@@ -74,18 +74,26 @@ class Derivatives:
         xp = self.objective.xp
         patterns = np.random.default_rng(0).uniform(0.5, 1, (4, x.shape[-1]))
         patterns[1:] *= np.random.default_rng(1).choice([-1, 1], patterns[1:].shape)
-        error, sensitivity = xp.zeros(x.shape), xp.zeros(x.shape)
-        # The second size is for a parameter near 0 that is added to larger numbers.
-        for size, ulps in ((sizes, 2.0**-52 / 1e-10), (xp.maximum(abs(x), 1), 0.0)):
+
+        def differences(distance: Array) -> tuple[Array, Array, Array]:
             change, bend = xp.zeros(x.shape), xp.zeros(x.shape)
             for pattern in xp.asarray(patterns):
-                above = self.gradient(x + 1e-10 * size * pattern) - gradient
-                below = self.gradient(x - 1e-10 * size * pattern) - gradient
+                step = (x + distance * pattern) - x
+                above, below = self.gradient(x + step) - gradient, self.gradient(x - step) - gradient
                 change, bend = xp.maximum(change, abs(above - below) / 2), xp.maximum(bend, abs(above + below))
-            is_smooth = (bend <= 1e-3 * change) & xp.isfinite(change)
-            error = xp.maximum(error, xp.where(is_smooth, bend + ulps * change, 0))
-            if ulps:
-                sensitivity = xp.where(is_smooth, change / 1e-10, 0)
+            return (bend <= 1e-3 * change) & xp.isfinite(change), change, bend
+
+        is_smooth, change, bend = differences(1e-10 * sizes)
+        sensitivity, error = xp.where(is_smooth, change / 1e-10, 0), xp.where(is_smooth, bend, 0)
+        if not is_smooth.all():
+            # That is far for a parameter with a large offset, such as a timestamp, and bends the others' slopes too.
+            _, change, bend = differences(1e-14 * sizes)
+            largest = (change * sizes).max(-1, keepdims=True)
+            is_offset = ~is_smooth & ((bend * sizes).max(-1, keepdims=True) <= 1e-3 * largest) & (largest < np.inf)
+            sensitivity = xp.where(is_offset, change / 1e-14, sensitivity)
+        # The last distance is for a parameter near 0 that is added to larger numbers.
+        is_smooth, _, bend = differences(1e-10 * xp.maximum(abs(x), 1))
+        error = xp.maximum(error + 2.0**-52 * sensitivity, xp.where(is_smooth, bend, 0))
         return Measurement(gradient, error, sensitivity, xp.ones(x.shape[:-1], bool))
 
 

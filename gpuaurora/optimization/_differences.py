@@ -126,6 +126,9 @@ class _StepChooser:
         found = _Estimate(slopes[1], self._error(*slopes) + recent[1].rounding, abs(recent[1].bend))
         # Far steps can agree with one another, on a plateau say, and yet not with the near ones.
         consistent = ~(abs(found.gradient - best.gradient) > 30 * (best.error + found.error))
+        # Steps that reach over a narrow dip, such as a peak's at a timestamp, would agree on a slope of 0.
+        over = (best.error <= RESOLVED * best.bend) & (found.bend / recent[1].step < 0.5 * best.bend / self.steps)
+        self.searching = self.searching & ~over
         better = self.searching & consistent & (found.error <= 3 * self.least) & xp.isfinite(found.error)
         self.best = _Estimate._make(xp.where(better, *both) for both in zip(found, best, strict=True))
         self.steps = xp.where(better, recent[1].step, self.steps)

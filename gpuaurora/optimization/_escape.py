@@ -6,6 +6,7 @@ conjugate gradients from a fixed pseudo-random vector, and if need be again afte
 taken as proof. The thresholds are empirical margins.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -14,14 +15,15 @@ from gpuaurora._types import Array
 from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._derivatives import Derivatives
 from gpuaurora.optimization._rules import Problems, SearchOptions
-from gpuaurora.optimization._units import balanced_units, hessian_times, is_unbalanced, pattern
+from gpuaurora.optimization._units import balanced_units, hessian_times, hessian_times_checked, is_unbalanced, pattern
 
 FEW_DIRECTIONS, MOST_DIRECTIONS, MOST_SHORTENINGS, MOST_PROBES = 8, 200, 12, 16
 SOLVED = 1e-6  # the fall in the squared residual at which CG stops; it cannot reduce a component of negative curvature
 LEVEL = 1e-10  # of the first curvature: less is that of a plateau
 INSENSITIVE = 1e-5  # of the Hessian's largest row: a parameter with a smaller row may have run off along a plateau
 PLATEAU_PROBES, MOST_ALONE = 21, 8  # factors of 4, which make 1e12, and a change of sign; parameters probed one by one
-FLAT = 1e-3  # of the first curvature: less may be that of a valley with no minimum
+ABRUPT = 1e4  # growth of the loss's rise between two such probes: more than a sixth power gives
+FLAT = 1e-4  # of the first curvature: less may be that of a valley with no minimum
 NEAR = 0.01  # the distance of the single probe where the curvature is positive, relative to the size of x
 LEEWAY = 10.0  # times the search's own tolerance, so that a point that it accepts is not rejected here by a hair
 
@@ -58,7 +60,7 @@ class _Escape:
         # A sum of small residuals is rounded by far more than its own last digits.
         self.loss_error = s.noise + rules.LOSS_ROUNDING * size + 1e-11 * self.xp.minimum(size, s.highest - s.value)
 
-    def sample(self, units: Array, wanted: Array, central: bool = False) -> _Sample:
+    def sample(self, units: Array, wanted: Array, times: Callable[..., Array] = hessian_times) -> _Sample:
         """Run conjugate gradients, which on an indefinite Hessian meet negative curvature before they converge."""
         xp, problems, p = self.xp, self.problems, units.shape[-1]
         going, on_host = wanted[..., None], self.derivatives.objective.backend.on_host
@@ -76,7 +78,7 @@ class _Escape:
             direction = xp.where(going, direction, 0)
             norm = xp.sqrt(_dot(direction, direction))
             direction /= xp.where(going, norm, 1)
-            change = xp.where(going, hessian_times(self.derivatives, problems, units, direction, central), 0)
+            change = xp.where(going, times(self.derivatives, problems, units, direction), 0)
             row_sizes = xp.maximum(row_sizes, abs(change) / xp.where(going, abs(direction).max(-1, keepdims=True), 1))
             curvature = _dot(direction, change)
             if not count:
@@ -124,11 +126,14 @@ class _Escape:
     def leave_plateau(self, insensitive: Array, probing: Array) -> Array:
         """Scale the `insensitive` parameters down and up: each alone, and then together. Returns which are lower.
 
-        A problem is on a plateau if the loss stays level as a parameter grows, and yet depends on it further away.
+        A problem is on a plateau if the loss stays level as a parameter grows, and yet depends on it further away. So
+        it is if the loss stays level as one shrinks, and rises abruptly as it grows, as with the width of a peak that
+        meets one point. From a minimum at 0 it would rise as a low power.
         """
         xp, x, error = self.xp, self.problems.x, self.loss_error
         found, number = xp.zeros(probing.shape, bool), xp.cumsum(insensitive, -1) - 1
         count = int(xp.where(probing, number[..., -1] + 1, 0).max())
+        lifted = xp.sign(x) * xp.maximum(abs(x), 1e-12 * self.problems.extent)  # so that growth reaches past the start
         ways = [number % MOST_ALONE == each for each in range(min(count, MOST_ALONE))]
         ways += [1, 1 - 2 * (number % 2), 1 - 2 * (number // 2 % 2)][: count * (count > 1)]
         for index, way in enumerate(ways):
@@ -136,15 +141,22 @@ class _Escape:
             wanted = probing & ~found & ((powers != 0).sum(-1) > (index >= min(count, MOST_ALONE)))
             rise = -self._fall(abs(powers) * (x + xp.copysign(1.0, x)), wanted)[1] - error
             level, changes = wanted & (rise <= error), xp.zeros(probing.shape, bool)
-            for ratio in (0.25, 4.0):
-                going = wanted & ~found
+            shrinks = changes.copy()  # whether the loss rises as the parameters shrink
+            for ratio, base in ((0.25, x), (4.0, lifted)):
+                going, from_level = wanted & ~found, wanted & ~shrinks & (ratio > 1)
+                before = xp.where(((base != x) & (powers != 0)).any(-1), np.inf, 0)
                 for step in range(1, PLATEAU_PROBES + 1):
                     if not going.any():
                         break
-                    move = x * (ratio ** (step * powers) - 1 if step < PLATEAU_PROBES else -2 * abs(powers))
+                    scaled = step < PLATEAU_PROBES
+                    move = abs(powers) * (base * ratio ** (step * powers) - x if scaled else -2 * x)
                     value, fall = self._fall(move, going)
                     self._keep(move, value, fall > 0)
-                    changes |= going & (fall < -10 * error) & (value < np.inf)
+                    rises = going & (fall < -10 * error) & (value < np.inf)
+                    if scaled and index < min(count, MOST_ALONE):
+                        level |= from_level & rises & (-fall > ABRUPT * xp.maximum(before, error))
+                        shrinks, before = shrinks | (rises & (ratio < 1)), abs(fall)
+                    changes |= rises
                     found, going = found | (fall > 0), going & ~(fall < -0.1 * abs(self.s.value))
             self.plateau |= level & changes
         return found
@@ -184,7 +196,7 @@ class _Escape:
         size = abs(self.s.value)[..., None]
         insensitive = row_sizes <= INSENSITIVE * self.xp.maximum(row_sizes.max(-1, keepdims=True), size)
         at_saddle |= self.leave_plateau(insensitive, wanted & ~at_saddle)
-        self.flat |= wanted & ~(curvature > 10 * FLAT)
+        self.flat |= wanted & ~(curvature > 100 * FLAT)
         step *= units
         short = self.follow(step, wanted & ~at_saddle)
         span = abs(self.s.value) + self.s.highest - self.s.value
@@ -203,7 +215,12 @@ def find_lower_point(derivatives: Derivatives, problems: Problems, options: Sear
         metric = xp.where((rescaled & short)[..., None], units * units, metric)
     found, stiffness = escape.lowest < escape.s.value, xp.zeros(metric.shape)
     if (flat := escape.flat & ~found).any():  # which may be only the fault of the units, or of forward differences
-        sample = escape.sample(abs(problems.x) + (problems.x == 0), flat, central=True)
-        sizes = xp.where(sample.row_sizes.any(-1, keepdims=True), sample.row_sizes, abs(escape.s.value)[..., None])
-        stiffness = xp.where((flat & ~(sample.curvature > FLAT))[..., None], sizes, 0)
+        sample = escape.sample(abs(problems.x) + (problems.x == 0), flat, hessian_times_checked)
+        s, stiffest = escape.s, sample.row_sizes.max(-1)
+        # A stop that is accurate beside the loss leaves a false curvature where every parameter matters far less.
+        flat &= ~(
+            sample.curvature * stiffest > FLAT * xp.maximum(stiffest, xp.minimum(abs(s.value), s.highest - s.value))
+        )
+        sizes = xp.where(stiffest[..., None] > 0, sample.row_sizes, abs(s.value)[..., None])
+        stiffness = xp.where(flat[..., None], sizes, 0)
     return LowerPoint(found, escape.x, escape.lowest, metric, escape.plateau, stiffness)

@@ -6,6 +6,7 @@ are empirical margins.
 """
 
 import copy
+from collections.abc import Callable
 from typing import Self
 
 import numpy as np
@@ -19,7 +20,7 @@ from gpuaurora.optimization.result import OptimizationResult
 # A parameter under this share of its largest magnitude, or a loss under this share of its decrease, is near 0.
 VANISHED = 1e-3
 CANCELLING = 1e4  # parameters cancel if each alone moves the loss this many times more than shrinking all does
-RAN_OFF = 1e6  # times the start
+RAN_OFF = 1e20  # times the start
 
 MESSAGES = {
     rules.CONVERGED: "Converged: the gradient norm is below tol, and the minimum is near",
@@ -35,8 +36,11 @@ MESSAGES = {
     rules.SADDLE: "Stopped at a saddle point or a maximum: try another start",
     rules.PLATEAU: "The loss levels off as a parameter grows, so x is no distinct minimum: try a start at the scale of "
     "the data, and check that the data determine every parameter",
-    rules.VALLEY: "Stopped in a flat valley, where parameters cancel or run off to infinity: try a start at the scale "
-    "of the data, or a model with fewer parameters",
+    rules.VALLEY: "Stopped in a flat valley that is not shown to be a minimum, as when parameters cancel or run off to "
+    "infinity, two terms coincide, or a peak meets one point: try a start at the scale of the data, or a model with "
+    "fewer parameters",
+    rules.WRONG_GRADIENT: "grad_fn is not the gradient of the loss, which still slopes at x: look for a missing term "
+    "or factor, or leave grad_fn out",
 }
 _MESSAGES = np.array([MESSAGES.get(stage) for stage in range(int(max(MESSAGES)) + 1)], object)
 
@@ -94,57 +98,100 @@ class Minimiser(Descent):
         ahead, back = (loss(x + share * way) - self.scalars.value for share in (0.9, -0.9))
         return wanted & (ahead <= level - self.scalars.value) & (back > self.xp.maximum(1e-6 * abs(level), 1e4 * ahead))
 
-    def _is_redundant(self, way: Array, wanted: Array) -> Array:
-        """Whether the loss is level along `way` far outside the valley too, as with collinear columns or a softmax."""
-        xp, x = self.xp, self.problems.x
-        for scale in (0.1, 1e3):
+    def _is_symmetry(self, move: Callable[[Array], Array], wanted: Array) -> Array:
+        """Whether a small `move` of a point leaves the loss alone outside the valley too, at every size of the point.
+
+        It does for collinear columns, a softmax or a product. It does not for two exponentials that share a rate.
+        """
+        xp, x, loss = self.xp, self.problems.x, self.derivatives.value
+        uneven, askew = xp.asarray(abs(pattern(x.shape[-1])) - 0.1), xp.asarray(1 + pattern(x.shape[-1], 1))
+        for scale in (1.0, 1e4, 1e8, 1e12, 1e16):
             if wanted.any():
-                terms = way * self.derivatives.gradient(scale * x * xp.asarray(abs(pattern(x.shape[-1]))))
-                overflows = (scale > 1) & ~xp.isfinite(terms).all(-1)
-                wanted = wanted & (overflows | (abs(terms.sum(-1)) < 1e-3 * abs(terms).max(-1)))
+                point, step = scale * uneven * x, xp.where(wanted[..., None], scale * move(uneven * x), 0)
+                value = loss(point.copy())
+                along, across = (abs(loss(point + share * step) - value) for share in (1, askew))
+                unseen = (scale > 1) & ~(across > 1e-10 * abs(value))  # the loss overflows, or is level
+                wanted = wanted & (unseen | (along < 1e-3 * across))
         return wanted
+
+    def _is_redundant(self, end: Array, slack: Array, wanted: Array) -> tuple[Array, Array]:
+        """Whether the shift or the scaling that takes x to `end` is a symmetry; and whether it only seems to be one.
+
+        ``a t / (k + t)`` with a huge k seems to have one, but changes by more than `slack` far along it.
+        """
+        xp, x = self.xp, self.problems.x
+        growth = xp.where(end == x, 0, xp.log(abs(end / x)))
+        growth /= abs(growth).max(-1, keepdims=True)
+        shift = (end - x) / xp.where(end == x, 0, abs(end - x) / (abs(end) + abs(x))).max(-1, keepdims=True)
+        shifts = self._is_symmetry(lambda point: 1e-3 * shift, wanted)
+        lasts = scales = self._is_symmetry(lambda point: point * xp.expm1(1e-3 * growth), wanted & ~shifts)
+        for power in (-5, 5, -15, 15, -40, 40):
+            if lasts.any():
+                value = self.derivatives.value(x * xp.exp(xp.where(lasts[..., None], power * growth, 0)))
+                lasts = lasts & (abs(value - self.scalars.value) <= slack)
+        return shifts | lasts, scales & ~lasts
 
     def _leave_valley(self, wanted: Array) -> Array:
         """Search again the problems that have stopped in a flat valley. Returns which are lower.
 
-        The first start shrinks each parameter until it matters no more than the loss does. The second is on the other
-        side of 0, where a valley that runs off to infinity comes back. Then come one far out, 0, and two near x. The
-        last is the point of the valley where the parameters cancel least.
+        A stop stands if a search returns to it, or ends as low at its image under a symmetry of the loss. Failing that,
+        every search that finishes must end as low, and at least three must.
+
+        The first start is near x. The second shrinks each parameter until it matters no more than the loss does. The
+        third is on the other side of 0, where a valley that runs off to infinity comes back. The others are 0 and far
+        out, where a narrow peak meets more of its data.
         """
         xp, s, x, stiffness = self.xp, self.scalars, self.problems.x, self.stiffness
         if not (due := wanted & (stiffness > 0).any(-1)).any():
             return due
         size, stiffest, moved = abs(s.value), stiffness.max(-1), xp.zeros(due.shape, bool)
-        jolt = xp.asarray(1.3 ** pattern(x.shape[-1], 1))  # a search would keep any symmetry of its start
-        shrunk = x * jolt * xp.fmin(xp.sqrt(size[..., None] / stiffness), 0.5)
+        jolt = xp.asarray(pattern(x.shape[-1], 1))  # a search would keep any symmetry of its start
+        shrunk = x * 1.3**jolt * xp.fmin(xp.sqrt(size[..., None] / stiffness), 0.5)
         signal = xp.fmin(size + abs(self.derivatives.value(shrunk) - s.value), stiffest)
+        near = x + x * jolt * xp.fmin(0.1 * xp.sqrt(signal[..., None] / stiffness), 0.3)
         resolution = 1e-12 * signal
-        level = s.value + 1e-8 * size + resolution
+        level, slack = s.value + 1e-8 * size + resolution, 1e-3 * size + 1e-5 * signal
         due, cancels = due & (size > resolution), stiffest > CANCELLING * signal
         endless = (abs(x) > RAN_OFF * xp.maximum(abs(self.objective.start()), 1)).any(-1)
         endless |= self._levels_off(self.problems.direction, level, due)
-        ties, lines, middle = 0, 0, x.copy()
-        for count, start in enumerate((shrunk, -1e-3 * shrunk, 1e3 * x, 0 * x, x * jolt, x / jolt, middle)):
-            needed = due & ((middle != x).any(-1) if start is middle else (count < 4) | (ties < 2))
-            if not needed.any():
-                continue
+        ties, doubted = 0, endless
+        for count, start in enumerate((near, shrunk, -1e-3 * shrunk, 1e3 * x, 0 * x, 1e9 * x)):
+            if not (needed := due & ~(doubted & (count == 5))).any():
+                break
             other, lower = self._search_again(start, needed, resolution)
-            way, same = other.problems.x - x, needed & ~lower & (other.scalars.value <= level)
-            returned = same & (stiffness * way**2 <= 1e-8 * stiffest[..., None] * x**2).all(-1)
-            straight = same & ~returned & (self.derivatives.value(x + way / 2) <= level)
-            weighted = xp.where(x == 0, 0, stiffness * way / x**2)
-            share = (weighted * x).sum(-1) / (weighted * way).sum(-1)
-            middle[...] = xp.where(straight[..., None], x - share[..., None] * way, middle)
-            redundant = self._is_redundant(way, straight)
-            # Parameters that cancel are a minimum if one search does as well without, or two end on a level line to x.
-            lines, ties = lines + (straight | returned), ties + (same & (start is not middle))
-            plain = same & (other.stiffness.max(-1) <= 100 * signal) & (other.scalars.stage == rules.CONVERGED)
-            cancels = cancels & ~plain & (lines < 2)
-            levels_off = self._levels_off(way, level, same & ~returned)
-            settled = ~cancels & (returned | (redundant & ~levels_off))
-            moved, due, endless = moved | lower, due & ~lower & ~settled, endless | levels_off
-        s.stage[...] = xp.where(due & (cancels | endless | (ties < 2)), rules.VALLEY, s.stage)
+            end, stage = other.problems.x, other.scalars.stage
+            way, same = end - x, needed & ~lower & (other.scalars.value <= level)
+            back = stiffness * way**2 <= 1e-8 * signal[..., None] * x**2
+            returned = same & back.all(-1)
+            distinct = returned[..., None] & (abs(way) < 0.01 * abs(start - x)).all(-1, keepdims=True)
+            self.stiffness, elsewhere = xp.where(distinct, 0, self.stiffness), same & ~returned
+            levels_off = self._levels_off(way, level, elsewhere)
+            symmetric, ends = self._is_redundant(xp.where(back, x, end), slack, elsewhere & ~levels_off)
+            settled = returned | symmetric
+            # Parameters that cancel can be a minimum only if a search does as well without.
+            plain = (stage == rules.CONVERGED) & (other.stiffness.max(-1) <= 100 * signal)
+            cancels &= ~(same & plain)
+            # A long level line that is no symmetry is a ridge somewhere, or ends.
+            straight = elsewhere & (count > 0) & (self.derivatives.value(x + way / 2) <= level)
+            higher = ~same & (plain | (stage == rules.PLATEAU))
+            ties, doubted = ties + same, doubted | (needed & (levels_off | ends | straight | higher))
+            moved, due = moved | lower, due & ~lower & ~settled
+        s.stage[...] = xp.where(due & (cancels | doubted | (ties < 3)), rules.VALLEY, s.stage)
         return moved
+
+    def _contradicts_gradient(self, wanted: Array) -> Array:
+        """Whether the loss falls beside x with a slope that the gradient lacks, and that a shorter step confirms."""
+        xp, s, x = self.xp, self.scalars, self.problems.x
+        way = xp.where(wanted[..., None], (abs(x) + (x == 0)) * xp.asarray(pattern(x.shape[-1], 2)), 0)
+        slope, expected = (self.problems.gradient * way).sum(-1), None
+        for step in (1e-4, 2.7e-5, 7e-6):
+            if wanted.any():
+                above, below = (self.derivatives.value(x + side * way) - s.value for side in (step, -step))
+                excess = (above - below) / (2 * step) - slope
+                expected = excess if expected is None else expected
+                falls = step * abs(excess) > abs(above + below) / 2 + 1e-11 * abs(s.value)
+                wanted = wanted & falls & (abs(excess - expected) < 0.05 * abs(expected))
+        return wanted
 
     def run(self) -> OptimizationResult:
         xp, s, objective = self.xp, self.scalars, self.objective
@@ -156,6 +203,9 @@ class Minimiser(Descent):
             moved = self._leave_zero(wanted)
             wanted = moved | self._leave_valley(wanted & ~moved)
 
+        if self.derivatives.grad_fn is not None:
+            wrong = self._contradicts_gradient(s.stage == rules.CONVERGED)
+            s.stage[...], wanted = xp.where(wrong, rules.WRONG_GRADIENT, s.stage), wanted & ~wrong
         success = (s.stage == rules.CONVERGED) & ~wanted
         stage = xp.where(success & (self.stiffness > 0).any(-1), rules.FLAT, xp.where(wanted, rules.VALLEY, s.stage))
         stage = xp.where(success & (s.norm >= self.options.tol), rules.AT_ROUNDING, stage)

@@ -20,7 +20,7 @@ where: Callable[..., Value] = np.where
 
 # A problem's stage. SEARCHING is a line search. The stages after NEEDS_DIRECTION are the reasons to stop.
 STARTING, SEARCHING, NEEDS_DIRECTION, CONVERGED, AT_ROUNDING, FLAT, LIMIT, STALLED = map(float, range(8))
-BAD_START, BAD_DERIVATIVE, UNBOUNDED, SINGULAR, SADDLE, PLATEAU, VALLEY = map(float, range(8, 15))
+BAD_START, BAD_DERIVATIVE, UNBOUNDED, SINGULAR, SADDLE, PLATEAU, VALLEY, WRONG_GRADIENT = map(float, range(8, 16))
 
 INF = math.inf
 DECREASE, CURVATURE = 1e-4, 0.9  # c1 and c2 of the Wolfe conditions

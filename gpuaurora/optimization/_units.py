@@ -20,20 +20,25 @@ def pattern(p: int, number: int = 0) -> Array:
     return rng.permutation(np.linspace(0.3, 1, p)) * (rng.choice([-1, 1], p) if number else np.resize([1, -1], p))
 
 
-def hessian_times(
-    derivatives: Derivatives, problems: Problems, units: Array, vector: Array, central: bool = False
-) -> Array:
-    """``D H D vector``, with ``D = diag(units)``, by a difference of the gradient.
+def hessian_times(derivatives: Derivatives, problems: Problems, units: Array, vector: Array) -> Array:
+    """``D H D vector``, with ``D = diag(units)``, by a forward difference of the gradient."""
+    length = 1e-5 if derivatives.differences else 1e-7
+    return (derivatives.gradient(problems.x + length * units * vector) - problems.gradient) * units / length
 
-    A `central` one is 0 where the gradient is far from linear over the step, since no curvature is then shown.
-    """
-    length = 1e-5 if derivatives.differences or central else 1e-7
-    above = (derivatives.gradient(problems.x + length * units * vector) - problems.gradient) * units / length
-    if not central:
-        return above
-    below = (problems.gradient - derivatives.gradient(problems.x - length * units * vector)) * units / length
-    is_linear = abs(above - below).max(-1, keepdims=True) < 0.5 * abs(above + below).max(-1, keepdims=True)
-    return derivatives.objective.xp.where(is_linear, (above + below) / 2, 0)
+
+def hessian_times_checked(derivatives: Derivatives, problems: Problems, units: Array, vector: Array) -> Array:
+    """The same by a central difference, over a step on which the gradient is nearly linear; 0 if there is none."""
+    xp, x, gradient = derivatives.objective.xp, problems.x, problems.gradient
+    product, unsure = xp.zeros(x.shape), vector.any(-1, keepdims=True)
+    for length in (1e-5, 1e-8, 1e-11):
+        above, below = (
+            (derivatives.gradient(x + step * units * vector) - gradient) * units / step for step in (length, -length)
+        )
+        is_linear = abs(above - below).max(-1, keepdims=True) < 0.1 * abs(above + below).max(-1, keepdims=True)
+        product = xp.where(unsure & is_linear, (above + below) / 2, product)
+        if not (unsure := unsure & ~is_linear).any():
+            break
+    return product
 
 
 def is_unbalanced(problems: Problems, row_sizes: Array, least: float = UNBALANCED) -> Array:

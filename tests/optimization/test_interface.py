@@ -113,7 +113,7 @@ def test_hessians_and_halvings_are_counted(newton):
     loss, hessian = Counted(valley), Counted(scipy.optimize.rosen_hess)
     result = newton(loss, START, grad_fn=valley_gradient, hess_fn=hessian)
     assert result.nhev == hessian.calls == result.nit + 1
-    assert result.backtrack_iterations == loss.calls - result.nit - 2 > 0  # less the start and the last probe
+    assert result.backtrack_iterations == loss.calls - result.nit - 4 > 0  # less the start and the last probes
 
 
 def test_newtons_steps_are_the_textbook_ones(backend):
