@@ -23,6 +23,8 @@ LEAST_DF = 1e-5  # with fewer residual degrees of freedom, GCV is one rounding e
 FAR, ABRUPT, CLEAR_GAIN, CHANCE_GAIN = 3, 4, 0.1, 14
 MOST_EDF = 0.9  # an empirical share of n: nearer to interpolation, GCV is too erratic to overrule REML
 ERRATIC = 6  # empirical too: ``ERRATIC (1 / df - 3 / n)`` is added to log GCV when the residual df is under n / 3
+INTERPOLATES = 0.5  # a fit with fewer residual degrees of freedom says nothing of the noise
+AS_LIKELY = 2  # a rise in the REML score: what AIC charges for one parameter
 
 
 class _Trial(NamedTuple):
@@ -70,34 +72,50 @@ def _gcv_between(nobs: Value, floor: Value, k: Value, *ends: Value) -> tuple[Val
     return np.where((high.rank + low.rank == 2 * k) & (edf <= MOST_EDF * nobs) & np.isfinite(score), score, np.inf), edf
 
 
-def _baselines(score: Value, edf: Value, high: Value, best_edf: Value, reml: Value) -> tuple[Value, Value]:
-    """Mask an interval's log GCV for two minima: over the fits at least as smooth as REML's, and over more.
+def _baselines(
+    score: Value, edf: Value, high: Value, excess: Value, best_edf: Value, reml: Value, nobs: Value
+) -> tuple[Value, Value, Value, Value]:
+    """Mask an interval's values for four minima. `excess` is the REML score at `high` above the least.
 
-    The second also takes in the fits whose edf is at most 1 / FAR of that at GCV's minimum.
+    The first is of log GCV over the fits at least as smooth as REML's. The second also takes in the fits whose edf is
+    at most 1 / FAR of that at GCV's minimum. The third is REML's residual df. The last is minus the largest rho that
+    is nearly as likely as REML's, and leaves up to about one degree of freedom.
     """
-    return np.where(high >= reml, score, np.inf), np.where((high >= reml) | (edf * FAR <= best_edf), score, np.inf)
+    smoother = high >= reml
+    return (
+        np.where(smoother, score, np.inf),
+        np.where(smoother | (edf * FAR <= best_edf), score, np.inf),
+        np.where(smoother & np.isfinite(edf), nobs - edf, np.inf),
+        np.where((excess <= AS_LIKELY) & (nobs - edf <= 2 * INTERPOLATES), -high, -reml),
+    )
 
 
-def _overrule(reml: Value, high: Value, low: Value, best: Value, start: Value, part_way: Value, nobs: Value) -> Value:
-    """The middle of GCV's best interval if log GCV fell abruptly from the `_baselines` to `best`; else REML's rho."""
-    early, late = start - part_way, part_way - best
+def _overrule(reml: Value, high: Value, low: Value, best: Value, nobs: Value, *baselines: Value) -> Value:
+    """The middle of GCV's best interval if log GCV fell abruptly from the `_baselines` to `best`.
+
+    Otherwise REML's rho; or, if that interpolates, a larger one that is nearly as likely.
+    """
+    start, part_way, df, smoothest = baselines
+    early, late, reml = start - part_way, part_way - best, np.where(df < INTERPOLATES, -smoothest, reml)
     return np.where(late - ABRUPT * early > CLEAR_GAIN + CHANCE_GAIN / nobs, 0.5 * (high + low), reml)
 
 
-def overrule_for_cycles(
-    backend: Backend, reml: Array, rho: Array, stats: PenalisedStats, nobs: Array, floor: Array, k: int
+def overrule_reml(
+    backend: Backend, reml: Array, rho: Array, excess: Array, stats: PenalisedStats, nobs: Array, floor: Array, k: int
 ) -> Array:
     """The "auto" criterion: REML's rho, unless GCV on the grid `rho` shows a short cycle that REML smoothed away.
 
     REML's prior expects higher frequencies to be weaker, so it can take a short cycle for noise. GCV does not, but it
     also follows correlated noise. As the edf grows, such noise lowers GCV gradually, and a cycle abruptly.
+
+    On a short series REML can also put the noise at 0, which leaves bands of no width. `excess`, the grid's REML scores
+    above the least, shows how much noise the data allow.
     """
     ends = (values[part] for part in (slice(-1), slice(1, None)) for values in (rho, *stats[:3]))
     scores, edf = elementwise(backend, _gcv_between, nobs, floor, k, *ends)
     at, series = scores.argmin(axis=0), backend.xp.arange(len(reml))
-    baselines = (
-        each.min(axis=0) for each in elementwise(backend, _baselines, scores, edf, rho[:-1], edf[at, series], reml)
-    )
+    masked = elementwise(backend, _baselines, scores, edf, rho[:-1], excess[:-1], edf[at, series], reml, nobs)
+    baselines = (each.min(axis=0) for each in masked)
     return elementwise(
-        backend, _overrule, reml, rho[at, series], rho[at + 1, series], scores[at, series], *baselines, nobs
+        backend, _overrule, reml, rho[at, series], rho[at + 1, series], scores[at, series], nobs, *baselines
     )

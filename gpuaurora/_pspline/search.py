@@ -11,7 +11,7 @@ import numpy as np
 from gpuaurora._device.backend import Backend
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._linalg.rules import EPS
-from gpuaurora._pspline.criteria import gcv_score, noise_floor, overrule_for_cycles, reml_score
+from gpuaurora._pspline.criteria import gcv_score, noise_floor, overrule_reml, reml_score
 from gpuaurora._pspline.kernels import add_penalty
 from gpuaurora._pspline.records import ALIASED, NOBS, PEAK, WEIGHT, BandedR, Basis, PenalisedStats
 from gpuaurora._trace.brent import BrentState, brent_start, brent_update
@@ -142,5 +142,5 @@ def choose_lambda(
         search = BrentState(*elementwise(backend, brent_update, tried, step >= 10 and step % 2, *search))
     best = search.x[search.fx.argmin(axis=0), series]
     if criterion == "auto":
-        best = overrule_for_cycles(backend, best, rho, on_grid, nobs, floor, k)
+        best = overrule_reml(backend, best, rho, scores - search.fx.min(axis=0), on_grid, nobs, floor, k)
     return elementwise(backend, _lambda, best, unit)

@@ -3,6 +3,7 @@
 import dask.array as da
 import numpy as np
 import pytest
+import scipy.stats
 
 import gpuaurora as ga
 from tests.checks import assert_close, assert_equal, assert_same_fit
@@ -55,6 +56,18 @@ def test_noise_is_seldom_taken_for_a_short_cycle(n):
     t = np.arange(n)
     y = np.sin(2 * np.pi * t / 12) + 0.3 * np.random.default_rng(0).normal(size=(1000, n))
     assert (ga.smooth(t, y).edf > 2 * n / 3).mean() < 0.02
+
+
+@pytest.mark.parametrize(("n", "size", "noise"), [(5, 0, 1), (6, 1, 0.05), (8, 1, 0.05), (8, 1, 0.3), (12, 1, 0.05)])
+def test_the_bands_of_short_series_cover_the_truth(n, size, noise):
+    """REML alone interpolates up to all of these, and its bands then have no width."""
+    t = np.linspace(0, 1, n)
+    truth = size * np.sin(6 * t)
+    fit = ga.smooth(t, truth + noise * np.random.default_rng(0).normal(size=(400, n)))
+    band = scipy.stats.t.ppf(0.975, np.maximum(fit.nobs - fit.edf, 1))[:, None] * fit.stderr(t)
+    assert (fit.nobs - fit.edf > 0.1).all()
+    assert (abs(fit.fitted - truth) < band).mean() > 0.9
+    assert error(fit, truth).mean() < 1.3 * noise
 
 
 @pytest.mark.parametrize("x_batch", [(), (5,)])
