@@ -99,18 +99,18 @@ class Minimiser(Descent):
         return wanted & (ahead <= level - self.scalars.value) & (back > self.xp.maximum(1e-6 * abs(level), 1e4 * ahead))
 
     def _is_symmetry(self, move: Callable[[Array], Array], wanted: Array) -> Array:
-        """Whether a small `move` of a point leaves the loss alone outside the valley too, at every size of the point.
+        """Whether a small `move` of a point leaves the loss alone outside the valley too, at any size or sign of the point.
 
         It does for collinear columns, a softmax or a product. It does not for two exponentials that share a rate.
         """
         xp, x, loss = self.xp, self.problems.x, self.derivatives.value
         uneven, askew = xp.asarray(abs(pattern(x.shape[-1])) - 0.1), xp.asarray(1 + pattern(x.shape[-1], 1))
-        for scale in (1.0, 1e4, 1e8, 1e12, 1e16):
+        for scale in (1.0, -1.0, 1e4, 1e8, 1e12, 1e16):
             if wanted.any():
                 point, step = scale * uneven * x, xp.where(wanted[..., None], scale * move(uneven * x), 0)
                 value = loss(point.copy())
                 along, across = (abs(loss(point + share * step) - value) for share in (1, askew))
-                unseen = (scale > 1) & ~(across > 1e-10 * abs(value))  # the loss overflows, or is level
+                unseen = (scale != 1) & ~(across > 1e-10 * abs(value))  # the loss overflows, or is level
                 wanted = wanted & (unseen | (along < 1e-3 * across))
         return wanted
 
@@ -154,6 +154,9 @@ class Minimiser(Descent):
         due, cancels = due & (size > resolution), stiffest > CANCELLING * signal
         endless = (abs(x) > RAN_OFF * xp.maximum(abs(self.objective.start()), 1)).any(-1)
         endless |= self._levels_off(self.problems.direction, level, due)
+        # The row of a parameter near 0 is mostly its coupling to the others, and overstates its own effect.
+        vanished = abs(x) < VANISHED * self.problems.extent
+        weights = stiffness * xp.where(vanished, xp.fmin(stiffness / signal[..., None], 1), 1)
         ties, doubted = 0, endless
         for count, start in enumerate((near, shrunk, -1e-3 * shrunk, 1e3 * x, 0 * x, 1e9 * x)):
             if not (needed := due & ~(doubted & (count == 5))).any():
@@ -161,7 +164,7 @@ class Minimiser(Descent):
             other, lower = self._search_again(start, needed, resolution)
             end, stage = other.problems.x, other.scalars.stage
             way, same = end - x, needed & ~lower & (other.scalars.value <= level)
-            back = stiffness * way**2 <= 1e-8 * signal[..., None] * x**2
+            back = weights * way**2 <= 1e-8 * signal[..., None] * x**2
             returned = same & back.all(-1)
             distinct = returned[..., None] & (abs(way) < 0.01 * abs(start - x)).all(-1, keepdims=True)
             self.stiffness, elsewhere = xp.where(distinct, 0, self.stiffness), same & ~returned
@@ -189,7 +192,7 @@ class Minimiser(Descent):
                 above, below = (self.derivatives.value(x + side * way) - s.value for side in (step, -step))
                 excess = (above - below) / (2 * step) - slope
                 expected = excess if expected is None else expected
-                falls = step * abs(excess) > abs(above + below) / 2 + 1e-11 * abs(s.value)
+                falls = xp.minimum(above, below) < -step * abs(slope) - 1e-11 * abs(s.value)
                 wanted = wanted & falls & (abs(excess - expected) < 0.05 * abs(expected))
         return wanted
 
