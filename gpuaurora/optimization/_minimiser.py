@@ -99,7 +99,7 @@ class Minimiser(Descent):
         return wanted & (ahead <= level - self.scalars.value) & (back > self.xp.maximum(1e-6 * abs(level), 1e4 * ahead))
 
     def _is_symmetry(self, move: Callable[[Array], Array], wanted: Array) -> Array:
-        """Whether a small `move` of a point leaves the loss alone outside the valley too, at any size or sign of the point.
+        """Whether a small `move` of a point leaves the loss alone outside the valley too, at any size or sign.
 
         It does for collinear columns, a softmax or a product. It does not for two exponentials that share a rate.
         """
