@@ -37,21 +37,23 @@ def stirling_error(x: Value) -> Value:
     return branch(x < 14, shifted, lambda: series(x))
 
 
+def digamma_series(x: Value) -> Value:
+    """`digamma_error`, from 10 up."""
+    z = 1 / (x * x)
+    return z * polynomial(z, [-1 / 12, 1 / 120, -1 / 252, 1 / 240, -1 / 132, 691 / 32760, -1 / 12])
+
+
 def digamma_error(x: Value) -> Value:
     """``digamma(x) - log x + 1 / (2 x)``."""
-
-    def series(x: Value) -> Value:
-        z = 1 / (x * x)
-        return z * polynomial(z, [-1 / 12, 1 / 120, -1 / 252, 1 / 240, -1 / 132, 691 / 32760, -1 / 12])
 
     def shifted() -> Value:
         # The sum of 1 / (x + k) for k from 1 to 9, as one fraction.
         numerator, denominator = 1.0, x + 1
         for k in range(2, 10):
             numerator, denominator = numerator * (x + k) + denominator, denominator * (x + k)
-        return series(x + 10) + np.log1p(10 / x) - 0.5 / (x + 10) - 0.5 / x - numerator / denominator
+        return digamma_series(x + 10) + np.log1p(10 / x) - 0.5 / (x + 10) - 0.5 / x - numerator / denominator
 
-    return branch(x < 10, shifted, lambda: series(x))
+    return branch(x < 10, shifted, lambda: digamma_series(x))
 
 
 def _odd_series(v: Value) -> Value:

@@ -15,9 +15,9 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 
 Value: TypeAlias = Any  # a number, a NumPy array or a Symbol
 
-_LOGICAL = {"bitwise_and": "{} && {}", "bitwise_or": "{} || {}", "invert": "!{}"}
-_CONDITIONS = {
-    **_LOGICAL,
+LOGICAL = {"bitwise_and": "{} && {}", "bitwise_or": "{} || {}", "invert": "!{}"}
+CONDITIONS = {
+    **LOGICAL,
     "less": "{} < {}",
     "less_equal": "{} <= {}",
     "greater": "{} > {}",
@@ -28,7 +28,7 @@ _CONDITIONS = {
     "isnan": "isnan({})",
 }
 _CUDA_FORMS = {
-    **_CONDITIONS,
+    **CONDITIONS,
     "add": "{} + {}",
     "subtract": "{} - {}",
     "multiply": "{} * {}",
@@ -41,7 +41,8 @@ _CUDA_FORMS = {
     "ndtri": "normcdfinv({})",
     "arctan2": "atan2({}, {})",
     "copysign": "copysign({}, {})",
-    **{name: name + "({})" for name in ("sqrt", "exp", "expm1", "log", "log1p", "erfcx", "tan")},
+    **{name: name + "({})" for name in ("sqrt", "exp", "expm1", "log", "log1p", "floor")},
+    **{name: name + "({})" for name in ("sin", "cos", "tan", "erf", "erfc", "erfcx")},
 }
 
 
@@ -80,8 +81,8 @@ class Symbol(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Symbol":
         form = _CUDA_FORMS[ufunc.__name__]
-        operands = map(_spell_flag if ufunc.__name__ in _LOGICAL else spell, inputs)
-        return self.define(form.format(*operands), "Flag" if ufunc.__name__ in _CONDITIONS else "Real")
+        operands = map(_spell_flag if ufunc.__name__ in LOGICAL else spell, inputs)
+        return self.define(form.format(*operands), "Flag" if ufunc.__name__ in CONDITIONS else "Real")
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> "Symbol":
         if function is not np.where:

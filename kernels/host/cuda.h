@@ -67,7 +67,8 @@ inline bool isinf(double x) { return __builtin_isinf(x); }
 inline bool isfinite(double x) { return __builtin_isfinite(x); }
 
 extern "C" {
-double exp(double), expm1(double), log(double), log1p(double), tan(double), atan2(double, double), frexp(double, int*);
+double exp(double), expm1(double), log(double), log1p(double), frexp(double, int*), floor(double);
+double sin(double), cos(double), tan(double), atan2(double, double), erf(double), erfc(double);
 }
 
 #ifdef _WIN32

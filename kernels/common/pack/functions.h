@@ -2,6 +2,7 @@
 
 __forceinline__ Real fabs(Real x) { return __builtin_elementwise_abs(x); }
 __forceinline__ Real sqrt(Real x) { return __builtin_elementwise_sqrt(x); }
+__forceinline__ Real floor(Real x) { return __builtin_elementwise_floor(x); }
 __forceinline__ Real rsqrt(Real x) { return 1 / sqrt(x); }
 __forceinline__ Real fma(Real a, Real b, Real c) { return __builtin_elementwise_fma(a, b, c); }
 __forceinline__ Real fmin(Real a, Real b) { return a < b || b != b ? a : b; }
@@ -104,6 +105,23 @@ inline __noinline__ Real each_lane(Real x, double (*function)(double)) {
     return values;
 }
 
+// sin(x + quarters pi / 2), where x = k pi / 2 + r. Three parts of pi / 2, two of 33 bits, serve while k is under 2^20.
+inline __noinline__ Real shifted_sine(Real x, int quarters) {
+    const Real rounded = x * 0.6366197723675814 + ROUNDER, k = rounded - ROUNDER;
+    const Real r = ((x - k * 0x1.921fb544p0) - k * 0x1.0b4611a6p-34) - k * 0x1.3198a2e037073p-69, z = r * r;
+    static constexpr double EVEN[] = {2, -24, 720, -40320, 3628800, -479001600, 87178291200, -20922789888000};
+    const Real cosine = 1 - z * power_series<8>(z, [](int n) { return 1 / EVEN[n]; });
+    const Real sine = r - r * z * power_series<8>(z, [](int n) { return 1 / (EVEN[n] * (2 * n + 3)); });
+    const Whole turn = same_bits<Whole>(rounded) + quarters;
+    const Real size = (turn & 1) != 0 ? cosine : sine, near = (turn & 2) != 0 ? -size : size;
+    if (!any(fabs(x) > 1e6)) return near;
+    return fabs(x) > 1e6 ? each_lane(x, quarters ? (double (*)(double))cos : (double (*)(double))sin) : near;
+}
+
+inline Real sin(Real x) { return shifted_sine(x, 0); }
+inline Real cos(Real x) { return shifted_sine(x, 1); }
+inline Real erf(Real x) { return each_lane(x, erf); }
+inline Real erfc(Real x) { return each_lane(x, erfc); }
 inline Real erfcx(Real x) { return each_lane(x, erfcx); }
 inline Real normcdfinv(Real x) { return each_lane(x, normcdfinv); }
 inline Real tan(Real x) { return each_lane(x, tan); }
