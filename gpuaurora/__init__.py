@@ -2,6 +2,7 @@
 
 from gpuaurora import families, linalg, links, optimization, splines
 from gpuaurora._api import lazy as _lazy
+from gpuaurora._api.curve_fit import curve_fit
 from gpuaurora._api.fdr import fdr
 from gpuaurora._api.glm import glm
 from gpuaurora._api.lstsq import lstsq
@@ -13,6 +14,7 @@ from gpuaurora._formula.call import fit
 from gpuaurora._layouts.groups import Groups
 from gpuaurora._layouts.rolling import Rolling
 from gpuaurora._layouts.scan import Scan
+from gpuaurora._results.curve import CurveFit
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._results.likelihood_ratio import lr_test
 from gpuaurora._results.linear import LinearFit
@@ -24,6 +26,7 @@ _set_lazy_handler(_lazy.call_lazy_method)
 __version__ = "0.3.0"
 
 __all__ = [
+    "CurveFit",
     "DeviceError",
     "DeviceWarning",
     "FitError",
@@ -35,6 +38,7 @@ __all__ = [
     "Scan",
     "SmoothFit",
     "Status",
+    "curve_fit",
     "devices",
     "families",
     "fdr",

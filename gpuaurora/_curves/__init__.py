@@ -1,0 +1,1 @@
+"""Nonlinear least squares and Poisson likelihood, by the method of Levenberg and Marquardt within bounds."""

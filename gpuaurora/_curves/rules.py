@@ -1,0 +1,183 @@
+"""The formulas and decisions of a curve fit. Each is traced, so NumPy and the kernels decide alike.
+
+The step is Moré's (1978): it minimises the linearised deviance within a trust region, whose axes follow the norms of the
+Jacobian's columns. Near a minimum Newton's step takes over, with exact second derivatives, since Gauss and Newton's
+converges slowly where the residuals are large, and cannot tell a minimum from a saddle.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from gpuaurora._curves.state import Control, Data, Progress
+from gpuaurora._glm.distributions import Distribution, PoissonDistribution
+from gpuaurora._glm.means import IdentityMean
+from gpuaurora._least_squares.rank import default_tol
+from gpuaurora._least_squares.rules import HIGHEST_NORM, LOWEST_NORM
+from gpuaurora._linalg.rules import EPS
+from gpuaurora._status import Status
+from gpuaurora._trace.tracer import Value
+
+RANK_TOL = default_tol()
+MOST_DAMPINGS = 10  # that are tried for one step
+MOST_IDLE = 8  # steps in a row that the deviance is too coarse to judge
+LEAST_MEAN = 1e-8  # at a count of 0, a smaller mean weighs no more than this one, so that a mean of 0 is allowed
+SLACK = 1.1  # a step may be this much longer than the radius
+
+
+class CurveRow(NamedTuple):
+    root: Value  # of the row's expected information, which multiplies its row of J
+    residual: Value  # times `root`
+    score: Value  # the derivative of its log-likelihood in the mean
+    excess: Value  # of its expected information over the observed
+    deviance: Value  # NaN if the mean is outside the family's range
+
+
+def curve_row(family: Distribution, y: Value, mu: Value, prior: Value) -> CurveRow:
+    is_count = isinstance(family, PoissonDistribution)
+    slopes = family.slopes(y, IdentityMean(np.where(y == 0, np.fmax(mu, LEAST_MEAN), mu) if is_count else mu), 0.0)
+    root, deviance = np.sqrt(prior * slopes.expected), prior * family.deviance(y, IdentityMean(mu), 0.0)
+    if not is_count:
+        return CurveRow(root, root * slopes.score, prior * slopes.score, 0.0, deviance)
+    score, excess = prior * slopes.score, prior * (slopes.expected - slopes.observed)
+    return CurveRow(root, score / root, score, excess, np.where(mu >= 0, deviance, np.nan))
+
+
+def data_row(family: Distribution, y: Value, prior: Value, x_is_finite: Value) -> Data:
+    is_valid = family.supports(y) & (prior > 0) & (prior < np.inf) & (x_is_finite > 0)
+    size = np.sqrt(prior) * abs(y)
+    return Data(1.0, np.where(is_valid, 0.0, 1.0), prior, family.constant(y, prior, 0.0), size * size, size)
+
+
+class Verdict(NamedTuple):
+    accepts: Value
+    progress: Progress
+
+
+def judge_trial(state: Progress, control: Control, data: Data, deviance: Value, before: Value, check: Value) -> Verdict:
+    """Accept or reject the point on trial, and resize the trust region. `check` is finite if all of its sums are."""
+    is_first, is_finite = state.passes == 0, np.isfinite(deviance + check)
+    in_range = (data.magnitude == 0) | ((data.magnitude >= LOWEST_NORM) & (data.magnitude <= HIGHEST_NORM))
+    status = np.where(data.nobs < control.min_rows, Status.TOO_FEW_ROWS, Status.OK)
+    status = np.where((data.invalid == 0) & in_range & is_finite, status, Status.INVALID_DATA)
+    fails = is_first & (status != Status.OK)
+
+    fall = before - deviance
+    # Close to the minimum, a step gains less than the deviance can show. It is trusted unless it does harm.
+    ratio = np.where(state.predicted <= state.noise, np.where(fall >= -state.noise, 1.0, -1.0), fall / state.predicted)
+    ratio = np.where(is_finite, ratio, -1.0)
+    # The least point of the parabola through the two deviances, with the known slope.
+    cut = np.where(is_finite, np.fmin(np.fmax(state.slope / (2 * (state.slope - fall)), 0.1), 0.5), 0.25)
+    grown = np.where(ratio > 0.75, np.fmax(state.radius, 2 * state.length), state.radius)
+    return Verdict(
+        np.where(is_first | (ratio > 1e-4), 1.0, 0.0),
+        state._replace(
+            passes=state.passes + 1,
+            is_done=np.where(fails, 1.0, 0.0),
+            status=np.where(fails, status, Status.OK),
+            idle=np.where(is_first | (is_finite & (fall > state.noise)), 0.0, state.idle + (state.predicted <= state.noise)),
+            radius=np.where(is_first, 0.0, np.where(ratio >= 0.25, grown, cut * np.fmin(state.radius, state.length))),
+        ),
+    )
+
+
+def scale_of(scale: Value, norm: Value, curvature: Value) -> Value:
+    """A parameter's new scale. The curvature keeps a step short where its column of J is small by chance."""
+    return np.fmax(scale, np.sqrt(norm * norm + np.where(np.isfinite(curvature), abs(curvature), 0.0)))
+
+
+def has_no_effect(value: Value, norm: Value, scale: Value, size: Value) -> Value:
+    """Whether a parameter has run so far that doubling it would hardly change the curve, as a step's steepness may.
+
+    `size` is ``|curve| + sum_j |value_j| norm_j``, to which the rounding of the curve is proportional.
+    """
+    return (norm <= 1e-8 * scale) & (abs(value) * norm <= RANK_TOL * size)
+
+
+def is_blocked(value: Value, lower: Value, upper: Value, direction: Value) -> Value:
+    return (lower == upper) | ((value == lower) & (direction < 0)) | ((value == upper) & (direction > 0))
+
+
+class Proposal(NamedTuple):
+    """Two steps in the free parameters. A gain is a step's squared change in the linearised curve."""
+
+    gauss_gain: Value
+    gauss_length: Value
+    newton_gain: Value  # if the Hessian is not positive definite, this step is a direction of negative curvature
+    newton_length: Value
+    is_convex: Value
+    frobenius: Value  # about the condition number of J, with columns of unit norm
+    df: Value
+    deviance: Value
+    size: Value
+    base_length: Value
+
+
+class Choice(NamedTuple):
+    newton: Value  # the multiple of Newton's step to take, or else 0
+    is_damped: Value  # if neither, Gauss and Newton's step is taken as it is
+    progress: Progress
+
+
+def choose_step(state: Progress, control: Control, own: Proposal) -> Choice:
+    """End the search, or choose its next kind of step. The multiples of EPS are empirical margins."""
+    variance = np.where(control.known_dispersion > 0, 1.0, own.deviance / np.fmax(own.df, 1))
+    residual, is_convex = np.sqrt(own.deviance), own.is_convex > 0
+    rounding = EPS * (2 * own.size + own.frobenius * residual)
+    # On a plateau only the first gain is large, and in a flat valley only the second.
+    error = np.sqrt(np.fmax(own.gauss_gain, np.where(is_convex, own.newton_gain, 0.0)))
+    is_exact = residual <= 4 * EPS * own.size
+    has_converged = is_exact | (is_convex & (error <= np.fmax(control.tol * np.sqrt(variance), rounding)))
+    is_level = error <= np.fmax(1e-4 * np.sqrt(variance), 1e3 * EPS * own.size)
+    has_stalled = state.idle >= MOST_IDLE
+    is_minimum = has_converged | (has_stalled & is_level)
+
+    radius = np.where(state.passes == 1, np.where(own.base_length > 0, own.base_length, residual), state.radius)
+    escape = np.fmin(np.sqrt(variance / own.newton_gain), radius / own.newton_length)
+    is_near = (own.gauss_gain <= 0.25 * own.deviance) & (own.newton_length <= SLACK * radius)
+    newton = np.where(is_convex, np.where(is_near, 1.0, 0.0), np.where(is_level, escape, 0.0))
+    return Choice(
+        newton,
+        np.where((newton > 0) | (own.gauss_length <= SLACK * radius), 0.0, 1.0),
+        state._replace(
+            is_done=np.where(is_minimum | has_stalled | (state.passes > control.max_iter), 1.0, 0.0),
+            status=np.where(is_minimum, Status.OK, Status.NOT_CONVERGED),
+            radius=radius,
+            noise=16 * EPS * residual * (own.size + residual),
+        ),
+    )
+
+
+def first_damping(previous: Value, gradient: Value, radius: Value) -> Value:
+    """`gradient` is the norm of the scaled gradient, which bounds the damping that any step of this radius needs."""
+    return np.fmin(np.where(previous > 0, previous, 1e-3 * gradient / radius), gradient / radius)
+
+
+def next_damping(damping: Value, length: Value, rate: Value, radius: Value) -> Value:
+    """Newton's method on ``1 / length``, or 0 once the step fits. `rate` is ``-d log(length) / d damping``."""
+    updated = np.fmax(damping + (length - radius) / (radius * rate), 1e-3 * damping)
+    return np.where(abs(length - radius) > (SLACK - 1) * radius, updated, 0.0)
+
+
+def reach(value: Value, lower: Value, upper: Value, step: Value) -> Value:
+    """The multiple of a step that takes a parameter to its bound."""
+    return np.where(step == 0, np.inf, (np.where(step < 0, lower, upper) - value) / step)
+
+
+def landing(value: Value, lower: Value, upper: Value, step: Value, fraction: Value) -> Value:
+    moved = np.fmin(np.fmax(value + fraction * step, lower), upper)
+    return np.where(reach(value, lower, upper, step) <= fraction, np.where(step < 0, lower, upper), moved)
+
+
+KERNEL_RULES: tuple[Callable[..., Value], ...] = (
+    judge_trial,
+    scale_of,
+    has_no_effect,
+    is_blocked,
+    choose_step,
+    first_damping,
+    next_damping,
+    reach,
+    landing,
+)

@@ -1,0 +1,136 @@
+"""A pass over a curve's rows, and a step of its search, in NumPy."""
+
+from functools import cache
+
+import numpy as np
+
+from gpuaurora._batch.rows import Rows
+from gpuaurora._curves import rules
+from gpuaurora._curves.state import Control, Curve, Data, Progress, curve_schemas
+from gpuaurora._least_squares.records import (
+    Settings,
+    Solution,
+    inverse_factor,
+    packed_places,
+    schemas,
+    unpack_triangle,
+)
+from gpuaurora._least_squares.twins.solver import cholesky, solve_from_r
+from gpuaurora._least_squares.twins.tiles import tiles
+from gpuaurora._least_squares.twins.tsqr import store_r
+from gpuaurora._trace.formula import Formula
+from gpuaurora._types import Array
+
+differentiated = cache(Formula.with_derivatives)
+
+
+def linearise(rows: Rows, searches: Array, curve: Curve) -> Array:
+    p, formula = curve.formula.p, differentiated(curve.formula, 2)
+    S, L = curve_schemas(p).search, curve_schemas(p).linear
+    sums, R = np.zeros((rows.count, L.size)), np.zeros((rows.count, p + 2, p + 2))
+    for at, tile in tiles(rows):
+        x, counts, own = tile.columns[:, :-2], tile.weights != 0, searches[at]
+        mu, *slopes = formula(*x.swapaxes(0, 1), *own[:, S.point].T[..., None], *np.array(curve.numbers))
+        row = rules.curve_row(curve.distribution, tile.y, mu, tile.weights)
+        data = rules.data_row(curve.distribution, tile.y, tile.weights, np.isfinite(x).all(axis=1))
+        pairs = zip(slopes[p:], *np.triu_indices(p), strict=True)
+        curvature = [row.score * second + row.excess * slopes[i] * slopes[j] for second, i, j in pairs]
+        for place, terms in enumerate([*curvature, *data, row.deviance, (row.root * mu) ** 2], L.curvature.start):
+            sums[at, place] += np.where(counts, terms, 0.0).sum(axis=1)
+        columns = [*(row.root * slope for slope in slopes[:p]), row.residual, row.root]
+        columns = np.stack([np.where(counts, column, 0.0) for column in columns], axis=1)
+        columns[:, :p][own[:, S.lower] == own[:, S.upper]] = 0
+        R[at] = np.linalg.qr(np.concatenate([R[at].mT, columns], axis=2).mT, mode="r")
+    store_r(R, sums)
+    return sums[:, None]
+
+
+def _norm(vectors: Array) -> Array:
+    return np.sqrt(np.vecdot(vectors, vectors))
+
+
+def _times(matrices: Array, vectors: Array) -> Array:
+    return (matrices @ vectors[..., None])[..., 0]
+
+
+def _newton(inverse: Array, curvature: Array, gauss: Array) -> tuple[Array, Array]:
+    """Newton's step in the basis of R, or else a direction of negative curvature; and whether it is the former."""
+    count, p = gauss.shape
+    U, z = np.zeros((count, p + 2, p + 2)), np.zeros((count, p))
+    U[:, :p, :p], U[:, :p, p] = np.eye(p) - inverse.mT @ curvature @ inverse, gauss
+    cholesky(U)
+    failed = np.where(np.diagonal(U, axis1=1, axis2=2)[:, :p] == 0, np.arange(p), p).min(axis=1)
+    for i in range(p)[::-1]:
+        rest = np.where(i < failed, np.vecdot(U[:, i, i + 1 : p], z[:, i + 1 :]), 0)
+        z[:, i] = np.where(i < failed, (np.where(failed == p, U[:, i, p], 0) - rest) / U[:, i, i], i == failed)
+    return z, failed == p
+
+
+def _damped(R: Array, residuals: Array, previous: Array, radius: Array) -> tuple[Array, Array]:
+    """Marquardt's step for columns of unit scale, and its damping, by the singular value decomposition."""
+    U, values, Vt = np.linalg.svd(R)
+    gradient = values * _times(U.mT, residuals)
+    damping = proposed = rules.first_damping(previous, _norm(gradient), radius)
+    for _ in range(rules.MOST_DAMPINGS):
+        damping = np.where(proposed > 0, proposed, damping)
+        z = gradient / (diagonal := values**2 + damping[:, None])
+        proposed = rules.next_damping(damping, _norm(z), np.vecdot(z, z / diagonal) / np.vecdot(z, z), radius)
+        if not (proposed > 0).any():
+            break
+    return _times(Vt.mT, z) * np.fmin(1, rules.SLACK * radius / _norm(z))[:, None], damping
+
+
+def _propose(searches: Array, p: int, control: Control) -> None:
+    S, L, F = curve_schemas(p).search, curve_schemas(p).linear, schemas(p).factor
+    base, lower, upper, scale, linear = (searches[:, at] for at in (S.base, S.lower, S.upper, S.scale, S.linear))
+    triangle = unpack_triangle(np, linear[:, schemas(p).triangle.entries], p + 2)
+    R, residuals, curvature = triangle[:, :p, :p], triangle[:, :p, p], linear[:, L.curvature][:, packed_places(p)]
+    norm, gradient = _norm(R.mT), _times(R.mT, residuals)
+    scale[:] = rules.scale_of(scale, norm, np.where(lower == upper, 0, np.diagonal(curvature, axis1=1, axis2=2)))
+    size = np.sqrt(linear[:, L.fitted]) + np.vecdot(abs(base), norm)
+    is_idle = rules.has_no_effect(base, norm, scale, size[:, None])
+    held = is_idle | rules.is_blocked(base, lower, upper, gradient)
+    searches[:, S.dropped] = is_idle | (base == lower) | (base == upper)
+
+    state, solved = Progress(*searches[:, S.progress].T), Solution.allocate(np, len(R), p)
+    for attempt in range(p + 1):  # each further attempt holds another parameter at its bound
+        solve_from_r(linear[:, L.triangle], solved, None, Settings(rules.RANK_TOL, 0, False, True, held))
+        inverse, is_free = inverse_factor(np, solved.factor, p), solved.factor[:, F.scale] > 0
+        own = np.where(is_free[:, None] & is_free[..., None], curvature, 0)
+        z, is_convex = _newton(inverse, own, gauss := _times((R @ inverse).mT, residuals))
+        newton = _times(inverse, z)
+        newton[~is_convex & (np.vecdot(gradient, newton) < 0)] *= -1
+        steps = np.vecdot(gauss, gauss), _norm(scale * solved.coef), np.vecdot(z, z), _norm(scale * newton), is_convex
+        rest = solved.factor[:, F.frobenius], solved.factor[:, F.nobs] - is_free.sum(axis=1), linear[:, L.deviance]
+        choice = rules.choose_step(state, control, rules.Proposal(*steps, *rest, size, _norm(scale * base)))
+        state, damping = state if attempt else choice.progress, state.damping.copy()
+        step = np.where(choice.newton[:, None] > 0, choice.newton[:, None] * newton, solved.coef)
+        if (at := (choice.is_damped > 0) & (state.is_done == 0)).any():
+            unit = np.where(held | (scale == 0), 0, 1 / scale)[at]
+            scaled, damping[at] = _damped(R[at] * unit[:, None], residuals[at], damping[at], state.radius[at])
+            step[at] = scaled * unit
+        if not (blocked := ~held & rules.is_blocked(base, lower, upper, step)).any():
+            break
+        held |= blocked
+
+    fraction = np.fmin.reduce(rules.reach(base, lower, upper, step), axis=1, initial=1.0)
+    searches[:, S.point] = rules.landing(base, lower, upper, step, fraction[:, None])
+    bend = _norm(_times(R, step)) ** 2 - np.where(choice.newton > 0, np.vecdot(step, _times(own, step)), 0)
+    slope, length = 2 * fraction * np.vecdot(gradient, step), fraction * _norm(scale * step)
+    state = state._replace(damping=damping, length=length, slope=slope, predicted=slope - fraction**2 * bend)
+    searches[:, S.progress] = np.stack(state, axis=1)
+
+
+def step(searches: Array, sums: Array, p: int, control: Control) -> None:
+    S, L = curve_schemas(p).search, curve_schemas(p).linear
+    state, linear, point = Progress(*searches[:, S.progress].T), searches[:, S.linear], searches[:, S.point]
+    sums[:, L.data] = np.where(state.passes[:, None] > 0, linear[:, L.data], sums[:, L.data])
+    data, entries = Data(*sums[:, L.data].T), sums[:, schemas(p).triangle.entries]
+    sums[:, schemas(p).triangle.nobs] = data.nobs
+    check = np.where(searches[:, S.lower] <= searches[:, S.upper], point, np.inf).sum(axis=1) + np.vecdot(entries, entries)
+    accepts, state = rules.judge_trial(state, control, data, sums[:, L.deviance], linear[:, L.deviance], check)
+    linear[accepts > 0], searches[accepts > 0, S.base] = sums[accepts > 0], point[accepts > 0]
+    searches[:, S.progress] = np.stack(state, axis=1)
+    if len(going := searches[state.is_done == 0]):
+        _propose(going, p, control)
+        searches[state.is_done == 0] = going

@@ -1,0 +1,213 @@
+"""The result of `curve_fit`."""
+
+from typing import Any
+
+import numpy as np
+
+from gpuaurora._batch.arguments import as_vector, broadcast_batch
+from gpuaurora._batch.dtypes import as_float64
+from gpuaurora._batch.lazy import accepts_dask
+from gpuaurora._curves.fit import WorkingRow, model_inputs
+from gpuaurora._curves.predictors import as_columns, is_several, spread
+from gpuaurora._curves.state import Curve, Data
+from gpuaurora._curves.twins import differentiated
+from gpuaurora._device.elementwise import elementwise
+from gpuaurora._interop.boundary import any_library
+from gpuaurora._layouts.row_matching import own_argument
+from gpuaurora._linalg.products import leverage
+from gpuaurora._results.fields import field
+from gpuaurora._results.fit import Fit
+from gpuaurora._types import Array, ArrayLike
+
+
+class CurveFit(Fit):
+    """A batch of nonlinear fits, from `curve_fit`. Its statistics are those of R's ``nls``, from the tangent plane.
+
+    What `LinearFit` says of arrays, failed models and methods holds here too, with the Jacobian at `coef` in place of
+    X. A parameter at a bound counts as fixed: it is not in `rank`, and its `stderr` is NaN.
+
+    Attributes
+    ----------
+    family : str
+        ``"gaussian"`` or ``"poisson"``.
+    """
+
+    family: str
+    _curve: Curve
+
+    @property
+    def _known_dispersion(self) -> bool:  # type: ignore[override]
+        return self.family == "poisson"
+
+    @property
+    def _likelihood(self) -> str:  # type: ignore[override]
+        return f"{self.family} with the identity link"
+
+    @property
+    def _title(self) -> str:  # type: ignore[override]
+        return "Nonlinear Poisson regression" if self._known_dispersion else "Nonlinear least squares"
+
+    @property
+    def _measures(self) -> tuple[str, ...]:  # type: ignore[override]
+        misfit = ("deviance",) if self._known_dispersion else ("rss", "dispersion")
+        return "nobs", "rank", "df_resid", *misfit, "loglik", "aic", "n_iter"
+
+    def _of_data(self, name: str) -> Array:
+        return self._unless_failed(self._stored["data"][..., Data._fields.index(name)])
+
+    @property
+    def _sigma(self) -> Array:
+        return self._xp.sqrt(self.dispersion if self._has("dispersion") else self._estimated_dispersion)
+
+    @property
+    def _estimated_dispersion(self) -> Array:
+        df = self.nobs - self.rank
+        return self._root_deviance**2 / self._xp.where(df > 0, df, np.nan)
+
+    @property
+    def _root_deviance(self) -> Array:
+        return self._xp.sqrt(self.deviance if self._has("deviance") or self._known_dispersion else self.rss)
+
+    @property
+    def _total_weight(self) -> Array:
+        return self._of_data("total_weight")
+
+    @property
+    def _undefined(self) -> Array:
+        return super()._undefined | self.aliased
+
+    def _square(self, root: Array, undefined: Array) -> Array:
+        return super()._square(root, undefined | self.aliased)
+
+    @field
+    def at_bound(self) -> Array:
+        """``(..., p)``: true where a parameter equals one of its bounds."""
+
+    @field
+    def aliased(self) -> Array:
+        """``(..., p)``: true for the parameters that the data do not determine. Their `stderr` is NaN."""
+
+    @field
+    def n_iter(self) -> Array:
+        """The steps that were tried from the start."""
+
+    @field
+    def deviance(self) -> Array:
+        """What the fit minimises: `rss`, or Poisson's deviance."""
+
+    @field
+    def rss(self) -> Array:
+        """The weighted residual sum of squares. NaN for the Poisson family."""
+        return self.deviance * (np.nan if self._known_dispersion else 1.0)
+
+    @field
+    def dispersion(self) -> Array:
+        """The estimate of the error variance, ``rss / df_resid``, unless `moderate` has shrunk it; 1 for Poisson."""
+        return 1 + 0 * self.deviance if self._known_dispersion else self._estimated_dispersion
+
+    @field
+    def loglik(self) -> Array:
+        """The log-likelihood at its maximum, as R's ``logLik``."""
+        sums = self.deviance, *map(self._of_data, ("constant", "nobs", "total_weight"))
+        loglik = elementwise(self._backend, self._curve.distribution.loglik, *map(self._xp.asarray, sums))
+        return self._xp.where((self.df_resid > 0) | self._known_dispersion, loglik, np.nan)
+
+    @field
+    def aic(self) -> Array:
+        """Akaike's criterion. It counts `rank` parameters, and 1 more for the variance of least squares."""
+        return 2 * (self.rank + int(not self._known_dispersion)) - 2 * self.loglik
+
+    def _mean(self, X: Array) -> Array:
+        (mean,) = elementwise(self._backend, self._curve.formula, *self._inputs(X))
+        # A model without a fit has no curve, nor has a row without x, even where the formula would not read them.
+        return self._xp.where(self._xp.isnan(X).any(axis=-1) | self._xp.isnan(self.coef[..., :1]), np.nan, mean)
+
+    def _inputs(self, X: Array) -> list[Array | float]:
+        return model_inputs(self._curve, X, self.coef)
+
+    def _quadratic(self, X: Array, columns: list[Array], root: Array) -> Array:
+        """``|root' j|^2`` for each row j of a Jacobian, over the parameters that were fitted."""
+        xp = self._xp
+        J = xp.where(self._of_factor("scale")[..., None, :] > 0, xp.stack(columns, axis=-1), 0.0)
+        return leverage(self._backend, J, None, xp.ascontiguousarray(root)) + 0 * self._mean(X)
+
+    def _at_rows(self, what: str, X: Array, y: Array = None, weights: Array = 1.0) -> Array:
+        """The result of a method, for a stack of models."""
+        broadcast_batch(x=(X, 2), y=(y, 1), **{"the fit": (self._stored["status"], 0)})
+        backend, curve = self._backend, self._curve
+        if what == "predict_stderr":
+            _, *slopes = elementwise(backend, differentiated(curve.formula, 1), *self._inputs(X))
+            stderr = self._xp.sqrt(self._quadratic(X, slopes, self._cov_root))
+            return self._xp.where(self.aliased.any(axis=-1)[..., None], np.nan, stderr)
+        if what == "leverage":
+            row = WorkingRow(curve.formula, curve.distribution)
+            return self._quadratic(X, elementwise(backend, row, 0.0, weights, *self._inputs(X))[1:], self._root)
+        return self._mean(X) if y is None else as_float64(y) - self._mean(X)
+
+    @any_library
+    @accepts_dask
+    def _by_layout(self, what: str, x_new: ArrayLike, **given: Any) -> Array:
+        own = own_argument(self._matching, given)
+        along = {name: values for name in ("y", "weights") if (values := given.pop(name, None)) is not None}
+        backend, X = self._backend, as_columns([x_new, *given.values()], "x")
+        with backend.activate():
+            vectors = {name: backend.put(as_vector(values, name, X, matrix="x[..., None]")) for name, values in along.items()}
+            return self._matching.apply(self, lambda fit, X, own: fit._at_rows(what, X, **own), backend.put(X), vectors, own)
+
+    def predict(self, x_new: ArrayLike, *, groups: ArrayLike | None = None, lag: int | None = None) -> Array:
+        """The fitted curves, of shape ``(..., m)``.
+
+        Parameters
+        ----------
+        x_new : (..., m) array, or a tuple of them as in the fit
+            Leading axes broadcast with the batch. For a fit over `Rolling`, row i goes with window i.
+        groups, lag
+            As for `LinearFit.predict`.
+        """
+        return self._by_layout("predict", **self._spread(x_new), groups=groups, lag=lag)
+
+    def predict_stderr(self, x_new: ArrayLike, *, groups: ArrayLike | None = None, lag: int | None = None) -> Array:
+        """The standard errors of `predict`, by the delta method. NaN for a model with undetermined parameters.
+
+        Parameters
+        ----------
+        x_new, groups, lag
+            As for `predict`.
+        """
+        self._need("predict_stderr")
+        return self._by_layout("predict_stderr", **self._spread(x_new), groups=groups, lag=lag)
+
+    def residuals(self, x: ArrayLike, y: ArrayLike, *, groups: ArrayLike | None = None, lag: int | None = None) -> Array:
+        """``y - predict(x)``, unweighted, of shape ``(..., n)``.
+
+        Parameters
+        ----------
+        x, y : (..., n) arrays
+            The rows that were fitted, or others.
+        groups, lag
+            As for `LinearFit.predict`.
+        """
+        return self._by_layout("residuals", **self._spread(x), y=y, groups=groups, lag=lag)
+
+    def leverage(self, x: ArrayLike, weights: ArrayLike | None = None, *, groups: ArrayLike | None = None) -> Array:
+        """The hat values of the tangent plane, of shape ``(..., n)``.
+
+        Parameters
+        ----------
+        x : (..., n) array
+            The rows that were fitted.
+        weights : (..., n) array, optional
+            Needed if the fit had weights.
+        groups
+            As for `LinearFit.predict`.
+        """
+        self._need("leverage")
+        self._need_weights(weights, "leverage")
+        return self._by_layout("leverage", **self._spread(x), weights=weights, groups=groups)
+
+    def _spread(self, x: Any) -> dict[str, Any]:
+        wanted = self._curve.formula.predictors
+        predictors = spread(x, "x_new", is_several(x) or (wanted > 1 and isinstance(x, tuple)))
+        if len(predictors) != wanted:
+            raise ValueError(f"the curve has {wanted} predictors and x has {len(predictors)}: give several as a tuple")
+        return predictors
