@@ -16,6 +16,8 @@ _INPUTS = (
     "begin",
     "end",
     "start",
+    "lower",
+    "upper",
     "theta",
     "lam",
     "tree",
@@ -68,7 +70,9 @@ class Rows:
     # Per-model inputs, which have no row axis. They are ``(..., 1)`` unless a shape is given.
     begin: Array = None
     end: Array = None
-    start: Array = None  # (..., p): the starting coefficients of a GLM
+    start: Array = None  # (..., p): the starting coefficients of a GLM or a curve
+    lower: Array = None  # (..., p): the bounds of a curve's parameters
+    upper: Array = None
     theta: Array = None  # the shape parameter of the negative binomial
     lam: Array = None  # the smoothing parameter
     tree: Array = None  # (..., k): a tree of Gram matrices of blocks of rows, in double-double, for rolling windows

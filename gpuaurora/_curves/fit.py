@@ -123,7 +123,8 @@ def fit_curves(backend: Backend, rows: Rows, curve: Curve, control: Control, cov
     S, L, F = curve_schemas(p).search, curve_schemas(p).linear, schemas(p).factor
     start, lower, upper = (as_float64(each) for each in (rows.start, rows.lower, rows.upper))
     searches = xp.zeros((rows.count, S.size))
-    for at, values in ((S.point, xp.minimum(xp.maximum(start, lower), upper)), (S.lower, lower), (S.upper, upper)):
+    start = xp.minimum(xp.maximum(start, lower), upper)
+    for at, values in ((S.point, start), (S.base, start), (S.lower, lower), (S.upper, upper)):
         searches[:, at] = rows.per_model(xp, values)
     for part in by_size(backend, rows):
         _search(backend, part, searches, curve, control)

@@ -160,13 +160,23 @@ def next_damping(damping: Value, length: Value, rate: Value, radius: Value) -> V
     return np.where(abs(length - radius) > (SLACK - 1) * radius, updated, 0.0)
 
 
+def acceleration(along: Value, length: Value, arrival: Value, correction: Value) -> Value:
+    """The multiple of a correction that bends a damped step along a curved valley (Transtrum and Sethna, 2012).
+
+    The correction undoes the curve's second derivative along the previous step, whose length was `arrival`, so it serves
+    a step in nearly the same direction. `along` is the product of the two steps, and `correction` is its length.
+    """
+    multiple = (along / (arrival * arrival)) * (along / (arrival * arrival)) / 2
+    return np.where((abs(along) > 0.95 * length * arrival) & (multiple * correction < 0.5 * length), multiple, 0.0)
+
+
 def reach(value: Value, lower: Value, upper: Value, step: Value) -> Value:
     """The multiple of a step that takes a parameter to its bound."""
     return np.where(step == 0, np.inf, (np.where(step < 0, lower, upper) - value) / step)
 
 
-def landing(value: Value, lower: Value, upper: Value, step: Value, fraction: Value) -> Value:
-    moved = np.fmin(np.fmax(value + fraction * step, lower), upper)
+def landing(value: Value, lower: Value, upper: Value, step: Value, fraction: Value, turn: Value) -> Value:
+    moved = np.fmin(np.fmax(value + fraction * (step + fraction * turn), lower), upper)
     return np.where(reach(value, lower, upper, step) <= fraction, np.where(step < 0, lower, upper), moved)
 
 
@@ -178,6 +188,7 @@ KERNEL_RULES: tuple[Callable[..., Value], ...] = (
     choose_step,
     first_damping,
     next_damping,
+    acceleration,
     reach,
     landing,
 )

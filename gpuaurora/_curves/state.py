@@ -55,11 +55,11 @@ class CurveSchemas:
     """The records of a curve with `p` parameters. kernels/curves/search.cuh has the same structs.
 
     linear
-        The sums of one pass. `triangle` is the R factor of the weighted ``[J | r | 1]``, for the Jacobian J and the
-        residuals r. Half the Hessian of the deviance is ``R'R`` less the packed `curvature`. `fitted` is the sum of
+        The sums of one pass. `triangle` is the R factor of the weighted ``[J | r | a]``, for the Jacobian J, the
+        residuals r, and the curve's second derivative a along the step that led here. Half the Hessian of the deviance is ``R'R`` less the packed `curvature`. `fitted` is the sum of
         squares of the weighted curve. The fields of `Data` follow.
     search
-        `base` is the best point so far, `linear` has the sums there, and `point` is on trial. `scale` is the greatest
+        `base` is the best point so far, `linear` has the sums there, and `point` is on trial. `arrival` is the step that led to `base`. `scale` is the greatest
         that each column's norm has been. `dropped` marks the parameters that are at a bound or have no effect. The
         fields of `Progress` follow.
     """
@@ -67,7 +67,7 @@ class CurveSchemas:
     def __init__(self, p: int) -> None:
         sums = {"triangle": schemas(p).triangle.size, "curvature": p * (p + 1) // 2}
         self.linear = Schema("Linear", sums | {"data": len(Data._fields)}, "deviance fitted")
-        vectors = dict.fromkeys(("point", "base", "lower", "upper", "scale", "dropped"), p)
+        vectors = dict.fromkeys(("point", "base", "arrival", "lower", "upper", "scale", "dropped"), p)
         self.search = Schema("Search", vectors | {"linear": self.linear.size, "progress": len(Progress._fields)}, "")
 
 

@@ -33,11 +33,12 @@ def linearise(rows: Rows, searches: Array, curve: Curve) -> Array:
         mu, *slopes = formula(*x.swapaxes(0, 1), *own[:, S.point].T[..., None], *np.array(curve.numbers))
         row = rules.curve_row(curve.distribution, tile.y, mu, tile.weights)
         data = rules.data_row(curve.distribution, tile.y, tile.weights, np.isfinite(x).all(axis=1))
-        pairs = zip(slopes[p:], *np.triu_indices(p), strict=True)
+        pairs, moved = list(zip(slopes[p:], *np.triu_indices(p), strict=True)), (own[:, S.point] - own[:, S.base]).T[..., None]
+        bend = sum((1 + (i != j)) * second * (moved[i] * moved[j]) for second, i, j in pairs)
         curvature = [row.score * second + row.excess * slopes[i] * slopes[j] for second, i, j in pairs]
         for place, terms in enumerate([*curvature, *data, row.deviance, (row.root * mu) ** 2], L.curvature.start):
             sums[at, place] += np.where(counts, terms, 0.0).sum(axis=1)
-        columns = [*(row.root * slope for slope in slopes[:p]), row.residual, row.root]
+        columns = [*(row.root * slope for slope in slopes[:p]), row.residual, np.where(np.isfinite(bend), row.root * bend, 0)]
         columns = np.stack([np.where(counts, column, 0.0) for column in columns], axis=1)
         columns[:, :p][own[:, S.lower] == own[:, S.upper]] = 0
         R[at] = np.linalg.qr(np.concatenate([R[at].mT, columns], axis=2).mT, mode="r")
@@ -66,8 +67,8 @@ def _newton(inverse: Array, curvature: Array, gauss: Array) -> tuple[Array, Arra
     return z, failed == p
 
 
-def _damped(R: Array, residuals: Array, previous: Array, radius: Array) -> tuple[Array, Array]:
-    """Marquardt's step for columns of unit scale, and its damping, by the singular value decomposition."""
+def _damped(R: Array, residuals: Array, bend: Array, arrival: Array, previous: Array, radius: Array) -> tuple[Array, ...]:
+    """Marquardt's step for columns of unit scale, its acceleration and its damping, by the singular value decomposition."""
     U, values, Vt = np.linalg.svd(R)
     gradient = values * _times(U.mT, residuals)
     damping = proposed = rules.first_damping(previous, _norm(gradient), radius)
@@ -77,7 +78,10 @@ def _damped(R: Array, residuals: Array, previous: Array, radius: Array) -> tuple
         proposed = rules.next_damping(damping, _norm(z), np.vecdot(z, z / diagonal) / np.vecdot(z, z), radius)
         if not (proposed > 0).any():
             break
-    return _times(Vt.mT, z) * np.fmin(1, rules.SLACK * radius / _norm(z))[:, None], damping
+    step = _times(Vt.mT, z) * np.fmin(1, rules.SLACK * radius / _norm(z))[:, None]
+    correction = _times(Vt.mT, values * _times(U.mT, bend) / diagonal)
+    multiple = rules.acceleration(np.vecdot(step, arrival), _norm(step), _norm(arrival), _norm(correction))
+    return step, np.where(multiple[:, None] > 0, -multiple[:, None] * correction, 0), damping
 
 
 def _propose(searches: Array, p: int, control: Control) -> None:
@@ -105,16 +109,18 @@ def _propose(searches: Array, p: int, control: Control) -> None:
         choice = rules.choose_step(state, control, rules.Proposal(*steps, *rest, size, _norm(scale * base)))
         state, damping = state if attempt else choice.progress, state.damping.copy()
         step = np.where(choice.newton[:, None] > 0, choice.newton[:, None] * newton, solved.coef)
+        turn = np.zeros_like(step)
         if (at := (choice.is_damped > 0) & (state.is_done == 0)).any():
             unit = np.where(held | (scale == 0), 0, 1 / scale)[at]
-            scaled, damping[at] = _damped(R[at] * unit[:, None], residuals[at], damping[at], state.radius[at])
-            step[at] = scaled * unit
+            given = residuals, triangle[:, :p, p + 1], scale * searches[:, S.arrival], damping, state.radius
+            *scaled, damping[at] = _damped(R[at] * unit[:, None], *(each[at] for each in given))
+            step[at], turn[at] = scaled * unit
         if not (blocked := ~held & rules.is_blocked(base, lower, upper, step)).any():
             break
         held |= blocked
 
     fraction = np.fmin.reduce(rules.reach(base, lower, upper, step), axis=1, initial=1.0)
-    searches[:, S.point] = rules.landing(base, lower, upper, step, fraction[:, None])
+    searches[:, S.point] = rules.landing(base, lower, upper, step, fraction[:, None], turn)
     bend = _norm(_times(R, step)) ** 2 - np.where(choice.newton > 0, np.vecdot(step, _times(own, step)), 0)
     slope, length = 2 * fraction * np.vecdot(gradient, step), fraction * _norm(scale * step)
     state = state._replace(damping=damping, length=length, slope=slope, predicted=slope - fraction**2 * bend)
@@ -129,6 +135,7 @@ def step(searches: Array, sums: Array, p: int, control: Control) -> None:
     sums[:, schemas(p).triangle.nobs] = data.nobs
     check = np.where(searches[:, S.lower] <= searches[:, S.upper], point, np.inf).sum(axis=1) + np.vecdot(entries, entries)
     accepts, state = rules.judge_trial(state, control, data, sums[:, L.deviance], linear[:, L.deviance], check)
+    searches[accepts > 0, S.arrival] = (point - searches[:, S.base])[accepts > 0]
     linear[accepts > 0], searches[accepts > 0, S.base] = sums[accepts > 0], point[accepts > 0]
     searches[:, S.progress] = np.stack(state, axis=1)
     if len(going := searches[state.is_done == 0]):

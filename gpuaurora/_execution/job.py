@@ -72,6 +72,7 @@ class Job:
             raise_on_nan(self.backend, rows, outcome)
         if keep is None:
             return outcome
-        fit = plan.fit_type.assemble(outcome, (rows.count,), rows.p, self.backend.name, None, **plan.facts, **facts)
+        p = plan.parameters or rows.p
+        fit = plan.fit_type.assemble(outcome, (rows.count,), p, self.backend.name, None, **plan.facts, **facts)
         kept = fit._kept_arrays(keep)
         return Outcome(fit._last_term(kept) if plan.over and plan.over.last_term_only else kept, {}, outcome.flagged)

@@ -17,6 +17,7 @@ from gpuaurora._execution.chunk_size import ChunkSize
 from gpuaurora._layouts.base import Layout
 from gpuaurora._results.fields import Batch
 from gpuaurora._results.fit import Fit
+from gpuaurora._status import Status
 from gpuaurora._types import Array, Shape
 
 FitType = TypeVar("FitType", bound=Batch)
@@ -93,6 +94,8 @@ class Plan(Generic[FitType]):
 
     projects: bool = False  # whether models that share their other columns need scratch only for a projection
     is_final: bool = False  # whether `prepare` takes deferred rows as they are, and gives only the kept fields
+    parameters: int | None = None  # of a curve, whose X holds its predictors and is no design
+    advice: dict[Status, str] | None = None  # for a warning of these statuses, in place of the usual
 
     def arrays(self) -> list[Array]:
         """All input arrays, the layout's included."""

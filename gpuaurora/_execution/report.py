@@ -38,7 +38,7 @@ def report_statuses(plan: Plan, backend: Backend, status: Array, batch: Shape, q
         first = int((status != Status.OK.value).argmax())
         first_status = Status(int(status[first]))
     place = ", ".join(map(str, np.unravel_index(first, batch)))
-    advice = _ADVICE | (plan.over.advice(plan.min_rows) if plan.over else {})
+    advice = _ADVICE | (plan.advice or {}) | (plan.over.advice(plan.min_rows) if plan.over else {})
     found = "; ".join(f"{count:,} {code.name} ({advice[code]})" for code, count in counts.items() if count)
     message = f"{sum(counts.values()):,} of {len(status):,} models are not OK: {found}. "
     if batch:

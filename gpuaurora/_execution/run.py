@@ -19,7 +19,7 @@ def run(plan: Plan[FitType]) -> FitType:
         over.check(rows)
     backend = choose(options.device, destination, plan.workload())
     estimability = None
-    if Estimability.is_needed(rows, over) and issubclass(plan.fit_type, Fit) and not plan.is_final:
+    if Estimability.is_needed(rows, over) and issubclass(plan.fit_type, Fit) and not (plan.is_final or plan.parameters):
         estimability = Estimability(rows, over, destination, plan.rank_tol)
     job = Job(plan, backend, destination, estimability, False if is_inside_worker() else options.progress)
     try:
@@ -27,7 +27,7 @@ def run(plan: Plan[FitType]) -> FitType:
     except KeyboardInterrupt as interrupt:
         # A notebook keeps the last traceback, whose frames would keep every buffer.
         raise interrupt.with_traceback(None) from None
-    p = rows.p
+    p = plan.parameters or rows.p
     if over is not None and over.last_term_only:
         outcome.own.pop(RECORD, None)  # the covariates' estimability
         p, facts = 1, facts | {"_covariates": p - 1}

@@ -51,6 +51,10 @@ def irls_team(n: int, p: int) -> Team:
     return Team(1, 1, _depth(p))
 
 
+def curve_team(n: int, p: int) -> Team:
+    return Team(1, 1, _depth(p))
+
+
 def qr_team(n: int, p: int) -> Team:
     return Team(1, 1, 0)
 
