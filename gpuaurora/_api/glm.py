@@ -1,7 +1,7 @@
 """The public call for generalised linear models."""
 
 import numbers
-from collections.abc import Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 import numpy as np
@@ -101,6 +101,7 @@ def glm(
     cov_type: str = "nonrobust",
     cluster: ArrayLike | None = None,
     lags: int | None = None,
+    dim: Hashable | None = None,
     nan_policy: str = "propagate",
     min_rows: int | None = None,
     keep: Iterable[str] | None = None,
@@ -139,7 +140,7 @@ def glm(
         Whether to penalise the likelihood by Jeffreys' prior, which keeps the estimates finite under separation. It
         serves the binomial's logit link and Poisson's log link. ``"fallback"`` penalises only the models that would be
         ``SEPARATED``. `GLMFit.firth` marks the penalised models.
-    over, cov_type, cluster, lags, nan_policy, min_rows, keep, on_status, device, progress
+    over, cov_type, cluster, lags, dim, nan_policy, min_rows, keep, on_status, device, progress
         As in `lstsq`.
 
     Returns
@@ -161,8 +162,8 @@ def glm(
     penalises, falls_back = _firth(firth, chosen, mean.name, rule, cov_type)
     common = check_common_options(GLMFit, nan_policy, keep, on_status, device, progress)
     common = for_layout(common, GLMFit, over, *["theta"] * isinstance(chosen, families.NegativeBinomial))
-    if firth and common.keep is not None and "firth" not in common.keep:
-        common = common._replace(keep=(*common.keep, "firth"))
+    if firth and over is not None and over.discounts:
+        raise ValueError("Firth's penalty takes weights for numbers of trials, which those of a halflife are not")
     if isinstance(chosen._distribution, BinomialDistribution) and np.shape(y)[-1:] == (2,) != np.shape(X)[-2:-1]:
         raise ValueError("y has two columns: pass the proportion of successes as y, and the trials as weights")
     rows = as_rows(X, y, weights, nan_policy == "omit", offset)
@@ -188,6 +189,8 @@ def glm(
     scheme = Scheme(
         chosen._distribution, mean, offset is not None, estimates_theta, chosen_dispersion=rule, firth=penalises
     )
+    if firth and common.keep is not None and "firth" not in common.keep:  # `lr_test` would be wrong without it
+        common = common._replace(keep=(*common.keep, "firth"))
     wants_null = common.keep is None or "null_deviance" in common.keep
     options = GeneralisedOptions(scheme, limits, cov_type, lags, wants_null, falls_back)
     effort = 40.0 if estimates_theta else 20.0 if penalises else 6.0  # rough costs, for choosing a device

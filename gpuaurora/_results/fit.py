@@ -3,6 +3,7 @@
 import math
 import numbers
 from collections.abc import Iterable, Sequence
+from functools import partial
 from typing import Any, Self
 
 import numpy as np
@@ -15,10 +16,10 @@ from gpuaurora._device.elementwise import elementwise
 from gpuaurora._interop.boundary import any_library, in_own_library
 from gpuaurora._layouts.row_matching import ByGroup
 from gpuaurora._least_squares.estimable import COEF, cannot_estimate, is_estimable
-from gpuaurora._least_squares.records import inverse_factor, schemas
+from gpuaurora._least_squares.records import EFFECTIVE_DF, inverse_factor, schemas
 from gpuaurora._linalg.products import leverage, rows_times_coef
 from gpuaurora._linalg.stacks import diagonal, kept_first, transposed
-from gpuaurora._results import frames, moderation, summary, wald
+from gpuaurora._results import datasets, frames, moderation, summary, wald
 from gpuaurora._results.fields import RECORD, Batch, field
 from gpuaurora._results.prior import estimate_prior
 from gpuaurora._status import Status
@@ -93,6 +94,11 @@ class Fit(Batch):
         return *self._measures, *own, *["prior_df", "prior_dispersion"] * self._moderated
 
     @property
+    def _discounted(self) -> bool:
+        """Whether the models are windows with a half-life. Their weights are not those of a likelihood."""
+        return EFFECTIVE_DF in self._stored
+
+    @property
     def _normal_tests(self) -> bool:
         """Whether Wald tests are normal and chi-squared, and not t and F."""
         return self._known_dispersion and self.cov_type not in ("cluster", "HAC")
@@ -106,6 +112,8 @@ class Fit(Batch):
     def _df_dispersion(self) -> Array:
         if self._moderated:
             return self._whole(self._stored["total df"])
+        if self._discounted:  # rounded, so that `conf_int` has few quantiles to find
+            return self._whole(self._stored[EFFECTIVE_DF]).round(2)
         return self.df_resid if self._has("df_resid") else self.nobs - self.rank
 
     def _has(self, name: str) -> bool:
@@ -126,7 +134,8 @@ class Fit(Batch):
             raise AttributeError(f'{what} needs every term, and this scan was made with terms="scanned"')
 
     def _kept_arrays(self, names: Iterable[str]) -> dict[str, Array]:
-        return super()._kept_arrays([*names, *["n_clusters"] * (self.cov_type == "cluster")])
+        kept = super()._kept_arrays([*names, *["n_clusters"] * (self.cov_type == "cluster")])
+        return kept | {EFFECTIVE_DF: self._stored[EFFECTIVE_DF]} if self._discounted else kept
 
     def _fingerprint(self) -> dict[str, Array]:
         """A statistic or two of each model's response and weights."""
@@ -422,6 +431,25 @@ class Fit(Batch):
     def to_frame(self, terms: Sequence[str] | None = None, wide: bool = False) -> Any:
         """A frame with a row for each model and term, or if `wide` for each model. `terms` names the columns."""
         return self._frame(frames.term_names(terms, self.names), wide)
+
+    @any_library
+    def to_dataset(self, terms: Sequence[str] | None = None) -> Any:
+        """An xarray Dataset of the fields of `to_frame`, or those in `keep`. `terms` names the columns.
+
+        It has the inputs' dimensions and coordinates, and one named ``term``.
+        """
+        return datasets.to_dataset(self, self, self._dataset_terms(terms), partial(datasets.on_host, self))
+
+    @property
+    def _dataset_fields(self) -> tuple[str, ...]:
+        return *frames.PER_TERM, *self._shown_measures
+
+    def _dataset_terms(self, terms: Sequence[str] | None = None) -> list[str]:
+        return frames.term_names(terms, self.names)
+
+    def _key_columns(self) -> dict[str, Any]:
+        """The columns of a formula's frame that name the models."""
+        return {}
 
     def _frame(self, terms: list[str], wide: bool) -> Any:
         return frames.to_frame(self, terms, wide)

@@ -91,6 +91,8 @@ def windows(gpu):
     X, y, _ = problem((), 301)
     for window in 9, 280:
         assert not fit_on(gpu, X, y, over=ga.Rolling(window)).status[window:].any()
+    times = np.arange(301)[::-1] * np.timedelta64(1, "D")
+    assert not fit_on(gpu, X, y, over=ga.Rolling(halflife="9D", times=times)).status[:-3].any()
 
 
 def long_windows(gpu):
@@ -134,6 +136,7 @@ ROUTES = [
     (long_windows, {}),
     (glm, {"n": 1030, "separated": False}),
     (glm, {"separated": False, "cov_type": "HC0"}),
+    (glm, {"firth": "fallback"}),
     (smoothing, {"lam": 1.0}),
     (sparse, {"system": curve(300, 21), "method": "direct"}),
     (sparse, {"system": curve(300, 21), "method": "cg"}),
@@ -152,7 +155,7 @@ OTHER_SHAPES = [
         for n, p in ((37, 4), (8200, 4), (95, 39))
         for options in ({"cov_type": "cluster"}, {"cov_type": "HAC", "lags": 9}, {"errors": "ar1"})
     ],
-    (glm, {"firth": "fallback"}),
+    (glm, {"n": 137, "p": 11, "firth": "fallback"}),
     *[(shared_design, {"n": 2 * p + 29, "p": p}) for p in (13, 39)],
     *[(converted_rows, {"n": 2 * p + 29, "p": p}) for p in (5, 18)],
     *[(qr, {"n": n, "p": p}) for n, p in ((3, 5), (70, 9), (300, 17), (40, 33), (1100, 3), (20, 530))],

@@ -52,11 +52,12 @@ def results():
         ga.lstsq(X[0] + [0, 1e9, 1e9], y[0] + 1e12, over=ga.Rolling(None), on_status="ignore"),
         ga.lstsq(*short, method="qr"),
         ga.lstsq(X[0], y[0], weights=weights[0], over=ga.Groups(labels)),
-        ga.lstsq(X[0], y[0], over=ga.Rolling(300), on_status="ignore"),
+        ga.lstsq(X[0], y[0], over=ga.Rolling(halflife=30, groups=labels % 2), on_status="ignore"),
         ga.lstsq(X[0], y[0], over=ga.Scan(labels[None] * y[1:])),
         ga.lstsq(X[0], y[0], over=ga.Scan(labels[None].astype(np.int8), missing=0), nan_policy="omit"),
         ga.glm(short[0], short[1] > 0, "binomial", "cauchit", cov_type="HC0"),
         ga.glm(X, abs(y), "poisson"),
+        ga.glm(short[0], short[0][..., 1] > 0, "binomial", firth="fallback"),
     ]
     exact = [np.stack([fit.coef, fit.stderr]) for fit in fits] + [ga.smooth(np.arange(37), short[1]).fitted]
     exact += [fits[0].predict(X), fits[0].residuals(*short)]
