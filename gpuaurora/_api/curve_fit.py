@@ -135,7 +135,7 @@ def _check_models(models: Rows, batch: Shape, _: int) -> None:
 
 def _chunk_size(backend: Backend, rows: Rows, over: Layout | None, p: int) -> ChunkSize:
     """That of a regression, with room for each model's search."""
-    usual, doubles = regression_chunk_size(backend, rows, over, False, False), 2 * curve_schemas(p).search.size
+    usual, doubles = regression_chunk_size(backend, rows, over, False, False, False), 2 * curve_schemas(p).search.size
     room = (1 if backend.copies_rows else 4) * backend.scratch_size // doubles
     return usual._replace(doubles=usual.doubles + doubles, models=min(usual.models, max(room, backend.least_jobs(p))))
 

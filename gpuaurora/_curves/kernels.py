@@ -44,22 +44,25 @@ def _model(formula: Formula, family: Distribution) -> tuple[str, int]:
         lambda *inputs: formula.evaluate(inputs, known=dict(zip(common, inputs[k:], strict=True))),
         [*x, *(f"common[{j}]" for j in range(len(common)))],
     )
-    sums = []
+    sums, bend = [], ["Real(0)"]
     for pair, (i, j) in enumerate(zip(*np.triu_indices(p), strict=True)):
-        terms = [f"score * f[{1 + p + pair}]"] * (formula.outputs[1 + p + pair] is not None)
+        is_curved = formula.outputs[1 + p + pair] is not None
+        bend += [f"f[{1 + p + pair}] * ({1 + (i != j)} * step[{i}] * step[{j}])"] * is_curved
+        terms = [f"score * f[{1 + p + pair}]"] * is_curved
         terms += [f"excess * f[{1 + i}] * f[{1 + j}]"] * (not isinstance(family, GaussianDistribution))
         sums += [f"set(counts, sums[{pair}], sums[{pair}] + {' + '.join(terms)});"] * bool(terms)
     functions = (
         _function("same_in_every_row(const Real* point, const double* numbers, Real* common)", once, "common", shared),
         _function("curve_at(const Real* x, const Real* common, Real* f)", each, "f", outputs),
         _function("add_curvature(Flag counts, Real score, Real excess, const Real* f, Real* sums)", sums, "", ()),
+        f"__device__ __forceinline__ Real second_derivative_along(const Real* step, const Real* f) {{ return {' + '.join(bend)}; }}\n",
         *(device_function(partial(row, family), row.__name__) for row in (rules.curve_row, rules.data_row)),
     )
     return "".join(functions), len(common) + 1
 
 
 def _state_doubles(p: int, with_stepper: bool) -> int:
-    stepper = 2 * schemas(p).triangle.size + schemas(p).factor.size + model_doubles(p) + 4 * p
+    stepper = 2 * schemas(p).triangle.size + schemas(p).factor.size + model_doubles(p) + 5 * p
     return curve_schemas(p).search.size + curve_schemas(p).linear.size + stepper * with_stepper
 
 

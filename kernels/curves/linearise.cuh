@@ -14,6 +14,9 @@ __device__ __forceinline__ void linearise_rows(const Segment& segment, const Sea
     const bool is_first = any(search.progress.passes == 0);
     Real curvature[PAIRS] = {}, deviance = 0, fitted = 0;
     Data data = {};
+    Real moved[P];
+#pragma unroll UNROLLED
+    for (int j = 0; j < P; ++j) moved[j] = search.point[j] - search.base[j];
     for (int first = 0, end = segment.longest(); first < end; first += T * Team::ROWS) {
         segment.stage(first);
         Real a[T][Q];
@@ -40,7 +43,8 @@ __device__ __forceinline__ void linearise_rows(const Segment& segment, const Sea
             const CurveRow row = curve_row(y, f[0], prior);
 #pragma unroll UNROLLED
             for (int j = 0; j < P; ++j) a[t][j] = counts && search.lower[j] != search.upper[j] ? row.root * f[1 + j] : 0;
-            a[t][P] = counts ? row.residual : 0, a[t][P + 1] = counts ? row.root : 0;
+            const Real bend = second_derivative_along(moved, f);
+            a[t][P] = counts ? row.residual : 0, a[t][P + 1] = counts && isfinite(bend) ? row.root * bend : 0;
             set(counts, deviance, deviance + row.deviance);
             set(counts, fitted, fitted + (row.root * f[0]) * (row.root * f[0]));
             add_curvature(counts, row.score, row.excess, f, curvature);

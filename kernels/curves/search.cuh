@@ -12,7 +12,7 @@ struct Linear {
 };
 
 struct Search {
-    Real point[P], base[P], lower[P], upper[P], scale[P], dropped[P];
+    Real point[P], base[P], arrival[P], lower[P], upper[P], scale[P], dropped[P];
     Linear linear;
     Progress progress;
 };

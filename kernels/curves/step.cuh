@@ -25,7 +25,7 @@ struct Stepper {
     Triangle work, hessian;
     Factor factor;
     Model model;  // its `coef` is the step, and `spare` is Newton's
-    Real norm[P], gradient[P], held[P], z[P];
+    Real norm[P], gradient[P], held[P], z[P], turn[P];
 
     __device__ __forceinline__ void advance(Search& search, Linear& trial, const Control& control, Flag going) {
         Linear& at_base = search.linear;
@@ -36,7 +36,10 @@ struct Stepper {
         trial.triangle.nobs = trial.data.nobs;
         trial.triangle.log_weights = trial.triangle.invalid = trial.triangle.tiny = 0;
         for (int k = 0; k < FIELDS_OF<Linear>; ++k) set(verdict.accepts > 0, ((Real*)&at_base)[k], ((Real*)&trial)[k]);
-        for (int j = 0; j < P; ++j) set(verdict.accepts > 0, search.base[j], search.point[j]);
+        for (int j = 0; j < P; ++j) {
+            set(verdict.accepts > 0, search.arrival[j], search.point[j] - search.base[j]);
+            set(verdict.accepts > 0, search.base[j], search.point[j]);
+        }
         search.progress = verdict.progress;
         going &= verdict.progress.is_done == 0;
         only_for(going, search.progress, [&] { propose(search, control, going); });
@@ -80,7 +83,7 @@ struct Stepper {
             if (is_first) progress = choice.progress, waiting &= progress.is_done == 0;
             if (!any(waiting)) break;
             Real* step = model.coef;
-            for (int j = 0; j < P; ++j) set(choice.newton > 0, step[j], choice.newton * model.spare[j]);
+            for (int j = 0; j < P; ++j) set(choice.newton > 0, step[j], choice.newton * model.spare[j]), turn[j] = 0;
             if (any(waiting && choice.is_damped > 0)) damp(search, waiting && choice.is_damped > 0);
             Flag again = false;
             for (int j = 0; j < P; ++j) {
@@ -148,11 +151,11 @@ struct Stepper {
             for (int k = 0; k < P; ++k) {
                 Real* row = &entry(work, k, 0);
 #pragma unroll UNROLLED
-                for (int j = k; j <= P; ++j)
+                for (int j = k; j < Q; ++j)
                     below(k, j) = entry(search.linear.triangle, k, j) * (j < P ? unit[j] : 1);
                 const Reflection h(sum_of(0, k + 1, [&](int i) { return squared(below(i, k)); }), root);
 #pragma unroll UNROLLED
-                for (int j = k + 1; j <= P; ++j) {
+                for (int j = k + 1; j < Q; ++j) {
                     const Real s = h.scale * sum_of(0, k + 1, [&](int i) { return below(i, k) * below(i, j); });
                     row[j] = s * h.head;
 #pragma unroll UNROLLED
@@ -160,10 +163,9 @@ struct Stepper {
                 }
                 row[k] = 1 / h.beta;
             }
-#pragma unroll UNROLLED
-            for (int i = P - 1; i >= 0; --i)
-                z[i] = (entry(work, i, P) - sum_of(i + 1, P, [&](int j) { return entry(work, i, j) * z[j]; })) * entry(work, i, i);
-            const Real square = sum_of(0, P, [&](int j) { return squared(z[j]); }), length = sqrt(square);
+            substitute(P + 1);
+            for (int j = 0; j < P; ++j) set(trying, turn[j], z[j] * unit[j]);
+            const Real square = substitute(P), length = sqrt(square);
             const Real shrink = fmin(Real(1), SLACK * radius / length);
             for (int j = 0; j < P; ++j) set(trying, model.coef[j], shrink * z[j] * unit[j]);
 #pragma unroll UNROLLED
@@ -173,6 +175,18 @@ struct Stepper {
             damping = next_damping(damping, length, sum_of(0, P, [&](int j) { return squared(z[j]); }) / square, radius);
             trying &= damping > 0;
         }
+        const Real along = sum_of(0, P, [&](int j) { return squared(search.scale[j]) * model.coef[j] * search.arrival[j]; });
+        const Real multiple =
+            acceleration(along, length_of(search, model.coef), length_of(search, search.arrival), length_of(search, turn));
+        for (int j = 0; j < P; ++j) turn[j] = multiple > 0 ? -multiple * turn[j] : 0;
+    }
+
+    // Solves the damped system for one of its right-hand sides, into z. Returns the squared length.
+    __device__ __forceinline__ Real substitute(int side) {
+#pragma unroll UNROLLED
+        for (int i = P - 1; i >= 0; --i)
+            z[i] = (entry(work, i, side) - sum_of(i + 1, P, [&](int j) { return entry(work, i, j) * z[j]; })) * entry(work, i, i);
+        return sum_of(0, P, [&](int j) { return squared(z[j]); });
     }
 
     // Puts the step on trial, as far as the first bound that it meets.
@@ -182,7 +196,7 @@ struct Stepper {
         Real bend = 0;
 #pragma unroll UNROLLED
         for (int i = 0; i < P; ++i) {
-            set(moves, search.point[i], landing(search.base[i], search.lower[i], search.upper[i], step[i], fraction));
+            set(moves, search.point[i], landing(search.base[i], search.lower[i], search.upper[i], step[i], fraction, turn[i]));
             bend += squared(sum_of(i, P, [&](int j) { return entry(search.linear.triangle, i, j) * step[j]; }));
             bend -= is_newton ? step[i] * sum_of(0, P, [&](int j) { return curvature(search, i, j) * step[j]; }) : 0;
         }
