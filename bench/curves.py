@@ -48,4 +48,6 @@ def spots(count, seed=0, noise=5.0):
     """Images of 9 by 9 pixels."""
     pixel = tuple(np.indices((9, 9), float).reshape(2, -1))
     y = _noisy(spot, pixel, [50, 3, 3, 1, 5], [200, 5, 5, 2, 20], noise, count, seed)
-    return Problem(spot, pixel, y, np.column_stack([np.ptp(y, axis=1), np.tile([4, 4, 1.5], (count, 1)), y.min(axis=1)]))
+    return Problem(
+        spot, pixel, y, np.column_stack([np.ptp(y, axis=1), np.tile([4, 4, 1.5], (count, 1)), y.min(axis=1)])
+    )

@@ -12,10 +12,12 @@ from gpuaurora import families
 from gpuaurora._api.fitting_call import fitting_call
 from gpuaurora._batch.arguments import as_array, as_rows, broadcast_batch, one_of, tolerance, whole_number
 from gpuaurora._batch.axes import kind_of
+from gpuaurora._batch.lazy import computed
+from gpuaurora._batch.predictors import is_several, spread
 from gpuaurora._batch.rows import Rows
 from gpuaurora._covariance.sandwich import COV_TYPES
+from gpuaurora._curves.columns import as_columns
 from gpuaurora._curves.fit import fit_curves
-from gpuaurora._curves.predictors import as_columns, is_several, spread
 from gpuaurora._curves.state import Control, Curve, curve_schemas
 from gpuaurora._device.backend import Backend
 from gpuaurora._execution.chunk_size import ChunkSize, regression_chunk_size
@@ -63,7 +65,9 @@ def _names(model: Callable[..., Any], shape: Shape) -> tuple[str, ...]:
             f"p0 has shape {shape}, so the model would get x and {p} parameters, but it takes {signature}: give a "
             "value for each parameter, along the last axis of p0"
         ) from None
-    names = [[f"{name}{j}" for j in range(len(own))] if isinstance(own, tuple) else [name] for name, own in bound.items()]
+    names = [
+        [f"{name}{j}" for j in range(len(own))] if isinstance(own, tuple) else [name] for name, own in bound.items()
+    ]
     return tuple(name for own in names for name in own)[1:]
 
 
@@ -78,10 +82,13 @@ def _shape_of_start(p0: ArrayLike) -> Shape:
 
 
 def _by_name(values: Any, names: tuple[str, ...], what: str) -> Any:
-    """A pandas or xarray input, with the parameters in the model's order if it has their names."""
-    if kind_of(values) not in ("pandas", "xarray") or not values.ndim:
-        return values
+    """A start or a bound, with the parameters in the model's order if it has their names."""
+    if not np.ndim(values):
+        return float(as_array(values, what))
+    if kind_of(values) not in ("pandas", "xarray"):
+        return computed(values) if np.ndim(values) == 1 else values
     is_pandas = kind_of(values) == "pandas"
+    values = values.transpose(..., "term") if not is_pandas and "term" in values.dims else values
     labels = list(values.axes[-1] if is_pandas else values.indexes.get(values.dims[-1], ()))
     if not set(labels) & set(names):
         return values
@@ -90,11 +97,19 @@ def _by_name(values: Any, names: tuple[str, ...], what: str) -> Any:
     return values[list(names)] if is_pandas else values.sel({values.dims[-1]: list(names)})
 
 
-def _bounds(bounds: Any) -> tuple[Any, Any]:
+def _bounds(bounds: Any, p: int) -> tuple[Any, Any]:
     bounds = (None, None) if bounds is None else (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
     if not hasattr(bounds, "__len__") or isinstance(bounds, str | dict) or len(bounds) != 2:
         raise ValueError(f"bounds must be (lower, upper), each a number or one for each parameter; not {bounds!r:.80}")
     lower, upper = bounds
+    is_pairs = (
+        p == 2 and isinstance(bounds, list) and all(isinstance(each, tuple) and len(each) == 2 for each in bounds)
+    )
+    if is_pairs and any(low == high for low, high in zip(lower, upper, strict=True)):
+        raise ValueError(
+            f"bounds={bounds} looks like a pair for each parameter, which would be tuple(zip(*bounds)) here. If it is "
+            "(lower, upper), and fixes a parameter, pass a tuple"
+        )
     return -np.inf if lower is None else lower, np.inf if upper is None else upper
 
 
@@ -168,14 +183,24 @@ def fit_traced(
     one_of("cov_type", cov_type, [name for name in COV_TYPES if name not in ("cluster", "HAC")])
     if isinstance(over, Layout) and not over.ragged:
         raise ValueError("a curve has no columns to scan: give each model its own predictor, as x=(x0, columns)")
+    if isinstance(over, Layout) and over.discounts:
+        raise ValueError(
+            "a curve's standard errors take weights for precisions, which those of a halflife are not: use a window"
+        )
     common = for_layout(check_common_options(CurveFit, nan_policy, keep, on_status, device, progress), CurveFit, over)
     X, shape = as_columns([x, *predictors.values()], "x"), np.shape(y)
     if shape[-1:] != X.shape[-2:-1]:
         hint = ": pass y.T" if shape[:1] == X.shape[-2:-1] else ""
-        hint = ": for several predictors, pass x=tuple(x.T)" if shape[-1:] == X.shape[-3:-2] and shape else hint
+        hint = (
+            ": for several predictors, pass a tuple of arrays, x=(x0, x1)"
+            if shape[-1:] == X.shape[-3:-2] and shape
+            else hint
+        )
         raise ValueError(f"x has shape {X.shape[:-1]} and y has {tuple(shape)}, but each must end with the rows{hint}")
     rows = as_rows(X, y, weights, nan_policy == "omit")
-    rows.start, rows.lower, rows.upper = map(partial(_for_parameters, p=p), (p0, lower, upper), ("p0", "lower", "upper"))
+    rows.start, rows.lower, rows.upper = map(
+        partial(_for_parameters, p=p), (p0, lower, upper), ("p0", "lower", "upper")
+    )
     _check_shared_inputs(rows, model.names)
     if over is None:
         rows.batch = _batch_with_inputs(rows, rows.batch)
@@ -255,16 +280,21 @@ def curve_fit(
     >>> fit.names, fit.coef.round(4)
     (['size', 'rate'], array([8.    , 0.6931]))
     """
+    if isinstance(p0, dict):
+        raise TypeError(
+            "p0 must be an array in the order of the model's parameters, or to match by name, pd.Series(p0)"
+        )
     if not callable(model):
         raise TypeError(f"model must be a function, model(x, a, b, ...), and comes first; not {model!r:.60}")
     name = family.lower() if isinstance(family, str) else getattr(family, "name", family)
     one_of("family", name, _FAMILIES)
     names = _names(model, _shape_of_start(p0))
+    predictors = spread(x if is_several(x) else (x,), "x")
     curve = Curve(*record(model, len(x) if is_several(x) else None, len(names)), _FAMILIES[name]()._distribution)
-    inputs = {"p0": p0} | dict(zip(("lower", "upper"), _bounds(bounds), strict=True))
+    inputs = {"p0": p0} | dict(zip(("lower", "upper"), _bounds(bounds, len(names)), strict=True))
     return fit_traced(
         model=Traced(curve, names, name),
-        **spread(x, "x", is_several(x)),
+        **predictors,
         y=y,
         **{what: _by_name(values, names, what) for what, values in inputs.items()},
         weights=weights,

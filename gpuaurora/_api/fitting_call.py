@@ -23,9 +23,10 @@ def fitting_call(planner: Callable[FitArguments, Plan[FitType]]) -> Callable[Fit
     @wraps(planner)
     def call(*args: FitArguments.args, **kwargs: FitArguments.kwargs) -> FitType:
         if any_lazy(args, kwargs):
+            signature.bind(*args, **kwargs)
             # Tasks are pickled, and pickle finds a function only as its module exports it, with all its decorators.
             public = getattr(sys.modules[planner.__module__], planner.__name__)
-            return fit_lazy_arguments(public, dict(signature.bind(*args, **kwargs).arguments))
+            return fit_lazy_arguments(public, signature.bind_partial(*args).arguments | kwargs)
         return run(planner(*args, **kwargs))
 
     # help() should show the fit that the call returns, and not the plan.

@@ -89,18 +89,26 @@ class WorkingRow:
 
 def model_inputs(curve: Curve, X: Array, coef: Array) -> list[Array | float]:
     """The inputs of a curve's formula, which broadcast to ``(..., n)``."""
-    return [*(X[..., k] for k in range(X.shape[-1])), *(coef[..., j, None] for j in range(coef.shape[-1])), *curve.numbers]
+    return [
+        *(X[..., k] for k in range(X.shape[-1])),
+        *(coef[..., j, None] for j in range(coef.shape[-1])),
+        *curve.numbers,
+    ]
 
 
 def _tangent_rows(backend: Backend, rows: Rows, coef: Array, scale: Array, curve: Curve) -> Rows:
     """The linear least-squares problem that has the same scores as the curve at `coef`, where its coefficients are 0."""
     xp, tile = backend.xp, load(rows, backend.xp)
     inputs = model_inputs(curve, transposed(tile.columns[:, :-2]), coef)
-    residual, *columns = elementwise(backend, WorkingRow(curve.formula, curve.distribution), tile.y, tile.weights, *inputs)
+    residual, *columns = elementwise(
+        backend, WorkingRow(curve.formula, curve.distribution), tile.y, tile.weights, *inputs
+    )
     return Rows(xp.where(scale[:, None] > 0, xp.stack(columns, axis=-1), 0.0), residual, None, (rows.count,))
 
 
-def _sandwich(backend: Backend, rows: Rows, curve: Curve, own: dict[str, Array], unit: Array, cov_type: str) -> dict[str, Array]:
+def _sandwich(
+    backend: Backend, rows: Rows, curve: Curve, own: dict[str, Array], unit: Array, cov_type: str
+) -> dict[str, Array]:
     xp, p, F = backend.xp, curve.formula.p, schemas(curve.formula.p).factor
     estimator, fields = Estimator(least_squares_score, cov_type), Covariance.allocate(xp, rows.count, p)
     for part in in_copies(backend, rows):
@@ -110,7 +118,9 @@ def _sandwich(backend: Backend, rows: Rows, curve: Curve, own: dict[str, Array],
         if tangent.reader is not None:  # only the shape is read
             tangent.X = np.broadcast_to(0.0, (part.n, p))
         zeros, design = 0 * coef, (factor[:, at] for at in (F.nobs, F.rank, F.scale))
-        fitted = Fitted(factor[:, F.inverse], factor[:, F.contraction], zeros, zeros, units, xp.zeros(1), *design, stderr)
+        fitted = Fitted(
+            factor[:, F.inverse], factor[:, F.contraction], zeros, zeros, units, xp.zeros(1), *design, stderr
+        )
         result = Covariance.allocate(xp, part.count, p)
         sandwich_by_cholesky(backend, tangent, fitted, estimator, result)
         redo_by_qr(backend, tangent, fitted, estimator, result)
@@ -129,12 +139,22 @@ def fit_curves(backend: Backend, rows: Rows, curve: Curve, control: Control, cov
     for part in by_size(backend, rows):
         _search(backend, part, searches, curve, control)
 
-    status, linear, coef = _of_progress(searches, p, "status").astype(np.int8), searches[:, S.linear], searches[:, S.base].copy()
+    status, linear, coef = (
+        _of_progress(searches, p, "status").astype(np.int8),
+        searches[:, S.linear],
+        searches[:, S.base].copy(),
+    )
     failed = xp.flatnonzero((status == Status.TOO_FEW_ROWS.value) | (status == Status.INVALID_DATA.value))
     coef[failed] = xp.nan
     at_bound = (coef == searches[:, S.lower]) | (coef == searches[:, S.upper])
     triangles, dropped = xp.ascontiguousarray(linear[:, L.triangle]), searches[:, S.dropped] > 0
-    solved = Solution.allocate(xp, rows.count, p, estimate=xp.empty((rows.count, schemas(p).estimate.size)), factor=xp.empty((rows.count, F.size)))
+    solved = Solution.allocate(
+        xp,
+        rows.count,
+        p,
+        estimate=xp.empty((rows.count, schemas(p).estimate.size)),
+        factor=xp.empty((rows.count, F.size)),
+    )
     solve_from_r(backend, triangles, solved, None, Settings(RANK_TOL, 0, False, True, dropped))
     factor = solved.factor
     factor[:, F.status] = status
@@ -143,7 +163,9 @@ def fit_curves(backend: Backend, rows: Rows, curve: Curve, control: Control, cov
     aliased[failed] = False
     if len(deficient := xp.unique(xp.flatnonzero(aliased) // p)):
         # A parameter without effect has a column of rounding errors, which says nothing of the others.
-        aliased[deficient] |= _undetermined(xp, triangles[deficient], factor[deficient], (aliased & ~dropped)[deficient])
+        aliased[deficient] |= _undetermined(
+            xp, triangles[deficient], factor[deficient], (aliased & ~dropped)[deficient]
+        )
         status[deficient] = xp.maximum(status[deficient], Status.RANK_DEFICIENT.value)
 
     deviance, df = linear[:, L.deviance].copy(), factor[:, F.nobs] - factor[:, F.rank]

@@ -75,7 +75,9 @@ def _rows_kernel(name: str, form: Form, team: Team, formula: Formula, family: Di
     return team_kernel(f"curves/{name}", config, form.backend, team, doubles, _decisions(p) + model, is_fused)
 
 
-def _launch(backend: KernelBackend, name: str, rows: Rows, searches: Array, curve: Curve, *rest: object, passes: int = 1) -> None:
+def _launch(
+    backend: KernelBackend, name: str, rows: Rows, searches: Array, curve: Curve, *rest: object, passes: int = 1
+) -> None:
     form, argument, parts = bind(backend, rows)
     team = backend.teams.curve_team(rows.whole or rows.n, curve.formula.p)
     form = form._replace(height=0, dense=False, pairs_aligned=False)

@@ -23,6 +23,7 @@ RANK_TOL = default_tol()
 MOST_DAMPINGS = 10  # that are tried for one step
 MOST_IDLE = 8  # steps in a row that the deviance is too coarse to judge
 LEAST_MEAN = 1e-8  # at a count of 0, a smaller mean weighs no more than this one, so that a mean of 0 is allowed
+LEAST_SHARE = 1e-6  # of a column's sum of squares, that one step may leave
 SLACK = 1.1  # a step may be this much longer than the radius
 
 
@@ -50,14 +51,29 @@ def data_row(family: Distribution, y: Value, prior: Value, x_is_finite: Value) -
     return Data(1.0, np.where(is_valid, 0.0, 1.0), prior, family.constant(y, prior, 0.0), size * size, size)
 
 
+class Trial(NamedTuple):
+    deviance: Value
+    before: Value  # the deviance at the base
+    check: Value  # finite if the point and all of its sums are
+    least_share: Value  # of the free columns' sums of squares at the base, that the step leaves
+    most_share: Value
+    lands: Value  # whether it takes a parameter to a bound
+
+
 class Verdict(NamedTuple):
     accepts: Value
     progress: Progress
 
 
-def judge_trial(state: Progress, control: Control, data: Data, deviance: Value, before: Value, check: Value) -> Verdict:
-    """Accept or reject the point on trial, and resize the trust region. `check` is finite if all of its sums are."""
-    is_first, is_finite = state.passes == 0, np.isfinite(deviance + check)
+def judge_trial(state: Progress, control: Control, data: Data, trial: Trial) -> Verdict:
+    """Accept or reject the point on trial, and resize the trust region.
+
+    A step that takes away one parameter's effect lands on a plateau, from which no slope leads back. So it backs off, as
+    one into NaN does, unless the other columns or the deviance shrink alike.
+    """
+    deviance, before, is_first = trial.deviance, trial.before, state.passes == 0
+    has_effect = trial.least_share >= LEAST_SHARE * np.fmin(np.fmin(trial.most_share, deviance / before), 1)
+    is_finite = np.isfinite(deviance + trial.check) & (is_first | (trial.lands > 0) | has_effect)
     in_range = (data.magnitude == 0) | ((data.magnitude >= LOWEST_NORM) & (data.magnitude <= HIGHEST_NORM))
     status = np.where(data.nobs < control.min_rows, Status.TOO_FEW_ROWS, Status.OK)
     status = np.where((data.invalid == 0) & in_range & is_finite, status, Status.INVALID_DATA)
@@ -76,7 +92,9 @@ def judge_trial(state: Progress, control: Control, data: Data, deviance: Value, 
             passes=state.passes + 1,
             is_done=np.where(fails, 1.0, 0.0),
             status=np.where(fails, status, Status.OK),
-            idle=np.where(is_first | (is_finite & (fall > state.noise)), 0.0, state.idle + (state.predicted <= state.noise)),
+            idle=np.where(
+                is_first | (is_finite & (fall > state.noise)), 0.0, state.idle + (state.predicted <= state.noise)
+            ),
             radius=np.where(is_first, 0.0, np.where(ratio >= 0.25, grown, cut * np.fmin(state.radius, state.length))),
         ),
     )

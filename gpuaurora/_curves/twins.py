@@ -33,12 +33,19 @@ def linearise(rows: Rows, searches: Array, curve: Curve) -> Array:
         mu, *slopes = formula(*x.swapaxes(0, 1), *own[:, S.point].T[..., None], *np.array(curve.numbers))
         row = rules.curve_row(curve.distribution, tile.y, mu, tile.weights)
         data = rules.data_row(curve.distribution, tile.y, tile.weights, np.isfinite(x).all(axis=1))
-        pairs, moved = list(zip(slopes[p:], *np.triu_indices(p), strict=True)), (own[:, S.point] - own[:, S.base]).T[..., None]
+        pairs, moved = (
+            list(zip(slopes[p:], *np.triu_indices(p), strict=True)),
+            (own[:, S.point] - own[:, S.base]).T[..., None],
+        )
         bend = sum((1 + (i != j)) * second * (moved[i] * moved[j]) for second, i, j in pairs)
         curvature = [row.score * second + row.excess * slopes[i] * slopes[j] for second, i, j in pairs]
         for place, terms in enumerate([*curvature, *data, row.deviance, (row.root * mu) ** 2], L.curvature.start):
             sums[at, place] += np.where(counts, terms, 0.0).sum(axis=1)
-        columns = [*(row.root * slope for slope in slopes[:p]), row.residual, np.where(np.isfinite(bend), row.root * bend, 0)]
+        columns = [
+            *(row.root * slope for slope in slopes[:p]),
+            row.residual,
+            np.where(np.isfinite(bend), row.root * bend, 0),
+        ]
         columns = np.stack([np.where(counts, column, 0.0) for column in columns], axis=1)
         columns[:, :p][own[:, S.lower] == own[:, S.upper]] = 0
         R[at] = np.linalg.qr(np.concatenate([R[at].mT, columns], axis=2).mT, mode="r")
@@ -67,7 +74,9 @@ def _newton(inverse: Array, curvature: Array, gauss: Array) -> tuple[Array, Arra
     return z, failed == p
 
 
-def _damped(R: Array, residuals: Array, bend: Array, arrival: Array, previous: Array, radius: Array) -> tuple[Array, ...]:
+def _damped(
+    R: Array, residuals: Array, bend: Array, arrival: Array, previous: Array, radius: Array
+) -> tuple[Array, ...]:
     """Marquardt's step for columns of unit scale, its acceleration and its damping, by the singular value decomposition."""
     U, values, Vt = np.linalg.svd(R)
     gradient = values * _times(U.mT, residuals)
@@ -133,8 +142,21 @@ def step(searches: Array, sums: Array, p: int, control: Control) -> None:
     sums[:, L.data] = np.where(state.passes[:, None] > 0, linear[:, L.data], sums[:, L.data])
     data, entries = Data(*sums[:, L.data].T), sums[:, schemas(p).triangle.entries]
     sums[:, schemas(p).triangle.nobs] = data.nobs
-    check = np.where(searches[:, S.lower] <= searches[:, S.upper], point, np.inf).sum(axis=1) + np.vecdot(entries, entries)
-    accepts, state = rules.judge_trial(state, control, data, sums[:, L.deviance], linear[:, L.deviance], check)
+    check = np.where(searches[:, S.lower] <= searches[:, S.upper], point, np.inf).sum(axis=1) + np.vecdot(
+        entries, entries
+    )
+    after, before = (
+        unpack_triangle(np, each[:, schemas(p).triangle.entries], p + 2)[..., :p] for each in (sums, linear)
+    )
+    shares = np.where(searches[:, S.dropped] > 0, np.nan, (_norm(after.mT) / _norm(before.mT)) ** 2)
+    lands = (point != searches[:, S.base]) & ((point == searches[:, S.lower]) | (point == searches[:, S.upper]))
+    changes = (
+        np.fmin.reduce(shares, axis=1, initial=1.0),
+        np.fmax.reduce(shares, axis=1, initial=0.0),
+        lands.any(axis=1),
+    )
+    trial = rules.Trial(sums[:, L.deviance], linear[:, L.deviance], check, *changes)
+    accepts, state = rules.judge_trial(state, control, data, trial)
     searches[accepts > 0, S.arrival] = (point - searches[:, S.base])[accepts > 0]
     linear[accepts > 0], searches[accepts > 0, S.base] = sums[accepts > 0], point[accepts > 0]
     searches[:, S.progress] = np.stack(state, axis=1)

@@ -18,8 +18,10 @@ from dask.task_spec import DataNode, List, Task, TaskRef
 
 from gpuaurora._batch.arguments import as_array
 from gpuaurora._batch.broadcasting import batch_chunks, collapse
+from gpuaurora._batch.predictors import predictor_names
 from gpuaurora._batch.row_chunks import ChunkReader, Condense, State, Work, select_state
 from gpuaurora._batch.rows import Rows
+from gpuaurora._curves.columns import as_columns
 from gpuaurora._dask.arrays import Operand, blocks_of, common_grid, edges
 from gpuaurora._dask.blocks import from_arrays
 from gpuaurora._dask.call import DaskCall
@@ -54,7 +56,12 @@ class RowPass:
     def rows(self, block: dict[str, Array], batch: Shape) -> Rows:
         y = block["y"] if self.has_response else np.broadcast_to(0.0, block["y"].shape[-1:])
         optional: dict[str, Any] = {name: block.get(name) for name in ("offset", "cluster")}
-        return Rows(block["X"], y, block.get("weights"), batch, self.omit, **optional)
+        X = (
+            block["X"]
+            if "X" in block
+            else as_columns([block[name] for name in predictor_names("x") if name in block], "x")
+        )
+        return Rows(X, y, block.get("weights"), batch, self.omit, **optional)
 
     def read(self, backend: Backend, places: Array, chunks: Iterator[tuple[Array, Rows]], state: State) -> Records:
         """The records of one block. `chunks` gives its batch chunks, each with its models' positions in `places`."""

@@ -21,6 +21,7 @@ from gpuaurora._dask.partial_call import (
     DESIGN_ARGUMENTS,
     INNER_AXES,
     PER_MODEL,
+    PER_TERM,
     PartialCall,
     fit_block,
     with_held_array,
@@ -97,6 +98,10 @@ class DaskCall:
         return self.plan.over
 
     @property
+    def is_spline(self) -> bool:
+        return "x" in self.operands and not self.plan.parameters
+
+    @property
     def windows(self) -> Shape:
         """The last axis of the batch, if the models are windows."""
         return (self.plan.rows.n,) if isinstance(self.over, Rolling) else ()
@@ -145,7 +150,7 @@ class DaskCall:
             return self.grid
         own = [each for each in self.operands.values() if not each.shared]
         inputs = sum(each.array.nbytes // max(math.prod(each.leading), 1) for each in own)
-        results = 8 * math.prod(self.windows) * (self.plan.rows.p + 8) ** 2 // 2
+        results = 8 * math.prod(self.windows) * ((self.plan.parameters or self.plan.rows.p) + 8) ** 2 // 2
         limit = parse_bytes(dask.config.get("array.chunk-size"))
         return at_most(self.grid, limit // (inputs + results))
 
@@ -164,9 +169,9 @@ class DaskCall:
     def prototype(self) -> Any:
         """An ordinary fit of no models, which has the fields, dtypes and attributes of the real one."""
         rows = self.plan.rows
-        p = 1 if "x" in self.operands else rows.p + isinstance(self.over, Scan)
-        n = rows.n if "x" in self.operands or self.plan.facts.get("cov_type") in ("cluster", "HAC") else 1
-        tails = {"X": (n, p), "start": (p,), "family": (), "lam": ()}
+        p = self.plan.parameters or rows.p + isinstance(self.over, Scan)
+        n = rows.n if self.is_spline or self.plan.facts.get("cov_type") in ("cluster", "HAC") else 1
+        tails = {"X": (n, p), "family": (), "lam": ()} | dict.fromkeys(PER_TERM, (p,))
         arrays = {name: np.ones((0, *tails.get(name, (n,)))) for name in self.operands if name != "over"}
         with inside_worker():
             if not (self.over and self.over.last_term_only):

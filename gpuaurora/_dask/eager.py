@@ -46,13 +46,13 @@ def stays_lazy(call: DaskCall) -> bool:
     """
     if call.over is not None:
         return not isinstance(call.over, Groups)
-    return "x" in call.operands or (bool(call.shape) and (len(call.row_blocks) == 1 or _takes_whole_series(call)))
+    return call.is_spline or (bool(call.shape) and (len(call.row_blocks) == 1 or _takes_whole_series(call)))
 
 
 def _rows_are_smaller_than_factors(call: DaskCall) -> bool:
     """Whether the rows are smaller than the R factors that their blocks would send, as for short series."""
     rows = call.plan.rows
-    factors = rows.count * len(call.row_blocks) * schemas(rows.p).triangle.size
+    factors = rows.count * len(call.row_blocks) * schemas(call.plan.parameters or rows.p).triangle.size
     return rows.count > 1 and factors > sum(each.array.size for each in call.along_rows.values())
 
 

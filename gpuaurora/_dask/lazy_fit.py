@@ -23,6 +23,7 @@ from gpuaurora._interop.boundary import any_library
 from gpuaurora._interop.labelled import Axes, by_labels
 from gpuaurora._layouts.row_matching import RowMatching
 from gpuaurora._results import datasets
+from gpuaurora._results.curve import CurveFit
 from gpuaurora._results.fields import Batch
 from gpuaurora._results.summary import count_models
 from gpuaurora._types import Array, Shape
@@ -38,7 +39,7 @@ def _gather(fits: Sequence[Batch], chunks: Chunks, matching: RowMatching, axes: 
 
 
 class LazyFit(DaskMethodsMixin):
-    """A `LinearFit`, `GLMFit` or `SmoothFit` whose fields, and the results of whose methods, are Dask arrays.
+    """A `LinearFit`, `GLMFit`, `CurveFit` or `SmoothFit` whose fields, and the results of whose methods, are Dask arrays.
 
     It has the fields and methods of the fit that it stands for. `summary` and `to_frame` compute the whole fit,
     and `to_dataset` computes nothing.
@@ -93,6 +94,10 @@ class LazyFit(DaskMethodsMixin):
         sample = getattr(self._prototype, name)  # or the error that names `keep`
         if name in self._prototype.field_names():
             return self.__dict__.setdefault(name, self._field(name, attrgetter(name), self._sample))
+        if name in methods.ROW_METHODS and isinstance(self._prototype, CurveFit):
+            curve = copy.copy(self._prototype)  # it aligns and joins the predictors, and then comes back for the rest
+            vars(curve)["_of_columns"] = self._of_columns
+            return getattr(curve, name)
         if name in methods.METHODS:
             method = methods.bound(self, name)
             return wraps(method)(lambda *args, **kwargs: by_labels(method, method, args, kwargs, self))
@@ -100,6 +105,9 @@ class LazyFit(DaskMethodsMixin):
             own: dict[str, Any] = {"moderate": self._moderate, "to_dataset": self._to_dataset}
             return own.get(name, partial(self._once_computed, name))
         return sample
+
+    def _of_columns(self, *args: Any, **kwargs: Any) -> da.Array:
+        return methods.bound(self, "_of_columns")(*args, **kwargs)
 
     def _field(self, name: str, read: Callable[[Any], Array], library: Array) -> da.Array:
         """A field, which `read` takes from each block as an array like `library`."""

@@ -25,7 +25,8 @@ from gpuaurora._results.prior import estimate_prior
 from gpuaurora._results.wald import from_names
 from gpuaurora._types import Array
 
-METHODS = ("predict", "residuals", "leverage", "stderr", "conf_int", "wald_test")
+ROW_METHODS = ("predict", "predict_stderr", "predict_interval", "residuals", "leverage")
+METHODS = (*ROW_METHODS, "stderr", "conf_int", "wald_test")
 
 
 def _call(name: str, options: dict[str, Any], matching: RowMatching, fit: Any, **arrays: Array) -> Any:
@@ -57,8 +58,8 @@ def _with_whole_rows(operand: Operand) -> Operand:
 
 
 def _on_rows(fit: Any, name: str, given: dict[str, Any]) -> da.Array:
-    """`predict`, `residuals` or `leverage` of a regression."""
-    design, matching, p = next(iter(given)), fit._matching, fit._prototype._p
+    """`predict`, `residuals` or `leverage` of a regression, or a curve's method of a matrix."""
+    design, matching, p = next(iter(given)), fit._matching, fit._prototype._width
     fit._prototype._need_all_terms(name)
     X = Operand.of(given.pop(design), design, 1)
     shown = as_matrix(X.stand_in(design), design)

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from gpuaurora._batch.lazy import held_name
+from gpuaurora._batch.predictors import predictor_names
 from gpuaurora._device.choice import choose, destination_of
 from gpuaurora._device.crossover import Workload
 from gpuaurora._device.threads import inside_worker
@@ -17,8 +18,10 @@ from gpuaurora._execution.run import run
 from gpuaurora._types import Array
 
 # The number of each array argument's axes after the batch. `over` holds a scan's columns, and `family` holds theta.
-INNER_AXES = {"X": 2, "x": 1, "y": 1, "weights": 1, "offset": 1, "over": 1, "start": 1, "family": 0, "lam": 0}
-PER_MODEL = ("start", "family", "lam")  # the arguments that have no axis of rows
+PER_TERM = ("start", "p0", "lower", "upper")
+PER_MODEL = (*PER_TERM, "family", "lam")  # the arguments that have no axis of rows
+INNER_AXES = {"X": 2, "family": 0, "lam": 0}
+INNER_AXES |= dict.fromkeys((*predictor_names("x"), "y", "weights", "offset", "over", *PER_TERM), 1)
 DESIGN_ARGUMENTS = ("X", "x", "weights")
 
 

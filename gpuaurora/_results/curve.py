@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from gpuaurora._batch.arguments import as_vector, broadcast_batch
+from gpuaurora._batch.arguments import broadcast_batch, is_sparse, one_of
 from gpuaurora._batch.dtypes import as_float64
-from gpuaurora._batch.lazy import accepts_dask
+from gpuaurora._batch.predictors import is_several, predictor_names, spread
+from gpuaurora._curves.columns import as_columns, without_labels
 from gpuaurora._curves.fit import WorkingRow, model_inputs
-from gpuaurora._curves.predictors import as_columns, is_several, spread
 from gpuaurora._curves.state import Curve, Data
 from gpuaurora._curves.twins import differentiated
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._interop.boundary import any_library
-from gpuaurora._layouts.row_matching import own_argument
+from gpuaurora._layouts.row_matching import matches_rows
 from gpuaurora._linalg.products import leverage
 from gpuaurora._results.fields import field
 from gpuaurora._results.fit import Fit
@@ -34,6 +34,11 @@ class CurveFit(Fit):
 
     family: str
     _curve: Curve
+    _terms_are = "parameters"
+
+    @property
+    def _width(self) -> int:
+        return self._curve.formula.predictors
 
     @property
     def _known_dispersion(self) -> bool:  # type: ignore[override]
@@ -62,6 +67,8 @@ class CurveFit(Fit):
     @property
     def _estimated_dispersion(self) -> Array:
         df = self.nobs - self.rank
+        if self._known_dispersion:
+            return 1 + 0 * self.deviance
         return self._root_deviance**2 / self._xp.where(df > 0, df, np.nan)
 
     @property
@@ -103,7 +110,7 @@ class CurveFit(Fit):
     @field
     def dispersion(self) -> Array:
         """The estimate of the error variance, ``rss / df_resid``, unless `moderate` has shrunk it; 1 for Poisson."""
-        return 1 + 0 * self.deviance if self._known_dispersion else self._estimated_dispersion
+        return self._estimated_dispersion
 
     @field
     def loglik(self) -> Array:
@@ -131,40 +138,71 @@ class CurveFit(Fit):
         J = xp.where(self._of_factor("scale")[..., None, :] > 0, xp.stack(columns, axis=-1), 0.0)
         return leverage(self._backend, J, None, xp.ascontiguousarray(root)) + 0 * self._mean(X)
 
-    def _at_rows(self, what: str, X: Array, y: Array = None, weights: Array = 1.0) -> Array:
-        """The result of a method, for a stack of models."""
-        broadcast_batch(x=(X, 2), y=(y, 1), **{"the fit": (self._stored["status"], 0)})
-        backend, curve = self._backend, self._curve
-        if what == "predict_stderr":
-            _, *slopes = elementwise(backend, differentiated(curve.formula, 1), *self._inputs(X))
-            stderr = self._xp.sqrt(self._quadratic(X, slopes, self._cov_root))
-            return self._xp.where(self.aliased.any(axis=-1)[..., None], np.nan, stderr)
-        if what == "leverage":
-            row = WorkingRow(curve.formula, curve.distribution)
-            return self._quadratic(X, elementwise(backend, row, 0.0, weights, *self._inputs(X))[1:], self._root)
-        return self._mean(X) if y is None else as_float64(y) - self._mean(X)
+    def _stderr_of_curve(self, X: Array) -> Array:
+        _, *slopes = elementwise(self._backend, differentiated(self._curve.formula, 1), *self._inputs(X))
+        stderr = self._xp.sqrt(self._quadratic(X, slopes, self._cov_root))
+        return self._xp.where(self.aliased.any(axis=-1)[..., None], np.nan, stderr)
+
+    @matches_rows
+    def _of_columns(
+        self,
+        X: Array,
+        y: Array = None,
+        weights: Array = None,
+        *,
+        what: str,
+        level: float = 0.95,
+        kind: str = "confidence",
+        groups: ArrayLike | None = None,
+        lag: int | None = None,
+    ) -> Array:
+        """What a method gives for each row, with the predictors as the columns of X."""
+        backend, xp, curve = self._backend, self._xp, self._curve
+        with backend.activate():
+            broadcast_batch(x=(X, 2), **{"the fit": (self._stored["status"], 0)})
+            X = backend.put(X)
+            y, weights = self._along_rows(y, "y", X), self._along_rows(weights, "weights", X)
+            weights = 1.0 if weights is None else as_float64(weights)
+            if what == "stderr":
+                return self._stderr_of_curve(X)
+            if what == "leverage":
+                row = WorkingRow(curve.formula, curve.distribution)
+                return self._quadratic(X, elementwise(backend, row, 0.0, weights, *self._inputs(X))[1:], self._root)
+            if what == "mean":
+                return self._mean(X) if y is None else as_float64(y) - self._mean(X)
+            quantile, stderr = self._quantile(level), self._stderr_of_curve(X)
+            if kind == "prediction":
+                stderr = xp.sqrt(stderr**2 + self.dispersion[..., None] / weights)
+            return self._mean(X) + (quantile if what == "upper" else -quantile) * stderr
 
     @any_library
-    @accepts_dask
-    def _by_layout(self, what: str, x_new: ArrayLike, **given: Any) -> Array:
-        own = own_argument(self._matching, given)
-        along = {name: values for name in ("y", "weights") if (values := given.pop(name, None)) is not None}
-        backend, X = self._backend, as_columns([x_new, *given.values()], "x")
-        with backend.activate():
-            vectors = {name: backend.put(as_vector(values, name, X, matrix="x[..., None]")) for name, values in along.items()}
-            return self._matching.apply(self, lambda fit, X, own: fit._at_rows(what, X, **own), backend.put(X), vectors, own)
+    def _aligned(self, x_new: ArrayLike, options: dict[str, Any], **given: Any) -> Array:
+        """Each predictor, y and the weights are arguments here, so that they are converted and matched by labels."""
+        others = [given.pop(name) for name in predictor_names("x_new", self._width)[1:]]
+        vectors = {name: given.pop(name, None) for name in ("y", "weights")}
+        vectors = {name: without_labels(each, name) for name, each in vectors.items() if each is not None}
+        return self._of_columns(as_columns([x_new, *others], "x"), **vectors, **options, **given)
+
+    def _at(self, x: Any, options: dict[str, Any], **given: Any) -> Array:
+        predictors = x if is_several(x) or (self._width > 1 and isinstance(x, tuple)) else (x,)
+        if len(predictors) != self._width:
+            raise ValueError(
+                f"the curve has {self._width} predictors and x has {len(predictors)}: give several as a tuple"
+            )
+        values = self._aligned(options=options, **spread(predictors, "x_new"), **given)
+        return values if any(map(np.ndim, predictors)) else values[..., 0][()]
 
     def predict(self, x_new: ArrayLike, *, groups: ArrayLike | None = None, lag: int | None = None) -> Array:
         """The fitted curves, of shape ``(..., m)``.
 
         Parameters
         ----------
-        x_new : (..., m) array, or a tuple of them as in the fit
+        x_new : (..., m) array or number, or a tuple of them as in the fit
             Leading axes broadcast with the batch. For a fit over `Rolling`, row i goes with window i.
         groups, lag
             As for `LinearFit.predict`.
         """
-        return self._by_layout("predict", **self._spread(x_new), groups=groups, lag=lag)
+        return self._at(x_new, {"what": "mean"}, groups=groups, lag=lag)
 
     def predict_stderr(self, x_new: ArrayLike, *, groups: ArrayLike | None = None, lag: int | None = None) -> Array:
         """The standard errors of `predict`, by the delta method. NaN for a model with undetermined parameters.
@@ -175,9 +213,48 @@ class CurveFit(Fit):
             As for `predict`.
         """
         self._need("predict_stderr")
-        return self._by_layout("predict_stderr", **self._spread(x_new), groups=groups, lag=lag)
+        return self._at(x_new, {"what": "stderr"}, groups=groups, lag=lag)
 
-    def residuals(self, x: ArrayLike, y: ArrayLike, *, groups: ArrayLike | None = None, lag: int | None = None) -> Array:
+    def predict_interval(
+        self,
+        x_new: ArrayLike,
+        level: float = 0.95,
+        kind: str = "confidence",
+        *,
+        weights: ArrayLike | None = None,
+        groups: ArrayLike | None = None,
+        lag: int | None = None,
+    ) -> tuple[Array, Array]:
+        """The lower and the upper ends of pointwise intervals about `predict`, each of its shape.
+
+        Parameters
+        ----------
+        x_new, groups, lag
+            As for `predict`.
+        level : float
+            The confidence of each interval.
+        kind : {"confidence", "prediction"}
+            For the curve, or for a new observation with a normal error.
+        weights : (..., m) array, optional
+            Those of the new observations. Needed for ``"prediction"`` if the fit had weights.
+        """
+        self._need("predict_interval")
+        one_of("kind", kind, ("confidence", "prediction"))
+        if kind == "prediction":
+            if self._known_dispersion:
+                raise ValueError("a count is not normal: for its prediction interval, use scipy.stats.poisson.interval")
+            self._need_weights(weights, "a prediction interval")
+        elif weights is not None:
+            raise ValueError('weights are those of new observations, so they need kind="prediction"')
+        lower, upper = (
+            self._at(x_new, {"what": end, "level": level, "kind": kind}, weights=weights, groups=groups, lag=lag)
+            for end in ("lower", "upper")
+        )
+        return lower, upper
+
+    def residuals(
+        self, x: ArrayLike, y: ArrayLike, *, groups: ArrayLike | None = None, lag: int | None = None
+    ) -> Array:
         """``y - predict(x)``, unweighted, of shape ``(..., n)``.
 
         Parameters
@@ -187,7 +264,8 @@ class CurveFit(Fit):
         groups, lag
             As for `LinearFit.predict`.
         """
-        return self._by_layout("residuals", **self._spread(x), y=y, groups=groups, lag=lag)
+        dense: Any = y
+        return self._at(x, {"what": "mean"}, y=dense.toarray() if is_sparse(y) else y, groups=groups, lag=lag)
 
     def leverage(self, x: ArrayLike, weights: ArrayLike | None = None, *, groups: ArrayLike | None = None) -> Array:
         """The hat values of the tangent plane, of shape ``(..., n)``.
@@ -203,11 +281,4 @@ class CurveFit(Fit):
         """
         self._need("leverage")
         self._need_weights(weights, "leverage")
-        return self._by_layout("leverage", **self._spread(x), weights=weights, groups=groups)
-
-    def _spread(self, x: Any) -> dict[str, Any]:
-        wanted = self._curve.formula.predictors
-        predictors = spread(x, "x_new", is_several(x) or (wanted > 1 and isinstance(x, tuple)))
-        if len(predictors) != wanted:
-            raise ValueError(f"the curve has {wanted} predictors and x has {len(predictors)}: give several as a tuple")
-        return predictors
+        return self._at(x, {"what": "leverage"}, weights=weights, groups=groups)

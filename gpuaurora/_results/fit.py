@@ -71,6 +71,12 @@ class Fit(Batch):
     _covariates = 0  # under terms="scanned", the number of the columns that it holds no results of
     _caption = ""  # the formula, if there was one
     _moderated = False
+    _terms_are = "columns"
+
+    @property
+    def _width(self) -> int:
+        """The columns of the X that its methods take."""
+        return self._p
 
     @property
     def names(self) -> list[str]:
@@ -350,20 +356,22 @@ class Fit(Batch):
         shape = (*np.broadcast_shapes(self.shape, values.shape[:-1]), values.shape[-1])
         return values if values.shape == shape else self._xp.broadcast_to(values, shape).copy()
 
+    def _quantile(self, level: float) -> Array:
+        """The standard errors in half an interval of this confidence: a number, or ``(..., 1)``."""
+        if not isinstance(level, numbers.Real) or not 0 < level < 1:
+            raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level!r}")
+        if self._normal_tests:
+            return -float(special.ndtri((1 - level) / 2))
+        backend, xp = self._backend, self._xp
+        dfs = xp.unique(df := xp.asarray(self._df_tests))  # a batch has few, so SciPy finds their quantiles
+        return backend.put(-special.stdtrit(backend.get(dfs), (1 - level) / 2))[xp.searchsorted(dfs, df)][..., None]
+
     @any_library
     def conf_int(self, level: float = 0.95) -> Array:
         """Two-sided Wald intervals of confidence `level`, ``(..., p, 2)``, from the distribution that `pvalue` uses."""
-        if not isinstance(level, numbers.Real) or not 0 < level < 1:
-            raise ValueError(f"level must be between 0 and 1, such as 0.95, not {level!r}")
-        backend, xp = self._backend, self._xp
-        with backend.activate():
-            if self._normal_tests:
-                half_width = self.stderr * -special.ndtri((1 - level) / 2)
-            else:  # a batch has few distinct degrees of freedom, so SciPy finds their quantiles
-                dfs = xp.unique(df := xp.asarray(self._df_tests))
-                quantiles = backend.put(-special.stdtrit(backend.get(dfs), (1 - level) / 2))
-                half_width = self.stderr * quantiles[xp.searchsorted(dfs, df)][..., None]
-            return xp.stack([self.coef - half_width, self.coef + half_width], axis=-1)
+        with self._backend.activate():
+            half_width = self._quantile(level) * self.stderr
+            return self._xp.stack([self.coef - half_width, self.coef + half_width], axis=-1)
 
     @any_library
     def wald_test(self, L: ArrayLike | str | Sequence[str], value: ArrayLike = 0.0) -> wald.WaldTest:
@@ -463,7 +471,7 @@ class Fit(Batch):
         models = summary.count_models(self.shape)
         title = type(self).__name__ + (f" of {self._caption}" if self._caption else "")
         columns = self._p + self._covariates
-        return f"<{title}: {models}, {columns} columns, on {self.device}; {summary.count_statuses(self)}>"
+        return f"<{title}: {models}, {columns} {self._terms_are}, on {self.device}; {summary.count_statuses(self)}>"
 
     @any_library
     def _repr_html_(self) -> str:

@@ -136,7 +136,7 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
 
     Parameters
     ----------
-    full, reduced : LinearFit or GLMFit
+    full, reduced : LinearFit, GLMFit or CurveFit
         The larger model and the smaller, of one family and link. Their batch shapes broadcast.
 
     Returns
@@ -162,7 +162,7 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
         raise ValueError(f"the fits are not nested: one is {full._likelihood} and the other {reduced._likelihood}")
     more, fewer = (fit._p + fit._covariates for fit in (full, reduced))
     if more < fewer:
-        raise ValueError(f"full has {more} columns and reduced has {fewer}: pass the larger model first")
+        raise ValueError(f"full has {more} {full._terms_are} and reduced has {fewer}: pass the larger model first")
     if reduced._moderated and not full._moderated:
         raise ValueError("the test takes its dispersion from the full model, so moderate that fit, not the reduced one")
     if isinstance(full._matching, ByColumn) and len(full.shape) == 2 and len(reduced.shape) == 1:

@@ -28,6 +28,8 @@ def check(fit: Any) -> None:
             "theta was estimated for each model, which leaves dispersions that hardly vary, and moderating those gives "
             'false discoveries: fit with ga.families.NegativeBinomial(ga.pooled_theta(...)) and dispersion="estimate"'
         )
+    if fit._known_dispersion and hasattr(fit, "_curve"):
+        raise ValueError("moderate shrinks estimated dispersions, and that of a Poisson curve is 1")
     if fit._known_dispersion:
         raise ValueError('moderate shrinks estimated dispersions, and these are fixed: fit with dispersion="estimate"')
     if fit.cov_type != "nonrobust":

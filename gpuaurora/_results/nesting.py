@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpuaurora._device.backend import Backend
+from gpuaurora._results.curve import CurveFit
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._types import Array
@@ -76,6 +77,8 @@ def _spans_constant(fit: Fit) -> Array:
 
 def disproved(backend: Backend, full: Fit, reduced: Fit, alike: Array) -> Array:
     """A mask of the pairs of models that are not nested. `alike` marks those that were fitted to the same data."""
+    if isinstance(full, CurveFit) or isinstance(reduced, CurveFit):
+        return False
     if _by_sampled_rows(full, reduced) or _by_coefficients(backend, full, reduced, alike):
         return True
     if full._kept or reduced._kept:

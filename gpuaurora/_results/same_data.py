@@ -10,6 +10,7 @@ from gpuaurora._device.backend import Backend
 from gpuaurora._glm.distributions import GaussianDistribution
 from gpuaurora._layouts.row_matching import ByColumn
 from gpuaurora._results import nesting
+from gpuaurora._results.curve import CurveFit
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._status import FitWarning, Status, callers_level
@@ -31,6 +32,7 @@ _OTHER_COLUMNS = (
     "the full one, or compare the two by aic)"
 )
 _NOT_NESTED = "fit better in the reduced model, so it is not nested in the full one (compare their columns and offsets)"
+_WORSE_CURVE = "fit better in the reduced model, so it is not nested in the full one, or that found a poorer minimum (try another p0)"
 
 
 def _subtracted_offset(fit: Any) -> bool:
@@ -68,6 +70,9 @@ def _summaries(fit: Any) -> dict[str, tuple[Array, Array]]:
             name: fit._stored[f"response {name}"] for name in ("norm", "mean") if f"response {name}" in fit._stored
         }
         return {name: (value, 1e-7 * abs(value)) for name, value in stored.items()}
+    if isinstance(fit, CurveFit):
+        norm = xp.sqrt(fit._of_data("squares"))
+        return {"norm": (norm, 1e-7 * norm)}
     if not isinstance(fit, GLMFit):
         norm, root_tss, constant = (
             fit._of_estimate("response"),
@@ -123,8 +128,8 @@ def agree(backend: Backend, full: Fit, reduced: Fit, worse: Array) -> Array:
     one, other = (backend.put(fit.status) for fit in (full, reduced))
     alike = (one != Status.TOO_FEW_ROWS.value) & (one != Status.INVALID_DATA.value)
     alike = alike & (other != Status.TOO_FEW_ROWS.value) & (other != Status.INVALID_DATA.value)
-    found = []
-    for cause, known in (*_differences(backend, full, reduced), (_NOT_NESTED, worse), (_OTHER_COLUMNS, None)):
+    found, not_nested = [], _WORSE_CURVE if isinstance(full, CurveFit) else _NOT_NESTED
+    for cause, known in (*_differences(backend, full, reduced), (not_nested, worse), (_OTHER_COLUMNS, None)):
         differs = nesting.disproved(backend, full, reduced, alike) if known is None else known
         if count := int(backend.xp.count_nonzero(alike & differs)):
             found.append(f"{count:,} {cause}")

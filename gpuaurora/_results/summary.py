@@ -53,6 +53,8 @@ def _one_model(fit: Any, terms: list[str]) -> SummaryParts:
     columns = {name: fit._on_host(name) for name in titles if fit._has(name)}
     aliased = fit._on_host("aliased") if fit._has("aliased") else np.zeros(len(terms), bool)
     notes = np.where(fit._on_host("_inestimable"), "(not estimable)", np.where(aliased, "(aliased)", "")).tolist()
+    if fit._has("at_bound"):
+        notes = np.where(fit._on_host("at_bound"), "(at a bound)", np.array(notes)).tolist()
     rows = [["", *(titles[name] for name in columns), ""]]
     for j, term in enumerate(terms):
         pvalue = columns["pvalue"][j] if "pvalue" in columns else math.nan
@@ -60,7 +62,7 @@ def _one_model(fit: Any, terms: list[str]) -> SummaryParts:
         rows.append([term, *(_number(values[j]) for values in columns.values()), ""])
         rows[-1][-1] = mark.ljust(max(3, *map(len, notes)))
     lines: SummaryParts = ["Coefficients:", rows, "---", "Signif. codes: '***' 0.001, '**' 0.01, '*' 0.05, '.' 0.1", ""]
-    if fit._has("dispersion") and fit._has("df_resid") and fit._has("rss"):
+    if fit._has("dispersion") and fit._has("df_resid") and fit._has("rss") and "rss" in fit._measures:
         sigma, df = math.sqrt(fit._on_host("dispersion")), float(fit._on_host("_df_dispersion"))
         lines.append(f"Residual standard error: {_number(sigma)} on {_number(df)} degrees of freedom")
     shown = _measure_names(fit).items()
@@ -100,7 +102,7 @@ def _parts(fit: Any, terms: list[str]) -> SummaryParts:
     errors = "" if fit.cov_type == "nonrobust" else f", {fit.cov_type} standard errors"
     errors += ", AR(1) errors" * (fit.errors == "ar1") + ", moderated" * fit._moderated
     head = [
-        f"{fit._title}: {size}, {len(terms) + fit._covariates} columns{errors}, on {fit.device}",
+        f"{fit._title}: {size}, {len(terms) + fit._covariates} {fit._terms_are}{errors}, on {fit.device}",
         *([f"Formula: {fit._caption}"] if fit._caption else []),
         f"Status: {count_statuses(fit)}",
         "",

@@ -74,7 +74,9 @@ class Term(NDArrayOperatorsMixin):
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __iand__ = __ior__ = _in_place
     __bool__ = _refusing("if, and, or, max or min on x or a parameter", _WITH_WHERE)
     __float__ = __int__ = _refusing("float() or the math module", "write np.exp for math.exp, and so on")
-    __array__ = _refusing("np.array or np.asarray, or a library that calls them", "use x and the parameters as they are")
+    __array__ = _refusing(
+        "np.array or np.asarray, or a library that calls them", "use x and the parameters as they are"
+    )
     __len__ = _refusing("len", _ROW_BY_ROW)
     __getitem__ = __iter__ = _refusing("an index or a loop on x or a parameter", _AS_TUPLE)
     __setitem__ = _refusing("assignment to an index", _WITH_WHERE)
@@ -100,7 +102,9 @@ class Tape:
                 _refuse("a value that it kept from an earlier call", "compute everything from its arguments")
             return value
         if np.size(value) != 1 or isinstance(value, list | tuple):
-            _refuse(f"an array of shape {np.shape(value)}", "pass what varies by row or by model in a tuple, x=(x0, x1)")
+            _refuse(
+                f"an array of shape {np.shape(value)}", "pass what varies by row or by model in a tuple, x=(x0, x1)"
+            )
         number = value.item() if hasattr(value, "item") else value
         if isinstance(number, complex | str | None):
             _refuse(f"the value {number!r:.40}", "it must compute and return real numbers")

@@ -21,6 +21,10 @@ __device__ __forceinline__ Real sum_of(int first, int end, Term term) {
 
 __device__ __forceinline__ Real squared(Real value) { return value * value; }
 
+__device__ __forceinline__ Real column_square(Triangle& R, int j) {
+    return sum_of(0, j + 1, [&](int i) { return squared(entry(R, i, j)); });
+}
+
 struct Stepper {
     Triangle work, hessian;
     Factor factor;
@@ -29,10 +33,18 @@ struct Stepper {
 
     __device__ __forceinline__ void advance(Search& search, Linear& trial, const Control& control, Flag going) {
         Linear& at_base = search.linear;
-        Real check = sum_of(0, P, [&](int j) { return search.lower[j] <= search.upper[j] ? search.point[j] : infinity(); });
-        for (int k = 0; k < Q * (Q + 1) / 2; ++k) check += squared(trial.triangle.entries[k]);
+        Trial change = {trial.deviance, at_base.deviance, Real(0), Real(1), Real(0), Real(0)};
+#pragma unroll UNROLLED
+        for (int j = 0; j < P; ++j) {
+            const Real value = search.point[j], square = column_square(trial.triangle, j);
+            const Real share = search.dropped[j] > 0 ? not_a_number() : square / column_square(at_base.triangle, j);
+            change.check += (search.lower[j] <= search.upper[j] ? value : infinity()) + square;
+            change.least_share = fmin(change.least_share, share), change.most_share = fmax(change.most_share, share);
+            set(value != search.base[j] && (value == search.lower[j] || value == search.upper[j]), change.lands, 1);
+        }
+        change.check += column_square(trial.triangle, P) + column_square(trial.triangle, P + 1);
         only_for(search.progress.passes > 0, trial.data, [&] { trial.data = at_base.data; });
-        const Verdict verdict = judge_trial(search.progress, control, trial.data, trial.deviance, at_base.deviance, check);
+        const Verdict verdict = judge_trial(search.progress, control, trial.data, change);
         trial.triangle.nobs = trial.data.nobs;
         trial.triangle.log_weights = trial.triangle.invalid = trial.triangle.tiny = 0;
         for (int k = 0; k < FIELDS_OF<Linear>; ++k) set(verdict.accepts > 0, ((Real*)&at_base)[k], ((Real*)&trial)[k]);
@@ -62,7 +74,7 @@ struct Stepper {
         Real size = sqrt(search.linear.fitted);
 #pragma unroll UNROLLED
         for (int j = 0; j < P; ++j) {
-            norm[j] = sqrt(sum_of(0, j + 1, [&](int i) { return squared(entry(R, i, j)); }));
+            norm[j] = sqrt(column_square(R, j));
             gradient[j] = sum_of(0, j + 1, [&](int i) { return entry(R, i, j) * entry(R, i, P); });
             const Real own = search.lower[j] == search.upper[j] ? 0 : search.linear.curvature[row_start(P, j) + j];
             search.scale[j] = scale_of(search.scale[j], norm[j], own);

@@ -8,15 +8,17 @@ from functools import wraps
 from typing import Any
 
 from gpuaurora._batch.axes import Axis, is_default, kind_of, labels_of, places
+from gpuaurora._batch.predictors import predictor_names
 
 TERM = "term"  # the dimension of the terms in a fit's dataset
 
 # The axes after the batch, for each name that a parameter has. The first argument with labels sets their order.
 INNER: dict[str, tuple[Axis, ...]] = {
     **dict.fromkeys(("X", "X_new"), (Axis.ROWS, Axis.TERMS)),
-    **dict.fromkeys(("x", "x_new", "y", "counts", "weights", "offset"), (Axis.ROWS,)),
+    **dict.fromkeys((*predictor_names("x"), *predictor_names("x_new")), (Axis.ROWS,)),
+    **dict.fromkeys(("y", "counts", "weights", "offset"), (Axis.ROWS,)),
     **dict.fromkeys(("labels", "groups", "times", "cluster", "columns"), (Axis.ROWS,)),
-    **dict.fromkeys(("start", "p0", "L"), (Axis.TERMS,)),
+    **dict.fromkeys(("start", "p0", "lower", "upper", "L"), (Axis.TERMS,)),
     **dict.fromkeys(("lam", "theta", "trend"), ()),
 }
 RANK = {name: rank for rank, name in enumerate(INNER)}

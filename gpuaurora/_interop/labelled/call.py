@@ -54,7 +54,7 @@ def _keep_labels(fit: Any, labels: dict[Hashable, Any], dims: Dimensions, given:
 
 def _has_rows(given: dict[str, Any]) -> bool:
     """Whether the fit has results for each row: its windows, or a spline's fitted values."""
-    return "x" in given or getattr(given.get("over"), "overlapping", False)
+    return ("x" in given and "p0" not in given) or getattr(given.get("over"), "overlapping", False)
 
 
 def by_labels(function: Callable[..., Any], run: Callable[..., Any], args: tuple, kwargs: dict, fit: Any) -> Any:
