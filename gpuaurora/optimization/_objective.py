@@ -105,6 +105,8 @@ class Objective:
         if array.shape != shape:
             if self.batch or array.size != math.prod(shape):
                 mend = "; a 2-D start is a batch, so for one problem pass a 1-D start" if self.batch else ""
+                if name == "loss_fn" and array.ndim == len(shape) + 1:
+                    mend += ". If these are residuals, sum their squares, or fit the model with ga.curve_fit"
                 raise ValueError(
                     f"{name} must return shape {shape} for init_params of shape {self._start.shape}, "
                     f"but returned shape {array.shape}{mend}"
