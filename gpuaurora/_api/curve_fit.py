@@ -11,7 +11,7 @@ import numpy as np
 from gpuaurora import families
 from gpuaurora._api.fitting_call import fitting_call
 from gpuaurora._batch.arguments import as_array, as_rows, broadcast_batch, one_of, tolerance, whole_number
-from gpuaurora._batch.axes import kind_of
+from gpuaurora._batch.axes import is_default, kind_of
 from gpuaurora._batch.lazy import computed
 from gpuaurora._batch.predictors import is_several, spread
 from gpuaurora._batch.rows import Rows
@@ -20,10 +20,14 @@ from gpuaurora._curves.columns import as_columns
 from gpuaurora._curves.fit import fit_curves
 from gpuaurora._curves.state import Control, Curve, curve_schemas
 from gpuaurora._device.backend import Backend
+from gpuaurora._device.choice import destination_of
+from gpuaurora._device.host import to_host
 from gpuaurora._execution.chunk_size import ChunkSize, regression_chunk_size
 from gpuaurora._execution.plan import FitChunk, Plan, check_common_options, check_min_rows, for_layout
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.base import Layout
+from gpuaurora._layouts.groups import Groups
+from gpuaurora._layouts.labels import sort_rows
 from gpuaurora._results.curve import CurveFit
 from gpuaurora._status import Status
 from gpuaurora._trace.formula import record
@@ -33,7 +37,7 @@ MOST_PARAMETERS = 64
 _FAMILIES = {kind.name: kind for kind in (families.Gaussian, families.Poisson)}
 _EFFORT = 25.0  # for each parameter: a rough cost, for choosing a device
 _ADVICE = {
-    Status.RANK_DEFICIENT: "fit.aliased marks the parameters that the data do not determine",
+    Status.RANK_DEFICIENT: "fit.aliased marks the parameters that the data do not determine, or that had no effect at p0, as happens at 0",
     Status.INVALID_DATA: 'look for NaN (nan_policy="omit" drops those rows), infinity, negative weights or counts, '
     "crossed bounds, y beyond 1e100 or 1e-100, and a p0 at which the curve or its slope is not finite, or at which a "
     "count's mean is not positive",
@@ -71,6 +75,26 @@ def _names(model: Callable[..., Any], shape: Shape) -> tuple[str, ...]:
     return tuple(name for own in names for name in own)[1:]
 
 
+def _terms_last(values: Any) -> Any:
+    return values.transpose(..., "term") if kind_of(values) == "xarray" and "term" in values.dims else values
+
+
+def _by_group(values: Any, over: Layout | None, what: str) -> Any:
+    """A table with a labelled row for each group, in the order of the groups."""
+    if not isinstance(over, Groups) or kind_of(values) not in ("pandas", "xarray") or values.ndim != 2:
+        return values
+    table = values if kind_of(values) == "pandas" else values.to_pandas()
+    if is_default(table.index):
+        return values
+    groups = to_host(sort_rows(destination_of(()), getattr(over._wrapping, "plain", over)._labels).distinct)
+    if not table.index.is_unique or (order := table.index.get_indexer(list(groups))).min(initial=0) < 0:
+        raise ValueError(
+            f"{what} needs one row with the label of each group, such as {groups[:3].tolist()}; or pass "
+            f"np.asarray({what}), with the groups in sorted order"
+        )
+    return table.iloc[order]
+
+
 def _shape_of_start(p0: ArrayLike) -> Shape:
     try:
         return tuple(np.shape(p0))
@@ -88,7 +112,6 @@ def _by_name(values: Any, names: tuple[str, ...], what: str) -> Any:
     if kind_of(values) not in ("pandas", "xarray"):
         return computed(values) if np.ndim(values) == 1 else values
     is_pandas = kind_of(values) == "pandas"
-    values = values.transpose(..., "term") if not is_pandas and "term" in values.dims else values
     labels = list(values.axes[-1] if is_pandas else values.indexes.get(values.dims[-1], ()))
     if not set(labels) & set(names):
         return values
@@ -288,7 +311,7 @@ def curve_fit(
         raise TypeError(f"model must be a function, model(x, a, b, ...), and comes first; not {model!r:.60}")
     name = family.lower() if isinstance(family, str) else getattr(family, "name", family)
     one_of("family", name, _FAMILIES)
-    names = _names(model, _shape_of_start(p0))
+    names = _names(model, _shape_of_start(_terms_last(p0)))
     predictors = spread(x if is_several(x) else (x,), "x")
     curve = Curve(*record(model, len(x) if is_several(x) else None, len(names)), _FAMILIES[name]()._distribution)
     inputs = {"p0": p0} | dict(zip(("lower", "upper"), _bounds(bounds, len(names)), strict=True))
@@ -296,7 +319,7 @@ def curve_fit(
         model=Traced(curve, names, name),
         **predictors,
         y=y,
-        **{what: _by_name(values, names, what) for what, values in inputs.items()},
+        **{what: _by_group(_by_name(_terms_last(values), names, what), over, what) for what, values in inputs.items()},
         weights=weights,
         over=over,
         max_iter=max_iter,

@@ -1,6 +1,7 @@
 """Prints a curve's formulas for the kernels, and launches them."""
 
 from functools import cache, partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -11,12 +12,13 @@ from gpuaurora._device.backend import primitive, unfused
 from gpuaurora._device.kernel import Kernel, KernelBackend
 from gpuaurora._device.structs import by_value
 from gpuaurora._device.teams import Team, segments
-from gpuaurora._glm.distributions import Distribution, GaussianDistribution
+from gpuaurora._glm.distributions import Distribution
 from gpuaurora._least_squares.kernels.binding import FLOAT64, Form, bind, team_kernel
 from gpuaurora._least_squares.kernels.qr import model_doubles
 from gpuaurora._least_squares.records import schemas
 from gpuaurora._trace.formula import Formula
-from gpuaurora._trace.tracer import constants, device_function, spell, trace
+from gpuaurora._trace.tiled import tile_function
+from gpuaurora._trace.tracer import Value, constants, device_function
 from gpuaurora._types import Array
 
 _ROW_COST = 5  # of a row's derivatives and reflections, relative to reading it. It only estimates a launch's work
@@ -28,49 +30,56 @@ def _decisions(p: int) -> str:
     return numbers + constants(UNROLLED=p + 2 if p <= 8 else 1) + "".join(map(device_function, rules.KERNEL_RULES))
 
 
-def _function(head: str, statements: list[str], results: str, values: tuple) -> str:
-    stores = [f"{results}[{place}] = {spell(value)};" for place, value in enumerate(values)]
-    return "\n    ".join([f"__device__ __forceinline__ void {head} {{", *statements, *stores]) + "\n}\n"
+def _reals(name: str, fields: list[str]) -> Any:
+    """A struct of Reals, as the tracer takes it."""
+    return NamedTuple(name, [(field, Value) for field in fields])
 
 
 @cache
-def _model(formula: Formula, family: Distribution) -> tuple[str, int]:
-    """The device functions of a model, and how many numbers are worked out once for all its rows."""
+def _model(formula: Formula, family: Distribution, host_tile: int) -> tuple[str, int]:
+    """The device functions of a model, and how many numbers are worked out once for all its rows.
+
+    With a `host_tile`, the function of a row takes that many at once.
+    """
     formula, k, p = twins.differentiated(formula, 2), formula.predictors, formula.p
-    common, x = formula.same_in_every_row(), [f"x[{j}]" for j in range(k)]
-    given = [*x, *(f"point[{j}]" for j in range(p)), *(f"Real(numbers[{j}])" for j in range(formula.numbers))]
-    once, shared = trace(lambda *inputs: formula.evaluate(inputs, common), given)
-    each, outputs = trace(
-        lambda *inputs: formula.evaluate(inputs, known=dict(zip(common, inputs[k:], strict=True))),
-        [*x, *(f"common[{j}]" for j in range(len(common)))],
-    )
-    sums, bend = [], ["Real(0)"]
-    for pair, (i, j) in enumerate(zip(*np.triu_indices(p), strict=True)):
-        is_curved = formula.outputs[1 + p + pair] is not None
-        bend += [f"f[{1 + p + pair}] * ({1 + (i != j)} * step[{i}] * step[{j}])"] * is_curved
-        terms = [f"score * f[{1 + p + pair}]"] * is_curved
-        terms += [f"excess * f[{1 + i}] * f[{1 + j}]"] * (not isinstance(family, GaussianDistribution))
-        sums += [f"set(counts, sums[{pair}], sums[{pair}] + {' + '.join(terms)});"] * bool(terms)
+    steps, pairs = formula.same_in_every_row(), p * (p + 1) // 2
+    Point = _reals("Point", [f"b{j}" for j in range(p)])
+    Numbers = _reals("Numbers", [f"n{j}" for j in range(formula.numbers + 1)])
+    Common = _reals("Common", [f"c{j}" for j in range(len(steps) + pairs)])
+    Inputs = _reals("RowInputs", [*(f"x{j}" for j in range(k)), "y", "prior"])
+    Terms = _reals("RowTerms", [f"t{j}" for j in range(p + pairs + 4)])
+
+    def same_in_every_row(point: Point, base: Point, numbers: Numbers) -> Any:  # type: ignore[valid-type]
+        moves = rules.products_of_moves(list(map(np.subtract, point, base)))
+        return Common(*formula.evaluate([*[None] * k, *point, *numbers], steps), *moves)
+
+    def row_terms(row: Inputs, common: Common) -> Any:  # type: ignore[valid-type]
+        (*x, y, prior), known = tuple[Value, ...](row), tuple[Value, ...](common)
+        curve = formula.evaluate(x, known=dict(zip(steps, known, strict=False)))
+        return Terms(*rules.row_terms(family, y, prior, curve, known[len(steps) :]))
+
+    of_rows = tile_function(row_terms, "tile_terms", host_tile) if host_tile else device_function(row_terms)
     functions = (
-        _function("same_in_every_row(const Real* point, const double* numbers, Real* common)", once, "common", shared),
-        _function("curve_at(const Real* x, const Real* common, Real* f)", each, "f", outputs),
-        _function("add_curvature(Flag counts, Real score, Real excess, const Real* f, Real* sums)", sums, "", ()),
-        f"__device__ __forceinline__ Real second_derivative_along(const Real* step, const Real* f) {{ return {' + '.join(bend)}; }}\n",
-        *(device_function(partial(row, family), row.__name__) for row in (rules.curve_row, rules.data_row)),
+        device_function(same_in_every_row),
+        of_rows,
+        device_function(partial(rules.data_row, family), "data_row"),
     )
-    return "".join(functions), len(common) + 1
+    return "".join(functions), len(steps) + pairs
 
 
 def _state_doubles(p: int, with_stepper: bool) -> int:
-    stepper = 2 * schemas(p).triangle.size + schemas(p).factor.size + model_doubles(p) + 5 * p
+    stepper = 2 * schemas(p).triangle.size + schemas(p).factor.size + model_doubles(p) + 5 * p + 1
     return curve_schemas(p).search.size + curve_schemas(p).linear.size + stepper * with_stepper
 
 
 @cache
 def _rows_kernel(name: str, form: Form, team: Team, formula: Formula, family: Distribution) -> Kernel:
-    p, (model, common), is_fused = formula.p, _model(formula, family), name == "descend"
+    p, (model, common), is_fused = (
+        formula.p,
+        _model(formula, family, team.depth * form.backend.on_host),
+        name == "descend",
+    )
     config = form.config | {"P": p, "CurveTeam": team.spelled, "TILE_ROWS": team.depth}
-    config |= {"NUMBERS": formula.numbers, "COMMON": common}
     doubles = _state_doubles(p, is_fused) + common
     return team_kernel(f"curves/{name}", config, form.backend, team, doubles, _decisions(p) + model, is_fused)
 

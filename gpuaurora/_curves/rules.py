@@ -5,7 +5,7 @@ Jacobian's columns. Near a minimum Newton's step takes over, with exact second d
 converges slowly where the residuals are large, and cannot tell a minimum from a saddle.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -17,7 +17,7 @@ from gpuaurora._least_squares.rank import default_tol
 from gpuaurora._least_squares.rules import HIGHEST_NORM, LOWEST_NORM
 from gpuaurora._linalg.rules import EPS
 from gpuaurora._status import Status
-from gpuaurora._trace.tracer import Value
+from gpuaurora._trace.tracer import Value, multiply_add
 
 RANK_TOL = default_tol()
 MOST_DAMPINGS = 10  # that are tried for one step
@@ -43,6 +43,36 @@ def curve_row(family: Distribution, y: Value, mu: Value, prior: Value) -> CurveR
         return CurveRow(root, root * slopes.score, prior * slopes.score, 0.0, deviance)
     score, excess = prior * slopes.score, prior * (slopes.expected - slopes.observed)
     return CurveRow(root, score / root, score, excess, np.where(mu >= 0, deviance, np.nan))
+
+
+def row_terms(
+    family: Distribution, y: Value, prior: Value, curve: Sequence[Value], moves: Sequence[Value]
+) -> list[Value]:
+    """A row of ``[J | r | a]``, and then its terms of the `curvature`, `deviance` and `fitted` of a `linear` record.
+
+    `curve` has the value, the gradient and the packed Hessian, and `moves` is from `products_of_moves`.
+    """
+    p = len(curve) - len(moves) - 1
+    mu, slopes, row = curve[0], curve[1 : p + 1], curve_row(family, y, curve[0], prior)
+    bend, curvature = 0.0, []
+    for second, move, i, j in zip(curve[p + 1 :], moves, *np.triu_indices(p), strict=True):
+        term = row.excess * slopes[i] * slopes[j] if isinstance(family, PoissonDistribution) else -0.0  # x + -0 is free
+        if not isinstance(second, float) or second:
+            bend, term = multiply_add(second, move, bend), multiply_add(row.score, second, term)
+        curvature.append(term)
+    sides = row.residual, np.where(np.isfinite(bend), row.root * bend, 0.0)
+    return [
+        *(row.root * slope for slope in slopes),
+        *sides,
+        *curvature,
+        row.deviance,
+        (row.root * mu) * (row.root * mu),
+    ]
+
+
+def products_of_moves(moved: Sequence[Value]) -> list[Value]:
+    """The multiples of the packed Hessian that give the second derivative along a step."""
+    return [(1 + (i != j)) * moved[i] * moved[j] for i, j in zip(*np.triu_indices(len(moved)), strict=True)]
 
 
 def data_row(family: Distribution, y: Value, prior: Value, x_is_finite: Value) -> Data:
@@ -111,6 +141,11 @@ def has_no_effect(value: Value, norm: Value, scale: Value, size: Value) -> Value
     `size` is ``|curve| + sum_j |value_j| norm_j``, to which the rounding of the curve is proportional.
     """
     return (norm <= 1e-8 * scale) & (abs(value) * norm <= RANK_TOL * size)
+
+
+def is_on_crest(lower: Value, upper: Value, scale: Value, curvature: Value) -> Value:
+    """Whether the deviance falls on both sides of a parameter that has no slope, as it can for ``cos(w t)`` at w = 0."""
+    return (lower < upper) & (curvature > 1e-8 * scale * scale) & (curvature < np.inf)
 
 
 def is_blocked(value: Value, lower: Value, upper: Value, direction: Value) -> Value:
@@ -202,6 +237,7 @@ KERNEL_RULES: tuple[Callable[..., Value], ...] = (
     judge_trial,
     scale_of,
     has_no_effect,
+    is_on_crest,
     is_blocked,
     choose_step,
     first_damping,

@@ -30,23 +30,13 @@ def linearise(rows: Rows, searches: Array, curve: Curve) -> Array:
     sums, R = np.zeros((rows.count, L.size)), np.zeros((rows.count, p + 2, p + 2))
     for at, tile in tiles(rows):
         x, counts, own = tile.columns[:, :-2], tile.weights != 0, searches[at]
-        mu, *slopes = formula(*x.swapaxes(0, 1), *own[:, S.point].T[..., None], *np.array(curve.numbers))
-        row = rules.curve_row(curve.distribution, tile.y, mu, tile.weights)
+        point, base = (own[:, each].T[..., None] for each in (S.point, S.base))
+        values = formula(*x.swapaxes(0, 1), *point, *np.array(curve.numbers))
+        terms = rules.row_terms(curve.distribution, tile.y, tile.weights, values, rules.products_of_moves(point - base))
         data = rules.data_row(curve.distribution, tile.y, tile.weights, np.isfinite(x).all(axis=1))
-        pairs, moved = (
-            list(zip(slopes[p:], *np.triu_indices(p), strict=True)),
-            (own[:, S.point] - own[:, S.base]).T[..., None],
-        )
-        bend = sum((1 + (i != j)) * second * (moved[i] * moved[j]) for second, i, j in pairs)
-        curvature = [row.score * second + row.excess * slopes[i] * slopes[j] for second, i, j in pairs]
-        for place, terms in enumerate([*curvature, *data, row.deviance, (row.root * mu) ** 2], L.curvature.start):
-            sums[at, place] += np.where(counts, terms, 0.0).sum(axis=1)
-        columns = [
-            *(row.root * slope for slope in slopes[:p]),
-            row.residual,
-            np.where(np.isfinite(bend), row.root * bend, 0),
-        ]
-        columns = np.stack([np.where(counts, column, 0.0) for column in columns], axis=1)
+        for place, term in enumerate([*terms[p + 2 : -2], *data, *terms[-2:]], L.curvature.start):
+            sums[at, place] += np.where(counts, term, 0.0).sum(axis=1)
+        columns = np.stack([np.where(counts, column, 0.0) for column in terms[: p + 2]], axis=1)
         columns[:, :p][own[:, S.lower] == own[:, S.upper]] = 0
         R[at] = np.linalg.qr(np.concatenate([R[at].mT, columns], axis=2).mT, mode="r")
     store_r(R, sums)
@@ -99,9 +89,12 @@ def _propose(searches: Array, p: int, control: Control) -> None:
     triangle = unpack_triangle(np, linear[:, schemas(p).triangle.entries], p + 2)
     R, residuals, curvature = triangle[:, :p, :p], triangle[:, :p, p], linear[:, L.curvature][:, packed_places(p)]
     norm, gradient = _norm(R.mT), _times(R.mT, residuals)
-    scale[:] = rules.scale_of(scale, norm, np.where(lower == upper, 0, np.diagonal(curvature, axis1=1, axis2=2)))
+    diagonal = np.where(lower == upper, 0, np.diagonal(curvature, axis1=1, axis2=2))
+    scale[:] = rules.scale_of(scale, norm, diagonal)
     size = np.sqrt(linear[:, L.fitted]) + np.vecdot(abs(base), norm)
     is_idle = rules.has_no_effect(base, norm, scale, size[:, None])
+    crests = is_idle & rules.is_on_crest(lower, upper, scale, diagonal)
+    crest, has_crest = crests & (crests.cumsum(axis=1) == 1), crests.any(axis=1)
     held = is_idle | rules.is_blocked(base, lower, upper, gradient)
     searches[:, S.dropped] = is_idle | (base == lower) | (base == upper)
 
@@ -113,6 +106,9 @@ def _propose(searches: Array, p: int, control: Control) -> None:
         z, is_convex = _newton(inverse, own, gauss := _times((R @ inverse).mT, residuals))
         newton = _times(inverse, z)
         newton[~is_convex & (np.vecdot(gradient, newton) < 0)] *= -1
+        newton[has_crest] = np.where(crest, np.where(base == upper, -1, 1) / np.sqrt(diagonal), 0)[has_crest]
+        z[has_crest], is_convex[has_crest] = crest[has_crest], False
+        own = np.where(crest[:, None] & crest[..., None], curvature, own)
         steps = np.vecdot(gauss, gauss), _norm(scale * solved.coef), np.vecdot(z, z), _norm(scale * newton), is_convex
         rest = solved.factor[:, F.frobenius], solved.factor[:, F.nobs] - is_free.sum(axis=1), linear[:, L.deviance]
         choice = rules.choose_step(state, control, rules.Proposal(*steps, *rest, size, _norm(scale * base)))

@@ -16,6 +16,8 @@ from gpuaurora._trace.operations import BASIC, COMPOSED, PARTIALS
 from gpuaurora._trace.tracer import CONDITIONS, LOGICAL, Value
 
 _MOST_NUMBERS = 200  # that are passed as arguments, whose size a GPU limits
+_LINEAR = {"add", "subtract", "negative", "multiply", "absolute", "where", *CONDITIONS}  # in each operand, piecewise
+_SMOOTH = {"exp", "expm1", "sin", "cos", "erf", "erfc"}  # everywhere
 _WITH_WHERE = "write np.where(condition, a, b), with & and | to join conditions, or np.maximum and np.minimum"
 _ROW_BY_ROW = "a model gives each row's value from that row's x alone, so work out anything else before the fit"
 _AS_TUPLE = "pass several predictors as a tuple, x=(x0, x1), and choose among rows with np.where"
@@ -85,14 +87,18 @@ class Term(NDArrayOperatorsMixin):
 class Tape:
     """The steps so far, each once. While it has a list of `numbers`, it makes an input of any but the plainest."""
 
-    def __init__(self, steps: Iterable[Step], numbers: list[float] | None = None) -> None:
+    def __init__(self, steps: Iterable[Step], predictors: int, numbers: list[float] | None = None) -> None:
         self.steps, self.numbers = list(steps), numbers
         self.places = {step: place for place, step in enumerate(self.steps)}
         self.first_number = len(self.steps)
+        self.varies = set(range(predictors))  # the steps that depend on x
+        for place, step in enumerate(self.steps):
+            self.varies.update([place] if self.varies.intersection(step.needs) else ())
 
     def _add(self, name: str, *operands: Any) -> Term:
         step = Step(name, operands)
         if self.places.setdefault(step, len(self.steps)) == len(self.steps):
+            self.varies.update([len(self.steps)] if self.varies.intersection(step.needs) else ())
             self.steps.append(step)
         return Term(self, self.places[step])
 
@@ -163,8 +169,11 @@ class Tape:
             terms.sort(key=lambda term: term._place)
         return self._add(name, *(term._place for term in terms))
 
-    def slopes(self, outputs: Sequence[int | None], wrt: int) -> list[int | None]:
-        """The steps that hold the derivatives of these steps in input `wrt`. None stands for 0."""
+    def slopes(self, outputs: Sequence[int | None], wrt: int, is_tame: bool) -> list[int | None]:
+        """The steps that hold the derivatives of these steps in input `wrt`. None stands for 0.
+
+        In a formula that `is_tame`, the steps that vary by row can do with plain products.
+        """
         found: dict[int | None, Any] = {}
         for place in _needed(self.steps, outputs):
             step = self.steps[place]
@@ -178,7 +187,7 @@ class Tape:
             else:
                 partials = map(self.term, PARTIALS[step.name](Term(self, place), *operands))
                 parts = [
-                    self.apply("chain", partial, slope)
+                    self.apply("multiply" if is_tame and place in self.varies else "chain", partial, slope)
                     for partial, slope in zip(partials, inner, strict=True)
                     if slope is not None and self.constant_of(partial) != 0
                 ]
@@ -208,11 +217,31 @@ class Formula:
     def _with(self, steps: Iterable[Step], outputs: Iterable[int | None]) -> "Formula":
         return Formula(tuple(steps), tuple(outputs), self.predictors, self.p, self.numbers)
 
+    def _is_tame(self) -> bool:
+        """Whether a row's derivatives are products of finite factors wherever its value is finite.
+
+        That is so for sums of exponentials and for Gaussians, but not for ``x ** b`` or ``exp(-exp(b * x))``.
+        """
+        varies, may_overflow = Tape(self.steps, self.predictors).varies, set[int]()
+        for place in _needed(self.steps, self.outputs):
+            name, needs = self.steps[place].name, self.steps[place].needs
+            if varies.intersection(needs):
+                is_large = bool(may_overflow.intersection(needs))
+                is_linear = name in _LINEAR or (name == "divide" and needs[1] not in varies)
+                if not is_linear and (is_large or name not in _SMOOTH):
+                    return False
+                if is_large or name in ("exp", "expm1"):
+                    may_overflow.add(place)
+        return True
+
     def with_derivatives(self, order: int) -> "Formula":
         """The value and the gradient; and for an `order` of 2, the upper triangle of the Hessian too, by rows."""
-        tape, parameters = Tape(self.steps), range(self.predictors, self.predictors + self.p)
-        gradient = [tape.slopes(self.outputs, wrt)[0] for wrt in parameters]
-        hessian = [each for j in range(self.p * (order > 1)) for each in tape.slopes(gradient[j:], parameters[j])]
+        tape, parameters = Tape(self.steps, self.predictors), range(self.predictors, self.predictors + self.p)
+        is_tame = self._is_tame()
+        gradient = [tape.slopes(self.outputs, wrt, is_tame)[0] for wrt in parameters]
+        hessian = [
+            each for j in range(self.p * (order > 1)) for each in tape.slopes(gradient[j:], parameters[j], is_tame)
+        ]
         return self._with(tape.steps, (*self.outputs, *gradient, *hessian))
 
     def same_in_every_row(self) -> list[int]:
@@ -243,7 +272,7 @@ class Formula:
 def record(model: Callable[..., Any], predictors: int | None, p: int) -> tuple[Formula, tuple[float, ...]]:
     """Call ``model(x, *parameters)`` once. x is a tuple if `predictors` is a number. Returns it and its numbers."""
     k, numbers = predictors or 1, list[float]()
-    tape = Tape([Step("input", (place,)) for place in range(k + p)], numbers)
+    tape = Tape([Step("input", (place,)) for place in range(k + p)], k, numbers)
     inputs = [Term(tape, place) for place in range(k + p)]
     output = tape.real(model(tuple(inputs[:k]) if predictors else inputs[0], *inputs[k:]))
     return Formula(tuple(tape.steps), (output._place,), k, p, len(numbers)), tuple(numbers)

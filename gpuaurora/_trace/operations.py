@@ -35,7 +35,7 @@ def power(u: Value, v: Value) -> Value:
 
 def _slopes_of_power(y: Value, u: Value, v: Value) -> tuple[Value, Value]:
     at_zero = np.where(v == 1, 1.0, np.where((v > 1) | (v == 0), 0.0, np.inf))
-    return np.where(u == 0, at_zero, v * (y / u)), y * np.log(abs(u))
+    return np.where(u == 0, at_zero, v * (y / u)), np.where(y == 0, 0.0, y * np.log(abs(u)))
 
 
 def _digamma(u: Value) -> Value:

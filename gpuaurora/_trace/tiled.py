@@ -11,7 +11,7 @@ from typing import Any
 
 from gpuaurora._trace.tracer import traced_parts
 
-_LONG = re.compile(r"(exp|expm1|log|log1p|erfcx|tan|atan2|normcdfinv)\(")
+_LONG = re.compile(r"(exp|expm1|log|log1p|erf|erfc|erfcx|sin|cos|tan|atan2|normcdfinv)\(")
 _VARIABLE = re.compile(r"\bv\d+\b")
 _DEFINITION = re.compile(r"(?:Real|Flag) (v\d+) = (.*);")
 _BRANCH = re.compile(r"if \(any\((.*)\)\) \{")

@@ -5,12 +5,12 @@
 struct Workspace {
     Search search;
     Linear trial;
-    Real common[COMMON];
+    Common common;
     Stepper stepper;
 };
 
 extern "C" __global__ void __launch_bounds__(THREADS)
-    descend(const __grid_constant__ Rows rows, Records<Search> searches, const __grid_constant__ Numbers numbers,
+    descend(const __grid_constant__ Rows rows, Records<Search> searches, const Uniform<Numbers> numbers,
             const Uniform<Control> given, long long passes, double* overflow) {
     const Control control = given;
     const Job<CurveTeam> job(blockIdx.x, rows.count);
@@ -18,10 +18,12 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     Workspace& work = scratch<CurveTeam, Workspace>(shared, overflow, blockIdx.x);
     CurveTeam::copy(work.search, searches[segment.model]);
     CurveTeam::sync();
+    if (CurveTeam::anyone(work.search.progress.passes == 0)) sum_data<CurveTeam>(segment, work.search.linear.data);
+    CurveTeam::sync();
     for (; passes > 0; --passes) {
         const Flag going = job.stores && work.search.progress.is_done == 0;
         if (!CurveTeam::anyone(going)) break;
-        linearise_rows<CurveTeam>(segment.if_any(going), work.search, numbers, work.trial, work.common);
+        linearise_rows<CurveTeam, true>(segment.if_any(going), work.search, numbers, work.trial, work.common);
         if (CurveTeam::lane() == 0)
             only_for(going, work.search, [&] { work.stepper.advance(work.search, work.trial, control, going); });
         CurveTeam::sync();

@@ -1,65 +1,92 @@
 // One pass over a segment's rows: evaluates the model with its derivatives, and reflects the Jacobian's rows into R.
 #include "curves/search.cuh"
 
-// The model's numbers, which come from its surroundings.
-struct Numbers { double at[NUMBERS + 1]; };
+__device__ __forceinline__ RowInputs inputs_of(const Segment& segment, int i) {
+    RowInputs row;
+#pragma unroll
+    for (int k = 0; k < STORED_COLUMNS; ++k) ((Real*)&row)[k] = segment.entry(i, k);
+    row.y = segment.response(i), row.prior = segment.weight(i);
+    return row;
+}
 
-// The whole team calls, and may read `sums` on return. Its `data` are summed only in a search's first pass.
+__device__ __forceinline__ Flag row_counts(const RowInputs& row) {
+    Flag counts = row.prior != 0;
+#pragma unroll
+    for (int k = 0; OMIT && k < FIELDS_OF<RowInputs>; ++k) counts &= !isnan(((const Real*)&row)[k]);
+    return counts;
+}
+
+// The sums that do not depend on the parameters. The whole team calls, and may read them after it synchronises.
 template <class Team>
-__device__ __forceinline__ void linearise_rows(const Segment& segment, const Search& search, const Numbers& numbers,
-                                               Linear& sums, Real (&common)[COMMON]) {
-    constexpr int T = TILE_ROWS;
-    if (Team::lane() == 0) same_in_every_row(search.point, numbers.at, common);
-    TileQR<Team, T> qr(sums.triangle);
-    const bool is_first = any(search.progress.passes == 0);
-    Real curvature[PAIRS] = {}, deviance = 0, fitted = 0;
+__device__ __forceinline__ void sum_data(const Segment& segment, Data& sums) {
     Data data = {};
-    Real moved[P];
-#pragma unroll UNROLLED
-    for (int j = 0; j < P; ++j) moved[j] = search.point[j] - search.base[j];
+    for (int i = Team::row(), end = greatest_of(segment.length); i < end; i += Team::ROWS) {
+        segment.stage(i);
+        const RowInputs row = inputs_of(segment, i);
+        const Flag counts = i < segment.length && row_counts(row);
+        Flag x_is_finite = true;
+#pragma unroll
+        for (int k = 0; k < STORED_COLUMNS; ++k) x_is_finite &= isfinite(((const Real*)&row)[k]);
+        const Data own = data_row(row.y, row.prior, one_if(x_is_finite));
+#pragma unroll
+        for (int k = 0; k < FIELDS_OF<Data>; ++k) ((Real*)&data)[k] += counts ? ((const Real*)&own)[k] : 0;
+    }
+#pragma unroll
+    for (int k = 0; k < FIELDS_OF<Data>; ++k) {
+        const Real total = Team::sum(((Real*)&data)[k]);
+        if (Team::lane() == 0) ((Real*)&sums)[k] = total;
+    }
+}
+
+// The whole team calls, and may read `sums` on return, all but its `data`. WHOLE says that a segment is a whole model.
+template <class Team, bool WHOLE>
+__device__ __forceinline__ void linearise_rows(const Segment& segment, const Search& search, const Numbers& numbers,
+                                               Linear& sums, Common& common) {
+    constexpr int T = TILE_ROWS, ROWS_TERMS = P <= 12 ? PAIRS + 2 : 1;
+    constexpr bool ALL_COUNT = WHOLE && !(WEIGHTED || OMIT || RAGGED);
+    if (Team::lane() == 0) common = same_in_every_row(*(const Point*)search.point, *(const Point*)search.base, numbers);
+    TileQR<Team, T> qr(sums.triangle);
+    Real totals[PAIRS + 2] = {};  // the curvature, the deviance and `fitted`
     for (int first = 0, end = segment.longest(); first < end; first += T * Team::ROWS) {
         segment.stage(first);
         Real a[T][Q];
+        const auto place = [&](int t) { return first + t * Team::ROWS + Team::row(); };
+        const auto row = [&](int t) __attribute__((always_inline)) { return inputs_of(segment, place(t)); };
+        const auto take = [&](int t, const RowTerms& own) __attribute__((always_inline)) {
+            const Flag counts = ALL_COUNT ? Flag(Real(0) == 0) : place(t) < segment.length && row_counts(row(t));
+            const Real* terms = (const Real*)&own;
 #pragma unroll
-        for (int t = 0; t < T; ++t) {
-            const int i = first + t * Team::ROWS + Team::row();
-#pragma unroll UNROLLED
-            for (int j = 0; j < Q; ++j) a[t][j] = 0;
-            if (!any(i < segment.length)) continue;
-            const Real y = segment.response(i), prior = segment.weight(i);
-            Real x[STORED_COLUMNS];
-            Flag missing = y != y || prior != prior, x_is_finite = true;
+            for (int j = 0; j < Q; ++j) a[t][j] = counts ? terms[j] : 0;
+#pragma unroll ROWS_TERMS
+            for (int k = 0; k < PAIRS + 2; ++k) set(counts, totals[k], totals[k] + terms[Q + k]);
+        };
+        if constexpr (ON_HOST) {
+            const int count = min(T, int(greatest_of(segment.length)) - first);
+            tile_terms(row, count, common, take);
+            for (int t = max(count, 0); t < T; ++t)
+                for (int j = 0; j < Q; ++j) a[t][j] = 0;
+        } else {
 #pragma unroll
-            for (int k = 0; k < STORED_COLUMNS; ++k)
-                x[k] = segment.entry(i, k), missing |= x[k] != x[k], x_is_finite &= isfinite(x[k]);
-            const Flag counts = i < segment.length && prior != 0 && !(OMIT && missing);
-            if (is_first) {
-                const Data own = data_row(y, prior, one_if(x_is_finite));
+            for (int t = 0; t < T; ++t) {
 #pragma unroll
-                for (int k = 0; k < FIELDS_OF<Data>; ++k) ((Real*)&data)[k] += counts ? ((const Real*)&own)[k] : 0;
+                for (int j = 0; j < Q; ++j) a[t][j] = 0;
+                if (any(place(t) < segment.length)) take(t, row_terms(row(t), common));
             }
-            Real f[1 + P + PAIRS];  // the curve, its gradient and its Hessian
-            curve_at(x, common, f);
-            const CurveRow row = curve_row(y, f[0], prior);
-#pragma unroll UNROLLED
-            for (int j = 0; j < P; ++j) a[t][j] = counts && search.lower[j] != search.upper[j] ? row.root * f[1 + j] : 0;
-            const Real bend = second_derivative_along(moved, f);
-            a[t][P] = counts ? row.residual : 0, a[t][P + 1] = counts && isfinite(bend) ? row.root * bend : 0;
-            set(counts, deviance, deviance + row.deviance);
-            set(counts, fitted, fitted + (row.root * f[0]) * (row.root * f[0]));
-            add_curvature(counts, row.score, row.excess, f, curvature);
+        }
+        // The slope in a fixed parameter may not be finite.
+#pragma unroll
+        for (int j = 0; j < P; ++j) {
+            const Flag is_fixed = search.lower[j] == search.upper[j];
+#pragma unroll
+            for (int t = 0; t < T && any(is_fixed); ++t) set(is_fixed, a[t][j], 0);
         }
         qr.take(a, 0, [] {});
     }
     qr.finish();
-    const auto store = [](Real& to, Real own) {
-        const Real total = Team::sum(own);
-        if (Team::lane() == 0) to = total;
-    };
 #pragma unroll
-    for (int k = 0; k < PAIRS; ++k) store(sums.curvature[k], curvature[k]);
-#pragma unroll
-    for (int k = 0; k < FIELDS_OF<Data>; ++k) store(((Real*)&sums.data)[k], ((Real*)&data)[k]);
-    store(sums.deviance, deviance), store(sums.fitted, fitted);
+    for (int k = 0; k < PAIRS + 2; ++k) {
+        const Real total = Team::sum(totals[k]);
+        if (Team::lane() == 0) (k < PAIRS ? sums.curvature[k] : k == PAIRS ? sums.deviance : sums.fitted) = total;
+    }
     Team::sync();
 }

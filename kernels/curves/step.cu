@@ -13,6 +13,8 @@ extern "C" __global__ void __launch_bounds__(THREADS)
     if (!job.stores) return;
     Workspace& work = scratch<Solo, Workspace>(shared, overflow, blockIdx.x);
     assign(work.search, searches[job.index]), assign(work.trial, sums[job.index]);
+    Data& data = work.search.linear.data;
+    only_for(work.search.progress.passes == 0, data, [&] { data = work.trial.data; });
     work.stepper.advance(work.search, work.trial, given, true);
     assign(searches[job.index], work.search);
 }

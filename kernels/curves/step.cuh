@@ -30,6 +30,7 @@ struct Stepper {
     Factor factor;
     Model model;  // its `coef` is the step, and `spare` is Newton's
     Real norm[P], gradient[P], held[P], z[P], turn[P];
+    Real crest;  // the first parameter that is on one, or P
 
     __device__ __forceinline__ void advance(Search& search, Linear& trial, const Control& control, Flag going) {
         Linear& at_base = search.linear;
@@ -43,7 +44,7 @@ struct Stepper {
             set(value != search.base[j] && (value == search.lower[j] || value == search.upper[j]), change.lands, 1);
         }
         change.check += column_square(trial.triangle, P) + column_square(trial.triangle, P + 1);
-        only_for(search.progress.passes > 0, trial.data, [&] { trial.data = at_base.data; });
+        trial.data = at_base.data;
         const Verdict verdict = judge_trial(search.progress, control, trial.data, change);
         trial.triangle.nobs = trial.data.nobs;
         trial.triangle.log_weights = trial.triangle.invalid = trial.triangle.tiny = 0;
@@ -80,9 +81,11 @@ struct Stepper {
             search.scale[j] = scale_of(search.scale[j], norm[j], own);
             size += fabs(search.base[j]) * norm[j];
         }
-        for (int j = 0; j < P; ++j) {
+        crest = P;
+        for (int j = P - 1; j >= 0; --j) {
             const Real value = search.base[j], lower = search.lower[j], upper = search.upper[j];
             const Flag is_idle = has_no_effect(value, norm[j], search.scale[j], size);
+            set(is_idle && is_on_crest(lower, upper, search.scale[j], search.linear.curvature[row_start(P, j) + j]), crest, j);
             held[j] = one_if(is_idle || is_blocked(value, lower, upper, gradient[j]));
             search.dropped[j] = one_if(is_idle || value == lower || value == upper);
         }
@@ -141,8 +144,13 @@ struct Stepper {
         const Flag climbs = failed < P && sum_of(0, P, [&](int j) { return gradient[j] * newton[j]; }) < 0;
         for (int j = 0; j < P; ++j) set(climbs, newton[j], -newton[j]);
         const Real rank = sum_of(0, P, [&](int j) { return one_if(factor.scale[j] > 0); });
+        for (int j = 0; j < P && any(crest < P); ++j) {
+            const Real step = (search.base[j] == search.upper[j] ? -1.0 : 1.0) * rsqrt(search.linear.curvature[row_start(P, j) + j]);
+            set(crest < P, newton[j], crest == j ? step : 0), set(crest < P, z[j], one_if(crest == j));
+            set(crest == j, factor.scale[j], 1);  // so that its curvature counts in `move`
+        }
         return {gain, length_of(search, model.coef), sum_of(0, P, [&](int j) { return squared(z[j]); }),
-                length_of(search, newton), one_if(failed == P), frobenius, work.nobs - rank, search.linear.deviance,
+                length_of(search, newton), one_if(failed == P && crest == P), frobenius, work.nobs - rank, search.linear.deviance,
                 size, length_of(search, search.base)};
     }
 

@@ -99,7 +99,9 @@ def test_the_sandwich_has_the_jacobian_as_its_design(host):
     t, y, _ = decays()
     fit = fit_on(host, t, y, cov_type="HC3")
     J = np.array([jacobian(decay, t, coef) for coef in fit.coef])
-    assert_close(fit.stderr, ga.lstsq(J, y - decay(t, *fit.coef.T[..., None]), cov_type="HC3", device="numpy").stderr, 1e-7)
+    assert_close(
+        fit.stderr, ga.lstsq(J, y - decay(t, *fit.coef.T[..., None]), cov_type="HC3", device="numpy").stderr, 1e-7
+    )
 
 
 def test_intervals_follow_the_delta_method():
@@ -135,5 +137,7 @@ def test_few_counts_reach_the_poisson_likelihoods_maximum_within_bounds(host):
     assert not fit.status.any()
     assert 0 < fit.at_bound[:, 2].sum() < 12
     for y, coef, loglik in zip(counts, fit.coef, fit.loglik, strict=True):
-        found = optimize.minimize(lambda b, y=y: -stats.poisson.logpmf(y, decay(t, *b)).sum(), coef, bounds=[(0, 99)] * 3)
+        found = optimize.minimize(
+            lambda b, y=y: -stats.poisson.logpmf(y, decay(t, *b)).sum(), coef, bounds=[(0, 99)] * 3
+        )
         assert_close(loglik, -found.fun, 1e-9)

@@ -13,7 +13,10 @@ def test_bad_data_set_their_own_models_status_and_change_no_other(backend):
     t, y, _ = decays(11)
     clean, p0, upper = fit_on(backend, t, y), np.tile(START, (11, 1)), np.full((11, 3), np.inf)
     y[1, 4], y[3, 0], p0[4, 1], p0[6, 1], upper[9, 0] = np.nan, np.inf, np.nan, -1e4, -20
-    fit, bad = fit_on(backend, t, y, p0, bounds=(-10 * abs(np.nan_to_num(p0)) / 3 - 1e4 * (p0 < 0), upper)), [1, 3, 4, 6, 9]
+    fit, bad = (
+        fit_on(backend, t, y, p0, bounds=(-10 * abs(np.nan_to_num(p0)) / 3 - 1e4 * (p0 < 0), upper)),
+        [1, 3, 4, 6, 9],
+    )
     assert_equal(fit.status, np.isin(range(11), bad) * ga.Status.INVALID_DATA)
     assert np.isnan([fit.coef[bad], fit.stderr[bad], fit.conf_int()[bad, :, 0]]).all()
     assert_same_fit(fit[fit.status == 0], clean[fit.status == 0], FIELDS)

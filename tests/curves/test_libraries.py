@@ -89,6 +89,9 @@ def test_results_come_back_in_the_inputs_library(name):
     t, y, p0 = (library.asarray(each.astype(np.float32)) for each in (T, Y, START))
     fit = ga.curve_fit(in_two_parts, (t / 2, t / 2), y, p0, bounds=(0 * p0, 99))
     want = ga.curve_fit(decay, np.asarray(t), np.asarray(y), START)
-    for got, values in (fit.coef, want.coef), (fit.predict_interval((t, 0))[1], want.predict_interval(np.asarray(t))[1]):
+    for got, values in (
+        (fit.coef, want.coef),
+        (fit.predict_interval((t, 0))[1], want.predict_interval(np.asarray(t))[1]),
+    ):
         assert isinstance(got, type(y))
         assert_close(got.tolist(), values, 1e-6)

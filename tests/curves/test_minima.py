@@ -45,7 +45,12 @@ def test_noisy_fits_are_minima_and_as_low_as_scipys(host, problems, noise):
             [0.4, 2, -1.5, 0.013, 0.022],
             [50, 150, -100, 1, 2],
         ),
-        (lambda x, a, s, m: a / s * np.exp(-(((x - m) / s) ** 2) / 2), np.arange(400, 500, 3), [1.5, 4, 450], [1, 10, 490]),
+        (
+            lambda x, a, s, m: a / s * np.exp(-(((x - m) / s) ** 2) / 2),
+            np.arange(400, 500, 3),
+            [1.5, 4, 450],
+            [1, 10, 490],
+        ),
         (lambda x, a, b: a * (1 - np.exp(-b * x)), np.arange(1, 11), [200, 0.5], [1, 1]),
         (lambda x, a, b: a * np.exp(b * x), np.arange(0, 100, 5), [2, 0.1], [1e-3, -0.01]),
         (lambda x, a, b: a * np.log(x - b), np.arange(1, 11), [2, 0.99], [1, -20]),
@@ -73,11 +78,13 @@ def test_starts_with_no_slope_in_some_parameter_are_left(backend):
     assert_close(fit.coef, fit.coef[[0] * 4], 1e-7)
 
 
-def test_a_saddle_or_a_maximum_is_not_taken_for_a_minimum():
+def test_a_saddle_or_a_maximum_is_not_taken_for_a_minimum(host):
     t = np.linspace(0, 1, 20)
     y = np.cos(2 * t) + 0.01 * np.sin(50 * t)
-    fit = ga.curve_fit(lambda t, a, w: a * np.cos(w * t), t, y, [y.mean(), 0])
-    assert_close(abs(fit.coef), [1, 2], 0.01)
+    bounds = [[-9, -9], [-9, 0], [-9, -9]], [[9, 9], [9, 9], [9, 0]]
+    fit = fit_on(host, t, y, [y.mean(), 0], lambda t, a, w: a * np.cos(w * t), bounds=bounds)
+    assert not fit.status.any()
+    assert_close(fit.coef, [[1, 2], [1, 2], [1, -2]], 0.01)
     fit = ga.curve_fit(lambda t, a, b: a * b * t + a - b, t, np.ones(20) * (t - t.mean()), [0, 0], on_status="ignore")
     assert fit.status != OK or fit.rss < 1e-20
 
@@ -102,7 +109,9 @@ def test_a_redundant_pair_leaves_the_other_standard_errors():
 def test_a_curve_without_a_finite_minimum_is_not_ok(backend):
     t, *_ = decays()
     wiggle = 0.01 * (-1) ** np.arange(23)
-    fit = fit_on(backend, t, np.stack([1 + 3 * (t == 0) + wiggle, 9 - t]))  # the rate tends to infinity, and to 0
+    fit = fit_on(
+        backend, t, np.stack([1 + 3 * (t == 0) + wiggle, 9 - t]), max_iter=80
+    )  # the rate tends to infinity, and to 0
     assert fit.status[0] in (DEFICIENT, STOPPED)
     assert fit.status[1] != OK
 

@@ -60,6 +60,8 @@ def test_gradients_and_hessians_are_those_of_mpmath(backend):
     ("model", "x", "want"),
     [
         (lambda x, a, b: a * x**b, 0, [0, 0, 0]),
+        (lambda x, a, b: a + x**b, 0, [2, 1, 0]),
+        (lambda x, a, b: a * np.exp(-np.exp(b * x)), 1e4, [0, 0, 0]),
         (lambda x, a, b: 1 / (1 + (x / a) ** b), 0, [1, 0, 0]),
         (lambda x, a, b: 1 / (1 + (a / x) ** b), 0, [0, 0, 0]),
         (lambda x, a, b: a / (1 + np.exp(b * np.log(x))), 0, [2, 1, 0]),

@@ -50,6 +50,11 @@ class AxisOrder:
         return next((labels for _, labels in self.known if not is_default(labels)), self.known[0][1])
 
 
+def _could_follow_either(given: dict[str, Any]) -> list[str]:
+    """The inputs without row labels, but for a curve's predictors that are the same in every row."""
+    return [name for name, each in unlabelled(given).items() if "[" not in name or np.shape(each)[-1] != 1]
+
+
 def align(arguments: list[Argument], of_fit: dict[Hashable, Any], given: dict[str, Any]) -> dict[Hashable, Any]:
     """Reorders the arguments, and returns the labels that each axis then has."""
     orders: dict[Hashable, AxisOrder] = {}
@@ -59,7 +64,7 @@ def align(arguments: list[Argument], of_fit: dict[Hashable, Any], given: dict[st
                 continue
             order = orders.setdefault(axis, AxisOrder(axis, None if axis is Axis.ROWS else of_fit.get(axis)))
             if (moved := order.places(each, labels)) is not None:
-                if axis is Axis.ROWS and each.name in ("y", "counts") and (bare := list(unlabelled(given))):
+                if axis is Axis.ROWS and each.name in ("y", "counts") and (bare := _could_follow_either(given)):
                     raise ValueError(
                         f"the rows of {each.name} are in another order than those of {order.known[0][0]}, and "
                         f"{bare[0]} has no labels to say which it follows: give it the index of one of them"
