@@ -13,7 +13,17 @@ PAGE = Path(__file__).with_name("reference.md")
 MODULES = ("linalg", "families", "links", "splines", "optimization")
 # Users meet these as results, and never make them.
 UNEXPORTED = ("_dask.lazy_fit.LazyFit", "_results.wald.WaldTest", "_results.likelihood_ratio.LikelihoodRatioTest")
-RESULTS = {"LinearFit", "GLMFit", "SmoothFit", "LazyFit", "WaldTest", "LikelihoodRatioTest", "QR", "OptimizationResult"}
+RESULTS = {
+    "LinearFit",
+    "GLMFit",
+    "CurveFit",
+    "SmoothFit",
+    "LazyFit",
+    "WaldTest",
+    "LikelihoodRatioTest",
+    "QR",
+    "OptimizationResult",
+}
 INTERNAL = {"assemble", "field_names"}  # with the members of Layout, these are for the package's own use
 HEAD = """\
 # API reference

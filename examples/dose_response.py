@@ -2,7 +2,7 @@
 
     python examples/dose_response.py [compounds] [plot.png]
 
-Uses the GPU if there is a usable one, else the CPU. The loss and its gradient are the same code on both.
+Uses the GPU if that should be quicker, else the CPU.
 """
 
 import argparse
@@ -12,54 +12,36 @@ import matplotlib.pyplot as plt
 import numpy as np
 
 import gpuaurora as ga
-from gpuaurora.optimization import lbfgs
 
 LOG_DOSES = np.linspace(-9, -4, 16)  # log10 of the molar concentration
-NOISE = 0.04
-# Without a weak prior, a curve that is steeper than the doses can resolve has no finite best slope.
-PRIOR_MEAN, PRIOR_SD = np.array([0, 1, -6.5, 0]), np.array([1, 1, 3, 1.0])
+NOISE = 0.05
+# A curve that is steeper than the doses can resolve has no finite best slope, so the slope is bounded.
+BOUNDS = [-np.inf, -np.inf, -10, 0.2], [np.inf, np.inf, -3, 5]
 
 
-def curve(params, log_doses):
-    """Hill's curve, and the share of the way up it. A row of `params` is the bottom, top, log10 EC50 and log slope."""
-    bottom, top, log_ec50, log_slope = params.T[..., None]
-    share = 1 / (1 + np.exp(np.log(10) * np.exp(log_slope) * (log_ec50 - log_doses)))
-    return bottom + (top - bottom) * share, share
-
-
-def loss(params, log_doses, responses, mean, sd):
-    """One value for each compound: the negative log posterior."""
-    residuals = (curve(params, log_doses)[0] - responses) / NOISE
-    return ((residuals**2).sum(1) + (((params - mean) / sd) ** 2).sum(1)) / 2
-
-
-def gradient(params, log_doses, responses, mean, sd):
-    bottom, top, log_ec50, log_slope = params.T[..., None]
-    fitted, share = curve(params, log_doses)
-    pull = (fitted - responses) / NOISE**2
-    along = pull * (top - bottom) * share * (1 - share) * np.log(10) * np.exp(log_slope)
-    parts = pull * (1 - share), pull * share, -along, along * (log_doses - log_ec50)
-    return np.stack([part.sum(1) for part in parts], 1) + (params - mean) / sd**2
+def hill(log_dose, bottom, top, log_ec50, slope):
+    return bottom + (top - bottom) / (1 + 10 ** (slope * (log_ec50 - log_dose)))
 
 
 def simulate(compounds):
     rng = np.random.default_rng(0)
-    truth = rng.normal([0, 1, -6.5, 0], [0.05, 0.15, 0.6, 0.3], (compounds, 4))
-    return truth, rng.normal(curve(truth, LOG_DOSES)[0], NOISE)
+    truth = rng.normal([0, 1, -6.5, 1.2], [0.05, 0.15, 0.6, 0.2], (compounds, 4))
+    return truth, rng.normal(hill(LOG_DOSES, *truth.T[..., None]), NOISE)
 
 
-def plot(truth, responses, estimates, path):
+def plot(truth, responses, fit, path):
     plt.rcParams.update({"axes.spines.top": False, "axes.spines.right": False, "axes.titlelocation": "left"})
     figure, (curves, errors) = plt.subplots(1, 2, figsize=(11, 4.6), width_ratios=[5, 4], layout="constrained")
     fine = np.linspace(LOG_DOSES[0], LOG_DOSES[-1], 200)
-    shown = np.argsort(estimates[:, 2])[(len(truth) * np.array([0.02, 0.25, 0.75, 0.98])).astype(int)]
-    for i, colour in zip(shown, ("#b2182b", "#e08214", "#1b7837", "#2166ac"), strict=True):
+    shown = np.argsort(fit.coef[:, 2])[(len(truth) * np.array([0.03, 0.5, 0.97])).astype(int)]
+    for i, colour in zip(shown, ("#b2182b", "#1b7837", "#2166ac"), strict=True):
+        ec50, (low, high) = 10 ** (fit.coef[i, 2] + 9), 10 ** (fit[i].conf_int()[2] + 9)
         curves.plot(LOG_DOSES, responses[i], ".", color=colour)
-        label = f"EC50 {10 ** (estimates[i, 2] + 9):,.0f} nM"
-        curves.plot(fine, curve(estimates[i : i + 1], fine)[0][0], color=colour, label=label)
-    curves.set(title="Four of the fitted curves", xlabel="log10 dose (M)", ylabel="Response")
-    curves.legend(frameon=False)
-    cells = errors.hexbin(truth[:, 2], estimates[:, 2], gridsize=70, bins="log", cmap="viridis", linewidths=0)
+        curves.plot(fine, fit[i].predict(fine), color=colour, label=f"{ec50:,.0f} nM ({low:,.0f} to {high:,.0f})")
+        curves.fill_between(fine, *fit[i].predict_interval(fine), color=colour, alpha=0.2, linewidth=0)
+    curves.set(title="Three of the curves, with 95% intervals", xlabel="log10 dose (M)", ylabel="Response")
+    figure.legend(title="EC50", alignment="left", frameon=False, loc="outside lower left", ncols=3)
+    cells = errors.hexbin(truth[:, 2], fit.coef[:, 2], gridsize=70, bins="log", cmap="viridis", linewidths=0)
     errors.set(title=f"Potency of all {len(truth):,}", xlabel="True log10 EC50", ylabel="Fitted log10 EC50")
     figure.colorbar(cells, label="Compounds")
     figure.savefig(path, dpi=150)
@@ -71,23 +53,16 @@ def main():
     parser.add_argument("plot", nargs="?", default="dose_response.png", help="where to save the plot")
     options = parser.parse_args()
 
-    on_gpu = "cuda:0" in ga.devices()
-    if on_gpu:
-        from cupy import asarray, asnumpy
-    else:
-        asarray = asnumpy = np.asarray
-
     truth, responses = simulate(options.compounds)
-    data = tuple(map(asarray, (LOG_DOSES, responses, PRIOR_MEAN, PRIOR_SD)))
-    start = asarray(np.tile(PRIOR_MEAN, (len(truth), 1)))
     began = time.perf_counter()
-    result = lbfgs(loss, start, args=data, grad_fn=gradient)
-    estimates, seconds = asnumpy(result.x), time.perf_counter() - began
+    fit = ga.curve_fit(hill, LOG_DOSES, responses, [0, 1, -6.5, 1], bounds=BOUNDS)
+    seconds = time.perf_counter() - began
 
-    print(f"{int(result.success.sum()):,} of {len(truth):,} curves converged, on {'cuda' if on_gpu else 'cpu'}.")
-    print(f"That took {result.nfev} calls of the loss and {seconds:.1f} s, any compilation included.")
-    print(f"The median error in log10 EC50 is {np.median(abs(estimates[:, 2] - truth[:, 2])):.3f}.")
-    plot(truth, responses, estimates, options.plot)
+    low, high = fit.conf_int()[:, 2].T
+    print(fit.summary())
+    print(f"\nThat took {seconds:.1f} s, any compilation included. {fit.at_bound.any(axis=1).sum():,} are at a bound.")
+    print(f"The 95% intervals hold the true EC50 of {((low < truth[:, 2]) & (truth[:, 2] < high)).mean():.1%}.")
+    plot(truth, responses, fit, options.plot)
     print(f"Saved the plot to {options.plot}")
 
 

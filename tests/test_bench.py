@@ -19,7 +19,7 @@ PLAN = Plan(seed=1, gpu=False, size=20_000, small=True)
 ROWS = catalogue.fixed(PLAN) + catalogue.drawn(PLAN)
 SAMPLE = ["CPU lstsq 50000x64x8", "CPU 30% missing", "CPU HC3", "CPU shared design", "CPU regress out", "CPU groups"]
 SAMPLE += ["CPU windows", "CPU logit", "CPU smooth", "CPU sparse curve", "lstsq, aliased", "linalg.exact_xtr", "scan "]
-SAMPLE += ["CPU weighted betas, shuffled"]
+SAMPLE += ["CPU curve_fit, logistic", "CPU weighted betas, shuffled"]
 SCANS = list(genetics.fixed(PLAN))
 
 

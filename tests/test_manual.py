@@ -116,7 +116,7 @@ def test_the_reference_has_the_names_that_exist_at_run_time(reference):
     modules = {"ga": ga} | {f"ga.{name}": one for name in ga.__all__ if ismodule(one := getattr(ga, name))}
     names = [f"{prefix}.{name}\n" for prefix, module in modules.items() for name in module.__all__]
     assert [name for name in names if name not in reference.text] == []
-    for kind in ga.LinearFit, ga.GLMFit, ga.SmoothFit:
+    for kind in ga.LinearFit, ga.GLMFit, ga.CurveFit, ga.SmoothFit:
         part = reference.text.split(f"### class ga.{kind.__name__}\n")[1].split("\n### ")[0]
         assert [name for name in kind.field_names() if f"`{name}`" not in part] == []
 
@@ -142,6 +142,7 @@ def test_docstring_examples_run_on_each_device(reader):
     [
         ("fertility.py", [], "fertility.png"),
         ("genes.py", ["300"], "volcano.png"),
+        ("dose_response.py", ["300"], "dose_response.png"),
         ("gap_filling.py", [], "gap_filling.png"),
         ("surface.py", ["--points=9000"], "surface.png"),
         ("pixel_trends.py", ["--size=120"], "pixel_trends.png"),

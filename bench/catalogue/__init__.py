@@ -6,14 +6,28 @@ A module has functions that build a `Case` at any shape, and yields rows of them
 
 from dataclasses import replace
 
-from bench.catalogue import dependence, frames, genes, genetics, layouts, linalg, minimise, overheads, splines, stacks
+from bench.catalogue import (
+    curves,
+    dependence,
+    frames,
+    genes,
+    genetics,
+    layouts,
+    linalg,
+    minimise,
+    overheads,
+    splines,
+    stacks,
+)
 
 
 def fixed(plan):
-    modules = stacks, linalg, overheads, dependence, layouts, genetics, genes, frames, splines, minimise
+    modules = stacks, linalg, overheads, dependence, layouts, genetics, genes, frames, splines, curves, minimise
     rows = [row for module in modules for row in module.fixed(plan)]
     return rows if plan.gpu else [replace(row, name=f"CPU {row.name}") for row in rows]
 
 
 def drawn(plan):
-    return [row for module in (stacks, linalg, layouts, frames, splines, minimise) for row in module.drawn(plan)]
+    return [
+        row for module in (stacks, linalg, layouts, frames, splines, curves, minimise) for row in module.drawn(plan)
+    ]

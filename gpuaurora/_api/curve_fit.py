@@ -37,7 +37,8 @@ MOST_PARAMETERS = 64
 _FAMILIES = {kind.name: kind for kind in (families.Gaussian, families.Poisson)}
 _EFFORT = 25.0  # for each parameter: a rough cost, for choosing a device
 _ADVICE = {
-    Status.RANK_DEFICIENT: "fit.aliased marks the parameters that the data do not determine, or that had no effect at p0, as happens at 0",
+    Status.RANK_DEFICIENT: "fit.aliased marks the parameters that the data do not determine, or that had no "
+    "effect at p0, as happens at 0",
     Status.INVALID_DATA: 'look for NaN (nan_policy="omit" drops those rows), infinity, negative weights or counts, '
     "crossed bounds, y beyond 1e100 or 1e-100, and a p0 at which the curve or its slope is not finite, or at which a "
     "count's mean is not positive",
@@ -233,7 +234,7 @@ def fit_traced(
     def prepare(backend: Backend, rows: Rows, shares_design: bool) -> FitChunk:
         return lambda chunk: fit_curves(backend, chunk, curve, control, cov_type)
 
-    facts = {"cov_type": cov_type, "family": model.family, "_curve": curve, "_names": model.names}
+    facts: dict[str, Any] = {"cov_type": cov_type, "family": model.family, "_curve": curve, "_names": model.names}
     facts["_weighted"] = weights is not None
     plan = Plan(CurveFit, rows, common, prepare, facts, _EFFORT * p / rows.p, over, min_rows, parameters=p)
     return replace(plan, chunk_size=partial(_chunk_size, over=over, p=p), check_models=_check_models, advice=_ADVICE)
@@ -309,7 +310,7 @@ def curve_fit(
         )
     if not callable(model):
         raise TypeError(f"model must be a function, model(x, a, b, ...), and comes first; not {model!r:.60}")
-    name = family.lower() if isinstance(family, str) else getattr(family, "name", family)
+    name: Any = family.lower() if isinstance(family, str) else getattr(family, "name", family)
     one_of("family", name, _FAMILIES)
     names = _names(model, _shape_of_start(_terms_last(p0)))
     predictors = spread(x if is_several(x) else (x,), "x")

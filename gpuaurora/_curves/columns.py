@@ -27,8 +27,8 @@ def as_columns(predictors: Sequence[ArrayLike], name: str) -> Array:
     except ValueError:
         shapes = ", ".join(str(each.shape) for each in arrays)
         raise ValueError(
-            f"the arrays of {name} have shapes {shapes}, which do not broadcast to one (..., n); a number for each model "
-            "has shape (..., 1)"
+            f"the arrays of {name} have shapes {shapes}, which do not broadcast to one (..., n); a number for each "
+            "model has shape (..., 1)"
         ) from None
     if any(dask_array(each) is not None for each in arrays):
         return np.stack(np.broadcast_arrays(*arrays), axis=-1).rechunk({len(shape): -1})  # type: ignore[attr-defined]

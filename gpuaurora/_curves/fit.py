@@ -97,7 +97,7 @@ def model_inputs(curve: Curve, X: Array, coef: Array) -> list[Array | float]:
 
 
 def _tangent_rows(backend: Backend, rows: Rows, coef: Array, scale: Array, curve: Curve) -> Rows:
-    """The linear least-squares problem that has the same scores as the curve at `coef`, where its coefficients are 0."""
+    """The least-squares problem that has the same scores as the curve at `coef`, where its coefficients are 0."""
     xp, tile = backend.xp, load(rows, backend.xp)
     inputs = model_inputs(curve, transposed(tile.columns[:, :-2]), coef)
     residual, *columns = elementwise(
@@ -117,7 +117,7 @@ def _sandwich(
         tangent = transform_rows(backend, part, partial(_tangent_rows, curve=curve), coef, factor[:, F.scale])
         if tangent.reader is not None:  # only the shape is read
             tangent.X = np.broadcast_to(0.0, (part.n, p))
-        zeros, design = 0 * coef, (factor[:, at] for at in (F.nobs, F.rank, F.scale))
+        zeros, design = 0 * coef, (factor[:, F.nobs], factor[:, F.rank], factor[:, F.scale])
         fitted = Fitted(
             factor[:, F.inverse], factor[:, F.contraction], zeros, zeros, units, xp.zeros(1), *design, stderr
         )

@@ -110,7 +110,7 @@ def descend_at_once(
 
 @primitive(twins.linearise)
 def linearise_segments(backend: KernelBackend, rows: Rows, searches: Array, curve: Curve) -> Array:
-    """The `linear` records, ``(models, segments, size)``, at the points on trial. `searches` are these models' alone."""
+    """The `linear` records, ``(models, segments, size)``, at the points on trial in these models' `searches`."""
     parts = max(-(-rows.n // max(segments(rows.whole or rows.n)[0], 1)), 1)
     sums = backend.xp.empty((rows.count, parts, curve_schemas(curve.formula.p).linear.size))
     _launch(backend, "linearise", rows, backend.xp.ascontiguousarray(searches), curve, sums)

@@ -1,11 +1,12 @@
 """The formulas and decisions of a curve fit. Each is traced, so NumPy and the kernels decide alike.
 
-The step is Moré's (1978): it minimises the linearised deviance within a trust region, whose axes follow the norms of the
-Jacobian's columns. Near a minimum Newton's step takes over, with exact second derivatives, since Gauss and Newton's
+The step is Moré's (1978): it minimises the linearised deviance within a trust region, whose axes follow the norms of
+the Jacobian's columns. Near a minimum Newton's step takes over, with exact second derivatives, since Gauss and Newton's
 converges slowly where the residuals are large, and cannot tell a minimum from a saddle.
 """
 
 from collections.abc import Callable, Sequence
+from itertools import combinations_with_replacement
 from typing import NamedTuple
 
 import numpy as np
@@ -55,7 +56,7 @@ def row_terms(
     p = len(curve) - len(moves) - 1
     mu, slopes, row = curve[0], curve[1 : p + 1], curve_row(family, y, curve[0], prior)
     bend, curvature = 0.0, []
-    for second, move, i, j in zip(curve[p + 1 :], moves, *np.triu_indices(p), strict=True):
+    for second, move, (i, j) in zip(curve[p + 1 :], moves, combinations_with_replacement(range(p), 2), strict=True):
         term = row.excess * slopes[i] * slopes[j] if isinstance(family, PoissonDistribution) else -0.0  # x + -0 is free
         if not isinstance(second, float) or second:
             bend, term = multiply_add(second, move, bend), multiply_add(row.score, second, term)
@@ -72,7 +73,7 @@ def row_terms(
 
 def products_of_moves(moved: Sequence[Value]) -> list[Value]:
     """The multiples of the packed Hessian that give the second derivative along a step."""
-    return [(1 + (i != j)) * moved[i] * moved[j] for i, j in zip(*np.triu_indices(len(moved)), strict=True)]
+    return [(1 + (i != j)) * moved[i] * moved[j] for i, j in combinations_with_replacement(range(len(moved)), 2)]
 
 
 def data_row(family: Distribution, y: Value, prior: Value, x_is_finite: Value) -> Data:
@@ -98,8 +99,8 @@ class Verdict(NamedTuple):
 def judge_trial(state: Progress, control: Control, data: Data, trial: Trial) -> Verdict:
     """Accept or reject the point on trial, and resize the trust region.
 
-    A step that takes away one parameter's effect lands on a plateau, from which no slope leads back. So it backs off, as
-    one into NaN does, unless the other columns or the deviance shrink alike.
+    A step that takes away one parameter's effect lands on a plateau, from which no slope leads back. So it backs off,
+    as one into NaN does, unless the other columns or the deviance shrink alike.
     """
     deviance, before, is_first = trial.deviance, trial.before, state.passes == 0
     has_effect = trial.least_share >= LEAST_SHARE * np.fmin(np.fmin(trial.most_share, deviance / before), 1)
@@ -144,7 +145,7 @@ def has_no_effect(value: Value, norm: Value, scale: Value, size: Value) -> Value
 
 
 def is_on_crest(lower: Value, upper: Value, scale: Value, curvature: Value) -> Value:
-    """Whether the deviance falls on both sides of a parameter that has no slope, as it can for ``cos(w t)`` at w = 0."""
+    """Whether the deviance falls on both sides of a parameter without slope, as it can for ``cos(w t)`` at w = 0."""
     return (lower < upper) & (curvature > 1e-8 * scale * scale) & (curvature < np.inf)
 
 
@@ -216,8 +217,8 @@ def next_damping(damping: Value, length: Value, rate: Value, radius: Value) -> V
 def acceleration(along: Value, length: Value, arrival: Value, correction: Value) -> Value:
     """The multiple of a correction that bends a damped step along a curved valley (Transtrum and Sethna, 2012).
 
-    The correction undoes the curve's second derivative along the previous step, whose length was `arrival`, so it serves
-    a step in nearly the same direction. `along` is the product of the two steps, and `correction` is its length.
+    The correction undoes the curve's second derivative along the previous step, whose length was `arrival`, so it
+    serves a step in nearly the same direction. `along` is the product of the two steps, and `correction` its length.
     """
     multiple = (along / (arrival * arrival)) * (along / (arrival * arrival)) / 2
     return np.where((abs(along) > 0.95 * length * arrival) & (multiple * correction < 0.5 * length), multiple, 0.0)

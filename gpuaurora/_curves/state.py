@@ -56,12 +56,13 @@ class CurveSchemas:
 
     linear
         The sums of one pass. `triangle` is the R factor of the weighted ``[J | r | a]``, for the Jacobian J, the
-        residuals r, and the curve's second derivative a along the step that led here. Half the Hessian of the deviance is ``R'R`` less the packed `curvature`. `fitted` is the sum of
-        squares of the weighted curve. The fields of `Data` follow.
+        residuals r, and the curve's second derivative a along the step that led here. Half the Hessian of the deviance
+        is ``R'R`` less the packed `curvature`. `data` has the fields of `Data`, and `fitted` is the sum of squares of
+        the weighted curve.
     search
-        `base` is the best point so far, `linear` has the sums there, and `point` is on trial. `arrival` is the step that led to `base`. `scale` is the greatest
-        that each column's norm has been. `dropped` marks the parameters that are at a bound or have no effect. The
-        fields of `Progress` follow.
+        `base` is the best point so far, `linear` has the sums there, and `point` is on trial. `arrival` is the step
+        that led to `base`. `scale` is the greatest that each column's norm has been. `dropped` marks the parameters
+        that are at a bound or have no effect. The fields of `Progress` follow.
     """
 
     def __init__(self, p: int) -> None:

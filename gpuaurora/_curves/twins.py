@@ -67,10 +67,12 @@ def _newton(inverse: Array, curvature: Array, gauss: Array) -> tuple[Array, Arra
 def _damped(
     R: Array, residuals: Array, bend: Array, arrival: Array, previous: Array, radius: Array
 ) -> tuple[Array, ...]:
-    """Marquardt's step for columns of unit scale, its acceleration and its damping, by the singular value decomposition."""
-    U, values, Vt = np.linalg.svd(R)
+    """Marquardt's step for columns of unit scale, its acceleration and its damping, by the SVD."""
+    factors: Array = np.linalg.svd(R)
+    U, values, Vt = factors
     gradient = values * _times(U.mT, residuals)
-    damping = proposed = rules.first_damping(previous, _norm(gradient), radius)
+    damping: Array = rules.first_damping(previous, _norm(gradient), radius)
+    proposed = damping
     for _ in range(rules.MOST_DAMPINGS):
         damping = np.where(proposed > 0, proposed, damping)
         z = gradient / (diagonal := values**2 + damping[:, None])

@@ -39,7 +39,7 @@ def _gather(fits: Sequence[Batch], chunks: Chunks, matching: RowMatching, axes: 
 
 
 class LazyFit(DaskMethodsMixin):
-    """A `LinearFit`, `GLMFit`, `CurveFit` or `SmoothFit` whose fields, and the results of whose methods, are Dask arrays.
+    """A `LinearFit`, `GLMFit`, `CurveFit` or `SmoothFit` whose fields and methods give Dask arrays.
 
     It has the fields and methods of the fit that it stands for. `summary` and `to_frame` compute the whole fit,
     and `to_dataset` computes nothing.

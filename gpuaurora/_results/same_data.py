@@ -32,7 +32,7 @@ _OTHER_COLUMNS = (
     "the full one, or compare the two by aic)"
 )
 _NOT_NESTED = "fit better in the reduced model, so it is not nested in the full one (compare their columns and offsets)"
-_WORSE_CURVE = "fit better in the reduced model, so it is not nested in the full one, or that found a poorer minimum (try another p0)"
+_WORSE_CURVE = "fit better in the reduced model: it is not nested, or the full curve needs another p0"
 
 
 def _subtracted_offset(fit: Any) -> bool:

@@ -206,7 +206,7 @@ def _needed(steps: Sequence[Step], outputs: Iterable[int | None], known: Iterabl
 
 @dataclass(frozen=True)
 class Formula:
-    """Some `outputs` as functions of `predictors` values of x, then of `p` parameters, and then of `numbers` numbers."""
+    """Some `outputs` as functions of `predictors` values of x, then `p` parameters, and then `numbers` numbers."""
 
     steps: tuple[Step, ...]
     outputs: tuple[int | None, ...]  # None is an output that is always 0

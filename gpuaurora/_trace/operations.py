@@ -96,7 +96,7 @@ def _polyval(coefficients: Any, u: Value) -> Value:
 
 def _select(conditions: Any, choices: Any, default: Value = 0) -> Value:
     pairs = list(zip(conditions, choices, strict=True))
-    return reduce(lambda rest, pair: np.where(*pair, rest), pairs[::-1], default)
+    return reduce(lambda rest, pair: np.where(pair[0], pair[1], rest), pairs[::-1], default)
 
 
 def _clip(u: Value, a_min: Value = None, a_max: Value = None) -> Value:

@@ -7,7 +7,7 @@ import pytest
 from scipy import optimize
 
 import gpuaurora as ga
-from bench.curves import biexponentials, logistics, spots
+from bench.catalogue.curves import biexponentials, logistics, spots
 from tests.checks import assert_close, assert_equal
 from tests.curves.fitting import START, decay, decays, fit_on
 

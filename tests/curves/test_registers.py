@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from bench.curves import biexponential, logistic, spot
+from bench.catalogue.curves import biexponential, logistic, spot
 from gpuaurora._curves import kernels
 from gpuaurora._device import choice
 from gpuaurora._device.cuda import teams

@@ -88,7 +88,7 @@ def with_if(x, a):
     ("model", "message"),
     [
         (with_if, "np.where"),
-        (lambda x, a: max(x, a), "np.maximum"),
+        (lambda x, a: max(x - a, 0), "np.maximum"),
         (lambda x, a: math.exp(a * x), "np.exp for math.exp"),
         (lambda x, a: a * x / x.max(), r"\.max.*before the fit"),
         (lambda x, a: np.cumsum(a * x), "np.cumsum"),

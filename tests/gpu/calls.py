@@ -7,6 +7,7 @@ import numpy as np
 
 import gpuaurora as ga
 from gpuaurora.optimization import irls, lbfgs, modified_newton
+from tests.curves.fitting import START, decay, decays
 from tests.fitting import problem
 from tests.optimization.problems import valley, valley_gradient
 from tests.pspline.helpers import curve, put_sparse, series
@@ -50,6 +51,11 @@ def smooth(backend, number):
     return ga.smooth(backend.put(x), backend.put(y), n_basis=6, lam=1.0 + number).stderr(backend.put(x))
 
 
+def curves(backend, number):
+    t, y, _ = map(backend.put, decays(3, 23 + number % 40, seed=number))
+    return ga.curve_fit(decay, t, y, START, bounds=(0, 4.5)).predict_interval(t)[1]
+
+
 def sparse(backend, number):
     B, z, w, S = curve(200 + number % 200, 12, seed=number)
     arrays = put_sparse(backend, B), backend.put(z), backend.put(w), put_sparse(backend, S)
@@ -68,4 +74,4 @@ def reweighting(backend, number):
     return irls(lambda b: ((y - X @ b) ** 2).sum(), backend.put(np.zeros(3)), **options).x
 
 
-CALLS = (lstsq, lstsq_from_the_host, robust_tests, glm, groups, scan, smooth, sparse, minimisers, reweighting)
+CALLS = (lstsq, lstsq_from_the_host, robust_tests, glm, groups, scan, smooth, curves, sparse, minimisers, reweighting)

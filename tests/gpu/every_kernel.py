@@ -10,6 +10,7 @@ import numpy as np
 import gpuaurora as ga
 from gpuaurora.optimization import lbfgs, modified_newton
 from tests.conftest import GPU
+from tests.curves import fitting as nonlinear
 from tests.fitting import fit_on, problem
 from tests.glm import fitting as generalised
 from tests.optimization.problems import valley, valley_gradient
@@ -109,6 +110,12 @@ def glm(gpu, n=37, p=3, separated=True, **options):
     assert status.tolist() == [0, 0, ga.Status.SEPARATED if separated and "firth" not in options else 0]
 
 
+def curves(gpu, n=23, **options):
+    t, y, _ = nonlinear.decays(5, n)
+    y[4, -1] = np.nan
+    assert nonlinear.fit_on(gpu, t, y, **options).status.tolist() == [0, 0, 0, 0, 3]
+
+
 def smoothing(gpu, n=45, **options):
     x, y, _ = series((3,), n)
     assert not smooth_on(gpu, x, y, n_basis=9, **options).status.any()
@@ -137,6 +144,8 @@ ROUTES = [
     (glm, {"n": 1030, "separated": False}),
     (glm, {"separated": False, "cov_type": "HC0"}),
     (glm, {"firth": "fallback"}),
+    (curves, {}),
+    (curves, {"n": 1100}),
     (smoothing, {"lam": 1.0}),
     (sparse, {"system": curve(300, 21), "method": "direct"}),
     (sparse, {"system": curve(300, 21), "method": "cg"}),
@@ -164,6 +173,7 @@ OTHER_SHAPES = [
     *[(route, {}) for route in (exact_sums, groups, windows)],
     *[(glm, {"n": 12 * p + 5, "p": p}) for p in (3, 11, 33, 40)],
     (glm, {"n": 1030, "p": 11, "cov_type": "HC3"}),
+    (curves, {"n": 81, "family": "poisson", "bounds": (0, 4), "cov_type": "HC1"}),
     *[(smoothing, options) for options in ({}, {"lam": "gcv", "degree": 1, "order": 3}, {"n": 1100, "lam": 1.0})],
     *[(sparse, {"system": system, "method": "minres"}) for system in (surface(), scattered())],
     *[(minimise, {"method": method, "p": p}) for method in (lbfgs, modified_newton) for p in (13, 50)],

@@ -1,8 +1,5 @@
 """The minimisers' kernels compile for every supported GPU, and the examples run."""
 
-import os
-import subprocess
-import sys
 from pathlib import Path
 
 import numpy as np
@@ -26,12 +23,3 @@ def test_the_kernels_compile_and_lbfgs_stays_in_registers(gpu, p, arch):
     assert {name for name, _ in reports} >= {"line_search", "two_loop", "newton_step"}
     for name, report in reports:
         assert name == "newton_step" or report.stack_bytes <= 16, name  # too little for any of its arrays
-
-
-def test_the_dose_response_example(backend, tmp_path):
-    python = [sys.executable, *(["-m", "tests.emulator"] if backend.name == "emulated" else [])]
-    command = [*python, ROOT / "examples" / "dose_response.py", "200"]
-    environment = {**os.environ, "PYTHONPATH": str(ROOT), "MPLBACKEND": "Agg"}
-    printed = subprocess.run(command, check=True, env=environment, cwd=tmp_path, capture_output=True, text=True).stdout
-    assert "200 of 200 curves converged" in printed
-    assert (tmp_path / "dose_response.png").read_bytes().startswith(b"\x89PNG")

@@ -12,6 +12,7 @@ from gpuaurora._device.cpu.backend import CpuBackend
 from gpuaurora._device.cpu.target import NATIVE, Target
 from gpuaurora.optimization import lbfgs, modified_newton
 from tests.conftest import EVERY_CASE
+from tests.curves.fitting import START, decay, decays
 from tests.device.cpu.processes import ROOT, run
 
 # With the first bytes of a library on each system.
@@ -58,6 +59,7 @@ def results():
         ga.glm(short[0], short[1] > 0, "binomial", "cauchit", cov_type="HC0"),
         ga.glm(X, abs(y), "poisson"),
         ga.glm(short[0], short[0][..., 1] > 0, "binomial", firth="fallback"),
+        *(ga.curve_fit(decay, *decays(11, n)[:2], START) for n in (23, 1100)),
     ]
     exact = [np.stack([fit.coef, fit.stderr]) for fit in fits] + [ga.smooth(np.arange(37), short[1]).fitted]
     exact += [fits[0].predict(X), fits[0].residuals(*short)]
