@@ -1,6 +1,8 @@
 // One pass over a segment's rows: evaluates the model with its derivatives, and reflects the Jacobian's rows into R.
 #include "curves/search.cuh"
 
+constexpr int ROWS_TERMS = P <= 12 ? PAIRS + Q : 1;  // how far the loops over a row's terms are unrolled, on the CPU too
+
 __device__ __forceinline__ RowInputs inputs_of(const Segment& segment, int i) {
     RowInputs row;
 #pragma unroll
@@ -38,11 +40,36 @@ __device__ __forceinline__ void sum_data(const Segment& segment, Data& sums) {
     }
 }
 
+// TileQR's reflections for the CPU, of any number of rows: one loop over them applies a reflection, and sums the products
+// that form the next. The two right-hand sides get no diagonal.
+template <int T>
+__device__ OUT_OF_LINE_ON_HOST void reflect_rows(Real* __restrict__ R, Real (&__restrict__ a)[T][Q], int count) {
+    Real dot[Q] = {};
+    for (int t = 0; t < count; ++t) {
+#pragma unroll ROWS_TERMS
+        for (int j = 0; j < Q; ++j) dot[j] += a[t][0] * a[t][j];
+    }
+#pragma unroll ROWS_TERMS
+    for (int k = 0; k < P; ++k) {
+        Real *row = R + row_start(Q, k), s[Q];
+        const Reflection h(dot[k], row[k]);
+        row[k] = h.beta;
+#pragma unroll ROWS_TERMS
+        for (int j = k + 1; j < Q; ++j) s[j] = (h.head * row[j] + dot[j]) * h.scale, row[j] += s[j] * h.head, dot[j] = 0;
+#pragma nounroll
+        for (int t = 0; t < count && k + 1 < P; ++t) {
+            const Real v = a[t][k], next = a[t][k + 1] + s[k + 1] * v;
+#pragma unroll ROWS_TERMS
+            for (int j = k + 1; j < Q; ++j) a[t][j] += s[j] * v, dot[j] += next * a[t][j];
+        }
+    }
+}
+
 // The whole team calls, and may read `sums` on return, all but its `data`. WHOLE says that a segment is a whole model.
 template <class Team, bool WHOLE>
 __device__ __forceinline__ void linearise_rows(const Segment& segment, const Search& search, const Numbers& numbers,
                                                Linear& sums, Common& common) {
-    constexpr int T = TILE_ROWS, ROWS_TERMS = P <= 12 ? PAIRS + 2 : 1;
+    constexpr int T = TILE_ROWS;
     constexpr bool ALL_COUNT = WHOLE && !(WEIGHTED || OMIT || RAGGED);
     if (Team::lane() == 0) common = same_in_every_row(*(const Point*)search.point, *(const Point*)search.base, numbers);
     TileQR<Team, T> qr(sums.triangle);
@@ -60,11 +87,9 @@ __device__ __forceinline__ void linearise_rows(const Segment& segment, const Sea
 #pragma unroll ROWS_TERMS
             for (int k = 0; k < PAIRS + 2; ++k) set(counts, totals[k], totals[k] + terms[Q + k]);
         };
+        const int count = ON_HOST ? min(T, int(greatest_of(segment.length)) - first) : T;
         if constexpr (ON_HOST) {
-            const int count = min(T, int(greatest_of(segment.length)) - first);
             tile_terms(row, count, common, take);
-            for (int t = max(count, 0); t < T; ++t)
-                for (int j = 0; j < Q; ++j) a[t][j] = 0;
         } else {
 #pragma unroll
             for (int t = 0; t < T; ++t) {
@@ -78,11 +103,11 @@ __device__ __forceinline__ void linearise_rows(const Segment& segment, const Sea
         for (int j = 0; j < P; ++j) {
             const Flag is_fixed = search.lower[j] == search.upper[j];
 #pragma unroll
-            for (int t = 0; t < T && any(is_fixed); ++t) set(is_fixed, a[t][j], 0);
+            for (int t = 0; t < count && any(is_fixed); ++t) set(is_fixed, a[t][j], 0);
         }
-        qr.take(a, 0, [] {});
+        if constexpr (ON_HOST) reflect_rows(sums.triangle.entries, a, count);
+        else qr.take(a, 0, [] {});
     }
-    qr.finish();
 #pragma unroll
     for (int k = 0; k < PAIRS + 2; ++k) {
         const Real total = Team::sum(totals[k]);

@@ -52,7 +52,7 @@ def irls_team(n: int, p: int) -> Team:
 
 
 def curve_team(n: int, p: int) -> Team:
-    return Team(1, 1, _depth(p))
+    return Team(1, 1, 32 if p <= 12 else 16)
 
 
 def qr_team(n: int, p: int) -> Team:
