@@ -9,7 +9,7 @@ struct Workspace {
     Stepper stepper;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     descend(const __grid_constant__ Rows rows, Records<Search> searches, const Uniform<Numbers> numbers,
             const Uniform<Control> given, long long passes, double* overflow) {
     const Control control = given;

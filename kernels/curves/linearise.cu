@@ -7,7 +7,7 @@ struct Workspace {
     Common common;
 };
 
-extern "C" __global__ void __launch_bounds__(THREADS)
+extern "C" __global__ void __launch_bounds__(THREADS, 1)
     linearise(const __grid_constant__ Rows rows, Records<Search> searches, const Uniform<Numbers> numbers,
               Records<Linear> parts, double* overflow) {
     const Job<CurveTeam> job(blockIdx.x, rows.count * rows.segments);
