@@ -13,6 +13,7 @@ from functools import partial
 import numpy as np
 
 MOST_ROWS = MOST_MODELS = 10**7
+LAGS, CLUSTER_ROWS = 6, 10  # of Newey and West's covariance, and the consecutive rows that make a cluster
 
 
 @dataclass
@@ -58,6 +59,7 @@ class Row:
     name: str
     build: Callable[[], Case]
     gpu: bool
+    shape: tuple[int, ...] = ()
 
 
 def log_uniform(rng, low, high):
@@ -79,6 +81,7 @@ class Plan:
     gpu: bool
     size: int  # about the most numbers in the inputs of a drawn shape
     small: bool = False  # rows keep their names, and shrink to a size that serves only to check them
+    grown: int | None = None  # rows keep their names, and this axis of their shapes is ten times as long
 
     def rng(self, *names):
         """A generator for the thing so named, which no other row's draws disturb."""
@@ -98,7 +101,9 @@ class Plan:
         """The row ``build(plan, rng, shape, *options)``, named after its shape or else after `shown`."""
         name = f"{name} {'x'.join(map(str, shown or shape))}"
         used = shrink(shape) if self.small else shape
-        return Row(name, lambda: build(self, self.rng(name), used, *options), self.gpu)
+        if self.grown is not None:
+            used = tuple(size * (10 if axis == self.grown else 1) for axis, size in enumerate(used))
+        return Row(name, lambda: build(self, self.rng(name), used, *options), self.gpu, used)
 
     def place(self, array):
         """A NumPy array, on the plan's device."""
@@ -135,6 +140,8 @@ class Task:
     offset: bool = False
     omit: bool = False  # 30% of the rows are missing
     cov_type: str = "nonrobust"
+    ar1: bool = False  # the errors are autoregressive, and rho is chosen by REML
+    firth: bool = False
     pvalue: bool = False
     library: str | None = None  # of our inputs, if not the device's own
     upload: bool = False  # the inputs are on the host, and the results must return there
@@ -147,9 +154,9 @@ class Task:
     @property
     def peer_tolerance(self):
         """IRLS takes its standard errors from the last iterate but one."""
-        return 1e-2 if self.dtype == np.float32 else 3e-3 if self.family else 1e-5
+        return 1e-2 if self.dtype == np.float32 else 3e-3 if self.family or self.ar1 else 1e-5
 
     @property
     def summable(self):
         """Whether sums of products give the whole answer."""
-        return self.family is None and self.cov_type == "nonrobust"
+        return self.family is None and self.cov_type == "nonrobust" and not self.ar1

@@ -29,5 +29,7 @@ def fixed(plan):
 
 def drawn(plan):
     return [
-        row for module in (stacks, linalg, layouts, frames, splines, curves, minimise) for row in module.drawn(plan)
+        row
+        for module in (stacks, dependence, linalg, layouts, frames, splines, curves, minimise)
+        for row in module.drawn(plan)
     ]
