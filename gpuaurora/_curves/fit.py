@@ -1,6 +1,5 @@
 """Fits a batch of curves whose rows are on the device."""
 
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -8,26 +7,19 @@ import numpy as np
 
 from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.outcome import Outcome
-from gpuaurora._batch.row_chunks import map_row_chunks, transform_rows
+from gpuaurora._batch.row_chunks import map_row_chunks
 from gpuaurora._batch.rows import Rows
-from gpuaurora._covariance.sandwich import redo_by_qr, sandwich_by_cholesky
-from gpuaurora._covariance.scores import Covariance, Estimator, Fitted, least_squares_score
 from gpuaurora._curves.kernels import descend_at_once, linearise_segments, step
-from gpuaurora._curves.rules import RANK_TOL, curve_row
+from gpuaurora._curves.rules import RANK_TOL
 from gpuaurora._curves.state import Control, Curve, Progress, curve_schemas
-from gpuaurora._curves.twins import differentiated
+from gpuaurora._curves.tangent import sandwich
 from gpuaurora._device.backend import Backend
-from gpuaurora._device.elementwise import elementwise
-from gpuaurora._glm.distributions import Distribution
 from gpuaurora._least_squares.kernels.qr import merge, solve_from_r
 from gpuaurora._least_squares.records import Settings, Solution, inverse_factor, schemas, unpack_triangle
-from gpuaurora._least_squares.size_classes import by_size, in_copies
-from gpuaurora._least_squares.twins.tiles import load
+from gpuaurora._least_squares.size_classes import by_size
 from gpuaurora._linalg.products import add_up
 from gpuaurora._linalg.stacks import transposed
 from gpuaurora._status import Status
-from gpuaurora._trace.formula import Formula
-from gpuaurora._trace.tracer import Value
 from gpuaurora._types import Array
 
 # Models run in lockstep with their neighbours. After this many passes the few that are left are gathered, to go on
@@ -74,107 +66,50 @@ def _undetermined(xp: Any, triangles: Array, factor: Array, is_aliased: Array) -
     return (is_involved & is_aliased[:, None]).any(axis=2)
 
 
-@dataclass(frozen=True)
-class WorkingRow:
-    """A traced function of y, the weight and the model's inputs: the weighted residual and row of the Jacobian."""
-
-    formula: Formula
-    family: Distribution
-
-    def __call__(self, y: Value, prior: Value, *inputs: Value) -> tuple[Value, ...]:
-        mu, *slopes = differentiated(self.formula, 1)(*inputs)
-        row = curve_row(self.family, y, mu, prior)
-        return tuple(np.where(prior == 0, 0.0, each) for each in (row.residual, *(row.root * one for one in slopes)))
-
-
-def model_inputs(curve: Curve, X: Array, coef: Array) -> list[Array | float]:
-    """The inputs of a curve's formula, which broadcast to ``(..., n)``."""
-    return [
-        *(X[..., k] for k in range(X.shape[-1])),
-        *(coef[..., j, None] for j in range(coef.shape[-1])),
-        *curve.numbers,
-    ]
-
-
-def _tangent_rows(backend: Backend, rows: Rows, coef: Array, scale: Array, curve: Curve) -> Rows:
-    """The least-squares problem that has the same scores as the curve at `coef`, where its coefficients are 0."""
-    xp, tile = backend.xp, load(rows, backend.xp)
-    inputs = model_inputs(curve, transposed(tile.columns[:, :-2]), coef)
-    residual, *columns = elementwise(
-        backend, WorkingRow(curve.formula, curve.distribution), tile.y, tile.weights, *inputs
-    )
-    return Rows(xp.where(scale[:, None] > 0, xp.stack(columns, axis=-1), 0.0), residual, None, (rows.count,))
-
-
-def _sandwich(
-    backend: Backend, rows: Rows, curve: Curve, own: dict[str, Array], unit: Array, cov_type: str
-) -> dict[str, Array]:
-    xp, p, F = backend.xp, curve.formula.p, schemas(curve.formula.p).factor
-    estimator, fields = Estimator(least_squares_score, cov_type), Covariance.allocate(xp, rows.count, p)
-    for part in in_copies(backend, rows):
-        models = part.numbers(xp)
-        coef, stderr, factor, units = (each[models] for each in (own["coef"], own["stderr"], own["factor"], unit))
-        tangent = transform_rows(backend, part, partial(_tangent_rows, curve=curve), coef, factor[:, F.scale])
-        if tangent.reader is not None:  # only the shape is read
-            tangent.X = np.broadcast_to(0.0, (part.n, p))
-        zeros, design = 0 * coef, (factor[:, F.nobs], factor[:, F.rank], factor[:, F.scale])
-        fitted = Fitted(
-            factor[:, F.inverse], factor[:, F.contraction], zeros, zeros, units, xp.zeros(1), *design, stderr
-        )
-        result = Covariance.allocate(xp, part.count, p)
-        sandwich_by_cholesky(backend, tangent, fitted, estimator, result)
-        redo_by_qr(backend, tangent, fitted, estimator, result)
-        fields.cov_root[models], fields.stderr[models] = result.cov_root, result.stderr
-    return {"cov_root": fields.cov_root, "stderr": fields.stderr}
-
-
-def fit_curves(backend: Backend, rows: Rows, curve: Curve, control: Control, cov_type: str) -> Outcome:
-    xp, p = backend.xp, curve.formula.p
-    S, L, F = curve_schemas(p).search, curve_schemas(p).linear, schemas(p).factor
+def _started(xp: Any, rows: Rows, p: int) -> Array:
+    S = curve_schemas(p).search
     start, lower, upper = (as_float64(each) for each in (rows.start, rows.lower, rows.upper))
-    searches = xp.zeros((rows.count, S.size))
-    start = xp.minimum(xp.maximum(start, lower), upper)
+    searches, start = xp.zeros((rows.count, S.size)), xp.minimum(xp.maximum(start, lower), upper)
     for at, values in ((S.point, start), (S.base, start), (S.lower, lower), (S.upper, upper)):
         searches[:, at] = rows.per_model(xp, values)
-    for part in by_size(backend, rows):
-        _search(backend, part, searches, curve, control)
+    return searches
 
-    status, linear, coef = (
-        _of_progress(searches, p, "status").astype(np.int8),
-        searches[:, S.linear],
-        searches[:, S.base].copy(),
-    )
+
+def _results(backend: Backend, searches: Array, p: int, control: Control) -> dict[str, Array]:
+    """The stored fields of searches that have ended, with the standard errors of the tangent plane."""
+    xp, S, L, F = backend.xp, curve_schemas(p).search, curve_schemas(p).linear, schemas(p).factor
+    status, linear = _of_progress(searches, p, "status").astype(np.int8), searches[:, S.linear]
+    coef, deviance = searches[:, S.base].copy(), linear[:, L.deviance].copy()
     failed = xp.flatnonzero((status == Status.TOO_FEW_ROWS.value) | (status == Status.INVALID_DATA.value))
-    coef[failed] = xp.nan
+    coef[failed] = deviance[failed] = np.nan
     at_bound = (coef == searches[:, S.lower]) | (coef == searches[:, S.upper])
+
     triangles, dropped = xp.ascontiguousarray(linear[:, L.triangle]), searches[:, S.dropped] > 0
-    solved = Solution.allocate(
-        xp,
-        rows.count,
-        p,
-        estimate=xp.empty((rows.count, schemas(p).estimate.size)),
-        factor=xp.empty((rows.count, F.size)),
-    )
+    estimate, factor = (xp.empty((len(searches), size)) for size in (schemas(p).estimate.size, F.size))
+    solved = Solution.allocate(xp, len(searches), p, estimate=estimate, factor=factor)
     solve_from_r(backend, triangles, solved, None, Settings(RANK_TOL, 0, False, True, dropped))
-    factor = solved.factor
     factor[:, F.status] = status
     is_unused = factor[:, F.scale] == 0
     aliased = is_unused & ~at_bound
     aliased[failed] = False
-    if len(deficient := xp.unique(xp.flatnonzero(aliased) // p)):
+    if len(at := xp.unique(xp.flatnonzero(aliased) // p)):
         # A parameter without effect has a column of rounding errors, which says nothing of the others.
-        aliased[deficient] |= _undetermined(
-            xp, triangles[deficient], factor[deficient], (aliased & ~dropped)[deficient]
-        )
-        status[deficient] = xp.maximum(status[deficient], Status.RANK_DEFICIENT.value)
+        aliased[at] |= _undetermined(xp, triangles[at], factor[at], aliased[at] & ~dropped[at])
+        status[at] = xp.maximum(status[at], Status.RANK_DEFICIENT.value)
 
-    deviance, df = linear[:, L.deviance].copy(), factor[:, F.nobs] - factor[:, F.rank]
-    deviance[failed] = xp.nan
-    sigma = 1 + 0 * deviance if control.known_dispersion else xp.sqrt(deviance / xp.where(df > 0, df, xp.nan))
-    stderr = xp.where(is_unused | aliased, xp.nan, factor[:, F.unscaled_stderr] * sigma[:, None])
+    df = factor[:, F.nobs] - factor[:, F.rank]
+    sigma = 1 + 0 * deviance if control.known_dispersion else xp.sqrt(deviance / xp.where(df > 0, df, np.nan))
+    stderr = xp.where(is_unused | aliased, np.nan, factor[:, F.unscaled_stderr] * sigma[:, None])
+    n_iter = _of_progress(searches, p, "passes").astype(np.int64) - 1
     own = {"coef": coef, "stderr": stderr, "status": status, "factor": factor, "aliased": aliased, "at_bound": at_bound}
-    own |= {"deviance": deviance, "data": linear[:, L.data].copy()}
-    own["n_iter"] = _of_progress(searches, p, "passes").astype(np.int64) - 1
+    return own | {"deviance": deviance, "data": linear[:, L.data].copy(), "n_iter": n_iter}
+
+
+def fit_curves(backend: Backend, rows: Rows, curve: Curve, control: Control, cov_type: str) -> Outcome:
+    searches = _started(backend.xp, rows, curve.formula.p)
+    for part in by_size(backend, rows):
+        _search(backend, part, searches, curve, control)
+    own = _results(backend, searches, curve.formula.p, control)
     if cov_type != "nonrobust":
-        own |= _sandwich(backend, rows, curve, own, xp.sqrt(deviance), cov_type)
-    return Outcome(own, {}, bool(status.any()))
+        own |= sandwich(backend, rows, curve, own, backend.xp.sqrt(own["deviance"]), cov_type)
+    return Outcome(own, {}, bool(own["status"].any()))

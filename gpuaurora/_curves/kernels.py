@@ -89,7 +89,9 @@ def _launch(
 ) -> None:
     form, argument, parts = bind(backend, rows)
     team = backend.teams.curve_team(rows.whole or rows.n, curve.formula.p)
-    team = team._replace(depth=min(team.depth, 16)) if rows.p > 8 else team  # the CPU stages no more of so many predictors
+    team = (
+        team._replace(depth=min(team.depth, 16)) if rows.p > 8 else team
+    )  # the CPU stages no more of so many predictors
     form = form._replace(height=0, dense=False, pairs_aligned=False)
     kernel, jobs = _rows_kernel(name, form, team, curve.formula, curve.distribution), rows.count * parts
     numbers = by_value(f"{len(curve.numbers) + 1}d", *curve.numbers, 0.0)

@@ -8,8 +8,8 @@ from gpuaurora._batch.arguments import broadcast_batch, is_sparse, one_of
 from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.predictors import is_several, predictor_names, spread
 from gpuaurora._curves.columns import as_columns, without_labels
-from gpuaurora._curves.fit import WorkingRow, model_inputs
 from gpuaurora._curves.state import Curve, Data
+from gpuaurora._curves.tangent import WorkingRow, model_inputs
 from gpuaurora._curves.twins import differentiated
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._interop.boundary import any_library

@@ -5,6 +5,7 @@ kernel serves whatever values the model takes from its surroundings.
 """
 
 import math
+import re
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
@@ -20,6 +21,7 @@ _LINEAR = {"add", "subtract", "negative", "multiply", "absolute", "where", *COND
 _SMOOTH = {"exp", "expm1", "sin", "cos", "erf", "erfc"}  # everywhere
 _WITH_WHERE = "write np.where(condition, a, b), with & and | to join conditions, or np.maximum and np.minimum"
 _ROW_BY_ROW = "a model gives each row's value from that row's x alone, so work out anything else before the fit"
+_IN_NUMPY = "write out the formula in the functions of NumPy and scipy.special, for any device or array library"
 _AS_TUPLE = "pass several predictors as a tuple, x=(x0, x1), and choose among rows with np.where"
 
 
@@ -44,6 +46,8 @@ def _refusing(what: str, advice: str) -> Callable[..., NoReturn]:
 
 class Term(NDArrayOperatorsMixin):
     """What a model receives in place of x or of a parameter, and what it computes from those."""
+
+    __pandas_priority__ = 5000  # so that a series leaves the operation to this class, which refuses it clearly
 
     def __init__(self, tape: "Tape", place: int) -> None:
         self._tape, self._place = tape, place
@@ -76,9 +80,7 @@ class Term(NDArrayOperatorsMixin):
     __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __iand__ = __ior__ = _in_place
     __bool__ = _refusing("if, and, or, max or min on x or a parameter", _WITH_WHERE)
     __float__ = __int__ = _refusing("float() or the math module", "write np.exp for math.exp, and so on")
-    __array__ = _refusing(
-        "np.array or np.asarray, or a library that calls them", "use x and the parameters as they are"
-    )
+    __array__ = _refusing("np.asarray, or a library that calls it, such as scipy.stats", _IN_NUMPY)
     __len__ = _refusing("len", _ROW_BY_ROW)
     __getitem__ = __iter__ = _refusing("an index or a loop on x or a parameter", _AS_TUPLE)
     __setitem__ = _refusing("assignment to an index", _WITH_WHERE)
@@ -107,7 +109,9 @@ class Tape:
             if value._tape is not self:
                 _refuse("a value that it kept from an earlier call", "compute everything from its arguments")
             return value
-        if np.size(value) != 1 or isinstance(value, list | tuple):
+        if isinstance(value, list | tuple):
+            _refuse(f"a {type(value).__name__} of values", "it must compute with, and return, one value for each row")
+        if np.size(value) != 1:
             _refuse(
                 f"an array of shape {np.shape(value)}", "pass what varies by row or by model in a tuple, x=(x0, x1)"
             )
@@ -274,5 +278,10 @@ def record(model: Callable[..., Any], predictors: int | None, p: int) -> tuple[F
     k, numbers = predictors or 1, list[float]()
     tape = Tape([Step("input", (place,)) for place in range(k + p)], k, numbers)
     inputs = [Term(tape, place) for place in range(k + p)]
-    output = tape.real(model(tuple(inputs[:k]) if predictors else inputs[0], *inputs[k:]))
+    try:
+        output = tape.real(model(tuple(inputs[:k]) if predictors else inputs[0], *inputs[k:]))
+    except TypeError as error:
+        if re.search(r"\bTerm\b", str(error)):  # another library has refused a term
+            _refuse(f"a function that said {str(error)!r:.200}", _IN_NUMPY)
+        raise
     return Formula(tuple(tape.steps), (output._place,), k, p, len(numbers)), tuple(numbers)

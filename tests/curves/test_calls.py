@@ -7,6 +7,7 @@ from scipy import optimize, sparse
 import gpuaurora as ga
 from tests.checks import assert_close, assert_equal, assert_same_fit
 from tests.curves.fitting import FIELDS, START, by_scipy, decay, decays, fit_on
+from tests.execution.helpers import assert_same_bits, capped
 
 
 def test_bad_data_set_their_own_models_status_and_change_no_other(backend):
@@ -110,6 +111,21 @@ def test_chunks_of_models_and_of_rows_change_nothing(backend, monkeypatch):
             assert_same_fit(fit_on(backend, t, y), whole, FIELDS, 1e-9 * (backend.name == "numpy"))
 
 
+def test_host_arrays_stream_through_little_memory(gpu):
+    t, y, _ = decays(250)
+    p0 = START + np.linspace(0, 0.1, 250)[:, None]
+    want = ga.curve_fit(decay, *map(gpu.put, (t, y, p0)), bounds=(0, gpu.put(p0 + 1.2)))
+    with capped(gpu, 150_000):
+        assert_same_bits(ga.curve_fit(decay, t, y, p0, bounds=(0, p0 + 1.2)), want)
+
+
+def test_a_model_taller_than_memory_streams_in_row_chunks(gpu):
+    t, (y,), _ = decays(1, 30_000)
+    with capped(gpu, 400_000):
+        fit = ga.curve_fit(decay, t, y, [4, 1, 1.5], cov_type="HC1")
+    assert_same_fit(fit, ga.curve_fit(decay, t, y, START, cov_type="HC1", device="numpy"), FIELDS, 1e-8)
+
+
 def test_device_arrays_stay_on_the_device(gpu):
     t, y, _ = decays()
     fit, want = ga.curve_fit(decay, *map(gpu.put, (t, y, START))), ga.curve_fit(decay, t, y, START, device="numpy")
@@ -137,6 +153,7 @@ def test_keep_holds_only_what_it_names():
         ({"p0": np.ones((4, 3))}, "do not broadcast"),
         ({"y": np.ones((23, 5))}, "pass y.T"),
         ({"x": np.ones((23, 2)), "y": np.ones(23)}, "tuple of arrays"),
+        ({"x": np.ones((23, 1)), "y": np.ones((23, 1))}, "ravel"),
         ({"bounds": (1, 0)}, "bounds of size are 1 and 0"),
         ({"bounds": [(0, 1)] * 3}, r"\(lower, upper\)"),
         ({"bounds": ([0, 0], 9)}, "lower has shape"),

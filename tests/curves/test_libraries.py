@@ -43,6 +43,8 @@ def test_a_long_frame_by_groups_finds_its_rows_in_any_order(want):
     fit = ga.curve_fit(decay, frame.t, frame.y, p0, weights=frame.w, over=ga.Groups(frame.well))
     assert_same_fit(fit, want, FIELDS, 1e-7)
     assert not fit.n_iter.any()  # each group had its own start
+    with pytest.raises(ValueError, match="label of each group"):
+        ga.curve_fit(decay, frame.t, frame.y, p0.rename({"u": "a"}), over=ga.Groups(frame.well))
     assert_close(fit.residuals(frame.t[::-1], frame.y), want.residuals(T, Y).ravel()[::-1], 0, 1e-8)
 
 
@@ -61,6 +63,22 @@ def test_a_cube_keeps_its_dimensions(want, chunks):
         (fit.residuals(cube.echo, cube), want.residuals(T, Y)),
     ]:
         assert_close(got.transpose(*coords), values.reshape(2, 3, 23), 0, 1e-9)
+
+
+def test_frames_of_one_column_are_vectors(want):
+    t, y, w = (pd.DataFrame({"only": each}) for each in (T, Y[0], W[0]))
+    assert_same_fit(ga.curve_fit(decay, t, y, START, weights=w), want[0], FIELDS)
+
+
+@pytest.mark.parametrize("chunks", [None, 2])
+def test_a_cube_takes_a_predictor_for_each_model(want, chunks):
+    cube, weights = (xr.DataArray(each, {"well": list("uvwxyz"), "echo": T}) for each in (Y, W))
+    delay = cube.isel(echo=0) / 10
+    delay = delay.chunk(chunks) if chunks else delay
+    x = cube.echo - delay, delay[::-1]
+    fit = ga.curve_fit(in_two_parts, x, cube.T, START, weights=weights, dim="echo")
+    assert_close(fit.coef, want.coef, 1e-9)
+    assert_close(fit.predict(x), want.predict(T), 1e-9)
 
 
 def test_blocks_of_models_give_a_lazy_fit(want):

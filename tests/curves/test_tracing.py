@@ -5,8 +5,9 @@ import pickle
 
 import mpmath
 import numpy as np
+import pandas as pd
 import pytest
-from scipy import special
+from scipy import special, stats
 
 import gpuaurora as ga
 from gpuaurora._device.elementwise import elementwise
@@ -95,6 +96,10 @@ def with_if(x, a):
         (lambda x, a: a * x[0], "as a tuple"),
         (lambda x, a: a * np.arange(3), r"shape \(3,\).*tuple"),
         (lambda x, a: special.j0(a * x), "j0"),
+        (lambda x, a: pd.Series([1, 2, 3]) * a, r"shape \(3,\).*tuple"),
+        (lambda x, a: stats.norm.pdf(x - a), "scipy.stats"),
+        (lambda x, a: round(a * x), "round.*functions of NumPy"),
+        (lambda x, a: (a * x, a), "one value for each row"),
         (lambda x, a: a * 1j, "real numbers"),
         (lambda x, a: None, "return real numbers"),
     ],

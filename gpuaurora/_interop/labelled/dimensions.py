@@ -86,7 +86,7 @@ def _tail(each: Argument, dims: Dimensions, source: str) -> list[Hashable]:
     terms = TERM if TERM in own and dims.terms not in own else own[-1] if dims.terms is None and own else dims.terms
     tail = [dims.rows if axis is Axis.ROWS else terms for axis in each.inner]
     for axis, dim in zip(each.inner, tail, strict=True):
-        if dim not in own:
+        if dim not in own and "[" not in each.name:  # a curve's further predictors may be the same in every row
             raise ValueError(
                 f"{source} has its {axis.value} along {dim!r}, but the dimensions of {each.name} are {own}: "
                 "rename or broadcast one of them, or pass its .data to pair them by position"
@@ -111,6 +111,7 @@ def _transpose(
             )
         if scalars := [dim for dim in order if dim in each.value.coords and dim not in each.value.dims]:
             each.value = each.value.drop_vars(scalars)  # they say where it was taken from, and it broadcasts
+        each.value = each.value.drop_vars([dim for dim in tail if dim not in each.value.dims], errors="ignore")
         each.value = along(each.value, (*order, *tail))
         each.axes = [*order, *each.inner][len(order) + len(tail) - each.value.ndim :]
     return order
