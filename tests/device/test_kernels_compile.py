@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
+from tests.curves.fitting import START, decay, decays
 from tests.nvrtc import compile_report, kernels_launched_by
 
 ENDS = ["sm_75", "sm_90", "sm_120"]  # without float64 tensor cores; the one tuned for; the newest
@@ -41,6 +42,11 @@ def every_glm_route(gpu):
     ga.glm(X[:, :20, :2], [[0, 7] * 10, [3] * 20], "negative_binomial", on_status="ignore")
 
 
+def every_curve_route(gpu):
+    for n in 23, 1100:
+        ga.curve_fit(decay, *decays(2, n)[:2], START)
+
+
 @pytest.mark.parametrize("arch", ENDS)
 @pytest.mark.parametrize(
     ("calls", "names"),
@@ -69,6 +75,7 @@ def every_glm_route(gpu):
         ),
         (every_layout, {"fit", "span_cross", "project", "find_gaps", "fit_bordered", "factor_cross", "fit_cross"}),
         (every_glm_route, {"accumulate", "advance", "irls", "sandwich"}),
+        (every_curve_route, {"descend", "linearise", "step"}),
     ],
 )
 @pytest.mark.sampled

@@ -116,6 +116,14 @@ def curves(gpu, n=23, **options):
     assert nonlinear.fit_on(gpu, t, y, **options).status.tolist() == [0, 0, 0, 0, 3]
 
 
+def long_curves(gpu, p, n=300):
+    X, y, _ = problem((3,), n, p)
+    fit = ga.curve_fit(
+        lambda x, *b: sum(map(np.multiply, x, b)), tuple(X.transpose(2, 0, 1)), y, np.zeros(p), device=gpu.device
+    )
+    assert np.allclose(fit.coef, ga.lstsq(X, y, device="numpy").coef)
+
+
 def smoothing(gpu, n=45, **options):
     x, y, _ = series((3,), n)
     assert not smooth_on(gpu, x, y, n_basis=9, **options).status.any()
@@ -174,6 +182,7 @@ OTHER_SHAPES = [
     *[(glm, {"n": 12 * p + 5, "p": p}) for p in (3, 11, 33, 40)],
     (glm, {"n": 1030, "p": 11, "cov_type": "HC3"}),
     (curves, {"n": 81, "family": "poisson", "bounds": (0, 4), "cov_type": "HC1"}),
+    *[(long_curves, {"n": n, "p": p}) for n, p in ((40, 7), (300, 13), (1100, 32))],
     *[(smoothing, options) for options in ({}, {"lam": "gcv", "degree": 1, "order": 3}, {"n": 1100, "lam": 1.0})],
     *[(sparse, {"system": system, "method": "minres"}) for system in (surface(), scattered())],
     *[(minimise, {"method": method, "p": p}) for method in (lbfgs, modified_newton) for p in (13, 50)],
