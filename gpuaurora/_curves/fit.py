@@ -24,7 +24,7 @@ from gpuaurora._types import Array
 
 # Models run in lockstep with their neighbours. After this many passes the few that are left are gathered, to go on
 # together for twice as many.
-_FIRST_PASSES = 16
+_FIRST_PASSES = 8
 
 
 def _of_progress(searches: Array, p: int, name: str) -> Array:

@@ -74,11 +74,8 @@ def _state_doubles(p: int, with_stepper: bool) -> int:
 
 @cache
 def _rows_kernel(name: str, form: Form, team: Team, formula: Formula, family: Distribution) -> Kernel:
-    p, (model, common), is_fused = (
-        formula.p,
-        _model(formula, family, team.depth * form.backend.on_host),
-        name == "descend",
-    )
+    p, is_fused = formula.p, name == "descend"
+    model, common = _model(formula, family, team.depth * form.backend.on_host)
     config = form.config | {"P": p, "CurveTeam": team.spelled, "TILE_ROWS": team.depth}
     doubles = _state_doubles(p, is_fused) + common
     return team_kernel(f"curves/{name}", config, form.backend, team, doubles, _decisions(p) + model, is_fused)
@@ -88,10 +85,7 @@ def _launch(
     backend: KernelBackend, name: str, rows: Rows, searches: Array, curve: Curve, *rest: object, passes: int = 1
 ) -> None:
     form, argument, parts = bind(backend, rows)
-    team = backend.teams.curve_team(rows.whole or rows.n, curve.formula.p)
-    team = (
-        team._replace(depth=min(team.depth, 16)) if rows.p > 8 else team
-    )  # the CPU stages no more of so many predictors
+    team = backend.teams.curve_team(rows.whole or rows.n, curve.formula.p, rows.p)
     form = form._replace(height=0, dense=False, pairs_aligned=False)
     kernel, jobs = _rows_kernel(name, form, team, curve.formula, curve.distribution), rows.count * parts
     numbers = by_value(f"{len(curve.numbers) + 1}d", *curve.numbers, 0.0)

@@ -89,6 +89,17 @@ def test_groups_are_fitted_as_if_alone(cov_type):
         ga.curve_fit(decay, t, y, np.outer([1, 2], START)[:, None], over=ga.Groups(labels))
 
 
+def test_a_group_has_the_same_bits_beside_any_others(kernels):
+    lengths = [5, 40, 33, 1100, 17, 64]
+    t, y = (np.concatenate([decays(1, n, n)[which].ravel() for n in lengths]) for which in (0, 1))
+    labels = np.repeat(range(6), lengths)
+    fit = fit_on(kernels, t, y, over=ga.Groups(labels))
+    for group in 1, 3, 4:
+        own = labels == group
+        assert_same_fit(fit_on(kernels, t[own], y[own], over=ga.Groups(labels[own]))[0], fit[group], FIELDS)
+        assert_close(fit.coef[group], by_scipy(t[own], y[own])[0], 1e-7)
+
+
 def test_windows_are_fitted_as_if_alone(host):
     t, y, _ = decays(2)
     t, y = np.tile(t, 2), y.ravel()

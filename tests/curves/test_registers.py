@@ -29,6 +29,8 @@ def elliptical_spot(pixel, height, x0, y0, across, down, background):
 )
 def test_up_to_six_parameters_do_not_spill(model, predictors, p, family):
     form = Form(choice.gpu(), predictors or 1, 0, 1, FLOAT64, FLOAT64, FLOAT64, None, True, False, False)
-    raw = kernels._rows_kernel("descend", form, teams.curve_team(81, p), record(model, predictors, p)[0], family).raw
+    raw = kernels._rows_kernel(
+        "descend", form, teams.curve_team(81, p, form.p), record(model, predictors, p)[0], family
+    ).raw
     report = compile_report(raw.code, raw.name, tuple(raw.options), "sm_90")
     assert (report.stack_bytes, report.spill_bytes) == (0, 0)

@@ -51,8 +51,9 @@ def irls_team(n: int, p: int) -> Team:
     return Team(1, 1, _depth(p))
 
 
-def curve_team(n: int, p: int) -> Team:
-    return Team(1, 1, 32 if p <= 12 else 16)
+def curve_team(n: int, p: int, predictors: int) -> Team:
+    """A tile is no deeper than the rows that least_squares/pack/segment.cuh stages at a time."""
+    return Team(1, 1, 32 if p <= 12 and predictors <= 8 else 16)
 
 
 def qr_team(n: int, p: int) -> Team:

@@ -89,7 +89,7 @@ def irls_team(n: int, p: int) -> Team:
     return Team(32 if p > HELD_COLUMNS else 4 if n <= 256 else 8 if n <= 512 else 16, 1)
 
 
-def curve_team(n: int, p: int) -> Team:
+def curve_team(n: int, p: int, predictors: int) -> Team:
     """Each lane takes whole rows, and one finds the step. A tile is shallow, to leave registers for the model."""
     return Team(32 if p > 12 or n > 512 else 8 if p > 6 or n > 64 else 4, 1, 4 if p <= 4 else 2)
 
