@@ -28,8 +28,5 @@ def fixed(plan):
 
 
 def drawn(plan):
-    return [
-        row
-        for module in (stacks, dependence, linalg, layouts, frames, splines, curves, minimise)
-        for row in module.drawn(plan)
-    ]
+    modules = stacks, dependence, linalg, layouts, genetics, genes, frames, splines, curves, minimise
+    return [row for module in modules for row in module.drawn(plan)]

@@ -62,7 +62,7 @@ def test_far_starts_reach_the_truth(model, x, truth, start):
     assert_close(np.sort(abs(fit.coef)), np.sort(np.abs(truth)), 1e-8)
 
 
-@pytest.mark.parametrize(("of_t", "of_y"), [(2.0**-40, 2.0**70), (1e9, 1e-12), (1e-7, 1e30)])
+@pytest.mark.parametrize(("of_t", "of_y"), [(2.0**-40, 2.0**70), (1e9, 1e-12), (1e-7, 1e90), (1e5, 1e-90)])
 def test_units_change_nothing_else(backend, of_t, of_y):
     (t, y, _), units = decays(), np.array([of_y, 1 / of_t, of_y])
     fit, want = fit_on(backend, t * of_t, y * of_y, START * units), fit_on(backend, t, y)
