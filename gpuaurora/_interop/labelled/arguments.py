@@ -8,15 +8,17 @@ from functools import wraps
 from typing import Any
 
 from gpuaurora._batch.axes import Axis, is_default, kind_of, labels_of, places
+from gpuaurora._batch.predictors import predictor_names
 
 TERM = "term"  # the dimension of the terms in a fit's dataset
 
 # The axes after the batch, for each name that a parameter has. The first argument with labels sets their order.
 INNER: dict[str, tuple[Axis, ...]] = {
     **dict.fromkeys(("X", "X_new"), (Axis.ROWS, Axis.TERMS)),
-    **dict.fromkeys(("x", "x_new", "y", "counts", "weights", "offset"), (Axis.ROWS,)),
+    **dict.fromkeys((*predictor_names("x"), *predictor_names("x_new")), (Axis.ROWS,)),
+    **dict.fromkeys(("y", "counts", "weights", "offset"), (Axis.ROWS,)),
     **dict.fromkeys(("labels", "groups", "times", "cluster", "columns"), (Axis.ROWS,)),
-    **dict.fromkeys(("start", "p0", "L"), (Axis.TERMS,)),
+    **dict.fromkeys(("start", "p0", "lower", "upper", "L"), (Axis.TERMS,)),
     **dict.fromkeys(("lam", "theta", "trend"), ()),
 }
 RANK = {name: rank for rank, name in enumerate(INNER)}
@@ -76,8 +78,12 @@ def labelled_arguments(given: dict[str, Any]) -> list[Argument]:
 def normalise_shapes(given: dict[str, Any], fit: Any) -> dict[str, Any]:
     """Make a series given as X one column, or one row of a fit's terms, and one-column y or weights a vector.
 
-    The variables of a Dataset given as X become its columns.
+    The variables of a Dataset given as X become its columns. An index as `x` labels itself, if `y` has it reordered.
     """
+    x: Any = given.get("x")
+    rows = given["y"].axes[-1] if kind_of(given.get("y")) == "pandas" else None
+    if rows is not None and hasattr(x, "get_indexer") and not is_default(rows) and places(x, rows) is not None:
+        return given | {"x": x.to_series()}
     design = next((name for name in ("X", "X_new") if name in given), None)
     if design is None:
         return given
