@@ -17,8 +17,9 @@ demo: $(VENV)/.has-demo
 	$(BIN)/python examples/fertility.py
 	$(BIN)/python examples/speed.py
 
+# Each core has a worker, so idle threads of BLAS would only spin.
 test: $(VENV)/.has-test
-	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
+	OPENBLAS_NUM_THREADS=1 $(BIN)/python -m pytest -n auto --maxprocesses 8 $(ARGS)
 
 # Needs a GPU, and compute-sanitizer from the CUDA toolkit. The first run compiles the kernels. CuPy's own are left out;
 # should initcheck then take what they wrote for unwritten, pass FILTER= to watch them too.

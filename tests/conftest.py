@@ -3,6 +3,7 @@
 Set GPUAURORA_TEST_EMULATE=1 to use the emulator even beside a real GPU.
 """
 
+import gc
 import os
 from collections import Counter
 from dataclasses import dataclass
@@ -67,6 +68,10 @@ else:
 def pytest_configure():
     if not EVERY_CASE:
         unoptimised.install()
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection would go through every module and test
 
 
 def pytest_report_header():

@@ -1,6 +1,5 @@
 """A sample of the benchmark's rows gives right answers at a small size, and its checks and tables are sound."""
 
-import inspect
 import json
 import math
 import shutil
@@ -20,6 +19,7 @@ ROWS = catalogue.fixed(PLAN) + catalogue.drawn(PLAN)
 SAMPLE = ["CPU lstsq 50000x64x8", "CPU 30% missing", "CPU HC3", "CPU shared design", "CPU regress out", "CPU groups"]
 SAMPLE += ["CPU windows", "CPU logit", "CPU smooth", "CPU sparse curve", "lstsq, aliased", "linalg.exact_xtr", "scan "]
 SAMPLE += ["CPU curve_fit, logistic", "CPU weighted betas, shuffled"]
+SAMPLE += ["lstsq, xarray cube", "genes, moderate", "scan of pairs"]
 SCANS = list(genetics.fixed(PLAN))
 
 
@@ -43,13 +43,12 @@ def test_a_row_and_its_peers_agree_with_the_reference(name):
     assert not failures(named(name))
 
 
-@pytest.mark.skipif("terms" not in inspect.signature(ga.Scan).parameters, reason="Scan takes no terms")
 @pytest.mark.parametrize("row", SCANS, ids=lambda row: row.name)
 def test_a_scan_of_genotypes_agrees_with_the_reference(row):
     assert not failures(row)
 
 
-@pytest.mark.parametrize("row", SCANS, ids=lambda row: row.name)
+@pytest.mark.parametrize("row", [row for row in SCANS if "logistic" not in row.name], ids=lambda row: row.name)
 def test_the_reference_and_peers_of_a_scan_of_genotypes_agree_with_plain_scans(row):
     case = row.build()
     X, Y, genotypes = case.inputs

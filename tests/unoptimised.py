@@ -1,6 +1,6 @@
 """Compiles the CPU's most varied kernels without optimisation, in a third of the time.
 
-They exist in hundreds of variants, one for each family, link and model, and most tests give each a few rows.
+They exist in hundreds of variants, one for each family, link, model and width, and most tests give each a few rows.
 Optimisation changes no bit of a result, which tests/device/cpu/test_targets.py checks.
 Subprocesses compile as users do.
 """
@@ -9,7 +9,7 @@ from contextvars import ContextVar
 
 from gpuaurora._device.cpu import compiler, launch
 
-SUBJECTS = ("glm/", "covariance/", "curves/")
+SUBJECTS = ("glm/", "covariance/", "curves/", "least_squares/tsqr", "least_squares/gradient", "least_squares/fit")
 _is_hasty = ContextVar("is_hasty", default=False)
 
 

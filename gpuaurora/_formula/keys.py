@@ -150,7 +150,7 @@ class OrderedRolling(Rolling):
     def __init__(self, rolling: Rolling, table: FrameReader, by: list[Column], order_by: list[Column]) -> None:
         if rolling.arrays():
             raise ValueError("with a frame, name the groups' column in by=, and give Rolling no groups")
-        if not rolling.follows_rows:
+        if not rolling._follows_rows:
             raise ValueError("with a frame, name the times' column in order_by=, and give Rolling no times")
         order_by = list(map(as_order, order_by))
         super().__init__(rolling.window, rolling.min_rows, halflife=rolling.halflife)

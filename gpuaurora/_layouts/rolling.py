@@ -100,7 +100,7 @@ class Rolling(Layout):
         return self.halflife is not None
 
     @property
-    def follows_rows(self) -> bool:
+    def _follows_rows(self) -> bool:
         return self._times is None
 
     @property
@@ -148,7 +148,7 @@ class Rolling(Layout):
     def _warn_of_disorder(self, index: Any) -> None:
         """Warn if every date level of `index` decreases somewhere within a series: windows then hold later dates."""
         decreases = []
-        for times in times_of(index) if self.follows_rows else ():
+        for times in times_of(index) if self._follows_rows else ():
             before = self._timeline(NUMPY, len(times)).shifted(NUMPY, -1)
             rows = np.flatnonzero((before >= 0) & (times >= 0) & (times < times[before]))
             if not len(rows):

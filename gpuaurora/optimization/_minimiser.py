@@ -188,12 +188,13 @@ class Minimiser(Descent):
         way = xp.where(wanted[..., None], (abs(x) + (x == 0)) * xp.asarray(pattern(x.shape[-1], 2)), 0)
         slope, expected = (self.problems.gradient * way).sum(-1), None
         for step in (1e-4, 2.7e-5, 7e-6):
-            if wanted.any():
-                above, below = (self.derivatives.value(x + side * way) - s.value for side in (step, -step))
-                excess = (above - below) / (2 * step) - slope
-                expected = excess if expected is None else expected
-                falls = xp.minimum(above, below) < -step * abs(slope) - 1e-11 * abs(s.value)
-                wanted = wanted & falls & (abs(excess - expected) < 0.05 * abs(expected))
+            if not wanted.any():
+                break
+            above, below = (self.derivatives.value(x + side * way) - s.value for side in (step, -step))
+            excess = (above - below) / (2 * step) - slope
+            expected = excess if expected is None else expected
+            falls = xp.minimum(above, below) < -step * abs(slope) - 1e-11 * abs(s.value)
+            wanted = wanted & falls & (abs(excess - expected) < 0.05 * abs(expected))
         return wanted
 
     def run(self) -> OptimizationResult:

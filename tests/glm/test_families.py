@@ -42,7 +42,7 @@ def test_every_field(backend, family, link):
     want.aic = 2 * (3 + (not known)) - 2 * want.loglik
     want.theta = THETA if family == "negative_binomial" else np.nan
     want.rank, want.nobs, want.df_resid, want.aliased, want.pivot = 3, 40, 37, [False] * 3, [0, 1, 2]
-    want.firth = False
+    want.firth, want.n_clusters, want.prior_df, want.prior_dispersion = False, 40, 0, np.nan
     separately = {"status", "condition", "n_iter", "pvalue"}
     assert_same_fit(fit, want, [name for name in FIELDS if name not in separately], 1e-6)
     assert_same_fit(fit, want, ["deviance", "null_deviance", "loglik"], 1e-11)

@@ -77,7 +77,7 @@ if not REAL_GPU:
             y[0] *= not slow
             with emulator.metered() as meter:
                 fit = glm_on(gpu, X, y, "poisson")
-            assert_equal(fit.n_iter.max() > 15, slow)
+            assert_equal(fit.status[0] == ga.Status.SEPARATED, slow)
             return meter.launches
 
         launches(1, False)  # the first call also probes the device

@@ -38,12 +38,14 @@ def glm(backend, number):
 def firth(backend, number):
     X, y, _ = problem((3,), 40 + number % 200, seed=number)
     X[..., -1] = np.arange(y.shape[-1]) < 3
-    y[0, :3] = 0  # which separates the first model
+    y[:2, :3] = 0  # which separates two models
+    X[1:, :, 1] += 1e6  # so that every call, and not only some, needs the preconditioned kernels
     return ga.glm(backend.put(X), backend.put(abs(y)), "poisson", firth="fallback").pvalue
 
 
 def pooling(backend, number):
     X, y = _rows(backend, number, (8,))
+    X[0, :, 1] += 1e6
     family = ga.families.NegativeBinomial(ga.pooled_theta(X, y * y))
     fit = ga.glm(X, y * y, family, dispersion="estimate")
     return ga.fdr(fit.moderate(y.mean(axis=1)).pvalue) + fit.moderate().pvalue

@@ -251,4 +251,17 @@ def test_no_public_call_that_takes_or_gives_arrays_is_left_out():
     hints = {f: inspect.get_annotations(f) for f in functions if f.__name__ not in ("arrays", "arrange", "assemble")}
     takers = [f for f, hint in hints.items() if "Any" in str(hint)]
     assert len(takers) > 25
-    assert [f.__qualname__ for f in takers if not f.__code__.co_filename.endswith("boundary.py")] == []
+    # Those of curves first join a tuple of predictors, and then call a function that converts.
+    files = "boundary.py", "curve_fit.py", "curve.py"
+    assert [f.__qualname__ for f in takers if not f.__code__.co_filename.endswith(files)] == []
+
+
+def test_a_curve_and_its_methods(library):
+    def results(a):
+        x = a(POINTS), a(POINTS**2)
+        fit = ga.curve_fit(lambda x, b, c: b * x[0] + c * x[1], x, a(Y), a(np.ones(2)))
+        at_x = fit.predict(x), fit.predict_stderr(x), *fit.predict_interval(x), fit.leverage(x)
+        return fit.coef, fit.stderr, fit.residuals(x, a(Y)), *at_x
+
+    for got, want in zip(results(library.put), results(library.own), strict=True):
+        library.check(got, want)

@@ -13,6 +13,7 @@ class Problem:
     start: np.ndarray
     minima: tuple[float, ...]
 
+    @np.errstate(all="ignore")  # a search may probe where the residuals overflow
     def loss(self, x):
         return (self.residuals(x) ** 2).sum()
 

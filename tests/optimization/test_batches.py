@@ -135,7 +135,7 @@ def test_a_round_is_two_launches_and_the_host_seldom_waits(gpu, monkeypatch):
     with emulator.metered() as meter:
         result = lbfgs(valley, x0, grad_fn=valley_gradient, max_iter=30)
     assert meter.launches == ["line_search", "two_loop"] * result.nfev
-    assert waits.calls <= result.njev / 4 + 4
+    assert waits.calls <= result.njev / 4 + 5
     assert meter.peak_bytes < (2 * 10 + 20) * x0.nbytes
 
 

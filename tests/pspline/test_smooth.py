@@ -286,4 +286,4 @@ if not REAL_GPU:
         x, y, _ = series()
         y[0, 10:50] = np.nan
         with emulator.configured(fused=True):
-            assert_matches_dense(smooth_on(gpu, x, y, lam=0.01), x, y, 0.01)
+            assert_matches_dense(smooth_on(gpu, x, y, lam=0.01, n_basis=60), x, y, 0.01)

@@ -31,6 +31,8 @@ def fields_of(result):
         "cov_unscaled": result.normalized_cov_params,
         "rank": p,
         "nobs": n,
+        "n_clusters": n,
+        "rho": 0,
         "df_resid": result.df_resid,
         "dispersion": result.scale,
         "loglik": result.llf,
@@ -87,7 +89,9 @@ def test_hc0_needs_no_leverages(backend):
 
 def test_types_of_fields(backend):
     fit = fit_on(backend, *problem()[:2])
-    kinds = dict.fromkeys(("status", "rank", "nobs", "df_resid", "pivot"), np.integer) | {"aliased": np.bool_}
+    kinds = dict.fromkeys(("status", "rank", "nobs", "df_resid", "pivot", "n_clusters"), np.integer) | {
+        "aliased": np.bool_
+    }
     for name in FIELDS:
         assert np.issubdtype(getattr(fit, name).dtype, kinds.get(name, np.float64)), name
 

@@ -131,6 +131,6 @@ def unlabelled(given: dict[str, Any]) -> dict[str, Any]:
     along_rows = {name: value for name, value in given.items() if Axis.ROWS in INNER.get(name, ())}
     found = {name: each for name, each in along_rows.items() if getattr(each, "shape", isinstance(each, list | tuple))}
     over = given.get("over")
-    if over is not None and (not over.overlapping or over._labels is not None or not over.follows_rows):
+    if over is not None and (not over.overlapping or over._labels is not None or not over._follows_rows):
         found["over"] = over
     return {name: value for name, value in found.items() if not is_labelled(value) or kind_of(value) == "table"}

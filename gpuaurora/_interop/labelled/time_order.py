@@ -32,7 +32,7 @@ def check_coordinate(index: Any, dim: Hashable, options: dict[str, Any]) -> None
     """
     over, serial = options.get("over"), is_serial(options)
     windows = getattr(over, "overlapping", False)
-    if index is None or index.nlevels > 1 or not (serial or windows) or not getattr(over, "follows_rows", True):
+    if index is None or index.nlevels > 1 or not (serial or windows) or not getattr(over, "_follows_rows", True):
         return
     if not (index.dtype.kind in "iufm" or times_of(index) or hasattr(index, "calendar")):
         return
