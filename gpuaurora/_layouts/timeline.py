@@ -11,8 +11,6 @@ from gpuaurora._layouts.labels import Labels, group_of_rows, sort_rows
 from gpuaurora._layouts.times import MISSING
 from gpuaurora._types import Array
 
-_RUN = 128  # the places that a thread takes
-
 
 class Timeline(NamedTuple):
     """The series that windows run along. `order` and `bounds` are as in `labels.Sorted`."""
@@ -65,12 +63,34 @@ def _looks_shuffled(keys: Array, times: Array) -> bool:
     return bool((own[1:] < own[:-1]).any())
 
 
+def _in_panel(keys: Array, steps: Array) -> Array | None:
+    """The rows by key and then by step, read off a table with a cell for each pair, which is faster than a sort.
+
+    None if the table would be mostly empty, or if two rows share a cell.
+    """
+    if keys.dtype.kind != "i":
+        return None
+    n, least, first = len(keys), int(keys.min()), int(steps.min())
+    height, width = int(keys.max()) - least + 1, int(steps.max()) - first + 1
+    if height * width > min(4 * n, 2**31):
+        return None
+    cells = np.subtract(keys, least, dtype=np.int64)
+    cells *= width
+    cells += np.subtract(steps, first, dtype=np.int64)
+    table = np.full(height * width, -1, np.int32)
+    table[cells] = np.arange(n, dtype=np.int32)
+    order = table[table >= 0]
+    return order.astype(np.int64) if len(order) == n else None
+
+
 def _by_time(backend: Backend, labels: Labels | None, times: Array) -> Timeline:
     xp, n = backend.xp, len(times)
     # Dates in nanoseconds sort far faster as whole days.
     step = max(int(np.gcd.reduce(backend.get(times[:64]))), 1)
     steps = times // step
-    order = sort_rows(backend, Labels(steps if (steps * step == times).all() else times, None)).order
+    steps = steps if (steps * step == times).all() else times
+    order = _in_panel(backend.put(labels.keys), steps) if labels is not None and xp is np else None
+    order = sort_rows(backend, Labels(steps, None)).order if order is None else order
     if labels is None:
         return Timeline(n, order, xp.asarray([0, n]))
     order = xp.arange(n) if order is None else order
@@ -93,8 +113,8 @@ def _by_bisection(timeline: Timeline, times: Array | None, oldest: int) -> tuple
 
 
 @cache
-def _bounds_kernel(backend: KernelBackend) -> Kernel:
-    return backend.compile(KernelSpec("layouts/window_bounds", {"RUN": _RUN}, 1, 128))
+def _bounds_kernel(backend: KernelBackend, run: int) -> Kernel:
+    return backend.compile(KernelSpec("layouts/window_bounds", {"RUN": run}, 1, 128))
 
 
 @primitive(_by_bisection)
@@ -105,5 +125,7 @@ def window_bounds(backend: KernelBackend, timeline: Timeline, times: Array | Non
     """
     n, order, bounds = timeline
     begin, end = backend.xp.empty(n, np.int64), backend.xp.empty(n, np.int64)
-    _bounds_kernel(backend)(-(-n // _RUN), n, order, bounds, len(bounds) - 1, times, oldest, begin, end, size=4 * _RUN)
+    run = 128 if backend.on_host else 1  # places for a thread. On a GPU, neighbours should write adjacent entries
+    kernel = _bounds_kernel(backend, run)
+    kernel(-(-n // run), n, order, bounds, len(bounds) - 1, times, oldest, begin, end, size=4 * run)
     return begin, end
