@@ -118,5 +118,5 @@ def half_life(backend, number):
     return ga.lstsq(X, y, over=ga.Rolling(halflife="20D", times=_dates(len(y)))).pvalue
 
 
-CALLS = (lstsq, lstsq_from_the_host, robust_tests, glm, groups, scan, smooth, curves, sparse, minimisers, reweighting)
-CALLS += firth, pooling, clusters, newey_west, ar1, windows_in_time, half_life
+CALLS = (lstsq, lstsq_from_the_host, robust_tests, glm, groups, scan, smooth, sparse, minimisers, reweighting)
+CALLS += firth, pooling, curves, clusters, newey_west, ar1, windows_in_time, half_life

@@ -113,3 +113,11 @@ def test_whittakers_smoother(order):
     fit = ga.smooth(DATES[0] + 8 * np.arange(30), y, weights=weights, n_basis=30, degree=1, order=order, lam=50.0)
     W, D = np.diag(weights * ~np.isnan(y[0])), np.diff(np.eye(30), order, axis=0)
     assert_close(fit.fitted, np.linalg.solve(W + 50 * D.T @ D, W @ np.nan_to_num(y).T).T, 0, 1e-10)
+
+
+@pytest.mark.parametrize("index", [pd.RangeIndex(40), pd.date_range("2020-01-01", periods=40), pd.Index(np.r_[:4:0.1])])
+def test_an_index_as_x_is_matched_with_the_same_labels_of_y(index):
+    series, options = pd.Series(np.sin(np.arange(40) / 5), index), {"lam": 1.0, "device": "numpy"}
+    want = ga.smooth(index, series, **options).fitted
+    np.testing.assert_array_equal(ga.smooth(index, series.sort_values(), **options).fitted, want)
+    assert abs(want - series).max() < 0.05

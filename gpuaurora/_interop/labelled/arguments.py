@@ -78,8 +78,12 @@ def labelled_arguments(given: dict[str, Any]) -> list[Argument]:
 def normalise_shapes(given: dict[str, Any], fit: Any) -> dict[str, Any]:
     """Make a series given as X one column, or one row of a fit's terms, and one-column y or weights a vector.
 
-    The variables of a Dataset given as X become its columns.
+    The variables of a Dataset given as X become its columns. An index as `x` labels itself, if `y` has it reordered.
     """
+    x: Any = given.get("x")
+    rows = given["y"].axes[-1] if kind_of(given.get("y")) == "pandas" else None
+    if rows is not None and hasattr(x, "get_indexer") and not is_default(rows) and places(x, rows) is not None:
+        return given | {"x": x.to_series()}
     design = next((name for name in ("X", "X_new") if name in given), None)
     if design is None:
         return given
