@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Iterable
 from dataclasses import replace
-from functools import partial
-from typing import Any, NamedTuple
+from functools import partial, wraps
+from typing import Any, NamedTuple, ParamSpec
 
 import numpy as np
 
 from gpuaurora import families
-from gpuaurora._api.curve_parameters import as_bounds, attach, check_models, in_order, parameter_names
+from gpuaurora._api.curve_parameters import as_bounds, attach, check_models, in_order, parameter_names, terms_last
 from gpuaurora._api.fitting_call import fitting_call
 from gpuaurora._batch.arguments import as_rows, one_of, tolerance, whole_number
 from gpuaurora._batch.axes import kind_of, labels_of
 from gpuaurora._batch.predictors import is_several, spread
 from gpuaurora._batch.rows import Rows
 from gpuaurora._covariance.sandwich import COV_TYPES
-from gpuaurora._curves.columns import as_columns
+from gpuaurora._curves.columns import as_columns, check_rows
 from gpuaurora._curves.fit import fit_curves
 from gpuaurora._curves.state import Control, Curve, curve_schemas
 from gpuaurora._device.backend import Backend
@@ -25,20 +25,33 @@ from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.base import Layout
 from gpuaurora._results.curve import CurveFit
 from gpuaurora._status import Status
-from gpuaurora._trace.formula import record
+from gpuaurora._trace.formula import Formula, record
 from gpuaurora._types import ArrayLike, Shape
 
 _FAMILIES = {kind.name: kind for kind in (families.Gaussian, families.Poisson)}
 _EFFORT = 25.0  # for each parameter: a rough cost, for choosing a device
 _ADVICE = {
-    Status.RANK_DEFICIENT: "fit.aliased marks the parameters that the data do not determine, or that had no "
-    "effect at p0, as happens at 0",
+    Status.RANK_DEFICIENT: "fit.aliased marks the parameters that the data do not determine. They may have "
+    "had no effect at p0, as happens at 0, or have run towards infinity: try another p0, or bounds",
     Status.INVALID_DATA: 'look for NaN (nan_policy="omit" drops those rows), infinity, negative weights or counts, '
     "crossed bounds, y beyond 1e100 or 1e-100, and a p0 at which the curve or its slope is not finite, or at which a "
     "count's mean is not positive",
     Status.NOT_CONVERGED: "no minimum was reached: try another p0, or bounds where a parameter runs away "
     "or the mean of counts would be negative",
 }
+_SCIPY_OPTIONS = {
+    "sigma": "pass weights=1 / sigma**2",
+    "absolute_sigma": "pass weights=1 / sigma**2, and read fit.cov_unscaled",
+    "jac": "the model is differentiated exactly",
+    "method": "the search is Levenberg and Marquardt's, with or without bounds",
+    "check_finite": "see nan_policy",
+    "full_output": "the fit has status, n_iter and residuals",
+    **dict.fromkeys(("maxfev", "max_nfev"), "pass max_iter"),
+    **dict.fromkeys(("ftol", "xtol", "gtol"), "pass tol, which is in standard errors"),
+    **dict.fromkeys(("loss", "f_scale"), "for another loss, use ga.optimization"),
+    **dict.fromkeys(("xdata", "ydata", "f"), "its first arguments are model, x and y"),
+}
+Arguments = ParamSpec("Arguments")
 
 
 class Traced(NamedTuple):
@@ -56,8 +69,8 @@ def _without_column_axis(values: Any) -> Any:
     return values.iloc[:, 0] if kind_of(values) == "pandas" else values[labels_of(values)[1][0]]
 
 
-def _check_shapes(x: Shape, y: Shape, p: int) -> None:
-    if len(x) == 2 and x[0] > x[1] == 1 < p and y in (x, x[:1]):
+def _check_shapes(x: Shape, y: Shape) -> None:
+    if len(x) == 2 and x[0] > x[1] == 1 and x in (y[-2:], (*y, 1)):
         hint = ": flatten each column by ravel()"
     elif y[-1:] == x[-1:]:
         return
@@ -109,7 +122,9 @@ def fit_traced(
         )
     common = for_layout(check_common_options(CurveFit, nan_policy, keep, on_status, device, progress), CurveFit, over)
     X = as_columns([x, *predictors.values()], "x")
-    _check_shapes(X.shape[:-1], tuple(np.shape(y)), p)
+    _check_shapes(X.shape[:-1], tuple(np.shape(y)))
+    if weights is not None:
+        check_rows(tuple(np.shape(weights)), "weights", X.shape[:-1])
     rows = as_rows(X, y, weights, nan_policy == "omit")
     attach(rows, model.names, over, p0, lower, upper)
     min_rows = check_min_rows(min_rows, over, p)
@@ -124,6 +139,24 @@ def fit_traced(
     return replace(plan, chunk_size=partial(_chunk_size, over=over, p=p), check_models=check_models, advice=_ADVICE)
 
 
+def _translates_scipy(call: Callable[Arguments, CurveFit]) -> Callable[Arguments, CurveFit]:
+    @wraps(call)
+    def checked(*args: Arguments.args, **options: Arguments.kwargs) -> CurveFit:
+        if found := [f"no {name}=: {_SCIPY_OPTIONS[name]}" for name in options if name in _SCIPY_OPTIONS]:
+            raise TypeError(f"unlike SciPy's, this curve_fit has {'; and '.join(found)}")
+        return call(*args, **options)
+
+    return checked
+
+
+def _recorded(model: Callable[..., Any], x: Any, p: int) -> tuple[Formula, tuple[float, ...]]:
+    if not is_several(x):
+        return record(model, None, p)
+    as_given, scalars = getattr(x, "_make", tuple), [k for k, each in enumerate(x) if not np.ndim(each)]
+    return record(lambda own, *parameters: model(as_given(own), *parameters), len(x), p, scalars)
+
+
+@_translates_scipy
 def curve_fit(
     model: Callable[..., Any],
     x: ArrayLike | tuple[ArrayLike, ...],
@@ -161,7 +194,7 @@ def curve_fit(
     weights : (..., n) array, optional
         Precision weights: ``1 / sigma**2``.
     bounds : (lower, upper), optional
-        Each is a number or a ``(..., p)`` array. Equal bounds fix a parameter.
+        Each is a number or a ``(..., p)`` array, and None is no bound. Equal bounds fix a parameter.
     family : {"gaussian", "poisson"}
         Least squares, or the Poisson likelihood of counts, with the model as their mean.
     over : Groups or Rolling, optional
@@ -192,15 +225,19 @@ def curve_fit(
         raise TypeError(f"model must be a function, model(x, a, b, ...), and comes first; not {model!r:.60}")
     name: Any = family.lower() if isinstance(family, str) else getattr(family, "name", family)
     one_of("family", name, _FAMILIES)
+    dims = {dim for each in (*(x if is_several(x) else [x]), y) if kind_of(each) == "xarray" for dim in each.dims}
+    p0 = terms_last(p0, "p0", model, dims)
     names, (y, weights) = parameter_names(model, p0), map(_without_column_axis, (y, weights))
     predictors = spread(x if is_several(x) else (_without_column_axis(x),), "x")
-    curve = Curve(*record(model, len(x) if is_several(x) else None, len(names)), _FAMILIES[name]()._distribution)
-    inputs = {"p0": p0} | dict(zip(("lower", "upper"), as_bounds(bounds, len(names)), strict=True))
+    curve = Curve(*_recorded(model, x, len(names)), _FAMILIES[name]()._distribution)
+    p0 = in_order(p0, "p0", names, over)
+    limits = zip(("lower", "upper"), as_bounds(bounds, len(names), p0), strict=True)
     return fit_traced(
         model=Traced(curve, names, name),
         **predictors,
         y=y,
-        **{what: in_order(values, what, names, over) for what, values in inputs.items()},
+        p0=p0,
+        **{what: in_order(terms_last(values, what, model, dims), what, names, over) for what, values in limits},
         weights=weights,
         over=over,
         max_iter=max_iter,

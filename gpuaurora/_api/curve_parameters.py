@@ -1,7 +1,8 @@
 """Checks the names, the start and the bounds of a curve's parameters, and matches them by their labels."""
 
 import inspect
-from collections.abc import Callable
+import sys
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -20,15 +21,20 @@ from gpuaurora._types import ArrayLike, Shape
 MOST_PARAMETERS = 64
 
 
+def _signature(model: Callable[..., Any]) -> inspect.Signature | None:
+    try:
+        return inspect.signature(model)
+    except ValueError:  # it is not written in Python
+        return None
+
+
 def parameter_names(model: Callable[..., Any], p0: Any) -> tuple[str, ...]:
     """The names of the model's parameters, which p0 must have a value for each of."""
-    shape = _shape_of_start(_terms_last(p0))
+    shape = _shape_of_start(p0)
     p = shape[-1] if shape else 1
     if not 0 < p <= MOST_PARAMETERS:
         raise ValueError(f"p0 has shape {shape}, but its last axis must be from 1 to {MOST_PARAMETERS} parameters")
-    try:
-        signature = inspect.signature(model)
-    except ValueError:  # it is not written in Python
+    if (signature := _signature(model)) is None:
         return tuple(f"p{j}" for j in range(p))
     try:
         bound = signature.bind(*range(p + 1)).arguments
@@ -43,8 +49,23 @@ def parameter_names(model: Callable[..., Any], p0: Any) -> tuple[str, ...]:
     return tuple(name for own in names for name in own)[1:]
 
 
-def _terms_last(values: Any) -> Any:
-    return values.transpose(..., "term") if kind_of(values) == "xarray" and "term" in values.dims else values
+def terms_last(values: Any, what: str, model: Callable[..., Any], data_dims: set[Any]) -> Any:
+    """An xarray start or bound as an array that ends with the parameters. `data_dims` are those of x and y."""
+    if isinstance(values, getattr(sys.modules.get("xarray"), "Dataset", ())):
+        values = values.to_dataarray("term")
+    if kind_of(values) != "xarray" or not values.ndim:
+        return values
+    own = [dim for dim in values.dims if dim not in data_dims]
+    names = list(getattr(_signature(model), "parameters", ()))[1:]
+    named = [dim for dim in own if dim == "term" or set(names).intersection(values.indexes.get(dim, ()))]
+    if own:
+        return values.transpose(..., (named or own)[-1])
+    if len(names) == 1:
+        return values.expand_dims("term", -1)
+    raise ValueError(
+        f"{what} lies along {values.dims}, as the data do, and has no dimension for the parameters: pass an "
+        "xr.Dataset with a variable for each parameter, which may be a map or a number"
+    )
 
 
 def _by_group(values: Any, over: Layout | None, what: str) -> Any:
@@ -64,6 +85,8 @@ def _by_group(values: Any, over: Layout | None, what: str) -> Any:
 
 
 def _shape_of_start(p0: ArrayLike) -> Shape:
+    if p0 is None:
+        raise TypeError("p0 has no default: give a start for each of the model's parameters, near its likely value")
     if isinstance(p0, dict):
         raise TypeError(
             "p0 must be an array in the order of the model's parameters, or to match by name, pd.Series(p0)"
@@ -85,27 +108,53 @@ def _by_name(values: Any, names: tuple[str, ...], what: str) -> Any:
         return computed(values) if np.ndim(values) == 1 else values
     is_pandas = kind_of(values) == "pandas"
     labels = list(values.axes[-1] if is_pandas else values.indexes.get(values.dims[-1], ()))
-    if not set(labels) & set(names):
+    is_by_position = labels == list(range(len(labels))) or len(labels) == 1 == values.ndim - 1
+    if is_by_position and not set(labels) & set(names):
         return values
     if len(labels) != len(names) or set(labels) != set(names):
-        raise ValueError(f"{what} is labelled {labels!r:.200}, but the model's parameters are {list(names)!r:.200}")
+        raise ValueError(
+            f"{what} is labelled {labels!r:.200}, but the model's parameters are {list(names)!r:.200}. To match by "
+            "position, pass an array; for each model's own values, a table with a column for each parameter"
+        )
     return values[list(names)] if is_pandas else values.sel({values.dims[-1]: list(names)})
 
 
-def as_bounds(bounds: Any, p: int) -> tuple[Any, Any]:
-    bounds = (None, None) if bounds is None else (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
-    if not hasattr(bounds, "__len__") or isinstance(bounds, str | dict) or len(bounds) != 2:
-        raise ValueError(f"bounds must be (lower, upper), each a number or one for each parameter; not {bounds!r:.80}")
-    lower, upper = bounds
-    is_pairs = (
-        p == 2 and isinstance(bounds, list) and all(isinstance(each, tuple) and len(each) == 2 for each in bounds)
+def _filled(bound: Any, default: float) -> Any:
+    """None means no bound."""
+    if isinstance(bound, list | tuple):
+        return [_filled(each, default) if each is None or isinstance(each, list | tuple) else each for each in bound]
+    return default if bound is None else bound
+
+
+def _check_not_pairs(bounds: Any, p0: Any) -> None:
+    """With two parameters, a (lower, upper) for each has the shape of the bounds. The start tells which was meant."""
+    if not all(isinstance(each, list | tuple | np.ndarray) and np.shape(each) == (2,) for each in bounds):
+        return
+    as_given, as_pairs = (
+        np.array([_filled(lower, -np.inf), _filled(upper, np.inf)], float)
+        for lower, upper in (bounds, zip(*bounds, strict=True))
     )
-    if is_pairs and any(low == high for low, high in zip(lower, upper, strict=True)):
+    if not (as_pairs[0] <= as_pairs[1]).all() or np.array_equal(as_given, as_pairs):
+        return
+    is_at_hand = isinstance(p0, list | tuple | np.ndarray) or kind_of(p0) == "pandas"
+    start = np.asarray(p0, float) if is_at_hand else np.full(2, np.nan)
+    is_outside, is_outside_pairs = (((start < low) | (start > high)).any() for low, high in (as_given, as_pairs))
+    is_typed_as_pairs = isinstance(bounds, list) and all(isinstance(each, tuple) for each in bounds)
+    if sum([is_typed_as_pairs, bool(is_outside), not is_outside_pairs]) >= 2:
         raise ValueError(
             f"bounds={bounds} looks like a pair for each parameter, which would be tuple(zip(*bounds)) here. If it is "
-            "(lower, upper), and fixes a parameter, pass a tuple"
+            "(lower, upper), pass a tuple, and a p0 that is within it"
         )
-    return -np.inf if lower is None else lower, np.inf if upper is None else upper
+
+
+def as_bounds(bounds: Any, p: int, p0: Any) -> tuple[Any, Any]:
+    bounds = (None, None) if bounds is None else (bounds.lb, bounds.ub) if hasattr(bounds, "lb") else bounds
+    if not hasattr(bounds, "__len__") or isinstance(bounds, str | Mapping) or len(bounds) != 2:
+        raise ValueError(f"bounds must be (lower, upper), each a number or one for each parameter; not {bounds!r:.80}")
+    if p == 2:
+        _check_not_pairs(bounds, p0)
+    lower, upper = bounds
+    return _filled(lower, -np.inf), _filled(upper, np.inf)
 
 
 def _check_shared_inputs(rows: Rows, names: tuple[str, ...]) -> None:
@@ -145,7 +194,7 @@ def check_models(models: Rows, batch: Shape, _: int) -> None:
 
 def in_order(values: Any, what: str, names: tuple[str, ...], over: Layout | None) -> Any:
     """A start or a bound, with its parameters in the model's order, and its groups in theirs."""
-    return _by_group(_by_name(_terms_last(values), names, what), over, what)
+    return _by_group(_by_name(values, names, what), over, what)
 
 
 def attach(rows: Rows, names: tuple[str, ...], over: Layout | None, p0: Any, lower: Any, upper: Any) -> None:

@@ -9,12 +9,18 @@ from gpuaurora._batch.broadcasting import collapse
 from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.lazy import dask_array
 from gpuaurora._device.choice import destination_of
-from gpuaurora._types import Array, ArrayLike
+from gpuaurora._types import Array, ArrayLike, Shape
 
 
 def without_labels(values: ArrayLike, name: str) -> Array:
     """An array in memory, or else the Dask array."""
     return as_array(values, name, streamed=True) if (lazy := dask_array(values)) is None else lazy
+
+
+def check_rows(shape: Shape, name: str, x: Shape) -> None:
+    if shape[-1:] != x[-1:]:
+        mend = "" if shape else f": for the same in every row, pass np.full(n, {name})"
+        raise ValueError(f"x has shape {x} and {name} has {shape}, but each must end with the rows{mend}")
 
 
 def as_columns(predictors: Sequence[ArrayLike], name: str) -> Array:

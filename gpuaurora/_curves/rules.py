@@ -26,6 +26,7 @@ MOST_IDLE = 8  # steps in a row that the deviance is too coarse to judge
 LEAST_MEAN = 1e-8  # at a count of 0, a smaller mean weighs no more than this one, so that a mean of 0 is allowed
 LEAST_SHARE = 1e-6  # of a column's sum of squares, that one step may leave
 SLACK = 1.1  # a step may be this much longer than the radius
+HELD, IDLE = 1.0, 2.0  # why a parameter is dropped: a bound holds it, or it has no effect
 
 
 class CurveRow(NamedTuple):
@@ -89,6 +90,7 @@ class Trial(NamedTuple):
     least_share: Value  # of the free columns' sums of squares at the base, that the step leaves
     most_share: Value
     lands: Value  # whether it takes a parameter to a bound
+    strands: Value  # whether that parameter `is_stranded` there
 
 
 class Verdict(NamedTuple):
@@ -100,11 +102,13 @@ def judge_trial(state: Progress, control: Control, data: Data, trial: Trial) -> 
     """Accept or reject the point on trial, and resize the trust region.
 
     A step that takes away one parameter's effect lands on a plateau, from which no slope leads back. So it backs off,
-    as one into NaN does, unless the other columns or the deviance shrink alike.
+    as one into NaN does, unless the other columns or the deviance shrink alike. A parameter that reaches a bound may
+    take away the others' effects, as a size of 0 does, but not its own.
     """
     deviance, before, is_first = trial.deviance, trial.before, state.passes == 0
     has_effect = trial.least_share >= LEAST_SHARE * np.fmin(np.fmin(trial.most_share, deviance / before), 1)
-    is_finite = np.isfinite(deviance + trial.check) & (is_first | (trial.lands > 0) | has_effect)
+    has_effect = ((trial.lands > 0) | has_effect) & (trial.strands == 0)
+    is_finite = np.isfinite(deviance + trial.check) & (is_first | has_effect)
     in_range = (data.magnitude == 0) | ((data.magnitude >= LOWEST_NORM) & (data.magnitude <= HIGHEST_NORM))
     status = np.where(data.nobs < control.min_rows, Status.TOO_FEW_ROWS, Status.OK)
     status = np.where((data.invalid == 0) & in_range & is_finite, status, Status.INVALID_DATA)
@@ -147,6 +151,21 @@ def has_no_effect(value: Value, norm: Value, scale: Value, size: Value) -> Value
 def is_on_crest(lower: Value, upper: Value, scale: Value, curvature: Value) -> Value:
     """Whether the deviance falls on both sides of a parameter without slope, as it can for ``cos(w t)`` at w = 0."""
     return (lower < upper) & (curvature > 1e-8 * scale * scale) & (curvature < np.inf)
+
+
+def is_stranded(square: Value, before: Value, curvature: Value) -> Value:
+    """Whether neither slope nor curvature is left to tell if a bound is a minimum, as for ``k ** 3`` at 0.
+
+    `square` and `before` are the sums of squares of the parameter's column, at the bound and at the base.
+    """
+    return (square < 1e-16 * before) & ((abs(curvature) <= 1e-8 * before) | ~np.isfinite(curvature))
+
+
+def why_dropped(value: Value, lower: Value, upper: Value, is_idle: Value, scale: Value, curvature: Value) -> Value:
+    """HELD, IDLE or 0. A bound holds a parameter without slope only if the deviance curves upwards from it."""
+    rises = (curvature < -1e-8 * scale * scale) & (curvature > -np.inf)
+    is_held = (lower == upper) | (((value == lower) | (value == upper)) & ((is_idle == 0) | rises))
+    return np.where(is_held, HELD, np.where(is_idle > 0, IDLE, 0.0))
 
 
 def is_blocked(value: Value, lower: Value, upper: Value, direction: Value) -> Value:
@@ -239,6 +258,8 @@ KERNEL_RULES: tuple[Callable[..., Value], ...] = (
     scale_of,
     has_no_effect,
     is_on_crest,
+    is_stranded,
+    why_dropped,
     is_blocked,
     choose_step,
     first_damping,

@@ -8,6 +8,10 @@ from gpuaurora._least_squares.records import Schema, schemas
 from gpuaurora._trace.formula import Formula
 from gpuaurora._trace.tracer import Value
 
+# Keys of what a fit stores: how many parameters ended at a bound that does not fix them; and, with those set free, the
+# packed inverse of R or else the root of the sandwich.
+BOUNDED, FREE_INVERSE, FREE_COV_ROOT = "bounded", "free inverse", "free cov_root"
+
 
 class Curve(NamedTuple):
     """The caller's model, and the family of which it is the mean."""
@@ -61,8 +65,8 @@ class CurveSchemas:
         the weighted curve.
     search
         `base` is the best point so far, `linear` has the sums there, and `point` is on trial. `arrival` is the step
-        that led to `base`. `scale` is the greatest that each column's norm has been. `dropped` marks the parameters
-        that are at a bound or have no effect. The fields of `Progress` follow.
+        that led to `base`. `scale` is the greatest that each column's norm has been. `dropped` has each parameter's
+        `why_dropped`. The fields of `Progress` follow.
     """
 
     def __init__(self, p: int) -> None:

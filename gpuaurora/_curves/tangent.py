@@ -56,11 +56,10 @@ def _tangent_rows(backend: Backend, rows: Rows, coef: Array, scale: Array, curve
     return Rows(xp.where(scale[:, None] > 0, xp.stack(columns, axis=-1), 0.0), residual, None, (rows.count,))
 
 
-def sandwich(
-    backend: Backend, rows: Rows, curve: Curve, own: dict[str, Array], unit: Array, cov_type: str
-) -> dict[str, Array]:
+def sandwich(backend: Backend, rows: Rows, curve: Curve, own: dict[str, Array], cov_type: str) -> dict[str, Array]:
     xp, p, F = backend.xp, curve.formula.p, schemas(curve.formula.p).factor
     estimator, fields = Estimator(least_squares_score, cov_type), Covariance.allocate(xp, rows.count, p)
+    unit = xp.sqrt(own["deviance"])
     for part in in_copies(backend, rows):
         models = part.numbers(xp)
         coef, stderr, factor, units = (each[models] for each in (own["coef"], own["stderr"], own["factor"], unit))

@@ -98,7 +98,7 @@ def _propose(searches: Array, p: int, control: Control) -> None:
     crests = is_idle & rules.is_on_crest(lower, upper, scale, diagonal)
     crest, has_crest = crests & (crests.cumsum(axis=1) == 1), crests.any(axis=1)
     held = is_idle | rules.is_blocked(base, lower, upper, gradient)
-    searches[:, S.dropped] = is_idle | (base == lower) | (base == upper)
+    searches[:, S.dropped] = rules.why_dropped(base, lower, upper, is_idle, scale, diagonal)
 
     state, solved = Progress(*searches[:, S.progress].T), Solution.allocate(np, len(R), p)
     for attempt in range(p + 1):  # each further attempt holds another parameter at its bound
@@ -144,14 +144,16 @@ def step(searches: Array, sums: Array, p: int, control: Control) -> None:
         entries, entries
     )
     after, before = (
-        unpack_triangle(np, each[:, schemas(p).triangle.entries], p + 2)[..., :p] for each in (sums, linear)
+        _norm(unpack_triangle(np, each[:, schemas(p).triangle.entries], p + 2)[..., :p].mT) for each in (sums, linear)
     )
-    shares = np.where(searches[:, S.dropped] > 0, np.nan, (_norm(after.mT) / _norm(before.mT)) ** 2)
+    shares = np.where(searches[:, S.dropped] > 0, np.nan, (after / before) ** 2)
+    curvature = sums[:, L.curvature][:, np.diagonal(packed_places(p))]
     lands = (point != searches[:, S.base]) & ((point == searches[:, S.lower]) | (point == searches[:, S.upper]))
     changes = (
         np.fmin.reduce(shares, axis=1, initial=1.0),
         np.fmax.reduce(shares, axis=1, initial=0.0),
         lands.any(axis=1),
+        (lands & rules.is_stranded(after**2, before**2, curvature)).any(axis=1),
     )
     trial = rules.Trial(sums[:, L.deviance], linear[:, L.deviance], check, *changes)
     accepts, state = rules.judge_trial(state, control, data, trial)

@@ -1,5 +1,6 @@
 """The result of `curve_fit`."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -7,24 +8,26 @@ import numpy as np
 from gpuaurora._batch.arguments import broadcast_batch, is_sparse, one_of
 from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.predictors import is_several, predictor_names, spread
-from gpuaurora._curves.columns import as_columns, without_labels
-from gpuaurora._curves.state import Curve, Data
+from gpuaurora._curves.columns import as_columns, check_rows, without_labels
+from gpuaurora._curves.state import BOUNDED, FREE_COV_ROOT, FREE_INVERSE, Curve, Data
 from gpuaurora._curves.tangent import WorkingRow, model_inputs
 from gpuaurora._curves.twins import differentiated
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._interop.boundary import any_library
-from gpuaurora._layouts.row_matching import matches_rows
+from gpuaurora._layouts.row_matching import ByGroup, matches_rows
+from gpuaurora._least_squares.records import unpack_triangle
 from gpuaurora._linalg.products import leverage
 from gpuaurora._results.fields import field
 from gpuaurora._results.fit import Fit
-from gpuaurora._types import Array, ArrayLike
+from gpuaurora._types import Array, ArrayLike, Shape
 
 
 class CurveFit(Fit):
     """A batch of nonlinear fits, from `curve_fit`. Its statistics are those of R's ``nls``, from the tangent plane.
 
     What `LinearFit` says of arrays, failed models and methods holds here too, with the Jacobian at `coef` in place of
-    X. A parameter at a bound counts as fixed: it is not in `rank`, and its `stderr` is NaN.
+    X. A parameter at a bound counts as fixed: it is not in `rank`, and its `stderr` is NaN. But in `aic`, in
+    `lr_test` and in the errors of the curve, only equal bounds fix a parameter.
 
     Attributes
     ----------
@@ -59,6 +62,15 @@ class CurveFit(Fit):
 
     def _of_data(self, name: str) -> Array:
         return self._unless_failed(self._stored["data"][..., Data._fields.index(name)])
+
+    def _kept_arrays(self, names: Iterable[str]) -> dict[str, Array]:
+        kept = super()._kept_arrays(names)
+        return kept | {BOUNDED: self._stored[BOUNDED]} if "rank" in kept else kept
+
+    @property
+    def _n_estimated(self) -> Array:
+        """`rank`, and the parameters that ended at a bound but were free to leave it."""
+        return self.rank + self._stored[BOUNDED]
 
     @property
     def _sigma(self) -> Array:
@@ -121,8 +133,8 @@ class CurveFit(Fit):
 
     @field
     def aic(self) -> Array:
-        """Akaike's criterion. It counts `rank` parameters, and 1 more for the variance of least squares."""
-        return 2 * (self.rank + int(not self._known_dispersion)) - 2 * self.loglik
+        """Akaike's criterion. It counts `rank`, the free parameters at a bound, and the variance of least squares."""
+        return 2 * (self._n_estimated + int(not self._known_dispersion)) - 2 * self.loglik
 
     def _mean(self, X: Array) -> Array:
         (mean,) = elementwise(self._backend, self._curve.formula, *self._inputs(X))
@@ -133,14 +145,16 @@ class CurveFit(Fit):
         return model_inputs(self._curve, X, self.coef)
 
     def _quadratic(self, X: Array, columns: list[Array], root: Array) -> Array:
-        """``|root' j|^2`` for each row j of a Jacobian, over the parameters that were fitted."""
+        """``|root' j|^2`` for each row j of a Jacobian, over the parameters that `root` has."""
         xp = self._xp
-        J = xp.where(self._of_factor("scale")[..., None, :] > 0, xp.stack(columns, axis=-1), 0.0)
+        J = xp.where((root != 0).any(axis=-1)[..., None, :], xp.stack(columns, axis=-1), 0.0)
         return leverage(self._backend, J, None, xp.ascontiguousarray(root)) + 0 * self._mean(X)
 
     def _stderr_of_curve(self, X: Array) -> Array:
         _, *slopes = elementwise(self._backend, differentiated(self._curve.formula, 1), *self._inputs(X))
-        stderr = self._xp.sqrt(self._quadratic(X, slopes, self._cov_root))
+        if (root := self._stored.get(FREE_COV_ROOT)) is None:
+            root = unpack_triangle(self._xp, self._stored[FREE_INVERSE], self._p) * self._sigma[..., None, None]
+        stderr = self._xp.sqrt(self._quadratic(X, slopes, self._unless_failed(root)))
         return self._xp.where(self.aliased.any(axis=-1)[..., None], np.nan, stderr)
 
     @matches_rows
@@ -181,7 +195,20 @@ class CurveFit(Fit):
         others = [given.pop(name) for name in predictor_names("x_new", self._width)[1:]]
         vectors = {name: given.pop(name, None) for name in ("y", "weights")}
         vectors = {name: without_labels(each, name) for name, each in vectors.items() if each is not None}
-        return self._of_columns(as_columns([x_new, *others], "x"), **vectors, **options, **given)
+        X = as_columns([x_new, *others], "x")
+        for name, each in vectors.items():
+            check_rows(each.shape, name, X.shape[:-1])
+        self._check_groups(X.shape[:-1], given.get("groups"))
+        return self._of_columns(X, **vectors, **options, **given)
+
+    def _check_groups(self, x: Shape, groups: Any) -> None:
+        if not isinstance(self._matching, ByGroup) or not self.shape:
+            return
+        if x != (self._matching.rows if groups is None else len(groups),):
+            raise ValueError(
+                f"x has shape {x}, but a grouped fit takes the rows that were fitted, or a vector with a label for "
+                "each row in groups=. For every group's curve on one grid, use fit[None].predict(grid)[0]"
+            )
 
     def _at(self, x: Any, options: dict[str, Any], **given: Any) -> Array:
         predictors = x if is_several(x) or (self._width > 1 and isinstance(x, tuple)) else (x,)
@@ -206,6 +233,8 @@ class CurveFit(Fit):
 
     def predict_stderr(self, x_new: ArrayLike, *, groups: ArrayLike | None = None, lag: int | None = None) -> Array:
         """The standard errors of `predict`, by the delta method. NaN for a model with undetermined parameters.
+
+        They allow for the error of a parameter that ended at a bound, unless the curve's slope in it is 0 or infinite.
 
         Parameters
         ----------

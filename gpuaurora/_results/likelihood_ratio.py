@@ -16,6 +16,7 @@ from gpuaurora._glm.state import Dispersion
 from gpuaurora._interop.boundary import any_library
 from gpuaurora._layouts.row_matching import ByColumn
 from gpuaurora._results import same_data
+from gpuaurora._results.curve import CurveFit
 from gpuaurora._results.fit import Fit
 from gpuaurora._results.generalised import GLMFit
 from gpuaurora._status import Status
@@ -38,7 +39,7 @@ class LikelihoodRatioTest:
     pvalue, log10_pvalue : array
         The p-value, and its logarithm to base 10.
     df : array
-        The difference in rank.
+        The difference in rank, in which a curve's parameter at a bound counts, unless equal bounds fix it.
     """
 
     statistic: Array
@@ -77,6 +78,16 @@ def _estimates_theta(fit: Fit) -> bool:
     return isinstance(fit, GLMFit) and fit._scheme.estimates_theta
 
 
+def _n_estimated(fit: Fit) -> Array:
+    with fit._backend.activate():
+        return fit._n_estimated if isinstance(fit, CurveFit) else fit.rank
+
+
+def _has_own_variance(fit: Fit) -> bool:
+    """Whether the test estimates the variance afresh: a curve's `df_resid` takes a parameter at a bound for fixed."""
+    return isinstance(fit, CurveFit) and not fit._known_dispersion and not fit._moderated
+
+
 def _scaled_deviance_drop(backend: Backend, full: Fit, reduced: Fit, df_resid: Array) -> tuple[Array, Array]:
     """``(D_reduced - D_full) / dispersion``, and how far below 0 it may fall through numerical error.
 
@@ -96,7 +107,11 @@ def _scaled_deviance_drop(backend: Backend, full: Fit, reduced: Fit, df_resid: A
             return ratio / given, tolerance / given
         # For normal errors of unknown variance, this turns the likelihood ratio into the exact F test.
         return backend.xp.expm1(ratio / backend.put(full.nobs)) * df_resid, tolerance
-    (less, more), sigma = both("_root_deviance"), math.sqrt(given) if given else backend.put(full._sigma)
+    less, more = both("_root_deviance")
+    if _has_own_variance(full):
+        sigma = less / backend.xp.sqrt(backend.xp.where(df_resid > 0, df_resid, np.nan))
+    else:
+        sigma = math.sqrt(given) if given else backend.put(full._sigma)
     return (more - less) / sigma * ((more + less) / sigma), 1e-7 * backend.xp.fmax(df_resid, (less / sigma) ** 2)
 
 
@@ -175,8 +190,8 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
     backend = destination_of([full.status, reduced.status])
     xp = backend.xp
     with backend.activate():
-        rank, status, other_status = (backend.put(x) for x in (full.rank, full.status, reduced.status))
-        df, df_resid = rank - backend.put(reduced.rank), backend.put(full.nobs) - rank
+        rank, status, other_status = (backend.put(x) for x in (_n_estimated(full), full.status, reduced.status))
+        df, df_resid = rank - backend.put(_n_estimated(reduced)), backend.put(full.nobs) - rank
         drop, tolerance = _scaled_deviance_drop(backend, full, reduced, df_resid)
         converged = (status != Status.NOT_CONVERGED.value) & (other_status != Status.NOT_CONVERGED.value)
         testable = (df > 0) & converged & ~_dispersion_is_undefined(backend, full, reduced)
@@ -188,6 +203,7 @@ def lr_test(full: Fit, reduced: Fit) -> LikelihoodRatioTest:
         )
         drop = xp.where(comparable, xp.maximum(drop, 0), np.nan)
         df_tests = KNOWN_DISPERSION if full._known_dispersion else backend.put(full._df_dispersion)
+        df_tests = df_resid if _has_own_variance(full) else df_tests
         log_p = elementwise(backend, log_f_tail, drop / df, df, df_tests)
         statistic = drop if full._known_dispersion else drop / df
         return LikelihoodRatioTest(*(x[()] for x in (statistic, xp.exp(log_p), log_p / math.log(10), df)))

@@ -6,7 +6,7 @@ kernel serves whatever values the model takes from its surroundings.
 
 import math
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, NoReturn
 
@@ -19,6 +19,7 @@ from gpuaurora._trace.tracer import CONDITIONS, LOGICAL, Value
 _MOST_NUMBERS = 200  # that are passed as arguments, whose size a GPU limits
 _LINEAR = {"add", "subtract", "negative", "multiply", "absolute", "where", *CONDITIONS}  # in each operand, piecewise
 _SMOOTH = {"exp", "expm1", "sin", "cos", "erf", "erfc"}  # everywhere
+_MAKE_ARRAYS = {"where", "select", "zeros_like", "ones_like", "full_like"}  # even of numbers
 _WITH_WHERE = "write np.where(condition, a, b), with & and | to join conditions, or np.maximum and np.minimum"
 _ROW_BY_ROW = "a model gives each row's value from that row's x alone, so work out anything else before the fit"
 _IN_NUMPY = "write out the formula in the functions of NumPy and scipy.special, for any device or array library"
@@ -36,53 +37,75 @@ class Step(NamedTuple):
         return () if self.name in ("constant", "input") else self.operands
 
 
-def _refuse(what: str, advice: str) -> NoReturn:
-    raise TypeError(f"the model uses {what}, which cannot be traced: {advice}")
+def _refusing(what: str, advice: str, fails_on_a_number: bool = False) -> Callable[..., NoReturn]:
+    def method(term: "Term", *args: Any, **options: Any) -> NoReturn:
+        term._tape.refuse(what, advice, may_be_caught=fails_on_a_number and not term._ndim)
+
+    return method
 
 
-def _refusing(what: str, advice: str) -> Callable[..., NoReturn]:
-    return lambda *args, **options: _refuse(what, advice)
+def _ndim(value: Any) -> int:
+    if isinstance(value, list | tuple):
+        return max(map(_ndim, value), default=0)
+    return (value._ndim or 0) if isinstance(value, Term) else getattr(value, "ndim", 0)
 
 
 class Term(NDArrayOperatorsMixin):
-    """What a model receives in place of x or of a parameter, and what it computes from those."""
+    """What a model receives in place of x or of a parameter, and what it computes from those.
+
+    It stands for an array of `ndim` axes, which ``*=`` changes under all of its names, or else for a number.
+    """
 
     __pandas_priority__ = 5000  # so that a series leaves the operation to this class, which refuses it clearly
 
-    def __init__(self, tape: "Tape", place: int) -> None:
-        self._tape, self._place = tape, place
+    def __init__(self, tape: "Tape", place: int, ndim: int | None = None) -> None:
+        self._tape, self._place, self._ndim = tape, place, ndim
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        """So that a model's ``isinstance`` takes the branch that it takes for real values."""
+        return np.float64 if self._ndim is None else np.ndarray
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> "Term":
+        tape, (out, *_) = self._tape, options.pop("out", [None])
         if method != "__call__":
-            _refuse(f"{ufunc.__name__}.{method}", _ROW_BY_ROW)
-        if options:
-            _refuse(f"{ufunc.__name__} in place, or with options", "write y = y + ..., and use np.where for a mask")
-        return self._tape.apply(ufunc.__name__, *inputs)
+            tape.refuse(f"{ufunc.__name__}.{method}", _ROW_BY_ROW)
+        if options or not isinstance(out, Term | None):
+            tape.refuse(
+                f"{ufunc.__name__} into an array, or with options", "write y = y + ..., and use np.where for a mask"
+            )
+        place = tape.apply(ufunc.__name__, *inputs)._place
+        if out is None or out._ndim is None:
+            return Term(tape, place, _ndim(inputs) or None)
+        tape.term(out)._place = place
+        return out
 
     def __array_function__(self, function: Any, types: Any, args: Any, options: Any) -> "Term":
-        name = function.__name__
+        tape, name, ndim = self._tape, function.__name__, _ndim([*args, *options.values()])
         if name == "piecewise" or (name == "where" and len(args) != 3):
-            _refuse(f"np.{name} in this form", _WITH_WHERE)
+            tape.refuse(f"np.{name} in this form", _WITH_WHERE)
         if name != "where" and name not in COMPOSED:
-            _refuse(f"np.{name}", f"use operators and elementwise functions; {_ROW_BY_ROW}")
-        return self._tape.apply(name, *args, **options)
+            tape.refuse(f"np.{name}", f"use operators and elementwise functions; {_ROW_BY_ROW}")
+        return Term(tape, tape.apply(name, *args, **options)._place, ndim if name in _MAKE_ARRAYS else ndim or None)
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        if name in ("ravel", "flatten", "copy"):
-            return lambda: self
-        _refuse(f"the attribute .{name}", f"use operators and NumPy's functions; {_ROW_BY_ROW}")
+        self._tape.refuse(f"the attribute .{name}", f"use operators and NumPy's functions; {_ROW_BY_ROW}")
 
-    def _in_place(self, other: Any) -> Any:
-        return NotImplemented  # so that ``y += a`` binds a new term
+    def copy(self, _: Any = None) -> "Term":
+        return Term(self._tape, self._place, self._ndim)
 
-    __iadd__ = __isub__ = __imul__ = __itruediv__ = __ipow__ = __iand__ = __ior__ = _in_place
+    def ravel(self) -> "Term":
+        return self
+
+    flatten = __copy__ = __deepcopy__ = copy
     __bool__ = _refusing("if, and, or, max or min on x or a parameter", _WITH_WHERE)
     __float__ = __int__ = _refusing("float() or the math module", "write np.exp for math.exp, and so on")
+    __round__ = _refusing("round", _IN_NUMPY)
     __array__ = _refusing("np.asarray, or a library that calls it, such as scipy.stats", _IN_NUMPY)
-    __len__ = _refusing("len", _ROW_BY_ROW)
-    __getitem__ = __iter__ = _refusing("an index or a loop on x or a parameter", _AS_TUPLE)
+    __len__ = _refusing("len", _ROW_BY_ROW, True)
+    __getitem__ = __iter__ = _refusing("an index or a loop on x or a parameter", _AS_TUPLE, True)
     __setitem__ = _refusing("assignment to an index", _WITH_WHERE)
 
 
@@ -93,9 +116,16 @@ class Tape:
         self.steps, self.numbers = list(steps), numbers
         self.places = {step: place for place, step in enumerate(self.steps)}
         self.first_number = len(self.steps)
+        self.refusal: TypeError | None = None
         self.varies = set(range(predictors))  # the steps that depend on x
         for place, step in enumerate(self.steps):
             self.varies.update([place] if self.varies.intersection(step.needs) else ())
+
+    def refuse(self, what: str, advice: str, may_be_caught: bool = False) -> NoReturn:
+        """The error is kept, since a model that catches it goes on along a branch that real values would not take."""
+        error = TypeError(f"the model uses {what}, which cannot be traced: {advice}")
+        self.refusal = self.refusal or (None if may_be_caught else error)
+        raise error
 
     def _add(self, name: str, *operands: Any) -> Term:
         step = Step(name, operands)
@@ -107,17 +137,19 @@ class Tape:
     def term(self, value: Any) -> Term:
         if isinstance(value, Term):
             if value._tape is not self:
-                _refuse("a value that it kept from an earlier call", "compute everything from its arguments")
+                self.refuse("a value that it kept from an earlier call", "compute everything from its arguments")
             return value
         if isinstance(value, list | tuple):
-            _refuse(f"a {type(value).__name__} of values", "it must compute with, and return, one value for each row")
+            self.refuse(
+                f"a {type(value).__name__} of values", "it must compute with, and return, one value for each row"
+            )
         if np.size(value) != 1:
-            _refuse(
+            self.refuse(
                 f"an array of shape {np.shape(value)}", "pass what varies by row or by model in a tuple, x=(x0, x1)"
             )
         number = value.item() if hasattr(value, "item") else value
         if isinstance(number, complex | str | None):
-            _refuse(f"the value {number!r:.40}", "it must compute and return real numbers")
+            self.refuse(f"the value {number!r:.40}", "it must compute and return real numbers")
         number, numbers = float(number), self.numbers
         is_plain = not math.isfinite(number) or (abs(number) <= 8 and 2 * number % 1 == 0)
         if numbers is None or is_plain or len(numbers) == _MOST_NUMBERS:
@@ -152,10 +184,10 @@ class Tape:
             inputs = tuple(each if each is None or isinstance(each, Iterable) else self.real(each) for each in inputs)
             return self.term(COMPOSED[name](*inputs, **options))
         if name not in BASIC:
-            _refuse(name, "write it in the functions that the manual lists, or apply it to x before the fit")
+            self.refuse(name, "write it in the functions that the manual lists, or apply it to x before the fit")
         terms = [self.term(each) for each in inputs]
-        if name == "add" and all(map(self._is_condition, terms)):
-            name = "bitwise_or"  # as in NumPy
+        if name in ("add", "multiply") and all(map(self._is_condition, terms)):
+            name = "bitwise_or" if name == "add" else "bitwise_and"  # as in NumPy
         conditions = len(terms) if name in LOGICAL else int(name == "where")
         terms[:conditions] = [each if self._is_condition(each) else each != 0 for each in terms[:conditions]]
         terms[conditions:] = map(self.real, terms[conditions:])
@@ -273,15 +305,22 @@ class Formula:
         return self.evaluate(inputs)
 
 
-def record(model: Callable[..., Any], predictors: int | None, p: int) -> tuple[Formula, tuple[float, ...]]:
-    """Call ``model(x, *parameters)`` once. x is a tuple if `predictors` is a number. Returns it and its numbers."""
+def record(
+    model: Callable[..., Any], predictors: int | None, p: int, scalars: Container[int] = ()
+) -> tuple[Formula, tuple[float, ...]]:
+    """Call ``model(x, *parameters)`` once, and return its formula and numbers.
+
+    x is a tuple if `predictors` is a number, and `scalars` has the places of those in it that are not arrays.
+    """
     k, numbers = predictors or 1, list[float]()
     tape = Tape([Step("input", (place,)) for place in range(k + p)], k, numbers)
-    inputs = [Term(tape, place) for place in range(k + p)]
+    inputs = [Term(tape, place, 1 if place < k and place not in scalars else None) for place in range(k + p)]
     try:
         output = tape.real(model(tuple(inputs[:k]) if predictors else inputs[0], *inputs[k:]))
     except TypeError as error:
         if re.search(r"\bTerm\b", str(error)):  # another library has refused a term
-            _refuse(f"a function that said {str(error)!r:.200}", _IN_NUMPY)
+            tape.refuse(f"a function that said {str(error)!r:.200}", _IN_NUMPY)
         raise
+    if tape.refusal:
+        raise TypeError(f"{tape.refusal}. It catches that error, so it would be fitted along another branch") from None
     return Formula(tuple(tape.steps), (output._place,), k, p, len(numbers)), tuple(numbers)

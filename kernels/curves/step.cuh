@@ -34,14 +34,16 @@ struct Stepper {
 
     __device__ __forceinline__ void advance(Search& search, Linear& trial, const Control& control, Flag going) {
         Linear& at_base = search.linear;
-        Trial change = {trial.deviance, at_base.deviance, Real(0), Real(1), Real(0), Real(0)};
+        Trial change = {trial.deviance, at_base.deviance, Real(0), Real(1), Real(0), Real(0), Real(0)};
 #pragma unroll UNROLLED
         for (int j = 0; j < P; ++j) {
             const Real value = search.point[j], square = column_square(trial.triangle, j);
-            const Real share = search.dropped[j] > 0 ? not_a_number() : square / column_square(at_base.triangle, j);
+            const Real before = column_square(at_base.triangle, j), share = search.dropped[j] > 0 ? not_a_number() : square / before;
             change.check += (search.lower[j] <= search.upper[j] ? value : infinity()) + square;
             change.least_share = fmin(change.least_share, share), change.most_share = fmax(change.most_share, share);
-            set(value != search.base[j] && (value == search.lower[j] || value == search.upper[j]), change.lands, 1);
+            const Flag lands = value != search.base[j] && (value == search.lower[j] || value == search.upper[j]);
+            set(lands, change.lands, 1);
+            set(lands && is_stranded(square, before, trial.curvature[row_start(P, j) + j]), change.strands, 1);
         }
         change.check += column_square(trial.triangle, P) + column_square(trial.triangle, P + 1);
         trial.data = at_base.data;
@@ -85,9 +87,10 @@ struct Stepper {
         for (int j = P - 1; j >= 0; --j) {
             const Real value = search.base[j], lower = search.lower[j], upper = search.upper[j];
             const Flag is_idle = has_no_effect(value, norm[j], search.scale[j], size);
-            set(is_idle && is_on_crest(lower, upper, search.scale[j], search.linear.curvature[row_start(P, j) + j]), crest, j);
+            const Real own = search.linear.curvature[row_start(P, j) + j];
+            set(is_idle && is_on_crest(lower, upper, search.scale[j], own), crest, j);
             held[j] = one_if(is_idle || is_blocked(value, lower, upper, gradient[j]));
-            search.dropped[j] = one_if(is_idle || value == lower || value == upper);
+            search.dropped[j] = why_dropped(value, lower, upper, one_if(is_idle), search.scale[j], own);
         }
         // A parameter that the step would push out of its bounds is held too, and the step is found again.
         Progress& progress = search.progress;

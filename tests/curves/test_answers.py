@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+import dask.array as da
 import numpy as np
 import pytest
 from scipy import optimize, stats
@@ -15,6 +16,7 @@ T, Y, W = np.loadtxt(DATA / "rows.csv", delimiter=",", skiprows=1).T
 LINES = (line.split(",") for line in (DATA / "answers.csv").read_text().split())
 R = {name: np.array(values, float) for name, *values in LINES}
 FIXED_RATE = [-np.inf, 1, -np.inf], [np.inf, 1, np.inf]
+CAPPED_RATE = [-np.inf] * 3, [np.inf, 1.05, np.inf]
 
 
 def quadratic(t, a, b, c):
@@ -42,6 +44,34 @@ def test_nested_curves_compare_as_in_anova(keep):
     full, fixed = (ga.curve_fit(decay, T, Y, START, weights=W, bounds=each, keep=keep) for each in (None, FIXED_RATE))
     test = ga.lr_test(full, fixed)
     assert_close([test.statistic, test.pvalue, test.df], [*R["anova"], 1], 1e-7)
+
+
+@pytest.mark.parametrize("is_lazy", [False, True])
+@pytest.mark.parametrize("keep", [None, ("rank", "nobs", "rss", "aic")])
+def test_a_free_parameter_at_a_bound_counts_in_tests_as_in_nls_port(keep, is_lazy):
+    y = da.from_array(np.stack([Y, Y]), (1, -1)) if is_lazy else np.stack([Y, Y])
+    capped, fixed = (
+        ga.curve_fit(decay, T, y, START, weights=W, bounds=b, keep=keep) for b in (CAPPED_RATE, FIXED_RATE)
+    )
+    test = ga.lr_test(capped, fixed)
+    assert_equal(np.asarray(capped.rank), [2, 2])
+    assert_close(np.transpose([test.statistic, test.pvalue, test.df]), [[*R["capped_anova"], 1]] * 2, 1e-6)
+    assert_close(np.transpose([capped.aic, fixed.aic]), [[*R["capped_aic"], *R["fixed_aic"]]] * 2, 1e-8)
+    assert_equal(np.asarray(ga.lr_test(ga.curve_fit(decay, T, y, START, weights=W), capped).df), [0, 0])
+
+
+def test_the_curves_errors_allow_for_a_free_parameter_at_a_bound():
+    bounds = np.stack([CAPPED_RATE, FIXED_RATE], axis=1)
+    fit, t = ga.curve_fit(decay, T, Y, START, weights=W, bounds=bounds), np.array([0.1, 7])
+    J = jacobian(decay, t, fit.coef[0])
+    assert_close(
+        fit.predict_stderr(t)[0] ** 2, np.diag(J @ R["capped_cov"].reshape(3, 3) @ J.T) * fit.dispersion[0], 1e-5
+    )
+    J = jacobian(decay, t, fit.coef[1])[:, ::2]
+    assert_close(fit.predict_stderr(t)[1] ** 2, np.diag(J @ fit.cov[1, ::2, ::2] @ J.T), 1e-9)
+    robust = ga.curve_fit(lambda t, a: a * np.exp(-t), T, -Y, [1], bounds=(0, np.inf), cov_type="HC0")
+    assert robust.coef == 0
+    assert_close(robust.predict_stderr(0), np.linalg.norm(np.exp(-T) * Y) / np.exp(-2 * T).sum(), 1e-9)
 
 
 def test_a_curve_compares_with_a_line_and_not_with_other_data():

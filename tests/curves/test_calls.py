@@ -1,5 +1,7 @@
 """The rules for every call: shapes, gaps, statuses, layouts, chunks and errors."""
 
+from collections import namedtuple
+
 import numpy as np
 import pytest
 from scipy import optimize, sparse
@@ -67,6 +69,19 @@ def test_every_input_broadcasts_and_predictors_come_as_a_tuple():
         fit.predict(t)
 
 
+def test_a_named_tuple_keeps_its_names_and_none_is_no_bound():
+    t, y, _ = decays()
+    x, bounds = namedtuple("Rows", "t delay")(t + 1, 1), ([0, None, None], [None, 1, None])
+    fit = ga.curve_fit(lambda x, a, k, c: decay(x.t - x.delay, a, k, c), x, y, START, bounds=bounds)
+    assert_same_fit(fit, ga.curve_fit(decay, t, y, START, bounds=([0, -99, -99], [99, 1, 99])), FIELDS, 1e-7)
+
+
+@pytest.mark.parametrize("bounds", [[(0, 0.1), (9, 5)], [(0, 0.1), (5, 9)], ([0, 0.1], [5, 9])])
+def test_bounds_of_two_parameters_that_hold_the_start_are_lower_and_upper(bounds):
+    t = np.arange(5.0)
+    assert_close(ga.curve_fit(lambda t, a, b: a + b * t, t, 2 + 3 * t, [1, 1], bounds=bounds).coef, [2, 3])
+
+
 def test_sparse_counts_whole_numbers_and_lists():
     t, counts = np.arange(8), np.array([[9, 5, 4, 1, 0, 1, 0, 1], [20, 9, 6, 2, 3, 0, 1, 2]])
     want = ga.curve_fit(decay, t * 1.0, counts * 1.0, START)
@@ -85,6 +100,9 @@ def test_groups_are_fitted_as_if_alone(cov_type):
         assert_same_fit(own, want, FIELDS, 1e-7)
         assert_close(fit.predict_interval(t)[0][labels == label], want.predict_interval(t[labels == label])[0], 1e-7)
     assert_close(fit.predict([1, 1], groups=["c", "z"]), [want.predict(1), np.nan], 1e-7)
+    with pytest.raises(ValueError, match=r"fit\[None\].predict\(grid\)\[0\]"):
+        fit.predict([0, 1])
+    assert_close(fit[None].predict([0, 1])[0], decay(np.arange(2), *fit.coef.T[..., None]))
     with pytest.raises(ValueError, match="batch shape"):
         ga.curve_fit(decay, t, y, np.outer([1, 2], START)[:, None], over=ga.Groups(labels))
 
@@ -169,6 +187,13 @@ def test_keep_holds_only_what_it_names():
         ({"bounds": [(0, 1)] * 3}, r"\(lower, upper\)"),
         ({"bounds": ([0, 0], 9)}, "lower has shape"),
         ({"model": lambda t, a, b: a + b * t, "p0": [1, 1], "bounds": [(0, 5), (0, 9)]}, "a pair for each"),
+        ({"model": lambda t, a, b: a + b * t, "p0": [1, 1], "bounds": [(0, 5), (0.1, 9)]}, "a pair for each"),
+        ({"model": lambda t, a, b: a + b * t, "p0": [1, 1], "bounds": ([0, 5], [0.1, 9])}, "a pair for each"),
+        ({"model": lambda t, a, b: a + b * t, "p0": [1, 1], "bounds": [(0, None), (0, None)]}, "a pair for each"),
+        ({"model": lambda t, a: a * t, "p0": [1], "x": np.ones((23, 1)), "y": np.ones((23, 1))}, "ravel"),
+        ({"p0": None}, "p0 has no default"),
+        ({"weights": 4.0}, r"x has shape \(23,\).*np.full"),
+        ({"sigma": 1, "absolute_sigma": True, "maxfev": 9}, r"1 / sigma\*\*2.*cov_unscaled.*max_iter"),
         ({"family": "binomial"}, "family must be"),
         ({"cov_type": "cluster"}, "cov_type must be"),
         ({"over": ga.Scan(np.ones((2, 23)))}, "no columns to scan"),

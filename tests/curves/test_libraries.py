@@ -35,6 +35,9 @@ def test_pandas_is_matched_by_rows_models_and_parameters(want):
     assert frame.set_index(["model", "term"]).coef["u", "floor"] == 5
     with pytest.raises(ValueError, match="the model's parameters are"):
         ga.curve_fit(decay, t, y, p0.rename({"rate": "k"}))
+    for labels in ["SIZE", "RATE", "FLOOR"], list("uvw"), [7, 8, 9]:
+        with pytest.raises(ValueError, match="upper is labelled"):
+            ga.curve_fit(decay, t, y[:3], START, bounds=(0, pd.Series(99, labels)))
 
 
 def test_a_long_frame_by_groups_finds_its_rows_in_any_order(want):
@@ -63,6 +66,17 @@ def test_a_cube_keeps_its_dimensions(want, chunks):
         (fit.residuals(cube.echo, cube), want.residuals(T, Y)),
     ]:
         assert_close(got.transpose(*coords), values.reshape(2, 3, 23), 0, 1e-9)
+
+
+def test_starts_and_bounds_of_a_cube_may_be_datasets(want):
+    cube, weights = (xr.DataArray(each, {"well": list("uvwxyz"), "echo": T}) for each in (Y, W))
+    top = cube.max("echo")
+    p0, upper = xr.Dataset({"floor": 0.5, "size": top, "rate": 1}), xr.Dataset({"rate": 9, "size": 2 * top, "floor": 9})
+    for start in p0, p0.to_dataarray():
+        fit = ga.curve_fit(decay, cube.echo, cube, start, weights=weights, bounds=(0, upper), dim="echo")
+        assert_close(fit.coef, want.coef, 1e-7)
+    with pytest.raises(ValueError, match=r"no dimension for the parameters.*xr.Dataset"):
+        ga.curve_fit(decay, cube.echo, cube, START, bounds=(0, top), dim="echo")
 
 
 def test_frames_of_one_column_are_vectors(want):

@@ -1,6 +1,8 @@
 """OK means a minimum, from near starts and from far ones, in any units."""
 
+import re
 import warnings
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -87,6 +89,58 @@ def test_a_saddle_or_a_maximum_is_not_taken_for_a_minimum(host):
     assert_close(fit.coef, [[1, 2], [1, 2], [1, -2]], 0.01)
     fit = ga.curve_fit(lambda t, a, b: a * b * t + a - b, t, np.ones(20) * (t - t.mean()), [0, 0], on_status="ignore")
     assert fit.status != OK or fit.rss < 1e-20
+
+
+TIMES = np.linspace(0, 5, 20)
+NOISE = np.random.default_rng(0).normal(0, 0.05, 20)
+
+
+def stretched(t, a, k):
+    return a * np.exp(-((k * t) ** 3))
+
+
+@pytest.mark.parametrize(
+    ("model", "start"),
+    [
+        (lambda t, a, k: a * (1 - np.exp(-k * t)), [0, 0]),
+        (lambda t, a, k: a * np.exp(-np.maximum(0, k) * t), [1, 0]),
+        (lambda t, a, k: a + k**3 * t, [0, 0]),
+    ],
+)
+def test_a_bound_that_no_slope_presses_on_is_not_taken_for_a_minimum(model, start):
+    fit = ga.curve_fit(model, TIMES, model(TIMES, 3, 1) + NOISE, start, bounds=(0, np.inf), on_status="ignore")
+    assert (fit.status, fit.coef[1], fit.aliased[1]) == (DEFICIENT, 0, True)
+
+
+def test_a_bound_without_slope_is_reached_only_if_it_is_the_minimum(host):
+    y = np.stack([stretched(TIMES, 3, 0.3), 1 + TIMES / 10]) + NOISE
+    fit = fit_on(host, TIMES, y, np.array([[3, 5], [1, 2], [1, 5], [3, 0.2]])[:, None], stretched, bounds=(0, np.inf))
+    assert not fit.status.any()
+    assert_close(fit.coef, [[optimize.curve_fit(stretched, TIMES, y[0], [3, 0.3])[0], [y[1].mean(), 0]]] * 4, 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("model", "bounds", "end"),
+    [
+        (lambda t, a, k: a + np.sqrt(k * t), (0, np.inf), 0),
+        (lambda t, a, k: a + (2 - k) ** 0.3 * t, (0, 2), 2),
+        (lambda t, a, k: a + k**2 * t, (0, np.inf), 0),
+    ],
+)
+def test_a_minimum_at_a_bound_is_ok_whatever_the_slope_there(model, bounds, end):
+    y = np.stack([1 - TIMES / 10, model(TIMES, 1, 0.5)]) + NOISE
+    fit = ga.curve_fit(model, TIMES, y, [1, 1], bounds=bounds)
+    assert_equal(fit.at_bound, [[False, True], [False, False]])
+    assert_close([fit.coef[0], fit.stderr[0]], [[y[0].mean(), end], [y[0].std(ddof=1) / 20**0.5, np.nan]], 1e-9)
+    assert_equal(ga.lr_test(fit, ga.lstsq(np.ones((20, 1)), y)).df, [1, 1])
+
+
+def test_the_manuals_choice_among_starts_passes_over_one_that_failed():
+    t, y, _ = decays(200)
+    tries = ga.curve_fit(decay, t, y, [[[1, -1e4, 0]], [START]], on_status="ignore")
+    (choice,) = re.findall("best = (.*)", (Path(__file__).parents[2] / "docs" / "curves.md").read_text())
+    assert np.isnan(tries.rss[0]).all()
+    assert_equal(eval(choice, {"np": np, "tries": tries}).coef, tries.coef[1])
 
 
 def test_parameters_that_the_data_do_not_determine_have_no_standard_errors(backend):

@@ -1,5 +1,6 @@
 """A recorded model has the values of the function, and its derivatives."""
 
+import copy
 import math
 import pickle
 
@@ -81,6 +82,63 @@ def test_a_derivative_is_finite_where_the_true_one_is(model, x, want):
     assert np.isfinite(slopes).all()
 
 
+def through_a_second_name(x, a, b):
+    u = b * x
+    v = u
+    v *= a
+    return np.exp(-u)
+
+
+def through_a_list(x, a, b):
+    parts = [np.exp(-x), np.ones_like(x), np.zeros_like(x)]
+    for part, size in zip(parts, (a, b, a), strict=True):
+        part += size  # noqa: PLW2901
+        np.multiply(part, size, out=part)
+    return sum(parts)
+
+
+def on_copies(x, a, b):
+    for own in x.copy(), x.flatten(), copy.copy(x), x * 1, +x, x**1, np.full_like(x, b), np.clip(x, None, 9):
+        own *= a  # noqa: PLW2901
+    view = x.ravel()
+    view %= b
+    return x
+
+
+def on_numbers(x, a, b):
+    c, d = a, np.where(b > 0, b, 0)
+    e = d
+    c *= 3
+    c += x
+    e *= 5
+    return a * c + d
+
+
+def by_kind(x, a, b):
+    try:
+        len(a)
+    except TypeError:
+        a = 2 * a
+    return a * x * (1 if isinstance(x, np.ndarray) else 2) + (b if np.isscalar(b) else 0)
+
+
+def by_masks(x, a, b):
+    return a * ((x > 0) * (x > 1) + (x > 2)) + b
+
+
+@pytest.mark.parametrize("model", [through_a_second_name, through_a_list, on_copies, on_numbers, by_kind, by_masks])
+def test_the_record_is_the_function_that_python_runs(model):
+    x, parameters = np.array([0.3, 1.1, 2.9]), np.array([1.3, 0.7])
+    assert_close(with_derivatives(model, x, *parameters)[0], model(x.copy(), *parameters))
+
+
+def with_fallback(x, a):
+    try:
+        return x * math.exp(a)
+    except Exception:
+        return x * a
+
+
 def with_if(x, a):
     return a if x > 0 else 0
 
@@ -89,6 +147,7 @@ def with_if(x, a):
     ("model", "message"),
     [
         (with_if, "np.where"),
+        (with_fallback, "np.exp for math.exp.*catches that error"),
         (lambda x, a: max(x - a, 0), "np.maximum"),
         (lambda x, a: math.exp(a * x), "np.exp for math.exp"),
         (lambda x, a: a * x / x.max(), r"\.max.*before the fit"),
