@@ -14,6 +14,7 @@ from gpuaurora._least_squares.kernels.qr import merge
 from gpuaurora._least_squares.records import schemas, unpack_triangle
 from gpuaurora._least_squares.size_classes import by_size
 from gpuaurora._linalg.products import add_up
+from gpuaurora._linalg.rules import EPS
 from gpuaurora._status import Status
 from gpuaurora._types import Array
 
@@ -75,7 +76,8 @@ def _reach_bounds(backend: Backend, rows: Rows, searches: Array, start: Array, c
     is_low = base - lower < upper - base
     bound, R = xp.where(is_low, lower, upper), unpack_triangle(xp, linear[:, schemas(p).triangle.entries], p + 2)
     gap, first_gap = abs(base - bound), abs(xp.broadcast_to(start, (len(searches), p))[at] - bound)
-    is_near = (gap < 1e-3 * first_gap) & (gap**2 * (R * R).sum(axis=1)[:, :p] <= 1e-8 * linear[:, L.deviance, None])
+    is_slight = gap**2 * (R * R).sum(axis=1)[:, :p] <= 1e-8 * linear[:, L.deviance, None]
+    is_near = (gap < 1e-3 * first_gap) & (is_slight | (gap <= 1e3 * EPS * abs(bound)))
     inside = bound + xp.where(is_low, 1, -1) * xp.maximum(gap, 1e-10 * first_gap)
     if not len(chosen := xp.flatnonzero(is_near.any(axis=1))):
         return
