@@ -1,7 +1,6 @@
 """Checks the names, the start and the bounds of a curve's parameters, and matches them by their labels."""
 
 import inspect
-import sys
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -51,7 +50,7 @@ def parameter_names(model: Callable[..., Any], p0: Any) -> tuple[str, ...]:
 
 def terms_last(values: Any, what: str, model: Callable[..., Any], data_dims: set[Any]) -> Any:
     """An xarray start or bound as an array that ends with the parameters. `data_dims` are those of x and y."""
-    if isinstance(values, getattr(sys.modules.get("xarray"), "Dataset", ())):
+    if hasattr(type(values), "to_dataarray"):  # a Dataset
         values = values.to_dataarray("term")
     if kind_of(values) != "xarray" or not values.ndim:
         return values

@@ -19,7 +19,8 @@ def without_labels(values: ArrayLike, name: str) -> Array:
 
 def check_rows(shape: Shape, name: str, x: Shape) -> None:
     if shape[-1:] != x[-1:]:
-        mend = "" if shape else f": for the same in every row, pass np.full(n, {name})"
+        mend = f": pass {name}.T" if shape[-2:-1] == x[-1:] else ""
+        mend = mend if shape else f": for the same in every row, pass np.full(n, {name})"
         raise ValueError(f"x has shape {x} and {name} has {shape}, but each must end with the rows{mend}")
 
 

@@ -52,9 +52,9 @@ def _descend(backend: Backend, rows: Rows, searches: Array, curve: Curve, contro
         rows = rows if len(going) == rows.count else rows.only(going)
 
 
-def _started(xp: Any, start: Array, lower: Array, upper: Array, count: int) -> Array:
+def _started(xp: Any, start: Array, lower: Array, upper: Array) -> Array:
     S = curve_schemas(start.shape[-1]).search
-    searches = xp.zeros((count, S.size))
+    searches = xp.zeros((len(start), S.size))
     for at, values in ((S.point, start), (S.base, start), (S.lower, lower), (S.upper, upper)):
         searches[:, at] = values
     return searches
@@ -75,7 +75,7 @@ def _reach_bounds(backend: Backend, rows: Rows, searches: Array, start: Array, c
     base, lower, upper, linear = (searches[at, part] for part in (S.base, S.lower, S.upper, S.linear))
     is_low = base - lower < upper - base
     bound, R = xp.where(is_low, lower, upper), unpack_triangle(xp, linear[:, schemas(p).triangle.entries], p + 2)
-    gap, first_gap = abs(base - bound), abs(xp.broadcast_to(start, (len(searches), p))[at] - bound)
+    gap, first_gap = abs(base - bound), abs(start[at] - bound)
     is_slight = gap**2 * (R * R).sum(axis=1)[:, :p] <= 1e-8 * linear[:, L.deviance, None]
     is_near = (gap < 1e-3 * first_gap) & (is_slight | (gap <= 1e3 * EPS * abs(bound)))
     inside = bound + xp.where(is_low, 1, -1) * xp.maximum(gap, 1e-10 * first_gap)
@@ -88,7 +88,7 @@ def _reach_bounds(backend: Backend, rows: Rows, searches: Array, start: Array, c
         """Go on with the near parameters at `value`, which replaces these of their bounds."""
         passes, given = of_progress(searches, p, "passes")[at], (searches[at], stopped, stopped)
         choices = zip((is_near, is_near & as_lower, is_near & as_upper), given, (S.base, S.lower, S.upper), strict=True)
-        searches[at] = _started(xp, *(xp.where(mask, value, own[:, part]) for mask, own, part in choices), len(at))
+        searches[at] = _started(xp, *(xp.where(mask, value, own[:, part]) for mask, own, part in choices))
         _descend(backend, rows.only(at), searches, curve, control)
         of_progress(searches, p, "passes")[at] += passes
         ended = searches[at]
@@ -116,7 +116,7 @@ def search(backend: Backend, rows: Rows, curve: Curve, control: Control) -> Arra
     start, lower, upper = (
         rows.per_model(xp, each) for each in (xp.minimum(xp.maximum(start, lower), upper), lower, upper)
     )
-    searches = _started(xp, start, lower, upper, rows.count)
+    searches = _started(xp, start, lower, upper)
     for part in by_size(backend, rows):
         _descend(backend, part, searches, curve, control)
         _reach_bounds(backend, part, searches, start, curve, control)

@@ -204,7 +204,7 @@ class CurveFit(Fit):
     def _check_groups(self, x: Shape, groups: Any) -> None:
         if not isinstance(self._matching, ByGroup) or not self.shape:
             return
-        if x != (self._matching.rows if groups is None else len(groups),):
+        if len(x) != 1 or (groups is None and x[0] != self._matching.rows):
             raise ValueError(
                 f"x has shape {x}, but a grouped fit takes the rows that were fitted, or a vector with a label for "
                 "each row in groups=. For every group's curve on one grid, use fit[None].predict(grid)[0]"
