@@ -60,7 +60,9 @@ class Basis:
     def tallies(self, xp: Any) -> Array:
         """The scalars of a triangle record."""
         weights = xp.ones(len(self.table)) if self.weights is None else self.weights
-        sizes = xp.concatenate([abs(self.table).ravel(), weights])
-        invalid, tiny = ~((sizes >= 0) & (sizes < np.inf)).all(), ((sizes > 0) & (sizes < TINY_VALUE)).any()
-        counts = (weights != 0).sum(), xp.log(xp.where(weights > 0, weights, 1.0)).sum(), invalid, tiny
-        return xp.stack([count.astype(float) for count in counts])
+        table = self.table
+        invalid = ~(xp.isfinite(table).all() & ((weights >= 0) & (weights < np.inf)).all())
+        tiny = ((table > -TINY_VALUE) & (table < TINY_VALUE) & (table != 0)).any()
+        tiny |= ((weights > 0) & (weights < TINY_VALUE)).any()
+        logs = xp.log(xp.where(weights > 0, weights, 1.0)).sum() if self.weighted else xp.zeros(())
+        return xp.stack([count.astype(float) for count in ((weights != 0).sum(), logs, invalid, tiny)])
