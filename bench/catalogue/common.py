@@ -109,7 +109,7 @@ def our_fit(plan, task, X, y, weights=None, offset=None, *, over=None, pick=None
         options["cluster"] = library.view(plan.place(np.arange(design.shape[-2]) // CLUSTER_ROWS))
     options |= {"lags": LAGS} if task.cov_type == "HAC" else {"firth": True} if task.firth else {}
     if task.ar1:
-        options["errors"], tolerance = "ar1", GLM_TOLERANCE
+        options["errors"], tolerance = "ar1", 1e-5  # the restricted likelihood is flat at its maximum
     names = ["coef"] if design.shape[-2] == design.shape[-1] else ["coef", "stderr", *["pvalue"] * task.pvalue]
 
     def call():

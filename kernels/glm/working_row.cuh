@@ -63,8 +63,9 @@ struct WorkingRows {
 
     __device__ __forceinline__ void add_to_totals(const Sums& sums, Flag counts = true) {
         const auto fields = Fields<Sums>::of(sums);
-#pragma unroll
-        for (int k = 2; k < fields.COUNT; ++k)
+        constexpr int FIELDS = Fields<Sums>::COUNT;
+#pragma unroll FIELDS
+        for (int k = 2; k < FIELDS; ++k)
             if (PhaseOf<PHASE>::USED >> k & 1) set(counts, totals[k], totals[k] + fields.at[k]);
     }
 
@@ -75,8 +76,9 @@ struct WorkingRows {
 
     template <class Team>
     __device__ void store_totals(Accumulator& accumulator, bool stores) const {
-#pragma unroll
-        for (int k = 2; k < Fields<Sums>::COUNT; ++k) {
+        constexpr int FIELDS = Fields<Sums>::COUNT;
+#pragma unroll FIELDS
+        for (int k = 2; k < FIELDS; ++k) {
             if (!(PhaseOf<PHASE>::USED >> k & 1)) continue;
             const Real total = Team::sum(totals[k]);
             if (stores && Team::lane() == 0) accumulator.totals[k] = total;
