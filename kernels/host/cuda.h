@@ -13,8 +13,10 @@
 // Precedes a loop over a model's columns whose iterations are independent. Vectorises it, unless SIMD lanes hold jobs.
 #if PACKED
 #define IN_VECTORS
-#else
+#elif defined(__AVX512F__)
 #define IN_VECTORS _Pragma("clang loop vectorize(assume_safety) vectorize_predicate(enable) interleave_count(1)")
+#else  // where masked stores can be slow
+#define IN_VECTORS _Pragma("clang loop vectorize(assume_safety) interleave_count(1)")
 #endif
 
 // For a loop that needs every vector register, which it would have to share with its caller's values.
