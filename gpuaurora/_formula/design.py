@@ -14,6 +14,7 @@ from formulaic.errors import FormulaicError
 from formulaic.transforms import C
 
 from gpuaurora._batch.arguments import MOST_COLUMNS, check_width
+from gpuaurora._device.threads import threads, together
 from gpuaurora._formula.factor import Factor, columns_of, missing_in
 from gpuaurora._formula.operations import Levels
 from gpuaurora._formula.syntax import ROLE
@@ -46,9 +47,16 @@ def _column_stack(columns: list[Column | None], rows: Array) -> Array:
     values = np.empty((len(rows), len(columns)))
     filled = [None if column is None else column.as_floats() for column in columns]
     step = 2**16 // max(len(columns), 1) + 1  # rows that stay in cache until all their columns are written
-    for first in range(0, len(rows), step):
+    starts = iter(range(0, len(rows), step))
+
+    def fill_next() -> bool:
+        if (first := next(starts, None)) is None:
+            return False
         for j, column in enumerate(filled):
             values[first : first + step, j] = 1 if column is None else column[first : first + step]
+        return True
+
+    together(fill_next, min(threads(), len(rows) // (4 * step) + 1))
     values[np.flatnonzero(~rows)] = np.nan
     return values
 
