@@ -15,6 +15,7 @@ EXTRAS_lint := dev
 
 demo: $(VENV)/.has-demo
 	$(BIN)/python examples/fertility.py
+	$(BIN)/python examples/dose_response.py
 	$(BIN)/python examples/speed.py
 
 # Each core has a worker, so idle threads of BLAS would only spin.

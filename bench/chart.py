@@ -21,6 +21,7 @@ PANELS = {
             "windows 100000x250x8": "rolling windows",
             "glm logit 5000x128x8": "logistic regression",
             "smooth 50000x365x40": "smoothing with gaps",
+            "curve_fit, Gaussian spot 100000x81x5": "nonlinear curves",
         },
     ),
     "GPU": (
@@ -49,14 +50,14 @@ def ratios(section):
 
 
 def draw(path):
-    figure = Figure(figsize=(9, 2.9), layout="constrained")
+    figure = Figure(figsize=(9, 3), layout="constrained")
     for axes, (section, (title, jobs)) in zip(figure.subplots(1, 2, sharex=True), PANELS.items(), strict=True):
         values = [ratios(section)[job] for job in jobs]
         colours = ["#1f77b4" if value >= 1 else "#999999" for value in values]
         bars = axes.barh(list(jobs.values()), [value - 1 for value in values], left=1, color=colours)
         axes.bar_label(bars, [f"{value:.1f}x" for value in values], padding=3)
         axes.axvline(1, color="black", linewidth=0.8)
-        axes.set(xscale="log", xlim=(0.15, 40), xticks=[], title=title)
+        axes.set(xscale="log", xlim=(0.15, 80), xticks=[], title=title)
         axes.tick_params(which="both", length=0)
         axes.invert_yaxis()
         axes.spines[:].set_visible(False)
