@@ -61,7 +61,7 @@ def draw(path):
         axes.tick_params(which="both", length=0)
         axes.invert_yaxis()
         axes.spines[:].set_visible(False)
-    figure.supxlabel("Speed over the fastest peer, exact or not, in NumPy, CuPy, PyTorch or JAX", fontsize="medium")
+    figure.supxlabel("Speed over the fastest peer in NumPy, CuPy, PyTorch or JAX (log scale)")
     with rc_context({"svg.fonttype": "none", "svg.hashsalt": "speed"}):
         figure.savefig(path, metadata={"Date": None})
 

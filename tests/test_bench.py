@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 import sys
 
@@ -9,7 +10,7 @@ import numpy as np
 import pytest
 
 import gpuaurora as ga
-from bench import catalogue, command, reference, report
+from bench import catalogue, chart, command, reference, report
 from bench.case import Case, Peer, Plan, Row, Task, our_call
 from bench.catalogue import genetics, splines
 from bench.run import WrongAnswerError, check, run
@@ -114,6 +115,11 @@ def test_only_right_answers_are_timed_and_the_best_peer_is_of_any_kind():
     (cell,) = run(Row("row", lambda: case, gpu=False))
     assert (cell["best"]["name"], cell["stable"]["name"], calls) == ("inexact", "stable", [1])
     assert [peer["bare"] for peer in cell["peers"]] == [False, False, True]
+
+
+def test_the_chart_shows_the_ratios_of_the_manual():
+    wanted = [f"{chart.ratios(section)[job]:.1f}" for section, (_, jobs) in chart.PANELS.items() for job in jobs]
+    assert re.findall(r">([\d.]+)x<", (chart.DOCS / "speed.svg").read_text("utf-8")) == wanted, "python -m bench.chart"
 
 
 def test_cells_are_ranked_worst_first_and_compared_by_name():

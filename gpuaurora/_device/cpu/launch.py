@@ -30,7 +30,9 @@ WORTH_A_THREAD, LONGEST_TURN, BETWEEN_SIGNALS = 4e4, 5e6, 5e7
 _ENTRY = re.compile(r'extern "C" __global__ void __launch_bounds__\([^)]*\)\s+\w+\(\s*')
 # Unrolling is chosen for a GPU's many registers, and would take long to compile. It stays for the rows of a
 # tile, the columns of a panel and the fields of a record.
-_UNROLLING = re.compile(r"^#pragma unroll(?! ROWS| PANEL| FIELDS).*\n(?! *for \(int t = 0; t < T; \+\+t\) [^{])", re.MULTILINE)
+_UNROLLING = re.compile(
+    r"^#pragma unroll(?! ROWS| PANEL| FIELDS).*\n(?! *for \(int t = 0; t < T; \+\+t\) [^{])", re.MULTILINE
+)
 _WORD, _WORD_AT, _HEADER = struct.Struct("q").pack, ctypes.c_size_t.from_address, object.__basicsize__
 
 
