@@ -61,7 +61,7 @@ def main():
     low, high = fit.conf_int()[:, 2].T
     print(fit.summary())
     print(f"\nThat took {seconds:.1f} s, any compilation included. {fit.at_bound.any(axis=1).sum():,} are at a bound.")
-    print(f"The 95% intervals hold the true EC50 of {((low < truth[:, 2]) & (truth[:, 2] < high)).mean():.1%}.")
+    print(f"{((low < truth[:, 2]) & (truth[:, 2] < high)).mean():.1%} of the 95% intervals hold the true EC50.")
     plot(truth, responses, fit, options.plot)
     print(f"Saved the plot to {options.plot}")
 
