@@ -35,7 +35,7 @@ def is_light(peer):
 
 def failures(row):
     cells = run(row, timed=False, wanted=is_light)
-    assert cells[0]["peers"]
+    assert cells[0]["peers"] or row.name.startswith("logistic scan")  # whose only peer is PLINK
     return {found["name"]: found["failure"] for found in [*cells, *cells[0]["peers"]] if found["failure"]}
 
 

@@ -59,7 +59,8 @@ def results():
         ga.glm(short[0], short[1] > 0, "binomial", "cauchit", cov_type="HC0"),
         ga.glm(X, abs(y), "poisson"),
         ga.glm(short[0], short[0][..., 1] > 0, "binomial", firth="fallback"),
-        *(ga.curve_fit(decay, *decays(11, n)[:2], START) for n in (23, 1100)),
+        # NumPy's exp differs between processors, so its last digits are rounded away.
+        *(ga.curve_fit(decay, t, signal.round(6), START) for t, signal, _ in (decays(11, n) for n in (23, 1100))),
     ]
     exact = [np.stack([fit.coef, fit.stderr]) for fit in fits] + [ga.smooth(np.arange(37), short[1]).fitted]
     exact += [fits[0].predict(X), fits[0].residuals(*short)]
