@@ -8,6 +8,7 @@ import numpy as np
 from gpuaurora._api.dependence import check_dependence
 from gpuaurora._api.fitting_call import fitting_call
 from gpuaurora._api.many_traits import by_products, takes_products
+from gpuaurora._api.sparse_vectors import by_entries, takes_entries
 from gpuaurora._batch.arguments import as_rows, one_of, tolerance
 from gpuaurora._batch.rows import Rows
 from gpuaurora._covariance.ar1 import with_ar1_errors
@@ -143,4 +144,6 @@ def lstsq(
 
     facts = {"cov_type": cov_type, "errors": errors, "_weighted": weights is not None}
     plan = Plan(LinearFit, rows, common, prepare, facts, effort, over, min_rows, shares_design, tol, projects=True)
-    return by_products(plan, options) if over and takes_products(plan, options) else plan
+    if over and takes_products(plan, options):
+        return by_products(plan, options)
+    return by_entries(plan) if takes_entries(plan, options) else plan

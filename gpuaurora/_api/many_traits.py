@@ -30,11 +30,9 @@ def takes_products(plan: Plan[LinearFit], options: LinearOptions) -> bool:
     over, rows = plan.over, plan.rows
     if not isinstance(over, Scan) or not over.last_term_only or over._pairs is not None:
         return False
-    is_plain = options.covariance is None and options.generalise is None
-    is_plain = is_plain and options.method != "svd" and options.pivoting == "order"
     shares_weights = rows.weights is None or rows.weights.ndim == 1
     has_pairs = rows.count >= _FEWEST_TRAITS and rows.n > 0 and over._columns.shape[0] > 0
-    return has_pairs and is_plain and shares_weights and _FIELDS.issuperset(plan.options.keep or ())
+    return has_pairs and options.is_plain and shares_weights and _FIELDS.issuperset(plan.options.keep or ())
 
 
 def _chunk_size(backend: Backend, rows: Rows) -> ChunkSize:

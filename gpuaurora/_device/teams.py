@@ -50,6 +50,7 @@ class Teams(Protocol):
     HELD_COLUMNS: int  # the most columns for which IRLS accumulates X'WX in one lane's registers
     PROJECT_TEAM: Team
     PANEL_COLUMNS: int  # the most sums in two doubles that a lane of that team keeps in registers
+    ENTRY_COLUMNS: int  # the most columns that one thread multiplies by a sparse vector
     COMPILES_STRIDES: bool  # whether contiguous rows get a kernel of their own
     WARP: int  # how many one-lane jobs run in lockstep: a GPU's warp, or a CPU's SIMD width
     ROW_SPAN: int  # the rows of a model that one thread multiplies by its coefficients

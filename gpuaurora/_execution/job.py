@@ -61,7 +61,7 @@ class Job:
             return fit
 
         def fit_chunk(chunk: Rows) -> Outcome:
-            chunk = in_memory(backend, chunk)
+            chunk = chunk if self.plan.takes_deferred else in_memory(backend, chunk)
             if estimability is None:
                 return self._apply_options(chunk, fit(chunk))
             return estimability.mask(backend, chunk, fit(chunk), self._apply_options)

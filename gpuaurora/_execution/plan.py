@@ -93,7 +93,8 @@ class Plan(Generic[FitType]):
     check_models: Callable[[Rows, Shape, int], None] | None = None
 
     projects: bool = False  # whether models that share their other columns need scratch only for a projection
-    is_final: bool = False  # whether `prepare` takes deferred rows as they are, and gives only the kept fields
+    takes_deferred: bool = False  # whether `prepare` takes deferred rows as they are
+    is_final: bool = False  # whether it does, and also gives only the kept fields
     parameters: int | None = None  # of a curve, whose X holds its predictors and is no design
     advice: dict[Status, str] | None = None  # for a warning of these statuses, in place of the usual
 

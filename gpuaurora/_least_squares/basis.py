@@ -20,6 +20,11 @@ def own_vectors(rows: Rows) -> Array:
     return rows.y if rows.column is None else rows.column
 
 
+def sparse_parts(n: int) -> int:
+    """The parts in which a sparse vector of length `n` is summed, so that the rounding errors of each stay small."""
+    return -(-n // 32_768)
+
+
 class Tiles(NamedTuple):
     """The copy of a basis that the kernel `project` reads."""
 

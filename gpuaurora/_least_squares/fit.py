@@ -12,6 +12,7 @@ from gpuaurora._least_squares.exact import FirstPass, solve_exactly
 from gpuaurora._least_squares.minimum_norm import minimum_norm
 from gpuaurora._least_squares.rank import default_tol, pivot_by_norm
 from gpuaurora._least_squares.records import Settings, Solution
+from gpuaurora._least_squares.sparse_vectors import solve_sparse
 from gpuaurora._status import Pending
 from gpuaurora._types import Array
 
@@ -27,6 +28,11 @@ class LinearOptions:
     min_rows: int
     # Changes the solution to suit correlated errors, and gives the further fields of the fit.
     generalise: Callable[[Backend, Rows, Solution], dict[str, Array]] | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether the Gram matrix of ``[X | y | 1]`` gives the whole fit."""
+        return self.covariance is None and self.generalise is None and self.method != "svd" and self.pivoting == "order"
 
 
 def _settings(backend: Backend, rows: Rows, options: LinearOptions) -> tuple[Settings, dict[str, Array]]:
@@ -58,15 +64,15 @@ def factor_design(backend: Backend, rows: Rows, options: LinearOptions) -> Share
 def fit_linear(
     backend: Backend, rows: Rows, options: LinearOptions, first_pass: FirstPass, shared: SharedDesign | None = None
 ) -> Outcome:
-    xp = backend.xp
+    xp, solve = backend.xp, solve_exactly if rows.deferred is None else solve_sparse
     if shared is None:
         settings, by_design = _settings(backend, rows, options)
-        solution, flagged = solve_exactly(backend, rows, settings, first_pass)
+        solution, flagged = solve(backend, rows, settings, first_pass)
     else:
         settings, by_design = shared.settings, dict(shared.fields)
         if settings.dropped is not None:
             settings = replace(settings, dropped=xp.repeat(settings.dropped, rows.count, axis=0))
-        solution, flagged = solve_exactly(backend, rows, settings, first_pass, shared.factor)
+        solution, flagged = solve(backend, rows, settings, first_pass, shared.factor)
     further = {} if options.generalise is None else options.generalise(backend, rows, solution)
     still_shared = shared is not None and solution.factor is shared.factor
     if shared is not None and not still_shared:

@@ -12,11 +12,12 @@ import numpy as np
 from gpuaurora._batch.row_chunks import map_row_chunks
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import Backend
+from gpuaurora._device.deferred import stored_entries
 from gpuaurora._device.teams import segments
-from gpuaurora._least_squares.basis import Basis, own_place
+from gpuaurora._least_squares.basis import Basis, own_place, sparse_parts
 from gpuaurora._least_squares.exact import FirstPass
 from gpuaurora._least_squares.kernels.cross import span_cross
-from gpuaurora._least_squares.kernels.projection import find_gaps, fit_bordered, fit_projected, project
+from gpuaurora._least_squares.kernels.projection import find_gaps, fit_bordered, fit_projected, project, project_entries
 from gpuaurora._least_squares.records import NO_TREE, Settings, Solution, schemas, upper_places
 from gpuaurora._least_squares.size_classes import by_size
 from gpuaurora._linalg.products import added
@@ -68,12 +69,15 @@ class Projector:
     def project(self, backend: Backend, rows: Rows) -> Array:
         if self.basis is None:
             return added(backend, map_row_chunks(backend, rows, _project_rows, added))
+        if rows.deferred is not None:
+            return project_entries(backend, stored_entries(backend, rows), self.basis)
         return project(backend, rows, self.basis)
 
     def fit(self, backend: Backend, rows: Rows, solution: Solution, settings: Settings, own_rows: FirstPass) -> None:
         """A `FirstPass`. Responses start from the factor in `solution`. Models with many gaps go by `own_rows`."""
         xp, numbers = backend.xp, rows.numbers(backend.xp)
-        doubles = 2 * segments(rows.n)[1] * schemas(rows.p).projection.size
+        parts = segments(rows.n)[1] if rows.deferred is None else sparse_parts(rows.n)
+        doubles = 2 * parts * schemas(rows.p).projection.size
         chunk_size, gappy = max(backend.scratch_size // doubles, 1), []
         for first in range(0, rows.count, chunk_size):
             models = numbers[first : first + chunk_size]

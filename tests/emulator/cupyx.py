@@ -66,6 +66,9 @@ class _Sparse:
                 part[...] = arrays.array(getattr(matrix, name))
         return matrix
 
+    def sum_duplicates(self):
+        self._operand()
+
     def tocsr(self, copy=False):
         return self if self.format == "csr" and not copy else csr_array(self)
 

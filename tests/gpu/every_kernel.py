@@ -28,6 +28,12 @@ def shared_design(gpu, n=37, p=4):
     assert not fit_on(gpu, X[0], y).status.any()
 
 
+def sparse_responses(gpu, p=4, weighted=False):
+    X, y, weights = problem((5,), 2 * p + 29, p)
+    matrix = gpu.engine.scipy("sparse").csr_array(gpu.put(y * (y > np.median(y))))
+    assert not ga.lstsq(gpu.put(X[0]), matrix, weights=gpu.put(weights[0]) if weighted else None).status.any()
+
+
 def converted_rows(gpu, n=37, p=5):
     X, y, weights = problem((3,), n, p)
     y[:, ::5] = np.nan
@@ -142,6 +148,7 @@ ROUTES = [
     (least_squares, {}),
     (least_squares, {"n": 1030, "method": "cholesky"}),
     (shared_design, {}),
+    (sparse_responses, {}),
     (leverage, {}),
     (sandwich, {"n": 1030}),
     (dependent, {"errors": "ar1"}),
@@ -174,6 +181,7 @@ OTHER_SHAPES = [
     ],
     (glm, {"n": 137, "p": 11, "firth": "fallback"}),
     *[(shared_design, {"n": 2 * p + 29, "p": p}) for p in (13, 39)],
+    (sparse_responses, {"p": 39, "weighted": True}),
     *[(converted_rows, {"n": 2 * p + 29, "p": p}) for p in (5, 18)],
     *[(qr, {"n": n, "p": p}) for n, p in ((3, 5), (70, 9), (300, 17), (40, 33), (1100, 3), (20, 530))],
     *[(qr, {"n": n, "p": p, "pivoting": None}) for n, p in ((70, 9), (4100, 2))],

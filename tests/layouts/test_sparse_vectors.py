@@ -1,4 +1,4 @@
-"""Sparse responses and scanned columns give the bits of their dense copies, without ever being dense at once."""
+"""Sparse responses and scanned columns give the answers of their dense copies, without ever being dense at once."""
 
 import tracemalloc
 
@@ -7,8 +7,9 @@ import pytest
 import scipy.sparse
 
 import gpuaurora as ga
-from tests.checks import assert_equal, assert_same_fit
+from tests.checks import assert_close, assert_equal, assert_same_fit
 from tests.layouts.separately import table
+from tests.oracles import exact_fit
 
 FIELDS = ("coef", "stderr", "status", "nobs")
 
@@ -61,6 +62,56 @@ def test_scans(backend, options, traits):
     assert_same_fit(
         ga.lstsq(X, matrices[0], over=ga.Scan(matrices[1], **options), on_status="ignore"), want, FIELDS, 1e-13
     )
+
+
+def hard_counts():
+    """Beside ordinary vectors: one of zeros, a column of the design, bad values and extreme scales."""
+    values = counts(12)
+    values[1], values[4, 7], values[5, 9] = table(150)[0][:, 1], np.nan, np.inf
+    values[6:9] *= np.array([[1e-200], [1e200], [1e-5]])
+    values[9] += 1e12 * values[1]
+    return values
+
+
+@pytest.mark.parametrize("case", ["responses", "weights", "columns", "aliased", "tiny design", "invalid design"])
+@pytest.mark.sampled
+def test_vectors_that_their_entries_do_not_settle(backend, monkeypatch, case):
+    (X, y, _, weights), values = table(150), hard_counts()
+    X[:, 2] *= {"aliased": 0, "tiny design": 1e-200, "invalid design": np.nan}.get(case, 1)
+    weights[7] = 0
+
+    def fit(vectors, **options):
+        data = {"y": y, "over": ga.Scan(vectors)} if case == "columns" else {"y": vectors}
+        return ga.lstsq(X, weights=weights if case == "weights" else None, on_status="ignore", **data, **options)
+
+    want = fit(values, device="numpy")
+    monkeypatch.setattr(backend.engine, "scratch_size", 100)
+    got = fit(sparse_on(backend, values))
+    for name in (*FIELDS, "rss", "r2", "aliased"):
+        assert_close(backend.get(getattr(got, name)), getattr(want, name), 1e-13, 1e-13 * (name == "r2"))
+
+
+@pytest.mark.parametrize(("n", "p", "dtype"), [(150, 3, bool), (150, 21, np.float32), (40_000, 2, np.int8)])
+@pytest.mark.sampled
+def test_coefficients_are_the_exact_ones_rounded(host, n, p, dtype):
+    X, Y = table(n, p=p)[0], counts(4, n)[:2].astype(dtype)
+    X[:, -1] += 2000
+    assert_close(ga.lstsq(X, scipy.sparse.csr_array(Y)).coef[0], exact_fit(X, Y[0].astype(float)).coef, 2.3e-16)
+
+
+def test_entries_in_any_order_and_repeated(backend):
+    X, Y = table(150)[0], counts()
+    halves = scipy.sparse.csr_array(np.hstack([Y[:, ::-1], Y[:, ::-1]]) / 2)
+    parts = [backend.put(part) for part in (halves.data, 149 - halves.indices % 150, halves.indptr)]
+    matrix = backend.engine.scipy("sparse").csr_array(tuple(parts), shape=Y.shape)
+    assert_equal(backend.get(ga.lstsq(X, matrix).coef), ga.lstsq(X, Y).coef)
+    assert_equal(backend.get(matrix.indices), 149 - halves.indices % 150)
+
+
+def test_a_matrix_that_is_80_gigabytes_when_dense():
+    n, genes = 100_000, np.arange(100_000)
+    matrix = scipy.sparse.csr_array((genes + 1.0, (genes, genes)), shape=(n, n))
+    assert_close(ga.lstsq(np.ones((n, 1)), matrix, device="cpu").coef[:, 0], (genes + 1) / n, 2.3e-16)
 
 
 def test_windows_and_own_designs():

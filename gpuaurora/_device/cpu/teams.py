@@ -10,6 +10,7 @@ FUSED = sys.maxsize
 HELD_COLUMNS = 0
 PROJECT_TEAM = Team(1, 1, 32)
 PANEL_COLUMNS = 13 if NATIVE.pack == 8 else 5  # each sum takes two vector registers, of 32 or of 16
+ENTRY_COLUMNS = 2 * NATIVE.pack
 COMPILES_STRIDES = False  # testing strides at run time is cheap here, and saves compilations
 WARP = NATIVE.pack
 ROW_SPAN = 1024

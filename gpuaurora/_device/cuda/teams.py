@@ -33,6 +33,7 @@ def _block_lanes(p: int, most: int) -> int:
 
 PROJECT_TEAM = Team(8, 1, 16)
 PANEL_COLUMNS = 12
+ENTRY_COLUMNS = 1
 
 # The widest p that each shape serves. A lane holds at most 80 doubles of a tile, with the two right-hand sides.
 _TSQR = {

@@ -7,9 +7,11 @@ import numpy as np
 
 from gpuaurora._batch.rows import Rows
 from gpuaurora._device.backend import primitive
+from gpuaurora._device.deferred import Entries
 from gpuaurora._device.kernel import Kernel, KernelBackend
+from gpuaurora._device.source import c_type
 from gpuaurora._device.teams import segments
-from gpuaurora._least_squares.basis import Basis, Tiles, own_vectors
+from gpuaurora._least_squares.basis import Basis, Tiles, own_vectors, sparse_parts
 from gpuaurora._least_squares.kernels.binding import Form, bind, model_kernel, solution_struct, team_kernel
 from gpuaurora._least_squares.kernels.cross import cross_fit_doubles
 from gpuaurora._least_squares.kernels.qr import model_doubles, settings_struct
@@ -83,6 +85,27 @@ def project(backend: KernelBackend, rows: Rows, basis: Basis) -> Array:
     out = backend.xp.empty((rows.count, 2 * parts, schemas(rows.p).projection.size))
     jobs = (rows.count + -rows.count % backend.teams.WARP) * parts
     kernel(jobs, argument, tiles.columns, tiles.norms, basis.weights, out, size=segment_rows / 8)
+    return out
+
+
+@cache
+def _entries_kernel(
+    backend: KernelBackend, p: int, own: int, width: int, weighted: bool, values: np.dtype, indices: np.dtype
+) -> Kernel:
+    config = {"P": p, "OWN": own, "WIDTH": width, "PANEL": width, "WEIGHTED": weighted}
+    types = {"ValueType": c_type(values), "IndexType": c_type(indices)}
+    return model_kernel(backend, "least_squares/project_entries", config | types, 1, 128)
+
+
+@primitive(twins.project_entries)
+def project_entries(backend: KernelBackend, entries: Entries, basis: Basis) -> Array:
+    """`project`, for sparse vectors that have no omitted rows."""
+    (n, columns), (values, indices, bounds) = basis.table.shape, entries
+    width, count, parts = min(columns, backend.teams.ENTRY_COLUMNS), len(bounds) - 1, sparse_parts(n)
+    kernel = _entries_kernel(backend, columns - 2, basis.own, width, basis.weighted, values.dtype, indices.dtype)
+    out = backend.xp.empty((count, 2 * parts, schemas(columns - 2).projection.size))
+    jobs, size = count * parts * -(-columns // width), 4 * len(values) / (count * parts * columns)
+    kernel(jobs, *entries, count, parts, n, basis.table, basis.weights, out, size=size)
     return out
 
 

@@ -4,6 +4,7 @@ import numpy as np
 
 from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._batch.rows import Rows
+from gpuaurora._device.deferred import Entries
 from gpuaurora._least_squares import rules
 from gpuaurora._least_squares.basis import Basis, own_vectors
 from gpuaurora._least_squares.records import Settings, Solution, cross_words, inverse_factor, packed_places, schemas
@@ -31,6 +32,19 @@ def project(rows: Rows, basis: Basis) -> Array:
         hi[at, schema.gaps] -= np.count_nonzero(tile.weights, axis=1)
         hi[at, schema.magnitude] += abs(tile.columns[:, own]).sum(axis=1)
     return np.stack([hi, lo], axis=1)
+
+
+def project_entries(entries: Entries, basis: Basis) -> Array:
+    schema = schemas(basis.table.shape[1] - 2).projection
+    out = np.zeros((len(entries.bounds) - 1, 2, schema.size))
+    for vector in np.flatnonzero(np.diff(entries.bounds)):
+        at = slice(*entries.bounds[vector : vector + 2])
+        weights = np.ones(1) if basis.weights is None else basis.weights[entries.indices[at]]
+        values, columns = np.where(weights == 0, 0.0, as_float64(entries.values[at])), basis.table[entries.indices[at]]
+        columns[:, basis.own] = values
+        out[vector, :, schema.products] = two_sum(*total(times(two_product(weights, values), columns.T)))
+        out[vector, 0, schema.magnitude] = abs(values).sum()
+    return out
 
 
 def find_gaps(rows: Rows, basis: Basis, bounds: Array) -> Array:

@@ -4,6 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
+import scipy.sparse
 
 import gpuaurora as ga
 from gpuaurora._device import choice
@@ -48,6 +49,7 @@ def results():
         ga.lstsq(*short, errors="ar1"),
         ga.lstsq(X, y),
         ga.lstsq(X[0], y),
+        ga.lstsq(X[0], scipy.sparse.csr_array(y * (y > 1))),
         ga.lstsq(np.where([0, 0, 1], np.arange(1100)[:, None] == 5, X), y, cov_type="HC3"),  # a row of leverage 1
         ga.lstsq(X, y, method="qr"),
         ga.lstsq(X[0] + [0, 1e9, 1e9], y[0] + 1e12, over=ga.Rolling(None), on_status="ignore"),
