@@ -1,16 +1,17 @@
-"""The scanned term for every pair of many traits and many columns, by matrix products.
+"""The scanned term for pairs of many traits and many columns, by matrix products.
 
 By the Frisch-Waugh-Lovell theorem, the slope of column v is ``v'We / s``, where e is the trait's residual on the
-covariates, and s is the residual sum of squares of v on them. BLAS or cuBLAS gives ``v'We`` for all pairs. To make that
-exact, each factor is split into a head of 26 bits below its norm and a tail, as in Ozaki, Ogita, Oishi and Rump's
-scheme: the heads' product has no rounding error, and that of the others is 2^-26 times smaller than usual.
+covariates, and s is the residual sum of squares of v on them. BLAS or cuBLAS gives ``v'We`` for all pairs, and a
+kernel for chosen ones. To make that exact, each factor is split into a head of 26 bits below its norm and a tail, as in
+Ozaki, Ogita, Oishi and Rump's scheme: the heads' product has no rounding error, and that of the others is 2^-26 times
+smaller than usual.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -26,7 +27,7 @@ from gpuaurora._least_squares.passes import fit_by_qr
 from gpuaurora._least_squares.projection import Projector
 from gpuaurora._least_squares.rank import default_tol
 from gpuaurora._least_squares.records import cross_words, inverse_factor, packed_places, schemas
-from gpuaurora._linalg.products import added, rows_times_coef
+from gpuaurora._linalg.products import added, paired_products, rows_times_coef
 from gpuaurora._linalg.rules import EPS
 from gpuaurora._status import Status
 from gpuaurora._trace.tracer import Value
@@ -64,7 +65,15 @@ def _split_residual(hi: Value, lo: Value, weight: Value, norm: Value) -> tuple[V
 
 
 def _fit_pair(
-    head: Value, tail: Value, s: Value, s_low: Value, null_rss: Value, df: Value, error: Value, scale: Value
+    head: Value,
+    tail: Value,
+    s: Value,
+    s_low: Value,
+    aliased: Value,
+    scale: Value,
+    null_rss: Value,
+    error: Value,
+    df: Value,
 ) -> tuple[Value, Value, Value]:
     """The slope, its standard error and the residual sum of squares, from ``v'We = head + tail``.
 
@@ -79,27 +88,56 @@ def _fit_pair(
     slope = rough + (((product - rough * s_head) - rough * (s - s_head)) + (product_low - rough * s_low)) * inverse
     rss = null_rss - product * slope
     is_sure = (error * scale <= EPS / 4 * abs(product)) & (rss >= _LEAST_LEFT * null_rss)
-    return np.where(is_sure, slope, np.nan), np.sqrt(rss * inverse / df), rss
+    slope = np.where(aliased > 0, 0 * null_rss, np.where(is_sure, slope, np.nan))
+    return slope, np.sqrt(rss * inverse / df), np.where(aliased > 0, null_rss, rss)
+
+
+Pairs = tuple[Array, Array]  # on the host: the number of each pair's trait, and that of its column
+
+
+class _Block(NamedTuple):
+    """The pairs that have one range of the columns."""
+
+    columns: slice
+    places: Any  # indexes the results
+    of_traits: Any  # indexes a value of each trait, to give that of each pair
+    of_columns: Any  # the same, for a value of each column of the range
+
+    def multiply(self, backend: Backend, residuals: Array, columns: Array) -> Array:
+        """Each pair's products, for ``(words, T, n)`` residuals."""
+        if not isinstance(self.of_columns, slice):
+            return paired_products(backend, residuals, columns, self.of_traits, self.of_columns)
+        words, traits, n = residuals.shape
+        return (residuals.reshape(-1, n) @ columns.astype(float, copy=False).T).reshape(words, traits, -1)
+
+
+def _blocks(backend: Backend, count: int, width: int, pairs: Pairs | None) -> Iterator[_Block]:
+    ranges = [slice(first, min(first + width, count)) for first in range(0, count, width)]
+    if pairs is None:
+        yield from (_Block(at, np.s_[:, at], np.s_[:, None], np.s_[:]) for at in ranges)
+        return
+    numbers = pairs[1] // width
+    in_ranges = np.split(np.argsort(numbers, kind="stable"), np.bincount(numbers).cumsum()[:-1])
+    for at, places in zip(ranges, in_ranges, strict=True):
+        yield _Block(at, *map(backend.put, (places, pairs[0][places], pairs[1][places] - at.start)))
 
 
 class _Traits(NamedTuple):
-    """Some traits' fits on the covariates alone. Each array has a row for each trait."""
+    """Some traits' fits on the covariates alone."""
 
-    residuals: Array  # (T, n) or, if they are split, the heads and then the tails: (2 T, n). They include the weights
-    rss: Array
+    residuals: Array  # (1, T, n) or, if they are split, the heads and the tails: (2, T, n). They include the weights
+    rss: Array  # NaN for a trait with gaps, a fault, an exact fit or an extreme scale
     response: Array  # the norm of the trait
     error: Array  # bounds the error of v'We, over |v|
-    usable: Array  # false for a trait with gaps, a fault, an exact fit or an extreme scale
 
 
 class _Columns(NamedTuple):
     """Some columns' fits on the covariates."""
 
-    s: Array  # the residual sum of squares
+    s: Array  # the residual sum of squares. NaN unless it is right to rounding, and the column is certainly not aliased
     s_low: Array
-    norm: Array  # bounds the unweighted norm
     aliased: Array  # whether the covariates certainly explain it
-    usable: Array  # whether they certainly do not, and `s` is right to rounding
+    norm: Array  # bounds the unweighted norm
 
 
 class TraitScan:
@@ -143,18 +181,19 @@ class TraitScan:
         rows = replace(self.covariates, y=y, batch=(len(y),))
         first_pass = partial(self.of_traits.fit, own_rows=fit_by_qr)
         null, _ = solve_exactly(backend, rows, self.shared.settings, first_pass, self.shared.factor)
-        rss, residual, response = (null.estimate[:, field, None] for field in (E.rss, E.residual, E.response))
-        usable = (null.status[:, None] <= Status.RANK_DEFICIENT.value) & (residual >= rules.LOWEST_NORM)
-        usable &= (response <= rules.HIGHEST_NORM) & (null.factor[:, schemas(rows.p).factor.nobs, None] == self.nobs)
+        rss, residual, response = (null.estimate[:, field] for field in (E.rss, E.residual, E.response))
+        usable = (null.status <= Status.RANK_DEFICIENT.value) & (residual >= rules.LOWEST_NORM)
+        usable &= (response <= rules.HIGHEST_NORM) & (null.factor[:, schemas(rows.p).factor.nobs] == self.nobs)
+        rss = xp.where(usable, rss, np.nan)
         hi, lo = rows_times_coef(backend, rows.X, null.coef, low=null.estimate[:, E.low], minus_from=y, in_two=True)
         norm = self.greatest_root * residual
-        head, tail = elementwise(backend, _split_residual, hi, lo, self.weights, norm)
+        head, tail = elementwise(backend, _split_residual, hi, lo, self.weights, norm[:, None])
         if not self.options.refine:  # then the slopes need only be as accurate as Householder QR's
-            return _Traits(head + tail, rss, response, xp.zeros_like(rss), usable)
-        size = response + (abs(null.coef) * self.scale).sum(axis=1, keepdims=True)
+            return _Traits((head + tail)[None], rss, response, xp.zeros_like(rss))
+        size = response + (abs(null.coef) * self.scale).sum(axis=1)
         precision = self.frobenius * max(_SUM_ERROR, EPS**2 * min(self.frobenius, rules.ONE_STEP_LIMIT))  # of the fit
         error = _SPLIT_ERROR * norm + precision * self.greatest_root * size
-        return _Traits(xp.concatenate([head, tail]), rss, response, error, usable)
+        return _Traits(xp.stack([head, tail]), rss, response, error)
 
     def _fit_columns(self, columns: Array, missing: float) -> _Columns:
         """For any b, with ``g = X'Wv - X'WX b``, s is ``v'Wv - b'(X'Wv + g) - |R^-T g|^2``. A close b makes g small."""
@@ -177,51 +216,56 @@ class TraitScan:
         aliased = in_range & (4 * (p + 1) * (abs(s) + error) <= (tol * size) ** 2)
         aliased |= complete & (sums[:, 0, schema.projection.magnitude] == 0)
         usable = in_range & (error <= EPS / 4 * s) & (s >= (2 * tol * size) ** 2)
-        return _Columns(s, (large - s) + (lost + small), xp.sqrt(square) / self.least_root, aliased, usable)
+        s_low = (large - s) + (lost + small)
+        return _Columns(xp.where(usable, s, np.nan), s_low, aliased, xp.sqrt(square) / self.least_root)
 
-    def _products(self, traits: _Traits, columns: Array, norm: Array) -> tuple[Array, Array]:
-        """``v'We`` for each trait and column, as a head and a tail."""
-        backend, count, total = self.backend, len(traits.rss), None
+    def _products(self, traits: _Traits, columns: Array, norm: Array, block: _Block) -> tuple[Array, Array]:
+        """``v'We`` for each pair, as a head and a tail."""
+        backend, total = self.backend, None
         for first in range(0, columns.shape[1], _TILE_ROWS):
             at = slice(first, first + _TILE_ROWS)
-            residuals, tile = traits.residuals[:, at], (columns[:, at], self.weights[at])
+            residuals, tile = traits.residuals[..., at], (columns[:, at], self.weights[at])
             if columns.dtype.itemsize == 1:  # a byte is finite, and its own head
-                product = residuals @ tile[0].astype(float).T
+                product = block.multiply(backend, residuals, tile[0])
             elif not self.options.refine:
-                product = residuals @ elementwise(backend, _used, *tile).T
+                product = block.multiply(backend, residuals, elementwise(backend, _used, *tile))
             else:
                 head, tail = elementwise(backend, _split_column, *tile, norm[:, None])
-                product = residuals @ head.T
+                product = block.multiply(backend, residuals, head)
                 if tail.any():
-                    product[count:] += (residuals[:count] + residuals[count:]) @ tail.T
+                    product[1:] += block.multiply(backend, residuals[:1] + residuals[1:], tail)
             total = product if total is None else total + product
         products: Array = total
-        return products[:count], products[count:] if self.options.refine else 0.0
+        return products[0], products[1] if self.options.refine else 0.0
 
-    def fit(self, y: Array, count: int, columns_at: Callable[[slice], Array], missing: float) -> dict[str, Array]:
-        """The fields of a scanned term, as ``(T, count)`` arrays. `columns_at` gives a range of the columns.
+    def fit(
+        self, y: Array, count: int, columns_at: Callable[[slice], Array], missing: float, pairs: Pairs | None
+    ) -> dict[str, Array]:
+        """The fields of a scanned term, as ``(T, count)`` arrays, or for `pairs` that use all `count` columns.
 
-        `coef` is NaN for each pair that must be fitted another way.
+        `columns_at` gives a range of the columns. `coef` is NaN for each pair that must be fitted another way.
         """
         backend, xp, traits = self.backend, self.backend.xp, self._fit_traits(y)
-        coef, stderr, rss = xp.empty((3, len(y), count))
-        aliased, null_rss = xp.empty(count, bool), xp.where(traits.usable, traits.rss, np.nan)
+        shape = (len(y), count) if pairs is None else pairs[0].shape
+        coef, stderr, rss, response = xp.empty((4, *shape))
+        aliased, df = xp.empty(shape, bool), self.nobs - self.rank - 1
         width = max(backend.scratch_size // max(min(y.shape[1], _TILE_ROWS), 2 * len(y)), 1024)
-        for first in range(0, count, width):
-            at = slice(first, min(first + width, count))
-            columns = columns_at(at)
+        for block in _blocks(backend, count, width, pairs):
+            columns, at = columns_at(block.columns), block.places
             own = self._fit_columns(columns, missing)
-            known = xp.where(own.usable, own.s, np.nan), own.s_low, null_rss, self.nobs - self.rank - 1
-            results = elementwise(
-                backend, _fit_pair, *self._products(traits, columns, own.norm), *known, traits.error, own.norm
-            )
-            coef[:, at], stderr[:, at], rss[:, at] = results
-            aliased[at] = own.aliased
-        dropped = xp.flatnonzero(aliased)
-        coef[:, dropped], stderr[:, dropped], rss[:, dropped] = 0 * null_rss, np.nan, null_rss
-        rank = int(self.rank) + (~aliased).astype(np.int64)
-        status = xp.where(rank <= self.covariates.p, Status.RANK_DEFICIENT.value, Status.OK.value).astype(np.int8)
-        of_columns = {"aliased": aliased, "rank": rank, "status": status, "nobs": xp.full(count, int(self.nobs))}
-        shared = of_columns | {"response norm": traits.response}
-        whole = {name: xp.broadcast_to(values, coef.shape).copy() for name, values in shared.items()}
-        return {"coef": coef, "stderr": stderr, "rss": rss, **whole}
+            known = [field[block.of_columns] for field in own]
+            known += traits.rss[block.of_traits], traits.error[block.of_traits]
+            products = self._products(traits, columns, own.norm, block)
+            coef[at], stderr[at], rss[at] = elementwise(backend, _fit_pair, *products, *known, df)
+            aliased[at], response[at] = own.aliased[block.of_columns], traits.response[block.of_traits]
+        is_deficient = aliased | (self.rank < self.covariates.p)
+        return {
+            "coef": coef,
+            "stderr": stderr,
+            "rss": rss,
+            "aliased": aliased,
+            "rank": xp.subtract(int(self.rank) + 1, aliased, dtype=np.int64),
+            "status": is_deficient * np.int8(Status.RANK_DEFICIENT),
+            "nobs": xp.full(shape, int(self.nobs)),
+            "response norm": response,
+        }

@@ -1,4 +1,4 @@
-"""Launchers for compensated sums and inner products, for rows times coefficients, and for leverages."""
+"""Launchers for sums and inner products, for rows times coefficients, and for leverages."""
 
 import math
 from functools import cache
@@ -58,6 +58,23 @@ def dot(
         size=min(length, segment_length) + 4,
     )
     return out if segments == 1 else dot(backend, out.T).reshape(batch)
+
+
+@cache
+def _paired_kernel(backend: KernelBackend, words: int, right: np.dtype) -> Kernel:
+    lanes = backend.teams.lanes(32)
+    config = {"WORDS": words, "RightType": c_type(right), "PairTeam": f"Team<1, {lanes}>", "ROWS_AT_ONCE": 32 * words}
+    return backend.compile(KernelSpec("linalg/paired_products", config, lanes, 128))
+
+
+@primitive(twins.paired_products)
+def paired_products(backend: KernelBackend, left: Array, right: Array, lefts: Array, rights: Array) -> Array:
+    """``(left @ right.T)[:, lefts, rights]``, summed in float64. `left` is ``(words, k, n)``, with contiguous rows."""
+    right, out = backend.xp.ascontiguousarray(right), backend.xp.empty((len(left), len(lefts)))
+    n, steps = right.shape[1], (step // 8 for step in left.strides[:2])
+    factors = integers(backend.address(left), backend.address(right), *steps, n, n)
+    _paired_kernel(backend, len(left), right.dtype)(len(lefts), factors, lefts, rights, len(lefts), out, size=n / 4)
+    return out
 
 
 @cache

@@ -87,6 +87,13 @@ def scan(gpu, p=3, weighted=False):
     assert not fit_on(gpu, X, y, weights if weighted else None, over=over, nan_policy="omit").status.any()
 
 
+def pairs(gpu):
+    X, y, _ = problem((4,), 141, 3)
+    columns = np.random.default_rng(0).integers(0, 3, (19, 141)).astype(np.int8)
+    over = ga.Scan(gpu.put(columns), terms="scanned", pairs=np.divmod(np.arange(0, 76, 3), 19))
+    assert not fit_on(gpu, X[0], y, over=over).status.any()
+
+
 def groups(gpu):
     X, y, _ = problem((), 1400)
     labels = np.random.default_rng(0).choice(5, 1400, p=[0.9, 0.04, 0.02, 0.02, 0.02])
@@ -155,6 +162,7 @@ ROUTES = [
     (residuals, {}),
     (qr, {}),
     (scan, {}),
+    (pairs, {}),
     (long_windows, {}),
     (glm, {"n": 1030, "separated": False}),
     (glm, {"separated": False, "cov_type": "HC0"}),

@@ -111,7 +111,9 @@ def test_covariates_that_are_at_fault(host, trouble):
     X, Y, G, _ = study(n=4 if trouble == "short" else N)
     X[:, 1] = {"aliased": 2 * X[:, 2], "invalid": np.inf, "short": X[:, 1]}[trouble]
     Y, G = Y[[0, 1, 8, 9]], G[:5]
-    assert_as(ga.lstsq(X, Y, over=ga.Scan(G, -1, "scanned"), **IGNORE), separately(ga.lstsq, X, Y, G))
+    want, pairs = separately(ga.lstsq, X, Y, G), np.divmod(np.arange(20)[::-1], 5)
+    assert_as(ga.lstsq(X, Y, over=ga.Scan(G, -1, "scanned"), **IGNORE), want)
+    assert_as(ga.lstsq(X, Y, over=ga.Scan(G, -1, "scanned", pairs), **IGNORE), want[pairs])
 
 
 @pytest.mark.parametrize("terms", ["all", "scanned"])
@@ -122,6 +124,32 @@ def test_pairs_in_any_order_with_each_trait_its_weights(backend, terms):
     over = ga.Scan(backend.put(G), -1, terms, pairs=tuple(map(backend.put, pairs)))
     fit = ga.lstsq(X, backend.put(Y), weights=weights, over=over, nan_policy="omit", **IGNORE)
     assert_as(fit, separately(ga.lstsq, X, Y, G, weights=weights[:, None], nan_policy="omit")[pairs], backend.get)
+
+
+@pytest.mark.parametrize(("dtype", "weighted"), [(np.int8, False), (float, True)])
+@pytest.mark.sampled
+def test_many_pairs_for_each_trait(backend, dtype, weighted):
+    X, Y, G, weights = study(dtype)
+    pairs = np.divmod(np.random.default_rng(1).integers(0, 140, 300), 14)
+    options = {"weights": weights if weighted else None, "nan_policy": "omit"}
+    over = ga.Scan(backend.put(np.asfortranarray(G)), -1, "scanned", pairs)
+    fit = ga.lstsq(X, backend.put(Y), over=over, **IGNORE, **options)
+    assert_as(fit, separately(ga.lstsq, X, Y, G, **options)[pairs], backend.get)
+
+
+@pytest.mark.parametrize("refine", [True, False])
+def test_pairs_in_several_chunks_blocks_and_tiles(host, monkeypatch, refine):
+    rng = np.random.default_rng(2)
+    X, Y, G = table(70)[0], rng.standard_normal((45, 70)), rng.integers(0, 3, (2500, 70), np.int8)
+    Y[7, 3] = np.nan
+    pairs = rng.integers(2, 45, 9000), rng.integers(0, 2500, 9000)
+    want = ga.lstsq(np.dstack([np.tile(X, (9000, 1, 1)), G[pairs[1]]]), Y[pairs[0]], nan_policy="omit")
+    monkeypatch.setattr(host.engine, "scratch_size", 2**8)
+    monkeypatch.setattr("gpuaurora._api.many_traits._MOST_PAIRS", 4 * 7000)
+    monkeypatch.setattr("gpuaurora._least_squares.traits._TILE_ROWS", 37)
+    fit = ga.lstsq(X, Y, over=ga.Scan(G, terms="scanned", pairs=pairs), nan_policy="omit", refine=refine)
+    assert_close(fit.coef, want.coef[:, -1:], 2.3e-16, 0 if refine else 1e-13 * want.stderr[:, -1:])
+    assert_close(fit.stderr, want.stderr[:, -1:], 1e-13)
 
 
 @pytest.mark.parametrize("kind", ["all", "scanned", "pairs"])

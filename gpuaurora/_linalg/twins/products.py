@@ -69,3 +69,7 @@ def leverage(X: Array, weights: Array | None, root: Array) -> Array:
             values = np.where(w == 0, 0, np.vecdot(projected, projected))
             out[flat].reshape(*chunk_shape(chunk), n)[..., first : first + tile_rows] = values
     return out.reshape(*batch, n)
+
+
+def paired_products(left: Array, right: Array, lefts: Array, rights: Array) -> Array:
+    return np.stack([left[:, i] @ right[j] for i, j in zip(lefts, rights, strict=True)], axis=1)

@@ -67,6 +67,8 @@ def results():
     exact = [np.stack([fit.coef, fit.stderr]) for fit in fits] + [ga.smooth(np.arange(37), short[1]).fitted]
     exact += [fits[0].predict(X), fits[0].residuals(*short)]
     rounded = [fit.pvalue for fit in fits] + [ga.linalg.qr(short[0]).q, fits[0].leverage(short[0])]
+    pairs = ga.Scan(y[4:] > 0, terms="scanned", pairs=np.divmod(np.arange(28), 7))
+    rounded.append(ga.lstsq(X[0], y[:4], over=pairs).coef)
     return exact, rounded + [way(lambda b: (b**4 + b).sum(), y[0, :3]).x for way in (lbfgs, modified_newton)]
 
 
