@@ -2,6 +2,8 @@
 
 from typing import Any
 
+import numpy as np
+
 from gpuaurora._types import Array
 
 
@@ -23,3 +25,8 @@ def diagonal(a: Array) -> Array:
 def kept_first(xp: Any, aliased: Array) -> Array:
     """The permutation that moves aliased columns to the end and otherwise keeps the order, as R's ``lm`` does."""
     return xp.argsort(aliased.astype("int8"), axis=-1, kind="stable")
+
+
+def inner(a: Array, b: Array) -> Array:
+    """Inner products along the last axis, in float64. CuPy has no `vecdot`."""
+    return np.vecdot(a, b) if type(a) is np.ndarray else (a * b).sum(-1)

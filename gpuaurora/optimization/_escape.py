@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from gpuaurora._linalg.stacks import inner
 from gpuaurora._types import Array
 from gpuaurora.optimization import _rules as rules
 from gpuaurora.optimization._derivatives import Derivatives
@@ -47,7 +48,7 @@ class _Sample(NamedTuple):
 
 
 def _dot(a: Array, b: Array) -> Array:
-    return (np.vecdot(a, b) if type(a) is np.ndarray else (a * b).sum(-1))[..., None]
+    return inner(a, b)[..., None]
 
 
 class _Escape:

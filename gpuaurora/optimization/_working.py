@@ -7,12 +7,12 @@ import numpy as np
 
 from gpuaurora._api.lstsq import lstsq
 from gpuaurora._batch.arguments import as_matrix, as_vector, broadcast_batch, is_sparse
-from gpuaurora._batch.broadcasting import batch_chunks, cut
 from gpuaurora._batch.dtypes import as_float64
 from gpuaurora._device.elementwise import elementwise
 from gpuaurora._glm.scoring import score_and_weight
 from gpuaurora._interop.library import library_of, plain
-from gpuaurora._linalg.products import dot
+from gpuaurora._linalg.products import rows_times_coef
+from gpuaurora._linalg.stacks import inner
 from gpuaurora._sparse.formats import as_csr, to_library
 from gpuaurora._sparse.storage import Csr
 from gpuaurora._trace.tracer import Value
@@ -23,7 +23,6 @@ from gpuaurora.optimization.result import worst_condition
 from gpuaurora.optimization.sparse_solvers import solve_sparse_penalized_ls
 
 MOST_ETA_HALVINGS = 16  # of eta, in search of a mean that has not rounded to the boundary
-_COPIED_ENTRIES = 2**18  # of the designs, at a time, where they are strided or not float64
 # On the Frobenius norm of R^-1 for unit-norm columns: 1e4^2 eps leaves the normal equations 8 digits.
 CHOLESKY_LIMIT = 1e4
 
@@ -36,6 +35,9 @@ class WorkingValues(NamedTuple):
     residuals: Array  # the working residuals, (y - mu) g'(mu)
     borrowed: Array  # whether the weight and the residual were evaluated at a smaller |eta|
 
+    def weighted_sum(self, a: Array, b: Array) -> Array:
+        return inner(self.weights * a, b)
+
 
 class DenseDesign:
     def __init__(self, objective: Objective, X: Array) -> None:
@@ -43,15 +45,7 @@ class DenseDesign:
         self.condition: float | None = None
 
     def times(self, coef: Array) -> Array:
-        if not self.backend.on_host:
-            return dot(self.backend, self.X, coef[..., None, :], exact=False)
-        batch, (n, p) = coef.shape[:-1], self.X.shape[-2:]
-        products, coef = np.empty((*batch, n)), np.ascontiguousarray(coef)
-        for _, chunk in batch_chunks(batch, max(_COPIED_ENTRIES // (n * p), 1)):
-            # The order of a product's sums follows the strides.
-            X = np.ascontiguousarray(cut(self.X, 2, chunk), float)
-            np.matmul(X, coef[chunk][..., None], out=products[chunk][..., None])
-        return products
+        return rows_times_coef(self.backend, self.X, coef, exact=False)
 
     def _fit(self, y: Array, weights: Array | None, **options: Any) -> Any:
         return lstsq(self.X, y, weights=weights, on_status="ignore", device=self.backend.name, **options)
@@ -150,7 +144,7 @@ class WorkingModel:
         self.design = SparseDesign(objective, X) if sparse else DenseDesign(objective, X)
         # The working rows would inherit other strides, and be summed in another order.
         self.y = self.xp.ascontiguousarray(objective.backend.put(y))
-        self.offset = 0.0 if offset is None else self.xp.ascontiguousarray(as_float64(objective.backend.put(offset)))
+        self.offset = None if offset is None else self.xp.ascontiguousarray(as_float64(objective.backend.put(offset)))
 
     def _apply(self, function: UserFunction, name: str, values: Array) -> Array:
         """One of the caller's functions of each row, on the arrays of the loss's library. A number serves every row."""
@@ -172,9 +166,13 @@ class WorkingModel:
         A row whose mean has rounded to the wrong boundary must still pull the fit back, so its eta is halved until it
         has a weight.
         """
-        xp, eta = self.xp, self.design.times(coef) + self.offset
+        xp, eta = self.xp, self.design.times(coef)
+        if self.offset is not None:
+            eta += self.offset
         weights, residuals = self._rows(eta)
-        borrowed = xp.isnan(weights) & xp.isfinite(eta) & xp.isfinite(self.y)
+        if not (borrowed := xp.isnan(weights)).any():
+            return WorkingValues(eta, weights, residuals, borrowed)
+        borrowed &= xp.isfinite(eta) & xp.isfinite(self.y)
         for halvings in range(1, MOST_ETA_HALVINGS + 1):
             if not (lost := borrowed & xp.isnan(weights)).any():
                 break

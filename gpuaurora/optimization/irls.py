@@ -52,8 +52,8 @@ class _Scoring:
         """The norm of a `shift` of eta relative to that of eta: weighted, unless the largest shift is over 1e-3."""
         xp, rows = self.xp, self.rows
         size = abs(rows.eta) + abs(rows.residuals)
-        moved = (rows.weights * shift * shift).sum(-1)
-        weighted = xp.sqrt(moved / (rows.weights * size * size).sum(-1))
+        moved = rows.weighted_sum(shift, shift)
+        weighted = xp.sqrt(moved / rows.weighted_sum(size, size))
         # The rows that run off to infinity in separated data have next to no weight.
         furthest = abs(shift).max(-1) / (abs(rows.eta).max(-1) + size.min(-1))
         return xp.where(moved > 0, xp.where(furthest > 1e-3, furthest, weighted), 0)
@@ -72,7 +72,7 @@ class _Scoring:
     def _halve(self, change: Array, shift: Array, share: Array, wanted: Array, last: Array) -> Array:
         """Halve `change` until it improves each `wanted` problem, and take it. Returns which problems moved."""
         xp, waiting = self.xp, wanted
-        slope = (self.rows.weights * self.rows.residuals * shift).sum(-1)
+        slope = self.rows.weighted_sum(self.rows.residuals, shift)
         for halvings in range(int(MOST_HALVINGS) + 1):
             if not (count := int(waiting.sum())):
                 break
@@ -81,16 +81,17 @@ class _Scoring:
             value, rows = xp.array(self.objective.value(x.copy())), self.model.working(x)
             # The rounding of the caller's loss is unknown, so for a very small step only the slopes are trusted.
             noise = xp.where(share < 1e-5, np.inf, 1e-10 * abs(self.value))
-            slope_ratio = (rows.weights * rows.residuals * shift).sum(-1) / slope
+            slope_ratio = rows.weighted_sum(rows.residuals, shift) / slope
             # Reject an overshoot; and a step that the loss has refused until it barely changes the slope, since then
             # the loss and the score disagree.
             helps = ~(slope_ratio < -0.5) & ~((slope_ratio > 0.99) & (halvings > 10))
             taken = waiting & self._is_valid(value, rows) & (last | is_improvement(value, self.value, noise, helps))
             self.x, self.value = xp.where(taken[..., None], x, self.x), xp.where(taken, value, self.value)
-            self.rows = WorkingValues._make(
-                xp.where(taken[..., None], *both) for both in zip(rows, self.rows, strict=True)
-            )
-            waiting = waiting & ~taken
+            # The rows of the other problems are those at x too, unless their step was refused.
+            if (refused := waiting & ~taken).any():
+                for new, old in zip(rows, self.rows, strict=True):
+                    new[refused] = old[refused]
+            self.rows, waiting = rows, refused
         return wanted & ~waiting
 
     def iterate(self) -> bool:
