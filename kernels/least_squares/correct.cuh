@@ -44,10 +44,11 @@ __device__ void correct(const Sums& sums, const Factor& factor, Model& model) {
             model.spare[j] = part;
         }
         Team::sync();
-        for (int i = lane; any(active) && i < P; i += Team::SIZE)
-            for (int j = i; j < P; ++j)
-                set(active, estimate.moved[i],
-                    estimate.moved[i] + CROSS_ROUNDING * fabs(factor.inverse[row_start(P, i) + j]) * model.spare[j]);
+        for (int i = lane; any(active) && i < P; i += Team::SIZE) {
+            Real part = 0;
+            for (int j = i; j < P; ++j) part += fabs(factor.inverse[row_start(P, i) + j]) * model.spare[j];
+            set(active, estimate.moved[i], estimate.moved[i] + CROSS_ROUNDING * part);
+        }
         Team::sync();
     }
 

@@ -26,6 +26,11 @@ __device__ inline void add_pair_product(TwoDoubleSum& sum, Pair a, Pair b) {
     sum.hi = total.hi, sum.lo += total.lo + fma(a.hi, b.lo, fma(a.lo, b.hi, product.lo));
 }
 
+__device__ inline void add_pair_product(TwoDoubleSum& sum, Pair a, Real b) {
+    const Pair product = two_product(a.hi, b), total = two_sum(sum.hi, product.hi);
+    sum.hi = total.hi, sum.lo += total.lo + fma(a.lo, b, product.lo);
+}
+
 __device__ inline Pair pair_product(Pair a, Pair b) {
     TwoDoubleSum product = {0, 0};
     add_pair_product(product, a, b);

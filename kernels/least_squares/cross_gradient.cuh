@@ -11,10 +11,7 @@ __device__ void cross_gradient(Entry entry, const Model& model, Real size, Sums&
         const Pair with_y = entry(j, P);
         TwoDoubleSum left = {with_y.hi, with_y.lo};
 #pragma unroll 4
-        for (int i = 0; i < P; ++i) {
-            const Pair gram = entry(i, j);
-            left.add_product(gram.hi, -model.coef[i]), left.add_small_product(gram.lo, -model.coef[i]);
-        }
+        for (int i = 0; i < P; ++i) add_pair_product(left, entry(i, j), -model.coef[i]);
         const Real with_residual = left.hi + left.lo;
         if (j < P) sums.gradient[j] = with_residual;
         squares += j < P ? -model.coef[j] * with_residual : with_residual;
@@ -23,7 +20,7 @@ __device__ void cross_gradient(Entry entry, const Model& model, Real size, Sums&
     const auto about_center = [&](int i) {
         const Pair own = entry(i, P);
         TwoDoubleSum sum = {own.hi, own.lo};
-        add_pair_product(sum, entry(i, P + 1), {-estimate.center, 0});
+        add_pair_product(sum, entry(i, P + 1), -estimate.center);
         return sum.hi + sum.lo;
     };
     if (Team::lane() == 0) {

@@ -26,6 +26,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, 1)
     const Job<SolveTeam> job(blockIdx.x, count);
     const Index index = whole_at(models, job.index);
     Workspace& work = scratch<SolveTeam, Workspace>(shared, overflow, blockIdx.x);
+    solution.reserve(index);
     add_segments<SolveTeam>(projections, job.index, segments, work.own, work.spare);
     const Factor& factor = solution.factor(index);
     const Projection& own = work.own.parts[0];

@@ -40,9 +40,9 @@ struct Solution {
     // On the CPU, starts to fetch the memory that a pack's results will be stored in, while they are computed.
     template <class Pack>
     __device__ void reserve(Pack index) const {
-        if constexpr (PACK > 1 && P <= 8) {
-            coef[index].reserve(), standard_error[index].reserve();
-            estimates[index].reserve(), factors[index * factor_step].reserve();
+        if constexpr (PACK > 1 && P <= 24) {
+            coef[index].reserve(), standard_error[index].reserve(), estimates[index].reserve();
+            if (P <= 8 && factor_step) factors[index].reserve();
         }
     }
 

@@ -106,7 +106,12 @@ __forceinline__ void read_square(const Address& from, int first, Real (&square)[
 template <class Stored>
 __noinline__ void read_run(const Address& from, long long step, int count, Real* to, int stride, long long ahead) {
     const Address start = from;
-    if (step != sizeof(Stored) || count < PACK || start.apart == 0 || start.apart == step) {
+    if (start.apart == 0) {
+        const char* shared_run = start.of(0);
+        for (int k = 0; k < count; ++k) to[k * stride] = widen(__ldg((const Stored*)(shared_run + k * step)));
+        return;
+    }
+    if (step != sizeof(Stored) || count < PACK || start.apart == step) {
 #pragma clang loop unroll(disable)
         for (int k = 0; k < count; ++k) {
             to[k * stride] = read<Stored>(start + k * step);
