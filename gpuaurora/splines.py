@@ -167,19 +167,20 @@ def tensor_basis(B1: ArrayLike, B2: ArrayLike) -> Any:
         starts = xp.concatenate([xp.zeros(1, np.int64), xp.cumsum(a_counts.astype(np.int64) * b_counts)])
         entries = int(starts[-1])
         _refuse_large(n, k, entries)
+        index = _index_type(max(entries, k))
+        left, right = (A.data, A.indices.astype(index) * B.shape[1]), (B.data, B.indices.astype(index))
         if entries and (a_counts == a_counts[0]).all() and (b_counts == b_counts[0]).all():
-            A, B = (
-                M._replace(data=M.data.reshape(shape), indices=M.indices.reshape(shape))
-                for M, shape in ((A, (n, -1, 1)), (B, (n, 1, -1)))
-            )
-            a = b = ...
+            # NumPy repeats far faster than it broadcasts along so short an axis.
+            data, columns = (part.repeat(int(b_counts[0])) for part in left)
+            factors, offsets = (part.reshape(n, -1).repeat(int(a_counts[0]), axis=0).ravel() for part in right)
         else:
             rows = sparse_primitives(backend).row_numbers(starts, entries)
             place, across = xp.arange(entries) - starts[rows], b_counts[rows]
             a, b = A.indptr[rows] + place // across, B.indptr[rows] + place % across
-        index = _index_type(max(entries, k))
-        columns = (A.indices[a].astype(index) * B.shape[1] + B.indices[b].astype(index)).ravel()
-        return to_library(backend, Csr((A.data[a] * B.data[b]).ravel(), columns, starts.astype(index), (n, k)), False)
+            (data, columns), (factors, offsets) = (part[a] for part in left), (part[b] for part in right)
+        data *= factors
+        columns += offsets
+        return to_library(backend, Csr(data, columns, starts.astype(index), (n, k)), False)
 
 
 @with_matrices("S1", "S2")
