@@ -36,6 +36,7 @@ def takes_products(plan: Plan[LinearFit], options: LinearOptions) -> bool:
     shares_weights = rows.weights is None or rows.weights.ndim == 1
     has_pairs = rows.count >= _FEWEST_TRAITS and rows.n > 0 and over._columns.shape[0] > 0
     if has_pairs and over._pairs is not None:
+        over.check(rows)
         has_pairs = len(over._pairs[0]) >= _FEWEST_PAIRS * np.count_nonzero(np.bincount(over._pairs[0])) > 0
     return has_pairs and options.is_plain and shares_weights and _FIELDS.issuperset(plan.options.keep or ())
 

@@ -231,6 +231,8 @@ def test_nan_policy_raise_sees_a_gap_among_many_traits():
         ({"pairs": ([0.0], [1.0])}, "integers"),
         ({"pairs": ([10], [0])}, "number 10 of the 10 traits"),
         ({"pairs": ([0], [-1])}, "number -1 of the 14 columns"),
+        ({"pairs": ([-1], [0]), "terms": "scanned"}, "number -1 of the 10 traits"),
+        ({"pairs": ([2**50], [0]), "terms": "scanned"}, f"number {2**50} of the 10 traits"),
     ],
 )
 def test_bad_arguments(options, message):
