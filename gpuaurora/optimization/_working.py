@@ -113,13 +113,14 @@ def _working_row(y: Value, mu: Value, derivative: Value, variance: Value) -> tup
     """The working weight and residual, given ``derivative = g'(mu)``.
 
     A mean that has rounded to the boundary of its range has neither. If y is on that same boundary the row is fitted,
-    and gets weight 0. Otherwise its weight is NaN.
+    and gets weight 0. Otherwise its weight is NaN. A variance that is infinite without the mean's overflowing comes
+    from a prior weight of 0.
     """
     score, weight = score_and_weight(y - mu, 1 / derivative, 1 / (variance * derivative))
     residual = score / weight
     usable = (weight > 0) & np.isfinite(weight) & np.isfinite(residual)
-    fitted = abs(y - mu) < 1e-300
-    return np.where(usable, weight, np.where(fitted, 0, np.nan)), np.where(usable, residual, 0)
+    weightless = abs(y - mu) < np.where(variance == np.inf, 1e50, 1e-300)
+    return np.where(usable, weight, np.where(weightless, 0, np.nan)), np.where(usable, residual, 0)
 
 
 class WorkingModel:

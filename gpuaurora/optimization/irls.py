@@ -16,7 +16,7 @@ from gpuaurora.optimization._rules import MOST_HALVINGS
 from gpuaurora.optimization._working import WorkingModel, WorkingValues
 from gpuaurora.optimization.result import OptimizationResult
 
-RUNNING, CONVERGED, LIMIT, BAD_START, STALLED, SINGULAR, SATURATED = range(7)
+RUNNING, CONVERGED, LIMIT, BAD_START, STALLED, SINGULAR, SATURATED, FALLING = range(8)
 _MESSAGES = np.array(
     [
         None,
@@ -26,6 +26,7 @@ _MESSAGES = np.array(
         "No step lowers the loss: check that loss_fn is this model's deviance, and that the data are not separated",
         "The weighted normal equations are singular: the columns are dependent, or no finite estimate exists",
         "Some fitted means have reached the edge of their range: no finite estimate exists, or it cannot be resolved",
+        "The steps stopped where the loss still falls: check that loss_fn is this model's deviance, and has no kink",
     ],
     object,
 )
@@ -44,6 +45,7 @@ class _Scoring:
         self.stage = xp.where(self._is_valid(self.value, self.rows) & xp.isfinite(self.x).all(-1), RUNNING, BAD_START)
         self.nit, self.halvings = xp.zeros(batch, np.int32), 0
         self.least, self.idle = xp.full(batch, np.inf), xp.zeros(batch, int)
+        self.last_change = xp.zeros_like(self.x)
 
     def _is_valid(self, value: Array, rows: WorkingValues) -> Array:
         return self.xp.isfinite(value) & self.xp.isfinite(rows.weights).all(-1)
@@ -104,6 +106,7 @@ class _Scoring:
         last = self._is_last(change, share)
         moved = self._halve(change, shift, share, running & solved, last)
         self.nit += moved
+        self.last_change = xp.where(moved[..., None], change, self.last_change)
         stage = xp.where(moved, xp.where(last, CONVERGED, RUNNING), xp.where(solved, STALLED, SINGULAR))
         self.stage = xp.where(running, stage, self.stage)
         return bool(moved.any())
@@ -117,6 +120,36 @@ class _Scoring:
             doubtful &= ~self.model.design.is_spanned(counts, doubtful)
         return doubtful | (converged & self.rows.borrowed.any(-1))
 
+    def _still_falls(self, wanted: Array) -> Array:
+        """Which `wanted` problems have a lower loss close by, on the line of their last step.
+
+        Steps also vanish where the loss is another model's, and at a kink, where one row's weight is huge. The probe
+        is a hundredth of a standard error long, and at least a hundred times that step, so it passes a true minimum.
+        """
+        xp, rows = self.xp, self.rows
+        if not wanted.any():
+            return wanted
+        stepped = (self.last_change != 0).any(-1)
+        direction = xp.where(stepped[..., None], self.last_change, self.x + (self.x == 0))
+        shift = self.model.design.times(direction)
+        dispersion = rows.weighted_sum(rows.residuals, rows.residuals) / shift.shape[-1]
+        # An exact fit has no standard error, and its probe must still rise above the rounding of eta.
+        square = 1e-4 * dispersion + 1e-14 * rows.weighted_sum(rows.eta, rows.eta)
+        length = xp.maximum(xp.sqrt(square / rows.weighted_sum(shift, shift)), 100 * stepped)
+        probed = wanted & xp.isfinite(length)
+
+        def gain(length: Array) -> Array:
+            x = xp.where(probed[..., None], self.x + length[..., None] * direction, self.x)
+            return self.value - self.objective.value(x)
+
+        ahead, behind = gain(length), gain(-length)
+        far = xp.fmax(ahead, behind)
+        if not (falls := probed & (far > 1e-10 * abs(self.value))).any():
+            return falls
+        # Unlike the rounding of the caller's loss, a slope's gain shrinks with the probe.
+        near = gain(xp.where(far == ahead, length, -length) / 32)
+        return falls & (near > far / 64) & (near < far / 8)
+
     def run(self, max_iter: int, callback: UserFunction | None) -> OptimizationResult:
         deliver = self.objective.deliver
         for iteration in range(max_iter):
@@ -125,6 +158,7 @@ class _Scoring:
             if self.iterate() and callback:
                 callback(iteration, deliver(self.x), deliver(self.value))
         stage = self.xp.where(self.stage == RUNNING, LIMIT, self.xp.where(self._is_saturated(), SATURATED, self.stage))
+        stage = self.xp.where(self._still_falls(stage == CONVERGED), FALLING, stage)
         return OptimizationResult(
             x=deliver(self.x),
             fun=deliver(self.value),
@@ -173,7 +207,7 @@ def irls(
     link : object
         One of `gpuaurora.links`, or any object with ``inverse(eta)`` and ``derivative(mu)``, which is d eta / d mu.
     variance_fn : function
-        The variance at each mean, up to a constant. Divide it by prior weights, if there are any.
+        The variance at each mean, up to a constant. Divide it by prior weights, if there are any; they may be 0.
     offset : (n,) or (B, n) array, optional
         A known part of the linear predictor.
 

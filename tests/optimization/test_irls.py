@@ -273,3 +273,81 @@ def test_separation_is_no_success_in_any_unit(unit):
 def test_a_small_loss_of_another_model_is_no_success():
     X, y = simulate("poisson")
     assert not irls(lambda b: 1e-14 * b @ b, [0, 0, 0], design_matrix=X, response=y, link=LOG, variance_fn=abs).success
+
+
+def huber(residuals):
+    return np.where(abs(residuals) < 1, residuals**2 / 2, abs(residuals) - 0.5).sum(-1)
+
+
+@pytest.mark.parametrize("start", [0, 2, 21.2, 50])
+def test_the_mean_is_no_minimum_of_a_robust_loss(backend, start):
+    X, y = backend.put(np.ones((5, 1))), backend.put(np.array([0.0, 1, 2, 3, 100]))
+    data = {"design_matrix": X, "response": y, "link": IDENTITY, "variance_fn": lambda mu: 1}
+    result = irls(lambda b: huber(y - X @ b), backend.put(np.array([start], float)), **data)
+    assert not result.success
+    assert "check that loss_fn" in result.message
+
+
+@pytest.mark.parametrize("n", [30, 3000])
+def test_a_robust_loss_succeeds_only_with_its_own_weights(n):
+    rng = np.random.default_rng(0)
+    X = with_ones(rng.standard_normal((n, 2)))
+    y = X @ [1, 2, -1] + rng.standard_t(2, (40, n))
+
+    def solve(variance):
+        data = {"design_matrix": X, "response": y, "link": IDENTITY, "variance_fn": variance}
+        return irls(lambda b: huber(y - b @ X.T), np.zeros((40, 3)), **data)
+
+    assert solve(lambda mu: 1).success.sum() <= 1  # a line can happen to be level
+    result = solve(lambda mu: np.maximum(abs(y - mu), 1))
+    assert result.success.all()
+    assert_close(np.clip(y - result.x @ X.T, -1, 1) @ X / n, np.zeros((40, 3)), atol=1e-5)
+
+
+def test_a_huge_weight_at_a_kink_is_no_success():
+    X, y = np.ones((5, 1)), np.array([5.0, 15, 25, 35, 105])
+    data = {"design_matrix": X, "response": y, "link": IDENTITY, "variance_fn": lambda mu: abs(y - mu).clip(1e-8)}
+    stuck, free = (irls(lambda b: abs(y - X @ b).sum(), [start], **data) for start in (5, 6))
+    assert (stuck.success, free.success) == (False, True)
+    assert "kink" in stuck.message
+    assert_close(free.x, [25], 1e-6)
+
+
+@pytest.mark.parametrize("mean", [1, 50, 1e9])
+def test_the_rounding_of_an_exact_fit_s_deviance_is_no_slope(mean):
+    rng = np.random.default_rng(0)
+    X, want = with_ones(rng.standard_normal(20)), rng.normal([np.log(mean), 0], 0.2, (500, 2))
+    y = np.exp(want @ X.T)
+
+    def deviance(b):
+        return (y * (np.log(y) - b @ X.T) - y + np.exp(b @ X.T)).sum(-1)
+
+    result = irls(deviance, want + 0.1, design_matrix=X, response=y, link=LOG, variance_fn=abs)
+    assert result.success.all()
+    assert_close(result.x, want, atol=1e-9)
+
+
+@pytest.mark.parametrize("total", [np.float32, np.float64])
+def test_the_rounding_of_a_float32_loss_is_no_slope(total):
+    X, y = simulate("poisson", (500,), n=200)
+
+    def loss(b):
+        eta = (b @ X.T).astype(np.float32)
+        return (np.exp(eta) - y.astype(np.float32) * eta).sum(-1, dtype=total)
+
+    exact = ga.glm(X, y, "poisson").coef
+    assert irls(loss, exact, design_matrix=X, response=y, link=LOG, variance_fn=abs).success.all()
+
+
+def test_a_prior_weight_of_zero_drops_its_row(backend):
+    X, y = simulate("poisson")
+    weights = np.arange(60.0) % 3
+    design, response, prior = map(backend.put, (X, y.astype(float), weights))
+
+    def loss(b):
+        return (prior * (np.exp(design @ b) - response * (design @ b))).sum()
+
+    data = {"design_matrix": design, "response": response, "link": LOG, "variance_fn": lambda mu: mu / prior}
+    result = irls(loss, backend.put(np.zeros(3)), **data)
+    assert result.success, result.message
+    assert_close(backend.get(result.x), sm.GLM(y, X, FAMILIES["poisson"], freq_weights=weights).fit().params, 1e-7)
