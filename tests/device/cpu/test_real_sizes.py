@@ -67,7 +67,7 @@ def test_ten_million_rows_in_uneven_groups(backend, table):
     assert_close(fit.rss, np.bincount(labels, errors**2), 1e-14)
 
 
-@pytest.mark.parametrize("window", [40, 100, None])
+@pytest.mark.parametrize("window", [40, 400, None])
 def test_a_million_windows(backend, table, window):
     X, y, errors = (array[: MODELS + 1] for array in table)
     fit = ga.lstsq(X, y, over=ga.Rolling(window), keep=("coef", "rss"), on_status="ignore")
