@@ -119,8 +119,8 @@ def _working_row(y: Value, mu: Value, derivative: Value, variance: Value) -> tup
     score, weight = score_and_weight(y - mu, 1 / derivative, 1 / (variance * derivative))
     residual = score / weight
     usable = (weight > 0) & np.isfinite(weight) & np.isfinite(residual)
-    weightless = abs(y - mu) < np.where(variance == np.inf, 1e50, 1e-300)
-    return np.where(usable, weight, np.where(weightless, 0, np.nan)), np.where(usable, residual, 0)
+    fitted, dropped = abs(y - mu) < 1e-300, (variance == np.inf) & (abs(y - mu) < 1e50)
+    return np.where(usable, weight, np.where(fitted | dropped, 0, np.nan)), np.where(usable, residual, 0)
 
 
 class WorkingModel:

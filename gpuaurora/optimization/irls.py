@@ -16,6 +16,7 @@ from gpuaurora.optimization._rules import MOST_HALVINGS
 from gpuaurora.optimization._working import WorkingModel, WorkingValues
 from gpuaurora.optimization.result import OptimizationResult
 
+_LOSS_NOISE = 1e-10  # the relative change in the caller's loss that is put down to rounding
 RUNNING, CONVERGED, LIMIT, BAD_START, STALLED, SINGULAR, SATURATED, FALLING = range(8)
 _MESSAGES = np.array(
     [
@@ -82,7 +83,7 @@ class _Scoring:
             x = xp.where(waiting[..., None], self.x + 0.5**halvings * change, self.x)
             value, rows = xp.array(self.objective.value(x.copy())), self.model.working(x)
             # The rounding of the caller's loss is unknown, so for a very small step only the slopes are trusted.
-            noise = xp.where(share < 1e-5, np.inf, 1e-10 * abs(self.value))
+            noise = xp.where(share < 1e-5, np.inf, _LOSS_NOISE * abs(self.value))
             slope_ratio = rows.weighted_sum(rows.residuals, shift) / slope
             # Reject an overshoot; and a step that the loss has refused until it barely changes the slope, since then
             # the loss and the score disagree.
@@ -120,22 +121,9 @@ class _Scoring:
             doubtful &= ~self.model.design.is_spanned(counts, doubtful)
         return doubtful | (converged & self.rows.borrowed.any(-1))
 
-    def _still_falls(self, wanted: Array) -> Array:
-        """Which `wanted` problems have a lower loss close by, on the line of their last step.
-
-        Steps also vanish where the loss is another model's, and at a kink, where one row's weight is huge. The probe
-        is a hundredth of a standard error long, and at least a hundred times that step, so it passes a true minimum.
-        """
-        xp, rows = self.xp, self.rows
-        if not wanted.any():
-            return wanted
-        stepped = (self.last_change != 0).any(-1)
-        direction = xp.where(stepped[..., None], self.last_change, self.x + (self.x == 0))
-        shift = self.model.design.times(direction)
-        dispersion = rows.weighted_sum(rows.residuals, rows.residuals) / shift.shape[-1]
-        # An exact fit has no standard error, and its probe must still rise above the rounding of eta.
-        square = 1e-4 * dispersion + 1e-14 * rows.weighted_sum(rows.eta, rows.eta)
-        length = xp.maximum(xp.sqrt(square / rows.weighted_sum(shift, shift)), 100 * stepped)
+    def _falls_along(self, direction: Array, length: Array, wanted: Array) -> Array:
+        """Which `wanted` problems have a lower loss at `length` times `direction` from x, on either side."""
+        xp = self.xp
         probed = wanted & xp.isfinite(length)
 
         def gain(length: Array) -> Array:
@@ -144,11 +132,31 @@ class _Scoring:
 
         ahead, behind = gain(length), gain(-length)
         far = xp.fmax(ahead, behind)
-        if not (falls := probed & (far > 1e-10 * abs(self.value))).any():
+        if not (falls := probed & (far > _LOSS_NOISE * abs(self.value))).any():
             return falls
         # Unlike the rounding of the caller's loss, a slope's gain shrinks with the probe.
         near = gain(xp.where(far == ahead, length, -length) / 32)
         return falls & (near > far / 64) & (near < far / 8)
+
+    def _still_falls(self, wanted: Array) -> Array:
+        """Which `wanted` problems have a lower loss close by.
+
+        Steps also vanish where the loss is another model's, and at a kink, where one row's weight is huge. The last
+        step points away from a kink; the line of x is probed too, since any one line may happen to be level.
+        """
+        xp, rows = self.xp, self.rows
+        if not wanted.any():
+            return wanted
+        directions = self.last_change, self.x + (self.x == 0)
+        squares = [rows.weighted_sum(shift, shift) for shift in map(self.model.design.times, directions)]
+        dispersion = rows.weighted_sum(rows.residuals, rows.residuals) / rows.eta.shape[-1]
+        # A hundredth of a standard error. An exact fit has none, so a probe also clears the rounding of eta; and it is
+        # at least a hundred times the last step, to pass a true minimum.
+        probe = xp.maximum(1e-4 * dispersion + 1e-14 * rows.weighted_sum(rows.eta, rows.eta), 1e4 * squares[0])
+        falls = xp.zeros_like(wanted)
+        for direction, square in zip(directions, squares, strict=True):
+            falls = falls | self._falls_along(direction, xp.sqrt(probe / square), wanted)
+        return falls
 
     def run(self, max_iter: int, callback: UserFunction | None) -> OptimizationResult:
         deliver = self.objective.deliver

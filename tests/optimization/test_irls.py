@@ -298,7 +298,7 @@ def test_a_robust_loss_succeeds_only_with_its_own_weights(n):
         data = {"design_matrix": X, "response": y, "link": IDENTITY, "variance_fn": variance}
         return irls(lambda b: huber(y - b @ X.T), np.zeros((40, 3)), **data)
 
-    assert solve(lambda mu: 1).success.sum() <= 1  # a line can happen to be level
+    assert not solve(lambda mu: 1).success.any()
     result = solve(lambda mu: np.maximum(abs(y - mu), 1))
     assert result.success.all()
     assert_close(np.clip(y - result.x @ X.T, -1, 1) @ X / n, np.zeros((40, 3)), atol=1e-5)
